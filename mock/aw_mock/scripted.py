@@ -1,0 +1,54 @@
+"""The model behind `provider: mock`, and the canned agent."""
+
+import asyncio
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from aw_runtime import ModelAnswer, ModelRequest, ToolCall
+from aw_runtime.spec import AgentSpec, Llm, ScriptedAnswer
+
+Script = Iterable[str | Mapping[str, Any] | ScriptedAnswer]
+
+
+def read_script(script: Script) -> list[ScriptedAnswer]:
+    answers = [ScriptedAnswer.model_validate({"text": e} if isinstance(e, str) else e) for e in script]
+    if not answers:
+        raise ValueError("a script needs at least one entry")
+    return answers
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"\S+\s*|\s+", text)
+
+
+class ScriptedModel:
+    """The Nth model call of each turn gets the Nth entry, and the last entry repeats.
+
+    An entry is a text, or a mapping of `text`, `tool_calls`, `delay`, `tokens_in` and `tokens_out`.
+    """
+
+    def __init__(self, script: Script) -> None:
+        self._script = read_script(script)
+
+    async def complete(self, request: ModelRequest, on_text: Callable[[str], None] | None) -> ModelAnswer:
+        entry = self._script[min(request.step, len(self._script) - 1)]
+        if entry.delay:
+            await asyncio.sleep(entry.delay)
+        if on_text:
+            for word in words(entry.text):
+                on_text(word)
+        answer = ModelAnswer(entry.text, [], entry.tokens_in, entry.tokens_out)
+        if entry.tool_calls:
+            made = max((_number(m.call_id) for m in request.messages if m.call_id), default=0)
+            for number, call in enumerate(entry.tool_calls, made + 1):
+                answer.tool_calls.append(ToolCall(call.id or f"c{number}", call.name, call.args))
+        return answer
+
+
+def _number(call_id: str) -> int:
+    return int(call_id[1:]) if re.fullmatch(r"c\d+", call_id) else 0
+
+
+def canned_agent(agent_id: str, reply: str) -> AgentSpec:
+    return AgentSpec(agent_id=agent_id, llm=Llm(provider="mock", script=[ScriptedAnswer(text=reply)]))

@@ -1,0 +1,91 @@
+"""An agent: its settings, tools, middleware and model."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from aw_runtime.model import Model
+from aw_runtime.pricing import cost_usd
+from aw_runtime.spec import AgentSpec
+from aw_runtime.tools import Tool
+
+HOOKS = ("on_user_message", "before_model", "after_model")
+
+
+class Rejected(Exception):
+    """Raised by a hook to fail the turn. Its text is shown to the end user."""
+
+
+class Agent:
+    """Takes an agent file's settings as keywords: `system_prompt`, `llm`, `limits`, `budgets` and so on.
+
+    `model`, if given, answers in place of the provider that `llm` names.
+    """
+
+    def __init__(
+        self,
+        *,
+        tools: Iterable[Tool] = (),
+        middleware: Iterable[object] = (),
+        model: Model | None = None,
+        **settings: Any,
+    ) -> None:
+        self._spec = AgentSpec(**settings)
+        self._toolkit = Toolkit.build(self._spec, tools, middleware)
+        if model is None:
+            if self._spec.llm is None or self._spec.llm.provider == "mock":
+                raise ValueError(
+                    "give `llm` a real provider, or pass a `model` such as aw_mock.ScriptedModel"
+                )
+            from aw_runtime.providers import open_model
+
+            model = open_model(self._spec.llm)
+        self._model = model
+
+
+@dataclass(frozen=True, slots=True)
+class Toolkit:
+    """An agent's code, checked."""
+
+    tools: dict[str, Tool]
+    on_user_message: list[Callable[..., Any]]
+    before_model: list[Callable[..., Any]]
+    after_model: list[Callable[..., Any]]
+
+    @classmethod
+    def build(cls, spec: AgentSpec, tools: Iterable[Tool], middleware: Iterable[object]) -> "Toolkit":
+        tools, middleware = list(tools), list(middleware)
+        for tool in tools:
+            if not isinstance(tool, Tool):
+                raise TypeError(f"tools: put @tool(effect=...) on {getattr(tool, '__name__', tool)}")
+        for name, count in Counter(tool.schema.name for tool in tools).items():
+            if count > 1:
+                raise ValueError(f"tools: two are called {name}; remove or rename one")
+        for item in middleware:
+            if isinstance(item, type):
+                raise TypeError(f"middleware: {item.__name__} is a class; give an instance of it")
+            if not any(hasattr(item, hook) for hook in HOOKS):
+                raise TypeError(
+                    f"middleware: give {type(item).__name__} one of the methods {', '.join(HOOKS)}"
+                )
+        if cost_usd(spec, 1, 1) is None and spec.budgets and spec.budgets.max_cost_usd:
+            raise ValueError("budgets.max_cost_usd: this model's price is not known; add `pricing`")
+        hooks = ([getattr(item, hook) for item in middleware if hasattr(item, hook)] for hook in HOOKS)
+        return cls({tool.schema.name: tool for tool in tools}, *hooks)
+
+
+@dataclass(frozen=True, slots=True)
+class Equipment:
+    """Everything that a turn needs and a journal can't hold."""
+
+    toolkit: Toolkit
+    model: Model
+    deps: Any = None
+
+
+def assemble(spec: AgentSpec, toolkit: Toolkit, model: Model) -> Agent:
+    """An agent from parts that have been checked already."""
+    agent = Agent.__new__(Agent)
+    agent._spec, agent._toolkit, agent._model = spec, toolkit, model
+    return agent

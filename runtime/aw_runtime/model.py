@@ -1,0 +1,72 @@
+"""What the runtime says to a model, and what it expects back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """From a model, `args` may be JSON text. In a history it is always a dict."""
+
+    id: str
+    name: str
+    args: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One entry of a history. `reasoning` holds a provider's blocks, which only that provider reads."""
+
+    role: Literal["user", "assistant", "tool"]
+    content: str
+    tool_calls: tuple[ToolCall, ...] | None = None
+    reasoning: tuple[dict[str, Any], ...] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    is_error: bool | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSchema:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+@dataclass(slots=True)
+class ModelRequest:
+    """One model call. `step` counts the turn's calls from 0. A `before_model` hook may edit it."""
+
+    system_prompt: str
+    messages: list[Message]
+    tools: list[ToolSchema]
+    output_schema: dict[str, Any] | None = None
+    step: int = 0
+
+
+@dataclass(slots=True)
+class ModelAnswer:
+    """A model's answer. An `after_model` hook may edit it, and set `skip_push` or `follow_up`."""
+
+    text: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    tokens_in: int = 0
+    tokens_out: int = 0
+    reasoning: tuple[dict[str, Any], ...] | None = None
+    skip_push: bool = False
+    follow_up: str | None = None
+
+
+class ModelError(Exception):
+    """A model call failed. Its text goes to the journal, never to the caller."""
+
+    def __init__(self, detail: str, *, retryable: bool = False, retry_after: float | None = None) -> None:
+        super().__init__(detail)
+        self.retryable = retryable
+        self.retry_after = retry_after
+
+
+class Model(Protocol):
+    async def complete(self, request: ModelRequest, on_text: Callable[[str], None] | None) -> ModelAnswer:
+        """Make one attempt. If `on_text` is given, pass it the text as it arrives."""

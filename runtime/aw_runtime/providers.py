@@ -1,0 +1,115 @@
+"""Opens a provider's model by name. Slow to import, so it is imported only when an agent needs it."""
+
+import inspect
+import os
+from typing import Any
+
+from pydantic_ai.exceptions import UserError
+from pydantic_ai.models import Model as LibraryModel
+from pydantic_ai.models import infer_model
+from pydantic_ai.providers import Provider, infer_provider_class
+from pydantic_ai.settings import ModelSettings
+
+from aw_runtime.faults import keep_secret
+from aw_runtime.provider_model import ProviderModel
+from aw_runtime.spec import Llm
+
+# The library would ask Anthropic for 64,000, all of which counts against the rate limit.
+_ANTHROPIC_MAX_TOKENS = 8192
+
+
+def check_provider(name: str) -> type[Provider[Any]]:
+    try:
+        return infer_provider_class(name)
+    except ImportError:
+        extra = name if name == "bedrock-mantle" else name.partition("-")[0]
+        raise ValueError(f'llm.provider: {name} needs `pip install "pydantic-ai-slim[{extra}]"`') from None
+    except ValueError:
+        raise ValueError(
+            f"llm.provider: {name!r} is unknown; use openai, anthropic, mock or a Pydantic AI provider's name"
+        ) from None
+
+
+def open_model(llm: Llm) -> ProviderModel:
+    settings = ModelSettings()
+    if llm.max_tokens:
+        settings["max_tokens"] = llm.max_tokens
+    elif llm.provider == "anthropic" and not llm.reasoning:
+        settings["max_tokens"] = _ANTHROPIC_MAX_TOKENS
+    if llm.temperature is not None:
+        settings["temperature"] = llm.temperature
+    if llm.reasoning is not None:
+        settings["thinking"] = llm.reasoning
+    model = {"openai": _openai, "anthropic": _anthropic}.get(llm.provider, _other)(llm)
+    if "max_retries" not in model.unsupported_settings:
+        settings["max_retries"] = 0  # The turn does the retrying, and counts every attempt.
+    return ProviderModel(model, settings)
+
+
+def _access(llm: Llm) -> tuple[str | None, str | None]:
+    """The key and the address."""
+    prefix = llm.provider.upper().replace("-", "_")
+    url = llm.base_url or os.getenv(f"{prefix}_BASE_URL") or os.getenv("GREENTIC_LLM_BASE_URL") or None
+    if llm.api_key_env:
+        key = os.getenv(llm.api_key_env, "")
+        if not key.strip():
+            raise ValueError(f"llm.api_key_env: set the variable {llm.api_key_env}")
+    else:
+        key = os.getenv(f"{prefix}_API_KEY") or os.getenv("GREENTIC_LLM_API_KEY", "")
+    return keep_secret(key.strip()) or None, url
+
+
+def _client_options(llm: Llm) -> dict[str, Any]:
+    key, url = _access(llm)
+    if not key and not url:
+        raise ValueError(f"llm: set the variable {llm.provider.upper()}_API_KEY")
+    return {"api_key": key or "none", "base_url": url, "max_retries": 0}
+
+
+def _pool() -> dict[str, Any]:
+    """No cap on connections: a replica's concurrency is the cap."""
+    import httpx2
+
+    return {"limits": httpx2.Limits(max_connections=1_000_000, keepalive_expiry=15)}
+
+
+def _openai(llm: Llm) -> LibraryModel:
+    from openai import AsyncOpenAI, DefaultAioHttpClient
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.profiles.openai import OpenAIModelProfile
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    client = AsyncOpenAI(**_client_options(llm), http_client=DefaultAioHttpClient(**_pool()))
+    client.chat.completions  # noqa: B018 - imported on first use, which would otherwise be in a turn
+    # Without this, a stream that is cut halfway looks like a whole answer.
+    profile = OpenAIModelProfile(openai_chat_streaming_requires_finish_reason=True)
+    return OpenAIChatModel(llm.model, provider=OpenAIProvider(openai_client=client), profile=profile)
+
+
+def _anthropic(llm: Llm) -> LibraryModel:
+    from anthropic import AsyncAnthropic, DefaultAioHttpClient
+    from pydantic_ai.models.anthropic import AnthropicModel
+    from pydantic_ai.providers.anthropic import AnthropicProvider
+
+    client = AsyncAnthropic(**_client_options(llm), http_client=DefaultAioHttpClient(**_pool()))
+    client.beta.messages  # noqa: B018 - as above
+    return AnthropicModel(llm.model, provider=AnthropicProvider(anthropic_client=client))
+
+
+def _other(llm: Llm) -> LibraryModel:
+    provider = check_provider(llm.provider)
+    accepted = inspect.signature(provider).parameters
+    key, url = _access(llm)
+    for option, setting, value in (
+        ("api_key", "api_key_env", llm.api_key_env),
+        ("base_url", "base_url", llm.base_url),
+    ):
+        if value and option not in accepted:
+            raise ValueError(f"llm.{setting}: remove it, as the provider {llm.provider} has no such option")
+    options = {
+        name: value for name, value in (("api_key", key), ("base_url", url)) if value and name in accepted
+    }
+    try:
+        return infer_model(f"{llm.provider}:{llm.model}", lambda _: provider(**options))
+    except UserError as error:
+        raise ValueError(f"llm: {error}") from None

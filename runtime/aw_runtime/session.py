@@ -1,0 +1,130 @@
+"""A conversation held in memory: the runtime as a plain library."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from aw_runtime.agent import Agent, Equipment
+from aw_runtime.events import Event, Started
+from aw_runtime.live import Live, Observer
+from aw_runtime.model import Message
+from aw_runtime.result import TurnResult, result_of
+from aw_runtime.resume import check_resume
+from aw_runtime.state import State
+from aw_runtime.turn import Turn, cancelled
+from aw_runtime.values import clean
+
+
+class _Journal(list[Event]):
+    async def flush(self) -> None:
+        """There is nowhere to store it."""
+
+
+class Session:
+    """Runs an agent's turns one after another, each with the history before it.
+
+    Each observer is called with every live event. `deps` is what tools get as `ctx.deps`.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        *,
+        deps: Any = None,
+        tenant: str = "default",
+        env: str = "default",
+        session_id: str | None = None,
+        observers: Iterable[Observer] = (),
+    ) -> None:
+        self._spec = agent._spec
+        self._equipment = Equipment(agent._toolkit, agent._model, deps)
+        self._tenant, self._env, self._id = tenant, env, session_id or uuid.uuid4().hex
+        self._observers = list(observers)
+        self._lock = asyncio.Lock()
+        self._turns: list[list[Message]] = []
+        self._journal = _Journal()
+        self._parked: State | None = None
+
+    @property
+    def history(self) -> list[Message]:
+        return [message for turn in self._turns for message in turn]
+
+    async def send(self, text: str, *, input: Any = None) -> TurnResult:
+        """Run a turn. It cancels a budget or approval park, and gets a reconciliation park as its answer."""
+        async with self._lock:
+            if self._parked and self._parked.in_doubt:
+                return result_of(self._parked)
+            self.cancel()
+            started = Started(
+                run_id=uuid.uuid4().hex,
+                tenant=self._tenant,
+                env=self._env,
+                session_id=self._id,
+                text=clean(text),
+                input={"user_text": text} if input is None else input,
+                first=not self._turns,
+                spec=self._spec,
+            )
+            self._journal, live = _Journal(), Live(self._observe)
+            return await self._run(Turn.begin(started, self._journal, [live.watch]), live)
+
+    async def resume(
+        self,
+        park_id: str,
+        *,
+        approve: bool | Mapping[str, bool] | None = None,
+        reason: str | None = None,
+        extend: Mapping[str, float] | None = None,
+        resolve: Mapping[str, Any] | None = None,
+    ) -> TurnResult:
+        """Carry on the parked run, or raise InvalidResume."""
+        given = {
+            "park_id": park_id,
+            "approve": approve,
+            "reason": reason,
+            "extend": extend,
+            "resolve": resolve,
+        }
+        async with self._lock:
+            event = check_resume(self._parked, given)
+            assert self._parked
+            live = Live(self._observe)
+            turn, self._parked = Turn(self._parked, self._journal, [live.watch]), None
+            turn.record(event)
+            return await self._run(turn, live)
+
+    def cancel(self) -> bool:
+        """End the parked run, if there is one. To end a running turn, cancel its task."""
+        if state := self._parked:
+            Turn(state, self._journal).stop(cancelled())
+            self._keep(state)
+        return state is not None
+
+    async def _run(self, turn: Turn, live: Live) -> TurnResult:
+        live.open(turn.state)
+        try:
+            await turn.run(self._turns, self._equip, stream=bool(self._observers))
+        except BaseException:
+            turn.stop(cancelled())
+            raise
+        finally:
+            self._keep(turn.state)
+            live.close(turn.state)
+        return result_of(turn.state)
+
+    async def _equip(self) -> Equipment:
+        return self._equipment
+
+    def _keep(self, state: State) -> None:
+        self._parked = state if state.park else None
+        if state.final and not state.park:
+            self._turns.append(state.messages)
+
+    def _observe(self, event: dict[str, Any]) -> None:
+        for observer in self._observers:
+            try:
+                observer(event)
+            except Exception:
+                logging.getLogger("aw_runtime").exception("an observer failed")

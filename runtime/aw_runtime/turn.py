@@ -1,0 +1,210 @@
+"""The loop that performs the planner's actions and records what happens."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol
+
+from aw_runtime.acting import call_tool, refusal
+from aw_runtime.agent import Equipment
+from aw_runtime.asking import admit, ask
+from aw_runtime.context import History
+from aw_runtime.events import (
+    Ended,
+    Event,
+    Intended,
+    Parked,
+    Progress,
+    Started,
+    Stop,
+    Stopped,
+    ToolEnded,
+    ToolLost,
+    Withdrawn,
+)
+from aw_runtime.planner import Admit, CallModel, RunTools, apply, plan, start
+from aw_runtime.spec import Effect
+from aw_runtime.state import PendingCall, State
+
+Watcher = Callable[[Event | Progress, State], None]
+"""Sees each event just before it is applied. It must not block or raise."""
+
+
+class Journal(Protocol):
+    def append(self, event: Event) -> None:
+        """Note an event, to be stored by the next flush."""
+
+    async def flush(self) -> None:
+        """Return once the events are stored. An exception ends `Turn.run` with the run unfinished."""
+
+
+def cancelled(detail: str | None = None) -> Stopped:
+    return Stopped(reason="cancelled", message="The request was cancelled.", transient=True, detail=detail)
+
+
+def timed_out(detail: str | None = None) -> Stopped:
+    return Stopped(reason="timeout", message="The agent ran out of time.", transient=True, detail=detail)
+
+
+class Turn:
+    """Carries a run on from its state, whether that is new or was folded from a journal."""
+
+    def __init__(self, state: State, journal: Journal, watchers: Sequence[Watcher] = ()) -> None:
+        self.state = state
+        self._journal = journal
+        self._watchers = watchers
+        self._forbidden: dict[Effect, str] = {}
+        self._timer: asyncio.Timeout | None = None
+        self._ends = math.inf
+        self._writing = False
+        self._interrupted = False
+        self._stop_with: Stopped | None = None
+
+    @classmethod
+    def begin(cls, started: Started, journal: Journal, watchers: Sequence[Watcher] = ()) -> "Turn":
+        started.at = time.time()
+        journal.append(started)
+        return cls(start(started), journal, watchers)
+
+    def record(self, event: Event) -> None:
+        event.at = time.time()
+        self._journal.append(event)
+        self._notify(event)
+        apply(self.state, event)
+
+    def forbid(self, effects: Sequence[Effect], reason: str) -> None:
+        """From now on, block calls to tools that have these effects."""
+        self._forbidden.update(dict.fromkeys(effects, reason))
+
+    def interrupt(self, stop_with: Stopped | None = None) -> None:
+        """Have `run` return as soon as no write is running. With no event, the run is left unfinished."""
+        self._interrupted = True
+        self._stop_with = self._stop_with or stop_with
+        if self._timer and not self._writing and not self._timer.expired():
+            self._timer.reschedule(0)
+
+    def stop(self, event: Stopped) -> None:
+        """End the run now, or park it if a write is in doubt. Needs no model, tool or user code."""
+        if not self.state.ending:
+            self.record(event)
+        if isinstance(action := plan(self.state), Parked | Ended):
+            self.record(action)
+
+    async def run(
+        self,
+        history: History,
+        equip: Callable[[], Awaitable[Equipment]],
+        *,
+        deadline: float = math.inf,
+        stream: bool = False,
+    ) -> None:
+        """Work until the run ends, parks or is interrupted. The last events are left for the caller to store.
+
+        `equip` is awaited before the first step that needs it, and may raise Stop. `deadline` is loop time.
+        """
+        self._ends = min(deadline, asyncio.get_running_loop().time() + self.state.start.spec.limits.timeout)
+        try:
+            async with asyncio.timeout_at(self._ends) as timer:
+                self._timer = timer
+                await self._work(history, equip, stream)
+        except TimeoutError:
+            if not timer.expired():
+                raise
+        except Stop as stop:
+            self.stop(stop.event)
+        finally:
+            self._timer = None
+        if plan(self.state) and (event := self._stop_with if self._interrupted else timed_out()):
+            self.stop(event)
+
+    async def _work(self, history: History, equip: Callable[[], Awaitable[Equipment]], stream: bool) -> None:
+        state, equipment = self.state, None
+        while action := plan(state):
+            if isinstance(action, Ended | Parked):
+                self.record(action)
+            elif self._must_return():
+                return
+            elif equipment is None:
+                equipment = await equip()
+            elif isinstance(action, Admit):
+                self.record(await admit(state, equipment))
+            elif isinstance(action, CallModel):
+                if state.iterations:
+                    await self._journal.flush()
+                self.record(
+                    await ask(state, history, equipment, notify=self._notify, stream=stream, ends=self._ends)
+                )
+            elif action.calls[0].checked.effect == "read":
+                await self._read(action, equipment)
+            else:
+                await self._change(action.calls[0], equipment)
+
+    def _must_return(self) -> bool:
+        # The clock is read as well as the timer, which is late after a stall and which user code can swallow.
+        expired = self._timer is not None and self._timer.expired()
+        return self._interrupted or expired or asyncio.get_running_loop().time() >= self._ends
+
+    def _notify(self, event: Event | Progress) -> None:
+        for watch in self._watchers:
+            watch(event, self.state)
+
+    async def _read(self, action: RunTools, equipment: Equipment) -> None:
+        await self._journal.flush()
+        calls = []
+        for pending in action.calls:
+            self._notify(Progress("tool.started", call=pending.checked.call))
+            if refused := refusal(pending.checked, equipment):
+                self.record(refused)
+            else:
+                calls.append(pending.checked)
+        if len(calls) == 1:
+            self.record(await call_tool(calls[0], self.state, equipment))
+            await self._journal.flush()
+            return
+        running = {asyncio.create_task(call_tool(checked, self.state, equipment)) for checked in calls}
+        try:
+            while running:
+                done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    self.record(task.result())
+                await self._journal.flush()
+        finally:
+            for task in running:
+                task.cancel()
+
+    async def _change(self, pending: PendingCall, equipment: Equipment) -> None:
+        """Call a tool that has an effect, but only once the journal says that it may have had it."""
+        checked, call_id = pending.checked, pending.checked.call.id
+        if reason := self._forbidden.get(checked.effect):
+            return self.record(ToolEnded(call_id=call_id, status="blocked", result=reason))
+        if refused := refusal(checked, equipment):
+            return self.record(refused)
+        if not pending.intended and not await self._intend(pending):
+            return None
+        self._notify(Progress("tool.started", call=checked.call))
+        self._writing = checked.effect == "write"
+        try:
+            self.record(await call_tool(checked, self.state, equipment))
+        except asyncio.CancelledError:
+            if self._writing:
+                self.record(
+                    ToolLost(call_id=call_id, detail="the turn's time ran out, or its task was cancelled")
+                )
+            raise
+        finally:
+            self._writing = False
+        if not self._interrupted:
+            await self._journal.flush()
+        return None
+
+    async def _intend(self, pending: PendingCall) -> bool:
+        call_id, go = pending.checked.call.id, False
+        self.record(Intended(call_id=call_id))
+        try:
+            await self._journal.flush()
+            go = not self._must_return() and pending.checked.effect not in self._forbidden
+        finally:
+            if not go:
+                self.record(Withdrawn(call_id=call_id))
+        return go
