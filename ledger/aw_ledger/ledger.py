@@ -1,0 +1,198 @@
+"""What a ledger does. Journals, turns and results are bytes to it.
+
+A session has one lease, at most one open run, and a queue with one entry for each dispatch.
+Every call is safe to repeat, and raises LedgerUnavailable if its outcome is unknown.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+FORMAT = 1
+MAX_WAITING = 100
+MAX_HISTORY = 1000
+MAX_INDEXED = 100_000
+
+Index = Literal["runs", "parked"]
+
+
+class LedgerUnavailable(Exception):
+    """The call may or may not have taken effect."""
+
+
+class LedgerRefused(LedgerUnavailable):
+    """Redis refuses our credentials, or we refuse its certificate."""
+
+
+class LeaseLost(Exception):
+    """Another holder has taken the session's lease."""
+
+
+class JournalGap(Exception):
+    """Redis has lost part of this journal. Write it again from the start."""
+
+
+@dataclass(frozen=True, slots=True)
+class Lifetimes:
+    """In seconds. `results` covers finished journals too, and `sessions` covers open and parked runs."""
+
+    lease: float = 15
+    results: float = 86_400
+    sessions: float = 604_800
+
+
+@dataclass(slots=True)
+class Ticket:
+    """One delivery's attempt at a session."""
+
+    session: str
+    dispatch: str
+    position: str
+    """The message's place in the stream. Positions sort as text."""
+    delivery: int
+    token: str
+    """Made by the replica, and good for one lease."""
+    run_id: str = ""
+    """For the run, should it be a new one."""
+    since: int = 0
+    """When the ledger first made it wait, by the ledger's clock."""
+
+
+@dataclass(slots=True)
+class Stored:
+    """The dispatch has a result, made for the message at `position`."""
+
+    body: bytes
+    position: str
+
+
+@dataclass(slots=True)
+class Run:
+    """A session's open run. With no progress, it has no journal yet."""
+
+    id: str
+    dispatch: str
+    position: str
+    park: str = ""
+    progress: int = 0
+    cancel: bool = False
+
+
+@dataclass(slots=True)
+class Claim:
+    """The ticket holds the lease. The run may be another dispatch's, if that is parked or orphaned."""
+
+    run: Run
+    crashes: int
+    history: list[bytes]
+
+
+@dataclass(slots=True)
+class Wait:
+    """`ready` says that the lease would have been given if asked for."""
+
+    ready: bool
+    ahead: int
+
+
+@dataclass(slots=True)
+class Held:
+    """An earlier delivery of the same message holds the lease, for this many more seconds."""
+
+    seconds: float
+
+
+Refusal = Literal["stale", "full", "nothing"]
+"""A later delivery has been here; the queue is full; `own_run_only` found no such run."""
+
+Begun = Stored | Claim | Wait | Held | Refusal
+Mode = Literal["take", "queue", "own_run_only"]
+
+
+@dataclass(slots=True)
+class Entries:
+    """Bytes to write to a run's journal at `offset`."""
+
+    run: Run
+    offset: int
+    data: bytes
+
+
+@dataclass(slots=True)
+class Result:
+    """One that isn't `final` is only for messages up to `position`, and for duplicates already waiting."""
+
+    dispatch: str
+    position: str
+    delivery: int
+    body: bytes
+    final: bool
+
+
+@dataclass(slots=True)
+class Status:
+    run: Run | None
+    leased: bool
+
+
+class Ledger(Protocol):
+    durable: bool
+
+    async def begin(self, ticket: Ticket, mode: Mode, turns: int, grace: float, behind: float) -> Begun:
+        """Return the stored result, or join the queue and, at its head, take the lease.
+
+        A claim comes with the last `turns` turns. What is ahead and has no holder is waited for, for
+        `grace` seconds, which must have passed when the replica last caught up, `behind` seconds ago.
+        """
+
+    async def flush(self, ticket: Ticket, entries: Entries) -> bool:
+        """Write to the journal. Returns whether the run has been asked to cancel."""
+
+    async def commit(self, ticket: Ticket, entries: Entries, result: Result | None, turn: bytes) -> None:
+        """Store it all, close the run unless it has a park, and release the lease."""
+
+    async def renew(self, ticket: Ticket) -> bool:
+        """Extend the lease. Returns whether the run has been asked to cancel."""
+
+    async def release(self, ticket: Ticket, keep_place: bool) -> None:
+        """Give up the lease, leaving the run as it is. It doesn't count as a crash."""
+
+    async def leave(self, ticket: Ticket, result: Result) -> bool:
+        """Leave the queue with a result. Does nothing, and returns False, if another copy is at work."""
+
+    async def cancel(self, ticket: Ticket, only: str = "") -> Claim | Run | None:
+        """Ask the run to cancel, if it was requested before the ticket and has the id `only`, if given.
+
+        A claim means that nobody is running it, so the caller must close it.
+        """
+
+    async def erase(self, ticket: Ticket) -> bool | None:
+        """Erase the history, journals and results. None if an earlier run must be cancelled first."""
+
+    async def result(self, session: str, dispatch: str) -> Stored | None: ...
+
+    async def status(self, session: str) -> Status: ...
+
+    async def journal(self, session: str, run_id: str) -> bytes: ...
+
+    async def history(self, session: str, turns: int) -> list[bytes]: ...
+
+    async def add_tokens(self, counts: Mapping[str, int]) -> None:
+        """Add to daily counts. This one is not safe to repeat."""
+
+    async def tokens(self, counter: str) -> int: ...
+
+    async def index(self, name: Index, labels: Mapping[str, float]) -> None:
+        """List runs under labels, each with a time."""
+
+    async def unindex(self, name: Index, labels: Sequence[str]) -> None: ...
+
+    async def indexed(self, name: Index, skip: int, count: int) -> list[str]:
+        """Labels, newest first."""
+
+    async def ping(self) -> None: ...
+
+    async def warnings(self) -> list[str]:
+        """What about the store weakens the guarantees."""
+
+    async def aclose(self) -> None: ...

@@ -1,0 +1,75 @@
+-- Put ahead of every script. Times are microseconds by Redis's clock; lifetimes are milliseconds.
+--
+-- A session is one hash:
+--   format
+--   token, expires, holder, position, delivery   the last lease; `expires` is 0 once it is released
+--   run, owner, asked, progress, park, cancel    the open run, its dispatch and that one's position
+--   q:<dispatch>                                 a queue entry: "position expires crashes progress"
+
+local clock = redis.call('TIME')
+local now = clock[1] * 1000000 + clock[2]
+
+local function load(key)
+  local session, queue, flat = {}, {}, redis.call('HGETALL', key)
+  for i = 1, #flat, 2 do
+    if string.sub(flat[i], 1, 2) == 'q:' then
+      local position, expires, crashes, progress = string.match(flat[i + 1], '(%S+) (%d+) (%d+) (%d+)')
+      queue[string.sub(flat[i], 3)] = {
+        position = position, expires = tonumber(expires), crashes = tonumber(crashes), progress = tonumber(progress),
+      }
+    else
+      session[flat[i]] = flat[i + 1]
+    end
+  end
+  session.expires = tonumber(session.expires) or 0
+  session.progress = tonumber(session.progress) or 0
+  session.leased = session.expires > now
+  session.unfinished = session.progress > 0 and not session.park
+  return session, queue
+end
+
+local function packed(entry)
+  return string.format('%s %.0f %d %d', entry.position, entry.expires, entry.crashes, entry.progress)
+end
+
+local function run_of(session)
+  if not session.run then return {} end
+  return {session.run, session.owner, session.asked, session.park or '', session.progress, session.cancel and 1 or 0}
+end
+
+local function close_run(key)
+  redis.call('HDEL', key, 'run', 'owner', 'asked', 'progress', 'park', 'cancel')
+end
+
+-- A session with no token at all means that Redis has lost its data, not that the lease has moved.
+local function fence(key, token)
+  local lease = redis.call('HMGET', key, 'token', 'expires', 'cancel')
+  if not lease[1] then return 'vacant' end
+  if lease[1] ~= token then return 'lost' end
+  return lease[2] == '0' and 'released' or 'held', lease[3] and 1 or 0
+end
+
+local function write_journal(key, offset, data, lifetime)
+  if offset == '0' and data ~= '' and redis.call('SET', key, data, 'NX', 'PX', lifetime) then return true end
+  if redis.call('STRLEN', key) < tonumber(offset) then return false end
+  if data ~= '' then redis.call('SETRANGE', key, offset, data) end
+  redis.call('PEXPIRE', key, lifetime)
+  return true
+end
+
+-- `records` lists the session's results and journals until they expire, so that it can be erased.
+local function list_record(records, key, lifetime)
+  redis.call('ZADD', records, now + lifetime * 1000, key)
+end
+
+local function tidy_records(records, lifetime)
+  redis.call('ZREMRANGEBYSCORE', records, 0, now)
+  redis.call('PEXPIRE', records, lifetime)
+end
+
+local function store_result(key, records, lifetime, body, position, delivery, final, token)
+  redis.call('HSET', key, 'format', FORMAT, 'body', body, 'position', position, 'delivery', delivery,
+    'final', final, 'token', token, 'at', now)
+  redis.call('PEXPIRE', key, lifetime)
+  list_record(records, key, lifetime)
+end
