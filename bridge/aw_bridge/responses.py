@@ -1,0 +1,113 @@
+"""Response bodies: how a worker writes them, and the types in which a client reads them."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+from pydantic_core import from_json, to_json
+
+
+def success(output: dict[str, Any]) -> bytes:
+    return to_json({"ok": True, "events": [], "output": output})
+
+
+def failure(
+    code: str, message: str, *, retryable: bool = False, output: dict[str, Any] | None = None
+) -> bytes:
+    error = {"code": code, "message": message, "retryable": retryable}
+    return to_json({"ok": False, "events": [], "output": output, "error": error})
+
+
+def fit(body: bytes, room: int) -> bytes:
+    """The response if it fits, else the response without its trail, else `response_too_large`."""
+    if len(body) <= room:
+        return body
+    response = from_json(body)
+    output = response["output"] or {}
+    if "trail" in output:
+        output.update(trail=[], trail_truncated=True)
+        if len(shorter := to_json(response)) <= room:
+            return shorter
+    return failure(
+        "response_too_large", f"The reply is too large to send. Its run id is {output.get('run_id')}."
+    )
+
+
+class _Wire(BaseModel):
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+
+class Usage(_Wire):
+    tokens_in: int = 0
+    tokens_out: int = 0
+    iterations: int = 0
+    tool_calls: int = 0
+    cost_usd: float | None = None
+
+
+class Call(_Wire):
+    call_id: str
+    name: str
+    args: dict[str, Any]
+
+
+class Park(_Wire):
+    """Has `calls` for an approval, `call` for a reconciliation, and the rest for a budget."""
+
+    id: str
+    session_id: str
+    calls: list[Call] = []
+    call: Call | None = None
+    budget: str | None = None
+    limit: int | float | None = None
+    observed: int | float | None = None
+
+
+class Output(_Wire):
+    reply: str = ""
+    terminated_by: str = ""
+    run_id: str = ""
+    usage: Usage | None = None
+    trail: list[dict[str, Any]] = []
+    trail_truncated: bool = False
+    data: Any = None
+    parked: Park | None = None
+
+
+class Error(_Wire):
+    code: str
+    message: str
+    retryable: bool = False
+
+
+class Response(_Wire):
+    """A response's body. `replayed` says that it came from the ledger."""
+
+    ok: bool
+    output: Output | None = None
+    error: Error | None = None
+    replayed: bool = False
+
+    @property
+    def reply(self) -> str:
+        return self.output.reply if self.output else ""
+
+    @property
+    def parked(self) -> Park | None:
+        return self.output.parked if self.output else None
+
+
+class SessionStatus(_Wire):
+    state: str
+    run_id: str | None = None
+    parked: Park | None = None
+
+
+class LiveEvent(_Wire):
+    """`text` is set for `model.delta`, and `name` and `call_id` for a tool's events."""
+
+    type: str
+    run_id: str
+    seq: int
+    text: str = ""
+    name: str = ""
+    call_id: str = ""
