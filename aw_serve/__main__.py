@@ -1,0 +1,3 @@
+from aw_serve.cli import main
+
+main()

@@ -1,0 +1,217 @@
+"""Gets a dispatch its session's lease, in its turn, or else an outcome that needs no turn."""
+
+import asyncio
+import bisect
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from aw_bridge.bridge import Bridge
+from aw_bridge.delivery import Abandon, Letter, Outcome, PutBack, Reply
+from aw_ledger.ledger import Begun, Claim, Held, Ledger, LedgerUnavailable, Mode, Stored, Wait
+from aw_runtime.codec import Unreadable
+from aw_serve.dispatch import Dispatch
+from aw_serve.holding import state_from
+from aw_serve.identity import new_token
+from aw_serve.patience import Patience
+from aw_serve.wire import run_id_in
+
+MAX_WAITING = 1000
+SUSPECT_CRASHES = 2
+PUT_BACK_SECONDS = 1
+EXPIRED = "It was delivered after its deadline."
+_TIMEOUT = "The request's turn didn't come in time."
+
+
+class Admission:
+    def __init__(self, ledger: Ledger, patience: Patience, bridge: Bridge, lease: float) -> None:
+        self._ledger, self._patience, self._bridge, self._lease = ledger, patience, bridge, lease
+        self._loop = asyncio.get_running_loop()
+        self._lines: dict[str, list[Dispatch]] = {}
+        self._suspect: Dispatch | None = None
+        self._put_back: Counter[str] = Counter()
+        self.closing = False
+
+    @contextmanager
+    def in_line(self, dispatch: Dispatch) -> Iterator[None]:
+        """Keeps this replica's dispatches of one session in order, so that each wakes the next."""
+        ticket = dispatch.ticket
+        line = self._lines.setdefault(ticket.session, [])
+        bisect.insort(line, dispatch, key=lambda other: other.ticket.position)
+        try:
+            yield
+        finally:
+            line.remove(dispatch)
+            self._clear_suspect(dispatch)
+            if not line:
+                del self._lines[ticket.session]
+            else:
+                line[0].wake()
+                for other in line if dispatch.outcome != "replayed" else ():
+                    if other.ticket.dispatch == ticket.dispatch:
+                        other.wake()
+
+    def close(self) -> None:
+        self.closing = True
+        for line in self._lines.values():
+            for dispatch in line:
+                dispatch.wake()
+
+    def lost_deliveries(self, dispatch: Dispatch) -> int:
+        """Earlier deliveries of which the ledger knows nothing, because it died with their replica."""
+        return (
+            0
+            if self._ledger.durable
+            else dispatch.delivery.count - 1 - self._put_back[dispatch.ticket.position]
+        )
+
+    async def enter(self, dispatch: Dispatch, turns: int) -> Claim | Outcome | None:
+        """None means that the ledger is away and the policy is to proceed. Then the dispatch has a slot."""
+        if self._loop.time() < dispatch.cutoff:
+            try:
+                async with asyncio.timeout_at(None if dispatch.cutoff == math.inf else dispatch.cutoff):
+                    return await self._wait(dispatch, turns)
+            except TimeoutError:
+                pass
+        return await self._give_up(dispatch)
+
+    async def refuse(self, dispatch: Dispatch, reply: Reply) -> bool:
+        """Leave the queue with a reply that is remembered only for this message and its waiting duplicates."""
+        result = dispatch.result(reply.body, final=False)
+        return await self._patience.insist(lambda: self._ledger.leave(dispatch.ticket, result))
+
+    async def _wait(self, dispatch: Dispatch, turns: int) -> Claim | Outcome | None:
+        slot, suspect = dispatch.delivery.slot, False
+        ahead, moved_at = -1, 0.0
+        if self._patience.retrying and self._patience.waits:
+            await self._patience.next_round()
+        while not self.closing:
+            if suspect and slot.held:
+                self._suspect = self._suspect or dispatch
+            may_run = slot.held and (not suspect or self._suspect is dispatch)
+            try:
+                begun = await self._begin(dispatch, "take" if may_run else "queue", turns)
+            except LedgerUnavailable as error:
+                self._patience.note(error)
+                if not slot.held and slot.replica_waiting > MAX_WAITING:
+                    return self._shed(dispatch)
+                if self._patience.waits:
+                    await self._patience.next_round()
+                elif slot.held:
+                    return None
+                else:
+                    await self._doze(dispatch, 1, want_slot=True)
+                continue
+
+            if isinstance(begun, Claim):
+                if max(begun.crashes, self.lost_deliveries(dispatch)) < SUSPECT_CRASHES:
+                    return begun
+                suspect, self._suspect = True, self._suspect or dispatch
+                if self._suspect is dispatch:
+                    return begun
+                # It waits with no lease, so that another suspect's crash doesn't count against it.
+                await self._patience.insist(lambda: self._ledger.release(dispatch.ticket, True))
+                dispatch.ticket.token = new_token()
+                continue
+            if not isinstance(begun, Wait):
+                return await self._settled(dispatch, begun)
+
+            self._clear_suspect(dispatch)
+            ready = begun.ready and not (suspect and self._suspect)
+            if not ready:
+                slot.give_back()
+            if ahead < 0 and not slot.held and slot.replica_waiting > MAX_WAITING:
+                return await self._turn_away(dispatch)
+            if begun.ahead != ahead:
+                ahead, moved_at = begun.ahead, self._loop.time()
+            # A poll renews the queue entry. Only the first in line has to notice another replica's commit.
+            pause = min(1, self._lease / 3)
+            if (suspect or not ready) and self._lines[dispatch.ticket.session][0] is dispatch:
+                pause = min(pause, 0.25, 0.005 + (self._loop.time() - moved_at) / 4)
+            await self._doze(dispatch, pause, want_slot=ready)
+        return await self._turn_away(dispatch, delay=0)
+
+    async def _begin(self, dispatch: Dispatch, mode: Mode, turns: int) -> Begun:
+        bridge = self._bridge
+        return await self._ledger.begin(
+            dispatch.ticket, mode, turns, bridge.ack_wait + self._lease, bridge.behind
+        )
+
+    async def _doze(self, dispatch: Dispatch, seconds: float, *, want_slot: bool) -> None:
+        woken = dispatch.woken = dispatch.woken or asyncio.Event()
+        if want_slot:
+            dispatch.delivery.slot.want(woken.set)
+        timer = self._loop.call_later(seconds, woken.set)
+        await woken.wait()
+        woken.clear()
+        timer.cancel()
+        if self._lines[dispatch.ticket.session][0] is dispatch:
+            dispatch.delivery.slot.try_take()
+
+    def _clear_suspect(self, dispatch: Dispatch) -> None:
+        if self._suspect is dispatch:
+            self._suspect = None
+
+    async def _settled(self, dispatch: Dispatch, begun: Stored | Held | str) -> Outcome:
+        if isinstance(begun, Stored):
+            dispatch.run_id = run_id_in(begun.body)
+            return dispatch.replay(begun.body, begun.position)
+        if isinstance(begun, Held):
+            return PutBack(min(begun.seconds, self._lease))
+        if begun == "stale":
+            return Abandon()
+        reply = dispatch.refusal(
+            "session_busy", "Too many messages are waiting in this conversation.", retryable=True
+        )
+        await self.refuse(dispatch, reply)
+        return reply
+
+    def _shed(self, dispatch: Dispatch, delay: float = PUT_BACK_SECONDS) -> Outcome:
+        if not dispatch.delivery.redeliverable:
+            return dispatch.refusal("overloaded", "The service is busy. Please try again.", retryable=True)
+        if not self._ledger.durable:
+            if len(self._put_back) > 100_000:
+                self._put_back.clear()
+            self._put_back[dispatch.ticket.position] += 1
+        return PutBack(delay)
+
+    async def _turn_away(self, dispatch: Dispatch, delay: float = PUT_BACK_SECONDS) -> Outcome:
+        """A message that will come again keeps its place in the queue."""
+        outcome = self._shed(dispatch, delay)
+        if isinstance(outcome, Reply):
+            self._patience.later(lambda: self.refuse(dispatch, outcome))
+        return outcome
+
+    async def _give_up(self, dispatch: Dispatch) -> Claim | Outcome:
+        """Its time is up. A claim is for a run of its own, which the caller must close."""
+        letter = Letter("expired", EXPIRED) if dispatch.expired else None
+        reply = dispatch.refusal("timeout", _TIMEOUT, retryable=True, letter=letter)
+        seconds = 3 if letter else max(0.05, dispatch.delivery.deadline - 0.03 - self._loop.time())
+        try:
+            async with asyncio.timeout(seconds):
+                if await self.refuse(dispatch, reply):
+                    if letter:
+                        letter.wrote = self.lost_deliveries(dispatch) > 0
+                    return reply
+                begun = await self._begin(dispatch, "own_run_only", 1)
+                if isinstance(begun, Claim):
+                    return begun
+                if begun != "nothing" and not isinstance(begun, Wait):
+                    outcome = await self._settled(dispatch, begun)
+                    if letter and isinstance(outcome, Reply):
+                        letter.run_id, letter.wrote = dispatch.run_id, await self._wrote(dispatch)
+                        outcome.letter = letter
+                    return outcome
+            untouched = False
+        except (TimeoutError, LedgerUnavailable):
+            untouched = dispatch.delivery.count == 1
+        if letter:
+            letter.wrote = not untouched
+        return dispatch.refusal("timeout", _TIMEOUT, retryable=untouched, letter=letter)
+
+    async def _wrote(self, dispatch: Dispatch) -> bool:
+        try:
+            return state_from(await self._ledger.journal(dispatch.ticket.session, dispatch.run_id)).writes > 0
+        except Unreadable:
+            return bool(dispatch.run_id)

@@ -1,0 +1,66 @@
+"""The `aw-serve` command."""
+
+import gc
+import importlib
+import signal
+import sys
+
+import click
+
+from aw_bridge.socket import Unavailable
+from aw_ledger.ledger import LedgerUnavailable
+from aw_serve.cli.terminal import run, safe
+from aw_serve.service import serve
+from aw_serve.settings import Settings, SettingsError
+
+_MODULES = {
+    "dev": "dev",
+    "call": "talk",
+    "chat": "talk",
+    "check": "check",
+    "setup": "operate",
+    "status": "operate",
+    "runs": "runs",
+    "dead": "dead",
+    "forget": "operate",
+}
+
+
+class _Commands(click.Group):
+    """Imports a command only when it is used, so that a replica starts sooner."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        module = _MODULES.get(cmd_name)
+        return getattr(importlib.import_module(f"aw_serve.cli.{module}"), cmd_name) if module else None
+
+
+@click.group(
+    cls=_Commands, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(package_name="aw-serve")
+@click.pass_context
+def command(ctx: click.Context) -> None:
+    """Answer agent requests over NATS. With no command, serve by the settings in the environment."""
+    if ctx.invoked_subcommand is None:
+        settings = Settings()
+        # What is loaded by now lives for good, and most of the rest is freed without the collector's help.
+        gc.freeze()
+        gc.set_threshold(20_000, 20, 20)
+        run(_serve(settings))
+
+
+async def _serve(settings: Settings) -> None:
+    await serve(settings)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # One more, while we exit, mustn't look like a failure.
+
+
+def main() -> None:
+    try:
+        command(prog_name="aw-serve")
+    except (SettingsError, Unavailable, TimeoutError) as error:
+        sys.exit(f"aw-serve: {safe(error)}")
+    except LedgerUnavailable as error:
+        sys.exit(f"aw-serve: can't use Redis: {safe(error)}")

@@ -1,0 +1,68 @@
+"""`aw-serve check`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from aw_serve.agent_file import PackFault
+from aw_serve.cli.terminal import safe
+from aw_serve.pack_code import build_toolkit, import_tools
+from aw_serve.pack_folder import Listing, PackFiles, read_packs
+from aw_serve.settings import Settings, SettingsError
+
+packs_option = click.option(
+    "--packs", type=click.Path(exists=True, file_okay=False, path_type=Path), help="Default: AW_SERVE_PACKS."
+)
+
+
+@click.command()
+@packs_option
+def check(packs: Path | None) -> None:
+    """Load every pack, and list each agent or its fault."""
+    settings = Settings(packs=packs) if packs else Settings()
+    if not settings.packs:
+        raise SettingsError("AW_SERVE_PACKS: set it to the packs folder, or pass --packs")
+    found = read_packs(settings.packs)
+    faults = 0
+    for pack in found:
+        click.echo(f"{safe(pack.name)} ({pack.digest})")
+        for ok, line in _check(pack):
+            faults += not ok
+            click.echo(f"  {'ok   ' if ok else 'FAULT'}  {safe(line)}")
+    if not found:
+        raise click.ClickException(f"{safe(settings.packs)} has no agent file (.yaml, .yml or .json)")
+    for name in set(settings.warm_packs) - {"*", *(pack.name for pack in found)}:
+        raise SettingsError(f"GREENTIC_AW_WARM_PACKS: there is no pack called {name}")
+    sys.exit(1 if faults else 0)
+
+
+def _check(pack: PackFiles) -> list[tuple[bool, str]]:
+    lines = [(False, fault) for fault in pack.faults]
+    try:
+        code = import_tools(pack.folder)
+    except PackFault as fault:
+        return [*lines, (False, str(fault))]
+    for listing in (listing for listing in pack.listings if listing.file):
+        try:
+            build_toolkit(listing, code, {})
+            lines.append((True, _summary(listing)))
+        except PackFault as fault:
+            lines.append((False, str(fault)))
+    return lines
+
+
+def _summary(listing: Listing) -> str:
+    file = listing.file
+    assert file
+    if file.llm.provider not in ("mock", "openai", "anthropic"):
+        from aw_runtime.providers import check_provider
+
+        try:
+            check_provider(file.llm.provider)
+        except ValueError as error:
+            raise PackFault(f"{listing.path}: {error}") from None
+    parts = [f"{file.agent_id}: {file.llm.provider} {file.llm.model}".rstrip()]
+    for label, names in (("tools", [ref.tool_name for ref in file.tools]), ("tenants", file.tenants)):
+        parts += [f"{label} {', '.join(names)}"] * bool(names)
+    return "; ".join(parts)

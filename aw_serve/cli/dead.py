@@ -1,0 +1,122 @@
+"""`aw-serve dead`."""
+
+import uuid
+from base64 import b64encode
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from aw_bridge import Response
+from aw_bridge.client import resend
+from aw_bridge.dead_letters import DeadLetter, DeadLetters
+from aw_serve.cli import access
+from aw_serve.cli.talk import Printer, timeout_option
+from aw_serve.cli.terminal import json_option, print_json, print_table, run, safe, when
+from aw_serve.settings import Settings, topology
+
+number_argument = click.argument("number", type=click.IntRange(1, 2**63))
+
+
+@click.group()
+def dead() -> None:
+    """Requests that were given up on."""
+
+
+def _summary(found: DeadLetter) -> dict[str, Any]:
+    whose = {"tenant": found.tenant, "env": found.env, "session_id": found.session_id}
+    return {
+        "number": found.number,
+        "time": when(found.time.timestamp()),
+        **asdict(found.letter),
+        **whose,
+        "cut": found.cut,
+    }
+
+
+async def _get(letters: DeadLetters, number: int) -> DeadLetter:
+    if found := await letters.get(number):
+        return found
+    raise click.ClickException(f"there is no dead letter {number}")
+
+
+@dead.command("list")
+@click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
+@json_option
+def list_letters(limit: int, as_json: bool) -> None:
+    """List dead letters, newest first."""
+    settings = Settings()
+
+    async def read() -> list[dict[str, Any]]:
+        found = []
+        async with access.nats(settings) as socket:
+            async for letter in DeadLetters(socket, topology(settings)).newest_first():
+                found.append(_summary(letter))
+                if len(found) == limit:
+                    break
+        return found
+
+    rows, columns = run(read()), ("number", "time", "reason", "tenant", "detail")
+    if as_json:
+        print_json(rows)
+    elif rows:
+        print_table(
+            [column.upper() for column in columns], [[row[column] for column in columns] for row in rows]
+        )
+    else:
+        click.echo("There are no dead letters.")
+
+
+@dead.command()
+@number_argument
+@json_option
+def show(number: int, as_json: bool) -> None:
+    """Show a dead letter's reason, headers and bytes."""
+    settings = Settings()
+
+    async def read() -> DeadLetter:
+        async with access.nats(settings) as socket:
+            return await _get(DeadLetters(socket, topology(settings)), number)
+
+    found = run(read())
+    subject, head, body = (
+        part.decode(errors="backslashreplace")
+        for part in (found.frame.subject, found.frame.head, found.frame.body)
+    )
+    headers = [line for line in head.split("\r\n")[1:] if line]
+    summary = _summary(found) | {"subject": subject}
+    if as_json:
+        return print_json(
+            summary | {"headers": headers, "body": body, "body_base64": b64encode(found.frame.body).decode()}
+        )
+    for name, value in summary.items():
+        click.echo(f"{name:<12}{safe(value)}".rstrip())
+    return click.echo("\n".join(["", *map(safe, headers), "", safe(body, lines=True)]))
+
+
+@dead.command()
+@number_argument
+@click.option("--force", is_flag=True, help="Send it even though its run began a write.")
+@timeout_option
+@json_option
+def retry(number: int, force: bool, timeout: float, as_json: bool) -> None:
+    """Send a dead letter again, as a new dispatch that is answered here. Once answered, it is removed."""
+    settings = Settings()
+
+    async def send() -> Response:
+        async with access.nats(settings) as socket, access.client(settings, timeout=timeout) as client:
+            letters = DeadLetters(socket, topology(settings))
+            found = await _get(letters, number)
+            if found.cut:
+                raise click.ClickException("it was too large to keep whole, so it can't be sent again")
+            if found.letter.wrote and not force:
+                look = f" See `aw-serve runs show {found.letter.run_id}`." * bool(found.letter.run_id)
+                raise click.ClickException(
+                    f"its run may have made a write, which a retry could repeat.{look} Add --force to send it."
+                )
+            response = await resend(client, found.frame, uuid.uuid4().hex)
+            if not (response.error and response.error.retryable):
+                await letters.delete(number)
+            return response
+
+    Printer(as_json).conclude(run(send()))

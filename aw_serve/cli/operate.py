@@ -1,0 +1,146 @@
+"""`aw-serve setup`, `status` and `forget`."""
+
+import asyncio
+import sys
+from typing import Any
+
+import click
+
+from aw_bridge import jetstream
+from aw_bridge.dead_letters import DeadLetters
+from aw_bridge.socket import Unavailable
+from aw_ledger.ledger import LedgerUnavailable
+from aw_serve import logs
+from aw_serve.books import listed_runs
+from aw_serve.cli import access
+from aw_serve.cli.terminal import env_option, json_option, print_json, run, safe, tenant_option
+from aw_serve.identity import session_tag
+from aw_serve.settings import Settings, nats_access, topology
+
+
+@click.command()
+def setup() -> None:
+    """Create the streams and the consumer, then exit."""
+    settings = Settings()
+    logs.configure(settings)
+    names = topology(settings)
+
+    async def create() -> None:
+        async with access.nats(settings) as socket:
+            if names.jetstream:
+                queue = await jetstream.ensure_queue(socket, names)
+                await jetstream.ensure_dead_letters(socket, names)
+                click.echo(
+                    f"The streams {names.stream} and {names.dead} and the consumer {names.consumer} are ready."
+                )
+                for subject in queue.uncovered:
+                    click.echo(f"They don't cover {subject}, which will be served in core mode.")
+            else:
+                click.echo("Core mode needs no stream for its requests.")
+            if names.results:
+                await jetstream.ensure_results(socket, names)
+                click.echo(f"The stream {names.results} is ready.")
+
+    run(create())
+
+
+@click.command()
+@json_option
+def status(as_json: bool) -> None:
+    """Show the backlog, parked runs, dead letters and the servers' health. Exits 1 if a server fails."""
+    settings = Settings()
+    nats_access(settings)
+
+    async def gather() -> dict[str, Any]:
+        nats, redis = await asyncio.gather(_nats_status(settings), _redis_status(settings))
+        return nats | redis
+
+    found = run(gather())
+    if as_json:
+        print_json(found)
+    else:
+        for label, text in _status_lines(found):
+            click.echo(f"{label:<14}{safe(text)}")
+    sys.exit(0 if found["nats"] == "ok" and found["redis"] in ("ok", "not set") else 1)
+
+
+async def _nats_status(settings: Settings) -> dict[str, Any]:
+    names = topology(settings)
+    try:
+        async with access.nats(settings) as socket:
+            if not names.jetstream:
+                return {"nats": "ok"}
+            backlog = await jetstream.backlog(socket, names)
+            if backlog is None:
+                return {
+                    "nats": f"there is no consumer {names.consumer} on {names.stream}; run `aw-serve setup`"
+                }
+            return {
+                "nats": "ok",
+                "waiting": backlog.waiting,
+                "in_progress": backlog.in_progress,
+                "oldest_seconds": backlog.oldest_seconds,
+                "pulls": backlog.pulls,
+                "dead_letters": await DeadLetters(socket, names).counts(),
+            }
+    except Unavailable as error:
+        return {"nats": str(error)}
+
+
+async def _redis_status(settings: Settings) -> dict[str, Any]:
+    if settings.redis_url is None:
+        return {"redis": "not set"}
+    try:
+        async with access.redis(settings) as ledger:
+            parked = len([run_id async for run_id in listed_runs(ledger, "parked")])
+            return {"redis": "ok", "parked": parked, "warnings": await ledger.warnings()}
+    except LedgerUnavailable as error:
+        return {"redis": f"can't use Redis: {error}"}
+
+
+def _status_lines(found: dict[str, Any]) -> list[tuple[str, str]]:
+    lines = [("NATS", found["nats"]), ("Redis", found["redis"])]
+    if "waiting" in found:
+        age = (
+            "" if found["oldest_seconds"] is None else f"; the oldest is {found['oldest_seconds']:.0f} s old"
+        )
+        dead = ", ".join(f"{count} {reason}" for reason, count in found["dead_letters"].items())
+        lines += [
+            ("Backlog", f"{found['waiting']} waiting, {found['in_progress']} in progress{age}"),
+            (
+                "Replicas",
+                "asking for work" if found["pulls"] else "none is asking for work: all are down or full",
+            ),
+            ("Dead letters", dead or "none"),
+        ]
+    if "parked" in found:
+        lines += [("Parked runs", str(found["parked"])), *(("Warning", text) for text in found["warnings"])]
+    return lines
+
+
+@click.command()
+@click.argument("session")
+@tenant_option
+@env_option
+def forget(session: str, tenant: str, env: str) -> None:
+    """Cancel SESSION's turn, and erase its history, journals, results and dead letters."""
+    settings = Settings()
+    client = access.client(settings, tenant, env, timeout=60)
+
+    async def erase() -> None:
+        async with access.nats(settings) as socket:
+            if settings.redis_url:
+                async with access.redis(settings) as ledger, access.control(ledger) as control:
+                    forgotten = await control.forget(access.ticket_for(session_tag(tenant, env, session)))
+            else:
+                async with client:
+                    forgotten = await client.forget(session)
+            letters, count = DeadLetters(socket, topology(settings)), 0
+            if settings.jetstream:
+                async for dead in letters.newest_first():
+                    if (dead.tenant, dead.env, dead.session_id) == (tenant, env, session):
+                        await letters.delete(dead.number)
+                        count += 1
+        click.echo(f"{'Forgotten' if forgotten else 'The ledger had nothing'}. Dead letters erased: {count}.")
+
+    run(erase())

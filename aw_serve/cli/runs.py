@@ -1,0 +1,209 @@
+"""`aw-serve runs`."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from aw_bridge import Response
+from aw_ledger.ledger import Ledger
+from aw_runtime.codec import Unreadable, decode_journal
+from aw_runtime.replay import first_divergence
+from aw_runtime.result import result_of
+from aw_runtime.state import State
+from aw_serve.books import listed_runs
+from aw_serve.cli import access
+from aw_serve.cli.talk import Printer, timeout_option
+from aw_serve.cli.terminal import json_option, print_json, print_table, run, safe, when
+from aw_serve.cli.timeline import status_of, timeline
+from aw_serve.holding import state_from
+from aw_serve.identity import tag_of
+from aw_serve.settings import Settings
+
+T = TypeVar("T")
+run_argument = click.argument("run_id")
+
+
+@click.group()
+def runs() -> None:
+    """The records of turns, by run id."""
+
+
+def _read(run_id: str, decode: Callable[[bytes], T]) -> T:
+    async def fetch() -> bytes:
+        async with access.redis(Settings()) as ledger:
+            return await ledger.journal(tag_of(run_id), run_id)
+
+    if not (journal := run(fetch())):
+        why = "it has expired, was forgotten, or has yet to call a tool or finish"
+        raise click.ClickException(f"there is no journal for the run {safe(run_id)}: {why}")
+    try:
+        return decode(journal)
+    except Unreadable as error:
+        raise click.ClickException(f"the run {safe(run_id)} can't be read: {safe(error)}") from None
+
+
+def _summary(state: State) -> dict[str, Any]:
+    start = state.start
+    return {
+        "run_id": start.run_id,
+        "started": when(start.at),
+        "agent": start.spec.agent_id,
+        "tenant": start.tenant,
+        "env": start.env,
+        "session_id": start.session_id,
+        "status": status_of(state),
+        "parked": result_of(state).parked if state.park else None,
+    }
+
+
+@runs.command("list")
+@click.option("--parked", is_flag=True, help="Only runs that are waiting for a person.")
+@click.option("--tenant")
+@click.option("--session")
+@click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
+@json_option
+def list_runs(parked: bool, tenant: str | None, session: str | None, limit: int, as_json: bool) -> None:
+    """List runs, newest first."""
+
+    async def find() -> list[dict[str, Any]]:
+        rows = []
+        async with access.redis(Settings()) as ledger:
+            async for run_id in listed_runs(ledger, "parked" if parked else "runs", tenant, session):
+                if (row := await _row(ledger, run_id)) and session in (None, row.get("session_id", session)):
+                    rows.append(row)
+                if len(rows) == limit:
+                    break
+        return rows
+
+    rows, columns = run(find()), ("run_id", "started", "agent", "tenant", "status", "session_id")
+    if as_json:
+        print_json(rows)
+    elif rows:
+        print_table(
+            [column.upper() for column in columns], [[row.get(c, "") for c in columns] for row in rows]
+        )
+    else:
+        click.echo("There are no such runs.")
+
+
+async def _row(ledger: Ledger, run_id: str) -> dict[str, Any] | None:
+    if journal := await ledger.journal(tag_of(run_id), run_id):
+        try:
+            return _summary(state_from(journal))
+        except Unreadable:
+            return {"run_id": run_id, "status": "unreadable"}
+    status = await ledger.status(tag_of(run_id))
+    return (
+        {"run_id": run_id, "status": "running"}
+        if status.leased and status.run and status.run.id == run_id
+        else None
+    )
+
+
+@runs.command()
+@run_argument
+@json_option
+def show(run_id: str, as_json: bool) -> None:
+    """Show what a run did, step by step. Only --json shows long texts whole."""
+    state, journal = _read(run_id, lambda journal: (state_from(journal), journal))
+    if as_json:
+        print_json(_summary(state) | {"events": [json.loads(line) for line in journal.splitlines()]})
+    else:
+        click.echo("\n".join(timeline(decode_journal(journal))))
+
+
+@runs.command()
+@run_argument
+@json_option
+def replay(run_id: str, as_json: bool) -> None:
+    """Check a run's journal against the planner. It calls no model or tool."""
+    events = _read(run_id, decode_journal)
+    divergence = first_divergence(events)
+    if as_json:
+        print_json({"events": len(events), "divergence": divergence and str(divergence)})
+    else:
+        click.echo(
+            f"Diverged: {safe(divergence)}."
+            if divergence
+            else f"The planner agrees with all {len(events)} events."
+        )
+    sys.exit(1 if divergence else 0)
+
+
+@runs.command()
+@run_argument
+@click.option(
+    "--park", "park_id", help="The park that you mean, lest the run have moved on. Default: its current one."
+)
+@click.option("--approve", is_flag=True, help="Approve the waiting calls.")
+@click.option("--deny", is_flag=True, help="Deny the waiting calls.")
+@click.option(
+    "--only", multiple=True, metavar="CALL_ID", help="With --approve: approve these, and deny the rest."
+)
+@click.option("--reason", help="Told to the model with a denial, and kept in the journal.")
+@click.option("--extend", multiple=True, metavar="BUDGET=AMOUNT", help="Add to a budget, as in steps=2.")
+@click.option("--result", metavar="JSON", help="The write happened, and this is its result.")
+@click.option("--retry", is_flag=True, help="The write didn't happen, and no longer can: run it again.")
+@timeout_option
+@json_option
+def resume(
+    run_id: str,
+    park_id: str | None,
+    approve: bool,
+    deny: bool,
+    only: tuple[str, ...],
+    reason: str | None,
+    extend: tuple[str, ...],
+    result: str | None,
+    retry: bool,
+    timeout: float,
+    as_json: bool,
+) -> None:
+    """Carry on a parked run. A replica runs it, and the response comes here."""
+    if sum(map(bool, (approve, deny, extend, result is not None, retry))) != 1 or (only and not approve):
+        raise click.UsageError("give one of --approve, --deny, --extend, --result and --retry")
+    state, printer = _read(run_id, state_from), Printer(as_json)
+    if not state.park:
+        raise click.ClickException(f"the run is not parked; its status is {status_of(state)}")
+    answer: dict[str, Any] = {"reason": reason}
+    try:
+        if extend:
+            answer["extend"] = {
+                name: json.loads(amount) for name, _, amount in (part.partition("=") for part in extend)
+            }
+        elif approve or deny:
+            others = {call["call_id"]: False for call in state.park.details.get("calls", ())}
+            answer["approve"] = others | dict.fromkeys(only, True) if only else approve
+        else:
+            answer["resolve"] = {"retry": True} if result is None else {"result": json.loads(result)}
+    except ValueError:
+        raise click.UsageError(
+            "--extend takes BUDGET=NUMBER, and --result takes JSON, such as '\"done\"'"
+        ) from None
+
+    async def send(park_id: str) -> Response:
+        async with access.client(Settings(), state.start.tenant, state.start.env, timeout) as client:
+            return await client.resume(state.start.session_id, park_id, **answer, on_event=printer.on_event)
+
+    printer.conclude(run(send(park_id or state.park.id)))
+
+
+@runs.command()
+@run_argument
+@json_option
+def cancel(run_id: str, as_json: bool) -> None:
+    """End a running or parked run. It goes straight to the ledger, so it needs no replica."""
+
+    async def end() -> bool:
+        async with access.redis(Settings()) as ledger, access.control(ledger) as control:
+            return await control.cancel(access.ticket_for(tag_of(run_id)), run_id)
+
+    cancelled = run(end())
+    if as_json:
+        print_json({"cancelled": cancelled})
+    else:
+        click.echo("Cancelled." if cancelled else f"Not cancelled. See `aw-serve runs show {safe(run_id)}`.")
+    sys.exit(0 if cancelled else 1)

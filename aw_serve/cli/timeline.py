@@ -1,0 +1,111 @@
+"""A journal as a timeline that a person can read."""
+
+from collections.abc import Iterator
+
+from aw_bridge.responses import Park
+from aw_runtime import events as e
+from aw_runtime.planner import apply, start
+from aw_runtime.result import result_of
+from aw_runtime.state import State
+from aw_serve.cli.talk import describe_park, resume_commands
+from aw_serve.cli.terminal import compact, safe, when
+
+_WIDTH = 400
+
+
+def status_of(state: State) -> str:
+    if state.park:
+        return f"parked: {state.park.reason}"
+    if state.phase != "ended" or not state.ending:
+        return "running"
+    return "completed" if state.ending.reason == "end_turn" else state.ending.reason
+
+
+def timeline(events: list[e.Event]) -> Iterator[str]:
+    first = events[0]
+    assert isinstance(first, e.Started)
+    state, llm = start(first), first.spec.llm
+    yield f"Run      {safe(first.run_id)}"
+    yield f"Agent    {safe(first.spec.agent_id)}" + (
+        f" ({safe(llm.provider)} {safe(llm.model)}".rstrip() + ")" if llm else ""
+    )
+    yield f"Pack     {first.digest}"
+    yield f"Session  {safe(first.session_id)} (tenant {first.tenant}, env {first.env})"
+    yield f"Started  {when(first.at)}"
+    yield ""
+    for event in events:
+        for number, (label, text) in enumerate(_lines(event, state)):
+            clock = f"+{event.at - first.at:.3f}s" if number == 0 else ""
+            yield f"{clock:>11}  {label:<9} {text}"
+        if event is not first:
+            apply(state, event)
+    yield ""
+    yield f"Status   {status_of(state)}"
+    usage = e.Usage(state.tokens_in, state.tokens_out, state.cost_usd)
+    yield f"Used     {state.iterations} model calls, {state.tool_calls} tool calls, {_tokens(usage)}"
+    if state.park:
+        yield "Go on with:"
+        yield from resume_commands(first.run_id, Park.model_validate(result_of(state).parked))
+
+
+def _tokens(usage: e.Usage) -> str:
+    cost = "" if usage.cost_usd is None else f", ${usage.cost_usd:.6f}"
+    return f"{usage.tokens_in} tokens in, {usage.tokens_out} out{cost}"
+
+
+def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
+    match event:
+        case e.Started():
+            yield "user", compact(event.text, _WIDTH)
+        case e.Admitted() if event.text is not None:
+            yield "hook", f"rewrote it as {compact(event.text, _WIDTH)}"
+        case e.Answered():
+            yield "model", f"{event.usage.duration_ms} ms, {_tokens(event.usage)}"
+            if event.text:
+                yield "", f"says {compact(event.text, _WIDTH)}"
+            for checked in event.calls:
+                call = checked.call
+                yield "", f"calls {call.name}({compact(call.args, _WIDTH)}) as {call.id}, a {checked.effect}"
+            if event.misfit:
+                yield "", f"which doesn't fit the schema: {safe(event.misfit)}"
+        case e.Intended() | e.Withdrawn() | e.ToolEnded() | e.ToolLost():
+            yield (
+                "tool",
+                f"{state.pending(event.call_id).checked.call.name} ({event.call_id}) {_tool_news(event)}",
+            )
+        case e.Parked():
+            yield "parked", event.reason
+            for line in describe_park(Park(id=event.id, session_id="", **event.details)):
+                yield "", line.strip()
+        case e.Resumed():
+            resolved = (
+                "by trying again" if event.retry else f"with the result {compact(event.result, _WIDTH)}"
+            )
+            how = (
+                f"with {compact(event.approve or event.extend)}"
+                if event.approve or event.extend
+                else resolved
+            )
+            yield "resumed", how + (f", because {compact(event.reason, _WIDTH)}" if event.reason else "")
+        case e.Recovered():
+            yield event.cause, f"taken over by {safe(event.replica)}"
+        case e.Stopped():
+            yield "stopped", f"{event.reason}: {safe(event.detail or event.message)}"
+        case e.Ended():
+            yield (
+                "ended",
+                event.reason + (f", replying {compact(event.reply, _WIDTH)}" if event.reply else ""),
+            )
+
+
+def _tool_news(event: e.Intended | e.Withdrawn | e.ToolEnded | e.ToolLost) -> str:
+    match event:
+        case e.Intended():
+            return "begins"
+        case e.Withdrawn():
+            return "was not called after all"
+        case e.ToolLost():
+            return f"has an unknown outcome after {event.duration_ms} ms: {safe(event.detail)}"
+        case e.ToolEnded(status="ok"):
+            return f"returned {compact(event.result, _WIDTH)} in {event.duration_ms} ms"
+    return f"{event.status} after {event.duration_ms} ms: {compact(event.detail or event.result, _WIDTH)}"

@@ -1,0 +1,105 @@
+"""A session's lease, held: the runtime's `Journal` over the ledger."""
+
+from aw_bridge import responses
+from aw_ledger.ledger import Entries, JournalGap, Ledger, LedgerUnavailable, Result, Run, Ticket
+from aw_runtime.codec import Unreadable, decode_journal, encode_event, encode_turn
+from aw_runtime.events import Event
+from aw_runtime.planner import fold
+from aw_runtime.state import State
+from aw_runtime.turn import Turn, cancelled
+from aw_serve.patience import Patience
+from aw_serve.wire import response_of
+
+NO_LEDGER = "blocked: the ledger is away, so only tools that read may run"
+UNREADABLE = "This conversation's record can't be read."
+
+
+def state_from(journal: bytes) -> State:
+    events = decode_journal(journal)
+    try:
+        return fold(events)
+    except LookupError as error:
+        raise Unreadable(f"its events don't fit together ({error})") from None
+
+
+class Holding:
+    def __init__(self, ledger: Ledger, patience: Patience, ticket: Ticket, run: Run) -> None:
+        self.ticket, self.run = ticket, run
+        self.turn: Turn | None = None
+        self.lost = False
+        self._ledger, self._patience = ledger, patience
+        self._journal = bytearray()
+        self._stored = 0
+
+    async def load(self) -> State | None:
+        """The run so far. None if it has no journal: it is new, or its park has expired."""
+        if not self.run.progress:
+            return None
+        journal = await self._patience.insist(lambda: self._ledger.journal(self.ticket.session, self.run.id))
+        self._journal, self._stored = bytearray(journal), len(journal)
+        return state_from(journal) if journal or not self.run.park else None
+
+    def cancel(self) -> None:
+        self.run.cancel = True
+        if self.turn:
+            self.turn.interrupt(cancelled("asked by aw.cancel"))
+
+    def lose(self) -> None:
+        self.lost = True
+        if self.turn:
+            self.turn.interrupt()
+
+    def append(self, event: Event) -> None:
+        self._journal += encode_event(event)
+
+    async def flush(self) -> None:
+        if self._stored < len(self._journal):
+            try:
+                await self._patience.insist(self._flush)
+            except LedgerUnavailable:
+                assert self.turn
+                if self._patience.waits:
+                    self.turn.interrupt()  # Only a replica that is closing gives up.
+                self.turn.forbid(("idempotent", "write"), NO_LEDGER)
+
+    async def _flush(self) -> None:
+        try:
+            asked_to_cancel = await self._ledger.flush(self.ticket, entries := self._entries())
+        except JournalGap:
+            self._stored = 0
+            return await self._flush()
+        self._stored = entries.offset + len(entries.data)
+        return self.cancel() if asked_to_cancel else None
+
+    async def commit(self, result: Result | None) -> None:
+        """One attempt, safe to repeat. With no turn, the run is closed as it stands."""
+        state = self.turn and self.turn.state
+        self.run.park = state.park.id if state and state.park else ""
+        kept = state and state.final and not state.park and state.messages
+        try:
+            await self._ledger.commit(
+                self.ticket, self._entries(), result, encode_turn(kept) if kept else b""
+            )
+        except JournalGap:
+            self._stored = 0
+            await self.commit(result)
+
+    async def release(self, *, keep_place: bool) -> None:
+        await self._patience.insist(lambda: self._ledger.release(self.ticket, keep_place))
+
+    def end_for_another(self, state: State | None, why: str) -> Result | None:
+        """End a run that nobody is running, or park it if a write is in doubt. Returns what to commit."""
+        run = self.run
+        if state is None:
+            body, final = responses.failure("invoke_failed", UNREADABLE), True
+        else:
+            assert self.turn
+            self.turn.stop(cancelled(why))
+            body, final = response_of(state)[1], state.final
+        # A parked run's dispatch has had its answer.
+        return None if run.park else Result(run.dispatch, run.position, 0, body, final)
+
+    def _entries(self) -> Entries:
+        if self.turn:
+            self.run.progress = self.turn.state.progress
+        return Entries(self.run, self._stored, bytes(self._journal[self._stored :]))

@@ -1,0 +1,89 @@
+"""Private NATS and Redis servers on loopback, from the programs on this machine."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+
+def find_program(name: str) -> str | None:
+    """Debian puts nats-server in sbin, which isn't on an ordinary user's PATH."""
+    return shutil.which(name) or shutil.which(name, path=os.pathsep.join(["/usr/local/sbin", "/usr/sbin"]))
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port: int = probe.getsockname()[1]
+        return port
+
+
+class LocalServer:
+    """Runs for the length of a `with` block. It can be stopped and started again, with its data."""
+
+    def __init__(self, command: Sequence[str], scheme: str, port: int, folder: Path) -> None:
+        self.port, self.url = port, f"{scheme}://127.0.0.1:{port}"
+        self._command = [find_program(command[0]) or command[0], *command[1:]]
+        self._log = folder / f"{scheme}-{port}.log"
+
+    def start(self) -> None:
+        with self._log.open("ab") as log:
+            # In a session of its own, so that Ctrl-C doesn't stop it before the replica has drained.
+            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, start_new_session=True)
+        give_up_at = time.monotonic() + 20
+        while self.process.poll() is None and time.monotonic() < give_up_at:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
+                    return
+            time.sleep(0.005)
+        self.stop()
+        raise RuntimeError(f"{self._command[0]} didn't start: {self._log.read_text()[-500:]}")
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+def nats_server(folder: Path, *options: str, port: int | None = None) -> LocalServer:
+    port = port or free_port()
+    command = [
+        "nats-server",
+        "-a",
+        "127.0.0.1",
+        "-p",
+        str(port),
+        "-js",
+        "-sd",
+        str(folder / f"nats-{port}"),
+        *options,
+    ]
+    return LocalServer(command, "nats", port, folder)
+
+
+def redis_server(folder: Path, *options: str, port: int | None = None) -> LocalServer:
+    port = port or free_port()
+    (data := folder / f"redis-{port}").mkdir(exist_ok=True)
+    command = [
+        "redis-server",
+        "--bind",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--dir",
+        str(data),
+        "--save",
+        "",
+        *options,
+    ]
+    return LocalServer(command, "redis", port, folder)

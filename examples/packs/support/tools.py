@@ -1,0 +1,43 @@
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aw_runtime import ToolContext, ToolError, tool
+
+from .shop import Shop
+
+
+@asynccontextmanager
+async def lifespan() -> AsyncIterator[Shop]:
+    yield Shop()
+
+
+@tool(effect="read")
+async def find_order(ctx: ToolContext, order_id: str) -> dict[str, float]:
+    """Look an order up.
+
+    Args:
+        order_id: As on the receipt, such as A-1001.
+    """
+    if order_id not in ctx.deps.totals:
+        raise ToolError(f"There is no order {order_id}.")
+    return {"total": ctx.deps.totals[order_id]}
+
+
+@tool(effect="write", approval=lambda args, ctx: args["amount"] > 100)
+async def refund(ctx: ToolContext, order_id: str, amount: float) -> dict[str, float]:
+    """Refund an order, in whole or in part."""
+    if not 0 < amount <= ctx.deps.totals.get(order_id, 0):
+        raise ToolError("The amount must be above 0, and at most the order's total.")
+    ctx.deps.refunds[ctx.idempotency_key] = (order_id, amount)
+    return {"refunded": amount}
+
+
+class HideCards:
+    """Keeps card numbers from the model and out of the history."""
+
+    async def on_user_message(self, text: str, ctx: ToolContext) -> str:
+        return re.sub(r"\b\d(?:[ -]?\d){12,18}\b", "[card]", text)
+
+
+hide_cards = HideCards()
