@@ -1,0 +1,14 @@
+{{- $names := include "aw-serve.packConfigMaps" . | fromJson }}
+{{- range $pack, $files := .Values.packs.inline }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ get $names $pack }}
+  labels: {{- include "aw-serve.labels" $ | nindent 4 }}
+immutable: true
+data:
+  {{- range $file, $text := $files }}
+  {{ quote $file }}: {{ quote $text }}
+  {{- end }}
+{{- end }}

@@ -1,0 +1,156 @@
+# Each value that ends in `Secret` refers to one key of an existing Secret: {name: my-secret, key: my-key}.
+
+image:
+  # Build it from the Dockerfile, and push it to a registry of yours.
+  repository: aw-serve
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+# More than one needs Redis. Not used with KEDA.
+replicas: 1
+# Turns running at once in one replica.
+concurrency: 256
+# How soon a dead replica's work moves.
+leaseSeconds: 15
+# A pod's grace period is these two and 20 s more, for handing work back and closing.
+drainSeconds: 25
+# The largest limits.tool_timeout of any agent that has a write tool.
+longestWriteSeconds: 30
+
+nats:
+  # With no credentials in it. urlSecret takes its place.
+  url: nats://nats:4222
+  urlSecret: {}
+  user: ""
+  passwordSecret: {}
+  tokenSecret: {}
+  # These five are mounted as files.
+  credsSecret: {}
+  nkeySecret: {}
+  caSecret: {}
+  certSecret: {}
+  keySecret: {}
+
+  jetstream: true
+  # Each root R takes requests on R.request.v1.
+  subjects: [greentic.agentic, agentic]
+  stream: greentic-agentic
+  consumer: agentic-workers
+  streamReplicas: 1
+  resultsStream: ""
+
+redis:
+  # With no credentials in it. With neither url nor urlSecret, the ledger is in the pod's memory.
+  url: ""
+  urlSecret: {}
+  passwordSecret: {}
+  # These three are mounted as files.
+  caSecret: {}
+  certSecret: {}
+  keySecret: {}
+  cluster: false
+  # Each is host:port.
+  sentinels: []
+  sentinelPasswordSecret: {}
+  prefix: aw
+
+# The three sources can be mixed. With none, the canned agent `greeter` is served.
+packs:
+  # Pack name -> file name -> text.
+  inline: {}
+  # Pack name -> an existing ConfigMap, with a key for each file.
+  configMaps: {}
+  # The packs folder in your image.
+  imagePath: ""
+  # Loaded before a pod is ready.
+  warm: ["*"]
+  # A warm pack that won't load keeps the pod unready, so a bad release never replaces a good one.
+  requireWarm: true
+
+# Other variables, as name -> value.
+env: {}
+# Provider keys and other secret variables, as name -> {name, key}.
+secretEnv: {}
+# As in a container's spec.
+envFrom: []
+
+keda:
+  enabled: false
+  # With 0, a hook runs `aw-serve setup` and KEDA polls every 2 s.
+  minReplicas: 1
+  maxReplicas: 10
+  # Requests for each replica, waiting and in progress together.
+  lagThreshold: 100
+  # Idle time before scaling to zero.
+  cooldownSeconds: 300
+  # NATS' monitoring port as KEDA's own pod reaches it, such as nats-headless.nats.svc:8222. Required.
+  monitoringEndpoint: ""
+  useHttps: false
+  account: $G
+
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+# For the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+
+# A PrometheusRule. It needs the ServiceMonitor.
+alerts:
+  enabled: false
+  labels: {}
+  failureRatio: 0.05
+  queueWaitSeconds: 10
+
+# A ConfigMap for Grafana's sidecar. One serves every release.
+dashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
+
+networkPolicy:
+  enabled: false
+  # Peers that may reach the HTTP port, such as Prometheus. Empty: none.
+  metricsFrom: []
+  # Rules for NATS, Redis, model providers and whatever tools call; DNS is added. Empty: no limit.
+  egress: []
+
+resources:
+  requests:
+    cpu: 250m
+    memory: 256Mi
+  limits:
+    memory: 1Gi
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  # Lets the process read the mounted secrets.
+  fsGroup: 10001
+  seccompProfile:
+    type: RuntimeDefault
+
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+
+# An existing ServiceAccount. Its API token isn't mounted.
+serviceAccountName: default
+priorityClassName: ""
+podAnnotations: {}
+podLabels: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+topologySpreadConstraints: []
+extraVolumes: []
+extraVolumeMounts: []
