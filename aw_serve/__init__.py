@@ -1,6 +1,17 @@
 """The service: it joins the bridge, the ledger and the runtime."""
 
-from aw_serve.service import serve
-from aw_serve.settings import Settings, SettingsError
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from aw_serve.service import serve
+    from aw_serve.settings import Settings, SettingsError
 
 __all__ = ["Settings", "SettingsError", "serve"]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports late, so that `__main__` can catch signals before the slow imports."""
+    if name not in __all__:
+        raise AttributeError(f"module 'aw_serve' has no attribute {name!r}")
+    return getattr(importlib.import_module("aw_serve.service"), name)

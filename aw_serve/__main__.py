@@ -1,3 +1,20 @@
-from aw_serve.cli import main
+import gc
+import os
+import signal
+import sys
 
-main()
+
+def main() -> None:
+    if not sys.argv[1:]:
+        # Before a replica starts and after it has drained, it holds nothing. As PID 1 it would ignore the signal.
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    # What is imported now lives for good, and most of the rest is freed without the collector's help.
+    gc.set_threshold(20_000, 20, 20)
+    from aw_serve import cli
+
+    gc.freeze()
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,5 +1,6 @@
 """Every setting, read from the environment and checked at start."""
 
+import os
 import re
 import ssl
 from typing import Annotated, Any, Literal
@@ -84,7 +85,9 @@ def _http(address: str) -> str:
 
 
 def _addresses(addresses: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(map(_http, addresses))
+    for address in addresses:
+        host_and_port(address)
+    return addresses
 
 
 Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
@@ -159,15 +162,15 @@ class Settings(BaseSettings):
             super().__init__(**values)
         except ValidationError as error:
             first = error.errors()[0]
-            name = str(first["loc"][0])
-            problem = first["msg"].removeprefix("Value error, ")
-            raise SettingsError(
-                f"{variable_of(name) if name in type(self).model_fields else name}: {problem}"
-            ) from None
+            name = str(first["loc"][0]).lower().removeprefix("aw_serve_")
+            variable = variable_of(name) if name in type(self).model_fields else first["loc"][0]
+            raise SettingsError(f"{variable}: {first['msg'].removeprefix('Value error, ')}") from None
 
 
 def variable_of(field: str) -> str:
     alias = Settings.model_fields[field].validation_alias
+    if isinstance(alias, AliasChoices):
+        alias = next((name for name in map(str, alias.choices) if os.getenv(name)), None)
     return alias if isinstance(alias, str) else f"AW_SERVE_{field.upper()}"
 
 

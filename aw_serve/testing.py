@@ -38,7 +38,7 @@ async def open_session(
         (pack, listing)
         for pack in read_packs(Path(packs))
         for listing in pack.listings
-        if listing.agent_id == agent_id and tenant in (listing.tenants or [tenant])
+        if listing.agent_id == agent_id and (not listing.file or tenant in (listing.tenants or [tenant]))
     ]
     if not found:
         raise PackFault(f"{packs} has no agent `{agent_id}` for the tenant `{tenant}`")

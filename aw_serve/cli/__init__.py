@@ -1,8 +1,6 @@
 """The `aw-serve` command."""
 
-import gc
 import importlib
-import signal
 import sys
 
 import click
@@ -11,7 +9,7 @@ from aw_bridge.socket import Unavailable
 from aw_ledger.ledger import LedgerUnavailable
 from aw_serve.cli.terminal import run, safe
 from aw_serve.service import serve
-from aw_serve.settings import Settings, SettingsError
+from aw_serve.settings import SettingsError
 
 _MODULES = {
     "dev": "dev",
@@ -45,16 +43,7 @@ class _Commands(click.Group):
 def command(ctx: click.Context) -> None:
     """Answer agent requests over NATS. With no command, serve by the settings in the environment."""
     if ctx.invoked_subcommand is None:
-        settings = Settings()
-        # What is loaded by now lives for good, and most of the rest is freed without the collector's help.
-        gc.freeze()
-        gc.set_threshold(20_000, 20, 20)
-        run(_serve(settings))
-
-
-async def _serve(settings: Settings) -> None:
-    await serve(settings)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # One more, while we exit, mustn't look like a failure.
+        run(serve())
 
 
 def main() -> None:

@@ -58,7 +58,7 @@ class Printer:
     def conclude(self, response: Response) -> None:
         """Finish, say how to go on from a park, and exit."""
         self.finish(response)
-        if response.output and (park := response.parked) and not self._as_json:
+        if response.output and response.output.run_id and (park := response.parked) and not self._as_json:
             for line in (*describe_park(park), "Go on with:", *resume_commands(response.output.run_id, park)):
                 click.echo(line, err=True)
         sys.exit(0 if response.ok else 1)

@@ -11,7 +11,14 @@ import structlog
 
 from aw_bridge.delivery import Delivery, Invoker, Outcome, PutBack, Reply
 from aw_bridge.frames import Frame
-from aw_bridge.jetstream import Queue, Topology, backlog, ensure_dead_letters, ensure_queue, ensure_results
+from aw_bridge.jetstream import (
+    Queue,
+    Topology,
+    ensure_dead_letters,
+    ensure_queue,
+    ensure_results,
+    find_consumer,
+)
 from aw_bridge.link import Link
 from aw_bridge.outbox import REQUEST_SUFFIX, Outbox
 from aw_bridge.pull import Pull
@@ -87,7 +94,7 @@ class Bridge:
         if not socket:
             return [self._link.fault]
         try:
-            if self._topology.jetstream and not await backlog(socket, self._topology):
+            if self._topology.jetstream and not await find_consumer(socket, self._topology):
                 if self._pull:
                     self._pull.stop()
                 return [self._fault or f"the consumer {self._topology.consumer} is missing"]

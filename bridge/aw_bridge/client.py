@@ -196,7 +196,7 @@ class Client:
                     elif frame and frame.body and "error" not in json.loads(frame.body):
                         stored = self._has_stream = True
                     elif frame:
-                        if clock() > min(deadline, began + _NOBODY_SECONDS) and not self._has_stream:
+                        if clock() > min(deadline - 0.25, began + _NOBODY_SECONDS) and not self._has_stream:
                             raise Unavailable(
                                 f"nothing takes requests on {subject.decode()}: is aw-serve running?"
                             )

@@ -129,7 +129,7 @@ async def _ensure_consumer(socket: Socket, topology: Topology) -> Json:
 
     unlimited = {"max_deliver": -1, "max_ack_pending": -1}
     new = {"durable_name": topology.consumer, "ack_policy": "explicit", "max_waiting": 4096, **unlimited}
-    found = await find(socket, f"CONSUMER.INFO.{name}")
+    found = await find_consumer(socket, topology)
     config: Json = (found or await put(new | {"ack_wait": int(topology.ack_wait * _SECOND)}))["config"]
     if config.get("deliver_subject") or config["ack_policy"] != "explicit":
         raise Unavailable(f"the consumer {topology.consumer} must be a pull consumer with explicit acks")
@@ -156,9 +156,13 @@ def _matches(patterns: list[str], subject: str) -> bool:
     return False
 
 
+async def find_consumer(socket: Socket, topology: Topology) -> Json | None:
+    return await find(socket, f"CONSUMER.INFO.{topology.stream}.{topology.consumer}")
+
+
 async def backlog(socket: Socket, topology: Topology) -> Backlog | None:
     """None if there is no such consumer."""
-    consumer = await find(socket, f"CONSUMER.INFO.{topology.stream}.{topology.consumer}")
+    consumer = await find_consumer(socket, topology)
     if consumer is None:
         return None
     age = None

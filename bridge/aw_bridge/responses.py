@@ -65,7 +65,7 @@ class Park(_Wire):
 class Output(_Wire):
     reply: str = ""
     terminated_by: str = ""
-    run_id: str = ""
+    run_id: str | None = None
     usage: Usage | None = None
     trail: list[dict[str, Any]] = []
     trail_truncated: bool = False

@@ -6,16 +6,19 @@ and subjects, drops messages under load, and can't echo a header byte for byte.
 
 import asyncio
 import itertools
+import re
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import structlog
 from nats import errors
 from nats.aio.client import Client as NatsClient
+from nats.aio.client import RawCredentials
 
 from aw_bridge.frames import Frame, FrameParser, publish_command
 
@@ -63,8 +66,20 @@ def _credentials(access: NatsAccess, url: str) -> dict[str, Any]:
                 token = unquote(parts.username)
             else:
                 user, password = unquote(parts.username), unquote(parts.password)
-    files = {"nkeys_seed": access.nkey_file, "user_credentials": access.creds_file}
-    return {"user": user, "password": password, "token": token, **files}
+    options: dict[str, Any] = {"user": user, "password": password, "token": token}
+    if access.creds_file:
+        options["user_credentials"] = RawCredentials(_key_file(access.creds_file, "BEGIN NATS USER JWT"))
+    if access.nkey_file:
+        options["nkeys_seed_str"] = _key_file(access.nkey_file, "")
+    return options
+
+
+def _key_file(path: str, marker: str) -> str:
+    """Read here because nats-py misreads CRLF, and loops for ever on a file that lacks the marker."""
+    text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
+    if marker not in text or not re.search(r"^SU[A-Z2-7]{56}$", text, re.MULTILINE):
+        raise Refused(f"{path} doesn't hold a NATS user's credentials")
+    return text
 
 
 class Socket:
@@ -93,7 +108,7 @@ class Socket:
             await socket._connect(access, url)
         except BaseException as error:
             await socket.aclose()
-            if not isinstance(error, Exception):
+            if isinstance(error, Refused) or not isinstance(error, Exception):
                 raise
             cause = socket._last_error or error
             if isinstance(cause, ssl.SSLCertVerificationError):

@@ -81,7 +81,9 @@ class _OneServer:
         self._pool = SentinelConnectionPool(master, self._sentinel, **options)  # type: ignore[no-untyped-call]
 
     async def send(self, commands: list[Command]) -> list[Any]:
-        connection = self._connection = self._connection or self._pool.make_connection()  # type: ignore[no-untyped-call]
+        if (connection := self._connection) is None:
+            connection = self._connection = self._pool.make_connection()  # type: ignore[no-untyped-call]
+            await connection.connect()  # Only this asks the sentinels; sending would try localhost.
         await connection.send_packed_command(b"".join(map(_pack, commands)), check_health=False)
         replies: list[Any] = []
         for _ in commands:

@@ -43,6 +43,11 @@ class Agent:
             model = open_model(self._spec.llm)
         self._model = model
 
+    async def aclose(self) -> None:
+        """Close the provider's connections."""
+        if close := getattr(self._model, "aclose", None):
+            await close()
+
 
 @dataclass(frozen=True, slots=True)
 class Toolkit:

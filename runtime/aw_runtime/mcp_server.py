@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import anyio
 import httpx2
+import jsonschema  # noqa: F401 - the SDK would import it in the first call, on the event loop
 from mcp import Client, MCPError, StdioServerParameters, types
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client

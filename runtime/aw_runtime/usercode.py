@@ -1,13 +1,13 @@
 """Calls users' functions, so that neither blocking nor exiting in one harms other turns."""
 
 import asyncio
+import contextvars
 import inspect
-import math
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
-
-from anyio import CapacityLimiter, to_thread
 
 
 class Interrupted(Exception):
@@ -15,8 +15,20 @@ class Interrupted(Exception):
 
 
 async def in_thread(function: Callable[[], Any]) -> Any:
-    """Run in a thread that is free at once, and that is left behind on cancellation."""
-    return await to_thread.run_sync(function, abandon_on_cancel=True, limiter=CapacityLimiter(math.inf))
+    """Run in a thread of its own: it never queues, and one that hangs doesn't keep the process alive."""
+    outcome: Future[Any] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            outcome.set_result(function())
+        except StopIteration as error:  # An asyncio future refuses it, and would never finish.
+            outcome.set_exception(Interrupted(repr(error)))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    return await asyncio.wrap_future(outcome)
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
