@@ -1,0 +1,78 @@
+import os
+from contextlib import contextmanager
+from functools import cache
+
+import pytest
+
+from aw_serve.local_servers import nats_server, redis_server
+from tests.harness.world import World
+
+# No test may reach a real provider, or take its settings from the machine.
+for name in [
+    name for name in os.environ if name.startswith(("AW_SERVE_", "GREENTIC_", "OPENAI_", "ANTHROPIC_"))
+]:
+    del os.environ[name]
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@cache
+def docker_answers():
+    from testcontainers.core.docker_client import DockerClient
+
+    try:
+        return DockerClient(timeout=2).client.ping()
+    except Exception:
+        return False
+
+
+@contextmanager
+def in_container(container, scheme, port):
+    container.ports = {port: ("127.0.0.1", None)}
+    with container:
+        yield f"{scheme}://127.0.0.1:{container.get_exposed_port(port)}"
+
+
+@pytest.fixture(scope="session")
+def nats_url(tmp_path_factory):
+    if docker_answers():
+        from testcontainers.community.nats import NatsContainer
+
+        with in_container(NatsContainer("nats:2", jetstream=True), "nats", 4222) as url:
+            yield url
+    else:
+        with nats_server(tmp_path_factory.mktemp("nats")) as server:
+            yield server.url
+
+
+@pytest.fixture(scope="session")
+def redis_url(tmp_path_factory):
+    if docker_answers():
+        from testcontainers.community.redis import RedisContainer
+
+        with in_container(RedisContainer("redis:7"), "redis", 6379) as url:
+            yield url
+    else:
+        with redis_server(tmp_path_factory.mktemp("redis")) as server:
+            yield server.url
+
+
+@pytest.fixture
+async def world(nats_url, redis_url, tmp_path):
+    world = await World(nats_url, redis_url, tmp_path).open()
+    yield world
+    await world.close()
+
+
+@pytest.fixture
+async def own_world(tmp_path):
+    """A world with servers of its own, which the test may stop and start."""
+    durable = ("--appendonly", "yes", "--appendfsync", "always")
+    with nats_server(tmp_path) as nats, redis_server(tmp_path, *durable) as redis:
+        world = await World(nats.url, redis.url, tmp_path).open()
+        world.nats_server, world.redis_server = nats, redis
+        yield world
+        await world.close()

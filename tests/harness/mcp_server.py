@@ -1,0 +1,37 @@
+"""An MCP server over stdio or, given a port, over HTTP."""
+
+import os
+import sys
+
+from mcp.server.mcpserver import Context, MCPServer
+from mcp.types import ToolAnnotations
+
+server = MCPServer("lab", log_level="CRITICAL")
+READ = ToolAnnotations(read_only_hint=True)
+
+
+@server.tool(name="who.am/i", annotations=READ)
+def who(ctx: Context) -> dict[str, object]:
+    token = os.environ.get("TOKEN") or ctx.request_context.request.headers["authorization"]
+    return {"pid": os.getpid(), "token": token, "key": ctx.request_context.meta["idempotency_key"]}
+
+
+@server.tool(annotations=READ)
+def die_reading() -> None:
+    os._exit(1)
+
+
+@server.tool()
+def die_writing() -> None:
+    os._exit(1)
+
+
+@server.tool()
+def double(number: int) -> int:
+    return 2 * number
+
+
+if len(sys.argv) > 1:
+    server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+else:
+    server.run()

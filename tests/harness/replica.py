@@ -1,0 +1,69 @@
+"""A real `aw-serve` process."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import aiohttp
+
+from tests.harness.waiting import until
+
+AW_SERVE = str(Path(sys.executable).with_name("aw-serve"))
+_OURS = ("AW_SERVE_", "GREENTIC_", "OPENAI_", "ANTHROPIC_", "OTEL_", "PYTHONDONTWRITEBYTECODE")
+
+
+def clean_environment():
+    return {name: value for name, value in os.environ.items() if not name.startswith(_OURS)}
+
+
+class Replica:
+    def __init__(self, env, log_path, command=(AW_SERVE,)):
+        self.log_path = log_path
+        with open(log_path, "ab") as log:
+            env = clean_environment() | {"AW_SERVE_HTTP": "127.0.0.1:0"} | env
+            self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+        self.pid = self.process.pid
+
+    @property
+    def text(self):
+        return self.log_path.read_text()
+
+    def logged(self, event, **fields):
+        lines = (json.loads(line) for line in self.text.split("\n")[:-1] if line.startswith("{"))
+        return [line for line in lines if line["event"] == event and fields.items() <= line.items()]
+
+    async def get(self, path):
+        await until(lambda: self.logged("listening") or self.process.poll() is not None)
+        assert self.process.poll() is None, self.text
+        url = f"http://{self.logged('listening')[0]['http']}{path}"
+        async with aiohttp.ClientSession() as http, http.get(url) as response:
+            return response.status, await response.text()
+
+    async def is_ready(self):
+        return (await self.get("/readyz"))[0] == 200
+
+    async def ready(self):
+        await until(self.is_ready)
+        return self
+
+    async def metric(self, sample):
+        lines = (await self.get("/metrics"))[1].splitlines()
+        return next((float(line.rpartition(" ")[2]) for line in lines if line.startswith(f"{sample} ")), 0)
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    async def exited(self):
+        await until(lambda: self.process.poll() is not None, 90)
+        return self.process.returncode
+
+    async def terminate(self):
+        self.signal(signal.SIGTERM)
+        return await self.exited()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()

@@ -1,0 +1,191 @@
+"""One test's own subjects, stream and keys on real servers, with a caller that uses only nats-py."""
+
+import asyncio
+import json
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import nats
+import pytest
+from redis.asyncio import Redis
+
+from aw_bridge import Client
+from tests.harness.replica import AW_SERVE, Replica, clean_environment
+from tests.harness.waiting import until
+
+PACKS = Path(__file__).parent.parent / "packs"
+EACH_SETUP = pytest.mark.parametrize(
+    "setup", [{}, {"jetstream": " OFF "}, {"redis": ""}], ids=["default", "core", "memory"]
+)
+
+
+@dataclass
+class Answer:
+    headers: dict
+    body: dict
+
+    @property
+    def code(self):
+        return self.body["error"]["code"] if "error" in self.body else "ok"
+
+    @property
+    def output(self):
+        return self.body["output"]
+
+    @property
+    def seen(self):
+        """What the lab's model was shown, by the user's messages."""
+        return json.loads(self.output["reply"])["asked"]
+
+    @property
+    def replayed(self):
+        return self.headers.get("Aw-Replayed") == "true"
+
+
+class World:
+    def __init__(self, nats_url, redis_url, folder):
+        self.name = self.root = self.stream = f"t{uuid.uuid4().hex[:10]}"
+        self.nats_url, self.redis_url, self.folder = nats_url, redis_url, folder
+        self.replicas, self.answers = [], []
+        self.env = {
+            "GREENTIC_EVENTS_NATS_URL": nats_url,
+            "GREENTIC_AW_REDIS_URL": redis_url,
+            "AW_SERVE_PACKS": str(PACKS),
+            "AW_SERVE_SUBJECTS": self.root,
+            "AW_SERVE_STREAM": self.stream,
+            "AW_SERVE_REDIS_PREFIX": self.name,
+            "AW_SERVE_LEASE_SECONDS": "2",
+            "LAB": str(folder),
+        }
+
+    async def open(self, **options):
+        async def ignore(_):
+            pass
+
+        self.nc = await nats.connect(
+            self.nats_url.split(","),
+            max_reconnect_attempts=-1,
+            reconnect_time_wait=0.02,
+            error_cb=ignore,
+            **options,
+        )
+        self.js = self.nc.jetstream()
+        await self.listen(f"{self.root}.response.v1")
+        return self
+
+    async def listen(self, subject):
+        async def keep(message):
+            self.answers.append(Answer(message.headers or {}, json.loads(message.data)))
+
+        await self.nc.subscribe(subject, cb=keep)
+        await self.nc.flush()
+
+    async def close(self):
+        for replica in self.replicas:
+            replica.kill()
+            print(replica.text[-6000:])
+        if self.nc.is_connected:
+            await self.nc.close()
+        for replica in self.replicas:
+            assert "Traceback" not in replica.text
+            assert not replica.logged("unexpected error")
+
+    def _environment(self, settings):
+        names = {"nats": "GREENTIC_EVENTS_NATS_URL", "redis": "GREENTIC_AW_REDIS_URL"}
+        names |= {"jetstream": "GREENTIC_AW_JETSTREAM", "warm": "GREENTIC_AW_WARM_PACKS"}
+        named = {
+            names.get(k, k if k.isupper() else f"AW_SERVE_{k.upper()}"): str(v) for k, v in settings.items()
+        }
+        return self.env | named
+
+    def configure(self, **settings):
+        self.env = self._environment(settings)
+
+    def spawn(self, **settings):
+        self.replicas.append(
+            Replica(self._environment(settings), self.folder / f"replica-{len(self.replicas)}.log")
+        )
+        return self.replicas[-1]
+
+    async def start(self, **settings):
+        return await self.spawn(**settings).ready()
+
+    async def start_many(self, count, **settings):
+        return [await replica.ready() for replica in [self.spawn(**settings) for _ in range(count)]]
+
+    async def cli(self, *args, stdin="", **settings):
+        """The exit code, and standard output followed by standard error."""
+        pipe, env = asyncio.subprocess.PIPE, clean_environment() | self._environment(settings)
+        process = await asyncio.create_subprocess_exec(
+            AW_SERVE, *args, env=env, stdin=pipe, stdout=pipe, stderr=pipe
+        )
+        out, err = await process.communicate(stdin.encode())
+        assert b"Traceback" not in err, err.decode()
+        return process.returncode, (out + err).decode()
+
+    def client(self, **options):
+        return Client(self.nats_url, root=self.root, **options)
+
+    def redis(self):
+        return Redis.from_url(self.redis_url)
+
+    async def send(self, target, text="hi", *, session=None, id=None, headers=None, fields=None, **input):
+        """Publish a request under a new correlation id, which is returned."""
+        correlation = uuid.uuid4().hex
+        headers = {
+            "Greentic-Correlation-Id": correlation,
+            "Greentic-Idempotency-Key": session or id or correlation,
+            "Greentic-Dispatch-Id": correlation if id is None else id,
+        } | (headers or {})
+        body = {"target": target, "input": {"user_text": text, **input}, **(fields or {})}
+        await self.nc.publish(f"{self.root}.request.v1", json.dumps(body).encode(), headers=headers)
+        return correlation
+
+    def answers_to(self, correlation):
+        return [a for a in self.answers if a.headers.get("Greentic-Correlation-Id") == correlation]
+
+    async def answer(self, correlation):
+        return (await until(lambda: self.answers_to(correlation), 60))[0]
+
+    async def ask(self, *args, **kwargs):
+        return await self.answer(await self.send(*args, **kwargs))
+
+    async def operate(self, operation, session, **input):
+        headers = input.pop("headers", None)
+        return await self.ask(
+            "any", session=session, headers=headers, fields={"operation": f"aw.{operation}"}, **input
+        )
+
+    async def resume(self, parked, **input):
+        park = parked.output["parked"]
+        return await self.operate("resume", park["session_id"], park_id=park["id"], **input)
+
+    async def queued(self):
+        return (await self.js.stream_info(self.stream)).state.messages
+
+    async def drained(self):
+        """Return once every request is acked, and so every response has been sent and has arrived."""
+
+        async def empty():
+            return await self.queued() == 0
+
+        await until(empty, 60)
+        await self.nc.flush()
+        await asyncio.sleep(0)
+
+    async def dead_letters(self):
+        return json.loads((await self.cli("dead", "list", "--json"))[1])
+
+    def effects(self, tool=None, phase="start"):
+        path = self.folder / "effects"
+        lines = map(json.loads, path.read_text().split("\n")[:-1]) if path.exists() else ()
+        return [line for line in lines if line["phase"] == phase and tool in (None, line["tool"])]
+
+    async def running(self, tool, count=1):
+        """Wait for that many starts of the tool, and return the replica that made the last."""
+        await until(lambda: len(self.effects(tool)) >= count)
+        return next(replica for replica in self.replicas if replica.pid == self.effects(tool)[-1]["pid"])
+
+    def open_gate(self, name="gate"):
+        (self.folder / name).touch()

@@ -1,0 +1,305 @@
+"""One suite for the ledger in memory, in one Redis and in a cluster of three."""
+
+import asyncio
+import time
+import uuid
+
+import pytest
+from redis.asyncio import Redis
+
+from aw_ledger import memory_ledger
+from aw_ledger.ledger import (
+    Claim,
+    Entries,
+    Held,
+    JournalGap,
+    LeaseLost,
+    Lifetimes,
+    Result,
+    Run,
+    Stored,
+    Ticket,
+    Wait,
+)
+from aw_ledger.memory_ledger import MemoryLedger
+from aw_ledger.redis_ledger import RedisLedger
+from aw_ledger.redis_link import RedisAccess
+from tests.harness.topologies import redis_cluster
+from tests.harness.waiting import until
+
+
+@pytest.fixture(scope="session")
+def cluster_url(tmp_path_factory):
+    with redis_cluster(tmp_path_factory.mktemp("cluster")) as servers:
+        yield servers[0].url
+
+
+@pytest.fixture(params=["memory", "redis", "cluster"])
+def access(request):
+    if request.param != "memory":
+        return RedisAccess(
+            request.getfixturevalue(f"{request.param}_url"), cluster=request.param == "cluster"
+        )
+    return None
+
+
+class Desk:
+    """One session of a ledger."""
+
+    def __init__(self, access, lease=60):
+        self.session, lifetimes = uuid.uuid4().hex, Lifetimes(lease)
+        self.ledger = RedisLedger(access, lifetimes, self.session) if access else MemoryLedger(lifetimes)
+
+    def ticket(self, place, dispatch=None, delivery=1):
+        return Ticket(
+            self.session, dispatch or f"d{place}", f"{place:05}", delivery, uuid.uuid4().hex, f"r{place}"
+        )
+
+    async def begin(self, ticket, mode="take", grace=60, behind=0, turns=20):
+        return await self.ledger.begin(ticket, mode, turns, grace, behind)
+
+    async def take(self, *args, **kwargs):
+        ticket = self.ticket(*args, **kwargs)
+        assert isinstance(await self.begin(ticket), Claim)
+        return ticket
+
+    def entries(self, ticket, data=b"", offset=0, park="", progress=1):
+        return Entries(Run(ticket.run_id, ticket.dispatch, ticket.position, park, progress), offset, data)
+
+    async def flush(self, ticket, *args, **kwargs):
+        return await self.ledger.flush(ticket, self.entries(ticket, *args, **kwargs))
+
+    def result(self, ticket, body=b"body", final=True):
+        return Result(ticket.dispatch, ticket.position, ticket.delivery, body, final)
+
+    async def commit(self, ticket, body=b"body", final=True, turn=b"", **entries):
+        await self.ledger.commit(
+            ticket, self.entries(ticket, **entries), self.result(ticket, body, final), turn
+        )
+
+    async def lease_ends(self):
+        async def ended():
+            return not (await self.ledger.status(self.session)).leased
+
+        await until(ended)
+
+
+@pytest.fixture
+async def desk(access):
+    yield (desk := Desk(access))
+    await desk.ledger.aclose()
+
+
+@pytest.fixture
+async def brief(access):
+    """Its leases run out at once."""
+    yield (desk := Desk(access, lease=0.05))
+    await desk.ledger.aclose()
+
+
+async def test_a_result_is_stored_byte_for_byte_and_turns_add_up(desk):
+    for place in range(3):
+        await desk.commit(await desk.take(place), b"\x00\xff[]%d" % place, turn=b"turn%d" % place)
+    assert await desk.begin(desk.ticket(7, "d1")) == Stored(b"\x00\xff[]1", "00001")
+    assert (await desk.begin(desk.ticket(8), turns=2)).history == [b"turn1", b"turn2"]
+
+
+async def test_every_call_is_safe_to_repeat(desk):
+    ticket = desk.ticket(1)
+    assert await desk.begin(ticket) == await desk.begin(ticket) == Claim(Run("r1", "d1", "00001"), 0, [])
+    for data, offset in ((b"ab", 0), (b"ab", 0), (b"abcd", 0), (b"ef", 4), (b"ab", 0)):
+        await desk.flush(ticket, data, offset)
+    for _ in range(2):
+        await desk.commit(ticket, turn=b"turn", data=b"gh", offset=6)
+    await desk.take(2)
+    await desk.commit(ticket, turn=b"turn", data=b"gh", offset=6)
+    assert await desk.ledger.journal(desk.session, "r1") == b"abcdefgh"
+    assert await desk.ledger.history(desk.session, 9) == [b"turn"]
+    assert (await desk.ledger.status(desk.session)).run.id == "r2"
+
+
+async def test_waiters_go_in_stream_order(desk):
+    first, third, second = await desk.take(1), desk.ticket(3), desk.ticket(2)
+    assert [await desk.begin(ticket) for ticket in (third, second)] == [Wait(False, 1)] * 2
+    await desk.commit(first)
+    assert (await desk.begin(third), await desk.begin(second, "queue")) == (Wait(False, 1), Wait(True, 0))
+    assert isinstance(await desk.begin(second), Claim)
+
+
+async def test_a_hundred_may_wait_and_duplicates_dont_count(desk):
+    await desk.take(0)
+    begun = await asyncio.gather(*(desk.begin(desk.ticket(place)) for place in range(1, 102)))
+    assert [isinstance(one, Wait) for one in begun] == [True] * 100 + [False]
+    assert begun[-1] == "full"
+    assert isinstance(await desk.begin(desk.ticket(200, "d0")), Wait)
+    assert await desk.ledger.leave(ticket := desk.ticket(5), desk.result(ticket, final=False))
+    assert isinstance(await desk.begin(desk.ticket(201)), Wait)
+
+
+async def test_a_result_that_isnt_final_is_only_for_its_message_and_those_waiting(desk):
+    original, waiting = await desk.take(1), desk.ticket(2, "d1")
+    assert isinstance(await desk.begin(waiting), Wait)
+    await desk.commit(original, final=False)
+    assert isinstance(await desk.begin(waiting), Stored)
+    assert isinstance(await desk.begin(desk.ticket(1, delivery=2)), Stored)
+    assert isinstance(await desk.begin(desk.ticket(3, "d1")), Claim)
+
+
+async def test_deliveries_of_one_message(desk):
+    second = await desk.take(1, delivery=2)
+    assert await desk.begin(desk.ticket(1, delivery=1)) == "stale"
+    held = await desk.begin(desk.ticket(1, delivery=3))
+    assert isinstance(held, Held)
+    assert 0 < held.seconds <= 60
+    await desk.commit(second)
+    assert await desk.begin(desk.ticket(1, delivery=1)) == "stale"
+    assert isinstance(await desk.begin(desk.ticket(1, delivery=3)), Stored)
+
+
+async def test_a_holder_is_fenced_only_once_another_has_the_lease(brief):
+    old = await brief.take(1)
+    await brief.lease_ends()
+    await brief.flush(old, b"ab")
+    await brief.lease_ends()
+    claim = await brief.begin(brief.ticket(1, delivery=2))
+    assert (claim.run.progress, claim.crashes) == (1, 1)
+    ledger = brief.ledger
+    for attempt in (
+        brief.flush(old, b"cd", 2),
+        brief.commit(old),
+        ledger.renew(old),
+        ledger.release(old, False),
+    ):
+        with pytest.raises(LeaseLost):
+            await attempt
+    assert await ledger.journal(brief.session, "r1") == b"ab"
+
+
+async def test_crashes_count_from_the_last_progress_and_a_handover_is_none(brief):
+    counts = []
+    for delivery, then in enumerate(["crash", "crash", "release", "crash", "progress", "crash"], 1):
+        counts.append((await brief.begin(ticket := brief.ticket(1, delivery=delivery))).crashes)
+        if then == "release":
+            await brief.ledger.release(ticket, True)
+        elif then == "progress":
+            await brief.flush(ticket, b"a")
+        await brief.lease_ends()
+    assert counts == [0, 1, 2, 2, 3, 1]
+
+
+async def test_an_orphan_is_waited_for_until_the_grace_is_over_and_the_replica_has_caught_up(brief):
+    await brief.flush(await brief.take(5), b"a")
+    await brief.lease_ends()
+    waiter = brief.ticket(4)
+    assert await brief.begin(waiter, grace=60) == Wait(False, 1)
+    assert await brief.begin(waiter, grace=0, behind=60) == Wait(False, 1)
+    assert (await brief.begin(waiter, grace=0)).run == Run("r5", "d5", "00005", "", 1)
+
+
+async def test_a_duplicate_carries_on_an_orphan_at_once(brief):
+    await brief.flush(await brief.take(1), b"a")
+    await brief.begin(brief.ticket(2))
+    await brief.lease_ends()
+    assert await brief.begin(brief.ticket(2), "own_run_only") == "nothing"
+    assert (await brief.begin(brief.ticket(3, "d1"), "own_run_only")).run.id == "r1"
+
+
+async def test_a_parked_run_holds_no_lease_and_goes_to_the_next_claim(desk):
+    await desk.commit(await desk.take(1), data=b"ab", park="p1")
+    status = await desk.ledger.status(desk.session)
+    assert (status.leased, status.run.park) == (False, "p1")
+    assert (await desk.begin(resume := desk.ticket(2))).run == Run("r1", "d1", "00001", "p1", 1)
+    resume.run_id = "r1"
+    await desk.flush(resume, b"cd", 2, progress=2)
+    assert (await desk.ledger.status(desk.session)).run == Run("r1", "d2", "00002", "", 2)
+    assert await desk.ledger.journal(desk.session, "r1") == b"abcd"
+
+
+async def test_leaving_does_nothing_while_another_copy_is_at_work(desk):
+    original, copy = await desk.take(1), desk.ticket(2, "d1")
+    assert not await desk.ledger.leave(copy, desk.result(copy, b"timeout", False))
+    await desk.commit(original)
+    assert not await desk.ledger.leave(copy, desk.result(copy, b"timeout", False))
+    assert (await desk.ledger.result(desk.session, "d1")).body == b"body"
+
+
+async def test_cancel_reaches_only_an_earlier_run(desk):
+    running = await desk.take(5)
+    assert await desk.ledger.cancel(desk.ticket(4)) is None
+    assert await desk.ledger.cancel(desk.ticket(6), "another") is None
+    assert not await desk.ledger.renew(running)
+    assert (await desk.ledger.cancel(desk.ticket(6))).id == "r5"
+    assert (await desk.ledger.renew(running), await desk.flush(running, b"a")) == (True, True)
+    await desk.commit(running, park="p1")
+    assert isinstance(await desk.ledger.cancel(desk.ticket(7)), Claim)
+    assert isinstance(await desk.begin(desk.ticket(8)), Wait)
+
+
+async def test_a_cancel_outlives_its_holder_but_not_its_run(brief):
+    await brief.take(1)
+    await brief.lease_ends()
+    await brief.ledger.cancel(brief.ticket(2))
+    assert (await brief.begin(again := brief.ticket(1, delivery=2))).run.cancel
+    await brief.commit(again)
+    assert not (await brief.begin(brief.ticket(3))).run.cancel
+
+
+async def test_erase(desk):
+    await desk.commit(first := await desk.take(1), data=b"journal", turn=b"turn")
+    second = await desk.take(2)
+    assert await desk.ledger.erase(desk.ticket(3)) is None
+    await desk.commit(second)
+    assert [await desk.ledger.erase(desk.ticket(3)) for _ in range(2)] == [True, False]
+    assert await desk.ledger.result(desk.session, "d1") is None
+    assert (await desk.ledger.journal(desk.session, "r1"), await desk.ledger.history(desk.session, 9)) == (
+        b"",
+        [],
+    )
+    with pytest.raises(LeaseLost):
+        await desk.flush(first, b"back from the dead")
+
+
+async def test_history_keeps_its_last_thousand_turns(desk):
+    for place in range(1003):
+        await desk.commit(await desk.take(place), turn=b"%d" % place)
+    assert await desk.ledger.history(desk.session, 5000) == [b"%d" % place for place in range(3, 1003)]
+
+
+async def test_tokens_and_indexes(desk):
+    ledger, now = desk.ledger, time.time()
+    for _ in range(2):
+        await ledger.add_tokens({"a": 3, "b": 1})
+    assert [await ledger.tokens(counter) for counter in "abc"] == [6, 2, 0]
+    await ledger.index("runs", {"x": now, "y": now + 1, "z": now + 2})
+    await ledger.unindex("runs", ["y"])
+    assert (await ledger.indexed("runs", 0, 5), await ledger.indexed("runs", 1, 1)) == (["z", "x"], ["x"])
+
+
+async def test_every_key_expires_and_a_holder_restores_what_redis_lost(redis_url):
+    desk = Desk(RedisAccess(redis_url))
+    await desk.commit(await desk.take(1), data=b"a", turn=b"t")
+    await desk.flush(running := await desk.take(2), b"ab")
+    await desk.ledger.add_tokens({"a": 1})
+    await desk.ledger.index("parked", {"x": time.time()})
+    async with Redis.from_url(redis_url) as redis:
+        keys = await redis.keys(f"{desk.session}:*")
+        assert [await redis.ttl(key) > 0 for key in keys] == [True] * 8
+        await redis.delete(*keys)
+        await redis.script_flush()
+    assert not await desk.ledger.renew(running)
+    with pytest.raises(JournalGap):
+        await desk.flush(running, b"cd", 2)
+    await desk.flush(running, b"abcd")
+    assert isinstance(await desk.begin(desk.ticket(3)), Wait)
+    await desk.ledger.aclose()
+
+
+async def test_memory_is_bounded_but_keeps_parked_runs(monkeypatch):
+    monkeypatch.setattr(memory_ledger, "MAX_RECORDS", 5)
+    desk = Desk(None)
+    for place in range(20):
+        desk.session = f"s{place}"
+        await desk.commit(await desk.take(place), data=b"a", turn=b"t", park="" if place else "p")
+    kept = [place for place in range(20) if await desk.ledger.journal(f"s{place}", f"r{place}")]
+    assert kept == [0, 15, 16, 17, 18, 19]
+    assert await desk.ledger.history("s1", 1) == []

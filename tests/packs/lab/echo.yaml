@@ -1,0 +1,7 @@
+system_prompt: Be brief.
+tools: [look, put, pay, block]
+middleware: [mirror]
+llm:
+  provider: mock
+  script:
+    - {text: Done., tokens_in: 40, tokens_out: 4}

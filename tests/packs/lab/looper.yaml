@@ -1,0 +1,3 @@
+tools: [look]
+limits: {max_iter: 2}
+llm: {provider: mock, script: [{tool_calls: [{name: look}]}]}

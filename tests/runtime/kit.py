@@ -1,0 +1,73 @@
+"""Small parts for runtime tests."""
+
+import asyncio
+
+from aw_mock import ScriptedModel
+from aw_mock.dialects import history_fault
+from aw_runtime import Agent, Session, ToolContext, ToolError, tool
+
+
+@tool(effect="read")
+def add(a: int, b: int) -> int:
+    """Add two numbers."""
+    return a + b
+
+
+@tool(effect="read")
+async def fail(how: str):
+    if how == "hang":
+        await asyncio.Event().wait()
+    raise {"tool": ToolError("no such order"), "exit": SystemExit(1), "cancel": asyncio.CancelledError()}.get(
+        how, KeyError("a secret")
+    )
+
+
+@tool(effect="write", approval=lambda args, ctx: args["amount"] > 100)
+async def refund(ctx: ToolContext, amount: float, then: str = ""):
+    ctx.deps.append(amount)
+    if then:
+        await fail(then)
+    return {"refunded": amount}
+
+
+def call(name, **args):
+    return {"name": name, "args": args}
+
+
+def calls(*made, **more):
+    return {"tool_calls": list(made), **more}
+
+
+ADD = calls(call("add", a=2, b=2))
+
+
+class Spy(ScriptedModel):
+    """Keeps each request, and like a provider refuses a spoilt history."""
+
+    def __init__(self, script):
+        super().__init__(script)
+        self.requests = []
+
+    async def complete(self, request, on_text):
+        self.requests.append(request)
+        assert history_fault(request.messages) is None
+        return await super().complete(request, on_text)
+
+    def shown(self, index=-1):
+        return [(message.role, message.content) for message in self.requests[index].messages]
+
+
+class Chat(Session):
+    def __init__(self, script, tools=(add, fail, refund), **settings):
+        self.model = script if hasattr(script, "complete") else Spy(script)
+        self.events, self.refunds = [], []
+        agent = Agent(model=self.model, tools=tools, **settings)
+        super().__init__(agent, deps=self.refunds, observers=[self.events.append])
+
+    @property
+    def kinds(self):
+        return [event["type"] for event in self.events]
+
+    @property
+    def results(self):
+        return [message.content for message in self.history if message.role == "tool"]

@@ -1,0 +1,184 @@
+import time
+
+import aiohttp
+import pytest
+
+from aw_mock import FakeProvider, ScriptedModel
+from aw_runtime import Agent, Session
+from aw_runtime.codec import decode_journal, decode_turn, encode_event, encode_turn
+from aw_runtime.planner import fold
+from tests.runtime.kit import ADD, add, calls
+
+SCRIPT = [
+    ADD | {"tokens_in": 30, "tokens_out": 3},
+    {"text": "The answer is 4.", "tokens_in": 40, "tokens_out": 4},
+]
+MODELS = {"openai": "gpt-4o-mini", "anthropic": "claude-sonnet-5-5"}
+KEY = "a-very-secret-value"
+
+
+@pytest.fixture(params=["openai", "anthropic"])
+def provider(request):
+    return request.param
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+async def connect(request, provider, monkeypatch):
+    monkeypatch.setenv("MY_LLM", KEY)
+    agents = []
+
+    def connect(fake, llm=(), **settings):
+        url = fake.url + "/v1" * (provider == "openai")
+        llm = {
+            "provider": provider,
+            "model": MODELS[provider],
+            "base_url": url,
+            "api_key_env": "MY_LLM",
+            **dict(llm),
+        }
+        agents.append(Agent(llm=llm, tools=[add], limits={"llm_retry_backoff": 1}, **settings))
+        session = Session(agents[-1], observers=[(events := []).append] * request.param)
+        session.events, session.streams = events, request.param
+        return session
+
+    yield connect
+    for agent in agents:
+        await agent.aclose()
+
+
+async def test_two_turns_with_a_tool(connect):
+    with FakeProvider(SCRIPT) as fake:
+        session = connect(fake, {"max_tokens": 77}, system_prompt="Be exact.")
+        results = [await session.send(text) for text in ("2 + 2?", "")]
+    for result in results:
+        assert (result.response, result.tokens_in, result.tokens_out) == ("The answer is 4.", 70, 7)
+        assert (result.trail[1]["result"], result.cost_usd > 0) == (4, True)
+    last = fake.requests[-1]
+    assert all(part in str(last) for part in ("Be exact.", "2 + 2?", "Add two numbers."))
+    assert (last.get("max_tokens") or last["max_completion_tokens"], bool(last.get("stream"))) == (
+        77,
+        session.streams,
+    )
+    assert (
+        "".join(event.get("text", "") for event in session.events) == "The answer is 4." * 2 * session.streams
+    )
+
+
+@pytest.mark.parametrize("fault", [429, 500, 503, 529, "cut"])
+async def test_a_passing_fault_is_retried(connect, fault):
+    with FakeProvider(["one two three four five six"]) as fake:
+        for _ in range(2):
+            fake.cut() if fault == "cut" else fake.fail(fault)
+        result = await connect(fake).send("go")
+    assert (result.response, result.iterations, len(fake.requests)) == ("one two three four five six", 1, 3)
+
+
+async def test_the_sdk_adds_no_attempts_of_its_own(connect):
+    with FakeProvider(["ok"]) as fake:
+        for _ in range(9):
+            fake.fail(500)
+        result = await connect(fake).send("go")
+    assert (result.stop_reason, len(fake.requests)) == ("error", 3)
+
+
+async def test_retry_after_is_waited_for(connect):
+    with FakeProvider(["ok"]) as fake:
+        session = connect(fake)
+        fake.fail(429, retry_after=1)
+        began = time.monotonic()
+        assert (await session.send("go")).success
+    assert time.monotonic() - began >= 1
+
+
+async def test_a_401_is_not_retried_and_its_body_is_kept_from_the_caller(connect):
+    with FakeProvider(["ok"]) as fake:
+        fake.fail(401, message=f"Incorrect key {KEY}")
+        session = connect(fake)
+        result = await session.send("go")
+    assert (result.success, result.iterations, result.response, len(fake.requests)) == (False, 1, "", 1)
+    assert "Incorrect" not in result.error
+    journal = b"".join(map(encode_event, session._journal)).decode()
+    assert "HTTP 401" in journal
+    assert "Incorrect key ***" in journal
+    assert KEY not in journal
+
+
+async def test_reasoning_survives_storage_and_goes_back(connect, provider):
+    class Thinker(ScriptedModel):
+        async def complete(self, request, on_text):
+            answer = await super().complete(request, on_text)
+            answer.reasoning = ({"content": "Let me think."},)
+            return answer
+
+    with FakeProvider(Thinker(SCRIPT)) as fake:
+        session = connect(fake, {"reasoning": "low"})
+        assert "Let me think." not in str(await session.send("go"))
+        stored = fold(decode_journal(b"".join(map(encode_event, session._journal))))
+        session._turns = [decode_turn(encode_turn(stored.messages))]
+        assert (await session.send("again")).success
+    earlier = fake.requests[-1]["messages"][1]
+    if provider == "anthropic":
+        assert earlier["content"][0] == {
+            "type": "thinking",
+            "thinking": "Let me think.",
+            "signature": "signed",
+        }
+    else:
+        assert earlier["reasoning_content"] == "Let me think."
+
+
+async def test_the_output_schema_is_sent_as_the_response_format(connect, provider):
+    schema = {"type": "object", "properties": {"sum": {"type": "integer"}}, "required": ["sum"]}
+    with FakeProvider(['{"sum": 4}']) as fake:
+        assert (await connect(fake, output_schema=schema).send("go")).data == {"sum": 4}
+    assert "'sum'" in str(fake.requests[0]["response_format" if provider == "openai" else "output_config"])
+
+
+@pytest.mark.parametrize("provider", ["openai"])
+async def test_broken_arguments_and_text_dont_spoil_the_history(connect):
+    class Garbler(ScriptedModel):
+        async def complete(self, request, on_text):
+            answer = await super().complete(request, on_text)
+            answer.text += "\ud83d"
+            return answer
+
+    with FakeProvider(Garbler([calls({"name": "add", "args": '{"a": '}), "oops"])) as fake:
+        session = connect(fake)
+        assert [(await session.send("go")).response for _ in range(2)] == ["oops?"] * 2
+
+
+async def test_the_fake_refuses_an_unanswered_call():
+    made = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": "{}"}}
+    messages = [{"role": "assistant", "tool_calls": [made]}, {"role": "user", "content": "well?"}]
+    with FakeProvider(["ok"]) as fake:
+        async with aiohttp.request(
+            "POST", f"{fake.url}/v1/chat/completions", json={"messages": messages}
+        ) as response:
+            assert (response.status, "no result" in await response.text()) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix"), [("openai", "GREENTIC_LLM"), ("openai", "OPENAI"), ("ollama", "OLLAMA")]
+)
+async def test_the_key_and_address_come_from_the_usual_variables(monkeypatch, name, prefix):
+    with FakeProvider(["ok"]) as fake:
+        monkeypatch.setenv(f"{prefix}_BASE_URL", f"{fake.url}/v1")
+        monkeypatch.setenv(f"{prefix}_API_KEY", KEY)
+        agent = Agent(llm={"provider": name, "model": "any"})
+        assert (await Session(agent).send("go")).response == "ok"
+        await agent.aclose()
+
+
+@pytest.mark.parametrize(
+    ("llm", "message"),
+    [
+        ({"provider": "openai"}, "set the variable OPENAI_API_KEY"),
+        ({"provider": "anthropic", "api_key_env": "NOT_SET"}, "set the variable NOT_SET"),
+        ({"provider": "groq"}, r'pip install "pydantic-ai-slim\[groq\]"'),
+        ({"provider": "opnai"}, "'opnai' is unknown"),
+        ({"provider": "openai", "base_url": "http://me:pw@127.0.0.1/v1"}, "leave out the password"),
+    ],
+)
+def test_a_provider_that_cant_work_says_why(llm, message):
+    with pytest.raises(ValueError, match=message):
+        Agent(llm=llm | {"model": "any"})

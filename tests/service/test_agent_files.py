@@ -1,0 +1,154 @@
+import json
+import re
+
+import pytest
+
+from aw_serve.agent_file import PackFault
+from aw_serve.pack_folder import read_packs
+from aw_serve.testing import open_session
+
+MOCK = "llm: {provider: mock, script: [{text: hi}]}\n"
+YAML = f"system_prompt: |\n  Réponds.\n  Vite.\nopening_message: no\n{MOCK}"
+FIELDS = {
+    "system_prompt": "Réponds.\nVite.\n",
+    "opening_message": "no",
+    "llm": {"provider": "mock", "script": [{"text": "hi"}]},
+}
+GREENTIC = {
+    "agent_id": "theirs",
+    "system_prompt": "Help.",
+    "tools": [
+        {
+            "extension_id": "greentic.shop",
+            "tool_name": "find",
+            "usage_note": "Use it first.",
+            "input_schema": {},
+        }
+    ],
+    "guardrails": [],
+    "memory": {"short_term": None},
+    "knowledge": None,
+    "conversational": False,
+    "on_text_while_parked": "cancel",
+    "opening_message": None,
+    "llm": {"provider": "openai", "model": "gpt-4o-mini", "credential_ref": None},
+    "limits": {
+        "timeout": 30,
+        "llm_retry_backoff": 500,
+        "provider_failure_message": None,
+        "daily_token_cap_per_tenant": None,
+    },
+}
+TOOLS = """
+from aw_runtime import tool
+from . import policy
+
+@tool(effect="read")
+def find():
+    "Find."
+    return policy.N
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("café.yaml", YAML),
+        ("café.YML", "\ufeff" + YAML.replace("\n", "\r\n")),
+        ("café.yml", f"---\n{YAML}tools:\nlimits:\n...\n"),
+        ("café.Json", "\ufeff" + json.dumps(FIELDS, indent="\t", ensure_ascii=False).replace("\n", "\r\n")),
+    ],
+)
+def test_a_file_as_people_save_it(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    (pack,) = read_packs(tmp_path)
+    assert (pack.name, pack.faults) == ("default", [])
+    assert pack.listings[0].spec.model_dump(exclude_defaults=True) == {"agent_id": "café", **FIELDS}
+
+
+def test_a_mounted_config_map(tmp_path):
+    (data := tmp_path / "..2026_01_01" / "shop").mkdir(parents=True)
+    (data / "a.yaml").write_text(MOCK)
+    (tmp_path / "..data").symlink_to("..2026_01_01")
+    (tmp_path / "shop").symlink_to("..data/shop")
+    (tmp_path / ".a.yaml.swp").write_text("?")
+    assert [(pack.name, len(pack.listings), pack.faults) for pack in read_packs(tmp_path)] == [
+        ("shop", 1, [])
+    ]
+
+
+BOMB = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (MOCK + "system_promt: x", "system_promt: unknown key; did you mean `system_prompt`"),
+        (MOCK + "limits: {max_iters: 2}", r"limits.max_iters: unknown key; did you mean `max_iter`"),
+        (MOCK + "tools: [{tool_name: a, aproval: true}]", r"tools\[0\].aproval: .* `approval`"),
+        (MOCK + "mcp_servers: {t: {comand: [x]}}", "mcp_servers.t.comand: .* `command`"),
+        (MOCK + "guardrail:", "guardrail: unknown key"),
+        (MOCK + MOCK, 'line 2: duplicate key "llm"; remove one'),
+        (MOCK + "limits: {timeout: 30s}", "limits.timeout: make it a valid number"),
+        (MOCK + "limits: {max_iter: true}", "limits.max_iter: make it a valid integer"),
+        (MOCK + "tenants: acme", "tenants: make it a valid list"),
+        (MOCK + "tenants:", "tenants: make it a valid list"),
+        (MOCK + "opening_message: 2026-01-01", "opening_message: make it a string, by putting it in quotes"),
+        (MOCK + "guardrails: [{cap_id: pii}]", "guardrails: aw-serve lacks"),
+        (MOCK + "conversational: true", "conversational: aw-serve lacks"),
+        (MOCK + "on_text_while_parked: queue", "on_text_while_parked: make it 'cancel'"),
+        (MOCK + "output_schema: {type: thing}", "output_schema: correct the JSON Schema"),
+        (MOCK + "tools: [{extension_id: 'mcp:t', tool_name: x}]", "add it to mcp_servers"),
+        (MOCK + "limits:\n\tmax_iter: 2", "line 3: YAML allows no tab"),
+        (MOCK + "budgets: {max_cost_usd: 1}", "budgets.max_cost_usd: .* add `pricing`"),
+        (MOCK + "tools: [fnid]", "tools: `fnid` is not in the pack's tools.py; did you mean `find`"),
+        (MOCK + "tools: [policy]", "tools: `policy` is not a tool"),
+        (MOCK + "tools: [find, find]", "tools: two are called find"),
+        (MOCK + "middleware: [redact]", "middleware: `redact` is not in"),
+        ("llm: {provider: openai, model: m, credential_ref: abc}", "llm.credential_ref: aw-serve lacks"),
+        ("llm: {provider: mock}", "llm.script: add"),
+        ("system_prompt: x", "llm: it is required"),
+        ("", "write one agent"),
+        (MOCK.encode("utf-16"), "save it as UTF-8"),
+        ("system_prompt: é".encode("cp1252"), "save it as UTF-8"),
+        (MOCK + "#" * 2**20, "over 1 MiB"),
+        (BOMB, "aliases expand"),
+        ('{"llm": {"provider": "a", "provider": "b"}}', 'duplicate key "provider"'),
+        ('{"llm": 1,\n}', "line 2: it is not valid JSON"),
+    ],
+    ids=lambda value: str(value)[-30:].replace("\0", ""),
+)
+async def test_a_fault_names_the_file_the_key_and_what_to_do(tmp_path, content, message):
+    path = tmp_path / ("a.json" if content[:1] == "{" else "a.yaml")
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    (tmp_path / "tools.py").write_text(TOOLS)
+    (tmp_path / "policy.py").write_text("N = 1")
+    with pytest.raises(PackFault, match=f"{re.escape(str(path))}: .*{message}"):
+        async with open_session(tmp_path, "a", script=["hi"]):
+            pass
+
+
+async def test_a_greentic_file_and_packs_with_modules_of_the_same_name(tmp_path):
+    for number, tenants in enumerate([{}, {"tenants": ["acme"]}]):
+        (pack := tmp_path / f"pack{number}").mkdir()
+        (pack / "agent.json").write_text(json.dumps(GREENTIC | tenants))
+        (pack / "tools.py").write_text(TOOLS)
+        (pack / "policy.py").write_text(f"N = {number}")
+    for tenant, number in (("other", 0), ("acme", 1)):
+        async with open_session(
+            tmp_path, "theirs", tenant=tenant, script=[{"tool_calls": [{"name": "find"}]}, "ok"]
+        ) as session:
+            assert (await session.send("hi")).trail[1]["result"] == number
+            assert session._equipment.toolkit.tools["find"].schema.description == "Find.\n\nUse it first."
+    digests = [pack.digest for pack in read_packs(tmp_path)]
+    (pack / "policy.py").write_text("N = 2")
+    assert [pack.digest == digest for pack, digest in zip(read_packs(tmp_path), digests, strict=True)] == [
+        True,
+        False,
+    ]
+
+
+def test_two_agents_with_one_id_and_tenant_clash(tmp_path):
+    for name in ("a.yaml", "a.yml"):
+        (tmp_path / name).write_text(MOCK)
+    assert "a.yaml has the id `a` too" in read_packs(tmp_path)[0].faults[0]

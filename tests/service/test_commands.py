@@ -1,0 +1,162 @@
+import json
+import re
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from aw_serve.local_servers import free_port
+from tests.harness.replica import AW_SERVE, Replica
+from tests.harness.waiting import until
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+ESCAPES = "\x1b[2J\x9b\r\u202e[bold]"
+
+
+async def test_call_and_chat(world):
+    await world.start()
+    assert await world.cli("call", "plain", "hi") == (0, "It is all done.\n[look]\n")
+    assert await world.cli("call", "nobody", "hi") == (
+        1,
+        "agent_not_found: There is no agent called 'nobody'.\n",
+    )
+    code, said = await world.cli("chat", "echo", "--session", "s", "--tenant", "acme", stdin="one\ntwo\n")
+    assert (code, '["one", "two"]' in said) == (0, True)
+    said = (await world.cli("call", "echo", "three", "--session", "s", "--tenant", "acme", "--json"))[1]
+    assert json.loads(json.loads(said)["output"]["reply"])["asked"] == ["one", "two", "three"]
+    code, said = await world.cli("chat", "thrifty", stdin="go\ny\n")
+    assert (code, "Allow 1 more? [y/N]" in said, '["go"]' in said) == (0, True, True)
+
+
+@pytest.mark.parametrize(("answer", "tools"), [("y", "[find_order]\n[refund]"), ("", "[find_order]")])
+async def test_chat_asks_at_an_approval(world, answer, tools):
+    await world.start(packs=EXAMPLES / "packs")
+    code, said = await world.cli("chat", "support", stdin=f"refund please\n{answer}\n")
+    assert (code, 'refund({"order_id": "A-1001", "amount": 120})\nApprove?' in said) == (0, True)
+    assert "\n".join(re.findall(r"\[(?:find_order|refund)\]", said)) == tools
+
+
+async def test_runs_from_a_park_to_its_end(world):
+    await world.start()
+    await world.ask("echo", session="other", headers={"Greentic-Tenant": "acme"})
+    parked = await world.ask("payer", ESCAPES, session="s\x1b[0m", ask_first=True, pay="raise")
+    run_id = parked.output["run_id"]
+
+    async def listed(*options):
+        return [row["agent"] for row in json.loads((await world.cli("runs", "list", "--json", *options))[1])]
+
+    assert await listed("--parked") == ["payer"]
+    assert (await listed(), await listed("--tenant", "acme"), await listed("--session", "other")) == (
+        ["payer", "echo"],
+        ["echo"],
+        ["echo"],
+    )
+    assert json.loads((await world.cli("status", "--json"))[1])["parked"] == 1
+
+    shown = (await world.cli("runs", "show", run_id))[1]
+    assert "30 tokens in, 3 out" in shown
+    assert not re.search("[\x1b\x9b\r\u202e]", shown + (await world.cli("runs", "list"))[1])
+    approve = shlex.split(next(line for line in shown.splitlines() if "--approve" in line))[1:]
+    code, said = await world.cli(*approve)
+    assert (code, "needs_reconciliation" in said) == (1, True)
+    assert "invalid_resume" in (await world.cli(*approve))[1]
+    happened = shlex.split(next(line for line in said.splitlines() if "it happened" in line), comments=True)[
+        1:
+    ]
+    assert (await world.cli(*happened))[0] == 0
+    assert (await listed("--parked"), len(world.effects("pay"))) == ([], 1)
+
+    assert (await world.cli("runs", "replay", run_id))[0] == 0
+    async with world.redis() as redis:
+        (key,) = await redis.keys(f"{world.name}:*:journal:{run_id}")
+        await redis.set(
+            key, (await redis.get(key)).replace(b'"needs_approval":true', b'"needs_approval":false')
+        )
+    code, said = await world.cli("runs", "replay", run_id)
+    assert (code, said.startswith("Diverged: event 4 is a park for approval_required")) == (1, True)
+
+
+async def test_runs_cancel_needs_no_replica(world):
+    replica = await world.start()
+    run_id = (await world.ask("thrifty")).output["run_id"]
+    replica.kill()
+    assert await world.cli("runs", "cancel", run_id) == (0, "Cancelled.\n")
+    assert (await world.cli("runs", "cancel", run_id))[0] == 1
+    assert "Status   cancelled" in (await world.cli("runs", "show", run_id))[1]
+    assert "there is no journal" in (await world.cli("runs", "show", "nope"))[1]
+
+
+async def test_status_dead_letters_and_forget(world):
+    assert "run `aw-serve setup`" in (await world.cli("status"))[1]
+    assert (await world.cli("setup"))[0] == 0
+    await world.send("payer", session="a", fields={"deadline_ms": 2000})
+    await world.send(None, ESCAPES, session="b")
+    await world.nc.publish(f"{world.root}.request.v1", b"\xff\x1b[2J")
+
+    async def overdue():
+        found = json.loads((await world.cli("status", "--json"))[1])
+        return (found["waiting"], found["pulls"]) == (3, 0) and found["oldest_seconds"] > 2
+
+    await until(overdue)
+    await world.start(warm="*")
+    await world.drained()
+    said = (await world.cli("status"))[1]
+    assert all(part in said for part in ("0 waiting", "1 expired", "2 invalid_request"))
+    numbers = {letter["session_id"][0:2]: str(letter["number"]) for letter in await world.dead_letters()}
+    shown = (await world.cli("dead", "show", numbers["ag"]))[1]
+    assert shown.endswith("\\xff\\x1b[2J\n")
+
+    assert (await world.cli("dead", "retry", numbers["a"]))[0] == 0
+    assert len(world.effects("pay")) == 1
+    assert await world.cli("forget", "b") == (0, "The ledger had nothing. Dead letters erased: 1.\n")
+    assert await world.cli("forget", "a") == (0, "Forgotten. Dead letters erased: 0.\n")
+    assert len(await world.dead_letters()) == 1
+
+
+@pytest.mark.parametrize("command", ["setup", "dead list", "runs list", "forget s", "call a b"])
+async def test_a_server_that_cant_be_reached_is_one_line(world, command):
+    nowhere = f"me:hunter2@127.0.0.1:{free_port()}"
+    code, said = await world.cli(*command.split(), nats=f"nats://{nowhere}", redis=f"redis://{nowhere}")
+    assert (code, said.count("\n"), said.startswith("aw-serve: can't"), "hunter2" in said) == (
+        1,
+        1,
+        True,
+        False,
+    )
+
+
+async def test_check_lists_agents_and_faults_with_no_server_key_or_lifespan(world):
+    for name, agent, tools in (
+        ("good", "llm: {provider: openai, model: gpt-4o-mini}", "def lifespan(): raise SystemExit"),
+        ("bad", "llm: {provider: mock, script: [{}]}", "import policy"),
+        ("extra", "llm: {provider: groq, model: m}", ""),
+    ):
+        (pack := world.folder / "packs" / name).mkdir(parents=True)
+        for file, content in ((f"{name}.yaml", agent), ("tools.py", tools), ("policy.py", "")):
+            (pack / file).write_text(content)
+    code, said = await world.cli("check", packs=pack.parent, nats="", redis="")
+    assert code == 1
+    assert all(
+        part in said
+        for part in ("ok     good: openai gpt-4o-mini", "`from . import policy`", "pydantic-ai-slim[groq]")
+    )
+    assert (await world.cli("check", "--packs", str(EXAMPLES / "packs")))[0] == 0
+
+
+async def test_dev_serves_the_examples_until_it_is_stopped(world):
+    elsewhere = {"GREENTIC_EVENTS_NATS_URL": f"nats://127.0.0.1:{free_port()}", "PYTHONUNBUFFERED": "1"}
+    dev = Replica(elsewhere, world.folder / "dev.log", [AW_SERVE, "dev", "--packs", str(EXAMPLES / "packs")])
+    try:
+        exported = (await until(lambda: re.search("export (.*)\n", dev.text)))[1]
+        assert '"reply": "The answer is 4."' in dev.text
+        world.env = dict(pair.split("=") for pair in exported.split())
+        assert '"timezone": "Europe/Oslo"' in (await world.cli("call", "clock", "time?", "--json"))[1]
+        caller = [sys.executable, str(EXAMPLES / "plain_caller.py"), "support", " "]
+        plain = Replica(world.env, world.folder / "caller.log", caller)
+        assert (await plain.exited(), plain.text) == (0, "Hello! Which order can I help with?\n")
+    finally:
+        dev.signal(signal.SIGINT)
+    assert await dev.exited() == 0
+    assert "can't reach NATS" in (await world.cli("setup"))[1]

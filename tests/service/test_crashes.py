@@ -1,0 +1,209 @@
+"""Replicas that die, stall and drain."""
+
+import signal
+
+import pytest
+
+from tests.harness.waiting import until
+
+
+@pytest.mark.parametrize(
+    ("tool", "made"), [("put", "look put put pay look"), ("look", "look look put pay look")]
+)
+async def test_another_replica_carries_on_from_the_journal(world, tool, made):
+    replicas = await world.start_many(2)
+    sent = await world.send("busy", **{tool: "gate"})
+    (dead := await world.running(tool)).kill()
+    world.open_gate()
+    answer = await world.answer(sent)
+    assert (answer.code, answer.output["usage"]["iterations"], answer.output["usage"]["tool_calls"]) == (
+        "ok",
+        5,
+        4,
+    )
+    assert [effect["tool"] for effect in world.effects()] == made.split()
+    assert world.effects(tool)[0]["key"] == world.effects(tool)[1]["key"]
+    assert await next(r for r in replicas if r is not dead).metric('aw_recoveries_total{cause="crash"}') == 1
+    assert " crash " in (await world.cli("runs", "show", answer.output["run_id"]))[1]
+
+
+async def test_a_model_call_in_flight_is_made_again(world):
+    await world.start_many(2)
+    sent = await world.send("echo", model="gate")
+    (await world.running("model")).kill()
+    world.open_gate()
+    assert ((await world.answer(sent)).code, len(world.effects("model"))) == ("ok", 2)
+
+
+@pytest.mark.parametrize(("resolve", "writes"), [({"result": "it went through"}, 1), ({"retry": True}, 2)])
+async def test_a_write_in_flight_runs_again_only_if_a_person_says_so(world, resolve, writes):
+    await world.start_many(2)
+    sent = await world.send("payer", "refund me", session="s", pay="gate")
+    (await world.running("pay")).kill()
+    parked = await world.answer(sent)
+    assert (parked.code, parked.output["terminated_by"]) == ("needs_reconciliation", "parked")
+    assert parked.output["parked"]["call"] == {"call_id": "c1", "name": "pay", "args": {}}
+    assert (await world.ask("echo", "hello?", session="s")).body == parked.body
+    world.open_gate()
+    assert (await world.resume(parked, resolve=resolve)).seen == ["refund me"]
+    assert len(world.effects("pay")) == writes
+
+
+async def test_with_the_ledger_in_memory_a_redelivery_may_not_write(world):
+    await world.start_many(2, redis="")
+    sent = await world.send("busy", pay="gate")
+    (await world.running("pay")).kill()
+    trail = (await world.answer(sent)).output["trail"]
+    assert [entry["name"] for entry in trail if entry["kind"] == "tool_call_blocked"] == ["pay"]
+    assert (len(world.effects("pay")), len({effect["key"] for effect in world.effects("put")})) == (1, 1)
+
+
+async def test_a_stalled_replica_wakes_and_does_nothing(world):
+    await world.start_many(2)
+    sent = await world.send("busy", put="gate")
+    (stalled := await world.running("put")).signal(signal.SIGSTOP)
+    world.open_gate()
+    assert (await world.answer(sent)).code == "ok"
+    stalled.signal(signal.SIGCONT)
+    await until(lambda: stalled.logged("dispatch", outcome="abandoned"))
+    assert await stalled.terminate() == 0
+    await world.drained()
+    assert (len(world.effects("pay")), len(world.answers)) == (1, 1)
+
+
+async def test_a_stalled_replicas_unread_copy_is_abandoned(world):
+    stalled = await world.start()
+
+    async def pulling():
+        return (await world.js.consumer_info(world.stream, "agentic-workers")).num_waiting
+
+    await until(pulling)
+    stalled.signal(signal.SIGSTOP)
+    sent = await world.send("payer")
+    await world.start()
+    await world.answer(sent)
+    stalled.signal(signal.SIGCONT)
+    await until(lambda: stalled.logged("dispatch"))
+    assert await stalled.terminate() == 0
+    await world.drained()
+    assert ({line["outcome"] for line in stalled.logged("dispatch")}, len(world.answers)) == (
+        {"abandoned"},
+        1,
+    )
+
+
+@pytest.mark.parametrize("redis", [{}, {"redis": ""}], ids=["redis", "memory"])
+async def test_a_poison_request_becomes_a_dead_letter_and_bystanders_get_through(world, redis):
+    world.configure(lease_seconds=1, warm="*", **redis)
+    await world.cli("setup")
+    bystander, poison = await world.send("looker", look=0.5), await world.send("looker", look="die")
+    replica = world.spawn()
+    while not (world.answers_to(poison) and world.answers_to(bystander)):
+        await until(lambda: replica.process.poll() or len(world.answers) >= 2)
+        replica = world.spawn() if replica.process.poll() else replica
+        assert len(world.replicas) <= 7
+    assert ((await world.answer(poison)).code, (await world.answer(bystander)).code) == (
+        "invoke_failed",
+        "ok",
+    )
+    assert [letter["reason"] for letter in await world.dead_letters()] == ["crashed"]
+
+
+@pytest.mark.parametrize(
+    ("tool", "agent", "code"), [("put", "putter", "cancelled"), ("pay", "payer", "needs_reconciliation")]
+)
+async def test_an_orphan_is_closed_by_the_next_message_and_that_is_its_result(world, tool, agent, code):
+    await world.start_many(2, lease_seconds=1)
+    await world.send(agent, "one", session="s", id="orphan", **{tool: "gate"})
+    holder = await world.running(tool)
+    await world.js.purge_stream(world.stream)
+    holder.kill()
+    following = await world.ask("echo", "two", session="s")
+    assert following.seen == ["one", "two"] if code == "cancelled" else following.code == code
+    again = await world.ask(agent, session="s", id="orphan")
+    assert (again.code, again.replayed, len(world.effects(tool))) == (code, True, 1)
+
+
+async def test_a_later_message_waits_for_a_crashed_turn_to_be_carried_on(world):
+    await world.start_many(2)
+    first = await world.send("putter", "one", session="s", put="gate")
+    (await world.running("put")).kill()
+    world.open_gate()
+    assert (await world.ask("echo", "two", session="s")).seen == ["one", "two"]
+    assert world.answers_to(first)[0].code == "ok"
+
+
+async def test_a_redelivery_past_its_deadline_closes_its_run(world):
+    first = await world.start(warm="*", lease_seconds=3)
+    await world.send("busy", session="s", fields={"deadline_ms": 2500}, pay="gate")
+    await world.running("pay")
+    first.kill()
+    await world.start()
+    await world.drained()
+    assert (world.answers, len(world.effects("pay"))) == ([], 1)
+    assert (await world.operate("status", "s")).output["parked"]["call"]["name"] == "pay"
+    code, said = await world.cli("dead", "retry", "1")
+    assert (code, "--force" in said) == (1, True)
+
+
+async def test_a_drain_finishes_what_it_can_and_takes_no_more(world):
+    replica = await world.start()
+    running = await world.send("payer", pay="gate")
+    await world.running("pay")
+    replica.signal(signal.SIGTERM)
+    await until(lambda: replica.logged("draining"))
+    assert await replica.get("/readyz") == (503, "draining\n")
+    await world.send("echo")
+    world.open_gate()
+    assert (await replica.exited(), (await world.answer(running)).code) == (0, "ok")
+    assert (await world.queued(), len(world.answers)) == (1, 1)
+
+
+async def test_after_the_drain_time_writes_are_waited_for_and_the_rest_is_handed_over(world):
+    first = await world.start(drain_seconds=0, lease_seconds=300)
+    writing, reading = await world.send("busy", "w", session="s", pay="gate"), await world.send("blocker")
+    waiting = await world.send("echo", "next", session="s")
+    await world.running("pay")
+    await world.running("block")
+    second = await world.start(lease_seconds=300)
+    first.signal(signal.SIGTERM)
+    assert await world.running("block", 2) is second
+    first.signal(signal.SIGTERM)
+    assert first.process.poll() is None
+    world.open_gate()
+    assert await first.exited() == 0
+    assert [(await world.answer(sent)).code for sent in (writing, reading)] == ["ok", "ok"]
+    assert ((await world.answer(waiting)).seen, len(world.effects("pay"))) == (["w", "next"], 1)
+    assert await second.metric('aw_recoveries_total{cause="handover"}') == 2
+
+
+async def test_in_core_mode_a_drain_answers_what_it_cant_finish(world):
+    replica = await world.start(drain_seconds=0, jetstream="no")
+    sent = [await world.send("blocker", session="s") for _ in range(2)]
+    await world.running("block")
+    assert await replica.terminate() == 0
+    answers = [await world.answer(one) for one in sent]
+    assert [(a.code, a.body["error"]["retryable"]) for a in answers] == [
+        ("cancelled", True),
+        ("overloaded", True),
+    ]
+
+
+async def test_rolling_every_replica_under_load_is_unseen_by_callers(world):
+    world.configure(drain_seconds=0.05, lease_seconds=5)
+    old, sent = await world.start_many(3), []
+    for replica in old:
+        new = world.spawn()
+        while not await new.is_ready():
+            sent += [
+                await world.send("busy", session=f"s{len(sent) % 40 + n}", pay=0.2, look=0.05)
+                for n in range(2)
+            ]
+            await until(lambda: len(sent) - len(world.answers) < 60)
+        sent += [await world.send("busy", pay=0.2, look=0.3) for _ in range(30)]
+        await world.running("look", len(world.effects("look")) + 10)
+        assert await replica.terminate() == 0
+    await world.drained()
+    assert [answer.code for answer in world.answers] == ["ok"] * len(sent)
+    assert len({effect["key"] for effect in world.effects("pay")}) == len(world.effects("pay")) == len(sent)
+    assert any(replica.logged("dispatch", outcome="put_back") for replica in old)
