@@ -1,0 +1,19 @@
+"""A replica with one safeguard switched off, to show that the checker notices: sabotage.py fencing|intent"""
+
+import sys
+
+from aw_ledger import redis_ledger
+from aw_runtime.events import Intended, Withdrawn
+from aw_serve.__main__ import main
+from aw_serve.holding import Holding
+
+if sys.argv.pop() == "fencing":
+    source, check = redis_ledger._source, "if lease[1] ~= token then return 'lost' end"
+    assert check in source("flush")
+    redis_ledger._source = lambda name: source(name).replace(
+        check, "if lease[1] ~= token then return 'held', 0 end"
+    )
+else:
+    append = Holding.append
+    Holding.append = lambda self, event: isinstance(event, Intended | Withdrawn) or append(self, event)
+main()
