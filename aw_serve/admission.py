@@ -2,14 +2,13 @@
 
 import asyncio
 import bisect
-import math
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable
 
 from aw_bridge.bridge import Bridge
 from aw_bridge.delivery import Abandon, Letter, Outcome, PutBack, Reply
 from aw_ledger.ledger import Begun, Claim, Held, Ledger, LedgerUnavailable, Mode, Stored, Wait
+from aw_runtime.alarm import Alarm
 from aw_runtime.codec import Unreadable
 from aw_serve.dispatch import Dispatch
 from aw_serve.holding import state_from
@@ -33,24 +32,25 @@ class Admission:
         self._put_back: Counter[str] = Counter()
         self.closing = False
 
-    @contextmanager
-    def in_line(self, dispatch: Dispatch) -> Iterator[None]:
+    def join_line(self, dispatch: Dispatch) -> None:
         """Keeps this replica's dispatches of one session in order, so that each wakes the next."""
+        if line := self._lines.get(dispatch.ticket.session):
+            bisect.insort(line, dispatch, key=lambda other: other.ticket.position)
+        else:
+            self._lines[dispatch.ticket.session] = [dispatch]
+
+    def leave_line(self, dispatch: Dispatch) -> None:
         ticket = dispatch.ticket
-        line = self._lines.setdefault(ticket.session, [])
-        bisect.insort(line, dispatch, key=lambda other: other.ticket.position)
-        try:
-            yield
-        finally:
-            line.remove(dispatch)
-            self._clear_suspect(dispatch)
-            if not line:
-                del self._lines[ticket.session]
-            else:
-                line[0].wake()
-                for other in line if dispatch.outcome != "replayed" else ():
-                    if other.ticket.dispatch == ticket.dispatch:
-                        other.wake()
+        line = self._lines[ticket.session]
+        line.remove(dispatch)
+        self._clear_suspect(dispatch)
+        if not line:
+            del self._lines[ticket.session]
+            return
+        line[0].wake()
+        for other in line if dispatch.outcome != "replayed" else ():
+            if other.ticket.dispatch == ticket.dispatch:
+                other.wake()
 
     def close(self) -> None:
         self.closing = True
@@ -70,7 +70,7 @@ class Admission:
         """None means that the ledger is away and the policy is to proceed. Then the dispatch has a slot."""
         if self._loop.time() < dispatch.cutoff:
             try:
-                async with asyncio.timeout_at(None if dispatch.cutoff == math.inf else dispatch.cutoff):
+                with Alarm(self._loop, dispatch.cutoff):
                     return await self._wait(dispatch, turns)
             except TimeoutError:
                 pass
@@ -132,11 +132,9 @@ class Admission:
             await self._doze(dispatch, pause, want_slot=ready)
         return await self._turn_away(dispatch, delay=0)
 
-    async def _begin(self, dispatch: Dispatch, mode: Mode, turns: int) -> Begun:
+    def _begin(self, dispatch: Dispatch, mode: Mode, turns: int) -> Awaitable[Begun]:
         bridge = self._bridge
-        return await self._ledger.begin(
-            dispatch.ticket, mode, turns, bridge.ack_wait + self._lease, bridge.behind
-        )
+        return self._ledger.begin(dispatch.ticket, mode, turns, bridge.ack_wait + self._lease, bridge.behind)
 
     async def _doze(self, dispatch: Dispatch, seconds: float, *, want_slot: bool) -> None:
         woken = dispatch.woken = dispatch.woken or asyncio.Event()

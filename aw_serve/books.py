@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable
 
 from aw_ledger.ledger import Index, Ledger, LedgerUnavailable, Result
-from aw_runtime.events import Answered, Event, Progress, Started, Stopped
-from aw_runtime.state import State
+from aw_runtime.events import Started, Usage
 from aw_serve.holding import Holding
 from aw_serve.identity import session_mark, tag_of
 from aw_serve.patience import Patience
@@ -33,9 +32,8 @@ class Books:
         self._runs: dict[str, float] = {}
         self._unparked: list[str] = []
 
-    def watch(self, event: Event | Progress, state: State) -> None:
-        if isinstance(event, Answered | Stopped) and event.usage:
-            self._tokens[_counter(state.start)] += event.usage.tokens_in + event.usage.tokens_out
+    def count_usage(self, start: Started, usage: Usage) -> None:
+        self._tokens[_counter(start)] += usage.tokens_in + usage.tokens_out
 
     async def tokens_today(self, start: Started) -> int:
         counter = _counter(start)
@@ -50,7 +48,7 @@ class Books:
 
     async def commit(self, holding: Holding, result: Result | None) -> None:
         """A park is listed first, so that a crash can't hide it. A capped agent's tokens count at once."""
-        state = holding.turn and holding.turn.state
+        state = holding.state
         if state and state.park:
             await self._attempt(self._ledger.index("parked", {_label(state.start): state.park.at}))
         if state and state.start.spec.limits.daily_token_cap_per_tenant is not None:

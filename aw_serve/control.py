@@ -12,7 +12,7 @@ from aw_runtime.result import result_of
 from aw_runtime.state import State
 from aw_runtime.turn import Turn
 from aw_serve.books import Books
-from aw_serve.holding import Holding, state_from
+from aw_serve.holding import ASKED, Holding, state_from
 from aw_serve.identity import new_token
 from aw_serve.patience import Patience
 
@@ -65,12 +65,13 @@ class Control:
             state = await holding.load()
         except Unreadable:
             state = None
-        holding.turn = Turn(state, holding) if state else None
+        if state:
+            holding.adopt(Turn(state, holding))
         if was_running and state and state.in_doubt and state.park:
             # It parked while we waited. Cancelling now would hide a write that nobody has yet heard of.
             await self._patience.insist(lambda: holding.commit(None))
             return False
-        result = holding.end_for_another(state, "asked by aw.cancel")
+        result = holding.end_for_another(ASKED)
         await self._patience.insist(lambda: self._books.commit(holding, result))
         return state is None or _was_cancelled(state)
 

@@ -12,6 +12,7 @@ from aw_serve.wire import response_of
 
 NO_LEDGER = "blocked: the ledger is away, so only tools that read may run"
 UNREADABLE = "This conversation's record can't be read."
+ASKED = "asked by aw.cancel"
 
 
 def state_from(journal: bytes) -> State:
@@ -23,31 +24,39 @@ def state_from(journal: bytes) -> State:
 
 
 class Holding:
+    __slots__ = ("_journal", "_ledger", "_patience", "_stored", "_turn", "lost", "run", "state", "ticket")
+
     def __init__(self, ledger: Ledger, patience: Patience, ticket: Ticket, run: Run) -> None:
         self.ticket, self.run = ticket, run
-        self.turn: Turn | None = None
+        self.state: State | None = None
         self.lost = False
         self._ledger, self._patience = ledger, patience
+        self._turn: Turn | None = None
         self._journal = bytearray()
         self._stored = 0
 
     async def load(self) -> State | None:
-        """The run so far. None if it has no journal: it is new, or its park has expired."""
-        if not self.run.progress:
-            return None
+        """The run so far. None if it is parked and its journal has expired."""
         journal = await self._patience.insist(lambda: self._ledger.journal(self.ticket.session, self.run.id))
         self._journal, self._stored = bytearray(journal), len(journal)
         return state_from(journal) if journal or not self.run.park else None
 
+    def adopt(self, turn: Turn) -> None:
+        self._turn, self.state = turn, turn.state
+        if self.run.cancel:
+            self.cancel()
+        if self.lost:
+            self.lose()
+
     def cancel(self) -> None:
         self.run.cancel = True
-        if self.turn:
-            self.turn.interrupt(cancelled("asked by aw.cancel"))
+        if self._turn:
+            self._turn.interrupt(cancelled(ASKED))
 
     def lose(self) -> None:
         self.lost = True
-        if self.turn:
-            self.turn.interrupt()
+        if self._turn:
+            self._turn.interrupt()
 
     def append(self, event: Event) -> None:
         self._journal += encode_event(event)
@@ -57,10 +66,10 @@ class Holding:
             try:
                 await self._patience.insist(self._flush)
             except LedgerUnavailable:
-                assert self.turn
+                assert self._turn
                 if self._patience.waits:
-                    self.turn.interrupt()  # Only a replica that is closing gives up.
-                self.turn.forbid(("idempotent", "write"), NO_LEDGER)
+                    self._turn.interrupt()  # Only a replica that is closing gives up.
+                self._turn.forbid(("idempotent", "write"), NO_LEDGER)
 
     async def _flush(self) -> None:
         try:
@@ -72,8 +81,8 @@ class Holding:
         return self.cancel() if asked_to_cancel else None
 
     async def commit(self, result: Result | None) -> None:
-        """One attempt, safe to repeat. With no turn, the run is closed as it stands."""
-        state = self.turn and self.turn.state
+        """One attempt, safe to repeat. With no turn adopted, the run is closed as it stands."""
+        state, self._turn = self.state, None  # The turn refers to us, and only the collector frees a cycle.
         self.run.park = state.park.id if state and state.park else ""
         kept = state and state.final and not state.park and state.messages
         try:
@@ -87,19 +96,18 @@ class Holding:
     async def release(self, *, keep_place: bool) -> None:
         await self._patience.insist(lambda: self._ledger.release(self.ticket, keep_place))
 
-    def end_for_another(self, state: State | None, why: str) -> Result | None:
+    def end_for_another(self, why: str) -> Result | None:
         """End a run that nobody is running, or park it if a write is in doubt. Returns what to commit."""
-        run = self.run
-        if state is None:
-            body, final = responses.failure("invoke_failed", UNREADABLE), True
+        run, turn = self.run, self._turn
+        if turn:
+            turn.stop(cancelled(why))
+            body, final = response_of(turn.state)[1], turn.state.final
         else:
-            assert self.turn
-            self.turn.stop(cancelled(why))
-            body, final = response_of(state)[1], state.final
+            body, final = responses.failure("invoke_failed", UNREADABLE), True
         # A parked run's dispatch has had its answer.
         return None if run.park else Result(run.dispatch, run.position, 0, body, final)
 
     def _entries(self) -> Entries:
-        if self.turn:
-            self.run.progress = self.turn.state.progress
+        if self.state:
+            self.run.progress = self.state.progress
         return Entries(self.run, self._stored, bytes(self._journal[self._stored :]))

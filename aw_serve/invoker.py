@@ -22,6 +22,7 @@ from aw_serve.patience import Patience
 from aw_serve.runner import MAX_CRASHES, Runner
 from aw_serve.settings import Settings
 from aw_serve.sweeper import Sweeper
+from aw_serve.turns import Turns
 
 if TYPE_CHECKING:
     from aw_serve.tracing import Tracing
@@ -41,19 +42,14 @@ class Invoker:
         tracing: "Tracing | None",
     ) -> None:
         self._settings, self._ledger, self._metrics, self._tracing = settings, ledger, metrics, tracing
-        self._patience = Patience(wait=settings.on_ledger_error == "wait", on_error=metrics.ledger_errors.inc)
+        self._patience = Patience(wait=settings.on_ledger_error == "wait", on_error=metrics.ledger_errors.add)
         self._admission = Admission(ledger, self._patience, bridge, settings.lease_seconds)
         self._sweeper = Sweeper(ledger, self._patience, settings.lease_seconds)
         self._books = Books(ledger, self._patience)
         self._control = Control(ledger, self._patience, self._books, self._sweeper.cancel)
+        self._turns = Turns(catalog, self._books, metrics)
         self._runner = Runner(
-            ledger=ledger,
-            patience=self._patience,
-            admission=self._admission,
-            sweeper=self._sweeper,
-            books=self._books,
-            catalog=catalog,
-            metrics=metrics,
+            ledger, self._patience, self._admission, self._sweeper, self._books, self._turns
         )
         self._clock = asyncio.get_running_loop().time
         self._log = structlog.get_logger().bind()
@@ -65,7 +61,8 @@ class Invoker:
     async def hand_over(self) -> None:
         """Start no new write, wait for those that are running, and hand the rest back."""
         self._patience.closing = True
-        self._runner.hand_over()
+        self._admission.close()
+        self._turns.hand_over()
         while self._active:
             await asyncio.sleep(0.01)
 
@@ -147,11 +144,11 @@ class Invoker:
             dispatch.outcome = "put_back" if isinstance(outcome, PutBack) else "abandoned"
         else:
             if outcome.replayed:
-                metrics.replays.inc()
+                metrics.replays.add()
             if outcome.letter:
-                metrics.dead_letters[outcome.letter.reason].inc()
+                metrics.dead_letters.add(outcome.letter.reason)
                 more["dead_letter"] = outcome.letter.reason
-        metrics.dispatches[dispatch.outcome].inc()
+        metrics.dispatches.add(dispatch.outcome)
         if request.operation.startswith("aw.") and not request.fault:
             more["operation"] = request.operation
         if dispatch.detail:

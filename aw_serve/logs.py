@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from datetime import UTC, datetime
 from typing import Any
 
 import structlog
@@ -14,17 +15,21 @@ from aw_serve.settings import Settings
 def configure(settings: Settings) -> None:
     level = logging.getLevelNamesMapping()[settings.log_level.upper()]
     factory: Any
+    processors: list[Any]
     if settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty()):
         console = structlog.dev.ConsoleRenderer(
             colors=sys.stderr.isatty(), repr_native_str=True, sort_keys=False
         )
-        last: list[Any] = [structlog.processors.TimeStamper("%H:%M:%S", utc=False), console]
+        processors = [
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper("%H:%M:%S", utc=False),
+            console,
+        ]
         factory = structlog.WriteLoggerFactory(sys.stderr)
     else:
-        last = [structlog.processors.TimeStamper("iso"), _json]
-        factory = structlog.BytesLoggerFactory(sys.stderr.buffer)
+        processors, factory = [_json], structlog.BytesLoggerFactory(sys.stderr.buffer)
     structlog.configure(
-        [structlog.processors.add_log_level, *last],
+        processors,
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=factory,
         cache_logger_on_first_use=True,
@@ -36,7 +41,8 @@ def configure(settings: Settings) -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
 
 
-def _json(_logger: object, _method: str, event: Any) -> bytes:
+def _json(_logger: object, level: str, event: dict[str, Any]) -> bytes:
+    event["level"], event["timestamp"] = level, datetime.now(UTC)
     return to_json(event, ensure_ascii=True, fallback=repr)
 
 

@@ -118,7 +118,9 @@ class Pack:
         if llm.provider == "mock":
             return ScriptedModel(llm.script or ())
         if (key := llm.model_dump_json()) not in self._models:
-            model = await in_thread(lambda: importlib.import_module("aw_runtime.providers").open_model(llm))
+            model = await in_thread(
+                lambda: importlib.import_module("aw_runtime.providers").open_warm_model(llm)
+            )
             self._stack.push_async_callback(model.aclose)
             self._models.setdefault(key, model)
         return self._models[key]

@@ -36,9 +36,8 @@ _TOKENS_LIFE_MS = 2 * 86_400_000
 
 
 def _source(name: str) -> str:
-    constants = f"local FORMAT, MAX_WAITING, MAX_HISTORY = {FORMAT}, {MAX_WAITING}, {MAX_HISTORY}\n"
     folder = files("aw_ledger") / "lua"
-    return constants + (folder / "session.lua").read_text() + (folder / f"{name}.lua").read_text()
+    return (folder / "session.lua").read_text() + (folder / f"{name}.lua").read_text()
 
 
 class RedisLedger:
@@ -46,12 +45,15 @@ class RedisLedger:
 
     def __init__(self, access: RedisAccess, lifetimes: Lifetimes, prefix: str = "aw") -> None:
         self._link = RedisLink(access)
-        self._digests = {name: self._link.script(_source(name)) for name in _SCRIPTS}
         self._prefix = prefix
         self._cluster = access.cluster
-        self._lease = int(lifetimes.lease * 1000)
-        self._result_life = int(lifetimes.results * 1000)
-        self._session_life = int(lifetimes.sessions * 1000)
+        self._result_life, self._session_life = int(lifetimes.results * 1000), int(lifetimes.sessions * 1000)
+        constants = (
+            f"local FORMAT, MAX_WAITING, MAX_HISTORY = '{FORMAT}', {MAX_WAITING}, {MAX_HISTORY}\n"
+            f"local LEASE = {int(lifetimes.lease * 1000)}\n"
+            f"local RESULT_LIFE, SESSION_LIFE = '{self._result_life}', '{self._session_life}'\n"
+        )
+        self._digests = {name: self._link.script(constants + _source(name)) for name in _SCRIPTS}
 
     def _key(self, session: str) -> str:
         """The session's own key. Its others add to it, so that all have one hash tag."""
@@ -66,7 +68,7 @@ class RedisLedger:
             "begin",
             (key, f"{key}:result:{ticket.dispatch}", f"{key}:history"),
             *(ticket.dispatch, ticket.position, ticket.delivery, ticket.token, ticket.run_id, ticket.since),
-            *(mode, turns, int(grace * 1000), int(behind * 1000), self._lease, self._session_life),
+            *(mode, turns, int(grace * 1000), int(behind * 1000)),
         )
         match reply:
             case [b"claim", run, crashes, history]:
@@ -87,7 +89,7 @@ class RedisLedger:
             "flush",
             (key, f"{key}:journal:{run.id}"),
             *(ticket.token, ticket.dispatch, ticket.position, ticket.delivery),
-            *(run.id, run.progress, entries.offset, entries.data, self._lease, self._session_life),
+            *(run.id, run.progress, entries.offset, entries.data),
         )
         return _fenced(reply)
 
@@ -104,18 +106,15 @@ class RedisLedger:
             ),
             *(ticket.token, run.id, run.position, run.park, run.progress, entries.offset, entries.data, turn),
             *(result.dispatch, result.position, result.delivery, result.body, int(result.final)),
-            *(self._result_life, self._session_life),
         )
         _fenced(reply)
 
     async def renew(self, ticket: Ticket) -> bool:
-        return _fenced(await self._script("renew", [self._key(ticket.session)], ticket.token, self._lease))
+        return _fenced(await self._script("renew", [self._key(ticket.session)], ticket.token))
 
     async def release(self, ticket: Ticket, keep_place: bool) -> None:
         keys = [self._key(ticket.session)]
-        _fenced(
-            await self._script("release", keys, ticket.token, ticket.dispatch, int(keep_place), self._lease)
-        )
+        _fenced(await self._script("release", keys, ticket.token, ticket.dispatch, int(keep_place)))
 
     async def leave(self, ticket: Ticket, result: Result) -> bool:
         key = self._key(ticket.session)
@@ -130,13 +129,12 @@ class RedisLedger:
                 result.body,
                 int(result.final),
             ),
-            *(self._result_life, self._session_life),
         )
         return bool(reply)
 
     async def cancel(self, ticket: Ticket, only: str = "") -> Claim | Run | None:
         keys = [self._key(ticket.session)]
-        match await self._script("cancel", keys, ticket.token, ticket.position, only, self._lease):
+        match await self._script("cancel", keys, ticket.token, ticket.position, only):
             case [b"claim", run]:
                 return Claim(_run(run), 0, [])
             case [b"asked", run]:

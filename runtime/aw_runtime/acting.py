@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from aw_runtime.agent import Equipment
+from aw_runtime.alarm import Alarm
 from aw_runtime.context import tool_context
 from aw_runtime.events import CheckedCall, ToolEnded, ToolLost
 from aw_runtime.faults import describe
@@ -24,16 +25,16 @@ async def call_tool(checked: CheckedCall, state: State, equipment: Equipment) ->
     call, limits = checked.call, state.start.spec.limits
     tool = equipment.toolkit.tools[call.name]
     event: ToolEnded | ToolLost
-    began = time.monotonic()
+    loop, began = asyncio.get_running_loop(), time.monotonic()
     try:
-        async with asyncio.timeout(limits.tool_timeout) as timer:
+        with Alarm(loop, loop.time() + limits.tool_timeout) as alarm:
             result = await tool.invoke(tool.parse(call.args), tool_context(state, equipment.deps, call))
         event = ToolEnded(call_id=call.id, result=cut(result, limits.max_tool_output_chars))
     except ToolError as error:
         text = cut(clean(str(error)), limits.max_tool_output_chars)
         event = ToolEnded(call_id=call.id, status="error", result=text)
     except Exception as error:
-        if timer.expired():
+        if alarm.rang:
             shown = detail = f"timed out after {limits.tool_timeout:g} s"
         else:
             shown, detail = type(error).__name__, describe(error)

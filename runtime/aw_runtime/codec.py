@@ -5,9 +5,10 @@ from functools import cache
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
+from pydantic_core import from_json
 
 from aw_runtime.events import FORMAT, Event, Started
-from aw_runtime.model import Message
+from aw_runtime.model import Message, ToolCall
 
 
 class Unreadable(Exception):
@@ -52,12 +53,26 @@ def encode_turn(messages: list[Message]) -> bytes:
 
 
 def decode_turn(stored: bytes) -> list[Message]:
+    """By hand, since each turn reads twenty of these and a validator takes three times as long."""
     try:
-        turn: _StoredTurn = _adapter(_StoredTurn).validator.validate_json(stored)
-    except ValidationError as error:
-        raise Unreadable(f"a turn of the history can't be read ({error.errors()[0]['type']})") from None
-    _check_format(turn.format)
-    return turn.messages
+        turn = from_json(stored)
+        _check_format(turn["format"])
+        return [Message(m["role"], m["content"]) if len(m) == 2 else _message(m) for m in turn["messages"]]
+    except (ValueError, LookupError, TypeError) as error:
+        raise Unreadable(f"a turn of the history can't be read ({type(error).__name__})") from None
+
+
+def _message(stored: dict[str, Any]) -> Message:
+    calls, reasoning = stored.get("tool_calls"), stored.get("reasoning")
+    return Message(
+        stored["role"],
+        stored["content"],
+        tuple(ToolCall(call["id"], call["name"], call["args"]) for call in calls) if calls else None,
+        tuple(reasoning) if reasoning else None,
+        stored.get("call_id"),
+        stored.get("name"),
+        stored.get("is_error"),
+    )
 
 
 def _check_format(version: int) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ToolCall:
     """From a model, `args` may be JSON text. In a history it is always a dict."""
 
@@ -14,7 +14,7 @@ class ToolCall:
     args: Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Message:
     """One entry of a history. `reasoning` holds a provider's blocks, which only that provider reads."""
 

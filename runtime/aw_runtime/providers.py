@@ -1,9 +1,12 @@
 """Opens a provider's model by name. Slow to import, so it is imported only when an agent needs it."""
 
+import asyncio
 import inspect
 import os
+from contextlib import suppress
 from typing import Any
 
+import httpx2
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model as LibraryModel
 from pydantic_ai.models import infer_model
@@ -11,11 +14,28 @@ from pydantic_ai.providers import Provider, infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
 from aw_runtime.faults import keep_secret
+from aw_runtime.model import Message, ModelError, ModelRequest, ToolSchema
 from aw_runtime.provider_model import ProviderModel
 from aw_runtime.spec import Llm
 
 # The library would ask Anthropic for 64,000, all of which counts against the rate limit.
 _ANTHROPIC_MAX_TOKENS = 8192
+# No cap on connections: a replica's concurrency is the cap.
+_POOL = httpx2.Limits(max_connections=1_000_000, keepalive_expiry=15)
+_SHORTEST_ANSWERS: dict[str, dict[str, Any]] = {
+    "openai": {
+        "object": "chat.completion",
+        "created": 1,
+        "choices": [{"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "."}}],
+        "usage": {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2},
+    },
+    "anthropic": {
+        "role": "assistant",
+        "stop_reason": "end_turn",
+        "content": [{"type": "text", "text": "."}],
+        "usage": {"input_tokens": 1, "output_tokens": 1},
+    },
+}
 
 
 def check_provider(name: str) -> type[Provider[Any]]:
@@ -46,6 +66,25 @@ def open_model(llm: Llm) -> ProviderModel:
     return ProviderModel(model, settings)
 
 
+def open_warm_model(llm: Llm) -> ProviderModel:
+    """Also makes one call that goes nowhere, since an SDK's first does imports and builds schemas.
+
+    Call it in a thread that has no event loop.
+    """
+    model = open_model(llm)
+    if answer := _SHORTEST_ANSWERS.get(llm.provider):
+        nowhere = httpx2.MockTransport(
+            lambda _: httpx2.Response(200, json={"id": "0", "model": llm.model, **answer})
+        )
+        double = (_openai if llm.provider == "openai" else _anthropic)(
+            llm, httpx2.AsyncClient(transport=nowhere)
+        )
+        request = ModelRequest(".", [Message("user", ".")], [ToolSchema("tool", ".", {"type": "object"})])
+        with suppress(ModelError):
+            asyncio.run(ProviderModel(double, ModelSettings(max_tokens=1)).complete(request, None))
+    return model
+
+
 def _access(llm: Llm) -> tuple[str | None, str | None]:
     """The key and the address."""
     prefix = llm.provider.upper().replace("-", "_")
@@ -66,33 +105,24 @@ def _client_options(llm: Llm) -> dict[str, Any]:
     return {"api_key": key or "none", "base_url": url, "max_retries": 0}
 
 
-def _pool() -> dict[str, Any]:
-    """No cap on connections: a replica's concurrency is the cap."""
-    import httpx2
-
-    return {"limits": httpx2.Limits(max_connections=1_000_000, keepalive_expiry=15)}
-
-
-def _openai(llm: Llm) -> LibraryModel:
+def _openai(llm: Llm, http: httpx2.AsyncClient | None = None) -> LibraryModel:
     from openai import AsyncOpenAI, DefaultAioHttpClient
     from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.profiles.openai import OpenAIModelProfile
     from pydantic_ai.providers.openai import OpenAIProvider
 
-    client = AsyncOpenAI(**_client_options(llm), http_client=DefaultAioHttpClient(**_pool()))
-    client.chat.completions  # noqa: B018 - imported on first use, which would otherwise be in a turn
+    client = AsyncOpenAI(**_client_options(llm), http_client=http or DefaultAioHttpClient(limits=_POOL))
     # Without this, a stream that is cut halfway looks like a whole answer.
     profile = OpenAIModelProfile(openai_chat_streaming_requires_finish_reason=True)
     return OpenAIChatModel(llm.model, provider=OpenAIProvider(openai_client=client), profile=profile)
 
 
-def _anthropic(llm: Llm) -> LibraryModel:
+def _anthropic(llm: Llm, http: httpx2.AsyncClient | None = None) -> LibraryModel:
     from anthropic import AsyncAnthropic, DefaultAioHttpClient
     from pydantic_ai.models.anthropic import AnthropicModel
     from pydantic_ai.providers.anthropic import AnthropicProvider
 
-    client = AsyncAnthropic(**_client_options(llm), http_client=DefaultAioHttpClient(**_pool()))
-    client.beta.messages  # noqa: B018 - as above
+    client = AsyncAnthropic(**_client_options(llm), http_client=http or DefaultAioHttpClient(limits=_POOL))
     return AnthropicModel(llm.model, provider=AnthropicProvider(anthropic_client=client))
 
 

@@ -13,7 +13,7 @@ from aw_runtime.model import Message
 from aw_runtime.result import TurnResult, result_of
 from aw_runtime.resume import check_resume
 from aw_runtime.state import State
-from aw_runtime.turn import Turn, cancelled
+from aw_runtime.turn import Turn, cancelled, open_run
 from aw_runtime.values import clean
 
 
@@ -68,7 +68,7 @@ class Session:
                 spec=self._spec,
             )
             self._journal, live = _Journal(), Live(self._observe)
-            return await self._run(Turn.begin(started, self._journal, [live.watch]), live)
+            return await self._run(Turn(open_run(started, self._journal), self._journal, [live.watch]), live)
 
     async def resume(
         self,

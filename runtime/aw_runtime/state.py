@@ -59,6 +59,11 @@ class State:
         return None
 
     @property
+    def at_rest(self) -> bool:
+        """Ended or parked."""
+        return self.phase == "ended" or self.park is not None
+
+    @property
     def completed(self) -> bool:
         return self.ending is not None and self.ending.reason in ("end_turn", "max_turn_requests")
 

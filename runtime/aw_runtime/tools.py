@@ -17,7 +17,7 @@ from aw_runtime.values import as_text, jsonable
 MAX_NAME = 64
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class ToolContext:
     """Given to middleware, to approval rules, and to a tool that has a parameter of this type."""
 

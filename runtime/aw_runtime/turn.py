@@ -8,6 +8,7 @@ from typing import Protocol
 
 from aw_runtime.acting import call_tool, refusal
 from aw_runtime.agent import Equipment
+from aw_runtime.alarm import Alarm
 from aw_runtime.asking import admit, ask
 from aw_runtime.context import History
 from aw_runtime.events import (
@@ -47,6 +48,12 @@ def timed_out(detail: str | None = None) -> Stopped:
     return Stopped(reason="timeout", message="The agent ran out of time.", transient=True, detail=detail)
 
 
+def open_run(started: Started, journal: Journal) -> State:
+    started.at = time.time()
+    journal.append(started)
+    return start(started)
+
+
 class Turn:
     """Carries a run on from its state, whether that is new or was folded from a journal."""
 
@@ -55,22 +62,18 @@ class Turn:
         self._journal = journal
         self._watchers = watchers
         self._forbidden: dict[Effect, str] = {}
-        self._timer: asyncio.Timeout | None = None
+        self._loop = asyncio.get_running_loop()
+        self._alarm: Alarm | None = None
         self._ends = math.inf
         self._writing = False
         self._interrupted = False
         self._stop_with: Stopped | None = None
 
-    @classmethod
-    def begin(cls, started: Started, journal: Journal, watchers: Sequence[Watcher] = ()) -> "Turn":
-        started.at = time.time()
-        journal.append(started)
-        return cls(start(started), journal, watchers)
-
     def record(self, event: Event) -> None:
         event.at = time.time()
         self._journal.append(event)
-        self._notify(event)
+        for watch in self._watchers:
+            watch(event, self.state)
         apply(self.state, event)
 
     def forbid(self, effects: Sequence[Effect], reason: str) -> None:
@@ -81,8 +84,8 @@ class Turn:
         """Have `run` return as soon as no write is running. With no event, the run is left unfinished."""
         self._interrupted = True
         self._stop_with = self._stop_with or stop_with
-        if self._timer and not self._writing and not self._timer.expired():
-            self._timer.reschedule(0)
+        if self._alarm and not self._writing:
+            self._alarm.ring_soon()
 
     def stop(self, event: Stopped) -> None:
         """End the run now, or park it if a write is in doubt. Needs no model, tool or user code."""
@@ -103,25 +106,24 @@ class Turn:
 
         `equip` is awaited before the first step that needs it, and may raise Stop. `deadline` is loop time.
         """
-        self._ends = min(deadline, asyncio.get_running_loop().time() + self.state.start.spec.limits.timeout)
+        self._ends = min(deadline, self._loop.time() + self.state.start.spec.limits.timeout)
         try:
-            async with asyncio.timeout_at(self._ends) as timer:
-                self._timer = timer
+            with Alarm(self._loop, self._ends) as self._alarm:
                 await self._work(history, equip, stream)
         except TimeoutError:
-            if not timer.expired():
+            if not (self._alarm and self._alarm.rang):
                 raise
         except Stop as stop:
             self.stop(stop.event)
         finally:
-            self._timer = None
-        if plan(self.state) and (event := self._stop_with if self._interrupted else timed_out()):
+            self._alarm = None
+        if not self.state.at_rest and (event := self._stop_with if self._interrupted else timed_out()):
             self.stop(event)
 
     async def _work(self, history: History, equip: Callable[[], Awaitable[Equipment]], stream: bool) -> None:
         state, equipment = self.state, None
         while action := plan(state):
-            if isinstance(action, Ended | Parked):
+            if isinstance(action, (Ended, Parked)):
                 self.record(action)
             elif self._must_return():
                 return
@@ -141,9 +143,9 @@ class Turn:
                 await self._change(action.calls[0], equipment)
 
     def _must_return(self) -> bool:
-        # The clock is read as well as the timer, which is late after a stall and which user code can swallow.
-        expired = self._timer is not None and self._timer.expired()
-        return self._interrupted or expired or asyncio.get_running_loop().time() >= self._ends
+        # The clock is read as well as the alarm, which is late after a stall and which user code can swallow.
+        expired = self._alarm is not None and self._alarm.rang
+        return self._interrupted or expired or self._loop.time() >= self._ends
 
     def _notify(self, event: Event | Progress) -> None:
         for watch in self._watchers:

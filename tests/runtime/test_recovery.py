@@ -15,7 +15,7 @@ from aw_runtime.replay import first_divergence
 from aw_runtime.result import result_of
 from aw_runtime.resume import check_resume
 from aw_runtime.spec import AgentSpec
-from aw_runtime.turn import Turn, cancelled
+from aw_runtime.turn import Turn, cancelled, open_run
 from tests.runtime.kit import Spy, call, calls
 
 SCRIPT = [
@@ -70,9 +70,8 @@ class Bench:
 
 
 def begin(journal):
-    return Turn.begin(
-        Started(run_id="r", tenant="t", env="e", session_id="s", text="go", first=True, spec=SPEC), journal
-    )
+    started = Started(run_id="r", tenant="t", env="e", session_id="s", text="go", first=True, spec=SPEC)
+    return Turn(open_run(started, journal), journal)
 
 
 def stored(events):

@@ -1,5 +1,5 @@
 local session_key, result_key, history_key = unpack(KEYS)
-local dispatch, position, delivery, token, run_id, since, mode, turns, grace, behind, lease, session_life = unpack(ARGV)
+local dispatch, position, delivery, token, run_id, since, mode, turns, grace, behind = unpack(ARGV)
 delivery, since = tonumber(delivery), tonumber(since)
 
 local body, stored_position, stored_delivery, final, stored_at =
@@ -13,7 +13,7 @@ local session, queue = load(session_key)
 local mine = queue[dispatch]
 
 local function claim()
-  return {'claim', run_of(session), mine.crashes, redis.call('LRANGE', history_key, -tonumber(turns), -1)}
+  return {'claim', run_of(session), mine.crashes, redis.call('LRANGE', history_key, '-' .. turns, '-1')}
 end
 
 if session.token == token and session.leased and mine then return claim() end
@@ -33,7 +33,7 @@ if not mine then
   mine = {position = position, crashes = 0, progress = 0}
 end
 if position < mine.position then mine.position = position end
-mine.expires = now + lease * 1000
+mine.expires = now + LEASE * 1000
 if since == 0 then since = now end
 
 local ahead = 0
@@ -53,7 +53,7 @@ end
 local ready = ahead == 0 and not session.leased
 if not ready or mode == 'queue' then
   redis.call('HSET', session_key, 'q:' .. dispatch, packed(mine))
-  redis.call('PEXPIRE', session_key, session_life)
+  redis.call('PEXPIRE', session_key, SESSION_LIFE)
   return {'wait', ready and 1 or 0, ahead, since}
 end
 
@@ -68,7 +68,7 @@ if session.progress == 0 then
   session.run, session.owner, session.asked = run_id, dispatch, position
 end
 redis.call('HSET', session_key, 'format', FORMAT, 'q:' .. dispatch, packed(mine),
-  'token', token, 'expires', mine.expires, 'holder', dispatch, 'position', position, 'delivery', delivery,
+  'token', token, 'expires', string.format('%d', mine.expires), 'holder', dispatch, 'position', position, 'delivery', ARGV[3],
   'run', session.run, 'owner', session.owner, 'asked', session.asked)
-redis.call('PEXPIRE', session_key, session_life)
+redis.call('PEXPIRE', session_key, SESSION_LIFE)
 return claim()

@@ -1,5 +1,5 @@
 local session_key = KEYS[1]
-local token, position, only, lease = unpack(ARGV)
+local token, position, only = unpack(ARGV)
 
 local session = load(session_key)
 if not session.run or session.asked >= position or (only ~= '' and only ~= session.run) then return {'nothing'} end
@@ -11,5 +11,5 @@ end
 session.cancel = 1
 redis.call('HSET', session_key, 'cancel', 1)
 if session.progress == 0 or (session.leased and session.token ~= token) then return {'asked', run_of(session)} end
-redis.call('HSET', session_key, 'token', token, 'expires', now + lease * 1000, 'holder', '', 'position', '')
+redis.call('HSET', session_key, 'token', token, 'expires', now + LEASE * 1000, 'holder', '', 'position', '')
 return {'claim', run_of(session)}

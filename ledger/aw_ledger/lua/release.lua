@@ -1,5 +1,5 @@
 local session_key = KEYS[1]
-local token, dispatch, keep_place, lease = unpack(ARGV)
+local token, dispatch, keep_place = unpack(ARGV)
 
 local standing = fence(session_key, token)
 if standing == 'lost' then return 'lost' end
@@ -7,7 +7,7 @@ if standing ~= 'held' then return 0 end
 
 local _, queue = load(session_key)
 if keep_place == '1' and queue[dispatch] then
-  queue[dispatch].expires = now + lease * 1000
+  queue[dispatch].expires = now + LEASE * 1000
   redis.call('HSET', session_key, 'q:' .. dispatch, packed(queue[dispatch]))
 else
   redis.call('HDEL', session_key, 'q:' .. dispatch)

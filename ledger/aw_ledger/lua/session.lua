@@ -1,4 +1,5 @@
--- Put ahead of every script. Times are microseconds by Redis's clock; lifetimes are milliseconds.
+-- Put ahead of every script, after the constants that redis_ledger.py sets.
+-- Times are microseconds by Redis's clock; lifetimes are milliseconds.
 --
 -- A session is one hash:
 --   format
@@ -29,16 +30,12 @@ local function load(key)
 end
 
 local function packed(entry)
-  return string.format('%s %.0f %d %d', entry.position, entry.expires, entry.crashes, entry.progress)
+  return string.format('%s %d %d %d', entry.position, entry.expires, entry.crashes, entry.progress)
 end
 
 local function run_of(session)
   if not session.run then return {} end
   return {session.run, session.owner, session.asked, session.park or '', session.progress, session.cancel and 1 or 0}
-end
-
-local function close_run(key)
-  redis.call('HDEL', key, 'run', 'owner', 'asked', 'progress', 'park', 'cancel')
 end
 
 -- A session with no token at all means that Redis has lost its data, not that the lease has moved.
@@ -58,18 +55,15 @@ local function write_journal(key, offset, data, lifetime)
 end
 
 -- `records` lists the session's results and journals until they expire, so that it can be erased.
-local function list_record(records, key, lifetime)
-  redis.call('ZADD', records, now + lifetime * 1000, key)
+local function list_records(records, lifetime, first, second)
+  local expires = string.format('%d', now / 1000 + lifetime)
+  redis.call('ZADD', records, expires, first, expires, second or first)
+  redis.call('ZREMRANGEBYSCORE', records, '0', clock[1] .. '000')
+  redis.call('PEXPIRE', records, tonumber(RESULT_LIFE) > tonumber(SESSION_LIFE) and RESULT_LIFE or SESSION_LIFE)
 end
 
-local function tidy_records(records, lifetime)
-  redis.call('ZREMRANGEBYSCORE', records, 0, now)
-  redis.call('PEXPIRE', records, lifetime)
-end
-
-local function store_result(key, records, lifetime, body, position, delivery, final, token)
+local function store_result(key, lifetime, body, position, delivery, final, token)
   redis.call('HSET', key, 'format', FORMAT, 'body', body, 'position', position, 'delivery', delivery,
-    'final', final, 'token', token, 'at', now)
+    'final', final, 'token', token, 'at', string.format('%d', now))
   redis.call('PEXPIRE', key, lifetime)
-  list_record(records, key, lifetime)
 end

@@ -1,0 +1,43 @@
+import json
+import time
+from pathlib import Path
+
+import click
+import uvloop
+
+from bench import measures
+from bench.chart import chart
+
+FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+@click.command()
+@click.option(
+    "--only", type=click.Choice(list(measures.MEASURES)), multiple=True, help="Default: all of them."
+)
+@click.option("--peers", is_flag=True, help="Also install and measure DBOS and LangGraph.")
+@click.option(
+    "--scale", type=click.FloatRange(0.01, 1), default=1.0, help="Shrink the counts, for a quick look."
+)
+@click.option("--json", "json_path", type=FILE, help="Write the figures here.")
+@click.option("--chart", "chart_path", type=FILE, help="Write an SVG chart here.")
+def main(
+    only: tuple[str, ...], peers: bool, scale: float, json_path: Path | None, chart_path: Path | None
+) -> None:
+    """Measure aw-serve beside an echo worker and a plain one, on servers of its own."""
+    chosen = [measures.MEASURES[name] for name in only or measures.MEASURES] + [measures.peers] * peers
+    figures: measures.Figures = {}
+    for number, measure in enumerate(chosen, 1):
+        click.echo(f"[{number}/{len(chosen)}] {measure.__name__}... ", nl=False, err=True)
+        began = time.monotonic()
+        figures |= uvloop.run(measure(scale))
+        click.echo(f"{time.monotonic() - began:.0f} s", err=True)
+    for name, value in figures.items():
+        click.echo(f"{name:<62}{value:>10,.{0 if value >= 100 else 1 if value >= 10 else 2}f}")
+    if json_path:
+        json_path.write_text(json.dumps(figures, indent=2, ensure_ascii=False) + "\n")
+    if chart_path:
+        chart_path.write_text(chart(figures))
+
+
+main(prog_name="scripts/bench")

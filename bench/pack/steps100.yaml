@@ -1,0 +1,7 @@
+system_prompt: You help with orders.
+tools: [find]
+limits: {max_iter: 100}
+llm:
+  provider: mock
+  script:
+    - {tool_calls: [{name: find, args: {order: A-1001}, id: "?"}]}

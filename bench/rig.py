@@ -1,0 +1,133 @@
+"""Fresh servers, one worker process, and a closed-loop load. Linux only."""
+
+import asyncio
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from aw_bridge.frames import Frame, head_of
+from aw_bridge.jetstream import Topology, ensure_queue
+from aw_bridge.link import connect
+from aw_bridge.socket import NatsAccess, Socket
+from aw_serve.local_servers import nats_server, redis_server
+from tests.harness.replica import AW_SERVE, Replica
+
+HERE = Path(__file__).parent
+PATIENCE = 300
+
+
+@dataclass
+class Sample:
+    """CPU is in microseconds for one dispatch."""
+
+    cpu: float
+    redis_cpu: float
+    per_second: float
+    p50_ms: float
+
+
+def cpu_seconds(pid: int) -> float:
+    """All threads, user and system, by the process's CPU clock."""
+    return time.clock_gettime((~pid << 3) | 2)
+
+
+def megabytes(pid: int, field: str = "VmRSS") -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) / 1024
+
+
+class Rig:
+    def __init__(
+        self, stack: AsyncExitStack, folder: Path, env: dict[str, str], redis_pid: int, socket: Socket
+    ):
+        self.folder, self.env, self.redis_pid = folder, env, redis_pid
+        self._stack, self._socket = stack, socket
+        self._waiting: dict[bytes, asyncio.Future[bytes]] = {}
+        self._numbers = itertools.count()
+
+    def start(self, worker: str = "aw-serve", **env: str) -> Replica:
+        command = [AW_SERVE] if worker == "aw-serve" else [sys.executable, HERE / "workers" / f"{worker}.py"]
+        self.worker = Replica(self.env | env, self.folder / "worker.log", command)
+        self._stack.callback(self.worker.kill)
+        return self.worker
+
+    def start_provider(self, delay: float) -> str:
+        command = [sys.executable, HERE / "workers" / "provider.py", str(delay)]
+        process = self._stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        self._stack.callback(process.kill)
+        return process.stdout.readline().strip() + "/v1"
+
+    def hear(self, frame: Frame) -> None:
+        if answer := self._waiting.pop(frame.headers[b"greentic-dispatch-id"], None):
+            answer.set_result(frame.body)
+
+    def send(self, agent: str, session: str | None = None) -> asyncio.Future[bytes]:
+        """A request as the flow runner makes it."""
+        dispatch = b"%032x" % next(self._numbers)
+        key = b"acme:web:chat:%b::pack=p::flow=f" % (session.encode() if session else dispatch)
+        headers = {
+            b"Greentic-Correlation-Id": key,
+            b"Greentic-Idempotency-Key": key,
+            b"Greentic-Dispatch-Id": dispatch,
+            b"Greentic-Tenant": b"acme",
+            b"Greentic-Env": b"prod",
+        }
+        text = "Where is my order A-1001? It was due on Tuesday."
+        body = {
+            "target": agent,
+            "operation": "",
+            "mode": "await",
+            "input": {"user_text": text},
+            "deadline_ms": 300_000,
+        }
+        self._socket.send(b"greentic.agentic.request.v1", json.dumps(body).encode(), head_of(headers.items()))
+        self._waiting[dispatch] = asyncio.get_running_loop().create_future()
+        return self._waiting[dispatch]
+
+    async def load(
+        self, agent: str, count: int, callers: int = 64, *, turns: int = 5, sessions: str = ""
+    ) -> Sample:
+        """Each caller has one request out at a time, and `turns` in each session. `sessions` names them for reuse."""
+        name, latencies = sessions or f"s{next(self._numbers)}", []
+        expected = b'"max_iterations"' if agent.startswith("steps") else b'"ok":true'
+
+        async def call(caller: int) -> None:
+            for turn in range(count // callers):
+                began = time.perf_counter()
+                body = await self.send(agent, f"{name}-{caller}-{turn // turns}")
+                latencies.append(time.perf_counter() - began)
+                assert expected in body.replace(b" ", b""), body
+
+        pids = (self.worker.pid, self.redis_pid)
+        before, began = [cpu_seconds(pid) for pid in pids], time.perf_counter()
+        await asyncio.wait_for(asyncio.gather(*map(call, range(callers))), PATIENCE)
+        rate = len(latencies) / (time.perf_counter() - began)
+        worker, redis = (
+            (cpu_seconds(pid) - was) / len(latencies) * 1e6 for pid, was in zip(pids, before, strict=True)
+        )
+        return Sample(worker, redis, rate, statistics.median(latencies) * 1000)
+
+
+@asynccontextmanager
+async def rig() -> AsyncIterator[Rig]:
+    async with AsyncExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aw-bench-")))
+        nats, redis = stack.enter_context(nats_server(folder)), stack.enter_context(redis_server(folder))
+        socket = await stack.enter_async_context(aclosing(await connect(NatsAccess((nats.url,)))))
+        await ensure_queue(socket, Topology())
+        env = {
+            "GREENTIC_EVENTS_NATS_URL": nats.url,
+            "GREENTIC_AW_REDIS_URL": redis.url,
+            "AW_SERVE_PACKS": str(HERE / "pack"),
+        }
+        made = Rig(stack, folder, env, redis.process.pid, socket)
+        await socket.subscribe("greentic.agentic.response.v1", made.hear)
+        yield made
