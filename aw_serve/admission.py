@@ -4,10 +4,11 @@ import asyncio
 import bisect
 from collections import Counter
 from collections.abc import Awaitable
+from contextlib import suppress
 
 from aw_bridge.bridge import Bridge
 from aw_bridge.delivery import Abandon, Letter, Outcome, PutBack, Reply
-from aw_ledger.ledger import Begun, Claim, Held, Ledger, LedgerUnavailable, Mode, Stored, Wait
+from aw_ledger.ledger import Begun, Claim, Held, LeaseLost, Ledger, LedgerUnavailable, Mode, Stored, Wait
 from aw_runtime.alarm import Alarm
 from aw_runtime.codec import Unreadable
 from aw_serve.dispatch import Dispatch
@@ -81,6 +82,17 @@ class Admission:
         result = dispatch.result(reply.body, final=False)
         return await self._patience.insist(lambda: self._ledger.leave(dispatch.ticket, result))
 
+    def leave_later(self, dispatch: Dispatch, reply: Reply) -> None:
+        """Once the ledger is back, give up the place and the lease, lest the session wait for an orphan."""
+
+        async def leave() -> None:
+            with suppress(LeaseLost):
+                await self._ledger.release(dispatch.ticket, True)
+            await self._ledger.leave(dispatch.ticket, dispatch.result(reply.body, final=False))
+
+        if dispatch.ticket.since or dispatch.crashes is not None:
+            self._patience.later(leave)
+
     async def _wait(self, dispatch: Dispatch, turns: int) -> Claim | Outcome | None:
         slot, suspect = dispatch.delivery.slot, False
         ahead, moved_at = -1, 0.0
@@ -133,8 +145,10 @@ class Admission:
         return await self._turn_away(dispatch, delay=0)
 
     def _begin(self, dispatch: Dispatch, mode: Mode, turns: int) -> Awaitable[Begun]:
-        bridge = self._bridge
-        return self._ledger.begin(dispatch.ticket, mode, turns, bridge.ack_wait + self._lease, bridge.behind)
+        # Nobody could renew a lease while the ledger was away, so the wait for an orphan starts after that.
+        outage = max(0, self._patience.failed_at - dispatch.arrived)
+        grace = self._bridge.ack_wait + self._lease + outage
+        return self._ledger.begin(dispatch.ticket, mode, turns, grace, self._bridge.behind)
 
     async def _doze(self, dispatch: Dispatch, seconds: float, *, want_slot: bool) -> None:
         woken = dispatch.woken = dispatch.woken or asyncio.Event()
@@ -178,7 +192,7 @@ class Admission:
         """A message that will come again keeps its place in the queue."""
         outcome = self._shed(dispatch, delay)
         if isinstance(outcome, Reply):
-            self._patience.later(lambda: self.refuse(dispatch, outcome))
+            self.leave_later(dispatch, outcome)
         return outcome
 
     async def _give_up(self, dispatch: Dispatch) -> Claim | Outcome:
@@ -204,6 +218,7 @@ class Admission:
             untouched = False
         except (TimeoutError, LedgerUnavailable):
             untouched = dispatch.delivery.count == 1
+            self.leave_later(dispatch, reply)
         if letter:
             letter.wrote = not untouched
         return dispatch.refusal("timeout", _TIMEOUT, retryable=untouched, letter=letter)

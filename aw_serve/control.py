@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from aw_bridge import responses
 from aw_ledger.ledger import Claim, LeaseLost, Ledger, Ticket
 from aw_runtime.codec import Unreadable
 from aw_runtime.result import result_of
@@ -18,6 +19,7 @@ from aw_serve.patience import Patience
 
 POLL_SECONDS = 0.03
 PATIENCE_SECONDS = 1.5
+_FORGOTTEN = responses.failure("cancelled", "The conversation was erased.")
 
 
 class Control:
@@ -56,7 +58,7 @@ class Control:
         return True
 
     async def forget(self, ticket: Ticket) -> bool:
-        while (erased := await self._patience.insist(lambda: self._ledger.erase(ticket))) is None:
+        while (erased := await self._patience.insist(lambda: self._ledger.erase(ticket, _FORGOTTEN))) is None:
             await self.cancel(ticket)
         return erased
 

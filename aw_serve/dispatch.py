@@ -21,6 +21,8 @@ class Dispatch:
     expired: bool
     """It was delivered past its deadline."""
     watchers: list[Watcher] = field(default_factory=list)
+    crashes: int | None = None
+    """Known once it has had the lease."""
     woken: asyncio.Event | None = None
 
     # For the log line, the metrics and the span.
@@ -34,8 +36,8 @@ class Dispatch:
         if self.woken:
             self.woken.set()
 
-    def result(self, body: bytes, *, final: bool) -> Result:
-        return Result(self.ticket.dispatch, self.ticket.position, self.ticket.delivery, body, final)
+    def result(self, body: bytes, *, final: bool, effects: bool = False) -> Result:
+        return Result(self.ticket.dispatch, self.ticket.position, self.ticket.delivery, body, final, effects)
 
     def refusal(
         self, code: str, message: str, *, retryable: bool = False, letter: Letter | None = None

@@ -1,5 +1,7 @@
 """A session's lease, held: the runtime's `Journal` over the ledger."""
 
+import time
+
 from aw_bridge import responses
 from aw_ledger.ledger import Entries, JournalGap, Ledger, LedgerUnavailable, Result, Run, Ticket
 from aw_runtime.codec import Unreadable, decode_journal, encode_event, encode_turn
@@ -7,7 +9,7 @@ from aw_runtime.events import Event
 from aw_runtime.planner import fold
 from aw_runtime.state import State
 from aw_runtime.turn import Turn, cancelled
-from aw_serve.patience import Patience
+from aw_serve.patience import RETRY_SECONDS, Patience
 from aw_serve.wire import response_of
 
 NO_LEDGER = "blocked: the ledger is away, so only tools that read may run"
@@ -72,11 +74,16 @@ class Holding:
                 self._turn.forbid(("idempotent", "write"), NO_LEDGER)
 
     async def _flush(self) -> None:
+        began = time.monotonic()
         try:
             asked_to_cancel = await self._ledger.flush(self.ticket, entries := self._entries())
         except JournalGap:
             self._stored = 0
             return await self._flush()
+        except LedgerUnavailable:
+            if self._turn:  # An outage isn't the agent's time.
+                self._turn.allow(time.monotonic() - began + RETRY_SECONDS)
+            raise
         self._stored = entries.offset + len(entries.data)
         return self.cancel() if asked_to_cancel else None
 
@@ -101,11 +108,11 @@ class Holding:
         run, turn = self.run, self._turn
         if turn:
             turn.stop(cancelled(why))
-            body, final = response_of(turn.state)[1], turn.state.final
+            body, final, effects = response_of(turn.state)[1], turn.state.final, turn.state.effects > 0
         else:
-            body, final = responses.failure("invoke_failed", UNREADABLE), True
+            body, final, effects = responses.failure("invoke_failed", UNREADABLE), True, True
         # A parked run's dispatch has had its answer.
-        return None if run.park else Result(run.dispatch, run.position, 0, body, final)
+        return None if run.park else Result(run.dispatch, run.position, 0, body, final, effects)
 
     def _entries(self) -> Entries:
         if self.state:

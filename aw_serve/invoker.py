@@ -16,7 +16,7 @@ from aw_serve.books import Books
 from aw_serve.catalog import Catalog
 from aw_serve.control import Control
 from aw_serve.dispatch import Dispatch
-from aw_serve.identity import CONTROL_OPERATIONS, identify
+from aw_serve.identity import CONTROL_OPERATIONS, identify, new_token
 from aw_serve.metrics import Metrics
 from aw_serve.patience import Patience
 from aw_serve.runner import MAX_CRASHES, Runner
@@ -97,9 +97,7 @@ class Invoker:
             elif request.operation in CONTROL_OPERATIONS and not dispatch.expired:
                 outcome = await self._operate(dispatch)
             else:
-                outcome = await self._runner.serve(dispatch)
-        except LeaseLost:
-            outcome = Abandon()
+                outcome = await self._serve(dispatch)
         except LedgerUnavailable:
             put_back = delivery.redeliverable and self._patience.waits
             outcome = PutBack() if put_back else dispatch.refusal("invoke_failed", _AWAY, retryable=True)
@@ -107,13 +105,23 @@ class Invoker:
             # A fault of our own is treated as a crash: the lease runs out, and the journal is carried on.
             dispatch.detail = locate(error)
             self._log.error("unexpected error", error=dispatch.detail, correlation_id=request.correlation_id)
-            if delivery.redeliverable and delivery.count < MAX_CRASHES:
+            crashes = delivery.count if dispatch.crashes is None else dispatch.crashes
+            if delivery.redeliverable and crashes < MAX_CRASHES:
                 outcome = PutBack(self._settings.lease_seconds)
             else:
                 letter = Letter("crashed", dispatch.detail, dispatch.run_id, wrote=True)
                 outcome = dispatch.refusal("invoke_failed", "The service failed.", letter=letter)
         self._report(dispatch, outcome)
         return outcome
+
+    async def _serve(self, dispatch: Dispatch) -> Outcome:
+        while True:
+            with suppress(LeaseLost):
+                return await self._runner.serve(dispatch)
+            if dispatch.delivery.redeliverable:
+                return Abandon()
+            # In core mode nobody else will answer this message, so it comes again as its own duplicate.
+            dispatch.ticket.token = new_token()
 
     async def _operate(self, dispatch: Dispatch) -> Reply:
         ticket, operation = dispatch.ticket, dispatch.request.operation
@@ -130,7 +138,7 @@ class Invoker:
                     output = {"cancelled": await self._control.cancel(ticket)}
                 else:
                     output = {"forgotten": await self._control.forget(ticket)}
-                result = dispatch.result(responses.success(output), final=True)
+                result = dispatch.result(responses.success(output), final=True, effects=True)
                 await self._patience.insist(lambda: self._ledger.leave(ticket, result))
         except TimeoutError:
             return dispatch.refusal("timeout", f"{operation} didn't finish in time.", retryable=True)

@@ -50,9 +50,7 @@ class Metrics:
 
     def watch(self, event: Event | Progress, state: State) -> None:
         if isinstance(event, (ToolEnded, ToolLost)):
-            checked = state.pending(event.call_id).checked
-            # A call that was refused may bear any name that a user talked the model into.
-            tool = "(refused)" if checked.error else checked.call.name
+            tool = state.pending(event.call_id).checked.label
             status = event.status if isinstance(event, ToolEnded) else "unknown"
             self.tool_time.observe(event.duration_ms / 1000, state.start.spec.agent_id, tool, status)
         elif isinstance(event, Parked):

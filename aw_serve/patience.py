@@ -23,7 +23,7 @@ class Patience:
         self._on_error = on_error
         self._loop = asyncio.get_running_loop()
         self._round: asyncio.Event | None = None
-        self._logged_at = -1e9
+        self.failed_at = self._logged_at = -1e9
         self._background: set[asyncio.Task[None]] = set()
 
     async def insist(self, call: Callable[[], Awaitable[T]], *, always: bool = False) -> T:
@@ -53,6 +53,7 @@ class Patience:
 
     def note(self, error: LedgerUnavailable) -> None:
         self._on_error()
+        self.failed_at = self._loop.time()
         if self._loop.time() > self._logged_at + 10:
             self._logged_at = self._loop.time()
             log.error("the ledger is away", error=str(error), policy="wait" if self.waits else "proceed")

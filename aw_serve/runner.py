@@ -4,8 +4,8 @@ import asyncio
 import socket
 from functools import partial
 
-from aw_bridge.delivery import Abandon, Letter, Outcome, PutBack, Reply
-from aw_ledger.ledger import Claim, Ledger, LedgerUnavailable, Result
+from aw_bridge.delivery import Letter, Outcome, PutBack, Reply
+from aw_ledger.ledger import Claim, LeaseLost, Ledger, LedgerUnavailable, Result
 from aw_runtime.alarm import Alarm
 from aw_runtime.codec import Unreadable, decode_turn
 from aw_runtime.context import History
@@ -56,18 +56,24 @@ class Runner:
                 except LedgerUnavailable:
                     if self._patience.waits:
                         raise
-                    return await self._turns.run_unrecorded(dispatch)
+                    return await self._proceed(dispatch)
                 finally:
                     self._sweeper.holdings.discard(holding)
                 dispatch.ticket.token = new_token()
-            return entered or await self._turns.run_unrecorded(dispatch)
+            return entered or await self._proceed(dispatch)
         finally:
             admission.leave_line(dispatch)
+
+    async def _proceed(self, dispatch: Dispatch) -> Outcome:
+        outcome = await self._turns.run_unrecorded(dispatch)
+        if isinstance(outcome, Reply):
+            self._admission.leave_later(dispatch, outcome)
+        return outcome
 
     async def _hold(self, dispatch: Dispatch, holding: Holding, claim: Claim) -> Outcome | None:
         """None means that another dispatch's run was in the way, and is now closed."""
         run = claim.run
-        crashes = max(claim.crashes, self._admission.lost_deliveries(dispatch))
+        crashes = dispatch.crashes = max(claim.crashes, self._admission.lost_deliveries(dispatch))
         try:
             state = await holding.load() if run.progress else None
             if run.dispatch != dispatch.ticket.dispatch and not run.park:
@@ -149,13 +155,15 @@ class Runner:
 
         live = await self._turns.run(dispatch, turn, history)
         if holding.lost:
-            return Abandon()
+            raise LeaseLost
         if not state.at_rest:
             await holding.flush()
             await holding.release(keep_place=True)
             return PutBack()
         dispatch.outcome, body = response_of(state)
-        await self._commit(dispatch, holding, dispatch.result(body, final=state.final))
+        await self._commit(
+            dispatch, holding, dispatch.result(body, final=state.final, effects=state.effects > 0)
+        )
         if live:
             live.close(state)
         return Reply(body, letter=letter)
@@ -184,12 +192,14 @@ class Runner:
         await self._patience.insist(partial(self._books.commit, holding, holding.end_for_another(why)))
 
     async def _abandon_run(self, dispatch: Dispatch, holding: Holding, why: str) -> Reply:
-        """The session's run or history can't be read. The run is closed, so that the session can go on."""
+        """The session's run or history can't be read. An unfinished run is closed, so the session can go on."""
         run, wrote = holding.run, holding.run.progress > 0
         dispatch.run_id, dispatch.detail = run.id, why
         reply = dispatch.refusal("invoke_failed", UNREADABLE, letter=Letter("unreadable", why, run.id, wrote))
-        if run.dispatch == dispatch.ticket.dispatch and not run.park:
-            await self._commit(dispatch, holding, dispatch.result(reply.body, final=wrote))
+        if run.park:  # A later release may be able to read it, and aw.cancel can end it.
+            await self._leave(dispatch, holding, reply)
+        elif run.dispatch == dispatch.ticket.dispatch:
+            await self._commit(dispatch, holding, dispatch.result(reply.body, final=wrote, effects=wrote))
         else:
             await self._close_other(holding, None, why)
             await self._admission.refuse(dispatch, reply)

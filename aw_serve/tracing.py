@@ -82,12 +82,13 @@ class Tracing:
                     f"chat {model}".strip(), kind=SpanKind.CLIENT, attributes=about
                 )
             case Progress(call=call) if call:
+                name = state.pending(call.id).checked.label
                 about = {
                     "gen_ai.operation.name": "execute_tool",
-                    "gen_ai.tool.name": call.name,
+                    "gen_ai.tool.name": name,
                     "gen_ai.tool.call.id": call.id,
                 }
-                steps[call.id] = self._tracer.start_span(f"execute_tool {call.name}", attributes=about)
+                steps[call.id] = self._tracer.start_span(f"execute_tool {name}", attributes=about)
             case Answered(usage=usage):
                 span = steps.pop(_MODEL)
                 span.set_attribute("gen_ai.usage.input_tokens", usage.tokens_in)

@@ -1,6 +1,5 @@
 """`aw-serve dead`."""
 
-import uuid
 from base64 import b64encode
 from dataclasses import asdict
 from typing import Any
@@ -114,7 +113,8 @@ def retry(number: int, force: bool, timeout: float, as_json: bool) -> None:
                 raise click.ClickException(
                     f"its run may have made a write, which a retry could repeat.{look} Add --force to send it."
                 )
-            response = await resend(client, found.frame, uuid.uuid4().hex)
+            # The same for each retry of this letter, so that one which seemed to fail isn't run twice.
+            response = await resend(client, found.frame, f"dead-{number}-{found.time.timestamp()}")
             if not (response.error and response.error.retryable):
                 await letters.delete(number)
             return response

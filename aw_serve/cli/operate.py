@@ -14,7 +14,6 @@ from aw_serve import logs
 from aw_serve.books import listed_runs
 from aw_serve.cli import access
 from aw_serve.cli.terminal import env_option, json_option, print_json, run, safe, tenant_option
-from aw_serve.identity import session_tag
 from aw_serve.settings import Settings, nats_access, topology
 
 
@@ -128,13 +127,8 @@ def forget(session: str, tenant: str, env: str) -> None:
     client = access.client(settings, tenant, env, timeout=60)
 
     async def erase() -> None:
-        async with access.nats(settings) as socket:
-            if settings.redis_url:
-                async with access.redis(settings) as ledger, access.control(ledger) as control:
-                    forgotten = await control.forget(access.ticket_for(session_tag(tenant, env, session)))
-            else:
-                async with client:
-                    forgotten = await client.forget(session)
+        async with access.nats(settings) as socket, client:
+            forgotten = await client.forget(session)
             letters, count = DeadLetters(socket, topology(settings)), 0
             if settings.jetstream:
                 async for dead in letters.newest_first():

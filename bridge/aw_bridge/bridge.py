@@ -9,6 +9,7 @@ from contextlib import suppress
 import anyio
 import structlog
 
+from aw_bridge.acks import Acks
 from aw_bridge.delivery import Delivery, Invoker, Outcome, PutBack, Reply
 from aw_bridge.frames import Frame
 from aw_bridge.jetstream import (
@@ -33,24 +34,24 @@ _FOR_EVER_MS = 10**11
 class Bridge:
     def __init__(self, access: NatsAccess, topology: Topology, concurrency: int) -> None:
         self.slots = Slots(concurrency)
-        self.ack_wait = topology.ack_wait
         self._topology = topology
         self._link = Link(access)
         self._outbox = Outbox(self._link, topology)
         self._loop = asyncio.get_running_loop()
-        self._held: dict[str, Delivery] = {}
+        self._acks = Acks(self._link, topology)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._queue: Queue | None = None
         self._pull: Pull | None = None
         self._core: dict[str, int] = {}
         self._fault: str | None = "not yet subscribed"
-        self._checked = asyncio.Event()
-        """Set once we know that our ack subjects still mean what they did when we got them."""
         self._opened = asyncio.Event()
         self._stopping = False
         self._caught_up = 0.0
         self._last_arrival = 0
         self._suffix = secrets.token_hex(4)
+
+    @property
+    def ack_wait(self) -> float:
+        return self._acks.ack_wait
 
     @property
     def behind(self) -> float:
@@ -105,31 +106,24 @@ class Bridge:
 
     async def _serve(self, socket: Socket) -> None:
         self._core, self._fault = {}, "not yet subscribed"
-        try:
-            async with anyio.create_task_group() as group:
-                group.start_soon(self._heartbeat, socket)
-                while not socket.closed.is_set():
-                    try:
-                        await self._take(socket, await self._prepare(socket))
-                    except Unavailable as error:
-                        if str(error) != self._fault:
-                            log.warning("can't take requests", error=str(error))
-                        self._fault = str(error)
-                    await asyncio.sleep(0.25)
-        finally:
-            self._checked.clear()
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._acks.heartbeat, socket)
+            while not socket.closed.is_set():
+                try:
+                    await self._take(socket, await self._prepare(socket))
+                except Unavailable as error:
+                    if str(error) != self._fault:
+                        log.warning("can't take requests", error=str(error))
+                    self._fault = str(error)
+                await asyncio.sleep(0.25)
 
     async def _prepare(self, socket: Socket) -> Queue | None:
         await ensure_results(socket, self._topology)
         if not self._topology.jetstream:
             return None
         queue = await ensure_queue(socket, self._topology)
-        if self._queue and self._queue.created != queue.created:
-            # A new stream numbers its messages from 1 again, so an old ack would delete a stranger.
-            for delivery in self._held.values():
-                delivery.ack_subject = b""
-        self._queue, self.ack_wait = queue, queue.ack_wait
-        self._checked.set()
+        self._acks.ack_wait = queue.ack_wait
+        self._acks.saw_stream(socket, queue.created)
         try:
             await ensure_dead_letters(socket, self._topology)
         except Unavailable as error:
@@ -159,14 +153,6 @@ class Bridge:
             self._pull = Pull(socket, self._topology, queue, self.slots, self._on_pulled, self._catch_up)
             await self._pull.run()
 
-    async def _heartbeat(self, socket: Socket) -> None:
-        while True:
-            await self._checked.wait()
-            for delivery in self._held.values():
-                if delivery.ack_subject:
-                    socket.send(delivery.ack_subject, b"+WPI")
-            await asyncio.sleep(min(self.ack_wait / 4, 5))
-
     def _catch_up(self) -> None:
         self._caught_up = self._loop.time()
 
@@ -176,7 +162,7 @@ class Bridge:
         position = f"{int(stored):019}-{int(sequence):012}"
         if count == b"1":
             self._catch_up()
-        if held := self._held.get(position):
+        if held := self._acks.held.get(position):
             held.ack_subject = frame.reply  # Our heartbeats were missed, but the work is in hand.
         else:
             self._hold(frame, position, int(count), max(0, time.time() - int(stored) / 1e9), frame.reply)
@@ -205,7 +191,7 @@ class Bridge:
             ack_subject,
             self._outbox.emit,
         )
-        self._held[position] = delivery
+        self._acks.held[position] = delivery
         task = self._loop.create_task(self._handle(delivery))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -222,17 +208,10 @@ class Bridge:
             if isinstance(outcome, Reply):
                 while not await confirmed:
                     confirmed = self._outbox.respond(await self._link.connected(), delivery, outcome)
-                await self._acknowledge(delivery, b"+ACK")
+                await self._acks.send(delivery, b"+ACK")
             elif isinstance(outcome, PutBack):
                 delay = b' {"delay":%d}' % (outcome.delay * 1e9) if outcome.delay else b""
                 with suppress(TimeoutError):  # By then it has been redelivered anyway.
-                    await asyncio.wait_for(self._acknowledge(delivery, b"-NAK" + delay), self.ack_wait)
+                    await asyncio.wait_for(self._acks.send(delivery, b"-NAK" + delay), self.ack_wait)
         finally:
-            del self._held[delivery.position]
-
-    async def _acknowledge(self, delivery: Delivery, word: bytes) -> None:
-        while delivery.ack_subject and not self._checked.is_set():
-            await self._checked.wait()
-        if delivery.ack_subject and (socket := self._link.socket):
-            socket.send(delivery.ack_subject, word)
-            delivery.ack_subject = b""  # A heartbeat after a nak would undo its delay.
+            del self._acks.held[delivery.position]

@@ -11,20 +11,18 @@ from typing import Any, Self
 from pydantic_core import to_json
 
 from aw_bridge import requests as wire
-from aw_bridge.frames import Frame, head_of
+from aw_bridge.exchange import Exchange, Route
+from aw_bridge.frames import Frame
 from aw_bridge.link import Link, connect
 from aw_bridge.responses import LiveEvent, Response, SessionStatus
-from aw_bridge.socket import NatsAccess, Socket, Unavailable
-
-_NOBODY_SECONDS = 5
-_STORE_SECONDS = 2
+from aw_bridge.socket import NatsAccess, Unavailable
 
 
 class Client:
     """Use it in `async with`. After a lost connection it asks again under the same dispatch id.
 
     A failed turn is a `Response` whose `ok` is false. No response within `timeout` seconds is a
-    TimeoutError, and Unavailable means that NATS is away or that nothing takes requests.
+    TimeoutError, and the turn may yet run. Unavailable means that nothing took the request.
     """
 
     def __init__(
@@ -52,12 +50,12 @@ class Client:
         self._headers = [(wire.TENANT, tenant.encode()), (wire.ENV, env.encode())]
         self._subject = f"{root}.request.v1".encode()
         self._timeout = timeout
-        self._has_stream = False
 
     async def __aenter__(self) -> Self:
-        self._link = Link(self._access)
-        self._keeper = asyncio.create_task(self._link.run(first=await connect(self._access)))
-        await self._link.connected()
+        link = Link(self._access)
+        self._route = Route(link, self._subject)
+        self._keeper = asyncio.create_task(link.run(first=await connect(self._access)))
+        await link.connected()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -161,82 +159,13 @@ class Client:
                 {"target": agent, "operation": operation, "input": given, "deadline_ms": int(seconds * 1000)}
             )
 
-        async with aclosing(self._frames(self._subject, headers, body)) as frames:
+        async with aclosing(Exchange(self._route, headers, body, self._timeout).frames()) as frames:
             async for frame in frames:
                 if wire.EVENT.lower() in frame.headers:
                     yield LiveEvent.model_validate_json(frame.body)
                 else:
                     yield read_response(frame)
                     return
-
-    async def _frames(
-        self, subject: bytes, headers: list[tuple[bytes, bytes]], body: Callable[[float], bytes]
-    ) -> AsyncGenerator[Frame]:
-        """Publish, again whenever the request or its response may have been lost, and yield what comes back."""
-        clock = asyncio.get_running_loop().time
-        began = clock()
-        deadline = began + self._timeout
-        while True:
-            try:
-                socket = await asyncio.wait_for(self._link.connected(), deadline - clock())
-            except TimeoutError:
-                raise Unavailable(self._link.fault) from None
-            with _Attempt(socket) as attempt:
-                head = head_of([*headers, (wire.REPLY_TO, attempt.inbox)])
-                if not socket.send(subject, body(max(0, deadline - clock())), head, attempt.receipt):
-                    raise ValueError(
-                        f"the request is over the server's max_payload of {socket.max_payload} bytes"
-                    )
-                sent, stored = clock(), False
-                while not socket.closed.is_set() or attempt.frames:
-                    frame = await attempt.next(0.25)
-                    if frame and frame.subject == attempt.inbox:
-                        stored = True
-                        yield frame
-                    elif frame and frame.body and "error" not in json.loads(frame.body):
-                        stored = self._has_stream = True
-                    elif frame:
-                        if clock() > min(deadline - 0.25, began + _NOBODY_SECONDS) and not self._has_stream:
-                            raise Unavailable(
-                                f"nothing takes requests on {subject.decode()}: is aw-serve running?"
-                            )
-                        await asyncio.sleep(0.1)
-                        break
-                    elif self._has_stream and not stored and clock() > sent + _STORE_SECONDS:
-                        break
-                    if clock() > deadline + 0.5:
-                        break
-            if clock() > deadline:
-                raise TimeoutError(f"no response in {self._timeout:g} s")
-
-
-class _Attempt:
-    """The subjects on which one publish is answered: by the stream on `receipt`, and by a worker on `inbox`."""
-
-    def __init__(self, socket: Socket) -> None:
-        self._socket = socket
-        self._arrived = asyncio.Event()
-        self.frames: list[Frame] = []
-        self.inbox, self.receipt = socket.listen(self._add), socket.listen(self._add)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._socket.stop_listening(self.inbox)
-        self._socket.stop_listening(self.receipt)
-
-    def _add(self, frame: Frame) -> None:
-        self.frames.append(frame)
-        self._arrived.set()
-
-    async def next(self, seconds: float) -> Frame | None:
-        if not self.frames:
-            self._arrived.clear()
-            timer = asyncio.get_running_loop().call_later(seconds, self._arrived.set)
-            await self._arrived.wait()
-            timer.cancel()
-        return self.frames.pop(0) if self.frames else None
 
 
 def read_response(frame: Frame) -> Response:
@@ -255,5 +184,7 @@ async def resend(client: Client, request: Frame, dispatch_id: str) -> Response:
     replaced = (wire.DISPATCH_ID.lower(), b"aw-", b"nats-")
     headers = [(name, value) for name, value in request.headers.items() if not name.startswith(replaced)]
     headers.append((wire.DISPATCH_ID, dispatch_id.encode()))
-    async with aclosing(client._frames(client._subject, headers, lambda _: request.body)) as frames:
+    async with aclosing(
+        Exchange(client._route, headers, lambda _: request.body, client._timeout).frames()
+    ) as frames:
         return read_response(await anext(frames))

@@ -127,6 +127,8 @@ class Result:
     delivery: int
     body: bytes
     final: bool
+    effects: bool = False
+    """Running the dispatch again would repeat something, so not even `erase` allows it."""
 
 
 @dataclass(slots=True)
@@ -158,7 +160,7 @@ class Ledger(Protocol):
         """Give up the lease, leaving the run as it is. It doesn't count as a crash."""
 
     async def leave(self, ticket: Ticket, result: Result) -> bool:
-        """Leave the queue with a result. Does nothing, and returns False, if another copy is at work."""
+        """Leave the queue with a result. Does nothing, and returns False, if it has one or is at work."""
 
     async def cancel(self, ticket: Ticket, only: str = "") -> Claim | Run | None:
         """Ask the run to cancel, if it was requested before the ticket and has the id `only`, if given.
@@ -166,10 +168,14 @@ class Ledger(Protocol):
         A claim means that nobody is running it, so the caller must close it.
         """
 
-    async def erase(self, ticket: Ticket) -> bool | None:
-        """Erase the history, journals and results. None if an earlier run must be cancelled first."""
+    async def erase(self, ticket: Ticket, tombstone: bytes) -> bool | None:
+        """Erase the history, journals and results. None if an earlier run must be cancelled first.
 
-    async def result(self, session: str, dispatch: str) -> Stored | None: ...
+        The tombstone stands in for each result, for the messages that came before the ticket.
+        """
+
+    async def result(self, session: str, dispatch: str) -> Stored | None:
+        """The dispatch's result, if that is final."""
 
     async def status(self, session: str) -> Status: ...
 

@@ -46,6 +46,10 @@ class _Kept:
     result: Result
     token: str
     at: int
+    through: str
+
+    def answers(self, position: str) -> bool:
+        return self.result.final or position <= self.through
 
 
 @dataclass(slots=True)
@@ -69,6 +73,11 @@ class _Session:
     def unfinished_by(self, dispatch: str) -> bool:
         return bool(self.run and self.run.progress and not self.run.park and self.run.dispatch == dispatch)
 
+    def leave(self, dispatch: str) -> None:
+        self.queue.pop(dispatch, None)
+        if self.run and self.run.dispatch == dispatch and not self.run.progress:
+            self.run = None
+
     def last_turns(self, turns: int) -> list[bytes]:
         return [self.history[-i] for i in range(min(turns, len(self.history)), 0, -1)]
 
@@ -81,7 +90,7 @@ class MemoryLedger:
     def __init__(self, lifetimes: Lifetimes) -> None:
         self._lifetimes = lifetimes
         self._lease = int(lifetimes.lease * 1e6)
-        self._sessions = BoundedStore[_Session](MAX_RECORDS, MAX_BYTES, lambda s: bool(s.run or s.queue))
+        self._sessions = BoundedStore[_Session](MAX_RECORDS, MAX_BYTES, lambda s: bool(s.progress or s.queue))
         self._results = BoundedStore[_Kept](MAX_RECORDS, MAX_BYTES)
         self._journals = BoundedStore[bytes](MAX_RECORDS, MAX_BYTES)
         self._tokens = BoundedStore[int](MAX_RECORDS, MAX_BYTES)
@@ -100,14 +109,14 @@ class MemoryLedger:
         return session
 
     def _store(self, ticket: Ticket, result: Result, lifetime: float) -> None:
-        kept = _Kept(result, ticket.token, _now())
+        kept = _Kept(result, ticket.token, _now(), result.position)
         self._results.put(f"{ticket.session}:{result.dispatch}", kept, len(result.body), lifetime)
 
     async def begin(self, ticket: Ticket, mode: Mode, turns: int, grace: float, behind: float) -> Begun:
         now, dispatch = _now(), ticket.dispatch
         if kept := self._results.get(f"{ticket.session}:{dispatch}"):
             result = kept.result
-            if result.final or ticket.position <= result.position or 0 < ticket.since <= kept.at:
+            if kept.answers(ticket.position) or 0 < ticket.since <= kept.at:
                 stale = ticket.position == result.position and ticket.delivery < result.delivery
                 return "stale" if stale else Stored(result.body, result.position)
 
@@ -209,7 +218,7 @@ class MemoryLedger:
         if session.expires and ticket.dispatch in session.queue:
             session.queue[ticket.dispatch].expires = _now() + self._lease
             if not keep_place:
-                del session.queue[ticket.dispatch]
+                session.leave(ticket.dispatch)
         session.expires = 0
 
     async def leave(self, ticket: Ticket, result: Result) -> bool:
@@ -218,10 +227,14 @@ class MemoryLedger:
         if kept and kept.token == ticket.token:
             return True
         at_work = (session.leased and session.holder.dispatch == dispatch) or session.unfinished_by(dispatch)
-        if at_work or (kept and kept.result.final) or (entry and entry.position != result.position):
+        if (
+            at_work
+            or (kept and kept.answers(result.position))
+            or (entry and entry.position != result.position)
+        ):
             return False
         self._store(ticket, result, self._lifetimes.results)
-        session.queue.pop(dispatch, None)
+        session.leave(dispatch)
         return True
 
     async def cancel(self, ticket: Ticket, only: str = "") -> Claim | Run | None:
@@ -229,7 +242,7 @@ class MemoryLedger:
         run = session.run
         if not run or run.position >= ticket.position or only not in ("", run.id):
             return None
-        if not run.progress and not session.expires and run.dispatch not in session.queue:
+        if not run.progress and run.dispatch not in session.queue:
             return None
         run.cancel = True
         if not run.progress or (session.leased and session.holder.token != ticket.token):
@@ -240,23 +253,23 @@ class MemoryLedger:
         )
         return Claim(replace(run), 0, [])
 
-    async def erase(self, ticket: Ticket) -> bool | None:
+    async def erase(self, ticket: Ticket, tombstone: bytes) -> bool | None:
         session = self._session(ticket.session)
         if session.run and session.run.position < ticket.position and (session.leased or session.progress):
             return None
         prefix = f"{ticket.session}:"
-        erased = [
-            bool(session.history),
-            self._results.pop_prefixed(prefix),
-            self._journals.pop_prefixed(prefix),
-        ]
+        for kept in self._results.prefixed(prefix).values():
+            if kept.result.position < ticket.position:
+                kept.result = replace(kept.result, body=tombstone, final=kept.result.effects)
+                kept.through = ticket.position
+        erased = len(session.history) + sum(map(self._journals.pop, self._journals.prefixed(prefix)))
         session.history.clear()
         session.size = 0
-        return any(erased)
+        return erased > 0
 
     async def result(self, session: str, dispatch: str) -> Stored | None:
         kept = self._results.get(f"{session}:{dispatch}")
-        return Stored(kept.result.body, kept.result.position) if kept else None
+        return Stored(kept.result.body, kept.result.position) if kept and kept.result.final else None
 
     async def status(self, session: str) -> Status:
         found = self._session(session)

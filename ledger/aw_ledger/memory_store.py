@@ -39,5 +39,5 @@ class BoundedStore(Generic[V]):
             self._bytes -= item[1]
         return item is not None
 
-    def pop_prefixed(self, prefix: str) -> bool:
-        return sum(self.pop(key) for key in [*self._items] if key.startswith(prefix)) > 0
+    def prefixed(self, prefix: str) -> dict[str, V]:
+        return {key: item[0] for key, item in self._items.items() if key.startswith(prefix)}

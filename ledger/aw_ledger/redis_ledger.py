@@ -95,17 +95,12 @@ class RedisLedger:
 
     async def commit(self, ticket: Ticket, entries: Entries, result: Result | None, turn: bytes) -> None:
         key, run, result = self._key(ticket.session), entries.run, result or _NO_RESULT
+        keys = (key, f"{key}:journal:{run.id}", f"{key}:result:{result.dispatch}", f"{key}:history")
         reply = await self._script(
             "commit",
-            (
-                key,
-                f"{key}:journal:{run.id}",
-                f"{key}:result:{result.dispatch}",
-                f"{key}:history",
-                f"{key}:records",
-            ),
+            (*keys, f"{key}:records"),
             *(ticket.token, run.id, run.position, run.park, run.progress, entries.offset, entries.data, turn),
-            *(result.dispatch, result.position, result.delivery, result.body, int(result.final)),
+            *_fields(result),
         )
         _fenced(reply)
 
@@ -118,19 +113,8 @@ class RedisLedger:
 
     async def leave(self, ticket: Ticket, result: Result) -> bool:
         key = self._key(ticket.session)
-        reply = await self._script(
-            "leave",
-            (key, f"{key}:result:{result.dispatch}", f"{key}:records"),
-            *(
-                ticket.token,
-                result.dispatch,
-                result.position,
-                result.delivery,
-                result.body,
-                int(result.final),
-            ),
-        )
-        return bool(reply)
+        keys = (key, f"{key}:result:{result.dispatch}", f"{key}:records")
+        return bool(await self._script("leave", keys, ticket.token, *_fields(result)))
 
     async def cancel(self, ticket: Ticket, only: str = "") -> Claim | Run | None:
         keys = [self._key(ticket.session)]
@@ -141,15 +125,17 @@ class RedisLedger:
                 return _run(run)
         return None
 
-    async def erase(self, ticket: Ticket) -> bool | None:
+    async def erase(self, ticket: Ticket, tombstone: bytes) -> bool | None:
         key = self._key(ticket.session)
-        erased: int = await self._script("erase", (key, f"{key}:history", f"{key}:records"), ticket.position)
+        erased: int = await self._script(
+            "erase", (key, f"{key}:history", f"{key}:records"), ticket.position, tombstone
+        )
         return None if erased < 0 else erased > 0
 
     async def result(self, session: str, dispatch: str) -> Stored | None:
         key = f"{self._key(session)}:result:{dispatch}"
-        body, position = await self._link.call("HMGET", key, "body", "position")
-        return Stored(body, position.decode()) if body else None
+        body, position, final = await self._link.call("HMGET", key, "body", "position", "final")
+        return Stored(body, position.decode()) if final == b"1" else None
 
     async def status(self, session: str) -> Status:
         run, leased = await self._script("status", [self._key(session)])
@@ -210,6 +196,17 @@ class RedisLedger:
 
     async def aclose(self) -> None:
         await self._link.aclose()
+
+
+def _fields(result: Result) -> tuple[str | bytes | int, ...]:
+    return (
+        result.dispatch,
+        result.position,
+        result.delivery,
+        result.body,
+        int(result.final),
+        int(result.effects),
+    )
 
 
 def _run(fields: list[Any]) -> Run:

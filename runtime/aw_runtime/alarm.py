@@ -53,6 +53,12 @@ class Alarm:
             self._disarm()
             self._handle = self._loop.call_soon(self._ring)
 
+    def postpone(self, when: float) -> None:
+        if not self.rang:
+            self._disarm()
+            self._when = when
+            self._arm()
+
     def _arm(self) -> None:
         if self._when < math.inf:
             self._handle = self._loop.call_at(self._when, self._ring)

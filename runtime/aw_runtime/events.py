@@ -68,6 +68,11 @@ class CheckedCall:
     ends_turn: bool = False
     error: str | None = None
 
+    @property
+    def label(self) -> str:
+        """For metrics and spans. A refused call may bear any name that a user talked the model into."""
+        return "(refused)" if self.error else self.call.name
+
 
 @dataclass(slots=True, kw_only=True)
 class Answered(Timed):

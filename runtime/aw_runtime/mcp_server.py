@@ -1,8 +1,11 @@
 """A connection to one MCP server, and its tools as ours. Imported only by packs that have one."""
 
 import asyncio
+import logging
 import os
 import shutil
+import subprocess
+import sys
 import sysconfig
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -142,7 +145,11 @@ class McpServer:
         process = StdioServerParameters(
             command=program, args=[*self._command[1:]], env=self._env, cwd=self._folder
         )
-        async with stdio_client(process) as (source, write), anyio.create_task_group() as group:
+        # What it writes there may quote arguments and keys.
+        errors: Any = (
+            sys.stderr if logging.getLogger("aw_runtime").isEnabledFor(logging.DEBUG) else subprocess.DEVNULL
+        )
+        async with stdio_client(process, errors) as (source, write), anyio.create_task_group() as group:
             sink, read = anyio.create_memory_object_stream[Any]()
 
             async def relay() -> None:

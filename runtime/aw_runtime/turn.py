@@ -64,7 +64,7 @@ class Turn:
         self._forbidden: dict[Effect, str] = {}
         self._loop = asyncio.get_running_loop()
         self._alarm: Alarm | None = None
-        self._ends = math.inf
+        self._ends = self._deadline = math.inf
         self._writing = False
         self._interrupted = False
         self._stop_with: Stopped | None = None
@@ -79,6 +79,12 @@ class Turn:
     def forbid(self, effects: Sequence[Effect], reason: str) -> None:
         """From now on, block calls to tools that have these effects."""
         self._forbidden.update(dict.fromkeys(effects, reason))
+
+    def allow(self, seconds: float) -> None:
+        """Add to `limits.timeout`, though not past the deadline."""
+        if self._alarm and not self._interrupted:
+            self._ends = min(self._deadline, self._ends + seconds)
+            self._alarm.postpone(self._ends)
 
     def interrupt(self, stop_with: Stopped | None = None) -> None:
         """Have `run` return as soon as no write is running. With no event, the run is left unfinished."""
@@ -106,6 +112,7 @@ class Turn:
 
         `equip` is awaited before the first step that needs it, and may raise Stop. `deadline` is loop time.
         """
+        self._deadline = deadline
         self._ends = min(deadline, self._loop.time() + self.state.start.spec.limits.timeout)
         try:
             with Alarm(self._loop, self._ends) as self._alarm:
@@ -182,7 +189,9 @@ class Turn:
             return self.record(ToolEnded(call_id=call_id, status="blocked", result=reason))
         if refused := refusal(checked, equipment):
             return self.record(refused)
-        if not pending.intended and not await self._intend(pending):
+        if pending.intended:
+            await self._journal.flush()
+        elif not await self._intend(pending):
             return None
         self._notify(Progress("tool.started", call=checked.call))
         self._writing = checked.effect == "write"

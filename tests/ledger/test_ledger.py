@@ -244,19 +244,47 @@ async def test_a_cancel_outlives_its_holder_but_not_its_run(brief):
     assert not (await brief.begin(brief.ticket(3))).run.cancel
 
 
-async def test_erase(desk):
+async def test_erase_leaves_tombstones_so_that_nothing_runs_twice(desk):
     await desk.commit(first := await desk.take(1), data=b"journal", turn=b"turn")
     second = await desk.take(2)
-    assert await desk.ledger.erase(desk.ticket(3)) is None
-    await desk.commit(second)
-    assert [await desk.ledger.erase(desk.ticket(3)) for _ in range(2)] == [True, False]
-    assert await desk.ledger.result(desk.session, "d1") is None
+    assert await desk.ledger.erase(desk.ticket(5), b"gone") is None
+    await desk.ledger.commit(
+        second, desk.entries(second), Result("d2", "00002", 1, b"paid", True, effects=True), b""
+    )
+    assert [await desk.ledger.erase(desk.ticket(5), b"gone") for _ in range(2)] == [True, False]
     assert (await desk.ledger.journal(desk.session, "r1"), await desk.ledger.history(desk.session, 9)) == (
         b"",
         [],
     )
     with pytest.raises(LeaseLost):
         await desk.flush(first, b"back from the dead")
+    assert await desk.begin(desk.ticket(4, "d1")) == Stored(b"gone", "00001")
+    assert await desk.begin(desk.ticket(6, "d2")) == Stored(b"gone", "00002")
+    assert isinstance(await desk.begin(desk.ticket(6, "d1")), Claim)
+
+
+async def test_erase_spares_a_run_that_was_requested_after_it(desk):
+    await desk.commit(await desk.take(5), data=b"journal", park="p1")
+    await desk.ledger.erase(desk.ticket(4), b"gone")
+    assert await desk.ledger.journal(desk.session, "r5") == b"journal"
+    assert (await desk.ledger.result(desk.session, "d5")).body == b"body"
+
+
+async def test_a_dispatch_that_leaves_takes_its_empty_run_along_and_keeps_its_first_answer(brief):
+    ticket = await brief.take(1)
+    await brief.lease_ends()
+    assert await brief.ledger.leave(ticket, brief.result(ticket, b"first", False))
+    assert ((await brief.ledger.status(brief.session)).run, await brief.ledger.cancel(brief.ticket(2))) == (
+        None,
+        None,
+    )
+    assert not await brief.ledger.leave(
+        again := brief.ticket(1, delivery=2), brief.result(again, b"second", False)
+    )
+    assert ((await brief.begin(again)).body, await brief.ledger.result(brief.session, "d1")) == (
+        b"first",
+        None,
+    )
 
 
 async def test_history_keeps_its_last_thousand_turns(desk):

@@ -160,3 +160,17 @@ async def test_dev_serves_the_examples_until_it_is_stopped(world):
         dev.signal(signal.SIGINT)
     assert await dev.exited() == 0
     assert "can't reach NATS" in (await world.cli("setup"))[1]
+
+
+async def test_a_retry_that_seemed_to_fail_isnt_run_twice(world):
+    await world.cli("setup")
+    await world.send("payer", fields={"deadline_ms": 0})
+    replica = await world.start()
+    await world.drained()
+    await replica.terminate()
+    # As if it had had no deadline, and had crashed the service.
+    letter = await world.js.get_msg(f"{world.stream}-dead", 1)
+    await world.js.publish(letter.subject, letter.data.replace(b'"deadline_ms": 0', b'"deadline_xx": 0'))
+    assert "it may yet run" in (await world.cli("dead", "retry", "2", "--timeout", "0.5"))[1]
+    await world.start()
+    assert ((await world.cli("dead", "retry", "2"))[0], len(world.effects("pay"))) == (0, 1)

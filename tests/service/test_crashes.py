@@ -207,3 +207,15 @@ async def test_rolling_every_replica_under_load_is_unseen_by_callers(world):
     assert [answer.code for answer in world.answers] == ["ok"] * len(sent)
     assert len({effect["key"] for effect in world.effects("pay")}) == len(world.effects("pay")) == len(sent)
     assert any(replica.logged("dispatch", outcome="put_back") for replica in old)
+
+
+async def test_in_core_mode_a_replica_that_lost_its_lease_still_answers(world):
+    stalled = await world.start(jetstream="off", lease_seconds=0.5)
+    sent = await world.send("looker", session="s", look="gate")
+    await world.running("look")
+    stalled.signal(signal.SIGSTOP)
+    run_id = world.effects()[0]["run"]
+    while "Status   cancelled" not in (await world.cli("runs", "show", run_id))[1]:
+        await world.cli("runs", "cancel", run_id)
+    stalled.signal(signal.SIGCONT)
+    assert (await world.answer(sent)).code == "cancelled"

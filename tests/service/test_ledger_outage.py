@@ -107,3 +107,71 @@ async def test_a_redis_that_may_evict_is_warned_of(own_world):
         await redis.config_set("maxmemory-policy", "volatile-lru")
     text = (await own_world.start()).text
     assert ("noeviction" in text, "appendonly" in text) == (True, False)
+
+
+async def test_a_park_survives_a_replica_that_cant_read_it(world):
+    await world.start()
+    parked = await world.ask("payer", session="s", ask_first=True)
+    async with world.redis() as redis:
+        (key,) = await redis.keys(f"{world.name}:*:journal:*")
+        journal = await redis.get(key)
+        await redis.set(key, journal.replace(b'"format":1', b'"format":99'))
+        for refused in (await world.resume(parked, approve=True), await world.ask("echo", session="s")):
+            assert refused.code == "invoke_failed"
+        await redis.set(key, journal)
+    assert (await world.resume(parked, approve=True)).code == "ok"
+
+
+async def errors_reach(replica, count):
+    async def reached():
+        return await replica.metric("aw_ledger_errors_total") >= count
+
+    await until(reached)
+
+
+async def test_a_long_outage_makes_no_orphan_of_a_live_run(world):
+    world.configure(lease_seconds=1)
+    async with Proxy(world.redis_url) as holders, Proxy(world.redis_url) as waiters:
+        await world.start(redis=holders.url, concurrency=1)
+        running = await world.send("payer", "one", session="s", pay="gate")
+        await world.running("pay")
+        other = await world.start(redis=waiters.url)
+        waiting = await world.send("echo", "two", session="s")
+        await until(lambda: other.metric("aw_waiting"))
+        holders.close()
+        waiters.close()
+        world.open_gate()
+        await errors_reach(other, 25)  # Five a second: longer than a lease and the wait for an orphan
+        waiters.open = True
+        await until(other.is_ready)
+        holders.open = True
+        assert ((await world.answer(running)).code, (await world.answer(waiting)).seen) == (
+            "ok",
+            ["one", "two"],
+        )
+
+
+async def test_an_outage_doesnt_use_up_the_agents_timeout(world):
+    async with Proxy(world.redis_url) as proxy:
+        replica = await world.start(redis=proxy.url, warm="*")
+        sent = await world.send("punctual", look="gate")
+        await world.running("look")
+        proxy.close()
+        world.open_gate()
+        await errors_reach(replica, 35)  # Seven a second, with the lease's renewals
+        proxy.open = True
+        assert (await world.answer(sent)).code == "ok"
+
+
+async def test_a_waiter_that_times_out_in_an_outage_leaves_no_orphan(world):
+    async with Proxy(world.redis_url) as proxy, world.client(timeout=2) as client:
+        replica = await world.start(redis=proxy.url, warm="*", lease_seconds=300)
+        await world.send("looker", "one", session="s", look="gate")
+        await world.running("look")
+        waiting = asyncio.create_task(client.call("echo", "two", session="s"))
+        await until(lambda: replica.metric("aw_waiting"))
+        proxy.close()
+        assert (await waiting).error.code == "timeout"
+        proxy.open = True
+        world.open_gate()
+        assert (await world.ask("echo", "three", session="s")).seen == ["one", "three"]

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import signal
@@ -54,7 +55,7 @@ async def test_a_stdio_server_that_dies_is_started_again(tmp_path, monkeypatch):
         first = await result_of(session, "who_am_i")
         assert (first["token"], bool(first["key"])) == ("from the environment", True)
         os.kill(first["pid"], signal.SIGKILL)
-        await until(lambda: not Path(f"/proc/{first['pid']}").exists())
+        await until(lambda: not any("_Connection._hold" in repr(task) for task in asyncio.all_tasks()))
         assert await result_of(session, 'double {"number": 2}') == {"result": 4}
         assert "error" in await result_of(session, 'double {"number": "x"}')
         assert await result_of(session, "die_reading") == {"error": "ConnectionClosedError"}

@@ -209,3 +209,26 @@ async def test_the_client_streams_and_says_when_nobody_is_there(world):
     assert all(isinstance(event, LiveEvent) for event in events)
     assert "".join(event.text for event in events) == response.reply == "It is all done."
     await until(lambda: replica.logged("dispatch", dead_letter="expired"))
+
+
+async def test_forget_doesnt_let_a_crashed_write_run_again(world):
+    await world.js.add_stream(name=world.stream, subjects=[f"{world.root}.request.v1"], retention="workqueue")
+    await world.js.add_consumer(world.stream, durable_name="agentic-workers", ack_wait=5)
+    await world.start_many(2, lease_seconds=0.5)
+    sent = await world.send("payer", session="s", id="one", pay="gate")
+    (await world.running("pay")).kill()
+    world.open_gate()
+    assert (await world.operate("forget", "s")).code == "ok"
+    assert (await world.answer(sent)).code in ("cancelled", "needs_reconciliation")
+    assert ((await world.ask("payer", session="s", id="one")).code, len(world.effects("pay"))) == (
+        "cancelled",
+        1,
+    )
+
+
+async def test_an_operation_that_expired_can_be_sent_again(world):
+    await world.start()
+    await world.ask("thrifty", session="s")
+    await world.send("any", session="s", id="one", fields={"operation": "aw.cancel", "deadline_ms": 0})
+    await world.drained()
+    assert (await world.operate("cancel", "s", id="one")).output == {"cancelled": True}

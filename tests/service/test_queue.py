@@ -193,3 +193,15 @@ async def test_a_consumer_that_is_away_reads_every_outcome_once(world):
     assert sorted(int(message.headers["Greentic-Dispatch-Id"]) for message in kept) == list(range(5000))
     assert all(json.loads(message.data)["ok"] for message in kept)
     assert (await world.js.stream_info(f"{world.name}-results")).state.messages == 5000
+
+
+async def test_a_full_replicas_ack_deletes_nothing_from_a_stream_made_again(world):
+    await world.start(concurrency=1)
+    await world.send("looker", look="gate")
+    await world.running("look")
+    await world.js.delete_stream(world.stream)
+    await world.cli("setup")
+    sent = [await world.send("echo") for _ in range(3)]
+    await world.nc.flush()
+    world.open_gate()
+    assert [(await world.answer(one)).code for one in sent] == ["ok"] * 3

@@ -2,9 +2,9 @@ local session_key, result_key, history_key = unpack(KEYS)
 local dispatch, position, delivery, token, run_id, since, mode, turns, grace, behind = unpack(ARGV)
 delivery, since = tonumber(delivery), tonumber(since)
 
-local body, stored_position, stored_delivery, final, stored_at =
-  unpack(redis.call('HMGET', result_key, 'body', 'position', 'delivery', 'final', 'at'))
-if body and (final == '1' or position <= stored_position or (since > 0 and since <= tonumber(stored_at))) then
+local body, stored_position, stored_delivery, final, through, stored_at =
+  unpack(redis.call('HMGET', result_key, 'body', 'position', 'delivery', 'final', 'through', 'at'))
+if body and (final == '1' or position <= through or (since > 0 and since <= tonumber(stored_at))) then
   if position == stored_position and delivery < tonumber(stored_delivery) then return {'stale'} end
   return {'stored', body, stored_position}
 end

@@ -1,12 +1,9 @@
 local session_key = KEYS[1]
 local token, position, only = unpack(ARGV)
 
-local session = load(session_key)
+local session, queue = load(session_key)
 if not session.run or session.asked >= position or (only ~= '' and only ~= session.run) then return {'nothing'} end
-if session.progress == 0 and not session.leased and session.expires == 0 then
-  -- Handed back before it had done anything. Its message is on its way to another replica.
-  if redis.call('HEXISTS', session_key, 'q:' .. session.owner) == 0 then return {'nothing'} end
-end
+if session.progress == 0 and not queue[session.owner] then return {'nothing'} end
 
 session.cancel = 1
 redis.call('HSET', session_key, 'cancel', 1)

@@ -1,6 +1,6 @@
 local session_key, journal_key, result_key, history_key, records_key = unpack(KEYS)
 local token, run_id, asked, park, progress, offset, data, turn,
-  dispatch, position, delivery, body, final = unpack(ARGV)
+  dispatch, position, delivery, body, final, effects = unpack(ARGV)
 
 local standing = fence(session_key, token)
 if standing == 'released' then return 0 end
@@ -8,7 +8,7 @@ if standing == 'lost' then return redis.call('HGET', result_key, 'token') == tok
 
 local lifetime = park == '' and RESULT_LIFE or SESSION_LIFE
 if not write_journal(journal_key, offset, data, lifetime) then return 'gap' end
-if body ~= '' then store_result(result_key, lifetime, body, position, delivery, final, token) end
+if body ~= '' then store_result(result_key, lifetime, body, position, delivery, final, effects, token) end
 list_records(records_key, lifetime, journal_key, body ~= '' and result_key)
 
 if turn ~= '' and redis.call('RPUSH', history_key, turn) > MAX_HISTORY then

@@ -5,12 +5,12 @@ local standing = fence(session_key, token)
 if standing == 'lost' then return 'lost' end
 if standing ~= 'held' then return 0 end
 
-local _, queue = load(session_key)
+local session, queue = load(session_key)
 if keep_place == '1' and queue[dispatch] then
   queue[dispatch].expires = now + LEASE * 1000
   redis.call('HSET', session_key, 'q:' .. dispatch, packed(queue[dispatch]))
 else
-  redis.call('HDEL', session_key, 'q:' .. dispatch)
+  leave_queue(session_key, session, dispatch)
 end
 redis.call('HSET', session_key, 'expires', 0)
 return 0

@@ -38,6 +38,12 @@ local function run_of(session)
   return {session.run, session.owner, session.asked, session.park or '', session.progress, session.cancel and 1 or 0}
 end
 
+-- A run with no journal is nothing once its dispatch has gone.
+local function leave_queue(key, session, dispatch)
+  redis.call('HDEL', key, 'q:' .. dispatch)
+  if session.owner == dispatch and session.progress == 0 then redis.call('HDEL', key, 'run', 'owner', 'asked', 'cancel') end
+end
+
 -- A session with no token at all means that Redis has lost its data, not that the lease has moved.
 local function fence(key, token)
   local lease = redis.call('HMGET', key, 'token', 'expires', 'cancel')
@@ -62,8 +68,9 @@ local function list_records(records, lifetime, first, second)
   redis.call('PEXPIRE', records, tonumber(RESULT_LIFE) > tonumber(SESSION_LIFE) and RESULT_LIFE or SESSION_LIFE)
 end
 
-local function store_result(key, lifetime, body, position, delivery, final, token)
-  redis.call('HSET', key, 'format', FORMAT, 'body', body, 'position', position, 'delivery', delivery,
-    'final', final, 'token', token, 'at', string.format('%d', now))
+-- A result that isn't final is for the messages up to `through`, and for those that were waiting at `at`.
+local function store_result(key, lifetime, body, position, delivery, final, effects, token)
+  redis.call('HSET', key, 'format', FORMAT, 'body', body, 'position', position, 'through', position,
+    'delivery', delivery, 'final', final, 'effects', effects, 'token', token, 'at', string.format('%d', now))
   redis.call('PEXPIRE', key, lifetime)
 end
