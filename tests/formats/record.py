@@ -1,0 +1,68 @@
+"""Records what this release stores, for later ones to open: python -m tests.formats.record tests/formats/vN.json
+
+Run it once, in the commit that changes a format. Never change a file that it has written.
+"""
+
+import asyncio
+import json
+import socket
+import sys
+import tempfile
+from base64 import b64encode
+from pathlib import Path
+
+from redis.asyncio import Redis
+
+from aw_serve.local_servers import nats_server, redis_server
+from tests.harness.world import World
+
+
+async def fill(world):
+    """Leave one session in each state, and return the responses by session."""
+    await world.start()
+    responses = {
+        "done": await world.ask("busy", "first", session="done", id="one"),
+        "failed": await world.ask("hasty", session="failed", look="gate"),
+        "budget": await world.ask("thrifty", session="budget"),
+        "approval": await world.ask("payer", session="approval", ask_first=True),
+    }
+    asked = await world.ask("payer", session="doubt", ask_first=True, pay="raise")
+    responses["doubt"] = await world.resume(asked, approve=True, reason="fine by me")
+    await world.ask("echo", "no id", session="by key", id="")
+    await world.ask(None, session="dead")
+    await world.send("putter", "cut off", session="crashed", id="two", put="gate")
+    (await world.running("put", 2)).kill()
+    await world.start()
+    (await world.running("put", 3)).kill()
+    return {session: answer.body for session, answer in responses.items()}
+
+
+async def main(path):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        nats_server(Path(folder)) as nats,
+        redis_server(Path(folder)) as store,
+    ):
+        world = await World(nats.url, store.url, Path(folder)).open()
+        world.configure(redis_prefix="aw")
+        recorded = {"responses": await fill(world), "redis": {}}
+        async with Redis.from_url(store.url, decode_responses=True) as redis:
+            read = {
+                "string": ["GET"],
+                "hash": ["HGETALL"],
+                "list": ["LRANGE", 0, -1],
+                "zset": ["ZRANGE", 0, -1],
+            }
+            for key in sorted(await redis.keys()):
+                command, *rest = read[kind := await redis.type(key)]
+                recorded["redis"][key] = {kind: await redis.execute_command(command, key, *rest)}
+        recorded["dead_letter"] = b64encode((await world.js.get_msg(f"{world.stream}-dead", 1)).data).decode()
+        await world.close()
+    with path.open("x") as file:
+        print(
+            json.dumps(recorded, indent=1).replace(f'\\"{socket.gethostname()}\\"', '\\"replica\\"'),
+            file=file,
+        )
+
+
+asyncio.run(main(Path(sys.argv[1])))

@@ -1,0 +1,80 @@
+"""What any release stored opens, whole, in this one."""
+
+import json
+import time
+from base64 import b64decode
+from pathlib import Path
+
+import pytest
+
+from aw_runtime.codec import decode_journal, decode_turn
+from aw_runtime.planner import fold
+from aw_runtime.replay import first_divergence
+from aw_serve.wire import response_of
+from tests.harness.world import Answer
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("v*.json")), ids=lambda path: path.stem)
+def recorded(request):
+    return json.loads(request.param.read_text())
+
+
+def test_journals_replay_to_the_responses_that_were_sent(recorded):
+    journals = {
+        key.rpartition(":")[2]: value["string"]
+        for key, value in recorded["redis"].items()
+        if ":journal:" in key
+    }
+    for journal in journals.values():
+        assert first_divergence(decode_journal(journal.encode())) is None
+    for body in recorded["responses"].values():
+        assert (
+            json.loads(response_of(fold(decode_journal(journals[body["output"]["run_id"]].encode())))[1])
+            == body
+        )
+
+
+def test_fields_from_a_later_release_are_ignored(recorded):
+    journal = next(value["string"] for key, value in recorded["redis"].items() if ":journal:" in key).encode()
+    later = journal.replace(b'{"at":', b'{"new":1,"at":').replace(b'"limits":{', b'"limits":{"new":1,')
+    assert later != journal
+    assert decode_journal(later) == decode_journal(journal)
+    assert (
+        decode_turn(b'{"format":1,"new":1,"messages":[{"role":"user","content":"a","new":1}]}')[0].content
+        == "a"
+    )
+
+
+async def test_a_replica_carries_on_from_the_stored_records(world, recorded):
+    async with world.redis() as redis:
+        for key, value in recorded["redis"].items():
+            key = key.replace("aw", world.name, 1)
+            match value:
+                case {"string": text}:
+                    await redis.set(key, text)
+                case {"hash": fields}:
+                    await redis.hset(
+                        key, mapping=fields | ({"expires": 1} if int(fields.get("expires", 0)) else {})
+                    )
+                case {"list": items}:
+                    await redis.rpush(key, *items)
+                case {"zset": members}:
+                    await redis.zadd(key, dict.fromkeys(members, time.time()))
+    await world.start()
+    world.open_gate()
+    sent = {session: Answer({}, body) for session, body in recorded["responses"].items()}
+    assert len(json.loads((await world.cli("runs", "list", "--parked", "--json"))[1])) == 3
+
+    assert (await world.ask("busy", session="done", id="one")).body == sent["done"].body
+    assert (await world.ask("echo", "no id", session="by key", id="")).replayed
+    assert (await world.ask("echo", "second", session="done")).seen == ["first", "second"]
+    assert (await world.resume(sent["budget"], extend={"steps": 1})).code == "ok"
+    assert (await world.resume(sent["doubt"], resolve={"result": 1})).code == "ok"
+    assert world.effects() == []
+    assert (await world.resume(sent["approval"], approve=True)).code == "ok"
+    assert (await world.ask("putter", session="crashed", id="two")).seen == ["cut off"]
+    assert [effect["tool"] for effect in world.effects()] == ["pay", "put"]
+
+    await world.js.publish(f"{world.stream}-dead.invalid_request", b64decode(recorded["dead_letter"]))
+    letter = json.loads((await world.cli("dead", "show", "1", "--json"))[1])
+    assert (letter["session_id"], json.loads(letter["body"])["target"]) == ("dead", None)
