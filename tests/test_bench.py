@@ -1,0 +1,13 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+
+def test_the_benchmark_runs_and_writes_its_figures_and_chart(tmp_path):
+    files = ["--json", tmp_path / "figures.json", "--chart", tmp_path / "chart.svg"]
+    command = [sys.executable, "-m", "bench", "--only", "turns", "--scale", "0.01", *files]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parent.parent, text=True)
+    assert all(name in printed for name in json.loads((tmp_path / "figures.json").read_text()))
+    assert "plain worker" in [element.text for element in ElementTree.parse(tmp_path / "chart.svg").iter()]

@@ -1,0 +1,98 @@
+"""The docs' files run, and their tables match the code."""
+
+import importlib
+import re
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from aw_bridge.slots import Slots
+from aw_runtime.spec import Budgets, Limits, Llm
+from aw_serve.agent_file import AgentFile, McpServerRef, ToolRef
+from aw_serve.metrics import Metrics
+from aw_serve.settings import Settings, variable_of
+from tests.harness.replica import AW_SERVE, Replica
+from tests.harness.waiting import until
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+async def test_the_files_in_the_docs_work_together(world, monkeypatch):
+    monkeypatch.chdir(world.folder)
+    blocks = [
+        block
+        for path in PAGES
+        for block in re.findall(r"```(?:yaml|python)\n# (\S+\.\w+)\n(.*?)```", path.read_text(), re.DOTALL)
+    ]
+    for name, content in blocks:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(content)
+    assert (await world.cli("check", "--packs", "packs"))[0] == 0
+    tests = Replica({}, Path("pytest.log"), [sys.executable, "-m", "pytest", "test_desk.py"])
+    assert (await tests.exited(), "1 passed" in tests.text) == (0, True)
+
+    # The README's reader has only its own pack, which sorts after the other page's.
+    Path("packs/desk").rename("desk")
+    dev = Replica({"PYTHONUNBUFFERED": "1"}, Path("dev.log"), [AW_SERVE, "dev", "--packs", "packs"])
+    try:
+        exported = (await until(lambda: re.search("export (.*)\n", dev.text)))[1]
+        world.env = dict(pair.split("=") for pair in exported.split())
+        assert await world.cli("call", "clerk", "Please refund A-1001.") == (
+            0,
+            "Your money is on its way.\n[refund]\n",
+        )
+        caller = Replica(world.env, Path("call.log"), [sys.executable, "call.py"])
+        assert (await caller.exited(), caller.text) == (0, "Your money is on its way.")
+    finally:
+        dev.signal(signal.SIGINT)
+        await dev.exited()
+
+
+def test_the_settings_page_matches_the_code():
+    def shown(default):
+        if isinstance(default, bool):
+            return "on" if default else "off"
+        return ",".join(default) if isinstance(default, tuple) else "" if default is None else str(default)
+
+    rows = re.findall(r"^\| `(\w+)` \| `(\w+)` \| (?:`([^`]*)` )?\|", page("settings"), re.MULTILINE)
+    fields = Settings.model_fields.items()
+    assert sorted(rows) == sorted((variable_of(name), name, shown(field.default)) for name, field in fields)
+
+
+@pytest.mark.parametrize("model", [AgentFile, Llm, Limits, Budgets, ToolRef, McpServerRef])
+def test_every_key_of_an_agent_file_is_documented(model):
+    assert [name for name in model.model_fields if f"`{name}`" not in page("agents")] == []
+    for name, field in model.model_fields.items() if model is Limits else ():
+        assert field.default is None or f"| `{name}` | {field.default} |" in page("agents")
+
+
+def test_the_public_names_are_the_documented_ones():
+    rows = re.findall(r"^\| `(aw_[\w.]+)` \| (.*) \|", page("python"), re.MULTILINE)
+    assert len(rows) == 5
+    for module, names in rows:
+        assert sorted(re.findall(r"\w+", names)) == sorted(importlib.import_module(module).__all__)
+
+
+def test_every_metric_is_documented():
+    names = [family.name for family in Metrics(Slots(1)).registry.collect() if family.name.startswith("aw_")]
+    assert names
+    assert [name for name in names if f"`{name}" not in page("operations")] == []
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
+        linked = path.parent / target if target else path
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
