@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -14,6 +15,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from aw_runtime.spec import AgentSpec, Effect, Llm, Strict
 
 MAX_BYTES = 2**20
+_JSON_ADVICE = "; JSON has no comments, and no comma before a closing bracket"
 _LACKING = ("guardrails", "memory", "knowledge", "conversational")
 
 
@@ -92,13 +94,17 @@ def parse(path: Path, content: bytes) -> dict[str, Any]:
     except UnicodeError:
         raise PackFault(f"{path}: it is not UTF-8; save it as UTF-8") from None
     except json.JSONDecodeError as error:
-        raise PackFault(f"{path}: line {error.lineno}: it is not valid JSON ({error.msg})") from None
+        raise PackFault(
+            f"{path}: line {error.lineno}: it is not valid JSON ({error.msg}){_JSON_ADVICE}"
+        ) from None
     except MarkedYAMLError as error:
         problem = f"it is not valid YAML ({error.problem})"
         if isinstance(error, DuplicateKeyError):
             problem = f"{str(error.problem).partition(' with value')[0].removeprefix('found ')}; remove one"
         elif "'\\t'" in problem:
             problem = "YAML allows no tab here; use spaces"
+        elif "\xa0" in text:
+            problem += "; replace its no-break spaces with plain ones"
         raise PackFault(f"{path}: line {error.problem_mark.line + 1}: {problem}") from None
     except (YAMLError, ValueError, RecursionError) as error:
         raise PackFault(f"{path}: {str(error).splitlines()[0]}") from None
@@ -127,6 +133,11 @@ def _too_large(document: Any) -> bool:
     return left < 0
 
 
+def default_id(path: Path) -> str:
+    """macOS may store a name's accents apart from their letters, which is not how callers type them."""
+    return unicodedata.normalize("NFC", path.stem)
+
+
 def validate(path: Path, found: dict[str, Any]) -> AgentFile:
     # A key with nothing after it is absent, except `tenants`, where that would open the agent to all.
     fields = {
@@ -142,7 +153,7 @@ def validate(path: Path, found: dict[str, Any]) -> AgentFile:
                 f"{path}: {key}: aw-serve lacks this Greentic feature; remove it if the agent can do without"
             )
     try:
-        return AgentFile.model_validate({"agent_id": path.stem, **fields})
+        return AgentFile.model_validate({"agent_id": default_id(path), **fields})
     except ValidationError as error:
         faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         raise PackFault(f"{path}: {_explain(faults[0])}") from None

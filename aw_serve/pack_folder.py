@@ -55,7 +55,7 @@ def read_packs(folder: Path) -> list[PackFiles]:
 
 
 def _read_pack(name: str, folder: Path) -> PackFiles:
-    from aw_serve.agent_file import MAX_BYTES, PackFault, parse, validate
+    from aw_serve.agent_file import MAX_BYTES, PackFault, default_id, parse, validate
 
     pack, digest = PackFiles(name, folder), hashlib.sha256()
     try:
@@ -70,7 +70,7 @@ def _read_pack(name: str, folder: Path) -> PackFiles:
         return pack
 
     for path in (path for path in files if path.suffix.lower() in _AGENT_SUFFIXES):
-        pack.listings.append(listing := Listing(path.stem, [], path))
+        pack.listings.append(listing := Listing(default_id(path), [], path))
         try:
             with path.open("rb") as file:
                 content = file.read(MAX_BYTES + 1)

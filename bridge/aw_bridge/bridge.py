@@ -10,8 +10,9 @@ import anyio
 import structlog
 
 from aw_bridge.acks import Acks
-from aw_bridge.delivery import Delivery, Invoker, Outcome, PutBack, Reply
+from aw_bridge.delivery import Delivery, Invoker, PutBack, Reply
 from aw_bridge.frames import Frame
+from aw_bridge.ghosts import clear_ghosts
 from aw_bridge.jetstream import (
     Queue,
     Topology,
@@ -151,7 +152,11 @@ class Bridge:
             await socket.closed.wait()
         elif not self._stopping:
             self._pull = Pull(socket, self._topology, queue, self.slots, self._on_pulled, self._catch_up)
-            await self._pull.run()
+            clearing = asyncio.create_task(clear_ghosts(socket, self._topology))
+            try:
+                await self._pull.run()
+            finally:
+                clearing.cancel()
 
     def _catch_up(self) -> None:
         self._caught_up = self._loop.time()
@@ -197,21 +202,16 @@ class Bridge:
         task.add_done_callback(self._tasks.discard)
 
     async def _handle(self, delivery: Delivery) -> None:
-        outcome: Outcome
+        """The slot is kept until the ack, so that a slow server can't make answered requests pile up here."""
         try:
-            try:
-                outcome = await self._invoker.invoke(delivery)
-                if isinstance(outcome, Reply):
-                    confirmed = await self._outbox.send(delivery, outcome)
-            finally:
-                delivery.slot.close()
+            outcome = await self._invoker.invoke(delivery)
             if isinstance(outcome, Reply):
-                while not await confirmed:
-                    confirmed = self._outbox.respond(await self._link.connected(), delivery, outcome)
+                await self._outbox.send(delivery, outcome)
                 await self._acks.send(delivery, b"+ACK")
             elif isinstance(outcome, PutBack):
                 delay = b' {"delay":%d}' % (outcome.delay * 1e9) if outcome.delay else b""
                 with suppress(TimeoutError):  # By then it has been redelivered anyway.
                     await asyncio.wait_for(self._acks.send(delivery, b"-NAK" + delay), self.ack_wait)
         finally:
+            delivery.slot.close()
             del self._acks.held[delivery.position]

@@ -160,6 +160,12 @@ async def find_consumer(socket: Socket, topology: Topology) -> Json | None:
     return await find(socket, f"CONSUMER.INFO.{topology.stream}.{topology.consumer}")
 
 
+async def next_message(socket: Socket, topology: Topology, sequence: int) -> Json | None:
+    """The stream's first message with that number or a later one."""
+    found = await find(socket, f"STREAM.MSG.GET.{topology.stream}", {"seq": sequence, "next_by_subj": ">"})
+    return found["message"] if found else None
+
+
 async def backlog(socket: Socket, topology: Topology) -> Backlog | None:
     """None if there is no such consumer."""
     consumer = await find_consumer(socket, topology)
@@ -167,7 +173,6 @@ async def backlog(socket: Socket, topology: Topology) -> Backlog | None:
         return None
     age = None
     if consumer["num_pending"] or consumer["num_ack_pending"]:
-        unacked = {"seq": consumer["ack_floor"]["stream_seq"] + 1, "next_by_subj": ">"}
-        if oldest := await find(socket, f"STREAM.MSG.GET.{topology.stream}", unacked):
-            age = (datetime.now(UTC) - datetime.fromisoformat(oldest["message"]["time"])).total_seconds()
+        if oldest := await next_message(socket, topology, consumer["ack_floor"]["stream_seq"] + 1):
+            age = (datetime.now(UTC) - datetime.fromisoformat(oldest["time"])).total_seconds()
     return Backlog(consumer["num_pending"], consumer["num_ack_pending"], age, consumer["num_waiting"])

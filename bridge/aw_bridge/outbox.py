@@ -30,17 +30,17 @@ class Outbox:
             head = head_of([*delivery.request.echo, (EVENT, event["type"].encode())])
             socket.send(delivery.request.reply_to, to_json(event), head)
 
-    async def send(self, delivery: Delivery, reply: Reply) -> asyncio.Future[bool]:
-        """The future says whether the server has the response. If not, call `respond` again."""
+    async def send(self, delivery: Delivery, reply: Reply) -> None:
+        """Return once the server has it all, sending the response again if the link breaks first."""
         if reply.letter:
             await self._bury(delivery, reply.letter)
-        socket = self._link.socket or await self._link.connected()
-        confirmed = self.respond(socket, delivery, reply)
+        confirmed = self._respond(self._link.socket or await self._link.connected(), delivery, reply)
         if self._topology.results and not reply.duplicate:
             await self._keep(delivery, reply)
-        return confirmed
+        while not await confirmed:
+            confirmed = self._respond(await self._link.connected(), delivery, reply)
 
-    def respond(self, socket: Socket, delivery: Delivery, reply: Reply) -> asyncio.Future[bool]:
+    def _respond(self, socket: Socket, delivery: Delivery, reply: Reply) -> asyncio.Future[bool]:
         request, subject = delivery.request, delivery.request.reply_to
         # The runner would take a response that it isn't waiting for as the answer to something else.
         waited_for = request.awaited and asyncio.get_running_loop().time() < delivery.deadline

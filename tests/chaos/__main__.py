@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from tests.chaos.fleet import FAULTS
 from tests.chaos.storm import storm
 
 
@@ -16,8 +17,10 @@ from tests.chaos.storm import storm
     "--seed", default=1, show_default=True, help="Fixes the load and the faults, though not their timing."
 )
 @click.option("--sabotage", type=click.Choice(["fencing", "intent"]), help="Switch a safeguard off.")
-def main(**options):
+@click.option("--kill-nats", is_flag=True, help="Also stop NATS with SIGKILL, not only with SIGTERM.")
+def main(kill_nats, **options):
     """Load three replicas while killing, stalling and cutting them off, then check the promises."""
+    options["kinds"] = FAULTS + ("kill_nats",) * kill_nats
     folder = Path(tempfile.mkdtemp(prefix="aw-chaos-"))
     figures, violations = asyncio.run(storm(folder, **options, tell=lambda line: click.echo(line, err=True)))
     for name, count in (figures | violations).items():

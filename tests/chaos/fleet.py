@@ -13,7 +13,7 @@ from tests.harness.waiting import until
 
 HERE = Path(__file__).parent
 LEASE = 1
-FAULTS = ("kill", "stall", "terminate", "cut_nats", "cut_redis", "restart_nats", "restart_redis")
+FAULTS = ("kill", "stall", "terminate", "cut_nats", "cut_redis", "restart_nats", "kill_redis")
 
 
 class Fleet(AsyncExitStack):
@@ -86,7 +86,12 @@ class Fleet(AsyncExitStack):
         await until(self.replicas[0].is_ready)
 
     async def _restart_nats(self, _, share):
+        self.nats.process.terminate()
+        await asyncio.to_thread(self.nats.process.wait)
         await self._restart(self.nats, share)
 
-    async def _restart_redis(self, _, share):
+    async def _kill_nats(self, _, share):
+        await self._restart(self.nats, share)
+
+    async def _kill_redis(self, _, share):
         await self._restart(self.redis, share)

@@ -65,12 +65,13 @@ class Caller:
                 await self.publish(dispatch, session, {"target": "teller", "input": {"user_text": dispatch}})
 
     async def settle(self):
-        """Wait for the queue to empty, and return what is left in it."""
+        """Wait until the consumer has nothing to deliver and awaits no ack, and return what is left."""
         left, give_up_at = None, time.monotonic() + PATIENCE
         while left != 0 and time.monotonic() < give_up_at:
             await asyncio.sleep(0.1)
             with suppress(nats.errors.Error):
-                left = (await self.js.stream_info("greentic-agentic")).state.messages
+                consumer = await self.js.consumer_info("greentic-agentic", "agentic-workers")
+                left = consumer.num_pending + consumer.num_ack_pending
         await self.read_results()
         return left
 
@@ -123,6 +124,9 @@ async def storm(folder, *, dispatches, faults, seed, kinds=FAULTS, sabotage=None
         parked, resumed = await caller.reconcile()
         effects = [json.loads(line) for line in (folder / "effects").read_text().splitlines()]
         violations = check(caller.sessions, answered, effects, await caller.settle())
+        # A server that was killed may keep messages that it has had acks for, and will never deliver.
+        kept = {"left in the stream": (await caller.js.stream_info("greentic-agentic")).state.messages}
+        violations |= {} if "kill_nats" in kinds else kept
         violations["parked runs that couldn't be resumed"] = parked - resumed
         violations["unexpected errors"] = sum(
             len(replica.logged("unexpected error")) for replica in fleet.started
@@ -135,4 +139,4 @@ async def storm(folder, *, dispatches, faults, seed, kinds=FAULTS, sabotage=None
         **{f"fault: {fault}": inflicted[fault] for fault in kinds},
         "seconds": round(time.monotonic() - began),
     }
-    return figures, violations
+    return figures | kept, violations

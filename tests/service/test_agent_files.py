@@ -54,6 +54,7 @@ def find():
     ("name", "content"),
     [
         ("café.yaml", YAML),
+        ("cafe\u0301.yaml", YAML),
         ("café.YML", "\ufeff" + YAML.replace("\n", "\r\n")),
         ("café.yml", f"---\n{YAML}tools:\nlimits:\n...\n"),
         ("café.Json", "\ufeff" + json.dumps(FIELDS, indent="\t", ensure_ascii=False).replace("\n", "\r\n")),
@@ -109,12 +110,13 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n + 1} [*a{n}, *a{n}]\n" for n in 
         ("llm: {provider: mock}", "llm.script: add"),
         ("system_prompt: x", "llm: it is required"),
         ("", "write one agent"),
+        ("system_prompt:\xa0x\n" + MOCK, "no-break spaces"),
         (MOCK.encode("utf-16"), "save it as UTF-8"),
         ("system_prompt: é".encode("cp1252"), "save it as UTF-8"),
         (MOCK + "#" * 2**20, "over 1 MiB"),
         (BOMB, "aliases expand"),
         ('{"llm": {"provider": "a", "provider": "b"}}', 'duplicate key "provider"'),
-        ('{"llm": 1,\n}', "line 2: it is not valid JSON"),
+        ('{"llm": 1,\n}', "it is not valid JSON .* no comma before"),
     ],
     ids=lambda value: str(value)[-30:].replace("\0", ""),
 )

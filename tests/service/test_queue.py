@@ -205,3 +205,35 @@ async def test_a_full_replicas_ack_deletes_nothing_from_a_stream_made_again(worl
     await world.nc.flush()
     world.open_gate()
     assert [(await world.answer(one)).code for one in sent] == ["ok"] * 3
+
+
+async def test_acks_that_a_killed_server_forgot_dont_starve_the_queue(own_world):
+    world, server = own_world, own_world.nats_server
+
+    async def restart(meanwhile):
+        server.process.terminate()
+        server.process.wait()
+        meanwhile()
+        await until(lambda: not world.nc.is_connected)
+        server.start()
+        await until(lambda: world.nc.is_connected)
+
+    await world.cli("setup", lease_seconds=1)
+    older = await world.send("looker", look="gate")
+    for _ in range(299):
+        await world.send("echo")
+    taken = await (await world.js.pull_subscribe_bind("agentic-workers", world.stream)).fetch(300, timeout=30)
+    saved = []
+    await restart(lambda: saved.append(next(world.folder.rglob("agentic-workers/o.dat")).read_bytes()))
+    for message in taken[1:]:
+        await message.ack_sync(10)
+    await restart(lambda: next(world.folder.rglob("agentic-workers/o.dat")).write_bytes(saved[0]))
+
+    async def cleared():
+        return (await world.js.consumer_info(world.stream, "agentic-workers")).num_ack_pending == 1
+
+    await world.start()
+    await until(cleared)
+    assert ((await world.ask("echo")).code, await world.queued() > 0) == ("ok", True)
+    world.open_gate()
+    assert (await world.answer(older)).code == "ok"
