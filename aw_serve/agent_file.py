@@ -169,7 +169,9 @@ def _explain(fault: ErrorDetails) -> str:
         return f"{key}: it is required; add it"
     problem = fault["msg"].removeprefix("Value error, ").replace("Input should be", "make it")
     if fault["type"] == "model_type":
-        problem = "make it a mapping of keys to values"
+        problem = f"make it a mapping, with keys such as {', '.join(_keys_at(place)[:2])}"
+    elif fault["type"] == "float_type":
+        problem += ", with no unit or quotes"
     elif fault["type"] == "string_type" and not isinstance(fault["input"], list | dict):
         problem = "make it a string, by putting it in quotes"
     return f"{key}: {problem}" if key else problem

@@ -39,7 +39,7 @@ class Control:
             return {"state": "running", "run_id": run.id, "parked": None}
         return {"state": "idle", "run_id": None, "parked": None}
 
-    async def cancel(self, ticket: Ticket, only: str = "") -> bool:
+    async def cancel(self, ticket: Ticket, only: str = "", why: str = ASKED) -> bool:
         """Whether the run ended as cancelled, or will once the write that it is in has ended."""
         clock, asked = asyncio.get_running_loop().time, False
         give_up_at = clock() + PATIENCE_SECONDS
@@ -50,7 +50,9 @@ class Control:
                 return asked and _was_cancelled(await self._state(ticket.session, only))
             if isinstance(found, Claim):
                 with suppress(LeaseLost):
-                    return await self._close(Holding(self._ledger, self._patience, attempt, found.run), asked)
+                    return await self._close(
+                        Holding(self._ledger, self._patience, attempt, found.run), asked, why
+                    )
             else:
                 only, asked = found.id, True
                 self._nudge(found.id)
@@ -62,7 +64,7 @@ class Control:
             await self.cancel(ticket)
         return erased
 
-    async def _close(self, holding: Holding, was_running: bool) -> bool:
+    async def _close(self, holding: Holding, was_running: bool, why: str) -> bool:
         try:
             state = await holding.load()
         except Unreadable:
@@ -73,7 +75,7 @@ class Control:
             # It parked while we waited. Cancelling now would hide a write that nobody has yet heard of.
             await self._patience.insist(lambda: holding.commit(None))
             return False
-        result = holding.end_for_another(ASKED)
+        result = holding.end_for_another(why)
         await self._patience.insist(lambda: self._books.commit(holding, result))
         return state is None or _was_cancelled(state)
 

@@ -163,13 +163,13 @@ class Invoker:
             more["detail"] = dispatch.detail
         self._log.info(
             "dispatch",
+            outcome=dispatch.outcome,
             correlation_id=request.correlation_id,
             tenant=request.tenant,
             env=request.env,
             agent=dispatch.agent or request.target[:128],
             run_id=dispatch.run_id,
             digest=dispatch.digest,
-            outcome=dispatch.outcome,
             delivery=dispatch.delivery.count,
             ms=round((self._clock() - dispatch.arrived) * 1000),
             **more,

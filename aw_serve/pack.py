@@ -111,7 +111,7 @@ class Pack:
                 models[listing] = await self._model(listing.file.llm)
             except ValueError as error:
                 raise PackFault(f"{listing.path}: {error}") from None
-        deps = await enter_lifespan(code, self._stack)
+        deps = await self._stack.enter_async_context(code["lifespan"]()) if "lifespan" in code else None
         return {listing: Equipment(toolkits[listing], models[listing], deps) for listing in listings}
 
     async def _model(self, llm: Llm) -> Model:
@@ -140,12 +140,3 @@ async def build_toolkits(
         from_mcp = await servers.tools_of(listing) if servers else {}
         toolkits[listing] = await in_thread(partial(build_toolkit, listing, code, from_mcp))
     return toolkits
-
-
-async def enter_lifespan(code: dict[str, Any], stack: AsyncExitStack) -> Any:
-    if "lifespan" not in code:
-        return None
-    lifespan = code["lifespan"]()
-    if not hasattr(lifespan, "__aenter__"):
-        raise TypeError("put @asynccontextmanager on lifespan")
-    return await stack.enter_async_context(lifespan)

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import importlib.util
+import inspect
 import itertools
 import sys
 import traceback
@@ -15,6 +16,7 @@ from typing import Any
 from aw_runtime.agent import Toolkit
 from aw_runtime.faults import scrub
 from aw_runtime.tools import Tool
+from aw_runtime.usercode import check_parameters
 from aw_serve.agent_file import PackFault, ToolRef
 from aw_serve.pack_folder import Listing, entries
 
@@ -39,11 +41,19 @@ def import_tools(folder: Path) -> dict[str, Any]:
     importlib.invalidate_caches()
     try:
         loader.exec_module(module)
+        _check_lifespan(vars(module).get("lifespan"))
     except (Exception, SystemExit) as error:
         for loaded in [loaded for loaded in [*sys.modules] if loaded.partition(".")[0] == name]:
             del sys.modules[loaded]
         raise PackFault(_import_fault(error, folder, path)) from None
     return vars(module)
+
+
+def _check_lifespan(lifespan: Any) -> None:
+    if lifespan is not None:
+        check_parameters(lifespan, "lifespan")
+        if inspect.isasyncgenfunction(lifespan) or inspect.iscoroutinefunction(lifespan):
+            raise TypeError("put @asynccontextmanager on lifespan, and yield the deps")
 
 
 def _import_fault(error: BaseException, folder: Path, path: Path) -> str:
@@ -75,6 +85,8 @@ def _named(code: Mapping[str, Any], name: str, key: str) -> Any:
         return code[name]
     nearest = difflib.get_close_matches(name, [name for name in code if not name.startswith("_")], 1)
     advice = f"did you mean `{nearest[0]}`?" if nearest else "define it there"
+    if key == "tools" and not nearest:
+        advice += ', or for an MCP tool write {extension_id: "mcp:SERVER", tool_name: ...}'
     raise ValueError(f"{key}: `{name}` is not in the pack's tools.py; {advice}")
 
 

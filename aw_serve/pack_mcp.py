@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import AsyncExitStack
 
 from aw_runtime.faults import describe, keep_secret
-from aw_runtime.mcp_server import McpServer
+from aw_runtime.mcp_server import McpServer, find_command
 from aw_runtime.tools import Tool, provider_name
 from aw_serve.agent_file import McpServerRef, PackFault
 from aw_serve.pack_folder import Listing
@@ -23,6 +23,7 @@ class PackServers:
         """The agent's MCP tools, by their place in its list."""
         file = listing.file
         assert file
+        check_commands(listing)
         uses = Counter(provider_name(ref.tool_name) for ref in file.tools)
         tools, offers = {}, {}
         for place, ref in enumerate(file.tools):
@@ -36,6 +37,7 @@ class PackServers:
                 raise PackFault(f"{listing.path}: mcp_servers.{name}: {fault}") from None
             except Exception as error:
                 problem = f"check that the server runs ({describe(error).partition(': ')[2]})"
+                problem += "; AW_SERVE_LOG_LEVEL=debug shows its standard error"
                 raise PackFault(f"{listing.path}: mcp_servers.{name}: {problem}") from None
             if ref.tool_name not in offers[name]:
                 choice = f"choose from {', '.join(offers[name])}"
@@ -57,6 +59,18 @@ class PackServers:
             )
             self._stack.push_async_callback(self._servers[key].aclose)
         return self._servers[key]
+
+
+def check_commands(listing: Listing) -> None:
+    for name, ref in listing.file.mcp_servers.items() if listing.file else ():
+        if (
+            ref.command
+            and "${" not in ref.command[0]
+            and not find_command(ref.command[0], str(listing.path.parent))
+        ):
+            raise PackFault(
+                f"{listing.path}: mcp_servers.{name}: install `{ref.command[0]}`, or put it on PATH"
+            )
 
 
 def _expand(text: str) -> str:

@@ -1,7 +1,6 @@
 """What a dispatch does with its session's lease: start, recover or resume a run, and commit it."""
 
 import asyncio
-import socket
 from functools import partial
 
 from aw_bridge.delivery import Letter, Outcome, PutBack, Reply
@@ -12,7 +11,7 @@ from aw_runtime.context import History
 from aw_runtime.events import Recovered, Stop, Stopped
 from aw_runtime.resume import InvalidResume, check_resume
 from aw_runtime.state import State
-from aw_runtime.turn import Turn, timed_out
+from aw_runtime.turn import Turn, this_replica, timed_out
 from aw_serve.admission import EXPIRED, Admission
 from aw_serve.books import Books
 from aw_serve.dispatch import Dispatch
@@ -24,7 +23,6 @@ from aw_serve.turns import UNAVAILABLE, Turns
 from aw_serve.wire import response_of
 
 MAX_CRASHES = 5
-_REPLICA = socket.gethostname()
 _CRASHED = "The request kept crashing the service, so it was given up on."
 _NO_JOURNAL = "blocked: this request was delivered before, and the record of what it did then is gone"
 
@@ -95,7 +93,7 @@ class Runner:
         except Unreadable as error:
             return await self._abandon_run(dispatch, holding, str(error))
         if state or crashes:
-            turn.record(Recovered(cause="crash" if crashes else "handover", replica=_REPLICA))
+            turn.record(Recovered(cause="crash" if crashes else "handover", replica=this_replica()))
         return await self._finish(dispatch, holding, turn, history, crashes)
 
     def _refuse_message(self, dispatch: Dispatch, parked: State | None) -> Reply | None:

@@ -49,7 +49,9 @@ def command(ctx: click.Context) -> None:
 def main() -> None:
     try:
         command(prog_name="aw-serve")
-    except (SettingsError, Unavailable, TimeoutError) as error:
+    except (SettingsError, Unavailable) as error:
         sys.exit(f"aw-serve: {safe(error)}")
+    except TimeoutError as error:
+        sys.exit(f"aw-serve: {safe(error)}. See `aw-serve status`.")
     except LedgerUnavailable as error:
         sys.exit(f"aw-serve: can't use Redis: {safe(error)}")

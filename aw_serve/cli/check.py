@@ -62,6 +62,10 @@ def _summary(listing: Listing) -> str:
             check_provider(file.llm.provider)
         except ValueError as error:
             raise PackFault(f"{listing.path}: {error}") from None
+    if file.mcp_servers:
+        from aw_serve.pack_mcp import check_commands
+
+        check_commands(listing)
     parts = [f"{file.agent_id}: {file.llm.provider} {file.llm.model}".rstrip()]
     for label, names in (("tools", [ref.tool_name for ref in file.tools]), ("tenants", file.tenants)):
         parts += [f"{label} {', '.join(names)}"] * bool(names)

@@ -10,8 +10,8 @@ from aw_bridge import Response
 from aw_bridge.client import resend
 from aw_bridge.dead_letters import DeadLetter, DeadLetters
 from aw_serve.cli import access
-from aw_serve.cli.talk import Printer, timeout_option
-from aw_serve.cli.terminal import json_option, print_json, print_table, run, safe, when
+from aw_serve.cli.printer import Printer
+from aw_serve.cli.terminal import json_option, print_json, print_table, run, safe, timeout_option, when
 from aw_serve.settings import Settings, topology
 
 number_argument = click.argument("number", type=click.IntRange(1, 2**63))

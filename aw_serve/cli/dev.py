@@ -17,7 +17,7 @@ from aw_serve.cli.terminal import run, safe
 from aw_serve.local_servers import find_program, nats_server, redis_server
 from aw_serve.pack_folder import read_packs
 from aw_serve.service import serve
-from aw_serve.settings import Settings
+from aw_serve.settings import Settings, variable_of
 
 SAMPLE = "What is 2 + 2?"
 
@@ -25,12 +25,15 @@ SAMPLE = "What is 2 + 2?"
 @click.command()
 @packs_option
 @click.option("--once", is_flag=True, help="Exit after the sample request.")
-def dev(packs: Path | None, once: bool) -> None:
+@click.option("--no-sample", is_flag=True, help="Send no sample request: it is a real turn, tools and all.")
+def dev(packs: Path | None, once: bool, no_sample: bool) -> None:
     """Serve on private NATS and Redis servers, and show a sample request."""
     if not find_program("nats-server"):
         raise click.ClickException(
             "install nats-server first: `apt install nats-server` or `brew install nats-server`"
         )
+    if once and no_sample:
+        raise click.UsageError("--once with --no-sample would do nothing")
     given = Settings(packs=packs) if packs else Settings()
     # The environment's addresses and credentials are for other servers than these.
     kept = {name: value for name, value in given if not name.startswith(("nats_", "redis_"))}
@@ -42,7 +45,7 @@ def dev(packs: Path | None, once: bool) -> None:
             urls["redis_url"] = stack.enter_context(redis_server(folder, "--appendonly", "yes")).url
         quiet = {"log_level": "warning"} if once and "log_level" not in given.model_fields_set else {}
         settings = Settings(**blank | kept | urls | quiet | {"stream_replicas": 1})
-        sys.exit(0 if run(_demonstrate(settings, urls, once)) else 1)
+        sys.exit(0 if run(_demonstrate(settings, urls, once, not no_sample)) else 1)
 
 
 def _first_agent(settings: Settings) -> tuple[str, str]:
@@ -54,40 +57,43 @@ def _first_agent(settings: Settings) -> tuple[str, str]:
     raise click.ClickException(f"{safe(settings.packs)} has no agent file (.yaml, .yml or .json)")
 
 
-async def _demonstrate(settings: Settings, urls: dict[str, str], once: bool) -> bool:
+async def _demonstrate(settings: Settings, urls: dict[str, str], once: bool, sample: bool) -> bool:
     agent, tenant = _first_agent(settings)
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    serving = asyncio.create_task(serve(settings, stop=stop))
-    sample = asyncio.create_task(_sample(settings, urls, agent, tenant, once))
+
+    async def show() -> bool:
+        ok = not sample or await _sample(urls["nats_url"], settings.subjects[0], agent, tenant)
+        if once:
+            click.echo("\nWithout --once, it goes on serving and says how to call it.")
+            return ok
+        _say_how_to_call(urls, agent, tenant)
+        return await stop.wait()
+
+    serving, showing = asyncio.create_task(serve(settings, stop=stop)), asyncio.create_task(show())
     try:
-        await asyncio.wait([serving, sample], return_when=asyncio.FIRST_COMPLETED)
-        ok = sample.done() and sample.result()
-        if not once:
-            await asyncio.wait([serving])
-        return ok or not once
+        await asyncio.wait([serving, showing], return_when=asyncio.FIRST_COMPLETED)
+        return showing.result() if showing.done() else not once
     finally:
         stop.set()
-        sample.cancel()
+        showing.cancel()
         await serving
 
 
-async def _sample(settings: Settings, urls: dict[str, str], agent: str, tenant: str, once: bool) -> bool:
-    root = settings.subjects[0]
-    async with Client(urls["nats_url"], tenant=tenant, root=root) as client:
+async def _sample(url: str, root: str, agent: str, tenant: str) -> bool:
+    async with Client(url, tenant=tenant, root=root) as client:
         response = await client.call(agent, SAMPLE)
     request = json.dumps({"target": agent, "input": {"user_text": SAMPLE}})
     click.echo(f"\nRequest, on {root}.request.v1:\n  {request}\n")
     body = json.dumps(response.model_dump(exclude_unset=True), indent=2, ensure_ascii=False)
     click.echo("Response:\n  " + safe(body, lines=True).replace("\n", "\n  "))
-    if once:
-        click.echo("\nWithout --once, it goes on serving and says how to call it.")
-        return response.ok
-    names = {"nats_url": "GREENTIC_EVENTS_NATS_URL", "redis_url": "GREENTIC_AW_REDIS_URL"}
+    return response.ok
+
+
+def _say_how_to_call(urls: dict[str, str], agent: str, tenant: str) -> None:
     program = shlex.quote(sys.argv[0]) if Path(sys.argv[0]).name == "aw-serve" else "aw-serve"
     whom = safe(shlex.quote(agent)) + (f" --tenant {tenant}" if tenant != "default" else "")
     click.echo("\nServing until Ctrl-C. In another terminal:")
-    click.echo("  export " + " ".join(f"{names[name]}={url}" for name, url in urls.items()))
+    click.echo("  export " + " ".join(f"{variable_of(name)}={url}" for name, url in urls.items()))
     click.echo(f"  {program} call {whom} {shlex.quote(SAMPLE)}\n  {program} chat {whom}\n")
-    return response.ok

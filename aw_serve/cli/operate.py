@@ -135,6 +135,11 @@ def forget(session: str, tenant: str, env: str) -> None:
                     if (dead.tenant, dead.env, dead.session_id) == (tenant, env, session):
                         await letters.delete(dead.number)
                         count += 1
-        click.echo(f"{'Forgotten' if forgotten else 'The ledger had nothing'}. Dead letters erased: {count}.")
+        if not forgotten and not count:
+            where = f"tenant {tenant}, env {env}"
+            raise click.ClickException(
+                f"nothing is stored for that session in {where}; check --tenant and --env"
+            )
+        click.echo(f"Forgotten. Dead letters erased: {count}.")
 
     run(erase())

@@ -15,8 +15,8 @@ from aw_runtime.result import result_of
 from aw_runtime.state import State
 from aw_serve.books import listed_runs
 from aw_serve.cli import access
-from aw_serve.cli.talk import Printer, timeout_option
-from aw_serve.cli.terminal import json_option, print_json, print_table, run, safe, when
+from aw_serve.cli.printer import Printer
+from aw_serve.cli.terminal import json_option, print_json, print_table, run, safe, timeout_option, when
 from aw_serve.cli.timeline import status_of, timeline
 from aw_serve.holding import state_from
 from aw_serve.identity import tag_of
@@ -37,7 +37,7 @@ def _read(run_id: str, decode: Callable[[bytes], T]) -> T:
             return await ledger.journal(tag_of(run_id), run_id)
 
     if not (journal := run(fetch())):
-        why = "it has expired, was forgotten, or has yet to call a tool or finish"
+        why = "the id isn't whole, or the run has expired, was forgotten, or has yet to call a tool or finish"
         raise click.ClickException(f"there is no journal for the run {safe(run_id)}: {why}")
     try:
         return decode(journal)
@@ -168,21 +168,28 @@ def resume(
     state, printer = _read(run_id, state_from), Printer(as_json)
     if not state.park:
         raise click.ClickException(f"the run is not parked; its status is {status_of(state)}")
+    fits, flags = {
+        "budget_exceeded": (extend, "--extend"),
+        "approval_required": (approve or deny, "--approve or --deny"),
+        "needs_reconciliation": (retry or result is not None, "--result or --retry"),
+    }[state.park.reason]
+    if not fits:
+        raise click.ClickException(f"the run is parked for {state.park.reason}: use {flags}")
+    waiting = [call["call_id"] for call in state.park.details.get("calls", ())]
+    if not set(only) <= set(waiting):
+        raise click.UsageError(f"--only takes a waiting call's id: {', '.join(waiting)}")
     answer: dict[str, Any] = {"reason": reason}
     try:
         if extend:
-            answer["extend"] = {
-                name: json.loads(amount) for name, _, amount in (part.partition("=") for part in extend)
-            }
-        elif approve or deny:
-            others = {call["call_id"]: False for call in state.park.details.get("calls", ())}
-            answer["approve"] = others | dict.fromkeys(only, True) if only else approve
+            pairs = (part.partition("=") for part in extend)
+            answer["extend"] = {name: json.loads(amount) for name, _, amount in pairs}
+        elif waiting:
+            answer["approve"] = {call: approve and (call in only or not only) for call in waiting}
         else:
             answer["resolve"] = {"retry": True} if result is None else {"result": json.loads(result)}
     except ValueError:
-        raise click.UsageError(
-            "--extend takes BUDGET=NUMBER, and --result takes JSON, such as '\"done\"'"
-        ) from None
+        problem = "--extend takes BUDGET=NUMBER" if extend else "--result takes JSON, such as '\"done\"'"
+        raise click.UsageError(problem) from None
 
     async def send(park_id: str) -> Response:
         async with access.client(Settings(), state.start.tenant, state.start.env, timeout) as client:
@@ -197,13 +204,23 @@ def resume(
 def cancel(run_id: str, as_json: bool) -> None:
     """End a running or parked run. It goes straight to the ledger, so it needs no replica."""
 
-    async def end() -> bool:
+    async def end() -> tuple[bool, dict[str, Any] | None, dict[str, Any]]:
         async with access.redis(Settings()) as ledger, access.control(ledger) as control:
-            return await control.cancel(access.ticket_for(tag_of(run_id)), run_id)
+            before = await control.status(tag_of(run_id))
+            cancelled = await control.cancel(
+                access.ticket_for(tag_of(run_id)), run_id, "asked by an operator"
+            )
+            return cancelled, await _row(ledger, run_id), before["parked"] or {}
 
-    cancelled = run(end())
+    cancelled, row, park = run(end())
     if as_json:
         print_json({"cancelled": cancelled})
+    elif not cancelled:
+        click.echo(f"Not cancelled: its status is {row['status']}." if row else "There is no such run.")
+    elif "call" in park:
+        click.echo(
+            f"Cancelled. Nobody has said whether its call to {park['call']['name']} happened, and it may have."
+        )
     else:
-        click.echo("Cancelled." if cancelled else f"Not cancelled. See `aw-serve runs show {safe(run_id)}`.")
+        click.echo("Cancelled.")
     sys.exit(0 if cancelled else 1)

@@ -16,6 +16,13 @@ _IN_A_LINE, _IN_A_BLOCK = re.compile(f"[{_CONTROL}\t\n]"), re.compile(f"[{_CONTR
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 tenant_option = click.option("--tenant", default="default", show_default=True)
 env_option = click.option("--env", default="default", show_default=True)
+timeout_option = click.option(
+    "--timeout",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    default=120,
+    show_default=True,
+    help="In seconds.",
+)
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from aw_bridge.responses import Park
 from aw_runtime import events as e
+from aw_runtime.context import tool_context
 from aw_runtime.planner import apply, start
 from aw_runtime.result import result_of
 from aw_runtime.state import State
-from aw_serve.cli.talk import describe_park, resume_commands
+from aw_serve.cli.printer import describe_park, resume_advice
 from aw_serve.cli.terminal import compact, safe, when
 
 _WIDTH = 400
@@ -42,10 +43,14 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
     yield ""
     yield f"Status   {status_of(state)}"
     usage = e.Usage(state.tokens_in, state.tokens_out, state.cost_usd)
-    yield f"Used     {state.iterations} model calls, {state.tool_calls} tool calls, {_tokens(usage)}"
+    yield f"Used     {state.iterations} model calls, {state.tool_calls} finished tool calls, {_tokens(usage)}"
+    if doubted := state.in_doubt:
+        call = doubted.checked.call
+        yield f"In doubt {call.name} ({call.id}) may or may not have happened"
+        yield f"         Its idempotency key is {tool_context(state, None, call).idempotency_key}"
     if state.park:
-        yield "Go on with:"
-        yield from resume_commands(first.run_id, Park.model_validate(result_of(state).parked))
+        yield ""
+        yield from resume_advice(first.run_id, Park.model_validate(result_of(state).parked))
 
 
 def _tokens(usage: e.Usage) -> str:
@@ -88,7 +93,7 @@ def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
             )
             yield "resumed", how + (f", because {compact(event.reason, _WIDTH)}" if event.reason else "")
         case e.Recovered():
-            yield event.cause, f"taken over by {safe(event.replica)}"
+            yield event.cause, f"some time before this; taken over by {safe(event.replica)}"
         case e.Stopped():
             yield "stopped", f"{event.reason}: {safe(event.detail or event.message)}"
         case e.Ended():
@@ -101,7 +106,7 @@ def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
 def _tool_news(event: e.Intended | e.Withdrawn | e.ToolEnded | e.ToolLost) -> str:
     match event:
         case e.Intended():
-            return "begins"
+            return f"begins at {when(event.at)} on {safe(event.replica)}"
         case e.Withdrawn():
             return "was not called after all"
         case e.ToolLost():

@@ -171,8 +171,7 @@ async def backlog(socket: Socket, topology: Topology) -> Backlog | None:
     consumer = await find_consumer(socket, topology)
     if consumer is None:
         return None
-    age = None
-    if consumer["num_pending"] or consumer["num_ack_pending"]:
-        if oldest := await next_message(socket, topology, consumer["ack_floor"]["stream_seq"] + 1):
-            age = (datetime.now(UTC) - datetime.fromisoformat(oldest["time"])).total_seconds()
+    busy = consumer["num_pending"] or consumer["num_ack_pending"]
+    oldest = await next_message(socket, topology, consumer["ack_floor"]["stream_seq"] + 1) if busy else None
+    age = (datetime.now(UTC) - datetime.fromisoformat(oldest["time"])).total_seconds() if oldest else None
     return Backlog(consumer["num_pending"], consumer["num_ack_pending"], age, consumer["num_waiting"])

@@ -12,7 +12,9 @@ Script = Iterable[str | Mapping[str, Any] | ScriptedAnswer]
 
 
 def read_script(script: Script) -> list[ScriptedAnswer]:
-    answers = [ScriptedAnswer.model_validate({"text": e} if isinstance(e, str) else e) for e in script]
+    answers = [
+        ScriptedAnswer.model_validate(entry) for entry in ([script] if isinstance(script, str) else script)
+    ]
     if not answers:
         raise ValueError("a script needs at least one entry")
     return answers

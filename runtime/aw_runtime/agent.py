@@ -9,8 +9,9 @@ from aw_runtime.model import Model
 from aw_runtime.pricing import cost_usd
 from aw_runtime.spec import AgentSpec
 from aw_runtime.tools import Tool
+from aw_runtime.usercode import check_parameters
 
-HOOKS = ("on_user_message", "before_model", "after_model")
+HOOKS = {"on_user_message": "text", "before_model": "request", "after_model": "answer"}
 
 
 class Rejected(Exception):
@@ -74,6 +75,9 @@ class Toolkit:
                 raise TypeError(
                     f"middleware: give {type(item).__name__} one of the methods {', '.join(HOOKS)}"
                 )
+            for hook, given in HOOKS.items():
+                if hasattr(item, hook):
+                    check_parameters(getattr(item, hook), f"middleware: {hook}", given, "ctx")
         if cost_usd(spec, 1, 1) is None and spec.budgets and spec.budgets.max_cost_usd:
             raise ValueError("budgets.max_cost_usd: this model's price is not known; add `pricing`")
         hooks = ([getattr(item, hook) for item in middleware if hasattr(item, hook)] for hook in HOOKS)

@@ -128,6 +128,7 @@ async def _complete(
         in_time = asyncio.get_running_loop().time() + delay < ends
         if not (retryable and attempts < limits.llm_retry_attempts and in_time):
             message = limits.provider_failure_message or PROVIDER_FAILED
+            detail += f" (attempt {attempts})"
             raise Stop(
                 Stopped(reason="error", message=message, transient=retryable, detail=detail, usage=Usage())
             )

@@ -96,6 +96,7 @@ class Intended(Timed):
 
     type: Literal["intended"] = "intended"
     call_id: str
+    replica: str = ""
 
 
 @dataclass(slots=True, kw_only=True)

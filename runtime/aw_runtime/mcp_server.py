@@ -28,6 +28,14 @@ from aw_runtime.values import parse_json
 START_SECONDS = 30
 
 
+def find_command(name: str, folder: str | None) -> str | None:
+    """One that is installed beside us is found even if the virtual environment isn't active."""
+    path = os.pathsep.join([os.getenv("PATH", os.defpath), sysconfig.get_path("scripts")])
+    return shutil.which(
+        os.path.abspath(os.path.join(folder or "", name)) if os.sep in name else name, path=path
+    )
+
+
 class McpUnavailable(Exception):
     """The server could not be started or reached."""
 
@@ -139,9 +147,7 @@ class McpServer:
                 yield streams
             return
         assert self._command
-        # A server installed beside us is found even if the virtual environment isn't active.
-        path = os.pathsep.join([os.getenv("PATH", os.defpath), sysconfig.get_path("scripts")])
-        program = shutil.which(self._command[0], path=path) or self._command[0]
+        program = find_command(self._command[0], self._folder) or self._command[0]
         process = StdioServerParameters(
             command=program, args=[*self._command[1:]], env=self._env, cwd=self._folder
         )

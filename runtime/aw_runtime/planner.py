@@ -20,6 +20,7 @@ from aw_runtime.events import (
     Started,
     Stopped,
     ToolEnded,
+    ToolLost,
     Usage,
     Withdrawn,
 )
@@ -130,7 +131,10 @@ def apply(state: State, event: Event) -> State:
             state.effects += step
             state.writes += step * (pending.checked.effect == "write")
         case ToolEnded():
+            state.detail = event.detail or state.detail
             _end_call(state, event)
+        case ToolLost():
+            state.detail = event.detail
         case Parked():
             state.park = event
             state.parks += 1
@@ -276,6 +280,7 @@ def _resume(state: State, event: Resumed) -> None:
 
 
 def _stop(state: State, event: Stopped) -> None:
+    state.detail = event.detail or state.detail
     if event.usage:
         _count(state, event.usage)
     if state.in_doubt and not state.park:

@@ -74,15 +74,18 @@ class ProviderModel:
 
 
 def _model_error(error: errors.ModelAPIError) -> ModelError:
-    name, retryable = (
-        type(error).__name__.lstrip("_"),
-        not isinstance(error, errors.ModelRequestRejectedError),
-    )
+    detail = f"{type(error).__name__}: {error.body or error}"
+    retryable = not isinstance(error, errors.ModelRequestRejectedError)
     if isinstance(error, errors.ModelHTTPError):
-        name = f"HTTP {error.status_code}"
+        detail = f"HTTP {error.status_code}: {error.body or error}"
         retryable = error.status_code in (408, 409, 429) or error.status_code >= 500
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, aiohttp.ClientConnectorError):
+        cause = cause.__cause__
+    if cause:  # The transport calls every failure to connect a timeout.
+        detail = f"can't connect to the provider: {cause}"
     retryable = retryable and not isinstance(error, errors.ModelQuotaExceededError)
-    return ModelError(f"{name}: {error.body or error}", retryable=retryable, retry_after=error.retry_after)
+    return ModelError(detail, retryable=retryable, retry_after=error.retry_after)
 
 
 def _text_of(event: parts.ModelResponseStreamEvent) -> str:

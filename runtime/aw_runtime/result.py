@@ -18,6 +18,7 @@ _PARK_MESSAGES = {
 class TurnResult:
     """`iterations` counts model calls, and `tool_calls_count` the calls that were acted on.
 
+    `error` is for the end user. `detail` is for you: the latest failure of a tool, hook or provider.
     A parked run has the park's reason as its `stop_reason`, and the details in `parked`.
     """
 
@@ -25,6 +26,7 @@ class TurnResult:
     response: str
     stop_reason: StopReason | ParkReason
     error: str | None
+    detail: str | None
     iterations: int
     tool_calls_count: int
     tokens_in: int
@@ -50,6 +52,7 @@ def result_of(state: State) -> TurnResult:
         response=ending.reply if ending else "",
         stop_reason=reason,
         error=error,
+        detail=state.detail,
         iterations=state.iterations,
         tool_calls_count=state.tool_calls,
         tokens_in=state.tokens_in,

@@ -29,6 +29,11 @@ class ScriptedAnswer(Strict):
     tokens_in: Natural = 0
     tokens_out: Natural = 0
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, entry: Any) -> Any:
+        return {"text": entry} if isinstance(entry, str) else entry
+
 
 class Llm(Strict):
     provider: str
@@ -46,7 +51,9 @@ class Llm(Strict):
         if url is not None:
             parts = urlsplit(url)
             if parts.scheme not in ("http", "https") or not parts.hostname:
-                raise ValueError("write an address that starts with http:// or https://")
+                raise ValueError(
+                    "write an address that starts with http:// or https://; variables aren't filled in here"
+                )
             if "@" in parts.netloc or parts.query:
                 raise ValueError("leave out the password or query, and name the key with api_key_env")
         return url

@@ -38,6 +38,8 @@ class State:
     follow_up: str | None = None
     park: Parked | None = None
     ending: Ending | None = None
+    detail: str | None = None
+    """Of the latest failure."""
     extensions: dict[str, int | float] = field(default_factory=dict)
     iterations: int = 0
     tool_calls: int = 0

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, get_args, get_type_hints
 
-from pydantic import ConfigDict, Field, ValidationError, create_model
+from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic_core import to_json
 
 from aw_runtime import usercode
@@ -70,6 +70,9 @@ def tool(
     if _function is not None or effect is None or effect not in get_args(Effect):
         raise TypeError('say what the tool does: @tool(effect="read"), "idempotent" or "write"')
 
+    if not isinstance(approval, bool):
+        usercode.check_parameters(approval, "an approval rule", "args", "ctx")
+
     def decorate(function: Callable[..., Any]) -> Tool:
         schema, parse, context_name = _read_signature(function)
 
@@ -109,6 +112,10 @@ def _read_signature(
         if hint is ToolContext or hint == ToolContext | None:
             context_name = name
             continue
+        if name in ("ctx", "context") and name not in hints:
+            raise TypeError(
+                f"in the tool {function.__name__}, write `{name}: ToolContext`, or give it another type"
+            )
         # Fields go by alias, so that a parameter may be called `json`, `schema` or `_id`.
         names[key := f"field_{len(fields)}"] = name
         field = Field(alias=name, description=notes[name]) if notes.get(name) else Field(alias=name)
@@ -117,7 +124,14 @@ def _read_signature(
             ... if parameter.default is parameter.empty else parameter.default,
         )
     config = ConfigDict(extra="forbid", allow_inf_nan=False)
-    arguments = create_model(function.__name__, __config__=config, **fields)
+    try:
+        arguments = create_model(function.__name__, __config__=config, **fields)
+        parameters = arguments.model_json_schema()
+    except PydanticUserError as error:
+        problem = str(error).partition(". ")[0].splitlines()[0]
+        raise TypeError(
+            f"the parameters of the tool {function.__name__} must have JSON types: {problem}"
+        ) from None
 
     def parse(args: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -128,7 +142,7 @@ def _read_signature(
         return {names[key]: value for key, value in vars(parsed).items()}
 
     description = (doc.description or "").strip()
-    schema = ToolSchema(provider_name(function.__name__), description, arguments.model_json_schema())
+    schema = ToolSchema(provider_name(function.__name__), description, parameters)
     return schema, parse, context_name
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import math
+import os
+import socket
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
@@ -28,6 +30,8 @@ from aw_runtime.planner import Admit, CallModel, RunTools, apply, plan, start
 from aw_runtime.spec import Effect
 from aw_runtime.state import PendingCall, State
 
+_HOST = socket.gethostname()
+
 Watcher = Callable[[Event | Progress, State], None]
 """Sees each event just before it is applied. It must not block or raise."""
 
@@ -38,6 +42,10 @@ class Journal(Protocol):
 
     async def flush(self) -> None:
         """Return once the events are stored. An exception ends `Turn.run` with the run unfinished."""
+
+
+def this_replica() -> str:
+    return f"{_HOST} (pid {os.getpid()})"
 
 
 def cancelled(detail: str | None = None) -> Stopped:
@@ -211,7 +219,7 @@ class Turn:
 
     async def _intend(self, pending: PendingCall) -> bool:
         call_id, go = pending.checked.call.id, False
-        self.record(Intended(call_id=call_id))
+        self.record(Intended(call_id=call_id, replica=this_replica()))
         try:
             await self._journal.flush()
             go = not self._must_return() and pending.checked.effect not in self._forbidden

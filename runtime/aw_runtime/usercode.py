@@ -31,6 +31,14 @@ async def in_thread(function: Callable[[], Any]) -> Any:
     return await asyncio.wrap_future(outcome)
 
 
+def check_parameters(function: Callable[..., Any], what: str, *names: str) -> None:
+    """Refuse now what would fail in a turn."""
+    try:
+        inspect.signature(function).bind(*names)
+    except TypeError:
+        raise TypeError(f"{what} must be a function of ({', '.join(names)})") from None
+
+
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     try:
         if inspect.iscoroutinefunction(function):

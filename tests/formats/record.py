@@ -60,7 +60,7 @@ async def main(path):
         await world.close()
     with path.open("x") as file:
         print(
-            json.dumps(recorded, indent=1).replace(f'\\"{socket.gethostname()}\\"', '\\"replica\\"'),
+            json.dumps(recorded, indent=1).replace(f"{socket.gethostname()} (pid", "replica (pid"),
             file=file,
         )
 

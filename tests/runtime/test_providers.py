@@ -182,3 +182,11 @@ async def test_the_key_and_address_come_from_the_usual_variables(monkeypatch, na
 def test_a_provider_that_cant_work_says_why(llm, message):
     with pytest.raises(ValueError, match=message):
         Agent(llm=llm | {"model": "any"})
+
+
+async def test_a_closed_port_is_not_called_a_timeout(connect):
+    with FakeProvider("never heard") as fake:
+        session = connect(fake)
+    detail = (await session.send("go")).detail
+    assert detail.startswith(f"can't connect to the provider: Cannot connect to host {fake.url[7:]}")
+    assert detail.endswith("(attempt 3)")

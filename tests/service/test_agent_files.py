@@ -154,3 +154,22 @@ def test_two_agents_with_one_id_and_tenant_clash(tmp_path):
     for name in ("a.yaml", "a.yml"):
         (tmp_path / name).write_text(MOCK)
     assert "a.yaml has the id `a` too" in read_packs(tmp_path)[0].faults[0]
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("@tool(effect='read')\ndef f(ctx, x: int): ...", "write `ctx: ToolContext`"),
+        ("@tool(effect='read')\ndef f(x: type(tool)): ...", "the tool f must have JSON types"),
+        ("@tool(effect='read', approval=lambda args: True)\ndef f(): ...", r"function of \(args, ctx\)"),
+        ("async def lifespan(): yield", "put @asynccontextmanager"),
+        ("def lifespan(app): ...", r"lifespan must be a function of \(\)"),
+        ("class M:\n  def on_user_message(self, text): ...\nm = M()", r"function of \(text, ctx\)"),
+    ],
+)
+async def test_a_mistake_in_tools_py_is_found_before_any_turn(tmp_path, code, message):
+    (tmp_path / "a.yaml").write_text("llm: {provider: mock, script: [hi]}\nmiddleware: [m]")
+    (tmp_path / "tools.py").write_text(f"from aw_runtime import tool\n{code}")
+    with pytest.raises(PackFault, match=message):
+        async with open_session(tmp_path, "a"):
+            pass

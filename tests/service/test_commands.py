@@ -22,11 +22,11 @@ async def test_call_and_chat(world):
         1,
         "agent_not_found: There is no agent called 'nobody'.\n",
     )
-    code, said = await world.cli("chat", "echo", "--session", "s", "--tenant", "acme", stdin="one\ntwo\n")
+    code, said = await world.cli("chat", "echo", "--session", "s", "--tenant", "acme", stdin="one\n\ntwo\n")
     assert (code, '["one", "two"]' in said) == (0, True)
     said = (await world.cli("call", "echo", "three", "--session", "s", "--tenant", "acme", "--json"))[1]
     assert json.loads(json.loads(said)["output"]["reply"])["asked"] == ["one", "two", "three"]
-    code, said = await world.cli("chat", "thrifty", stdin="go\ny\n")
+    code, said = await world.cli("chat", "thrifty", stdin="go\nwhat?\ny\n")
     assert (code, "Allow 1 more? [y/N]" in said, '["go"]' in said) == (0, True, True)
 
 
@@ -61,10 +61,10 @@ async def test_runs_from_a_park_to_its_end(world):
     approve = shlex.split(next(line for line in shown.splitlines() if "--approve" in line))[1:]
     code, said = await world.cli(*approve)
     assert (code, "needs_reconciliation" in said) == (1, True)
-    assert "invalid_resume" in (await world.cli(*approve))[1]
-    happened = shlex.split(next(line for line in said.splitlines() if "it happened" in line), comments=True)[
-        1:
-    ]
+    assert "use --result or --retry" in (await world.cli(*approve))[1]
+    assert "invalid_resume" in (await world.cli(*approve[:-1], "--retry"))[1]
+    assert world.effects("pay")[0]["key"] in (await world.cli("runs", "show", run_id))[1]
+    happened = shlex.split(next(line for line in said.splitlines() if "--result" in line))[1:]
     assert (await world.cli(*happened))[0] == 0
     assert (await listed("--parked"), len(world.effects("pay"))) == ([], 1)
 
@@ -83,7 +83,7 @@ async def test_runs_cancel_needs_no_replica(world):
     run_id = (await world.ask("thrifty")).output["run_id"]
     replica.kill()
     assert await world.cli("runs", "cancel", run_id) == (0, "Cancelled.\n")
-    assert (await world.cli("runs", "cancel", run_id))[0] == 1
+    assert await world.cli("runs", "cancel", run_id) == (1, "Not cancelled: its status is cancelled.\n")
     assert "Status   cancelled" in (await world.cli("runs", "show", run_id))[1]
     assert "there is no journal" in (await world.cli("runs", "show", "nope"))[1]
 
@@ -110,7 +110,9 @@ async def test_status_dead_letters_and_forget(world):
 
     assert (await world.cli("dead", "retry", numbers["a"]))[0] == 0
     assert len(world.effects("pay")) == 1
-    assert await world.cli("forget", "b") == (0, "The ledger had nothing. Dead letters erased: 1.\n")
+    assert await world.cli("forget", "b") == (0, "Forgotten. Dead letters erased: 1.\n")
+    code, said = await world.cli("forget", "a", "--tenant", "other")
+    assert (code, "nothing is stored for that session in tenant other" in said) == (1, True)
     assert await world.cli("forget", "a") == (0, "Forgotten. Dead letters erased: 0.\n")
     assert len(await world.dead_letters()) == 1
 

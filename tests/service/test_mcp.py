@@ -86,7 +86,8 @@ async def test_an_http_server_that_goes_away(tmp_path):
 @pytest.mark.parametrize(
     ("server", "tool", "message"),
     [
-        ({"command": ["no-such-program"]}, "x", "mcp_servers.s: check that the server runs"),
+        ({"command": ["no-such-program"]}, "x", "mcp_servers.s: install `no-such-program`"),
+        ({"command": ["false"]}, "x", "mcp_servers.s: check that the server runs"),
         ({"command": ["${NOT_SET}"]}, "x", "set the variable NOT_SET"),
         ({"command": ["mcp-server-time"]}, "x", "has no `x`; choose from get_current_time"),
     ],

@@ -1,0 +1,78 @@
+"""Shows a turn's events and its response to a person."""
+
+import shlex
+import sys
+from collections.abc import Callable
+
+import click
+
+from aw_bridge import LiveEvent, Response
+from aw_bridge.responses import Park
+from aw_serve.cli.terminal import compact, print_json, safe
+
+
+class Printer:
+    """Prints a reply as it streams. Only the model's text goes to standard output."""
+
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        self._streamed = ""
+
+    @property
+    def on_event(self) -> Callable[[LiveEvent], None] | None:
+        return None if self._as_json else self._event
+
+    def _event(self, event: LiveEvent) -> None:
+        if event.type == "model.delta":
+            self._streamed += event.text
+            click.echo(safe(event.text, lines=True), nl=False)
+        elif event.type in ("model.started", "tool.started"):
+            self._end_line()
+            if event.name:
+                click.secho(f"[{safe(event.name)}]", dim=True, err=True)
+
+    def finish(self, response: Response) -> None:
+        if self._as_json:
+            return print_json(response.model_dump(exclude_unset=True), indent=None)
+        shown = self._end_line()
+        if response.reply and response.reply != shown:
+            click.echo(safe(response.reply, lines=True))
+        if response.error:
+            click.secho(f"{safe(response.error.code)}: {safe(response.error.message)}", fg="red", err=True)
+        return None
+
+    def conclude(self, response: Response) -> None:
+        """Finish, say how to go on from a park, and exit."""
+        self.finish(response)
+        run_id = response.output and response.output.run_id
+        if run_id and not response.ok and not self._as_json:
+            park = response.parked
+            advice = [*describe_park(park), *resume_advice(run_id, park)] if park else []
+            click.echo("\n".join(advice or [f"See: aw-serve runs show {safe(run_id)}"]), err=True)
+        sys.exit(0 if response.ok else 1)
+
+    def _end_line(self) -> str:
+        shown, self._streamed = self._streamed, ""
+        if shown:
+            click.echo()
+        return shown
+
+
+def describe_park(park: Park) -> list[str]:
+    if park.budget:
+        return [f"  {safe(park.budget)}: {park.observed} used, and the limit is {park.limit}"]
+    return [
+        f"  {safe(c.call_id)}: {safe(c.name)}({compact(c.args)})"
+        for c in ([park.call] if park.call else park.calls)
+    ]
+
+
+def resume_advice(run_id: str, park: Park) -> list[str]:
+    if park.budget:
+        choices = {"To allow as much again": f"--extend {park.budget}={park.limit}"}
+    elif park.call:
+        choices = {"If it happened": "--result '\"done\"'", "If it didn't, and no longer can": "--retry"}
+    else:
+        choices = {"To approve": "--approve", "To deny": "--deny"}
+    command = f"aw-serve runs resume {shlex.quote(run_id)} --park {shlex.quote(park.id)}"
+    return [safe(line) for case, flag in choices.items() for line in (f"{case}:", f"  {command} {flag}")]
