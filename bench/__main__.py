@@ -1,5 +1,4 @@
 import json
-import time
 from pathlib import Path
 
 import click
@@ -28,12 +27,10 @@ def main(
     chosen = [measures.MEASURES[name] for name in only or measures.MEASURES] + [measures.peers] * peers
     figures: measures.Figures = {}
     for number, measure in enumerate(chosen, 1):
-        click.echo(f"[{number}/{len(chosen)}] {measure.__name__}... ", nl=False, err=True)
-        began = time.monotonic()
-        figures |= uvloop.run(measure(scale))
-        click.echo(f"{time.monotonic() - began:.0f} s", err=True)
-    for name, value in figures.items():
-        click.echo(f"{name:<62}{value:>10,.{0 if value >= 100 else 1 if value >= 10 else 2}f}")
+        click.echo(f"[{number}/{len(chosen)}] {measure.__name__}", err=True)
+        for name, value in uvloop.run(measure(scale)).items():
+            figures[name] = value
+            click.echo(f"{name:<62}{value:>10,.{0 if value >= 100 else 1 if value >= 10 else 2}f}")
     if json_path:
         json_path.write_text(json.dumps(figures, indent=2, ensure_ascii=False) + "\n")
     if chart_path:

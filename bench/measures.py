@@ -15,7 +15,7 @@ from redis.asyncio import Redis
 from bench.rig import HERE, PATIENCE, Sample, cpu_seconds, megabytes, rig
 
 Figures = dict[str, float]
-ROUNDS = 5
+ROUNDS = 7
 
 
 def middle(samples: Iterable[Sample], field: str) -> float:
@@ -39,8 +39,8 @@ async def turns(scale: float) -> Figures:
             await rigs[name].load(agent, 640)
         for _ in range(ROUNDS):
             for name, (_, agent) in cases.items():
-                many[name].append(await rigs[name].load(agent, int(6400 * scale)))
-                one[name].append(await rigs[name].load(agent, int(1000 * scale), 1))
+                many[name].append(await rigs[name].load(agent, max(64, int(3200 * scale))))
+                one[name].append(await rigs[name].load(agent, int(400 * scale), 1))
     figures = {f"CPU, 64 callers: {name} (µs)": middle(many[name], "cpu") for name in cases}
     figures |= {f"Redis CPU: {name} (µs)": middle(many[name], "redis_cpu") for name in list(cases)[1:]}
     figures |= {f"Dispatches a second: {name}": middle(many[name], "per_second") for name in cases}
@@ -87,12 +87,14 @@ async def growth(scale: float) -> Figures:
                 turn + 50,
             )
             figures[f"CPU around a session's turn {turn:,} (µs)"] = sample.cpu
-        for steps in (10, 100):
-            samples = [
-                await bench.load(f"steps{steps}", max(32, int(12_800 * scale) // steps), 32, turns=1)
-                for _ in range(3)
-            ]
-            figures[f"CPU for a turn of {steps} steps (µs)"] = middle(samples, "cpu")
+        samples = defaultdict(list)
+        for steps in (10, 100) * ROUNDS:
+            samples[steps].append(
+                await bench.load(f"steps{steps}", max(32, int(6400 * scale) // steps), 32, turns=1)
+            )
+        figures |= {
+            f"CPU for a turn of {steps} steps (µs)": middle(samples[steps], "cpu") for steps in samples
+        }
     for depth in (int(3000 * scale), int(30_000 * scale)):
         async with rig() as bench:
             answers = [bench.send("plain") for _ in range(depth)]

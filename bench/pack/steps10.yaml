@@ -4,4 +4,4 @@ limits: {max_iter: 10}
 llm:
   provider: mock
   script:
-    - {tool_calls: [{name: find, args: {order: A-1001}, id: "?"}]}
+    - {tool_calls: [{name: find, args: {order: A-1001}}]}

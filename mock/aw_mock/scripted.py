@@ -42,7 +42,7 @@ class ScriptedModel:
                 on_text(word)
         answer = ModelAnswer(entry.text, [], entry.tokens_in, entry.tokens_out)
         if entry.tool_calls:
-            made = max((_number(m.call_id) for m in request.messages if m.call_id), default=0)
+            made = next((_number(m.call_id) for m in reversed(request.messages) if m.call_id), 0)
             for number, call in enumerate(entry.tool_calls, made + 1):
                 answer.tool_calls.append(ToolCall(call.id or f"c{number}", call.name, call.args))
         return answer

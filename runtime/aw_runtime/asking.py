@@ -40,10 +40,12 @@ async def ask(
     history: History,
     equipment: Equipment,
     *,
+    call_ids: set[str],
     notify: Callable[[Progress], None],
     stream: bool,
     ends: float,
 ) -> Answered:
+    """`call_ids` starts empty, and is kept from step to step so that none has to search the history."""
     spec, toolkit = state.start.spec, equipment.toolkit
     schemas = [tool.schema for tool in toolkit.tools.values()]
     messages = visible_messages(state, history, schemas)
@@ -75,7 +77,9 @@ async def ask(
             follow_up=clean(answer.follow_up) if answer.follow_up else None,
         )
         if answer.tool_calls:
-            event.calls = await _check_calls(answer.tool_calls, offered, state, history, equipment)
+            if not call_ids:
+                call_ids.update(m.call_id for turn in (*history, state.messages) for m in turn if m.call_id)
+            event.calls = await _check_calls(answer.tool_calls, offered, state, call_ids, equipment)
         elif spec.output_schema is not None and not event.follow_up:
             from aw_runtime.output import read_output
 
@@ -147,10 +151,9 @@ def _read_args(args: Any) -> Any:
 
 
 async def _check_calls(
-    calls: list[ToolCall], offered: dict[str, Tool], state: State, history: History, equipment: Equipment
+    calls: list[ToolCall], offered: dict[str, Tool], state: State, taken: set[str], equipment: Equipment
 ) -> tuple[CheckedCall, ...]:
     """Give each call an id and a name that providers accept, and decide what will become of it."""
-    taken = {message.call_id for turn in (*history, state.messages) for message in turn}
     checked = []
     for index, given in enumerate(calls):
         call_id = given.id

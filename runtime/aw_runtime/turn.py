@@ -137,6 +137,7 @@ class Turn:
 
     async def _work(self, history: History, equip: Callable[[], Awaitable[Equipment]], stream: bool) -> None:
         state, equipment = self.state, None
+        call_ids: set[str] = set()
         while action := plan(state):
             if isinstance(action, (Ended, Parked)):
                 self.record(action)
@@ -149,9 +150,16 @@ class Turn:
             elif isinstance(action, CallModel):
                 if state.iterations:
                     await self._journal.flush()
-                self.record(
-                    await ask(state, history, equipment, notify=self._notify, stream=stream, ends=self._ends)
+                answered = await ask(
+                    state,
+                    history,
+                    equipment,
+                    call_ids=call_ids,
+                    notify=self._notify,
+                    stream=stream,
+                    ends=self._ends,
                 )
+                self.record(answered)
             elif action.calls[0].checked.effect == "read":
                 await self._read(action, equipment)
             else:
