@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from aw_ledger.ledger import (
     MAX_HISTORY,
@@ -292,7 +293,9 @@ class MemoryLedger:
         return self._tokens.get(counter) or 0
 
     async def index(self, name: Index, labels: Mapping[str, float]) -> None:
-        self._indexes[name] = dict([*(self._indexes[name] | dict(labels)).items()][-MAX_RECORDS:])
+        (listed := self._indexes[name]).update(labels)
+        for oldest in [*islice(listed, max(0, len(listed) - MAX_RECORDS))]:
+            del listed[oldest]
 
     async def unindex(self, name: Index, labels: Sequence[str]) -> None:
         for label in labels:
