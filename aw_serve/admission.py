@@ -29,6 +29,7 @@ class Admission:
         self._ledger, self._patience, self._bridge, self._lease = ledger, patience, bridge, lease
         self._loop = asyncio.get_running_loop()
         self._lines: dict[str, list[Dispatch]] = {}
+        self._waiters: set[Dispatch] = set()
         self._suspect: Dispatch | None = None
         self._put_back: Counter[str] = Counter()
         self.closing = False
@@ -45,6 +46,8 @@ class Admission:
         line = self._lines[ticket.session]
         line.remove(dispatch)
         self._clear_suspect(dispatch)
+        if self._put_back and dispatch.outcome != "abandoned":
+            self._put_back.pop(ticket.position, None)
         if not line:
             del self._lines[ticket.session]
             return
@@ -61,11 +64,9 @@ class Admission:
 
     def lost_deliveries(self, dispatch: Dispatch) -> int:
         """Earlier deliveries of which the ledger knows nothing, because it died with their replica."""
-        return (
-            0
-            if self._ledger.durable
-            else dispatch.delivery.count - 1 - self._put_back[dispatch.ticket.position]
-        )
+        if self._ledger.durable:
+            return 0
+        return dispatch.delivery.count - 1 - self._put_back[dispatch.ticket.position]
 
     async def enter(self, dispatch: Dispatch, turns: int) -> Claim | Outcome | None:
         """None means that the ledger is away and the policy is to proceed. Then the dispatch has a slot."""
@@ -75,6 +76,8 @@ class Admission:
                     return await self._wait(dispatch, turns)
             except TimeoutError:
                 pass
+            finally:
+                self._waiters.discard(dispatch)
         return await self._give_up(dispatch)
 
     async def refuse(self, dispatch: Dispatch, reply: Reply) -> bool:
@@ -106,7 +109,7 @@ class Admission:
                 begun = await self._begin(dispatch, "take" if may_run else "queue", turns)
             except LedgerUnavailable as error:
                 self._patience.note(error)
-                if not slot.held and slot.replica_waiting > MAX_WAITING:
+                if not self._may_wait(dispatch):
                     return self._shed(dispatch)
                 if self._patience.waits:
                     await self._patience.next_round()
@@ -133,7 +136,7 @@ class Admission:
             ready = begun.ready and not (suspect and self._suspect)
             if not ready:
                 slot.give_back()
-            if ahead < 0 and not slot.held and slot.replica_waiting > MAX_WAITING:
+            if not self._may_wait(dispatch):
                 return await self._turn_away(dispatch)
             if begun.ahead != ahead:
                 ahead, moved_at = begun.ahead, self._loop.time()
@@ -143,6 +146,12 @@ class Admission:
                 pause = min(pause, 0.25, 0.005 + (self._loop.time() - moved_at) / 4)
             await self._doze(dispatch, pause, want_slot=ready)
         return await self._turn_away(dispatch, delay=0)
+
+    def _may_wait(self, dispatch: Dispatch) -> bool:
+        """Counts those that have been let in, not all that have arrived, so a burst loses only its tail."""
+        if not dispatch.delivery.slot.held and len(self._waiters) < MAX_WAITING:
+            self._waiters.add(dispatch)
+        return dispatch.delivery.slot.held or dispatch in self._waiters
 
     def _begin(self, dispatch: Dispatch, mode: Mode, turns: int) -> Awaitable[Begun]:
         # Nobody could renew a lease while the ledger was away, so the wait for an orphan starts after that.
@@ -183,7 +192,7 @@ class Admission:
         if not dispatch.delivery.redeliverable:
             return dispatch.refusal("overloaded", "The service is busy. Please try again.", retryable=True)
         if not self._ledger.durable:
-            if len(self._put_back) > 100_000:
+            if len(self._put_back) > 1_000_000:  # Only those that other replicas took are left to pile up.
                 self._put_back.clear()
             self._put_back[dispatch.ticket.position] += 1
         return PutBack(delay)

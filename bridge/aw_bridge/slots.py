@@ -23,10 +23,6 @@ class Slot:
         slots.waiting += 1
         self.try_take()
 
-    @property
-    def replica_waiting(self) -> int:
-        return self._slots.waiting
-
     def try_take(self) -> bool:
         if not self.held and self._slots.free:
             self._slots.free -= 1

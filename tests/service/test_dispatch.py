@@ -172,22 +172,20 @@ async def test_the_101st_waiter_is_told_that_the_session_is_busy(world):
     assert (await world.answer(sent[-2])).code == "ok"
 
 
-@pytest.mark.parametrize("mode", ["on", "off"])
-async def test_past_a_thousand_waiters(world, mode):
-    replica = await world.start(jetstream=mode, lease_seconds=10)
-    for number in range(1100):
-        await world.send("plain", session=f"s{number % 20}", look="gate")
-    await until(lambda: len({line["correlation_id"] for line in replica.logged("dispatch")}) >= 80)
-    assert {line["outcome"] for line in replica.logged("dispatch")} == {
-        "put_back" if mode == "on" else "overloaded"
-    }
+@pytest.mark.parametrize(("mode", "ledger"), [("on", {}), ("on", {"redis": ""}), ("off", {})])
+async def test_past_a_thousand_waiters(world, mode, ledger):
+    replica = await world.start(jetstream=mode, lease_seconds=10, **ledger)
+    sent = [await world.send("plain", session=f"s{number % 20}", look="gate") for number in range(1100)]
+
+    def turned_away():
+        return {line["correlation_id"]: line["outcome"] for line in replica.logged("dispatch")}
+
+    await until(lambda: len(turned_away()) >= 80)
+    assert turned_away() == dict.fromkeys(sent[1020:], "put_back" if mode == "on" else "overloaded")
     world.open_gate()
     await until(lambda: len(world.answers) == 1100, 90)
-    assert (
-        sum(answer.code == "ok" for answer in world.answers)
-        == len(world.effects())
-        >= (1100 if mode == "on" else 1000)
-    )
+    served = sum(answer.code == "ok" for answer in world.answers)
+    assert served == len(world.effects()) == (1100 if mode == "on" else 1020)
 
 
 async def test_silence(world):
