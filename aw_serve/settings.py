@@ -2,7 +2,6 @@
 
 import os
 import re
-import ssl
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
@@ -18,11 +17,8 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from aw_bridge.jetstream import Topology
-from aw_bridge.requests import ROOT
-from aw_bridge.socket import NatsAccess
-from aw_ledger.ledger import Ledger, Lifetimes
-from aw_ledger.memory_ledger import MemoryLedger
+from aw_bridge.connection.access import server_urls
+from aw_bridge.protocol.requests import ROOT
 
 DEFAULT_HTTP = "127.0.0.1:9464"
 
@@ -53,7 +49,7 @@ def _is_url(url: str, *schemes: str) -> bool:
 
 
 def _nats_urls(urls: SecretStr) -> SecretStr:
-    found = [url if "://" in url else f"nats://{url}" for url in _split(urls.get_secret_value())]
+    found = server_urls(urls.get_secret_value())
     if not found or not all(_is_url(url, "nats", "tls", "ws", "wss") for url in found):
         raise ValueError("must be like nats://host:4222, with commas between several")
     return SecretStr(",".join(found))
@@ -172,76 +168,3 @@ def variable_of(field: str) -> str:
     if isinstance(alias, AliasChoices):
         alias = next((name for name in map(str, alias.choices) if os.getenv(name)), None)
     return alias if isinstance(alias, str) else f"AW_SERVE_{field.upper()}"
-
-
-def _plain(value: object) -> str | None:
-    if isinstance(value, SecretStr):
-        return value.get_secret_value()
-    return None if value is None else str(value)
-
-
-def _tls(settings: Settings, server: str) -> ssl.SSLContext | None:
-    ca, cert, key = (getattr(settings, f"{server}_{part}_file") for part in ("ca", "cert", "key"))
-    if not ca and not cert:
-        return None
-    field = f"{server}_ca_file"
-    try:
-        context = ssl.create_default_context(cafile=ca)
-        if cert:
-            field = f"{server}_cert_file"
-            context.load_cert_chain(cert, key)
-    except OSError:
-        raise SettingsError(f"{variable_of(field)}: not a PEM certificate, or not the key's") from None
-    return context
-
-
-def nats_access(settings: Settings) -> NatsAccess:
-    if settings.nats_url is None:
-        raise SettingsError("GREENTIC_EVENTS_NATS_URL: set it, for example to nats://127.0.0.1:4222")
-    return NatsAccess(
-        urls=tuple(settings.nats_url.get_secret_value().split(",")),
-        user=settings.nats_user,
-        password=_plain(settings.nats_password),
-        token=_plain(settings.nats_token),
-        nkey_file=_plain(settings.nats_nkey_file),
-        creds_file=_plain(settings.nats_creds_file),
-        tls=_tls(settings, "nats"),
-    )
-
-
-def topology(settings: Settings) -> Topology:
-    return Topology(
-        roots=settings.subjects,
-        jetstream=settings.jetstream,
-        stream=settings.stream,
-        consumer=settings.consumer,
-        replicas=settings.stream_replicas,
-        ack_wait=settings.lease_seconds,
-        results=settings.results_stream,
-    )
-
-
-def open_ledger(settings: Settings) -> Ledger:
-    lifetimes = Lifetimes(settings.lease_seconds, settings.result_ttl_seconds, settings.session_ttl_seconds)
-    if settings.redis_url is None:
-        return MemoryLedger(lifetimes)
-    from aw_ledger.redis_ledger import RedisLedger
-    from aw_ledger.redis_link import RedisAccess
-
-    url = settings.redis_url.get_secret_value()
-    if _tls(settings, "redis") and not url.startswith("rediss:"):
-        raise SettingsError("GREENTIC_AW_REDIS_URL: start it with rediss://, as a TLS file is set")
-    access = RedisAccess(
-        url=url,
-        password=_plain(settings.redis_password),
-        ca_file=_plain(settings.redis_ca_file),
-        cert_file=_plain(settings.redis_cert_file),
-        key_file=_plain(settings.redis_key_file),
-        cluster=settings.redis_cluster,
-        sentinels=tuple(map(host_and_port, settings.redis_sentinels)),
-        sentinel_password=_plain(settings.redis_sentinel_password),
-    )
-    try:
-        return RedisLedger(access, lifetimes, settings.redis_prefix)
-    except ValueError as error:
-        raise SettingsError(f"GREENTIC_AW_REDIS_URL: {error}") from None

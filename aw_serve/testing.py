@@ -9,11 +9,11 @@ from typing import Any
 from aw_mock.scripted import Script, ScriptedModel
 from aw_runtime import Model, Session
 from aw_runtime.agent import assemble
-from aw_runtime.live import Observer
-from aw_serve.agent_file import PackFault
-from aw_serve.pack import build_toolkits
-from aw_serve.pack_code import import_tools
-from aw_serve.pack_folder import read_packs
+from aw_runtime.engine.live import Observer
+from aw_serve.packs.code import import_tools
+from aw_serve.packs.fault import PackFault
+from aw_serve.packs.folder import read_packs
+from aw_serve.packs.pack import build_toolkits
 
 __all__ = ["PackFault", "open_session"]
 

@@ -13,10 +13,11 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from aw_bridge.frames import Frame, head_of
-from aw_bridge.jetstream import Topology, ensure_queue
-from aw_bridge.link import connect
-from aw_bridge.socket import NatsAccess, Socket
+from aw_bridge.connection.access import NatsAccess
+from aw_bridge.connection.link import connect
+from aw_bridge.connection.socket import Socket
+from aw_bridge.jetstream.topology import Topology, ensure_queue
+from aw_bridge.protocol.frames import Frame, head_of
 from aw_serve.local_servers import nats_server, redis_server
 from tests.harness.replica import AW_SERVE, Replica
 

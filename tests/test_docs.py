@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from aw_bridge.slots import Slots
-from aw_runtime.spec import Budgets, Limits, Llm
-from aw_serve.agent_file import AgentFile, McpServerRef, ToolRef
-from aw_serve.metrics import Metrics
+from aw_bridge.worker.slots import Slots
+from aw_runtime.core.spec import Budgets, Limits, Llm
+from aw_serve.packs.agent_file import AgentFile, McpServerRef, ToolRef
 from aw_serve.settings import Settings, variable_of
+from aw_serve.telemetry.metrics import Metrics
 from tests.harness.replica import AW_SERVE, Replica
 from tests.harness.waiting import until
 

@@ -5,10 +5,10 @@ import sys
 
 import click
 
-from aw_bridge.socket import Unavailable
+from aw_bridge.connection.errors import Unavailable
 from aw_ledger.ledger import LedgerUnavailable
 from aw_serve.cli.terminal import run, safe
-from aw_serve.service import serve
+from aw_serve.replica import serve
 from aw_serve.settings import SettingsError
 
 _MODULES = {

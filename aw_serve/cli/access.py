@@ -7,14 +7,15 @@ from contextlib import aclosing, asynccontextmanager
 import click
 
 from aw_bridge import Client
-from aw_bridge.link import connect
-from aw_bridge.socket import Socket
+from aw_bridge.connection.link import connect
+from aw_bridge.connection.socket import Socket
 from aw_ledger.ledger import Ledger, Ticket
-from aw_serve.books import Books
-from aw_serve.control import Control
-from aw_serve.identity import new_token
-from aw_serve.patience import Patience
-from aw_serve.settings import Settings, SettingsError, nats_access, open_ledger
+from aw_serve.dispatch.identity import new_token
+from aw_serve.sessions.control import Control
+from aw_serve.sessions.retry import Patience
+from aw_serve.sessions.usage import Books
+from aw_serve.settings import Settings, SettingsError
+from aw_serve.wiring import nats_access, open_ledger
 
 
 def client(settings: Settings, tenant: str = "default", env: str = "default", timeout: float = 120) -> Client:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from aw_serve.agent_file import PackFault
 from aw_serve.cli.terminal import safe
-from aw_serve.pack_code import build_toolkit, import_tools
-from aw_serve.pack_folder import Listing, PackFiles, read_packs
+from aw_serve.packs.code import build_toolkit, import_tools
+from aw_serve.packs.fault import PackFault
+from aw_serve.packs.folder import Listing, PackFiles, read_packs
 from aw_serve.settings import Settings, SettingsError
 
 packs_option = click.option(
@@ -56,14 +56,14 @@ def _summary(listing: Listing) -> str:
     file = listing.file
     assert file
     if file.llm.provider not in ("mock", "openai", "anthropic"):
-        from aw_runtime.providers import check_provider
+        from aw_runtime.providers.registry import check_provider
 
         try:
             check_provider(file.llm.provider)
         except ValueError as error:
             raise PackFault(f"{listing.path}: {error}") from None
     if file.mcp_servers:
-        from aw_serve.pack_mcp import check_commands
+        from aw_serve.packs.mcp import check_commands
 
         check_commands(listing)
     parts = [f"{file.agent_id}: {file.llm.provider} {file.llm.model}".rstrip()]

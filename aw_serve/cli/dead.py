@@ -7,12 +7,13 @@ from typing import Any
 import click
 
 from aw_bridge import Response
-from aw_bridge.client import resend
-from aw_bridge.dead_letters import DeadLetter, DeadLetters
+from aw_bridge.client.client import resend
+from aw_bridge.jetstream.dead_letters import DeadLetter, DeadLetters
 from aw_serve.cli import access
 from aw_serve.cli.printer import Printer
 from aw_serve.cli.terminal import json_option, print_json, print_table, run, safe, timeout_option, when
-from aw_serve.settings import Settings, topology
+from aw_serve.settings import Settings
+from aw_serve.wiring import topology
 
 number_argument = click.argument("number", type=click.IntRange(1, 2**63))
 

@@ -15,8 +15,8 @@ from aw_bridge import Client
 from aw_serve.cli.check import packs_option
 from aw_serve.cli.terminal import run, safe
 from aw_serve.local_servers import find_program, nats_server, redis_server
-from aw_serve.pack_folder import read_packs
-from aw_serve.service import serve
+from aw_serve.packs.folder import read_packs
+from aw_serve.replica import serve
 from aw_serve.settings import Settings, variable_of
 
 SAMPLE = "What is 2 + 2?"

@@ -6,15 +6,16 @@ from typing import Any
 
 import click
 
-from aw_bridge import jetstream
-from aw_bridge.dead_letters import DeadLetters
-from aw_bridge.socket import Unavailable
+from aw_bridge.connection.errors import Unavailable
+from aw_bridge.jetstream import topology as jetstream
+from aw_bridge.jetstream.dead_letters import DeadLetters
 from aw_ledger.ledger import LedgerUnavailable
-from aw_serve import logs
-from aw_serve.books import listed_runs
 from aw_serve.cli import access
 from aw_serve.cli.terminal import env_option, json_option, print_json, run, safe, tenant_option
-from aw_serve.settings import Settings, nats_access, topology
+from aw_serve.sessions.usage import listed_runs
+from aw_serve.settings import Settings
+from aw_serve.telemetry import logs
+from aw_serve.wiring import nats_access, topology
 
 
 @click.command()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import click
 
 from aw_bridge import LiveEvent, Response
-from aw_bridge.responses import Park
+from aw_bridge.protocol.responses import Park
 from aw_serve.cli.terminal import compact, print_json, safe
 
 

@@ -9,17 +9,17 @@ import click
 
 from aw_bridge import Response
 from aw_ledger.ledger import Ledger
-from aw_runtime.codec import Unreadable, decode_journal
-from aw_runtime.replay import first_divergence
-from aw_runtime.result import result_of
-from aw_runtime.state import State
-from aw_serve.books import listed_runs
+from aw_runtime.core.codec import Unreadable, decode_journal
+from aw_runtime.core.replay import first_divergence
+from aw_runtime.core.result import result_of
+from aw_runtime.core.state import State
 from aw_serve.cli import access
 from aw_serve.cli.printer import Printer
 from aw_serve.cli.terminal import json_option, print_json, print_table, run, safe, timeout_option, when
 from aw_serve.cli.timeline import status_of, timeline
-from aw_serve.holding import state_from
-from aw_serve.identity import tag_of
+from aw_serve.dispatch.identity import tag_of
+from aw_serve.sessions.lease import state_from
+from aw_serve.sessions.usage import listed_runs
 from aw_serve.settings import Settings
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from aw_bridge import Client, Response
-from aw_bridge.responses import Park
-from aw_runtime.usercode import in_thread
+from aw_bridge.protocol.responses import Park
+from aw_runtime.engine.usercode import in_thread
 from aw_serve.cli import access
 from aw_serve.cli.printer import Printer, describe_park
 from aw_serve.cli.terminal import env_option, json_option, run, safe, tenant_option, timeout_option

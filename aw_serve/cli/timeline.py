@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from aw_bridge.responses import Park
-from aw_runtime import events as e
-from aw_runtime.context import tool_context
-from aw_runtime.planner import apply, start
-from aw_runtime.result import result_of
-from aw_runtime.state import State
+from aw_bridge.protocol.responses import Park
+from aw_runtime.core import events as e
+from aw_runtime.core.fold import apply, start
+from aw_runtime.core.result import result_of
+from aw_runtime.core.state import State
+from aw_runtime.engine.context import tool_context
 from aw_serve.cli.printer import describe_park, resume_advice
 from aw_serve.cli.terminal import compact, safe, when
 

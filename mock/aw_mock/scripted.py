@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from aw_runtime import ModelAnswer, ModelRequest, ToolCall
-from aw_runtime.spec import AgentSpec, Llm, ScriptedAnswer
+from aw_runtime.core.spec import AgentSpec, Llm, ScriptedAnswer
 
 Script = Iterable[str | Mapping[str, Any] | ScriptedAnswer]
 

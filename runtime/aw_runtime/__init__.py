@@ -1,11 +1,12 @@
 """Runs the turns of an LLM agent. Needs neither NATS nor Redis."""
 
-from aw_runtime.agent import Agent, Rejected
-from aw_runtime.model import Message, Model, ModelAnswer, ModelError, ModelRequest, ToolCall
-from aw_runtime.result import TurnResult
-from aw_runtime.resume import InvalidResume
+from aw_runtime.agent import Agent
+from aw_runtime.core.messages import Message, Model, ModelAnswer, ModelError, ModelRequest, ToolCall
+from aw_runtime.core.result import TurnResult
+from aw_runtime.core.resume import InvalidResume
+from aw_runtime.engine.hooks import Rejected
+from aw_runtime.engine.tools import ToolContext, ToolError, tool
 from aw_runtime.session import Session
-from aw_runtime.tools import ToolContext, ToolError, tool
 
 __all__ = [
     "Agent",

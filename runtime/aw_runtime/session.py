@@ -6,15 +6,16 @@ import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from aw_runtime.agent import Agent, Equipment
-from aw_runtime.events import Event, Started
-from aw_runtime.live import Live, Observer
-from aw_runtime.model import Message
-from aw_runtime.result import TurnResult, result_of
-from aw_runtime.resume import check_resume
-from aw_runtime.state import State
-from aw_runtime.turn import Turn, cancelled, open_run
-from aw_runtime.values import clean
+from aw_runtime.agent import Agent
+from aw_runtime.core.events import Event, Started
+from aw_runtime.core.messages import Message
+from aw_runtime.core.result import TurnResult, result_of
+from aw_runtime.core.resume import check_resume
+from aw_runtime.core.state import State
+from aw_runtime.core.values import clean
+from aw_runtime.engine.live import Live, Observer
+from aw_runtime.engine.resources import Resources
+from aw_runtime.engine.turn import Turn, cancelled, open_run
 
 
 class _Journal(list[Event]):
@@ -39,7 +40,7 @@ class Session:
         observers: Iterable[Observer] = (),
     ) -> None:
         self._spec = agent._spec
-        self._equipment = Equipment(agent._toolkit, agent._model, deps)
+        self._equipment = Resources(agent._toolkit, agent._model, deps)
         self._tenant, self._env, self._id = tenant, env, session_id or uuid.uuid4().hex
         self._observers = list(observers)
         self._lock = asyncio.Lock()
@@ -114,7 +115,7 @@ class Session:
             live.close(turn.state)
         return result_of(turn.state)
 
-    async def _equip(self) -> Equipment:
+    async def _equip(self) -> Resources:
         return self._equipment
 
     def _keep(self, state: State) -> None:

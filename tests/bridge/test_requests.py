@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from aw_bridge.frames import Frame, FrameParser, head_of
-from aw_bridge.requests import read_request
-from aw_bridge.responses import fit, success
+from aw_bridge.protocol.frames import Frame, FrameParser, head_of
+from aw_bridge.protocol.requests import read_request
+from aw_bridge.protocol.responses import fit, success
 
 
 def read(body=None, **headers):

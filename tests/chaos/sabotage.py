@@ -3,9 +3,9 @@
 import sys
 
 from aw_ledger import redis_ledger
-from aw_runtime.events import Intended, Withdrawn
+from aw_runtime.core.events import Intended, Withdrawn
 from aw_serve.__main__ import main
-from aw_serve.holding import Holding
+from aw_serve.sessions.lease import Holding
 
 if sys.argv.pop() == "fencing":
     source, check = redis_ledger._source, "if lease[1] ~= token then return 'lost' end"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from aw_serve.pack_folder import read_packs
+from aw_serve.packs.folder import read_packs
 from aw_serve.settings import Settings, variable_of
 
 ROOT = Path(__file__).parents[2]

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from aw_runtime.codec import decode_journal, decode_turn
-from aw_runtime.planner import fold
-from aw_runtime.replay import first_divergence
-from aw_serve.wire import response_of
+from aw_runtime.core.codec import decode_journal, decode_turn
+from aw_runtime.core.fold import fold
+from aw_runtime.core.replay import first_divergence
+from aw_serve.dispatch.responses import response_of
 from tests.harness.world import Answer
 
 

@@ -2,9 +2,10 @@ import pytest
 
 from aw_mock.dialects import history_fault
 from aw_runtime import InvalidResume, tool
-from aw_runtime.codec import encode_event
-from aw_runtime.planner import fold, plan
-from aw_runtime.replay import first_divergence
+from aw_runtime.core.codec import encode_event
+from aw_runtime.core.fold import fold
+from aw_runtime.core.plan import plan
+from aw_runtime.core.replay import first_divergence
 from tests.runtime.kit import ADD, Chat, call, calls
 
 USED = ADD | {"tokens_in": 30, "tokens_out": 3}

@@ -6,14 +6,15 @@ from pydantic import TypeAdapter
 
 from aw_mock.dialects import history_fault
 from aw_runtime import ToolCall
-from aw_runtime import events as e
-from aw_runtime.codec import decode_journal, decode_turn, encode_event, encode_turn
-from aw_runtime.planner import Admit, CallModel, RunTools, apply, fold, plan, start
-from aw_runtime.replay import first_divergence
-from aw_runtime.result import result_of
-from aw_runtime.resume import check_resume
-from aw_runtime.spec import AgentSpec
-from aw_runtime.state import State
+from aw_runtime.core import events as e
+from aw_runtime.core.codec import decode_journal, decode_turn, encode_event, encode_turn
+from aw_runtime.core.fold import apply, fold, start
+from aw_runtime.core.plan import Admit, CallModel, RunTools, plan
+from aw_runtime.core.replay import first_divergence
+from aw_runtime.core.result import result_of
+from aw_runtime.core.resume import check_resume
+from aw_runtime.core.spec import AgentSpec
+from aw_runtime.core.state import State
 
 STATE = TypeAdapter(State)
 SPECS = st.builds(

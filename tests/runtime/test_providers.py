@@ -5,8 +5,8 @@ import pytest
 
 from aw_mock import FakeProvider, ScriptedModel
 from aw_runtime import Agent, Session
-from aw_runtime.codec import decode_journal, decode_turn, encode_event, encode_turn
-from aw_runtime.planner import fold
+from aw_runtime.core.codec import decode_journal, decode_turn, encode_event, encode_turn
+from aw_runtime.core.fold import fold
 from tests.runtime.kit import ADD, add, calls
 
 SCRIPT = [

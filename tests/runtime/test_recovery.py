@@ -7,15 +7,15 @@ from dataclasses import replace
 import pytest
 
 from aw_runtime import ToolContext, tool
-from aw_runtime.agent import Equipment, Toolkit
-from aw_runtime.codec import decode_journal, encode_event
-from aw_runtime.events import Answered, Intended, Parked, Started, ToolEnded
-from aw_runtime.planner import fold
-from aw_runtime.replay import first_divergence
-from aw_runtime.result import result_of
-from aw_runtime.resume import check_resume
-from aw_runtime.spec import AgentSpec
-from aw_runtime.turn import Turn, cancelled, open_run
+from aw_runtime.core.codec import decode_journal, encode_event
+from aw_runtime.core.events import Answered, Intended, Parked, Started, ToolEnded
+from aw_runtime.core.fold import fold
+from aw_runtime.core.replay import first_divergence
+from aw_runtime.core.result import result_of
+from aw_runtime.core.resume import check_resume
+from aw_runtime.core.spec import AgentSpec
+from aw_runtime.engine.resources import Resources, Toolkit
+from aw_runtime.engine.turn import Turn, cancelled, open_run
 from tests.runtime.kit import Spy, call, calls
 
 SCRIPT = [
@@ -58,7 +58,7 @@ class Bench:
         self.tools = [make("look", "read"), make("put", "idempotent"), make("pay", "write")]
 
     async def equip(self):
-        return Equipment(Toolkit.build(SPEC, self.tools, ()), self.model)
+        return Resources(Toolkit.build(SPEC, self.tools, ()), self.model)
 
     async def finish(self, turn):
         await turn.run([], self.equip)

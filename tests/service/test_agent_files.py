@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from aw_serve.agent_file import PackFault
-from aw_serve.pack_folder import read_packs
+from aw_serve.packs.fault import PackFault
+from aw_serve.packs.folder import read_packs
 from aw_serve.testing import open_session
 
 MOCK = "llm: {provider: mock, script: [{text: hi}]}\n"

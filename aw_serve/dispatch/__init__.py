@@ -1,0 +1,1 @@
+"""A request's path, one way: identify, schedule, admit, decide, execute, settle."""

@@ -1,0 +1,190 @@
+"""Reads one agent file, or says what is wrong with it and what to do."""
+
+import difflib
+import json
+import unicodedata
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BaseModel, BeforeValidator, Field, JsonValue, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from aw_runtime.core.spec import AgentSpec, Effect, Llm, Strict
+from aw_serve.packs.fault import PackFault
+
+MAX_BYTES = 2**20
+_JSON_ADVICE = "; JSON has no comments, and no comma before a closing bracket"
+_LACKING = ("guardrails", "memory", "knowledge", "conversational")
+
+
+class ToolRef(Strict):
+    tool_name: str
+    extension_id: str = ""
+    description: str | None = None
+    usage_note: str | None = None
+    effect: Effect | None = None
+    approval: bool | None = None
+    input_schema: JsonValue = None
+    """Greentic's copy of the schema. The tool's own is used."""
+
+    @property
+    def mcp_server(self) -> str | None:
+        return self.extension_id.removeprefix("mcp:") if self.extension_id.startswith("mcp:") else None
+
+
+class McpServerRef(Strict):
+    command: Annotated[list[str], Field(min_length=1)] | None = None
+    url: Annotated[str, Field(pattern=r"^(https?://|\$\{)")] | None = None
+    env: dict[str, str] = {}
+    headers: dict[str, str] = {}
+
+    @model_validator(mode="after")
+    def _has_one_way_in(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("give either `command` or `url`")
+        return self
+
+
+def _by_name(ref: Any) -> Any:
+    return {"tool_name": ref} if isinstance(ref, str) else ref
+
+
+class AgentFile(AgentSpec):
+    llm: Llm
+    tenants: Annotated[
+        list[Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,128}$")]], Field(min_length=1)
+    ] = []
+    tools: list[Annotated[ToolRef, BeforeValidator(_by_name)]] = []
+    mcp_servers: dict[str, McpServerRef] = {}
+    middleware: list[str] = []
+    on_text_while_parked: Literal["cancel"] = "cancel"
+
+    @model_validator(mode="after")
+    def _hangs_together(self) -> Self:
+        if self.llm.provider == "mock" and not self.llm.script:
+            raise ValueError("llm.script: add the answers that the mock is to give")
+        for ref in self.tools:
+            if ref.mcp_server is not None and ref.mcp_server not in self.mcp_servers:
+                raise ValueError(
+                    f"tools: {ref.tool_name} needs the server `{ref.mcp_server}`; add it to mcp_servers"
+                )
+        return self
+
+    def spec(self) -> AgentSpec:
+        return AgentSpec(**{name: getattr(self, name) for name in AgentSpec.model_fields})
+
+
+def parse(path: Path, content: bytes) -> dict[str, Any]:
+    if len(content) > MAX_BYTES:
+        raise PackFault(f"{path}: it is over 1 MiB; make it smaller")
+    try:
+        text = content.decode("utf-8-sig")
+        if "\0" in text:
+            raise UnicodeError
+        if path.suffix.lower() == ".json":
+            found = json.loads(text, object_pairs_hook=_without_duplicates)
+        else:
+            found = YAML(typ="safe", pure=True).load(text)
+    except UnicodeError:
+        raise PackFault(f"{path}: it is not UTF-8; save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise PackFault(
+            f"{path}: line {error.lineno}: it is not valid JSON ({error.msg}){_JSON_ADVICE}"
+        ) from None
+    except MarkedYAMLError as error:
+        problem = f"it is not valid YAML ({error.problem})"
+        if isinstance(error, DuplicateKeyError):
+            problem = f"{str(error.problem).partition(' with value')[0].removeprefix('found ')}; remove one"
+        elif "'\\t'" in problem:
+            problem = "YAML allows no tab here; use spaces"
+        elif "\xa0" in text:
+            problem += "; replace its no-break spaces with plain ones"
+        raise PackFault(f"{path}: line {error.problem_mark.line + 1}: {problem}") from None
+    except (YAMLError, ValueError, RecursionError) as error:
+        raise PackFault(f"{path}: {str(error).splitlines()[0]}") from None
+    if not isinstance(found, dict):
+        raise PackFault(f"{path}: write one agent as keys and values, such as `llm` and `system_prompt`")
+    if _too_large(found):
+        raise PackFault(f"{path}: its aliases expand to over 1 MiB; make it smaller")
+    return found
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f'duplicate key "{key}"; remove one')
+        found[key] = value
+    return found
+
+
+def _too_large(document: Any) -> bool:
+    left, unseen = MAX_BYTES, [document]
+    while unseen and left >= 0:
+        value = unseen.pop()
+        left -= len(value) if isinstance(value, str | list | dict) else 0
+        unseen += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return left < 0
+
+
+def default_id(path: Path) -> str:
+    """macOS may store a name's accents apart from their letters, which is not how callers type them."""
+    return unicodedata.normalize("NFC", path.stem)
+
+
+def validate(path: Path, found: dict[str, Any]) -> AgentFile:
+    # A key with nothing after it is absent, except `tenants`, where that would open the agent to all.
+    fields = {
+        k: v for k, v in found.items() if v is not None or k not in AgentFile.model_fields or k == "tenants"
+    }
+    lacking = {key: fields.pop(key, None) for key in _LACKING}
+    if isinstance(fields.get("llm"), dict):
+        fields["llm"] = dict(fields["llm"])
+        lacking["llm.credential_ref"] = fields["llm"].pop("credential_ref", None)
+    for key, value in lacking.items():
+        if any(value.values()) if isinstance(value, dict) else value:
+            raise PackFault(
+                f"{path}: {key}: aw-serve lacks this Greentic feature; remove it if the agent can do without"
+            )
+    try:
+        return AgentFile.model_validate({"agent_id": default_id(path), **fields})
+    except ValidationError as error:
+        faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        raise PackFault(f"{path}: {_explain(faults[0])}") from None
+
+
+def _explain(fault: ErrorDetails) -> str:
+    place = fault["loc"]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
+    if fault["type"] == "extra_forbidden":
+        nearest = difflib.get_close_matches(str(place[-1]), _keys_at(place[:-1]), 1, 0)
+        return f"{key}: unknown key; did you mean `{nearest[0]}`?"
+    if fault["type"] == "missing":
+        return f"{key}: it is required; add it"
+    problem = fault["msg"].removeprefix("Value error, ").replace("Input should be", "make it")
+    if fault["type"] == "model_type":
+        problem = f"make it a mapping, with keys such as {', '.join(_keys_at(place)[:2])}"
+    elif fault["type"] == "float_type":
+        problem += ", with no unit or quotes"
+    elif fault["type"] == "string_type" and not isinstance(fault["input"], list | dict):
+        problem = "make it a string, by putting it in quotes"
+    return f"{key}: {problem}" if key else problem
+
+
+def _keys_at(place: tuple[int | str, ...]) -> list[str]:
+    model: type[BaseModel] = AgentFile
+    for part in place:
+        kinds = (
+            [model.model_fields[part].annotation]
+            if isinstance(part, str) and part in model.model_fields
+            else []
+        )
+        for kind in kinds:
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                model = kind
+                break
+            kinds += get_args(kind)
+    return [*model.model_fields, *(_LACKING if model is AgentFile else ())]

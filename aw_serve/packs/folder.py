@@ -1,0 +1,93 @@
+"""Finds the packs in a folder and reads their agent files. It runs none of their code."""
+
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from aw_runtime.core.spec import AgentSpec
+from aw_serve.packs.fault import PackFault
+
+if TYPE_CHECKING:
+    from aw_serve.packs.agent_file import AgentFile
+
+_AGENT_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+@dataclass(slots=True, eq=False)
+class Listing:
+    """An agent, by the names that reach it. A broken file is listed too, so that no other agent stands in."""
+
+    agent_id: str
+    tenants: list[str]
+    path: Path
+    file: "AgentFile | None" = None
+    spec: AgentSpec | None = None
+
+
+@dataclass(slots=True)
+class PackFiles:
+    name: str
+    folder: Path
+    digest: str = ""
+    listings: list[Listing] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+
+
+def entries(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def read_packs(folder: Path) -> list[PackFiles]:
+    """Each pack that has agent files. A pack that claims an earlier one's agent gets a fault."""
+    folders = [("default", folder), *((path.name, path) for path in entries(folder) if path.is_dir())]
+    packs = [pack for name, path in folders if (pack := _read_pack(name, path)).listings or pack.faults]
+    claimed: dict[tuple[str, str], Path] = {}
+    for pack in packs:
+        if pack.name == "default" and pack is not packs[0] and packs[0].name == "default":
+            pack.name = "default/"
+        for listing in pack.listings:
+            for tenant in listing.tenants or [""]:
+                other = claimed.setdefault((listing.agent_id, tenant), listing.path)
+                if other != listing.path:
+                    clash = f"{other} has the id `{listing.agent_id}` too; rename one, or give them different tenants"
+                    pack.faults.append(f"{listing.path}: agent_id: {clash}")
+    return packs
+
+
+def _read_pack(name: str, folder: Path) -> PackFiles:
+    from aw_serve.packs.agent_file import MAX_BYTES, default_id, parse, validate
+
+    pack, digest = PackFiles(name, folder), hashlib.sha256()
+    try:
+        files = [path for path in entries(folder) if not path.is_dir()]
+        code = [path for path in files if path.suffix.lower() == ".py"]
+        for package in (path for path in entries(folder) if (path / "__init__.py").is_file()):
+            code += sorted(package.rglob("*.py"))
+        for path in code:
+            digest.update(repr((str(path.relative_to(folder)), path.read_bytes())).encode())
+    except OSError as error:
+        pack.faults.append(f"{error.filename}: {error.strerror}")
+        return pack
+
+    for path in (path for path in files if path.suffix.lower() in _AGENT_SUFFIXES):
+        pack.listings.append(listing := Listing(default_id(path), [], path))
+        try:
+            with path.open("rb") as file:
+                content = file.read(MAX_BYTES + 1)
+            digest.update(repr((path.name, content)).encode())
+            found = parse(path, content)
+            if isinstance(found.get("agent_id"), str):
+                listing.agent_id = found["agent_id"]
+            tenants = found.get("tenants")
+            listing.tenants = (
+                [str(t) for t in tenants] if isinstance(tenants, list) else [str(tenants)] * bool(tenants)
+            )
+            listing.file = validate(path, found)
+            listing.spec = listing.file.spec()
+        except PackFault as fault:
+            pack.faults.append(str(fault))
+        except OSError as error:
+            pack.faults.append(f"{path}: {error.strerror}")
+    pack.digest = digest.hexdigest()[:12]
+    return pack

@@ -1,0 +1,140 @@
+"""A pack in use: its code, lifespan, MCP servers and model clients, loaded once and off the event loop."""
+
+import asyncio
+import contextvars
+import importlib
+import time
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any
+
+import structlog
+
+from aw_mock.scripted import ScriptedModel
+from aw_runtime.core.messages import Model
+from aw_runtime.core.spec import AgentSpec, Llm
+from aw_runtime.engine.faults import describe
+from aw_runtime.engine.resources import Resources, Toolkit
+from aw_runtime.engine.usercode import in_thread
+from aw_serve.packs.fault import PackFault
+from aw_serve.packs.folder import Listing, PackFiles
+
+log = structlog.get_logger()
+RETRY_SECONDS = 2
+LOAD_SECONDS = 300
+
+
+class PackUnavailable(Exception):
+    pass
+
+
+class Pack:
+    def __init__(self, files: PackFiles) -> None:
+        self.files = files
+        self.fault: str | None = "; ".join(files.faults) or None
+        self.resources: dict[Listing, Resources] = {}
+        self._models: dict[str, Model] = {}
+        self._stack = AsyncExitStack()
+        self._owner: asyncio.Task[None] | None = None
+        self._tried = asyncio.Event()
+        self._retry_at = 0.0
+        self._closing = asyncio.Event()
+
+    @property
+    def loading(self) -> bool:
+        return bool(self._owner) and not self._tried.is_set()
+
+    async def load(self) -> bool:
+        """Whether the pack is loaded. One that has just failed isn't tried again at once."""
+        if not self.resources and not self.files.faults:
+            if not self._owner or (self._owner.done() and time.monotonic() >= self._retry_at):
+                self._tried.clear()
+                self._owner = asyncio.create_task(self._own(), context=contextvars.Context())
+            await self._tried.wait()
+        return bool(self.resources)
+
+    async def equip(self, listing: Listing, spec: AgentSpec) -> Resources:
+        """For a run under `spec`, which is an older one than the listing's if the run began before a release."""
+        if not self.resources and not await self.load():
+            raise PackUnavailable(self.fault)
+        resources = self.resources[listing]
+        if spec is listing.spec or spec.llm is None:
+            return resources
+        try:
+            return Resources(resources.toolkit, await self._model(spec.llm), resources.deps)
+        except ValueError as error:
+            raise PackUnavailable(str(error)) from None
+
+    async def aclose(self) -> None:
+        self._closing.set()
+        if self._owner:
+            if self.loading:
+                self._owner.cancel()
+            await asyncio.wait([self._owner], timeout=5)
+
+    async def _own(self) -> None:
+        """A lifespan must be entered and left by one task."""
+        about = {"pack": self.files.name, "digest": self.files.digest}
+        try:
+            async with self._stack:
+                async with asyncio.timeout(LOAD_SECONDS):
+                    self.resources = await self._load()
+                self.fault = None
+                self._tried.set()
+                log.info("pack loaded", **about, agents=[listing.agent_id for listing in self.resources])
+                await self._closing.wait()
+        except (Exception, SystemExit) as error:
+            fault = str(error) if isinstance(error, PackFault) else f"{self.files.folder}: {describe(error)}"
+            if fault != self.fault:
+                log.error("pack failed", **about, error=fault)
+            self.fault, self._retry_at = fault, time.monotonic() + RETRY_SECONDS
+        finally:
+            self.resources, self._models = {}, {}
+            self._tried.set()
+
+    async def _load(self) -> dict[Listing, Resources]:
+        listings = self.files.listings
+        if not listings[0].file:  # The canned agent
+            spec = listings[0].spec
+            assert spec and spec.llm
+            return {listings[0]: Resources(Toolkit.build(spec, (), ()), await self._model(spec.llm))}
+        from aw_serve.packs.code import import_tools
+
+        code = await in_thread(partial(import_tools, self.files.folder))
+        toolkits = await build_toolkits(listings, code, self._stack)
+        models = {}
+        for listing in listings:
+            assert listing.file
+            try:
+                models[listing] = await self._model(listing.file.llm)
+            except ValueError as error:
+                raise PackFault(f"{listing.path}: {error}") from None
+        deps = await self._stack.enter_async_context(code["lifespan"]()) if "lifespan" in code else None
+        return {listing: Resources(toolkits[listing], models[listing], deps) for listing in listings}
+
+    async def _model(self, llm: Llm) -> Model:
+        if llm.provider == "mock":
+            return ScriptedModel(llm.script or ())
+        if (key := llm.model_dump_json()) not in self._models:
+            model = await in_thread(
+                lambda: importlib.import_module("aw_runtime.providers.registry").open_warm_model(llm)
+            )
+            self._stack.push_async_callback(model.aclose)
+            self._models.setdefault(key, model)
+        return self._models[key]
+
+
+async def build_toolkits(
+    listings: list[Listing], code: dict[str, Any], stack: AsyncExitStack
+) -> dict[Listing, Toolkit]:
+    from aw_serve.packs.code import build_toolkit
+
+    servers = None
+    if any(listing.file and listing.file.mcp_servers for listing in listings):
+        module = await in_thread(partial(importlib.import_module, "aw_serve.packs.mcp"))
+        servers = module.PackServers(stack)
+    toolkits = {}
+    for listing in listings:
+        from_mcp = await servers.tools_of(listing) if servers else {}
+        toolkits[listing] = await in_thread(partial(build_toolkit, listing, code, from_mcp))
+    return toolkits

@@ -1,0 +1,144 @@
+"""One replica, from its start to its drain."""
+
+import asyncio
+import signal
+from contextlib import AsyncExitStack, suppress
+from typing import TYPE_CHECKING
+
+import anyio
+import structlog
+
+from aw_bridge.connection.errors import Refused
+from aw_bridge.worker.bridge import Bridge
+from aw_ledger.ledger import LedgerRefused, LedgerUnavailable
+from aw_serve.dispatch.handler import Invoker
+from aw_serve.packs.catalog import Catalog
+from aw_serve.settings import Settings, SettingsError
+from aw_serve.telemetry import logs
+from aw_serve.telemetry.metrics import Metrics
+from aw_serve.wiring import nats_access, open_ledger, topology
+
+if TYPE_CHECKING:
+    from aw_serve.telemetry.tracing import Tracing
+
+log = structlog.get_logger()
+_LAST_WORDS_SECONDS = 5
+
+
+async def serve(settings: Settings | None = None, *, stop: asyncio.Event | None = None) -> None:
+    """Answer requests until `stop` is set or, with none given, until SIGTERM or SIGINT. Then drain.
+
+    Raises SettingsError for a bad setting or for credentials that a server refuses at the start.
+    """
+    settings = settings or Settings()
+    if not structlog.is_configured():
+        logs.configure(settings)
+    try:
+        await Replica(settings).run(stop)
+    except BaseExceptionGroup as group:
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        raise error from error.__cause__
+
+
+class Replica:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._bridge = Bridge(nats_access(settings), topology(settings), settings.concurrency)
+        self._ledger = open_ledger(settings)
+        self._tracing = _tracing() if settings.tracing else None
+        self._catalog = Catalog(
+            settings.packs, settings.warm_packs, settings.require_warm, (settings.agent_id, settings.reply)
+        )
+        self._metrics = Metrics(self._bridge.slots)
+        self._invoker = Invoker(
+            settings, self._bridge, self._ledger, self._catalog, self._metrics, self._tracing
+        )
+        self._draining = False
+        self._hurry = asyncio.Event()
+
+    async def run(self, stop: asyncio.Event | None) -> None:
+        async with AsyncExitStack() as stack:
+            if stop is None:
+                stop = asyncio.Event()
+                self._catch_signals(stop, stack)
+            if self._tracing:
+                stack.callback(self._tracing.flush)
+            for part in (self._ledger, self._catalog, self._invoker):
+                stack.push_async_callback(part.aclose)
+            if self._settings.http != "off":
+                from aw_serve.telemetry.health import serving
+
+                await stack.enter_async_context(
+                    serving(self._settings.http, self._faults, self._metrics.registry)
+                )
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._connect)
+                group.start_soon(self._invoker.run)
+                group.start_soon(self._get_ready)
+                await stop.wait()
+                await self._drain()
+                group.cancel_scope.cancel()
+        log.info("stopped")
+
+    def _catch_signals(self, stop: asyncio.Event, stack: AsyncExitStack) -> None:
+        """A second signal cuts the drain short."""
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            stack.callback(signal.signal, number, signal.getsignal(number))
+            loop.add_signal_handler(number, lambda: (self._hurry if stop.is_set() else stop).set())
+            stack.callback(loop.remove_signal_handler, number)
+
+    async def _connect(self) -> None:
+        try:
+            await self._bridge.run(self._invoker)
+        except Refused as error:
+            raise SettingsError(f"GREENTIC_EVENTS_NATS_URL: {error}") from None
+
+    async def _get_ready(self) -> None:
+        try:
+            await self._ledger.ping()
+            for warning in await self._ledger.warnings():
+                log.warning(warning)
+        except LedgerRefused as error:
+            raise SettingsError(f"GREENTIC_AW_REDIS_URL: {error}") from None
+        except LedgerUnavailable as error:
+            log.warning("waiting for Redis", error=str(error))
+        await self._catalog.warm()
+        self._bridge.open()
+        await self._catalog.keep_reloading()
+
+    async def _faults(self) -> list[str]:
+        if self._draining:
+            return ["draining"]
+        nats, redis = await asyncio.gather(self._bridge.faults(), self._ledger_faults())
+        return [*self._catalog.faults(), *nats, *redis]
+
+    async def _ledger_faults(self) -> list[str]:
+        try:
+            if self._settings.on_ledger_error == "wait":
+                await asyncio.wait_for(self._ledger.ping(), 2)
+        except (LedgerUnavailable, TimeoutError) as error:
+            return [f"can't reach Redis: {str(error) or 'no answer'}"]
+        return []
+
+    async def _drain(self) -> None:
+        self._draining = True
+        log.info("draining", seconds=self._settings.drain_seconds)
+        self._bridge.stop_taking()
+        waits = [asyncio.create_task(self._bridge.settled()), asyncio.create_task(self._hurry.wait())]
+        await asyncio.wait(waits, timeout=self._settings.drain_seconds, return_when=asyncio.FIRST_COMPLETED)
+        for task in waits:
+            task.cancel()
+        await self._invoker.hand_over()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._bridge.settled(), _LAST_WORDS_SECONDS)
+
+
+def _tracing() -> "Tracing":
+    try:
+        from aw_serve.telemetry.tracing import Tracing
+    except ImportError:
+        raise SettingsError("AW_SERVE_TRACING: install aw-serve with its `otel` extra") from None
+    return Tracing()

@@ -1,0 +1,1 @@
+"""Leases, journals and indexes, over the ledger. It knows nothing of NATS."""

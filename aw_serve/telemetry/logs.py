@@ -1,0 +1,57 @@
+"""Logs go to standard error: JSON lines, or text on a terminal."""
+
+import logging
+import sys
+from datetime import UTC, datetime
+from typing import Any
+
+import structlog
+from pydantic_core import to_json
+
+from aw_runtime.engine.faults import locate, scrub
+from aw_serve.settings import Settings
+
+
+def configure(settings: Settings) -> None:
+    level = logging.getLevelNamesMapping()[settings.log_level.upper()]
+    factory: Any
+    processors: list[Any]
+    if settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty()):
+        console = structlog.dev.ConsoleRenderer(
+            colors=sys.stderr.isatty(), repr_native_str=True, sort_keys=False
+        )
+        processors = [
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper("%H:%M:%S", utc=False),
+            console,
+        ]
+        factory = structlog.WriteLoggerFactory(sys.stderr)
+    else:
+        processors, factory = [_json], structlog.BytesLoggerFactory(sys.stderr.buffer)
+    structlog.configure(
+        processors,
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=factory,
+        cache_logger_on_first_use=True,
+    )
+    logging.basicConfig(level=level, handlers=[_Forward()])
+    logging.captureWarnings(True)
+    # These quote addresses, requests and responses.
+    for name in ("aiohttp", "anthropic", "httpcore2", "httpx2", "mcp", "nats", "openai", "redis"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+def _json(_logger: object, level: str, event: dict[str, Any]) -> bytes:
+    event["level"], event["timestamp"] = level, datetime.now(UTC)
+    return to_json(event, ensure_ascii=True, fallback=repr)
+
+
+class _Forward(logging.Handler):
+    """Gives what libraries and packs log the same form as the rest."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        error = {"error": locate(record.exc_info[1])} if record.exc_info and record.exc_info[1] else {}
+        level = min(max(record.levelno // 10 * 10, logging.DEBUG), logging.CRITICAL)
+        structlog.get_logger().log(
+            level, "log", source=record.name, message=scrub(record.getMessage()), **error
+        )

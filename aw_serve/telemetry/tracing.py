@@ -1,0 +1,114 @@
+"""OpenTelemetry spans, under the GenAI conventions. Imported only when tracing is on. No span holds text."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace import Span, SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from aw_runtime.core.events import Answered, Event, Progress, Stopped, ToolEnded, ToolLost
+from aw_runtime.core.state import State
+from aw_serve.dispatch.dispatch import Dispatch
+
+_MODEL = ""  # The key of the model call among a dispatch's open spans. The others' keys are call ids.
+_FINE = ("ok", "replayed", "put_back", "approval_required", "budget_exceeded")
+
+
+class Tracing:
+    """Uses the program's tracer provider if it has set one, and otherwise exports by OTLP over HTTP."""
+
+    def __init__(self) -> None:
+        self._own = None
+        if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+            resource = Resource.create({"service.name": "aw-serve"}).merge(OTELResourceDetector().detect())
+            self._own = TracerProvider(resource=resource)
+            self._own.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+            trace.set_tracer_provider(self._own)
+        self._tracer = trace.get_tracer("aw-serve")
+
+    @contextmanager
+    def span(self, dispatch: Dispatch) -> Iterator[None]:
+        parent = TraceContextTextMapPropagator().extract(dispatch.request.trace or {})
+        steps: dict[str, Span] = {}
+        dispatch.watchers.append(lambda event, state: self._watch(steps, event, state))
+        with self._tracer.start_as_current_span(
+            "dispatch", parent, SpanKind.CONSUMER, record_exception=False
+        ) as span:
+            try:
+                yield
+            finally:
+                for step in steps.values():
+                    _end(step, "interrupted")
+                span.set_attributes(
+                    {
+                        "messaging.system": "nats",
+                        "aw.tenant": dispatch.request.tenant,
+                        "aw.outcome": dispatch.outcome,
+                    }
+                )
+                if agent := dispatch.agent:
+                    span.update_name(f"invoke_agent {agent}")
+                    span.set_attributes(
+                        {
+                            "gen_ai.operation.name": "invoke_agent",
+                            "gen_ai.agent.name": agent,
+                            "aw.run_id": dispatch.run_id,
+                        }
+                    )
+                if dispatch.outcome not in _FINE:
+                    _mark(span, dispatch.outcome)
+
+    def flush(self) -> None:
+        if self._own:
+            self._own.force_flush(3000)
+
+    def _watch(self, steps: dict[str, Span], event: Event | Progress, state: State) -> None:
+        match event:
+            case Progress(type="model.started"):
+                _end(steps.pop(_MODEL, None), "retried")
+                llm = state.start.spec.llm
+                provider, model = (llm.provider, llm.model) if llm else ("", "")
+                about = {
+                    "gen_ai.operation.name": "chat",
+                    "gen_ai.provider.name": provider,
+                    "gen_ai.request.model": model,
+                }
+                steps[_MODEL] = self._tracer.start_span(
+                    f"chat {model}".strip(), kind=SpanKind.CLIENT, attributes=about
+                )
+            case Progress(call=call) if call:
+                name = state.pending(call.id).checked.label
+                about = {
+                    "gen_ai.operation.name": "execute_tool",
+                    "gen_ai.tool.name": name,
+                    "gen_ai.tool.call.id": call.id,
+                }
+                steps[call.id] = self._tracer.start_span(f"execute_tool {name}", attributes=about)
+            case Answered(usage=usage):
+                span = steps.pop(_MODEL)
+                span.set_attribute("gen_ai.usage.input_tokens", usage.tokens_in)
+                span.set_attribute("gen_ai.usage.output_tokens", usage.tokens_out)
+                span.end()
+            case Stopped():
+                _end(steps.pop(_MODEL, None), event.reason)
+            case ToolEnded():
+                _end(steps.pop(event.call_id, None), None if event.status == "ok" else "tool_error")
+            case ToolLost():
+                _end(steps.pop(event.call_id, None), "outcome_unknown")
+
+
+def _mark(span: Span, error: str) -> None:
+    span.set_attribute("error.type", error)
+    span.set_status(StatusCode.ERROR)
+
+
+def _end(span: Span | None, error: str | None) -> None:
+    if span:
+        if error:
+            _mark(span, error)
+        span.end()

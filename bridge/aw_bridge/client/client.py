@@ -1,0 +1,190 @@
+"""A typed client for callers."""
+
+import asyncio
+import json
+import ssl
+import uuid
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing
+from typing import Any, Self
+
+from pydantic_core import to_json
+
+from aw_bridge.client.exchange import Exchange, Route
+from aw_bridge.connection.access import NatsAccess, server_urls
+from aw_bridge.connection.errors import Unavailable
+from aw_bridge.connection.link import Link, connect
+from aw_bridge.protocol import requests as wire
+from aw_bridge.protocol.frames import Frame
+from aw_bridge.protocol.responses import LiveEvent, Response, SessionStatus
+
+
+class Client:
+    """Use it in `async with`. After a lost connection it asks again under the same dispatch id.
+
+    A failed turn is a `Response` whose `ok` is false. No response within `timeout` seconds is a
+    TimeoutError, and the turn may yet run. Unavailable means that nothing took the request.
+    """
+
+    def __init__(
+        self,
+        url: str = "nats://127.0.0.1:4222",
+        *,
+        tenant: str = "default",
+        env: str = "default",
+        root: str = "greentic.agentic",
+        timeout: float = 120,
+        user: str | None = None,
+        password: str | None = None,
+        token: str | None = None,
+        nkey_file: str | None = None,
+        creds_file: str | None = None,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        for name, value in (("tenant", tenant), ("env", env)):
+            if not wire.NAME.fullmatch(value.encode()):
+                raise ValueError(f"{name} must be 1 to 128 letters, digits, dots, dashes or underscores")
+        if not wire.ROOT.fullmatch(root):
+            raise ValueError("root must be a subject with no wildcard, such as greentic.agentic")
+        self._access = NatsAccess(server_urls(url), user, password, token, nkey_file, creds_file, tls)
+        self._headers = [(wire.TENANT, tenant.encode()), (wire.ENV, env.encode())]
+        self._subject = f"{root}.request.v1".encode()
+        self._timeout = timeout
+
+    async def __aenter__(self) -> Self:
+        link = Link(self._access)
+        self._route = Route(link, self._subject)
+        self._keeper = asyncio.create_task(link.run(first=await connect(self._access)))
+        await link.connected()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._keeper.cancel()
+        await asyncio.wait([self._keeper])
+
+    async def call(
+        self,
+        agent: str,
+        text: str,
+        *,
+        session: str | None = None,
+        input: Mapping[str, Any] | None = None,
+        dispatch_id: str | None = None,
+        on_event: Callable[[LiveEvent], None] | None = None,
+    ) -> Response:
+        """Run one turn. `input` adds fields for tools to read. Calls with one `dispatch_id` run once."""
+        return await self._ask(agent, "", _turn_input(text, session, input), dispatch_id, on_event)
+
+    def stream(
+        self,
+        agent: str,
+        text: str,
+        *,
+        session: str | None = None,
+        input: Mapping[str, Any] | None = None,
+        dispatch_id: str | None = None,
+    ) -> AsyncGenerator[LiveEvent | Response]:
+        """Like `call`, but yields the live events, and the response last."""
+        return self._exchange(agent, "", _turn_input(text, session, input), dispatch_id, True)
+
+    async def resume(
+        self,
+        session: str,
+        park_id: str,
+        *,
+        approve: bool | Mapping[str, bool] | None = None,
+        reason: str | None = None,
+        extend: Mapping[str, float] | None = None,
+        resolve: Mapping[str, Any] | None = None,
+        dispatch_id: str | None = None,
+        on_event: Callable[[LiveEvent], None] | None = None,
+    ) -> Response:
+        """Carry on a parked run, with whichever of `approve`, `extend` and `resolve` its park asks for."""
+        answers = {"approve": approve, "reason": reason, "extend": extend, "resolve": resolve}
+        given = {"session_id": session, "park_id": park_id} | {
+            k: v for k, v in answers.items() if v is not None
+        }
+        return await self._ask("-", "aw.resume", given, dispatch_id, on_event)
+
+    async def cancel(self, session: str) -> bool:
+        """End the session's running or parked turn. False if there was none."""
+        return bool((await self._operate("aw.cancel", session))["cancelled"])
+
+    async def status(self, session: str) -> SessionStatus:
+        return SessionStatus.model_validate(await self._operate("aw.status", session))
+
+    async def forget(self, session: str) -> bool:
+        """Cancel, then erase the session's history, journals and results. False if there were none."""
+        return bool((await self._operate("aw.forget", session))["forgotten"])
+
+    async def _operate(self, operation: str, session: str) -> dict[str, Any]:
+        response = await self._ask("-", operation, {"session_id": session}, None, None)
+        if response.error:
+            raise (ValueError if response.error.code == "invalid_request" else Unavailable)(
+                response.error.message
+            )
+        assert response.output
+        return response.output.model_dump(exclude_unset=True)
+
+    async def _ask(
+        self,
+        agent: str,
+        operation: str,
+        given: dict[str, Any],
+        dispatch_id: str | None,
+        on_event: Callable[[LiveEvent], None] | None,
+    ) -> Response:
+        async with aclosing(
+            self._exchange(agent, operation, given, dispatch_id, on_event is not None)
+        ) as items:
+            async for item in items:
+                if isinstance(item, Response):
+                    return item
+                if on_event:
+                    on_event(item)
+        raise AssertionError("an exchange ends with a response")
+
+    async def _exchange(
+        self, agent: str, operation: str, given: dict[str, Any], dispatch_id: str | None, stream: bool
+    ) -> AsyncGenerator[LiveEvent | Response]:
+        dispatch = (dispatch_id or uuid.uuid4().hex).encode()
+        if b"\r" in dispatch or b"\n" in dispatch:
+            raise ValueError("dispatch_id has a line break")
+        # The correlation id would be the session of a call that names none, so it is unique to the dispatch.
+        headers = [*self._headers, (wire.DISPATCH_ID, dispatch), (wire.CORRELATION_ID, dispatch)]
+        headers += [(wire.STREAM, b"true")] * stream
+
+        def body(seconds: float) -> bytes:
+            return to_json(
+                {"target": agent, "operation": operation, "input": given, "deadline_ms": int(seconds * 1000)}
+            )
+
+        async with aclosing(Exchange(self._route, headers, body, self._timeout).frames()) as frames:
+            async for frame in frames:
+                if wire.EVENT.lower() in frame.headers:
+                    yield LiveEvent.model_validate_json(frame.body)
+                else:
+                    yield read_response(frame)
+                    return
+
+
+def read_response(frame: Frame) -> Response:
+    response = Response.model_validate(json.loads(frame.body))
+    if wire.REPLAYED.lower() in frame.headers:
+        response.replayed = True
+    return response
+
+
+def _turn_input(text: str, session: str | None, more: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {**(more or {}), "user_text": text} | ({"session_id": session} if session else {})
+
+
+async def resend(client: Client, request: Frame, dispatch_id: str) -> Response:
+    """Publish a stored request as it was, but as a new dispatch that is answered to this client."""
+    replaced = (wire.DISPATCH_ID.lower(), b"aw-", b"nats-")
+    headers = [(name, value) for name, value in request.headers.items() if not name.startswith(replaced)]
+    headers.append((wire.DISPATCH_ID, dispatch_id.encode()))
+    async with aclosing(
+        Exchange(client._route, headers, lambda _: request.body, client._timeout).frames()
+    ) as frames:
+        return read_response(await anext(frames))

@@ -1,0 +1,97 @@
+"""One request, from the caller's side: published again whenever it or its response may have been lost."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+
+from aw_bridge.connection.errors import Unavailable
+from aw_bridge.connection.link import Link
+from aw_bridge.connection.socket import Socket
+from aw_bridge.protocol.frames import Frame, head_of
+from aw_bridge.protocol.requests import DISPATCH_ID, REPLY_TO
+
+_NOBODY_SECONDS = 5
+_RECEIPT_SECONDS = 2
+_TICK = 0.25
+
+
+class Route:
+    """A subject, and whether a stream has been seen to capture it. If so, a missing receipt means a loss."""
+
+    def __init__(self, link: Link, subject: bytes) -> None:
+        self.link, self.subject = link, subject
+        self.has_stream = False
+
+
+class Exchange:
+    """`body` makes the request's body from the seconds that are left."""
+
+    def __init__(
+        self, route: Route, headers: list[tuple[bytes, bytes]], body: Callable[[float], bytes], timeout: float
+    ) -> None:
+        self._route, self._headers, self._body, self._timeout = route, headers, body, timeout
+        self._clock = asyncio.get_running_loop().time
+        self._began = self._clock()
+        self._maybe_taken = 0
+        """How many publishes have not been turned down for want of a listener."""
+
+    async def frames(self) -> AsyncGenerator[Frame]:
+        """Live events, then the response, after which the caller stops."""
+        route = self._route
+        while (left := self._left()) > 0:
+            try:
+                socket = await asyncio.wait_for(route.link.connected(), left)
+            except TimeoutError:
+                break
+            async with aclosing(self._attempt(socket)) as frames:
+                async for frame in frames:
+                    yield frame
+            if (
+                not self._maybe_taken
+                and not route.has_stream
+                and self._clock() > self._began + _NOBODY_SECONDS
+            ):
+                break
+        if self._maybe_taken:
+            dispatch = dict(self._headers)[DISPATCH_ID].decode()
+            raise TimeoutError(
+                f"no response in {self._timeout:g} s; it may yet run, as the dispatch {dispatch}"
+            )
+        nobody = f"nothing takes requests on {route.subject.decode()}: is aw-serve running?"
+        raise Unavailable(nobody if route.link.socket else route.link.fault)
+
+    def _left(self) -> float:
+        return self._began + self._timeout - self._clock()
+
+    async def _attempt(self, socket: Socket) -> AsyncGenerator[Frame]:
+        """The stream answers on `receipt`, and a worker on `inbox`."""
+        route, arrivals = self._route, asyncio.Queue[Frame | None]()
+        inbox, receipt = socket.listen(arrivals.put_nowait), socket.listen(arrivals.put_nowait)
+        try:
+            head = head_of([*self._headers, (REPLY_TO, inbox)])
+            if not socket.send(route.subject, self._body(max(0, self._left())), head, receipt):
+                raise ValueError(
+                    f"the request is over the server's max_payload of {socket.max_payload} bytes"
+                )
+            self._maybe_taken += 1
+            receipt_due: float | None = self._clock() + _RECEIPT_SECONDS
+            while not arrivals.empty() or (not socket.closed.is_set() and self._left() > -_TICK):
+                tick = asyncio.get_running_loop().call_later(_TICK, arrivals.put_nowait, None)
+                frame = await arrivals.get()
+                tick.cancel()
+                if frame is None:
+                    if route.has_stream and receipt_due and self._clock() > receipt_due:
+                        return
+                elif frame.subject == inbox:
+                    receipt_due = None
+                    yield frame
+                elif frame.body and "error" not in json.loads(frame.body):
+                    receipt_due, route.has_stream = None, True
+                else:
+                    self._maybe_taken -= frame.status == b"503"
+                    await asyncio.sleep(0.1)
+                    return
+        finally:
+            socket.stop_listening(inbox)
+            socket.stop_listening(receipt)

@@ -1,0 +1,1 @@
+"""The connection to NATS, and the only user of nats-py."""

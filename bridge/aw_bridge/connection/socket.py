@@ -1,0 +1,213 @@
+"""One connection to NATS, for as long as it lasts.
+
+nats-py does the handshake, TLS and pings. Messages bypass it both ways: its reader dies on odd headers
+and subjects, drops messages under load, and can't echo a header byte for byte.
+"""
+
+import asyncio
+import itertools
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+
+import structlog
+from nats import errors
+from nats.aio.client import Client as NatsClient
+
+from aw_bridge.connection.access import NatsAccess, address_of, credentials
+from aw_bridge.connection.errors import NoResponders, Refused, Unavailable
+from aw_bridge.protocol.frames import Frame, FrameParser, publish_command
+
+log = structlog.get_logger()
+REQUEST_TIMEOUT = 3
+CONFIRM_TIMEOUT = 10
+
+
+class Socket:
+    """Sending never waits or raises. What is sent on a closed socket is lost, and `confirm` says so."""
+
+    def __init__(self) -> None:
+        self.closed = asyncio.Event()
+        self.max_payload = 0
+        self._loop = asyncio.get_running_loop()
+        self._nats = NatsClient()
+        self._nats._ps = FrameParser(self._on_frame, self._nats._ps.parse)  # type: ignore[assignment]
+        self._handlers: dict[int, Callable[[Frame], None]] = {}
+        self._inbox = b""
+        self._numbers = itertools.count()
+        self._listeners: dict[bytes, Callable[[Frame], None]] = {}
+        self._requests: set[asyncio.Future[Frame | None]] = set()
+        self._confirming: list[asyncio.Future[bool]] = []
+        self._to_confirm: list[asyncio.Future[bool]] = []
+        self._confirm_timer: asyncio.TimerHandle | None = None
+        self._last_error: Exception | None = None
+
+    @classmethod
+    async def open(cls, access: NatsAccess, url: str) -> "Socket":
+        socket, address = cls(), address_of(url)
+        try:
+            await socket._connect(access, url)
+        except BaseException as error:
+            await socket.aclose()
+            if isinstance(error, Refused) or not isinstance(error, Exception):
+                raise
+            cause = socket._last_error or error
+            if isinstance(cause, ssl.SSLCertVerificationError):
+                raise Refused(f"the TLS certificate of NATS at {address} is not trusted") from None
+            if "authorization" in str(cause).lower():
+                raise Refused(f"NATS at {address} refused the credentials") from None
+            reason = str(cause).removeprefix("nats: ") or "no answer"
+            raise Unavailable(f"can't reach NATS at {address}: {reason}") from None
+        return socket
+
+    async def _connect(self, access: NatsAccess, url: str) -> None:
+        async with asyncio.timeout(REQUEST_TIMEOUT):
+            await self._nats.connect(
+                [address_of(url)],
+                name="aw-serve",
+                allow_reconnect=False,
+                max_reconnect_attempts=1,
+                reconnect_time_wait=0,
+                ping_interval=2,
+                max_outstanding_pings=3,
+                pending_size=0,
+                error_cb=self._on_error,
+                tls=access.tls,
+                **credentials(access, url),
+            )
+        assert self._nats._reading_task
+        self._nats._reading_task.add_done_callback(lambda _: self.drop())
+        self.max_payload = self._nats.max_payload
+        self._inbox = self._nats.new_inbox().encode()
+        await self.subscribe(f"{self._inbox.decode()}.*", self._on_inbox)
+        self._echo = self.listen(self._on_echo)
+
+    @property
+    def discovered(self) -> list[str]:
+        """The cluster's other servers."""
+        return [uri.geturl() for uri in self._nats.discovered_servers]
+
+    async def subscribe(self, subject: str, handler: Callable[[Frame], None], queue: str = "") -> int:
+        try:
+            subscription = await self._nats.subscribe(subject, queue)
+        except errors.Error as error:
+            raise Unavailable("the connection to NATS was lost") from error
+        self._handlers[subscription._id] = handler
+        return subscription._id
+
+    def unsubscribe(self, sid: int) -> None:
+        """Messages that are already on their way still reach the handler, until `forget`."""
+        self._nats._subs.pop(sid, None)
+        self._write(b"UNSUB %d\r\n" % sid)
+
+    def forget(self, sid: int) -> None:
+        self._handlers.pop(sid, None)
+
+    def new_inbox(self) -> str:
+        return self._nats.new_inbox()
+
+    def listen(self, handler: Callable[[Frame], None]) -> bytes:
+        """A new subject of our own, whose messages go to the handler until `stop_listening`."""
+        subject = b"%b.%d" % (self._inbox, next(self._numbers))
+        self._listeners[subject] = handler
+        return subject
+
+    def stop_listening(self, subject: bytes) -> None:
+        self._listeners.pop(subject, None)
+
+    def send(self, subject: bytes, body: bytes = b"", head: bytes = b"", reply: bytes = b"") -> bool:
+        """False if the message is too large: sending it would make the server close the connection."""
+        fits = len(head) + len(body) <= self.max_payload
+        if fits:
+            self._write(publish_command(subject, reply, head, body))
+        return fits
+
+    async def request(self, subject: bytes, body: bytes = b"", head: bytes = b"") -> Frame:
+        answer: asyncio.Future[Frame | None] = self._loop.create_future()
+        inbox = self.listen(lambda frame: None if answer.done() else answer.set_result(frame))
+        self._requests.add(answer)
+        try:
+            if not self.send(subject, body, head, inbox):
+                raise Unavailable("the message is over the server's max_payload")
+            async with asyncio.timeout(REQUEST_TIMEOUT):
+                frame = None if self.closed.is_set() else await answer
+        except TimeoutError:
+            raise Unavailable(f"NATS gave no answer to {subject.decode()} in {REQUEST_TIMEOUT} s") from None
+        finally:
+            self.stop_listening(inbox)
+            self._requests.discard(answer)
+        if frame is None:
+            raise Unavailable("the connection to NATS was lost")
+        if frame.status == b"503":
+            raise NoResponders(f"nothing answers {subject.decode()}")
+        return frame
+
+    def confirm(self) -> asyncio.Future[bool]:
+        """Whether the server has everything sent so far.
+
+        It sends itself a message, which can't overtake earlier ones as a PING can. One serves many callers.
+        """
+        confirmed: asyncio.Future[bool] = self._loop.create_future()
+        if self.closed.is_set():
+            confirmed.set_result(False)
+            return confirmed
+        self._to_confirm.append(confirmed)
+        if not self._confirming:
+            self._send_echo()
+        return confirmed
+
+    def drop(self) -> None:
+        """Treat the connection as lost."""
+        self.closed.set()
+        self._settle(self._confirming + self._to_confirm, False)
+        for answer in self._requests:
+            if not answer.done():
+                answer.set_result(None)
+
+    async def aclose(self) -> None:
+        self.drop()
+        with suppress(Exception):
+            await asyncio.wait_for(self._nats.close(), 1)
+
+    def _write(self, command: bytes) -> None:
+        nats = self._nats
+        if self.closed.is_set():
+            return
+        nats._pending.append(command)
+        nats._pending_data_size += len(command)
+        if nats._flush_queue and nats._flush_queue.empty():
+            nats._flush_queue.put_nowait(self._loop.create_future())
+
+    def _send_echo(self) -> None:
+        self._confirming, self._to_confirm = self._to_confirm, []
+        self._confirm_timer = self._loop.call_later(CONFIRM_TIMEOUT, self.drop)
+        self.send(self._echo)
+
+    def _on_echo(self, _: Frame) -> None:
+        self._settle(self._confirming, True)
+        self._confirming = []
+        if self._to_confirm:
+            self._send_echo()
+
+    def _settle(self, waiting: list[asyncio.Future[bool]], confirmed: bool) -> None:
+        if self._confirm_timer:
+            self._confirm_timer.cancel()
+        for future in waiting:
+            if not future.done():
+                future.set_result(confirmed)
+
+    def _on_frame(self, sid: int, frame: Frame) -> None:
+        if handler := self._handlers.get(sid):
+            try:
+                handler(frame)
+            except Exception as error:
+                log.error("message dropped", error=type(error).__name__)
+
+    def _on_inbox(self, frame: Frame) -> None:
+        if listener := self._listeners.get(frame.subject):
+            listener(frame)
+
+    async def _on_error(self, error: Exception) -> None:
+        self._last_error = error
+        if "permissions violation" in str(error):
+            log.error("NATS denied a permission", error=str(error))

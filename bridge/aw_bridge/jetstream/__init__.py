@@ -1,0 +1,1 @@
+"""The streams, the consumer and dead letters."""

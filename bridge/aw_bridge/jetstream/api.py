@@ -1,0 +1,42 @@
+"""Requests that JetStream answers."""
+
+import json
+from typing import Any
+
+from aw_bridge.connection.errors import NoResponders, Unavailable
+from aw_bridge.connection.socket import Socket
+
+Json = dict[str, Any]
+
+
+class ApiError(Unavailable):
+    """JetStream said no."""
+
+    def __init__(self, error: Json) -> None:
+        super().__init__(f"JetStream refused: {error.get('description')}")
+        self.code = error.get("code")
+
+
+async def checked(socket: Socket, subject: bytes, body: bytes, head: bytes = b"") -> Json:
+    answer: Json = json.loads((await socket.request(subject, body, head)).body)
+    if "error" in answer:
+        raise ApiError(answer["error"])
+    return answer
+
+
+async def api(socket: Socket, call: str, body: Json | None = None) -> Json:
+    try:
+        return await checked(socket, f"$JS.API.{call}".encode(), json.dumps(body).encode() if body else b"")
+    except NoResponders:
+        raise Unavailable(
+            "JetStream doesn't answer: start nats-server with -js, or set GREENTIC_AW_JETSTREAM=off"
+        ) from None
+
+
+async def find(socket: Socket, call: str, body: Json | None = None) -> Json | None:
+    try:
+        return await api(socket, call, body)
+    except ApiError as error:
+        if error.code == 404:
+            return None
+        raise

@@ -1,0 +1,107 @@
+"""Dead letters. Each is a line of JSON, then the request's header block and body, byte for byte."""
+
+import json
+from base64 import b64decode
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from datetime import datetime
+
+from aw_bridge.connection.errors import NoResponders
+from aw_bridge.connection.socket import Socket
+from aw_bridge.jetstream.api import Json, api, checked, find
+from aw_bridge.jetstream.topology import Topology, ensure_dead_letters
+from aw_bridge.protocol.frames import Frame, head_of
+from aw_bridge.protocol.requests import Request
+
+FORMAT = 1
+
+
+@dataclass(slots=True)
+class Letter:
+    """Why a request becomes a dead letter. `wrote` says that its run began a write, or may have."""
+
+    reason: str
+    detail: str
+    run_id: str = ""
+    wrote: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class DeadLetter:
+    number: int
+    time: datetime
+    letter: Letter
+    tenant: str
+    env: str
+    session_id: str
+    frame: Frame
+    cut: bool
+    """The request was too large to keep whole."""
+
+
+async def store(
+    socket: Socket, topology: Topology, letter: Letter, request: Request, frame: Frame, position: str
+) -> None:
+    summary = {
+        "format": FORMAT,
+        "reason": letter.reason,
+        "detail": letter.detail,
+        "run_id": letter.run_id,
+        "wrote": letter.wrote,
+        "tenant": request.tenant,
+        "env": request.env,
+        "session_id": request.session_id,
+        "subject": frame.subject.decode(errors="replace"),
+        "head_bytes": len(frame.head),
+        "body_bytes": len(frame.body),
+    }
+    head = head_of([(b"Nats-Msg-Id", position.encode())])
+    body = (json.dumps(summary).encode() + b"\n" + frame.head + frame.body)[: socket.max_payload - len(head)]
+    subject = f"{topology.dead}.{letter.reason}".encode()
+    try:
+        await checked(socket, subject, body, head)
+    except NoResponders:
+        await ensure_dead_letters(socket, topology)
+        await checked(socket, subject, body, head)
+
+
+def decode(message: Json) -> DeadLetter:
+    line, _, request = b64decode(message["data"]).partition(b"\n")
+    summary = json.loads(line)
+    split = summary["head_bytes"]
+    return DeadLetter(
+        number=message["seq"],
+        time=datetime.fromisoformat(message["time"]),
+        letter=Letter(summary["reason"], summary["detail"], summary["run_id"], summary["wrote"]),
+        tenant=summary["tenant"],
+        env=summary["env"],
+        session_id=summary["session_id"],
+        frame=Frame(summary["subject"].encode(), b"", request[:split], request[split:]),
+        cut=len(request) < split + summary["body_bytes"],
+    )
+
+
+class DeadLetters:
+    """For operators."""
+
+    def __init__(self, socket: Socket, topology: Topology) -> None:
+        self._socket, self._stream = socket, topology.dead
+
+    async def counts(self) -> dict[str, int]:
+        info = await find(self._socket, f"STREAM.INFO.{self._stream}", {"subjects_filter": ">"})
+        subjects = info["state"].get("subjects", {}) if info else {}
+        return {subject.rpartition(".")[2]: count for subject, count in subjects.items()}
+
+    async def get(self, number: int) -> DeadLetter | None:
+        found = await find(self._socket, f"STREAM.MSG.GET.{self._stream}", {"seq": number})
+        return decode(found["message"]) if found else None
+
+    async def newest_first(self) -> AsyncIterator[DeadLetter]:
+        info = await find(self._socket, f"STREAM.INFO.{self._stream}")
+        if info and info["state"]["messages"]:
+            for number in range(info["state"]["last_seq"], info["state"]["first_seq"] - 1, -1):
+                if letter := await self.get(number):
+                    yield letter
+
+    async def delete(self, number: int) -> None:
+        await api(self._socket, f"STREAM.MSG.DELETE.{self._stream}", {"seq": number})

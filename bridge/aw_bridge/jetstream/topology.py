@@ -1,0 +1,144 @@
+"""The streams and the consumer: creating or adopting them, and asking after them."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import structlog
+
+from aw_bridge.connection.errors import Unavailable
+from aw_bridge.connection.socket import Socket
+from aw_bridge.jetstream.api import Json, api, find
+
+log = structlog.get_logger()
+
+_SECOND = 10**9
+_WEEK = 7 * 86_400 * _SECOND
+
+
+@dataclass(frozen=True, slots=True)
+class Topology:
+    roots: tuple[str, ...] = ("greentic.agentic", "agentic")
+    jetstream: bool = True
+    stream: str = "greentic-agentic"
+    consumer: str = "agentic-workers"
+    replicas: int = 1
+    ack_wait: float = 15
+    results: str | None = None
+
+    @property
+    def subjects(self) -> list[str]:
+        return [f"{root}.request.v1" for root in self.roots]
+
+    @property
+    def dead(self) -> str:
+        return f"{self.stream}-dead"
+
+
+@dataclass(frozen=True, slots=True)
+class Queue:
+    """The stream and its consumer, as the server has them."""
+
+    created: str
+    ack_wait: float
+    uncovered: list[str]
+    max_batch: int | None
+    max_expires: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Backlog:
+    waiting: int
+    in_progress: int
+    oldest_seconds: float | None
+    pulls: int
+
+
+async def _ensure_stream(socket: Socket, topology: Topology, name: str, **config: Any) -> Json:
+    config |= {"name": name, "storage": "file", "num_replicas": topology.replicas}
+    return await find(socket, f"STREAM.INFO.{name}") or await api(socket, f"STREAM.CREATE.{name}", config)
+
+
+async def ensure_dead_letters(socket: Socket, topology: Topology) -> None:
+    limits = {"max_age": _WEEK, "max_msgs": 100_000, "max_bytes": 128 * 2**20}
+    await _ensure_stream(socket, topology, topology.dead, subjects=[f"{topology.dead}.*"], **limits)
+
+
+async def ensure_results(socket: Socket, topology: Topology) -> None:
+    if name := topology.results:
+        limits = {"max_age": _WEEK, "duplicate_window": 1800 * _SECOND}
+        await _ensure_stream(socket, topology, name, subjects=[f"{name}.results"], **limits)
+
+
+async def ensure_queue(socket: Socket, topology: Topology) -> Queue:
+    stream = await _ensure_stream(
+        socket, topology, topology.stream, subjects=topology.subjects, retention="workqueue"
+    )
+    config = await _ensure_consumer(socket, topology)
+    filters = config.get("filter_subjects") or [config.get("filter_subject") or ">"]
+    captured = stream["config"].get("subjects", [])
+    return Queue(
+        created=stream["created"],
+        ack_wait=min([config["ack_wait"], *config.get("backoff", ())]) / _SECOND,
+        uncovered=[s for s in topology.subjects if not (_matches(captured, s) and _matches(filters, s))],
+        max_batch=config.get("max_batch"),
+        max_expires=config.get("max_expires", 0) / _SECOND or None,
+    )
+
+
+async def _ensure_consumer(socket: Socket, topology: Topology) -> Json:
+    name = f"{topology.stream}.{topology.consumer}"
+
+    async def put(config: Json) -> Json:
+        return await api(
+            socket, f"CONSUMER.DURABLE.CREATE.{name}", {"stream_name": topology.stream, "config": config}
+        )
+
+    unlimited = {"max_deliver": -1, "max_ack_pending": -1}
+    new = {"durable_name": topology.consumer, "ack_policy": "explicit", "max_waiting": 4096, **unlimited}
+    found = await find_consumer(socket, topology)
+    config: Json = (found or await put(new | {"ack_wait": int(topology.ack_wait * _SECOND)}))["config"]
+    if config.get("deliver_subject") or config["ack_policy"] != "explicit":
+        raise Unavailable(f"the consumer {topology.consumer} must be a pull consumer with explicit acks")
+    for limit in unlimited:
+        if (was := config.get(limit, -1)) != -1:
+            try:
+                config = (await put(config | {limit: -1}))["config"]  # An update resets what it omits.
+            except Unavailable as error:
+                log.warning("can't lift the consumer's limit", limit=limit, value=was, error=str(error))
+                continue
+            if config.get(limit, -1) == -1:
+                log.info("lifted the consumer's limit", limit=limit, was=was)
+            else:
+                log.warning("can't lift the consumer's limit", limit=limit, value=config[limit])
+    return config
+
+
+def _matches(patterns: list[str], subject: str) -> bool:
+    tokens = subject.split(".")
+    for pattern in (pattern.split(".") for pattern in patterns):
+        fits = len(tokens) >= len(pattern) if pattern[-1] == ">" else len(tokens) == len(pattern)
+        if fits and all(part in ("*", ">", token) for part, token in zip(pattern, tokens, strict=False)):
+            return True
+    return False
+
+
+async def find_consumer(socket: Socket, topology: Topology) -> Json | None:
+    return await find(socket, f"CONSUMER.INFO.{topology.stream}.{topology.consumer}")
+
+
+async def next_message(socket: Socket, topology: Topology, sequence: int) -> Json | None:
+    """The stream's first message with that number or a later one."""
+    found = await find(socket, f"STREAM.MSG.GET.{topology.stream}", {"seq": sequence, "next_by_subj": ">"})
+    return found["message"] if found else None
+
+
+async def backlog(socket: Socket, topology: Topology) -> Backlog | None:
+    """None if there is no such consumer."""
+    consumer = await find_consumer(socket, topology)
+    if consumer is None:
+        return None
+    busy = consumer["num_pending"] or consumer["num_ack_pending"]
+    oldest = await next_message(socket, topology, consumer["ack_floor"]["stream_seq"] + 1) if busy else None
+    age = (datetime.now(UTC) - datetime.fromisoformat(oldest["time"])).total_seconds() if oldest else None
+    return Backlog(consumer["num_pending"], consumer["num_ack_pending"], age, consumer["num_waiting"])

@@ -1,0 +1,1 @@
+"""Messages as bytes and types. It does no I/O."""

@@ -1,0 +1,1 @@
+"""The replica's side: it takes requests and sends their outcomes."""

@@ -1,0 +1,219 @@
+"""Takes requests from NATS, hands each to the invoker, and heartbeats those that it holds."""
+
+import asyncio
+import math
+import secrets
+import time
+from contextlib import suppress
+
+import anyio
+import structlog
+
+from aw_bridge.connection.access import NatsAccess
+from aw_bridge.connection.errors import Unavailable
+from aw_bridge.connection.link import Link
+from aw_bridge.connection.socket import Socket
+from aw_bridge.jetstream.topology import (
+    Queue,
+    Topology,
+    ensure_dead_letters,
+    ensure_queue,
+    ensure_results,
+    find_consumer,
+)
+from aw_bridge.protocol.frames import Frame
+from aw_bridge.protocol.requests import read_request
+from aw_bridge.worker.acks import Acks
+from aw_bridge.worker.delivery import Delivery, Invoker, PutBack, Reply
+from aw_bridge.worker.outbox import REQUEST_SUFFIX, Outbox
+from aw_bridge.worker.pull import Pull
+from aw_bridge.worker.slots import Slot, Slots
+from aw_bridge.worker.stale_acks import clear_stale_acks
+
+log = structlog.get_logger()
+_FOR_EVER_MS = 10**11
+
+
+class Bridge:
+    def __init__(self, access: NatsAccess, topology: Topology, concurrency: int) -> None:
+        self.slots = Slots(concurrency)
+        self._topology = topology
+        self._link = Link(access)
+        self._outbox = Outbox(self._link, topology)
+        self._loop = asyncio.get_running_loop()
+        self._acks = Acks(self._link, topology)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._pull: Pull | None = None
+        self._core: dict[str, int] = {}
+        self._fault: str | None = "not yet subscribed"
+        self._opened = asyncio.Event()
+        self._stopping = False
+        self._caught_up = 0.0
+        self._last_arrival = 0
+        self._suffix = secrets.token_hex(4)
+
+    @property
+    def ack_wait(self) -> float:
+        return self._acks.ack_wait
+
+    @property
+    def behind(self) -> float:
+        """Seconds since the queue was last seen to hold no redelivery."""
+        return self._loop.time() - self._caught_up if self._topology.jetstream else 0
+
+    async def run(self, invoker: Invoker) -> None:
+        """Stay connected until cancelled. Nothing is taken before `open`."""
+        self._invoker = invoker
+        try:
+            await self._link.run(self._serve)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+
+    def open(self) -> None:
+        self._opened.set()
+
+    def stop_taking(self) -> None:
+        self._stopping = True
+        if self._pull:
+            self._pull.stop()
+        if socket := self._link.socket:
+            for sid in self._core.values():
+                socket.unsubscribe(sid)
+
+    async def settled(self) -> None:
+        """Return once nothing is held, nothing is on its way here, and the server has our last ack."""
+        while True:
+            while self._tasks:
+                await asyncio.wait(self._tasks)
+            await asyncio.sleep(0.01)  # The pull has to be withdrawn first.
+            if socket := self._link.socket:
+                await socket.confirm()
+            if not self._tasks:
+                return
+
+    async def faults(self) -> list[str]:
+        """What keeps us from serving, found by a real round trip."""
+        socket = self._link.socket
+        if not socket:
+            return [self._link.fault]
+        try:
+            if self._topology.jetstream and not await find_consumer(socket, self._topology):
+                if self._pull:
+                    self._pull.stop()
+                return [self._fault or f"the consumer {self._topology.consumer} is missing"]
+            await asyncio.wait_for(socket.confirm(), 2)
+        except (Unavailable, TimeoutError) as error:
+            return [self._fault or str(error) or "NATS doesn't answer"]
+        return [fault for fault in (self._fault, self._outbox.results_fault) if fault]
+
+    async def _serve(self, socket: Socket) -> None:
+        self._core, self._fault = {}, "not yet subscribed"
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._acks.heartbeat, socket)
+            while not socket.closed.is_set():
+                try:
+                    await self._take(socket, await self._prepare(socket))
+                except Unavailable as error:
+                    if str(error) != self._fault:
+                        log.warning("can't take requests", error=str(error))
+                    self._fault = str(error)
+                await asyncio.sleep(0.25)
+
+    async def _prepare(self, socket: Socket) -> Queue | None:
+        await ensure_results(socket, self._topology)
+        if not self._topology.jetstream:
+            return None
+        queue = await ensure_queue(socket, self._topology)
+        self._acks.ack_wait = queue.ack_wait
+        self._acks.saw_stream(socket, queue.created)
+        try:
+            await ensure_dead_letters(socket, self._topology)
+        except Unavailable as error:
+            log.warning("can't create the stream for dead letters", error=str(error))
+        return queue
+
+    async def _take(self, socket: Socket, queue: Queue | None) -> None:
+        await self._opened.wait()
+        if self._stopping:
+            await socket.closed.wait()
+            return
+        subjects = queue.uncovered if queue else self._topology.subjects
+        for subject in [subject for subject in self._core if subject not in subjects]:
+            socket.unsubscribe(self._core.pop(subject))
+        for subject in [subject for subject in subjects if subject not in self._core]:
+            self._core[subject] = await socket.subscribe(subject, self._on_core, self._topology.consumer)
+            if queue:
+                log.warning(
+                    "the queue doesn't cover this subject, so it is served in core mode", subject=subject
+                )
+        if self._fault:
+            log.info("serving", subjects=self._topology.subjects, mode="jetstream" if queue else "core")
+        self._fault = None
+        if queue is None:
+            await socket.closed.wait()
+        elif not self._stopping:
+            self._pull = Pull(socket, self._topology, queue, self.slots, self._on_pulled, self._catch_up)
+            clearing = asyncio.create_task(clear_stale_acks(socket, self._topology))
+            try:
+                await self._pull.run()
+            finally:
+                clearing.cancel()
+
+    def _catch_up(self) -> None:
+        self._caught_up = self._loop.time()
+
+    def _on_pulled(self, frame: Frame) -> None:
+        tokens = frame.reply.split(b".")
+        count, sequence, _, stored = tokens[4:8] if len(tokens) == 9 else tokens[6:10]
+        position = f"{int(stored):019}-{int(sequence):012}"
+        if count == b"1":
+            self._catch_up()
+        if held := self._acks.held.get(position):
+            held.ack_subject = frame.reply  # Our heartbeats were missed, but the work is in hand.
+        else:
+            self._hold(frame, position, int(count), max(0, time.time() - int(stored) / 1e9), frame.reply)
+
+    def _on_core(self, frame: Frame) -> None:
+        self._last_arrival = max(time.time_ns(), self._last_arrival + 1)
+        self._hold(frame, f"{self._last_arrival:019}-{self._suffix}", 1, 0, b"")
+
+    def _hold(self, frame: Frame, position: str, count: int, age: float, ack_subject: bytes) -> None:
+        request = read_request(frame, b"" if ack_subject else frame.reply)
+        if not frame.subject.endswith(REQUEST_SUFFIX):
+            request.fault, request.reply_to = "The subject is not one for requests.", b""
+        deadline = math.inf
+        if request.deadline_ms is not None and request.deadline_ms < _FOR_EVER_MS:
+            deadline = self._loop.time() - age + request.deadline_ms / 1000
+        slot = Slot(self.slots)
+        delivery = Delivery(
+            request,
+            frame,
+            position,
+            count,
+            bool(ack_subject),
+            age,
+            deadline,
+            slot,
+            ack_subject,
+            self._outbox.emit,
+        )
+        self._acks.held[position] = delivery
+        task = self._loop.create_task(self._handle(delivery))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _handle(self, delivery: Delivery) -> None:
+        """The slot is kept until the ack, so that a slow server can't make answered requests pile up here."""
+        try:
+            outcome = await self._invoker.invoke(delivery)
+            if isinstance(outcome, Reply):
+                await self._outbox.send(delivery, outcome)
+                await self._acks.send(delivery, b"+ACK")
+            elif isinstance(outcome, PutBack):
+                delay = b' {"delay":%d}' % (outcome.delay * 1e9) if outcome.delay else b""
+                with suppress(TimeoutError):  # By then it has been redelivered anyway.
+                    await asyncio.wait_for(self._acks.send(delivery, b"-NAK" + delay), self.ack_wait)
+        finally:
+            delivery.slot.close()
+            del self._acks.held[delivery.position]

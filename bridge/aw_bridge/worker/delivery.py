@@ -1,0 +1,58 @@
+"""The seam between the bridge and whatever runs requests."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from aw_bridge.jetstream.dead_letters import Letter
+from aw_bridge.protocol.frames import Frame
+from aw_bridge.protocol.requests import Request
+from aw_bridge.worker.slots import Slot
+
+
+@dataclass(slots=True)
+class Delivery:
+    request: Request
+    frame: Frame
+    position: str
+    """The message's time in nanoseconds, then its sequence. Positions sort as text."""
+    count: int
+    """1 for a first delivery."""
+    redeliverable: bool
+    age: float
+    """Seconds from the stream's storing it to its arrival here."""
+    deadline: float
+    """In loop time, and infinite if there is none."""
+    slot: Slot
+    ack_subject: bytes
+    """Empty if there is no message in a stream to acknowledge."""
+    emit: Callable[["Delivery", dict[str, Any]], None]
+    """Sends a live event."""
+
+
+@dataclass(slots=True)
+class Reply:
+    """The request's outcome. The bridge keeps it off the shared subject if nobody is waiting there."""
+
+    body: bytes
+    replayed: bool = False
+    duplicate: bool = False
+    """It is another message's outcome, so the results stream gets it from that one."""
+    letter: Letter | None = None
+
+
+@dataclass(slots=True)
+class PutBack:
+    delay: float = 0
+
+
+@dataclass(slots=True)
+class Abandon:
+    """Someone else has the request: publish, ack and nak nothing."""
+
+
+Outcome = Reply | PutBack | Abandon
+
+
+class Invoker(Protocol):
+    async def invoke(self, delivery: Delivery) -> Outcome: ...

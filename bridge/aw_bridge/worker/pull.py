@@ -1,0 +1,86 @@
+"""A standing pull on the consumer, sized to the free slots."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from aw_bridge.connection.socket import Socket
+from aw_bridge.jetstream.topology import Queue, Topology
+from aw_bridge.protocol.frames import Frame
+from aw_bridge.worker.slots import Slots
+
+EXPIRES = 10
+HEARTBEAT = 0.5
+SILENCE = 2
+
+
+class Pull:
+    """Lasts until the server stops honouring it. `owed` counts messages asked for and not yet here."""
+
+    def __init__(
+        self,
+        socket: Socket,
+        topology: Topology,
+        queue: Queue,
+        slots: Slots,
+        on_message: Callable[[Frame], None],
+        on_empty: Callable[[], None],
+    ) -> None:
+        self._socket, self._queue, self._slots = socket, queue, slots
+        self._on_message, self._on_empty = on_message, on_empty
+        self._subject = f"$JS.API.CONSUMER.MSG.NEXT.{topology.stream}.{topology.consumer}".encode()
+        self._inbox = socket.new_inbox()
+        expires = min(EXPIRES, queue.max_expires or EXPIRES)
+        self._terms = b'"expires":%d,"idle_heartbeat":%d' % (expires * 1e9, min(HEARTBEAT, expires / 3) * 1e9)
+        self._loop = asyncio.get_running_loop()
+        self._over = asyncio.Event()
+        self._owed = 0
+        self._heard = True
+        self._due = False
+
+    async def run(self) -> None:
+        sid = await self._socket.subscribe(self._inbox, self._on_frame)
+        self._slots.on_free = self._schedule
+        self._schedule()
+        try:
+            # A deleted consumer, or one with a new leader, may just fall silent.
+            while (self._heard or not self._owed) and not self._over.is_set():
+                self._heard = not self._owed
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._over.wait(), SILENCE)
+        finally:
+            self._over.set()
+            self._socket.unsubscribe(sid)
+            self._loop.call_later(60, self._socket.forget, sid)
+
+    def stop(self) -> None:
+        self._over.set()
+
+    def _schedule(self) -> None:
+        if not self._due and self._slots.free >= max(1, 2 * self._owed):
+            self._due = True
+            self._loop.call_soon(self._top_up)
+
+    def _top_up(self) -> None:
+        self._due = False
+        batch = self._slots.free - self._owed
+        batch = min(batch, self._queue.max_batch or batch)
+        if batch > 0 and not self._over.is_set():
+            self._owed += batch
+            self._socket.send(
+                self._subject, b'{"batch":%d,%b}' % (batch, self._terms), reply=self._inbox.encode()
+            )
+
+    def _on_frame(self, frame: Frame) -> None:
+        self._heard = True
+        if frame.reply.startswith(b"$JS.ACK."):
+            self._owed = max(0, self._owed - 1)
+            self._on_message(frame)
+        elif frame.status == b"100":
+            self._on_empty()
+        elif frame.status == b"408":
+            self._on_empty()
+            self._owed = max(0, self._owed - int(frame.headers.get(b"nats-pending-messages", self._owed)))
+        else:
+            self._over.set()
+        self._schedule()

@@ -1,0 +1,210 @@
+"""A journal's events. They are stored, so they only ever gain fields, each with a default."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from aw_runtime.core.messages import ToolCall
+from aw_runtime.core.spec import AgentSpec, Effect
+
+FORMAT = 1
+
+ParkReason = Literal["budget_exceeded", "approval_required", "needs_reconciliation"]
+StopReason = Literal[
+    "end_turn",
+    "max_turn_requests",
+    "invalid_output",
+    "error",
+    "timeout",
+    "cancelled",
+    "token_budget_exceeded",
+]
+
+
+@dataclass(slots=True, kw_only=True)
+class Timed:
+    at: float = 0
+    """Seconds since the epoch, set when the event is recorded."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Started(Timed):
+    type: Literal["started"] = "started"
+    format: int = FORMAT
+    run_id: str
+    tenant: str
+    env: str
+    session_id: str
+    text: str
+    input: Any = None
+    first: bool
+    """No turn came before this one in the session."""
+    spec: AgentSpec
+    digest: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Admitted(Timed):
+    """The `on_user_message` hooks let the message in. `text` is there if they rewrote it."""
+
+    type: Literal["admitted"] = "admitted"
+    text: str | None = None
+
+
+@dataclass(slots=True)
+class Usage:
+    tokens_in: int = 0
+    tokens_out: int = 0
+    cost_usd: float | None = None
+    duration_ms: int = 0
+
+
+@dataclass(slots=True)
+class CheckedCall:
+    """A tool call, with what was decided about it before any of its batch ran."""
+
+    call: ToolCall
+    effect: Effect = "read"
+    needs_approval: bool = False
+    ends_turn: bool = False
+    error: str | None = None
+
+    @property
+    def label(self) -> str:
+        """For metrics and spans. A refused call may bear any name that a user talked the model into."""
+        return "(refused)" if self.error else self.call.name
+
+
+@dataclass(slots=True, kw_only=True)
+class Answered(Timed):
+    """A model's answer, as the `after_model` hooks left it."""
+
+    type: Literal["answered"] = "answered"
+    text: str
+    usage: Usage
+    calls: tuple[CheckedCall, ...] = ()
+    reasoning: tuple[dict[str, Any], ...] | None = None
+    skip_push: bool = False
+    follow_up: str | None = None
+    data: Any = None
+    misfit: str | None = None
+    """Why the text doesn't fit the output schema."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Intended(Timed):
+    """A tool that isn't a `read` is about to be called. From here on, it may have had its effect."""
+
+    type: Literal["intended"] = "intended"
+    call_id: str
+    replica: str = ""
+
+
+@dataclass(slots=True, kw_only=True)
+class Withdrawn(Timed):
+    """The call just intended was not made after all."""
+
+    type: Literal["withdrawn"] = "withdrawn"
+    call_id: str
+
+
+@dataclass(slots=True, kw_only=True)
+class ToolEnded(Timed):
+    """`result` is the tool's value if the status is `ok`, and otherwise a text for the model."""
+
+    type: Literal["tool_ended"] = "tool_ended"
+    call_id: str
+    status: Literal["ok", "error", "blocked"] = "ok"
+    result: Any = None
+    duration_ms: int = 0
+    detail: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class ToolLost(Timed):
+    """A write ended in a way that doesn't tell whether it happened."""
+
+    type: Literal["tool_lost"] = "tool_lost"
+    call_id: str
+    detail: str
+    duration_ms: int = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class Parked(Timed):
+    type: Literal["parked"] = "parked"
+    id: str
+    reason: ParkReason
+    details: dict[str, Any]
+
+
+@dataclass(slots=True, kw_only=True)
+class Resumed(Timed):
+    type: Literal["resumed"] = "resumed"
+    park_id: str
+    extend: dict[str, int | float] | None = None
+    approve: dict[str, bool] | None = None
+    reason: str | None = None
+    retry: bool = False
+    result: Any = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Recovered(Timed):
+    """A replica took the run over. The planner has no use for this; a person reading the journal does."""
+
+    type: Literal["recovered"] = "recovered"
+    cause: Literal["crash", "handover"]
+    replica: str = ""
+
+
+@dataclass(slots=True, kw_only=True)
+class Stopped(Timed):
+    """Something outside the plan ended the turn. `message` is for the end user, `detail` is not."""
+
+    type: Literal["stopped"] = "stopped"
+    reason: StopReason
+    message: str
+    transient: bool = False
+    detail: str | None = None
+    usage: Usage | None = None
+    """Set if it happened during a model call."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Ended(Timed):
+    type: Literal["ended"] = "ended"
+    reason: StopReason
+    reply: str = ""
+
+
+Event = (
+    Started
+    | Admitted
+    | Answered
+    | Intended
+    | Withdrawn
+    | ToolEnded
+    | ToolLost
+    | Parked
+    | Resumed
+    | Recovered
+    | Stopped
+    | Ended
+)
+
+
+@dataclass(slots=True)
+class Progress:
+    """News for whoever watches a turn. It is not recorded."""
+
+    type: Literal["model.started", "model.delta", "tool.started"]
+    text: str = ""
+    call: ToolCall | None = None
+
+
+class Stop(Exception):
+    """Raised inside a turn to end it."""
+
+    def __init__(self, event: Stopped) -> None:
+        super().__init__(event.message)
+        self.event = event

@@ -1,0 +1,34 @@
+"""Checks a reply against an agent's `output_schema`. Imported only by agents that have one."""
+
+import re
+from typing import Any
+
+from jsonschema import Draft202012Validator, SchemaError
+from jsonschema.exceptions import best_match
+from jsonschema.validators import validator_for
+from referencing import Registry
+
+from aw_runtime.core.values import parse_json
+
+_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
+
+
+def check_schema(schema: dict[str, Any]) -> None:
+    try:
+        validator_for(schema, Draft202012Validator).check_schema(schema)
+    except SchemaError as error:
+        raise ValueError(f"correct the JSON Schema at {error.json_path}: {error.message}") from None
+
+
+def read_output(text: str, schema: dict[str, Any]) -> tuple[Any, str | None]:
+    """The reply's data, or else what to tell the model is wrong with it."""
+    fenced = _FENCED.fullmatch(text.strip())
+    try:
+        data = parse_json(fenced[1] if fenced else text)
+    except ValueError as error:
+        return None, f"it is not JSON ({error})"
+    # With an empty registry, a $ref is never fetched from the network.
+    validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
+    if fault := best_match(validator.iter_errors(data)):
+        return None, f"at {fault.json_path}, {fault.message[:500]}"
+    return data, None

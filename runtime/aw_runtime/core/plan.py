@@ -1,0 +1,73 @@
+"""`plan` names a run's next action.
+
+It does no I/O and reads no clock, so recovery, handover, resume and replay are all the same thing:
+fold the journal and carry on.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from aw_runtime.core.events import (
+    Ended,
+    Parked,
+    ParkReason,
+)
+from aw_runtime.core.state import PendingCall, State
+
+
+@dataclass(slots=True)
+class Admit:
+    """Put the user's message to the hooks."""
+
+
+@dataclass(slots=True)
+class CallModel:
+    pass
+
+
+@dataclass(slots=True)
+class RunTools:
+    """Either some reads, to run together, or one other call."""
+
+    calls: list[PendingCall]
+
+
+# A Parked or Ended event is an action too: record it.
+Action = Admit | CallModel | RunTools | Parked | Ended
+
+
+def plan(state: State) -> Action | None:
+    """The next action, or None if the run is parked or over."""
+    if state.phase == "ended" or state.park:
+        return None
+    if state.ending:
+        return Ended(reason=state.ending.reason, reply=state.ending.reply)
+    if state.phase == "new":
+        return Admit()
+    if not state.batch:
+        return _over_budget(state) or CallModel()
+    if doubted := state.in_doubt:
+        return _park(state, "needs_reconciliation", {"call": doubted.shown})
+    left = [pending for pending in state.batch if not pending.outcome]
+    if unapproved := [p for p in left if p.checked.needs_approval and not p.approved]:
+        return _park(state, "approval_required", {"calls": [p.shown for p in unapproved]})
+    return RunTools([pending for pending in left if pending.wave == left[0].wave])
+
+
+def _over_budget(state: State) -> Parked | None:
+    budgets = state.start.spec.budgets
+    if budgets is None:
+        return None
+    for name, limit, observed in (
+        ("steps", budgets.max_steps, state.iterations),
+        ("tokens", budgets.max_tokens, state.tokens_in + state.tokens_out),
+        ("cost_usd", budgets.max_cost_usd, state.cost_usd or 0),
+        ("wall_time_seconds", budgets.max_wall_time_seconds, round(state.elapsed, 3)),
+    ):
+        if limit is not None and observed >= (extended := round(limit + state.extensions.get(name, 0), 9)):
+            return _park(state, "budget_exceeded", {"budget": name, "limit": extended, "observed": observed})
+    return None
+
+
+def _park(state: State, reason: ParkReason, details: dict[str, Any]) -> Parked:
+    return Parked(id=f"{state.start.run_id}-p{state.parks + 1}", reason=reason, details=details)

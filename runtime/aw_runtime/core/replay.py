@@ -1,0 +1,99 @@
+"""Checks a journal against the planner. It needs no model, tool or user code."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from aw_runtime.core.events import (
+    Admitted,
+    Answered,
+    Ended,
+    Event,
+    Intended,
+    Parked,
+    Recovered,
+    Resumed,
+    Started,
+    Stopped,
+    ToolEnded,
+    ToolLost,
+    Withdrawn,
+)
+from aw_runtime.core.fold import apply, start
+from aw_runtime.core.plan import Action, Admit, CallModel, RunTools, plan
+from aw_runtime.core.state import State
+
+
+@dataclass(frozen=True, slots=True)
+class Divergence:
+    """The first event, counted from 1, with which the planner disagrees."""
+
+    number: int
+    found: str
+    expected: str
+
+    def __str__(self) -> str:
+        return f"event {self.number} is {self.found}, but the planner expected {self.expected}"
+
+
+def first_divergence(events: Sequence[Event]) -> Divergence | None:
+    assert isinstance(events[0], Started)
+    state = start(events[0])
+    for number, event in enumerate(events[1:], 2):
+        action = plan(state)
+        if not _follows(state, action, event):
+            return Divergence(number, _name(event), _name(action))
+        apply(state, event)
+    return None
+
+
+def _follows(state: State, action: Action | None, event: Event) -> bool:
+    match event:
+        case Admitted():
+            return isinstance(action, Admit)
+        case Answered():
+            return isinstance(action, CallModel)
+        case Parked() | Ended():
+            return replace(event, at=0) == action
+        case Resumed():
+            if not state.park or event.park_id != state.park.id:
+                return False
+            return set(event.approve or ()) == {
+                call["call_id"] for call in state.park.details.get("calls", ())
+            }
+        case Stopped() | Recovered():
+            return state.phase != "ended"
+        case Started():
+            return False
+    doubted = None if state.park else state.in_doubt
+    calls = [doubted] if doubted else action.calls if isinstance(action, RunTools) else []
+    pending = next((p for p in calls if p.checked.call.id == event.call_id), None)
+    if pending is None:
+        return False
+    match event:
+        case Intended():
+            return pending.checked.effect != "read" and not pending.intended
+        case Withdrawn() | ToolLost():
+            return pending.intended
+        case ToolEnded():
+            return pending.intended or pending.checked.effect == "read" or event.status != "ok"
+
+
+def _name(step: Event | Action | None) -> str:
+    match step:
+        case None:
+            return "no further step"
+        case Admit():
+            return "the user's message"
+        case CallModel():
+            return "a model call"
+        case RunTools():
+            return "a call to " + ", ".join(
+                f"{p.checked.call.name} ({p.checked.call.id})" for p in step.calls
+            )
+        case Parked():
+            return f"a park for {step.reason} with {step.details}"
+        case Ended():
+            return f"an end by {step.reason} with the reply {step.reply!r}"
+        case Intended() | Withdrawn() | ToolEnded() | ToolLost():
+            return f"`{step.type}` for call {step.call_id}"
+    return f"`{step.type}`"

@@ -1,0 +1,92 @@
+"""What a journal's events add up to."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from aw_runtime.core.events import CheckedCall, Parked, Started, StopReason, ToolEnded
+from aw_runtime.core.messages import Message
+
+
+@dataclass(slots=True)
+class PendingCall:
+    """A call of the current batch. Calls of one `wave` run together."""
+
+    checked: CheckedCall
+    wave: int
+    approved: bool = False
+    intended: bool = False
+    outcome: ToolEnded | None = None
+
+    @property
+    def shown(self) -> dict[str, Any]:
+        """As a park or the trail names it."""
+        call = self.checked.call
+        return {"call_id": call.id, "name": call.name, "args": call.args}
+
+
+@dataclass(slots=True)
+class Ending:
+    reason: StopReason
+    reply: str = ""
+    message: str | None = None
+    transient: bool = False
+    data: Any = None
+
+
+@dataclass(slots=True)
+class State:
+    start: Started
+    last_at: float
+    phase: Literal["new", "working", "ended"] = "new"
+    messages: list[Message] = field(default_factory=list)
+    trail: list[dict[str, Any]] = field(default_factory=list)
+    batch: list[PendingCall] = field(default_factory=list)
+    follow_up: str | None = None
+    park: Parked | None = None
+    ending: Ending | None = None
+    detail: str | None = None
+    """Of the latest failure."""
+    extensions: dict[str, int | float] = field(default_factory=dict)
+    iterations: int = 0
+    tool_calls: int = 0
+    tokens_in: int = 0
+    tokens_out: int = 0
+    cost_usd: float | None = None
+    elapsed: float = 0
+    parks: int = 0
+    effects: int = 0
+    """Calls begun to tools that aren't reads."""
+    writes: int = 0
+
+    @property
+    def in_doubt(self) -> PendingCall | None:
+        """The write that was begun and has no outcome."""
+        for pending in self.batch:
+            if pending.intended and not pending.outcome and pending.checked.effect == "write":
+                return pending
+        return None
+
+    @property
+    def at_rest(self) -> bool:
+        """Ended or parked."""
+        return self.phase == "ended" or self.park is not None
+
+    @property
+    def completed(self) -> bool:
+        return self.ending is not None and self.ending.reason in ("end_turn", "max_turn_requests")
+
+    @property
+    def final(self) -> bool:
+        """The outcome stands for good, and the turn belongs in the history."""
+        return self.completed or self.effects > 0 or self.parks > 0
+
+    @property
+    def progress(self) -> int:
+        """Grows with each step that a recovery won't have to take again."""
+        return 1 + self.iterations + self.tool_calls + self.parks
+
+    def pending(self, call_id: str) -> PendingCall:
+        for pending in self.batch:
+            if pending.checked.call.id == call_id:
+                return pending
+        raise LookupError(f"no call {call_id!r} is pending")

@@ -1,0 +1,1 @@
+"""Performs the planner's actions: model calls, hooks and tools."""

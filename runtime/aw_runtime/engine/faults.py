@@ -1,0 +1,49 @@
+"""Describes an exception for the journal, without the secrets that its text may hold."""
+
+import os
+import re
+import traceback
+from pathlib import Path
+
+from aw_runtime.core.values import clean
+
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+_SECRET_SHAPE = re.compile(
+    r"(?<=://)[^/\s]+(?=@)|(?<=bearer )\S+|\bsk-[\w*-]+"
+    r"|(?:(?<=key=)|(?<=token=)|(?<=secret=)|(?<=password=))[^\s&'\"]+",
+    re.IGNORECASE,
+)
+_named_secrets: set[str] = set()
+
+
+def keep_secret(value: str) -> str:
+    """Have `scrub` hide a value whose variable may not be named like a secret."""
+    _named_secrets.add(value)
+    return value
+
+
+def scrub(text: str) -> str:
+    secrets = {value for name, value in os.environ.items() if _SECRET_NAME.search(name)} | _named_secrets
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= 6:
+            text = text.replace(secret, "***")
+    return clean(_SECRET_SHAPE.sub("***", text[:2000]))
+
+
+def locate(error: BaseException) -> str:
+    """The exception's class and where it was raised. Safe to log, as it quotes nothing."""
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+    return type(error).__name__ + place
+
+
+def describe(error: BaseException) -> str:
+    """`locate`, then a colon and a space, then the exception's text, which may quote a user."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return f"{locate(error)}: {scrub(str(error))}"
+
+
+def loggable(detail: str) -> str:
+    """The part of a description that quotes nothing."""
+    return detail.partition(": ")[0]

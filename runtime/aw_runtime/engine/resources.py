@@ -1,0 +1,55 @@
+"""What a turn needs and a journal can't hold: tools, hooks, a model and `deps`."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from aw_runtime.core.messages import Model
+from aw_runtime.core.spec import AgentSpec
+from aw_runtime.engine.pricing import cost_usd
+from aw_runtime.engine.tools import Tool
+from aw_runtime.engine.usercode import check_parameters
+
+HOOKS = {"on_user_message": "text", "before_model": "request", "after_model": "answer"}
+
+
+@dataclass(frozen=True, slots=True)
+class Toolkit:
+    """An agent's code, checked."""
+
+    tools: dict[str, Tool]
+    on_user_message: list[Callable[..., Any]]
+    before_model: list[Callable[..., Any]]
+    after_model: list[Callable[..., Any]]
+
+    @classmethod
+    def build(cls, spec: AgentSpec, tools: Iterable[Tool], middleware: Iterable[object]) -> "Toolkit":
+        tools, middleware = list(tools), list(middleware)
+        for tool in tools:
+            if not isinstance(tool, Tool):
+                raise TypeError(f"tools: put @tool(effect=...) on {getattr(tool, '__name__', tool)}")
+        for name, count in Counter(tool.schema.name for tool in tools).items():
+            if count > 1:
+                raise ValueError(f"tools: two are called {name}; remove or rename one")
+        for item in middleware:
+            if isinstance(item, type):
+                raise TypeError(f"middleware: {item.__name__} is a class; give an instance of it")
+            if not any(hasattr(item, hook) for hook in HOOKS):
+                raise TypeError(
+                    f"middleware: give {type(item).__name__} one of the methods {', '.join(HOOKS)}"
+                )
+            for hook, given in HOOKS.items():
+                if hasattr(item, hook):
+                    check_parameters(getattr(item, hook), f"middleware: {hook}", given, "ctx")
+        if cost_usd(spec, 1, 1) is None and spec.budgets and spec.budgets.max_cost_usd:
+            raise ValueError("budgets.max_cost_usd: this model's price is not known; add `pricing`")
+        hooks = ([getattr(item, hook) for item in middleware if hasattr(item, hook)] for hook in HOOKS)
+        return cls({tool.schema.name: tool for tool in tools}, *hooks)
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    toolkit: Toolkit
+    model: Model
+    deps: Any = None

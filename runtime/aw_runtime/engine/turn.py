@@ -1,0 +1,239 @@
+"""The loop that performs the planner's actions and records what happens."""
+
+import asyncio
+import math
+import os
+import socket
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol
+
+from aw_runtime.core.events import (
+    Ended,
+    Event,
+    Intended,
+    Parked,
+    Progress,
+    Started,
+    Stop,
+    Stopped,
+    ToolEnded,
+    ToolLost,
+    Withdrawn,
+)
+from aw_runtime.core.fold import apply, start
+from aw_runtime.core.plan import Admit, CallModel, RunTools, plan
+from aw_runtime.core.spec import Effect
+from aw_runtime.core.state import PendingCall, State
+from aw_runtime.engine.alarm import Alarm
+from aw_runtime.engine.context import History
+from aw_runtime.engine.hooks import admit
+from aw_runtime.engine.model_step import call_model
+from aw_runtime.engine.resources import Resources
+from aw_runtime.engine.tool_step import call_tool, refusal
+
+_HOST = socket.gethostname()
+
+Watcher = Callable[[Event | Progress, State], None]
+"""Sees each event just before it is applied. It must not block or raise."""
+
+
+class Journal(Protocol):
+    def append(self, event: Event) -> None:
+        """Note an event, to be stored by the next flush."""
+
+    async def flush(self) -> None:
+        """Return once the events are stored. An exception ends `Turn.run` with the run unfinished."""
+
+
+def this_replica() -> str:
+    return f"{_HOST} (pid {os.getpid()})"
+
+
+def cancelled(detail: str | None = None) -> Stopped:
+    return Stopped(reason="cancelled", message="The request was cancelled.", transient=True, detail=detail)
+
+
+def timed_out(detail: str | None = None) -> Stopped:
+    return Stopped(reason="timeout", message="The agent ran out of time.", transient=True, detail=detail)
+
+
+def open_run(started: Started, journal: Journal) -> State:
+    started.at = time.time()
+    journal.append(started)
+    return start(started)
+
+
+class Turn:
+    """Carries a run on from its state, whether that is new or was folded from a journal."""
+
+    def __init__(self, state: State, journal: Journal, watchers: Sequence[Watcher] = ()) -> None:
+        self.state = state
+        self._journal = journal
+        self._watchers = watchers
+        self._forbidden: dict[Effect, str] = {}
+        self._loop = asyncio.get_running_loop()
+        self._alarm: Alarm | None = None
+        self._ends = self._deadline = math.inf
+        self._writing = False
+        self._interrupted = False
+        self._stop_with: Stopped | None = None
+
+    def record(self, event: Event) -> None:
+        event.at = time.time()
+        self._journal.append(event)
+        for watch in self._watchers:
+            watch(event, self.state)
+        apply(self.state, event)
+
+    def forbid(self, effects: Sequence[Effect], reason: str) -> None:
+        """From now on, block calls to tools that have these effects."""
+        self._forbidden.update(dict.fromkeys(effects, reason))
+
+    def allow(self, seconds: float) -> None:
+        """Add to `limits.timeout`, though not past the deadline."""
+        if self._alarm and not self._interrupted:
+            self._ends = min(self._deadline, self._ends + seconds)
+            self._alarm.postpone(self._ends)
+
+    def interrupt(self, stop_with: Stopped | None = None) -> None:
+        """Have `run` return as soon as no write is running. With no event, the run is left unfinished."""
+        self._interrupted = True
+        self._stop_with = self._stop_with or stop_with
+        if self._alarm and not self._writing:
+            self._alarm.ring_soon()
+
+    def stop(self, event: Stopped) -> None:
+        """End the run now, or park it if a write is in doubt. Needs no model, tool or user code."""
+        if not self.state.ending:
+            self.record(event)
+        if isinstance(action := plan(self.state), Parked | Ended):
+            self.record(action)
+
+    async def run(
+        self,
+        history: History,
+        equip: Callable[[], Awaitable[Resources]],
+        *,
+        deadline: float = math.inf,
+        stream: bool = False,
+    ) -> None:
+        """Work until the run ends, parks or is interrupted. The last events are left for the caller to store.
+
+        `equip` is awaited before the first step that needs it, and may raise Stop. `deadline` is loop time.
+        """
+        self._deadline = deadline
+        self._ends = min(deadline, self._loop.time() + self.state.start.spec.limits.timeout)
+        try:
+            with Alarm(self._loop, self._ends) as self._alarm:
+                await self._work(history, equip, stream)
+        except TimeoutError:
+            if not (self._alarm and self._alarm.rang):
+                raise
+        except Stop as stop:
+            self.stop(stop.event)
+        finally:
+            self._alarm = None
+        if not self.state.at_rest and (event := self._stop_with if self._interrupted else timed_out()):
+            self.stop(event)
+
+    async def _work(self, history: History, equip: Callable[[], Awaitable[Resources]], stream: bool) -> None:
+        state, resources = self.state, None
+        call_ids: set[str] = set()
+        while action := plan(state):
+            if isinstance(action, (Ended, Parked)):
+                self.record(action)
+            elif self._must_return():
+                return
+            elif resources is None:
+                resources = await equip()
+            elif isinstance(action, Admit):
+                self.record(await admit(state, resources))
+            elif isinstance(action, CallModel):
+                if state.iterations:
+                    await self._journal.flush()
+                answered = await call_model(
+                    state,
+                    history,
+                    resources,
+                    call_ids=call_ids,
+                    notify=self._notify,
+                    stream=stream,
+                    ends=self._ends,
+                )
+                self.record(answered)
+            elif action.calls[0].checked.effect == "read":
+                await self._read(action, resources)
+            else:
+                await self._change(action.calls[0], resources)
+
+    def _must_return(self) -> bool:
+        # The clock is read as well as the alarm, which is late after a stall and which user code can swallow.
+        expired = self._alarm is not None and self._alarm.rang
+        return self._interrupted or expired or self._loop.time() >= self._ends
+
+    def _notify(self, event: Event | Progress) -> None:
+        for watch in self._watchers:
+            watch(event, self.state)
+
+    async def _read(self, action: RunTools, resources: Resources) -> None:
+        await self._journal.flush()
+        calls = []
+        for pending in action.calls:
+            self._notify(Progress("tool.started", call=pending.checked.call))
+            if refused := refusal(pending.checked, resources):
+                self.record(refused)
+            else:
+                calls.append(pending.checked)
+        if len(calls) == 1:
+            self.record(await call_tool(calls[0], self.state, resources))
+            await self._journal.flush()
+            return
+        running = {asyncio.create_task(call_tool(checked, self.state, resources)) for checked in calls}
+        try:
+            while running:
+                done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    self.record(task.result())
+                await self._journal.flush()
+        finally:
+            for task in running:
+                task.cancel()
+
+    async def _change(self, pending: PendingCall, resources: Resources) -> None:
+        """Call a tool that has an effect, but only once the journal says that it may have had it."""
+        checked, call_id = pending.checked, pending.checked.call.id
+        if reason := self._forbidden.get(checked.effect):
+            return self.record(ToolEnded(call_id=call_id, status="blocked", result=reason))
+        if refused := refusal(checked, resources):
+            return self.record(refused)
+        if pending.intended:
+            await self._journal.flush()
+        elif not await self._intend(pending):
+            return None
+        self._notify(Progress("tool.started", call=checked.call))
+        self._writing = checked.effect == "write"
+        try:
+            self.record(await call_tool(checked, self.state, resources))
+        except asyncio.CancelledError:
+            if self._writing:
+                self.record(
+                    ToolLost(call_id=call_id, detail="the turn's time ran out, or its task was cancelled")
+                )
+            raise
+        finally:
+            self._writing = False
+        if not self._interrupted:
+            await self._journal.flush()
+        return None
+
+    async def _intend(self, pending: PendingCall) -> bool:
+        call_id, go = pending.checked.call.id, False
+        self.record(Intended(call_id=call_id, replica=this_replica()))
+        try:
+            await self._journal.flush()
+            go = not self._must_return() and pending.checked.effect not in self._forbidden
+        finally:
+            if not go:
+                self.record(Withdrawn(call_id=call_id))
+        return go

@@ -1,0 +1,1 @@
+"""Tools from MCP servers. Imported only by packs that have one."""

@@ -1,0 +1,1 @@
+"""Real models. Slow to import, so imported only when an agent needs one."""
