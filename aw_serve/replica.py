@@ -11,12 +11,13 @@ import structlog
 from aw_bridge.connection.errors import Refused
 from aw_bridge.worker.bridge import Bridge
 from aw_ledger.ledger import LedgerRefused, LedgerUnavailable
-from aw_serve.dispatch.handler import Invoker
+from aw_serve.dispatch.handler import Handler
 from aw_serve.packs.catalog import Catalog
+from aw_serve.sessions.retry import LedgerRetry
 from aw_serve.settings import Settings, SettingsError
 from aw_serve.telemetry import logs
 from aw_serve.telemetry.metrics import Metrics
-from aw_serve.wiring import nats_access, open_ledger, topology
+from aw_serve.wiring import nats_access, open_store, topology
 
 if TYPE_CHECKING:
     from aw_serve.telemetry.tracing import Tracing
@@ -46,14 +47,17 @@ class Replica:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._bridge = Bridge(nats_access(settings), topology(settings), settings.concurrency)
-        self._ledger = open_ledger(settings)
         self._tracing = _tracing() if settings.tracing else None
         self._catalog = Catalog(
             settings.packs, settings.warm_packs, settings.require_warm, (settings.agent_id, settings.reply)
         )
         self._metrics = Metrics(self._bridge.slots)
-        self._invoker = Invoker(
-            settings, self._bridge, self._ledger, self._catalog, self._metrics, self._tracing
+        retry = LedgerRetry(wait=settings.on_ledger_error == "wait", on_error=self._metrics.ledger_errors.inc)
+        self._store = open_store(settings, retry)
+        self._ledger = self._store.ledger
+        clock = asyncio.get_running_loop().time
+        self._handler = Handler(
+            self._store, self._bridge, self._catalog, self._metrics, self._tracing, settings.dedup, clock
         )
         self._draining = False
         self._hurry = asyncio.Event()
@@ -65,7 +69,7 @@ class Replica:
                 self._catch_signals(stop, stack)
             if self._tracing:
                 stack.callback(self._tracing.flush)
-            for part in (self._ledger, self._catalog, self._invoker):
+            for part in (self._ledger, self._catalog):
                 stack.push_async_callback(part.aclose)
             if self._settings.http != "off":
                 from aw_serve.telemetry.health import serving
@@ -75,10 +79,11 @@ class Replica:
                 )
             async with anyio.create_task_group() as group:
                 group.start_soon(self._connect)
-                group.start_soon(self._invoker.run)
+                group.start_soon(self._store.run)
                 group.start_soon(self._get_ready)
                 await stop.wait()
                 await self._drain()
+                await self._store.finish()
                 group.cancel_scope.cancel()
         log.info("stopped")
 
@@ -92,7 +97,7 @@ class Replica:
 
     async def _connect(self) -> None:
         try:
-            await self._bridge.run(self._invoker)
+            await self._bridge.run(self._handler)
         except Refused as error:
             raise SettingsError(f"GREENTIC_EVENTS_NATS_URL: {error}") from None
 
@@ -131,7 +136,7 @@ class Replica:
         await asyncio.wait(waits, timeout=self._settings.drain_seconds, return_when=asyncio.FIRST_COMPLETED)
         for task in waits:
             task.cancel()
-        await self._invoker.hand_over()
+        await self._handler.hand_over()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._bridge.settled(), _LAST_WORDS_SECONDS)
 

@@ -4,10 +4,14 @@ import ssl
 
 from pydantic import SecretStr
 
+from aw_bridge.client.client import Client, reaching
 from aw_bridge.connection.access import NatsAccess
 from aw_bridge.jetstream.topology import Topology
 from aw_ledger.ledger import Ledger, Lifetimes
 from aw_ledger.memory_ledger import MemoryLedger
+from aw_serve.sessions.names import token_source
+from aw_serve.sessions.retry import LedgerRetry
+from aw_serve.sessions.store import SessionStore
 from aw_serve.settings import Settings, SettingsError, host_and_port, variable_of
 
 
@@ -82,3 +86,12 @@ def open_ledger(settings: Settings) -> Ledger:
         return RedisLedger(access, lifetimes, settings.redis_prefix)
     except ValueError as error:
         raise SettingsError(f"GREENTIC_AW_REDIS_URL: {error}") from None
+
+
+def open_store(settings: Settings, retry: LedgerRetry) -> SessionStore:
+    return SessionStore(open_ledger(settings), retry, settings.lease_seconds, token_source())
+
+
+def open_client(settings: Settings, tenant: str, env: str, timeout: float) -> Client:
+    client = Client(tenant=tenant, env=env, root=settings.subjects[0], timeout=timeout)
+    return reaching(client, nats_access(settings))

@@ -12,7 +12,7 @@ from aw_bridge.jetstream.dead_letters import DeadLetters
 from aw_ledger.ledger import LedgerUnavailable
 from aw_serve.cli import access
 from aw_serve.cli.terminal import env_option, json_option, print_json, run, safe, tenant_option
-from aw_serve.sessions.usage import listed_runs
+from aw_serve.sessions.queries import listed_runs
 from aw_serve.settings import Settings
 from aw_serve.telemetry import logs
 from aw_serve.wiring import nats_access, topology
@@ -91,9 +91,9 @@ async def _redis_status(settings: Settings) -> dict[str, Any]:
     if settings.redis_url is None:
         return {"redis": "not set"}
     try:
-        async with access.redis(settings) as ledger:
-            parked = len([run_id async for run_id in listed_runs(ledger, "parked")])
-            return {"redis": "ok", "parked": parked, "warnings": await ledger.warnings()}
+        async with access.redis(settings) as store:
+            parked = len([run_id async for run_id in listed_runs(store.ledger, "parked")])
+            return {"redis": "ok", "parked": parked, "warnings": await store.ledger.warnings()}
     except LedgerUnavailable as error:
         return {"redis": f"can't use Redis: {error}"}
 

@@ -2,14 +2,15 @@
 
 import json
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
 from aw_bridge import Response
-from aw_ledger.ledger import Ledger
-from aw_runtime.core.codec import Unreadable, decode_journal
+from aw_ledger.ledger import Ledger, Ticket
+from aw_runtime.core.codec import Unreadable, decode_journal, decode_state
 from aw_runtime.core.replay import first_divergence
 from aw_runtime.core.result import result_of
 from aw_runtime.core.state import State
@@ -17,9 +18,10 @@ from aw_serve.cli import access
 from aw_serve.cli.printer import Printer
 from aw_serve.cli.terminal import json_option, print_json, print_table, run, safe, timeout_option, when
 from aw_serve.cli.timeline import status_of, timeline
-from aw_serve.dispatch.identity import tag_of
-from aw_serve.sessions.lease import state_from
-from aw_serve.sessions.usage import listed_runs
+from aw_serve.dispatch.settle import Settler
+from aw_serve.sessions.control import Control
+from aw_serve.sessions.names import tag_of
+from aw_serve.sessions.queries import listed_runs, session_status
 from aw_serve.settings import Settings
 
 T = TypeVar("T")
@@ -33,8 +35,8 @@ def runs() -> None:
 
 def _read(run_id: str, decode: Callable[[bytes], T]) -> T:
     async def fetch() -> bytes:
-        async with access.redis(Settings()) as ledger:
-            return await ledger.journal(tag_of(run_id), run_id)
+        async with access.redis(Settings()) as store:
+            return await store.ledger.journal(tag_of(run_id), run_id)
 
     if not (journal := run(fetch())):
         why = "the id isn't whole, or the run has expired, was forgotten, or has yet to call a tool or finish"
@@ -70,9 +72,12 @@ def list_runs(parked: bool, tenant: str | None, session: str | None, limit: int,
 
     async def find() -> list[dict[str, Any]]:
         rows = []
-        async with access.redis(Settings()) as ledger:
-            async for run_id in listed_runs(ledger, "parked" if parked else "runs", tenant, session):
-                if (row := await _row(ledger, run_id)) and session in (None, row.get("session_id", session)):
+        async with access.redis(Settings()) as store:
+            async for run_id in listed_runs(store.ledger, "parked" if parked else "runs", tenant, session):
+                if (row := await _row(store.ledger, run_id)) and session in (
+                    None,
+                    row.get("session_id", session),
+                ):
                     rows.append(row)
                 if len(rows) == limit:
                     break
@@ -92,7 +97,7 @@ def list_runs(parked: bool, tenant: str | None, session: str | None, limit: int,
 async def _row(ledger: Ledger, run_id: str) -> dict[str, Any] | None:
     if journal := await ledger.journal(tag_of(run_id), run_id):
         try:
-            return _summary(state_from(journal))
+            return _summary(decode_state(journal))
         except Unreadable:
             return {"run_id": run_id, "status": "unreadable"}
     status = await ledger.status(tag_of(run_id))
@@ -108,7 +113,7 @@ async def _row(ledger: Ledger, run_id: str) -> dict[str, Any] | None:
 @json_option
 def show(run_id: str, as_json: bool) -> None:
     """Show what a run did, step by step. Only --json shows long texts whole."""
-    state, journal = _read(run_id, lambda journal: (state_from(journal), journal))
+    state, journal = _read(run_id, lambda journal: (decode_state(journal), journal))
     if as_json:
         print_json(_summary(state) | {"events": [json.loads(line) for line in journal.splitlines()]})
     else:
@@ -165,7 +170,7 @@ def resume(
     """Carry on a parked run. A replica runs it, and the response comes here."""
     if sum(map(bool, (approve, deny, extend, result is not None, retry))) != 1 or (only and not approve):
         raise click.UsageError("give one of --approve, --deny, --extend, --result and --retry")
-    state, printer = _read(run_id, state_from), Printer(as_json)
+    state, printer = _read(run_id, decode_state), Printer(as_json)
     if not state.park:
         raise click.ClickException(f"the run is not parked; its status is {status_of(state)}")
     fits, flags = {
@@ -205,12 +210,13 @@ def cancel(run_id: str, as_json: bool) -> None:
     """End a running or parked run. It goes straight to the ledger, so it needs no replica."""
 
     async def end() -> tuple[bool, dict[str, Any] | None, dict[str, Any]]:
-        async with access.redis(Settings()) as ledger, access.control(ledger) as control:
-            before = await control.status(tag_of(run_id))
-            cancelled = await control.cancel(
-                access.ticket_for(tag_of(run_id)), run_id, "asked by an operator"
-            )
-            return cancelled, await _row(ledger, run_id), before["parked"] or {}
+        async with access.redis(Settings()) as store:
+            before = await session_status(store.ledger, tag_of(run_id))
+            # It counts as later than every request, whatever this machine's clock says.
+            ticket = Ticket(tag_of(run_id), "", f"{time.time_ns() + 86_400 * 10**9:019}", 1, "")
+            control = Control(store, Settler(store, time.monotonic).close_run)
+            cancelled = await control.cancel(ticket, run_id, "asked by an operator")
+            return cancelled, await _row(store.ledger, run_id), before["parked"] or {}
 
     cancelled, row, park = run(end())
     if as_json:

@@ -1,53 +1,69 @@
-"""Runs turns for dispatches: with which agent, and under whose eyes. It knows nothing of leases."""
+"""Runs the turn that was decided on: with which agent, and under whose eyes."""
 
 import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
-from aw_bridge.worker.delivery import Outcome, PutBack, Reply
+from aw_bridge.jetstream.dead_letters import Letter
 from aw_runtime.core.events import (
     Admitted,
     Answered,
     Ended,
     Event,
     Progress,
+    Recovered,
     Started,
     Stop,
     Stopped,
-    ToolEnded,
-    ToolLost,
 )
 from aw_runtime.core.state import State
 from aw_runtime.engine.context import History
-from aw_runtime.engine.faults import loggable
 from aw_runtime.engine.live import Live
 from aw_runtime.engine.resources import Resources
-from aw_runtime.engine.turn import Journal, Turn, cancelled, open_run
-from aw_serve.dispatch.dispatch import Dispatch
-from aw_serve.dispatch.responses import response_of
+from aw_runtime.engine.turn import Journal, Turn, Watcher, cancelled, open_run, this_replica, timed_out
+from aw_serve.dispatch.decide import CRASHED, MAX_CRASHES, Agent, Recover, Resume, Start
+from aw_serve.dispatch.identity import Dispatch
+from aw_serve.dispatch.scheduler import Place
+from aw_serve.dispatch.verdicts import EXPIRED, UNAVAILABLE
 from aw_serve.packs.catalog import Catalog
 from aw_serve.packs.pack import PackUnavailable
-from aw_serve.sessions.lease import NO_LEDGER
-from aw_serve.sessions.usage import Books
+from aw_serve.sessions.control import ASKED
+from aw_serve.sessions.journal import RunJournal
+from aw_serve.sessions.lease import Lease
+from aw_serve.sessions.store import SessionStore
 from aw_serve.telemetry.metrics import Metrics
 
-UNAVAILABLE = "The agent is unavailable right now. Please try again later."
+_NO_JOURNAL = "blocked: this request was delivered before, and the record of what it did then is gone"
 _UNEVENTFUL = frozenset((Progress, Admitted, Ended))
 
 
-class _Unrecorded:
-    """The journal of a turn that runs while the ledger is away."""
+@dataclass(slots=True)
+class Execution:
+    """A turn on behalf of one dispatch."""
 
+    dispatch: Dispatch
+    turn: Turn
+    live: Live | None
+    letter: Letter | None = None
+    """Set if the turn was given up on."""
+
+
+class _NoJournal:
     def append(self, event: Event) -> None:
         pass
 
-    async def flush(self) -> None:
-        pass
+    async def flush(self, state: State) -> bool:
+        return False
 
 
-class Turns:
-    def __init__(self, catalog: Catalog, books: Books, metrics: Metrics) -> None:
-        self._catalog, self._books, self._metrics = catalog, books, metrics
-        self._clock = asyncio.get_running_loop().time
+class TurnExecutor:
+    def __init__(
+        self, catalog: Catalog, store: SessionStore, metrics: Metrics, clock: Callable[[], float]
+    ) -> None:
+        self._catalog, self._metrics, self._clock = catalog, metrics, clock
+        self._usage, self._index = store.usage, store.index
         self._running: set[Turn] = set()
         self._closing = False
 
@@ -62,17 +78,83 @@ class Turns:
         found = self._catalog.find(dispatch.request.tenant, dispatch.request.target)
         return (found[1].spec.limits.max_history_turns or 1) if found and found[1].spec else 1
 
-    def refusal(self, dispatch: Dispatch, agent_id: str) -> Reply | None:
-        found = self._catalog.find(dispatch.request.tenant, agent_id)
-        if not found:
-            return dispatch.refusal("agent_not_found", f"There is no agent called {agent_id[:128]!r}.")
-        if found[0].files.faults:
-            dispatch.detail = f"the pack {found[0].files.name} was refused"
-            return dispatch.refusal("invoke_failed", UNAVAILABLE, retryable=True)
-        return None
+    def agent(self, tenant: str, agent_id: str) -> Agent:
+        found = self._catalog.find(tenant, agent_id)
+        return "missing" if not found else "broken" if found[0].files.faults else "ready"
 
-    def start(self, dispatch: Dispatch, journal: Journal, run_id: str, *, first: bool) -> Turn:
-        """For a dispatch that has met no `refusal`."""
+    async def agent_of(self, state: State, until: float) -> Agent:
+        """Loads the pack, to be sure."""
+        if (agent := self.agent(state.start.tenant, state.start.spec.agent_id)) != "ready":
+            return agent
+        try:
+            async with asyncio.timeout_at(until if until < math.inf else None):
+                await self._resources(state)
+        except (Stop, TimeoutError):
+            return "broken"
+        return "ready"
+
+    def prepare(
+        self,
+        place: Place,
+        decision: Start | Recover | Resume,
+        journal: RunJournal,
+        first: bool,
+        watchers: list[Watcher],
+    ) -> Execution:
+        dispatch, lease = place.dispatch, journal.lease
+        crashes = max(lease.claim.crashes, place.lost_deliveries)
+        state = (
+            self._open(dispatch, journal, lease.run.id, first)
+            if isinstance(decision, Start)
+            else decision.state
+        )
+        execution = self._attend(dispatch, journal, state, watchers)
+        turn = execution.turn
+        if isinstance(decision, Resume):
+            lease.run.dispatch, lease.run.position, crashes = dispatch.id, dispatch.delivery.position, 0
+            turn.record(decision.event)
+        elif crashes or isinstance(decision, Recover):
+            turn.record(Recovered(cause="crash" if crashes else "handover", replica=this_replica()))
+
+        forgotten = crashes > 0 and place.lost_deliveries > 0
+        if forgotten:
+            turn.forbid(("write",), _NO_JOURNAL)
+        if dispatch.expired:
+            turn.stop(timed_out(EXPIRED))
+            execution.letter = Letter("expired", EXPIRED, lease.run.id, forgotten or state.writes > 0)
+        elif crashes >= MAX_CRASHES:
+            turn.stop(Stopped(reason="error", message=CRASHED, detail=f"{crashes} crashes with no progress"))
+            execution.letter = Letter("crashed", CRASHED, lease.run.id, forgotten or state.writes > 0)
+        return execution
+
+    async def execute(self, execution: Execution, history: History, lease: Lease) -> State:
+        """Until the run is at rest, or is interrupted by a hand-over or the loss of the lease."""
+        turn = execution.turn
+
+        def heed() -> None:
+            if lease.run.cancel or lease.lost:
+                turn.interrupt(cancelled(ASKED) if lease.run.cancel else None)
+
+        heed()
+        lease.on_news = heed
+        try:
+            await self._run(execution, history)
+        finally:
+            lease.on_news = None
+        return turn.state
+
+    async def execute_unrecorded(self, place: Place, watchers: list[Watcher]) -> Execution:
+        """With no history, no duplicates noticed, and only tools that read."""
+        dispatch, journal = place.dispatch, _NoJournal()
+        state = self._open(dispatch, journal, place.ticket.run_id, first=True)
+        execution = self._attend(dispatch, journal, state, watchers)
+        await self._run(execution, [])
+        if state.park:
+            detail = "it would park, but nobody could resume it"
+            execution.turn.stop(Stopped(reason="error", message=UNAVAILABLE, detail=detail))
+        return execution
+
+    def _open(self, dispatch: Dispatch, journal: Journal, run_id: str, first: bool) -> State:
         request = dispatch.request
         found = self._catalog.find(request.tenant, request.target)
         assert found and found[1].spec
@@ -80,79 +162,55 @@ class Turns:
             run_id=run_id,
             tenant=request.tenant,
             env=request.env,
-            session_id=request.session_id,
+            session_id=dispatch.session_id,
             text=request.text,
             input=request.input,
             first=first,
             spec=found[1].spec,
             digest=found[0].files.digest,
         )
-        return self.adopt(dispatch, journal, open_run(started, journal))
+        return open_run(started, journal)
 
-    def adopt(self, dispatch: Dispatch, journal: Journal, state: State) -> Turn:
-        start = state.start
-        self._books.note_run(start)
-        dispatch.agent, dispatch.run_id, dispatch.digest = (
-            start.spec.agent_id,
-            start.run_id,
-            start.digest or "",
-        )
-        dispatch.watchers.append(partial(self._watch, dispatch))
-        return Turn(state, journal, dispatch.watchers)
-
-    def for_closing(self, journal: Journal, state: State) -> Turn:
-        return Turn(state, journal, [self._metrics.watch])
-
-    async def run(self, dispatch: Dispatch, turn: Turn, history: History) -> Live | None:
-        """Returns the live events, if there are any, for the caller to close once the outcome is safe."""
-        delivery, state, live = dispatch.delivery, turn.state, None
+    def _attend(
+        self, dispatch: Dispatch, journal: Journal, state: State, watchers: list[Watcher]
+    ) -> Execution:
+        self._index.add(state.start)
+        watchers, live = [*watchers, self._watch], None
         if dispatch.request.stream:
-            live = Live(partial(delivery.emit, delivery))
+            live = Live(partial(dispatch.delivery.emit, dispatch.delivery))
             live.open(state)
-            dispatch.watchers.append(live.watch)
+            watchers.append(live.watch)
+        return Execution(dispatch, Turn(state, journal, watchers), live)
+
+    async def _run(self, execution: Execution, history: History) -> None:
+        dispatch, turn, began = execution.dispatch, execution.turn, self._clock()
         if self._closing:
             turn.interrupt()
-        began = self._clock()
-        self._metrics.queue_wait.observe(delivery.age + began - dispatch.arrived)
+        self._metrics.queue_wait.observe(dispatch.delivery.age + began - dispatch.arrived)
         self._running.add(turn)
         try:
             await turn.run(
-                history, partial(self.equip, state), deadline=dispatch.cutoff, stream=live is not None
+                history,
+                partial(self._equip, turn.state),
+                deadline=dispatch.cutoff,
+                stream=bool(execution.live),
             )
         finally:
             self._running.discard(turn)
-            dispatch.watchers.clear()  # They refer to the dispatch, and only the collector frees a cycle.
-        if not delivery.redeliverable and not state.at_rest:
+        if not dispatch.delivery.redeliverable and not turn.state.at_rest:
             turn.stop(cancelled("the replica stopped, and in core mode nobody takes over"))
-        self._metrics.turn_time.observe(self._clock() - began, dispatch.agent)
-        return live
+        self._metrics.count_turn(turn.state.start.spec.agent_id, self._clock() - began)
 
-    async def run_unrecorded(self, dispatch: Dispatch) -> Outcome:
-        """With no history, no duplicates noticed, and only tools that read."""
-        if dispatch.request.operation == "aw.resume":
-            return dispatch.refusal("invoke_failed", UNAVAILABLE, retryable=True)
-        if refusal := self.refusal(dispatch, dispatch.request.target):
-            return refusal
-        turn = self.start(dispatch, _Unrecorded(), dispatch.ticket.run_id, first=True)
-        turn.forbid(("idempotent", "write"), NO_LEDGER)
-        live = await self.run(dispatch, turn, [])
-        if turn.state.park:
-            dispatch.detail = "it would park, but nobody could resume it"
-            turn.stop(Stopped(reason="error", message=UNAVAILABLE))
-        if not turn.state.at_rest:
-            return PutBack()
-        if live:
-            live.close(turn.state)
-        dispatch.outcome, body = response_of(turn.state)
-        return Reply(body)
-
-    async def equip(self, state: State) -> Resources:
-        start = state.start
-        cap = start.spec.limits.daily_token_cap_per_tenant
-        if cap is not None and state.phase == "new" and await self._books.tokens_today(start) >= cap:
+    async def _equip(self, state: State) -> Resources:
+        cap = state.start.spec.limits.daily_token_cap_per_tenant
+        if cap is not None and state.phase == "new" and await self._usage.tokens_today(state.start) >= cap:
             raise Stop(
                 Stopped(reason="token_budget_exceeded", message="Today's usage limit has been reached.")
             )
+        return await self._resources(state)
+
+    async def _resources(self, state: State) -> Resources:
+        start = state.start
         try:
             if found := self._catalog.find(start.tenant, start.spec.agent_id):
                 return await found[0].equip(found[1], start.spec)
@@ -161,14 +219,11 @@ class Turns:
             detail = f"the pack won't load: {error}"
         raise Stop(Stopped(reason="error", message=UNAVAILABLE, transient=True, detail=detail))
 
-    def _watch(self, dispatch: Dispatch, event: Event | Progress, state: State) -> None:
+    def _watch(self, event: Event | Progress, state: State) -> None:
         if type(event) in _UNEVENTFUL:
             return
-        if isinstance(event, (Answered, Stopped)):
-            if event.usage:
-                self._metrics.count_usage(dispatch.agent, event.usage)
-                self._books.count_usage(state.start, event.usage)
-        else:
+        if not isinstance(event, (Answered, Stopped)):
             self._metrics.watch(event, state)
-        if isinstance(event, (Stopped, ToolEnded, ToolLost)) and event.detail:
-            dispatch.detail = loggable(event.detail)
+        elif event.usage:
+            self._metrics.count_usage(state.start.spec.agent_id, event.usage)
+            self._usage.add(state.start, event.usage)

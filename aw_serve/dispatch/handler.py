@@ -1,177 +1,180 @@
-"""Routes each request, and reports what became of it."""
+"""Takes each delivery through the stages, and reports what became of it."""
 
 import asyncio
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
 
 import structlog
 
 from aw_bridge.jetstream.dead_letters import Letter
-from aw_bridge.protocol import responses
-from aw_bridge.worker.bridge import Bridge
-from aw_bridge.worker.delivery import Abandon, Delivery, Outcome, PutBack, Reply
-from aw_ledger.ledger import LeaseLost, Ledger, LedgerUnavailable
+from aw_bridge.worker.delivery import Abandon, Delivery, Outcome, Redeliver, Reply
+from aw_ledger.ledger import LeaseLost, LedgerUnavailable
+from aw_runtime.core.codec import Unreadable, decode_turn
+from aw_runtime.engine.context import History
 from aw_runtime.engine.faults import locate
-from aw_serve.dispatch.admission import Admission
-from aw_serve.dispatch.dispatch import Dispatch
-from aw_serve.dispatch.execute import Turns
-from aw_serve.dispatch.identity import CONTROL_OPERATIONS, identify, new_token
-from aw_serve.dispatch.runner import MAX_CRASHES, Runner
+from aw_runtime.engine.turn import Watcher
+from aw_serve.dispatch import settle
+from aw_serve.dispatch.admission import Admission, Queue, Unrecorded
+from aw_serve.dispatch.decide import (
+    MAX_CRASHES,
+    CloseOther,
+    Discard,
+    Recover,
+    Resume,
+    Situation,
+    Start,
+    carries_on,
+    decide,
+    refuse_agent,
+)
+from aw_serve.dispatch.execute import TurnExecutor
+from aw_serve.dispatch.identity import CONTROL_OPERATIONS, Dispatch, identify
+from aw_serve.dispatch.operations import Operations
+from aw_serve.dispatch.scheduler import Place, Scheduler
+from aw_serve.dispatch.settle import Settled, Settler
+from aw_serve.dispatch.verdicts import UNAVAILABLE, Refuse
 from aw_serve.packs.catalog import Catalog
-from aw_serve.sessions.control import Control
-from aw_serve.sessions.renewer import Sweeper
-from aw_serve.sessions.retry import Patience
-from aw_serve.sessions.usage import Books
-from aw_serve.settings import Settings
+from aw_serve.sessions.journal import RunJournal
+from aw_serve.sessions.lease import Lease
+from aw_serve.sessions.store import SessionStore
 from aw_serve.telemetry.metrics import Metrics
+from aw_serve.telemetry.report import Report, Reporter
 
 if TYPE_CHECKING:
     from aw_serve.telemetry.tracing import Tracing
 
-_MARGIN = 0.1
-_AWAY = "The service can't reach its records right now. Please try again later."
+log = structlog.get_logger()
+_AWAY = Refuse(
+    "invoke_failed", "The service can't reach its records right now. Please try again later.", True
+)
 
 
-class Invoker:
+class Handler:
     def __init__(
         self,
-        settings: Settings,
-        bridge: Bridge,
-        ledger: Ledger,
+        store: SessionStore,
+        queue: Queue,
         catalog: Catalog,
         metrics: Metrics,
         tracing: "Tracing | None",
+        dedup: str,
+        clock: Callable[[], float],
     ) -> None:
-        self._settings, self._ledger, self._metrics, self._tracing = settings, ledger, metrics, tracing
-        self._patience = Patience(wait=settings.on_ledger_error == "wait", on_error=metrics.ledger_errors.add)
-        self._admission = Admission(ledger, self._patience, bridge, settings.lease_seconds)
-        self._sweeper = Sweeper(ledger, self._patience, settings.lease_seconds)
-        self._books = Books(ledger, self._patience)
-        self._control = Control(ledger, self._patience, self._books, self._sweeper.cancel)
-        self._turns = Turns(catalog, self._books, metrics)
-        self._runner = Runner(
-            ledger, self._patience, self._admission, self._sweeper, self._books, self._turns
-        )
-        self._clock = asyncio.get_running_loop().time
-        self._log = structlog.get_logger().bind()
+        self._store, self._tracing, self._dedup, self._clock = store, tracing, dedup, clock
+        self._scheduler = Scheduler(store.ledger.durable)
+        self._admission = Admission(store, self._scheduler, queue, clock)
+        self._executor = TurnExecutor(catalog, store, metrics, clock)
+        self._settler = Settler(store, clock, [metrics.watch])
+        self._operations = Operations(store, self._settler)
+        self._reporter = Reporter(metrics)
         self._active = 0
-
-    async def run(self) -> None:
-        await asyncio.gather(self._sweeper.run(), self._books.run())
 
     async def hand_over(self) -> None:
         """Start no new write, wait for those that are running, and hand the rest back."""
-        self._patience.closing = True
-        self._admission.close()
-        self._turns.hand_over()
+        self._store.retry.closing = True
+        self._scheduler.close()
+        self._executor.hand_over()
         while self._active:
             await asyncio.sleep(0.01)
 
-    async def aclose(self) -> None:
-        await self._patience.aclose()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._books.write(), 1)
-
-    async def invoke(self, delivery: Delivery) -> Outcome:
-        request, now = delivery.request, self._clock()
-        ticket = identify(request, delivery.position, delivery.count, self._settings.dedup)
-        cutoff = delivery.deadline - min(_MARGIN, (request.deadline_ms or 0) / 5000)
-        dispatch = Dispatch(delivery, request, ticket, now, cutoff, expired=now >= delivery.deadline)
+    async def handle(self, delivery: Delivery) -> Outcome:
+        dispatch = identify(delivery, self._dedup, self._clock())
         self._active += 1
         try:
             if self._tracing:
-                with self._tracing.span(dispatch):
-                    return await self._handle(dispatch)
-            return await self._handle(dispatch)
+                with self._tracing.span(delivery.request) as span:
+                    outcome, span.report = outcome, report = await self._route(dispatch, [span.watch])
+            else:
+                outcome, report = await self._route(dispatch, [])
         finally:
             self._active -= 1
-
-    async def _handle(self, dispatch: Dispatch) -> Outcome:
-        delivery, request = dispatch.delivery, dispatch.request
-        outcome: Outcome
-        try:
-            if request.fault:
-                dispatch.detail = request.fault
-                outcome = dispatch.refusal(
-                    "invalid_request", request.fault, letter=Letter("invalid_request", request.fault)
-                )
-            elif request.operation in CONTROL_OPERATIONS and not dispatch.expired:
-                outcome = await self._operate(dispatch)
-            else:
-                outcome = await self._serve(dispatch)
-        except LedgerUnavailable:
-            put_back = delivery.redeliverable and self._patience.waits
-            outcome = PutBack() if put_back else dispatch.refusal("invoke_failed", _AWAY, retryable=True)
-        except Exception as error:
-            # A fault of our own is treated as a crash: the lease runs out, and the journal is carried on.
-            dispatch.detail = locate(error)
-            self._log.error("unexpected error", error=dispatch.detail, correlation_id=request.correlation_id)
-            crashes = delivery.count if dispatch.crashes is None else dispatch.crashes
-            if delivery.redeliverable and crashes < MAX_CRASHES:
-                outcome = PutBack(self._settings.lease_seconds)
-            else:
-                letter = Letter("crashed", dispatch.detail, dispatch.run_id, wrote=True)
-                outcome = dispatch.refusal("invoke_failed", "The service failed.", letter=letter)
-        self._report(dispatch, outcome)
+        if isinstance(outcome, Reply) and outcome.letter:
+            outcome.letter.session_id = dispatch.session_id
+        self._scheduler.note_put_back(dispatch, isinstance(outcome, Redeliver) and not report.agent)
+        self._reporter.report(delivery, outcome, report, self._clock() - dispatch.arrived)
         return outcome
 
-    async def _serve(self, dispatch: Dispatch) -> Outcome:
-        while True:
-            with suppress(LeaseLost):
-                return await self._runner.serve(dispatch)
-            if dispatch.delivery.redeliverable:
-                return Abandon()
-            # In core mode nobody else will answer this message, so it comes again as its own duplicate.
-            dispatch.ticket.token = new_token()
-
-    async def _operate(self, dispatch: Dispatch) -> Reply:
-        ticket, operation = dispatch.ticket, dispatch.request.operation
-        output: dict[str, Any]
+    async def _route(self, dispatch: Dispatch, watchers: list[Watcher]) -> Settled:
+        request = dispatch.request
         try:
-            async with asyncio.timeout(min(dispatch.cutoff - self._clock(), 1e6)):
-                if stored := await self._patience.insist(
-                    lambda: self._ledger.result(ticket.session, ticket.dispatch)
-                ):
-                    return dispatch.replay(stored.body, stored.position)
-                if operation == "aw.status":
-                    output = await self._control.status(ticket.session)
-                elif operation == "aw.cancel":
-                    output = {"cancelled": await self._control.cancel(ticket)}
-                else:
-                    output = {"forgotten": await self._control.forget(ticket)}
-                result = dispatch.result(responses.success(output), final=True, effects=True)
-                await self._patience.insist(lambda: self._ledger.leave(ticket, result))
-        except TimeoutError:
-            return dispatch.refusal("timeout", f"{operation} didn't finish in time.", retryable=True)
-        dispatch.outcome = "ok"
-        return Reply(result.body)
+            if fault := request.fault:
+                letter = Letter("invalid_request", fault)
+                return settle.refusal(Refuse("invalid_request", fault, letter=letter, detail=fault))
+            if request.operation in CONTROL_OPERATIONS and not dispatch.expired:
+                return await self._operations.perform(dispatch)
+            with self._scheduler.schedule(dispatch, dispatch.ticket(self._store.new_token())) as place:
+                return await self._serve(place, watchers)
+        except LedgerUnavailable:
+            return settle.put_back(dispatch, 0, _AWAY) if self._store.retry.waits else settle.refusal(_AWAY)
+        except Exception as error:
+            # A fault of our own is treated as a crash: the lease runs out, and the journal is carried on.
+            detail = locate(error)
+            log.error("unexpected error", error=detail, correlation_id=request.correlation_id)
+            letter = Letter("crashed", detail, wrote=True)
+            failed = Refuse("invoke_failed", "The service failed.", letter=letter, detail=detail)
+            if dispatch.delivery.count >= MAX_CRASHES:
+                return settle.refusal(failed)
+            return settle.put_back(dispatch, self._store.lease_seconds, failed)
 
-    def _report(self, dispatch: Dispatch, outcome: Outcome) -> None:
-        request, metrics = dispatch.request, self._metrics
-        more: dict[str, Any] = {}
-        if not isinstance(outcome, Reply):
-            dispatch.outcome = "put_back" if isinstance(outcome, PutBack) else "abandoned"
-        else:
-            if outcome.replayed:
-                metrics.replays.add()
-            if outcome.letter:
-                metrics.dead_letters.add(outcome.letter.reason)
-                more["dead_letter"] = outcome.letter.reason
-        metrics.dispatches.add(dispatch.outcome)
-        if request.operation.startswith("aw.") and not request.fault:
-            more["operation"] = request.operation
-        if dispatch.detail:
-            more["detail"] = dispatch.detail
-        self._log.info(
-            "dispatch",
-            outcome=dispatch.outcome,
-            correlation_id=request.correlation_id,
-            tenant=request.tenant,
-            env=request.env,
-            agent=dispatch.agent or request.target[:128],
-            run_id=dispatch.run_id,
-            digest=dispatch.digest,
-            delivery=dispatch.delivery.count,
-            ms=round((self._clock() - dispatch.arrived) * 1000),
-            **more,
-        )
+    async def _serve(self, place: Place, watchers: list[Watcher]) -> Settled:
+        dispatch, wanted = place.dispatch, self._executor.history_wanted(place.dispatch)
+        while isinstance(admitted := await self._admission.admit(place, wanted), Lease):
+            try:
+                with admitted as lease:
+                    journal = self._store.journal(lease)
+                    found, history = await self._look(place, journal)
+                    decision = decide(dispatch, found)
+                    if isinstance(decision, Start | Recover | Resume):
+                        execution = self._executor.prepare(place, decision, journal, not history, watchers)
+                        await self._executor.execute(execution, history, lease)
+                        return await self._settler.settle_turn(execution, journal)
+                    if isinstance(decision, Discard):
+                        return await self._settler.discard(place, decision, journal)
+                    if not isinstance(decision, CloseOther):
+                        return await self._settler.settle_verdict(place, decision, leased=True)
+                    await self._settler.close_run(journal, found.state, decision.why)
+            except LeaseLost:
+                # In core mode nobody else will answer this message, so it comes again as its own duplicate.
+                if dispatch.delivery.redeliverable:
+                    return Abandon(), Report("abandoned")
+            except LedgerUnavailable:
+                if self._store.retry.waits:
+                    raise
+                return await self._proceed(place, watchers)
+            place.ticket.token = self._store.new_token()
+        if isinstance(admitted, Unrecorded):
+            return await self._proceed(place, watchers)
+        return await self._settler.settle_verdict(place, admitted)
+
+    async def _look(self, place: Place, journal: RunJournal) -> tuple[Situation, History]:
+        """Read all that `decide` goes by, and the history that the turn would have."""
+        dispatch, store, claim = place.dispatch, self._store, journal.lease.claim
+        found, turns = Situation(claim.run, crashes=max(claim.crashes, place.lost_deliveries)), claim.history
+        try:
+            state = found.state = await journal.load()
+            if state and carries_on(dispatch, claim.run):
+                count = max(1, state.start.spec.limits.max_history_turns)
+                turns = await store.retry.call(partial(store.ledger.history, dispatch.session, count))
+                if claim.run.park:
+                    found.agent = await self._executor.agent_of(state, dispatch.cutoff)
+            else:
+                found.agent = self._executor.agent(dispatch.request.tenant, dispatch.request.target)
+                turns = [] if state else turns
+            return found, [decode_turn(turn) for turn in turns]
+        except Unreadable as error:
+            found.unreadable = error
+            return found, []
+
+    async def _proceed(self, place: Place, watchers: list[Watcher]) -> Settled:
+        request = place.dispatch.request
+        refused = refuse_agent(request.target, self._executor.agent(request.tenant, request.target))
+        if request.operation == "aw.resume":
+            refused = Refuse("invoke_failed", UNAVAILABLE, retryable=True)
+        if not refused:
+            return self._settler.settle_unrecorded(
+                place, await self._executor.execute_unrecorded(place, watchers)
+            )
+        reply, report = settle.refusal(refused)
+        self._settler.leave_later(place, reply.body)
+        return reply, report

@@ -1,43 +1,49 @@
-"""Which requests are duplicates, and the names under which the ledger knows them."""
+"""Gives a request its identity, which says what it duplicates and which session it is in."""
 
-import itertools
 import json
-import secrets
-import zlib
-from hashlib import blake2b
+from dataclasses import dataclass
 
 from aw_bridge.protocol.requests import MAX_ID, Request
+from aw_bridge.worker.delivery import Delivery
 from aw_ledger.ledger import Ticket
+from aw_serve.sessions.names import digest, session_tag
 
 CONTROL_OPERATIONS = ("aw.cancel", "aw.status", "aw.forget")
 _ANONYMOUS = "agentic-dispatch:"
-_PROCESS = secrets.token_hex(8)
-_numbers = itertools.count()
+_MARGIN = 0.1
 
 
-def _digest(text: str, size: int = 16) -> str:
-    return blake2b(text.encode(), digest_size=size).hexdigest()
+@dataclass(frozen=True, slots=True, eq=False)
+class Dispatch:
+    delivery: Delivery
+    request: Request
+    id: str
+    """The same for all of its duplicates."""
+    session_id: str
+    """The request's, or one of its own if it has none."""
+    session: str
+    """The session's name in the ledger."""
+    arrived: float
+    cutoff: float
+    """When work stops, so that the `timeout` arrives before the deadline."""
+
+    @property
+    def expired(self) -> bool:
+        """It was delivered past its deadline."""
+        return self.arrived >= self.delivery.deadline
+
+    def time_to_answer(self, now: float) -> float:
+        """How long a last call to the ledger may take, once work has stopped."""
+        return 3 if self.expired else max(0.02, self.delivery.deadline - 0.03 - now)
+
+    def ticket(self, token: str) -> Ticket:
+        position = self.delivery.position
+        run_id = f"{self.session}-{digest(position, 6)}"
+        return Ticket(self.session, self.id, position, self.delivery.count, token, run_id)
 
 
-def new_token() -> str:
-    return f"{_PROCESS}-{next(_numbers)}"
-
-
-def session_tag(tenant: str, env: str, session_id: str) -> str:
-    return _digest(f"{tenant} {env} {session_id}", 12)
-
-
-def tag_of(run_id: str) -> str:
-    return run_id.partition("-")[0]
-
-
-def session_mark(session_id: str) -> str:
-    """Narrows a search of the index to a session, without putting the session's id there."""
-    return f"{zlib.crc32(session_id.encode()):08x}"
-
-
-def identify(request: Request, position: str, delivery: int, dedup: str) -> Ticket:
-    """Also gives a session of its own to a request that has none."""
+def identify(delivery: Delivery, dedup: str, now: float) -> Dispatch:
+    request, position = delivery.request, delivery.position
     by_key = request.key and request.operation not in CONTROL_OPERATIONS
     if by_key and dedup == "key":
         identity = f"key {request.key}"
@@ -49,11 +55,9 @@ def identify(request: Request, position: str, delivery: int, dedup: str) -> Tick
         )
     else:
         identity = f"position {position}"
-    if not request.session_id:
+    if not (session_id := request.session_id):
         own = request.dispatch_id or position
-        request.session_id = _ANONYMOUS + (
-            own if len(own.encode()) + len(_ANONYMOUS) <= MAX_ID else _digest(own)
-        )
-    tag = session_tag(request.tenant, request.env, request.session_id)
-    # A redelivery makes the same run id, so idempotency keys hold even if the ledger was in memory.
-    return Ticket(tag, _digest(identity), position, delivery, new_token(), f"{tag}-{_digest(position, 6)}")
+        session_id = _ANONYMOUS + (own if len(own.encode()) + len(_ANONYMOUS) <= MAX_ID else digest(own))
+    session = session_tag(request.tenant, request.env, session_id)
+    cutoff = delivery.deadline - min(_MARGIN, (request.deadline_ms or 0) / 5000)
+    return Dispatch(delivery, request, digest(identity), session_id, session, now, cutoff)

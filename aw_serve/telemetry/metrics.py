@@ -1,59 +1,87 @@
 """Prometheus metrics. Label values come from our own code and from agent files, never from callers."""
 
-from functools import partial
+from functools import cache, partial
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
 
+from aw_bridge.jetstream.dead_letters import Reason
 from aw_bridge.worker.slots import Slots
 from aw_runtime.core.events import Event, Parked, ParkReason, Progress, Recovered, ToolEnded, ToolLost, Usage
 from aw_runtime.core.state import State
-from aw_serve.telemetry.instruments import Counter, Seconds
 
-_DEAD_REASONS = ("invalid_request", "expired", "crashed", "unreadable")
+_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class Metrics:
     def __init__(self, slots: Slots) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        counter, seconds = partial(Counter, registry), partial(Seconds, registry)
+        counter, gauge = partial(Counter, registry=registry), partial(Gauge, registry=registry)
+        seconds = partial(Histogram, registry=registry, buckets=_BUCKETS)
 
-        self.dispatches = counter(
-            "aw_dispatches", "Dispatches handled", ("outcome",), ("ok", "invoke_failed")
-        )
+        # Looking a series up costs more than updating it, so each is looked up once.
+        self._dispatches = cache(counter("aw_dispatches", "Dispatches handled", ["outcome"]).labels)
         self.queue_wait = seconds(
             "aw_queue_wait_seconds", "From a request's being stored to its turn's start"
         )
-        self.turn_time = seconds("aw_turn_seconds", "Time that a delivery spent running its turn", ("agent",))
-        self.model_time = seconds("aw_model_seconds", "Model calls, with their retries", ("agent",))
-        self.tool_time = seconds("aw_tool_seconds", "Tool calls", ("agent", "tool", "status"))
-        self.tokens = counter("aw_tokens", "Tokens used", ("agent", "direction"))
-        self.cost = counter("aw_cost_usd", "Cost of model calls whose price is known", ("agent",))
+        self._turn_time = cache(
+            seconds("aw_turn_seconds", "Time that a delivery spent running its turn", ["agent"]).labels
+        )
+        self._model_time = cache(
+            seconds("aw_model_seconds", "Model calls, with their retries", ["agent"]).labels
+        )
+        self._tool_time = cache(seconds("aw_tool_seconds", "Tool calls", ["agent", "tool", "status"]).labels)
+        self._tokens = cache(counter("aw_tokens", "Tokens used", ["agent", "direction"]).labels)
+        self._cost = cache(
+            counter("aw_cost_usd", "Cost of model calls whose price is known", ["agent"]).labels
+        )
         self.replays = counter("aw_replays", "Responses sent from the ledger")
-        self.recoveries = counter("aw_recoveries", "Runs taken over", ("cause",), ("crash", "handover"))
-        self.parks = counter("aw_parks", "Runs parked", ("reason",), get_args(ParkReason))
-        self.dead_letters = counter("aw_dead_letters", "Requests given up on", ("reason",), _DEAD_REASONS)
+        self._recoveries = counter("aw_recoveries", "Runs taken over", ["cause"]).labels
+        self._parks = counter("aw_parks", "Runs parked", ["reason"]).labels
+        self.dead_letters = counter("aw_dead_letters", "Requests given up on", ["reason"])
         self.ledger_errors = counter("aw_ledger_errors", "Ledger calls that failed")
         count = slots.free
-        Gauge("aw_in_flight", "Turns running", registry=registry).set_function(lambda: count - slots.free)
-        Gauge("aw_waiting", "Requests held with no slot", registry=registry).set_function(
-            lambda: slots.waiting
-        )
+        gauge("aw_in_flight", "Turns running").set_function(lambda: count - slots.free)
+        gauge("aw_waiting", "Requests held with no slot").set_function(lambda: slots.waiting)
+
+        # These start at 0, so that an alert sees their first rise.
+        for series, values in (
+            (self._dispatches, ("ok", "invoke_failed")),
+            (self._recoveries, ("crash", "handover")),
+            (self._parks, get_args(ParkReason)),
+            (self.dead_letters.labels, get_args(Reason)),
+        ):
+            for value in values:
+                series(value)
+
+    def count_dispatch(self, outcome: str) -> None:
+        self._dispatches(outcome).inc()
+
+    def count_turn(self, agent: str, seconds: float) -> None:
+        self._turn_time(agent).observe(seconds)
 
     def count_usage(self, agent: str, usage: Usage) -> None:
-        self.model_time.observe(usage.duration_ms / 1000, agent)
-        self.tokens.values[agent, "in"] += usage.tokens_in
-        self.tokens.values[agent, "out"] += usage.tokens_out
-        if usage.cost_usd:
-            self.cost.add(agent, amount=usage.cost_usd)
+        self._model_time(agent).observe(usage.duration_ms / 1000)
+        self._tokens(agent, "in").inc(max(0, usage.tokens_in))
+        self._tokens(agent, "out").inc(max(0, usage.tokens_out))
+        if usage.cost_usd and usage.cost_usd > 0:
+            self._cost(agent).inc(usage.cost_usd)
 
     def watch(self, event: Event | Progress, state: State) -> None:
         if isinstance(event, (ToolEnded, ToolLost)):
             tool = state.pending(event.call_id).checked.label
             status = event.status if isinstance(event, ToolEnded) else "unknown"
-            self.tool_time.observe(event.duration_ms / 1000, state.start.spec.agent_id, tool, status)
+            self._tool_time(state.start.spec.agent_id, tool, status).observe(event.duration_ms / 1000)
         elif isinstance(event, Parked):
-            self.parks.add(event.reason)
+            self._parks(event.reason).inc()
         elif isinstance(event, Recovered):
-            self.recoveries.add(event.cause)
+            self._recoveries(event.cause).inc()

@@ -11,9 +11,10 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from aw_bridge.protocol.requests import Request
 from aw_runtime.core.events import Answered, Event, Progress, Stopped, ToolEnded, ToolLost
 from aw_runtime.core.state import State
-from aw_serve.dispatch.dispatch import Dispatch
+from aw_serve.telemetry.report import Report
 
 _MODEL = ""  # The key of the model call among a dispatch's open spans. The others' keys are call ids.
 _FINE = ("ok", "replayed", "put_back", "approval_required", "budget_exceeded")
@@ -32,42 +33,50 @@ class Tracing:
         self._tracer = trace.get_tracer("aw-serve")
 
     @contextmanager
-    def span(self, dispatch: Dispatch) -> Iterator[None]:
-        parent = TraceContextTextMapPropagator().extract(dispatch.request.trace or {})
-        steps: dict[str, Span] = {}
-        dispatch.watchers.append(lambda event, state: self._watch(steps, event, state))
+    def span(self, request: Request) -> Iterator["DispatchSpan"]:
+        parent = TraceContextTextMapPropagator().extract(request.trace or {})
+        about = {"messaging.system": "nats", "aw.tenant": request.tenant}
         with self._tracer.start_as_current_span(
-            "dispatch", parent, SpanKind.CONSUMER, record_exception=False
+            "dispatch", parent, SpanKind.CONSUMER, about, record_exception=False
         ) as span:
+            traced = DispatchSpan(self._tracer)
             try:
-                yield
+                yield traced
             finally:
-                for step in steps.values():
-                    _end(step, "interrupted")
-                span.set_attributes(
-                    {
-                        "messaging.system": "nats",
-                        "aw.tenant": dispatch.request.tenant,
-                        "aw.outcome": dispatch.outcome,
-                    }
-                )
-                if agent := dispatch.agent:
-                    span.update_name(f"invoke_agent {agent}")
-                    span.set_attributes(
-                        {
-                            "gen_ai.operation.name": "invoke_agent",
-                            "gen_ai.agent.name": agent,
-                            "aw.run_id": dispatch.run_id,
-                        }
-                    )
-                if dispatch.outcome not in _FINE:
-                    _mark(span, dispatch.outcome)
+                traced.end(span)
 
     def flush(self) -> None:
         if self._own:
             self._own.force_flush(3000)
 
-    def _watch(self, steps: dict[str, Span], event: Event | Progress, state: State) -> None:
+
+class DispatchSpan:
+    """One dispatch's steps. Set `report` before its span ends."""
+
+    def __init__(self, tracer: trace.Tracer) -> None:
+        self.report = Report("abandoned")
+        self._tracer = tracer
+        self._steps: dict[str, Span] = {}
+
+    def end(self, span: Span) -> None:
+        for step in self._steps.values():
+            _end(step, "interrupted")
+        report = self.report
+        span.set_attribute("aw.outcome", report.outcome)
+        if report.agent:
+            span.update_name(f"invoke_agent {report.agent}")
+            span.set_attributes(
+                {
+                    "gen_ai.operation.name": "invoke_agent",
+                    "gen_ai.agent.name": report.agent,
+                    "aw.run_id": report.run_id,
+                }
+            )
+        if report.outcome not in _FINE:
+            _mark(span, report.outcome)
+
+    def watch(self, event: Event | Progress, state: State) -> None:
+        steps = self._steps
         match event:
             case Progress(type="model.started"):
                 _end(steps.pop(_MODEL, None), "retried")

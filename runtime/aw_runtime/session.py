@@ -19,8 +19,9 @@ from aw_runtime.engine.turn import Turn, cancelled, open_run
 
 
 class _Journal(list[Event]):
-    async def flush(self) -> None:
-        """There is nowhere to store it."""
+    async def flush(self, state: State) -> bool:
+        """Memory is all the storage that it has."""
+        return True
 
 
 class Session:

@@ -5,7 +5,7 @@ import sys
 from aw_ledger import redis_ledger
 from aw_runtime.core.events import Intended, Withdrawn
 from aw_serve.__main__ import main
-from aw_serve.sessions.lease import Holding
+from aw_serve.sessions.journal import RunJournal
 
 if sys.argv.pop() == "fencing":
     source, check = redis_ledger._source, "if lease[1] ~= token then return 'lost' end"
@@ -14,6 +14,6 @@ if sys.argv.pop() == "fencing":
         check, "if lease[1] ~= token then return 'held', 0 end"
     )
 else:
-    append = Holding.append
-    Holding.append = lambda self, event: isinstance(event, Intended | Withdrawn) or append(self, event)
+    append = RunJournal.append
+    RunJournal.append = lambda self, event: isinstance(event, Intended | Withdrawn) or append(self, event)
 main()

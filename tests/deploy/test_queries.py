@@ -114,7 +114,7 @@ def faults(exported, query, shown=()):
 
 def is_error_code(value):
     """Most outcomes have no series until they happen."""
-    return any(f'"{value}"' in (ROOT / "aw_serve" / name).read_text() for name in ("wire.py", "admission.py"))
+    return any(f'"{value}"' in path.read_text() for path in (ROOT / "aw_serve" / "dispatch").glob("*.py"))
 
 
 def test_dashboard_queries(exported, dashboard):

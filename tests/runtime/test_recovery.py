@@ -33,8 +33,9 @@ class Journal(list):
 
     flushed = 0
 
-    async def flush(self):
+    async def flush(self, state):
         self.flushed = len(self)
+        return True
 
 
 class Bench:
@@ -138,11 +139,12 @@ async def test_replay_names_the_first_altered_event(whole, alter, said):
 
 async def test_a_write_whose_intent_meets_an_interruption_is_withdrawn():
     class Interrupting(Journal):
-        async def flush(self):
-            await super().flush()
+        async def flush(self, state):
+            await super().flush(state)
             if isinstance(self[-1], Intended) and self[-1].call_id == "c4":
                 turn.interrupt(cancelled())
                 await asyncio.sleep(0)
+            return True
 
     bench = Bench(Interrupting())
     result = await bench.finish(turn := begin(bench.journal))

@@ -168,6 +168,12 @@ class Client:
                     return
 
 
+def reaching(client: Client, access: NatsAccess) -> Client:
+    """For our own commands, whose settings give the address and credentials in one piece."""
+    client._access = access
+    return client
+
+
 def read_response(frame: Frame) -> Response:
     response = Response.model_validate(json.loads(frame.body))
     if wire.REPLAYED.lower() in frame.headers:

@@ -5,6 +5,7 @@ from base64 import b64decode
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Literal
 
 from aw_bridge.connection.errors import NoResponders
 from aw_bridge.connection.socket import Socket
@@ -14,16 +15,19 @@ from aw_bridge.protocol.frames import Frame, head_of
 from aw_bridge.protocol.requests import Request
 
 FORMAT = 1
+Reason = Literal["invalid_request", "expired", "crashed", "unreadable"]
 
 
 @dataclass(slots=True)
 class Letter:
     """Why a request becomes a dead letter. `wrote` says that its run began a write, or may have."""
 
-    reason: str
+    reason: Reason
     detail: str
     run_id: str = ""
     wrote: bool = False
+    session_id: str = ""
+    """Default: the request's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +54,7 @@ async def store(
         "wrote": letter.wrote,
         "tenant": request.tenant,
         "env": request.env,
-        "session_id": request.session_id,
+        "session_id": letter.session_id or request.session_id,
         "subject": frame.subject.decode(errors="replace"),
         "head_bytes": len(frame.head),
         "body_bytes": len(frame.body),

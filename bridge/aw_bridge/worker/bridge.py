@@ -1,4 +1,4 @@
-"""Takes requests from NATS, hands each to the invoker, and heartbeats those that it holds."""
+"""Takes requests from NATS, hands each to the handler, and heartbeats those that it holds."""
 
 import asyncio
 import math
@@ -24,7 +24,7 @@ from aw_bridge.jetstream.topology import (
 from aw_bridge.protocol.frames import Frame
 from aw_bridge.protocol.requests import read_request
 from aw_bridge.worker.acks import Acks
-from aw_bridge.worker.delivery import Delivery, Invoker, PutBack, Reply
+from aw_bridge.worker.delivery import Delivery, Handler, Redeliver, Reply
 from aw_bridge.worker.outbox import REQUEST_SUFFIX, Outbox
 from aw_bridge.worker.pull import Pull
 from aw_bridge.worker.slots import Slot, Slots
@@ -61,9 +61,9 @@ class Bridge:
         """Seconds since the queue was last seen to hold no redelivery."""
         return self._loop.time() - self._caught_up if self._topology.jetstream else 0
 
-    async def run(self, invoker: Invoker) -> None:
+    async def run(self, handler: Handler) -> None:
         """Stay connected until cancelled. Nothing is taken before `open`."""
-        self._invoker = invoker
+        self._handler = handler
         try:
             await self._link.run(self._serve)
         finally:
@@ -206,11 +206,11 @@ class Bridge:
     async def _handle(self, delivery: Delivery) -> None:
         """The slot is kept until the ack, so that a slow server can't make answered requests pile up here."""
         try:
-            outcome = await self._invoker.invoke(delivery)
+            outcome = await self._handler.handle(delivery)
             if isinstance(outcome, Reply):
                 await self._outbox.send(delivery, outcome)
                 await self._acks.send(delivery, b"+ACK")
-            elif isinstance(outcome, PutBack):
+            elif isinstance(outcome, Redeliver):
                 delay = b' {"delay":%d}' % (outcome.delay * 1e9) if outcome.delay else b""
                 with suppress(TimeoutError):  # By then it has been redelivered anyway.
                     await asyncio.wait_for(self._acks.send(delivery, b"-NAK" + delay), self.ack_wait)

@@ -42,7 +42,7 @@ class Reply:
 
 
 @dataclass(slots=True)
-class PutBack:
+class Redeliver:
     delay: float = 0
 
 
@@ -51,8 +51,8 @@ class Abandon:
     """Someone else has the request: publish, ack and nak nothing."""
 
 
-Outcome = Reply | PutBack | Abandon
+Outcome = Reply | Redeliver | Abandon
 
 
-class Invoker(Protocol):
-    async def invoke(self, delivery: Delivery) -> Outcome: ...
+class Handler(Protocol):
+    async def handle(self, delivery: Delivery) -> Outcome: ...

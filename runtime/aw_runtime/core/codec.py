@@ -8,7 +8,9 @@ from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from aw_runtime.core.events import FORMAT, Event, Started
+from aw_runtime.core.fold import fold
 from aw_runtime.core.messages import Message, ToolCall
+from aw_runtime.core.state import State
 
 
 class Unreadable(Exception):
@@ -46,6 +48,14 @@ def decode_journal(journal: bytes) -> list[Event]:
         raise Unreadable("the journal has no first event")
     _check_format(events[0].format)
     return events
+
+
+def decode_state(journal: bytes) -> State:
+    events = decode_journal(journal)
+    try:
+        return fold(events)
+    except LookupError as error:
+        raise Unreadable(f"its events don't fit together ({error})") from None
 
 
 def encode_turn(messages: list[Message]) -> bytes:

@@ -6,7 +6,6 @@ import time
 from aw_runtime.core.events import CheckedCall, ToolEnded, ToolLost
 from aw_runtime.core.state import State
 from aw_runtime.core.values import clean, cut
-from aw_runtime.engine.alarm import Alarm
 from aw_runtime.engine.context import tool_context
 from aw_runtime.engine.faults import describe
 from aw_runtime.engine.resources import Resources
@@ -25,16 +24,16 @@ async def call_tool(checked: CheckedCall, state: State, resources: Resources) ->
     call, limits = checked.call, state.start.spec.limits
     tool = resources.toolkit.tools[call.name]
     event: ToolEnded | ToolLost
-    loop, began = asyncio.get_running_loop(), time.monotonic()
+    began = time.monotonic()
     try:
-        with Alarm(loop, loop.time() + limits.tool_timeout) as alarm:
+        async with asyncio.timeout(limits.tool_timeout) as timer:
             result = await tool.invoke(tool.parse(call.args), tool_context(state, resources.deps, call))
         event = ToolEnded(call_id=call.id, result=cut(result, limits.max_tool_output_chars))
     except ToolError as error:
         text = cut(clean(str(error)), limits.max_tool_output_chars)
         event = ToolEnded(call_id=call.id, status="error", result=text)
     except Exception as error:
-        if alarm.rang:
+        if timer.expired():
             shown = detail = f"timed out after {limits.tool_timeout:g} s"
         else:
             shown, detail = type(error).__name__, describe(error)

@@ -25,7 +25,6 @@ from aw_runtime.core.fold import apply, start
 from aw_runtime.core.plan import Admit, CallModel, RunTools, plan
 from aw_runtime.core.spec import Effect
 from aw_runtime.core.state import PendingCall, State
-from aw_runtime.engine.alarm import Alarm
 from aw_runtime.engine.context import History
 from aw_runtime.engine.hooks import admit
 from aw_runtime.engine.model_step import call_model
@@ -33,6 +32,7 @@ from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.tool_step import call_tool, refusal
 
 _HOST = socket.gethostname()
+_NO_LEDGER = "blocked: the ledger is away, so only tools that read may run"
 
 Watcher = Callable[[Event | Progress, State], None]
 """Sees each event just before it is applied. It must not block or raise."""
@@ -42,8 +42,8 @@ class Journal(Protocol):
     def append(self, event: Event) -> None:
         """Note an event, to be stored by the next flush."""
 
-    async def flush(self) -> None:
-        """Return once the events are stored. An exception ends `Turn.run` with the run unfinished."""
+    async def flush(self, state: State) -> bool:
+        """Whether the events are stored. An exception ends `Turn.run` with the run unfinished."""
 
 
 def this_replica() -> str:
@@ -73,7 +73,7 @@ class Turn:
         self._watchers = watchers
         self._forbidden: dict[Effect, str] = {}
         self._loop = asyncio.get_running_loop()
-        self._alarm: Alarm | None = None
+        self._timer: asyncio.Timeout | None = None
         self._ends = self._deadline = math.inf
         self._writing = False
         self._interrupted = False
@@ -90,18 +90,12 @@ class Turn:
         """From now on, block calls to tools that have these effects."""
         self._forbidden.update(dict.fromkeys(effects, reason))
 
-    def allow(self, seconds: float) -> None:
-        """Add to `limits.timeout`, though not past the deadline."""
-        if self._alarm and not self._interrupted:
-            self._ends = min(self._deadline, self._ends + seconds)
-            self._alarm.postpone(self._ends)
-
     def interrupt(self, stop_with: Stopped | None = None) -> None:
         """Have `run` return as soon as no write is running. With no event, the run is left unfinished."""
         self._interrupted = True
         self._stop_with = self._stop_with or stop_with
-        if self._alarm and not self._writing:
-            self._alarm.ring_soon()
+        if not self._writing:
+            self._stop_at(0)
 
     def stop(self, event: Stopped) -> None:
         """End the run now, or park it if a write is in doubt. Needs no model, tool or user code."""
@@ -125,15 +119,15 @@ class Turn:
         self._deadline = deadline
         self._ends = min(deadline, self._loop.time() + self.state.start.spec.limits.timeout)
         try:
-            with Alarm(self._loop, self._ends) as self._alarm:
+            async with asyncio.timeout_at(self._ends) as self._timer:
                 await self._work(history, equip, stream)
         except TimeoutError:
-            if not (self._alarm and self._alarm.rang):
+            if not (self._timer and self._timer.expired()):
                 raise
         except Stop as stop:
             self.stop(stop.event)
         finally:
-            self._alarm = None
+            self._timer = None
         if not self.state.at_rest and (event := self._stop_with if self._interrupted else timed_out()):
             self.stop(event)
 
@@ -151,7 +145,7 @@ class Turn:
                 self.record(await admit(state, resources))
             elif isinstance(action, CallModel):
                 if state.iterations:
-                    await self._journal.flush()
+                    await self._flush()
                 answered = await call_model(
                     state,
                     history,
@@ -168,16 +162,30 @@ class Turn:
                 await self._change(action.calls[0], resources)
 
     def _must_return(self) -> bool:
-        # The clock is read as well as the alarm, which is late after a stall and which user code can swallow.
-        expired = self._alarm is not None and self._alarm.rang
+        # The clock is read as well as the timer, which is late after a stall and which user code can swallow.
+        expired = self._timer is not None and self._timer.expired()
         return self._interrupted or expired or self._loop.time() >= self._ends
+
+    def _stop_at(self, when: float) -> None:
+        if self._timer and not self._timer.expired():
+            self._timer.reschedule(when if when < math.inf else None)
+
+    async def _flush(self) -> None:
+        """Waiting for the ledger isn't the agent's time, so only the deadline bounds it."""
+        began = self._loop.time()
+        if not self._interrupted:
+            self._stop_at(self._deadline)
+        if not await self._journal.flush(self.state):
+            self.forbid(("idempotent", "write"), _NO_LEDGER)
+        self._ends = min(self._deadline, self._ends + self._loop.time() - began)
+        self._stop_at(0 if self._interrupted else self._ends)
 
     def _notify(self, event: Event | Progress) -> None:
         for watch in self._watchers:
             watch(event, self.state)
 
     async def _read(self, action: RunTools, resources: Resources) -> None:
-        await self._journal.flush()
+        await self._flush()
         calls = []
         for pending in action.calls:
             self._notify(Progress("tool.started", call=pending.checked.call))
@@ -187,7 +195,7 @@ class Turn:
                 calls.append(pending.checked)
         if len(calls) == 1:
             self.record(await call_tool(calls[0], self.state, resources))
-            await self._journal.flush()
+            await self._flush()
             return
         running = {asyncio.create_task(call_tool(checked, self.state, resources)) for checked in calls}
         try:
@@ -195,7 +203,7 @@ class Turn:
                 done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
                 for task in done:
                     self.record(task.result())
-                await self._journal.flush()
+                await self._flush()
         finally:
             for task in running:
                 task.cancel()
@@ -208,7 +216,7 @@ class Turn:
         if refused := refusal(checked, resources):
             return self.record(refused)
         if pending.intended:
-            await self._journal.flush()
+            await self._flush()
         elif not await self._intend(pending):
             return None
         self._notify(Progress("tool.started", call=checked.call))
@@ -224,14 +232,14 @@ class Turn:
         finally:
             self._writing = False
         if not self._interrupted:
-            await self._journal.flush()
+            await self._flush()
         return None
 
     async def _intend(self, pending: PendingCall) -> bool:
         call_id, go = pending.checked.call.id, False
         self.record(Intended(call_id=call_id, replica=this_replica()))
         try:
-            await self._journal.flush()
+            await self._flush()
             go = not self._must_return() and pending.checked.effect not in self._forbidden
         finally:
             if not go:

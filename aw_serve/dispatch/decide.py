@@ -1,0 +1,119 @@
+"""What a dispatch does with its session's lease. It does no I/O and reads no clock."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from aw_bridge.jetstream.dead_letters import Letter
+from aw_ledger.ledger import Run
+from aw_runtime.core.codec import Unreadable
+from aw_runtime.core.events import Resumed
+from aw_runtime.core.resume import InvalidResume, check_resume
+from aw_runtime.core.state import State
+from aw_serve.dispatch.identity import Dispatch
+from aw_serve.dispatch.verdicts import UNAVAILABLE, UNREADABLE, OutOfTime, PutBack, Refuse, RepeatPark
+
+MAX_CRASHES = 5
+CRASHED = "The request kept crashing the service, so it was given up on."
+
+Agent = Literal["ready", "broken", "missing"]
+
+
+@dataclass(slots=True)
+class Situation:
+    """What the dispatch found once it had the lease."""
+
+    run: Run
+    state: State | None = None
+    """None if the run has no journal yet."""
+    unreadable: Unreadable | None = None
+    """Why the journal or the history can't be read."""
+    agent: Agent = "ready"
+    """Of the run that the dispatch would carry on, or else of the one that it would start."""
+    crashes: int = 0
+    """Since the run last made progress."""
+    late: bool = False
+    """The dispatch has no time left."""
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Recover:
+    """Carry on its own unfinished run."""
+
+    state: State
+
+
+@dataclass(frozen=True, slots=True)
+class Resume:
+    state: State
+    event: Resumed
+
+
+@dataclass(frozen=True, slots=True)
+class CloseOther:
+    """End the run that is in the way, then ask for the lease again."""
+
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
+class Discard:
+    """The unfinished run can't be read. Close it, so that the session can go on, and refuse."""
+
+    refusal: Refuse
+
+
+Decision = Start | Recover | Resume | CloseOther | Discard | Refuse | RepeatPark | PutBack | OutOfTime
+
+
+def carries_on(dispatch: Dispatch, run: Run) -> bool:
+    """Whether the dispatch is for the session's open run, and not for a new one."""
+    if run.park:
+        return dispatch.request.operation == "aw.resume"
+    return run.progress > 0 and run.dispatch == dispatch.id
+
+
+def decide(dispatch: Dispatch, found: Situation) -> Decision:
+    run, state = found.run, found.state
+    if found.unreadable:
+        why = str(found.unreadable)
+        letter = Letter("unreadable", why, run.id, wrote=run.progress > 0)
+        refusal = Refuse("invoke_failed", UNREADABLE, letter=letter, detail=why)
+        return refusal if run.park else Discard(refusal)  # Only a person may end a park.
+    if not run.park and run.dispatch != dispatch.id:
+        return CloseOther("its request never came back")
+    if state and not run.park:
+        return Recover(state)
+    if dispatch.request.operation == "aw.resume":
+        return _resume(dispatch, found)
+    if state and state.in_doubt:
+        return RepeatPark(state)
+    if refused := refuse_agent(dispatch.request.target, found.agent):
+        return refused
+    return CloseOther("a new message came") if run.park else Start()
+
+
+def refuse_agent(agent_id: str, agent: Agent) -> Refuse | None:
+    if agent == "missing":
+        return Refuse("agent_not_found", f"There is no agent called {agent_id[:128]!r}.")
+    if agent == "broken":
+        return Refuse("invoke_failed", UNAVAILABLE, retryable=True, detail="its pack was refused")
+    return None
+
+
+def _resume(dispatch: Dispatch, found: Situation) -> Decision:
+    """Whatever can be known to fail is refused here, since a resumed run's failure is final."""
+    state = found.state
+    try:
+        event = check_resume(state, dispatch.request.input)
+    except InvalidResume as error:
+        return Refuse("invalid_resume", str(error), remembered=False)
+    assert state
+    if found.crashes >= MAX_CRASHES:
+        letter = Letter("crashed", CRASHED, state.start.run_id, state.writes > 0)
+        return Refuse("invoke_failed", CRASHED, letter=letter)
+    return refuse_agent(state.start.spec.agent_id, found.agent) or Resume(state, event)

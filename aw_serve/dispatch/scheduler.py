@@ -1,0 +1,126 @@
+"""The dispatches that wait in this replica: their order, their slots and how many there may be."""
+
+import asyncio
+import bisect
+from collections import Counter
+from typing import Self
+
+from aw_ledger.ledger import Ticket
+from aw_serve.dispatch.identity import Dispatch
+
+MAX_WAITING = 1000
+
+
+class Scheduler:
+    def __init__(self, durable: bool) -> None:
+        """`durable` says that the ledger outlives a replica, and so counts crashes itself."""
+        self.closing = False
+        self.lines: dict[str, list[Place]] = {}
+        self.waiters: set[Place] = set()
+        self.suspect: Place | None = None
+        """The one request that may run here although it has crashed replicas before."""
+        self._durable = durable
+        self._put_back: Counter[str] = Counter()
+
+    def schedule(self, dispatch: Dispatch, ticket: Ticket) -> "Place":
+        """Only a ledger in memory can have lost earlier deliveries: it died with their replica."""
+        earlier = dispatch.delivery.count - 1
+        lost = 0 if self._durable or not earlier else earlier - self._put_back[ticket.position]
+        return Place(self, dispatch, ticket, lost)
+
+    def note_put_back(self, dispatch: Dispatch, put_back: bool) -> None:
+        if not put_back:
+            self._put_back.pop(dispatch.delivery.position, None)
+        elif not self._durable:
+            if len(self._put_back) > 1_000_000:  # Only those that other replicas took are left to pile up.
+                self._put_back.clear()
+            self._put_back[dispatch.delivery.position] += 1
+
+    def close(self) -> None:
+        self.closing = True
+        for line in self.lines.values():
+            for place in line:
+                place.wake()
+
+
+class Place:
+    """A dispatch's place in its session's line, for the length of a `with` block. Each wakes the next."""
+
+    __slots__ = ("_line", "_scheduler", "_woken", "dispatch", "known", "lost_deliveries", "stalled", "ticket")
+
+    def __init__(
+        self, scheduler: Scheduler, dispatch: Dispatch, ticket: Ticket, lost_deliveries: int
+    ) -> None:
+        self.dispatch, self.ticket, self.lost_deliveries = dispatch, ticket, lost_deliveries
+        self.known = False
+        """The ledger has it in the session's queue."""
+        self.stalled = False
+        """The ledger was away when it tried to join that queue."""
+        self._scheduler = scheduler
+        self._woken: asyncio.Event | None = None
+
+    def __enter__(self) -> Self:
+        self._line: list[Place] = self._scheduler.lines.setdefault(self.ticket.session, [])
+        bisect.insort(self._line, self, key=lambda place: place.ticket.position)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        line = self._line
+        line.remove(self)
+        self.clear_suspect()
+        if not line:
+            del self._scheduler.lines[self.ticket.session]
+        for other in line:
+            if other is line[0] or (self.known and other.ticket.dispatch == self.ticket.dispatch):
+                other.wake()
+
+    @property
+    def first(self) -> bool:
+        return self._line[0] is self
+
+    @property
+    def behind_a_stalled_one(self) -> bool:
+        """If it reached the ledger first, it would overtake that one."""
+        return not self.known and any(other.stalled for other in self._line[: self._line.index(self)])
+
+    def reached_ledger(self) -> None:
+        if self.stalled:
+            self.stalled = False
+            for other in self._line[self._line.index(self) + 1 :][:1]:
+                other.wake()
+
+    def may_wait(self) -> bool:
+        """Counts those that have been let in, not all that have arrived, so a burst loses only its tail."""
+        waiters, held = self._scheduler.waiters, self.dispatch.delivery.slot.held
+        if not held and len(waiters) < MAX_WAITING:
+            waiters.add(self)
+        return held or self in waiters
+
+    def stop_waiting(self) -> None:
+        self._scheduler.waiters.discard(self)
+
+    def become_suspect(self) -> bool:
+        """False while another has the role."""
+        self._scheduler.suspect = self._scheduler.suspect or self
+        return self._scheduler.suspect is self
+
+    def clear_suspect(self) -> None:
+        if self._scheduler.suspect is self:
+            self._scheduler.suspect = None
+
+    def wake(self) -> None:
+        if self._woken:
+            self._woken.set()
+
+    async def sleep(self, seconds: float, *, want_slot: bool = False) -> None:
+        """Until it is woken, has the slot that it wants, or the time is up."""
+        woken, slot = self._woken or asyncio.Event(), self.dispatch.delivery.slot
+        self._woken = woken
+        if want_slot:
+            slot.want(woken.set)
+        timer = asyncio.get_running_loop().call_later(seconds, woken.set)
+        await woken.wait()
+        woken.clear()
+        timer.cancel()
+        if self.first and self.known:
+            slot.try_take()

@@ -1,0 +1,49 @@
+"""What can become of a dispatch that runs no turn."""
+
+from dataclasses import dataclass
+
+from aw_bridge.jetstream.dead_letters import Letter
+from aw_bridge.worker.delivery import Abandon
+from aw_ledger.ledger import Stored
+from aw_runtime.core.state import State
+
+EXPIRED = "It was delivered after its deadline."
+UNAVAILABLE = "The agent is unavailable right now. Please try again later."
+UNREADABLE = "This conversation's record can't be read."
+
+
+@dataclass(frozen=True, slots=True)
+class Refuse:
+    """An error. If `remembered`, the message's redeliveries and waiting duplicates get it too."""
+
+    code: str
+    message: str
+    retryable: bool = False
+    remembered: bool = True
+    letter: Letter | None = None
+    detail: str = ""
+    """For the log."""
+
+
+@dataclass(frozen=True, slots=True)
+class RepeatPark:
+    """The session has a write in doubt, and that park is the answer."""
+
+    state: State
+
+
+@dataclass(frozen=True, slots=True)
+class PutBack:
+    """It comes again after `delay` seconds, and keeps its place in its session."""
+
+    delay: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class OutOfTime:
+    """Its turn didn't come in time. `maybe_ran` says that an earlier delivery may have begun it."""
+
+    maybe_ran: bool = False
+
+
+Verdict = Stored | Refuse | RepeatPark | PutBack | OutOfTime | Abandon

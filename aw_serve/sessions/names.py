@@ -1,0 +1,24 @@
+"""The names under which the ledger knows sessions, runs and holders."""
+
+import itertools
+import secrets
+from collections.abc import Callable
+from hashlib import blake2b
+
+
+def digest(text: str, size: int = 16) -> str:
+    return blake2b(text.encode(), digest_size=size).hexdigest()
+
+
+def session_tag(tenant: str, env: str, session_id: str) -> str:
+    return digest(f"{tenant} {env} {session_id}", 12)
+
+
+def tag_of(run_id: str) -> str:
+    return run_id.partition("-")[0]
+
+
+def token_source() -> Callable[[], str]:
+    """Makes lease tokens that no other process makes."""
+    process, numbers = secrets.token_hex(8), itertools.count()
+    return lambda: f"{process}-{next(numbers)}"
