@@ -13,6 +13,7 @@ from aw_bridge.worker.bridge import Bridge
 from aw_ledger.ledger import LedgerRefused, LedgerUnavailable
 from aw_serve.dispatch.handler import Handler
 from aw_serve.packs.catalog import Catalog
+from aw_serve.readiness import Readiness
 from aw_serve.sessions.retry import LedgerRetry
 from aw_serve.settings import Settings, SettingsError
 from aw_serve.telemetry import logs
@@ -59,7 +60,7 @@ class Replica:
         self._handler = Handler(
             self._store, self._bridge, self._catalog, self._metrics, self._tracing, settings.dedup, clock
         )
-        self._draining = False
+        self._readiness = Readiness(settings, self._bridge, self._ledger, self._catalog, self._handler)
         self._hurry = asyncio.Event()
 
     async def run(self, stop: asyncio.Event | None) -> None:
@@ -75,7 +76,7 @@ class Replica:
                 from aw_serve.telemetry.health import serving
 
                 await stack.enter_async_context(
-                    serving(self._settings.http, self._faults, self._metrics.registry)
+                    serving(self._settings.http, self._readiness.faults, self._metrics.registry)
                 )
             async with anyio.create_task_group() as group:
                 group.start_soon(self._connect)
@@ -97,7 +98,7 @@ class Replica:
 
     async def _connect(self) -> None:
         try:
-            await self._bridge.run(self._handler)
+            await self._bridge.run(self._handler, self._readiness.standing, self._metrics.count_letter)
         except Refused as error:
             raise SettingsError(f"GREENTIC_EVENTS_NATS_URL: {error}") from None
 
@@ -111,27 +112,13 @@ class Replica:
         except LedgerUnavailable as error:
             log.warning("waiting for Redis", error=str(error))
         await self._catalog.warm()
-        self._bridge.open()
-        await self._catalog.keep_reloading()
-
-    async def _faults(self) -> list[str]:
-        if self._draining:
-            return ["draining"]
-        nats, redis = await asyncio.gather(self._bridge.faults(), self._ledger_faults())
-        return [*self._catalog.faults(), *nats, *redis]
-
-    async def _ledger_faults(self) -> list[str]:
-        try:
-            if self._settings.on_ledger_error == "wait":
-                await asyncio.wait_for(self._ledger.ping(), 2)
-        except (LedgerUnavailable, TimeoutError) as error:
-            return [f"can't reach Redis: {str(error) or 'no answer'}"]
-        return []
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._readiness.take_requests)
+            group.start_soon(self._catalog.keep_reloading)
 
     async def _drain(self) -> None:
-        self._draining = True
+        self._readiness.drain()
         log.info("draining", seconds=self._settings.drain_seconds)
-        self._bridge.stop_taking()
         waits = [asyncio.create_task(self._bridge.settled()), asyncio.create_task(self._hurry.wait())]
         await asyncio.wait(waits, timeout=self._settings.drain_seconds, return_when=asyncio.FIRST_COMPLETED)
         for task in waits:

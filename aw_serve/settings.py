@@ -147,6 +147,7 @@ class Settings(BaseSettings):
     redis_cluster: Switch = False
     redis_sentinels: Annotated[Words, AfterValidator(_addresses)] = ()
     redis_sentinel_password: SecretStr | None = None
+    redis_min_replicas: int | None = Field(None, ge=0, le=100)
     redis_prefix: Annotated[str, Field(pattern=r"^[A-Za-z0-9:._-]{1,64}$")] = "aw"
 
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Lowered] = "info"

@@ -13,6 +13,7 @@ from aw_runtime.engine.live import Observer
 from aw_serve.packs.code import import_tools
 from aw_serve.packs.fault import PackFault
 from aw_serve.packs.folder import read_packs
+from aw_serve.packs.modules import PackModules
 from aw_serve.packs.pack import build_toolkits
 
 __all__ = ["PackFault", "open_session"]
@@ -52,6 +53,7 @@ async def open_session(
         )
     model = answers if hasattr(answers, "complete") else ScriptedModel(answers)
     async with AsyncExitStack() as stack:
-        toolkits = await build_toolkits([listing], import_tools(pack.folder), stack)
+        stack.callback((modules := PackModules(pack)).unload)
+        toolkits = await build_toolkits([listing], import_tools(modules), stack)
         agent = assemble(listing.spec, toolkits[listing], model)
         yield Session(agent, deps=deps, tenant=tenant, env=env, observers=observers)

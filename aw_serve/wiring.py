@@ -67,7 +67,7 @@ def open_ledger(settings: Settings) -> Ledger:
     if settings.redis_url is None:
         return MemoryLedger(lifetimes)
     from aw_ledger.redis_ledger import RedisLedger
-    from aw_ledger.redis_link import RedisAccess
+    from aw_ledger.transport.access import RedisAccess
 
     url = settings.redis_url.get_secret_value()
     if _tls(settings, "redis") and not url.startswith("rediss:"):
@@ -81,6 +81,7 @@ def open_ledger(settings: Settings) -> Ledger:
         cluster=settings.redis_cluster,
         sentinels=tuple(map(host_and_port, settings.redis_sentinels)),
         sentinel_password=_plain(settings.redis_sentinel_password),
+        min_replicas=settings.redis_min_replicas,
     )
     try:
         return RedisLedger(access, lifetimes, settings.redis_prefix)

@@ -6,8 +6,9 @@ import sys
 import click
 
 from aw_bridge.connection.errors import Unavailable
-from aw_ledger.ledger import LedgerUnavailable
-from aw_serve.cli.terminal import run, safe
+from aw_ledger.ledger import LaterFormat, LedgerDamaged, LedgerUnavailable
+from aw_serve.cli.process import run_replica
+from aw_serve.cli.terminal import safe
 from aw_serve.replica import serve
 from aw_serve.settings import SettingsError
 
@@ -43,7 +44,7 @@ class _Commands(click.Group):
 def command(ctx: click.Context) -> None:
     """Answer agent requests over NATS. With no command, serve by the settings in the environment."""
     if ctx.invoked_subcommand is None:
-        run(serve())
+        run_replica(serve())
 
 
 def main() -> None:
@@ -53,5 +54,5 @@ def main() -> None:
         sys.exit(f"aw-serve: {safe(error)}")
     except TimeoutError as error:
         sys.exit(f"aw-serve: {safe(error)}. See `aw-serve status`.")
-    except LedgerUnavailable as error:
+    except (LedgerUnavailable, LedgerDamaged, LaterFormat) as error:
         sys.exit(f"aw-serve: can't use Redis: {safe(error)}")

@@ -9,6 +9,7 @@ from aw_serve.cli.terminal import safe
 from aw_serve.packs.code import build_toolkit, import_tools
 from aw_serve.packs.fault import PackFault
 from aw_serve.packs.folder import Listing, PackFiles, read_packs
+from aw_serve.packs.modules import PackModules
 from aw_serve.settings import Settings, SettingsError
 
 packs_option = click.option(
@@ -27,9 +28,9 @@ def check(packs: Path | None) -> None:
     faults = 0
     for pack in found:
         click.echo(f"{safe(pack.name)} ({pack.digest})")
-        for ok, line in _check(pack):
-            faults += not ok
-            click.echo(f"  {'ok   ' if ok else 'FAULT'}  {safe(line)}")
+        for mark, line in _check(pack):
+            faults += mark == "FAULT"
+            click.echo(f"  {mark:<5}  {safe(line)}")
     if not found:
         raise click.ClickException(f"{safe(settings.packs)} has no agent file (.yaml, .yml or .json)")
     for name in set(settings.warm_packs) - {"*", *(pack.name for pack in found)}:
@@ -37,18 +38,19 @@ def check(packs: Path | None) -> None:
     sys.exit(1 if faults else 0)
 
 
-def _check(pack: PackFiles) -> list[tuple[bool, str]]:
-    lines = [(False, fault) for fault in pack.faults]
+def _check(pack: PackFiles) -> list[tuple[str, str]]:
+    lines = [("FAULT", fault) for fault in pack.faults]
     try:
-        code = import_tools(pack.folder)
+        code = import_tools(PackModules(pack))
     except PackFault as fault:
-        return [*lines, (False, str(fault))]
+        return [*lines, ("FAULT", str(fault))]
     for listing in (listing for listing in pack.listings if listing.file):
         try:
-            build_toolkit(listing, code, {})
-            lines.append((True, _summary(listing)))
+            toolkit = build_toolkit(listing, code, {})
+            lines.append(("ok", _summary(listing)))
+            lines += [("warn", f"{listing.path}: {warning}") for warning in toolkit.warnings]
         except PackFault as fault:
-            lines.append((False, str(fault)))
+            lines.append(("FAULT", str(fault)))
     return lines
 
 

@@ -13,7 +13,8 @@ import click
 
 from aw_bridge import Client
 from aw_serve.cli.check import packs_option
-from aw_serve.cli.terminal import run, safe
+from aw_serve.cli.process import run_replica
+from aw_serve.cli.terminal import safe
 from aw_serve.local_servers import find_program, nats_server, redis_server
 from aw_serve.packs.folder import read_packs
 from aw_serve.replica import serve
@@ -45,7 +46,7 @@ def dev(packs: Path | None, once: bool, no_sample: bool) -> None:
             urls["redis_url"] = stack.enter_context(redis_server(folder, "--appendonly", "yes")).url
         quiet = {"log_level": "warning"} if once and "log_level" not in given.model_fields_set else {}
         settings = Settings(**blank | kept | urls | quiet | {"stream_replicas": 1})
-        sys.exit(0 if run(_demonstrate(settings, urls, once, not no_sample)) else 1)
+        sys.exit(0 if run_replica(_demonstrate(settings, urls, once, not no_sample)) else 1)
 
 
 def _first_agent(settings: Settings) -> tuple[str, str]:

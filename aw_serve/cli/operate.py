@@ -2,14 +2,16 @@
 
 import asyncio
 import sys
+from dataclasses import asdict
 from typing import Any
 
 import click
 
 from aw_bridge.connection.errors import Unavailable
+from aw_bridge.connection.roll_call import call_roll
 from aw_bridge.jetstream import topology as jetstream
 from aw_bridge.jetstream.dead_letters import DeadLetters
-from aw_ledger.ledger import LedgerUnavailable
+from aw_ledger.ledger import LedgerDamaged, LedgerUnavailable
 from aw_serve.cli import access
 from aw_serve.cli.terminal import env_option, json_option, print_json, run, safe, tenant_option
 from aw_serve.sessions.queries import listed_runs
@@ -53,7 +55,12 @@ def status(as_json: bool) -> None:
 
     async def gather() -> dict[str, Any]:
         nats, redis = await asyncio.gather(_nats_status(settings), _redis_status(settings))
-        return nats | redis
+        found = nats | redis
+        for replica in found.get("replicas", ()):  # A server that works for us may not work for them.
+            for server in ("nats", "redis"):
+                if replica[server] and found[server] in ("ok", "not set"):
+                    found[server] = f"on {replica['replica']}: {replica[server][0]}"
+        return found
 
     found = run(gather())
     if as_json:
@@ -68,15 +75,17 @@ async def _nats_status(settings: Settings) -> dict[str, Any]:
     names = topology(settings)
     try:
         async with access.nats(settings) as socket:
+            replicas = [asdict(standing) async for standing in call_roll(socket, names.roll_call, 0.75)]
             if not names.jetstream:
-                return {"nats": "ok"}
+                return {"nats": "ok", "replicas": replicas}
             backlog = await jetstream.backlog(socket, names)
             if backlog is None:
                 return {
                     "nats": f"there is no consumer {names.consumer} on {names.stream}; run `aw-serve setup`"
                 }
             return {
-                "nats": "ok",
+                "nats": backlog.fault or "ok",
+                "replicas": replicas,
                 "waiting": backlog.waiting,
                 "in_progress": backlog.in_progress,
                 "oldest_seconds": backlog.oldest_seconds,
@@ -92,9 +101,10 @@ async def _redis_status(settings: Settings) -> dict[str, Any]:
         return {"redis": "not set"}
     try:
         async with access.redis(settings) as store:
+            await store.ledger.check()
             parked = len([run_id async for run_id in listed_runs(store.ledger, "parked")])
             return {"redis": "ok", "parked": parked, "warnings": await store.ledger.warnings()}
-    except LedgerUnavailable as error:
+    except (LedgerUnavailable, LedgerDamaged) as error:
         return {"redis": f"can't use Redis: {error}"}
 
 

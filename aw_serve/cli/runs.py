@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from aw_bridge import Response
-from aw_ledger.ledger import Ledger, Ticket
+from aw_ledger.ledger import LaterFormat, Ledger, LedgerDamaged, Ticket
 from aw_runtime.core.codec import Unreadable, decode_journal, decode_state
 from aw_runtime.core.replay import first_divergence
 from aw_runtime.core.result import result_of
@@ -95,12 +95,12 @@ def list_runs(parked: bool, tenant: str | None, session: str | None, limit: int,
 
 
 async def _row(ledger: Ledger, run_id: str) -> dict[str, Any] | None:
-    if journal := await ledger.journal(tag_of(run_id), run_id):
-        try:
+    try:
+        if journal := await ledger.journal(tag_of(run_id), run_id):
             return _summary(decode_state(journal))
-        except Unreadable:
-            return {"run_id": run_id, "status": "unreadable"}
-    status = await ledger.status(tag_of(run_id))
+        status = await ledger.status(tag_of(run_id))
+    except (Unreadable, LedgerDamaged, LaterFormat):
+        return {"run_id": run_id, "status": "unreadable"}
     return (
         {"run_id": run_id, "status": "running"}
         if status.leased and status.run and status.run.id == run_id
@@ -213,8 +213,10 @@ def cancel(run_id: str, as_json: bool) -> None:
         async with access.redis(Settings()) as store:
             before = await session_status(store.ledger, tag_of(run_id))
             # It counts as later than every request, whatever this machine's clock says.
-            ticket = Ticket(tag_of(run_id), "", f"{time.time_ns() + 86_400 * 10**9:019}", 1, "")
-            control = Control(store, Settler(store, time.monotonic).close_run)
+            ticket = Ticket(
+                tag_of(run_id), store.new_token(), f"{time.time_ns() + 86_400 * 10**9:019}", 1, ""
+            )
+            control = Control(store, Settler(store, time.monotonic).close_run, time.monotonic)
             cancelled = await control.cancel(ticket, run_id, "asked by an operator")
             return cancelled, await _row(store.ledger, run_id), before["parked"] or {}
 
@@ -223,6 +225,12 @@ def cancel(run_id: str, as_json: bool) -> None:
         print_json({"cancelled": cancelled})
     elif not cancelled:
         click.echo(f"Not cancelled: its status is {row['status']}." if row else "There is no such run.")
+    elif row and row["status"] == "running":
+        click.echo("Cancelled. It begins no further write, and ends once the one that it is in has.")
+    elif row and row.get("parked"):
+        click.echo(
+            f"Cancelled, but a write is in doubt, so it has parked. See `aw-serve runs show {run_id}`."
+        )
     elif "call" in park:
         click.echo(
             f"Cancelled. Nobody has said whether its call to {park['call']['name']} happened, and it may have."

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from aw_bridge.protocol.responses import Park
 from aw_runtime.core import events as e
 from aw_runtime.core.fold import apply, start
+from aw_runtime.core.keys import idempotency_key
 from aw_runtime.core.result import result_of
 from aw_runtime.core.state import State
-from aw_runtime.engine.context import tool_context
 from aw_serve.cli.printer import describe_park, resume_advice
 from aw_serve.cli.terminal import compact, safe, when
 
@@ -47,7 +47,7 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
     if doubted := state.in_doubt:
         call = doubted.checked.call
         yield f"In doubt {call.name} ({call.id}) may or may not have happened"
-        yield f"         Its idempotency key is {tool_context(state, None, call).idempotency_key}"
+        yield f"         Its idempotency key is {idempotency_key(state, call)}"
     if state.park:
         yield ""
         yield from resume_advice(first.run_id, Park.model_validate(result_of(state).parked))
@@ -92,6 +92,8 @@ def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
                 else resolved
             )
             yield "resumed", how + (f", because {compact(event.reason, _WIDTH)}" if event.reason else "")
+            if event.other:
+                yield "", f"with the other fields {compact(event.other, _WIDTH)}"
         case e.Recovered():
             yield event.cause, f"some time before this; taken over by {safe(event.replica)}"
         case e.Stopped():

@@ -9,7 +9,7 @@ from typing import Protocol
 from aw_bridge.worker.delivery import Abandon
 from aw_ledger.ledger import Begun, Claim, Held, LedgerUnavailable, Mode, Stored, Wait
 from aw_serve.dispatch.scheduler import Place, Scheduler
-from aw_serve.dispatch.verdicts import OutOfTime, PutBack, Refuse, Verdict
+from aw_serve.dispatch.verdicts import FORGOTTEN, OutOfTime, PutBack, Refuse, Verdict
 from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.retry import RETRY_SECONDS
 from aw_serve.sessions.store import SessionStore
@@ -59,7 +59,7 @@ class Admission:
     async def _wait(self, place: Place, turns: int) -> Admitted:
         slot, suspect = place.dispatch.delivery.slot, False
         ahead, moved_at = -1, 0.0
-        while not self._scheduler.closing:
+        while not self._scheduler.closing and self._retry.giving_way_since is None:
             if self._retry.waits and place.behind_a_stalled_one:
                 place.stalled = True
                 await place.sleep(RETRY_SECONDS)
@@ -70,11 +70,15 @@ class Admission:
             except LedgerUnavailable as error:
                 self._retry.note(error)
                 place.stalled = not place.known
+                if error.partial and self._retry.waits:
+                    slot.give_back()
                 if not place.may_wait():
                     return PutBack(PUT_BACK_SECONDS)
                 if slot.held and not self._retry.waits:
                     return Unrecorded()
                 await place.sleep(RETRY_SECONDS, want_slot=not self._retry.waits)
+                if self._retry.waits:
+                    place.vacate(error)
                 continue
             place.reached_ledger()
             if not isinstance(begun, Claim | Wait):
@@ -120,10 +124,7 @@ class Admission:
         return self._verdict(begun)
 
     def _begin(self, place: Place, mode: Mode, turns: int) -> Awaitable[Begun]:
-        # Nobody could renew a lease while the ledger was away, so the wait for an orphan starts after that.
-        outage = max(0, self._retry.failed_at - place.dispatch.arrived)
-        grace = self._queue.ack_wait + self._store.lease_seconds + outage
-        return self._store.ledger.begin(place.ticket, mode, turns, grace, self._queue.behind)
+        return self._store.ledger.begin(place.ticket, mode, turns, self._queue.ack_wait, self._queue.behind)
 
     def _verdict(self, begun: Stored | Held | str) -> Verdict:
         if isinstance(begun, Stored):
@@ -132,4 +133,6 @@ class Admission:
             return PutBack(min(begun.seconds, self._store.lease_seconds))
         if begun == "stale":
             return Abandon()
+        if begun == "forgotten":
+            return Refuse("cancelled", FORGOTTEN, remembered=False)
         return Refuse("session_busy", "Too many messages are waiting in this conversation.", retryable=True)

@@ -1,16 +1,16 @@
 """What a dispatch does with its session's lease. It does no I/O and reads no clock."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_ledger.ledger import Run
-from aw_runtime.core.codec import Unreadable
+from aw_runtime.core.codec import LaterRecord, Unreadable
 from aw_runtime.core.events import Resumed
-from aw_runtime.core.resume import InvalidResume, check_resume
+from aw_runtime.core.resume import Fit, InvalidResume, check_resume
 from aw_runtime.core.state import State
 from aw_serve.dispatch.identity import Dispatch
-from aw_serve.dispatch.verdicts import UNAVAILABLE, UNREADABLE, OutOfTime, PutBack, Refuse, RepeatPark
+from aw_serve.dispatch.verdicts import UNAVAILABLE, PassOn, Refuse, RepeatPark, unreadable
 
 MAX_CRASHES = 5
 CRASHED = "The request kept crashing the service, so it was given up on."
@@ -29,6 +29,8 @@ class Situation:
     """Why the journal or the history can't be read."""
     agent: Agent = "ready"
     """Of the run that the dispatch would carry on, or else of the one that it would start."""
+    fits: dict[str, Fit] = field(default_factory=dict)
+    """How a parked run's calls fit that agent's tools."""
     crashes: int = 0
     """Since the run last made progress."""
     late: bool = False
@@ -67,7 +69,7 @@ class Discard:
     refusal: Refuse
 
 
-Decision = Start | Recover | Resume | CloseOther | Discard | Refuse | RepeatPark | PutBack | OutOfTime
+Decision = Start | Recover | Resume | CloseOther | Discard | Refuse | RepeatPark | PassOn
 
 
 def carries_on(dispatch: Dispatch, run: Run) -> bool:
@@ -77,17 +79,24 @@ def carries_on(dispatch: Dispatch, run: Run) -> bool:
     return run.progress > 0 and run.dispatch == dispatch.id
 
 
+def only_to_close(found: Situation) -> bool:
+    """Whether an unfinished run is to be ended, which needs no agent."""
+    return found.late or found.run.cancel or found.crashes >= MAX_CRASHES
+
+
 def decide(dispatch: Dispatch, found: Situation) -> Decision:
     run, state = found.run, found.state
+    if isinstance(found.unreadable, LaterRecord):
+        return PassOn(Letter("unreadable", str(found.unreadable), run.id, wrote=carries_on(dispatch, run)))
     if found.unreadable:
-        why = str(found.unreadable)
-        letter = Letter("unreadable", why, run.id, wrote=run.progress > 0)
-        refusal = Refuse("invoke_failed", UNREADABLE, letter=letter, detail=why)
+        refusal = unreadable(str(found.unreadable), run.id, wrote=run.progress > 0)
         return refusal if run.park else Discard(refusal)  # Only a person may end a park.
     if not run.park and run.dispatch != dispatch.id:
         return CloseOther("its request never came back")
     if state and not run.park:
-        return Recover(state)
+        return (
+            Recover(state) if found.agent == "ready" or only_to_close(found) else _lacking(state, found.agent)
+        )
     if dispatch.request.operation == "aw.resume":
         return _resume(dispatch, found)
     if state and state.in_doubt:
@@ -109,11 +118,16 @@ def _resume(dispatch: Dispatch, found: Situation) -> Decision:
     """Whatever can be known to fail is refused here, since a resumed run's failure is final."""
     state = found.state
     try:
-        event = check_resume(state, dispatch.request.input)
+        event = check_resume(state, dispatch.request.input, found.fits)
     except InvalidResume as error:
         return Refuse("invalid_resume", str(error), remembered=False)
     assert state
     if found.crashes >= MAX_CRASHES:
         letter = Letter("crashed", CRASHED, state.start.run_id, state.writes > 0)
         return Refuse("invoke_failed", CRASHED, letter=letter)
-    return refuse_agent(state.start.spec.agent_id, found.agent) or Resume(state, event)
+    return Resume(state, event) if found.agent == "ready" else _lacking(state, found.agent)
+
+
+def _lacking(state: State, agent: Agent) -> PassOn:
+    why = "this replica lacks the run's agent" if agent == "missing" else "the run's pack won't load"
+    return PassOn(Letter("agent_missing", why, state.start.run_id, state.writes > 0))

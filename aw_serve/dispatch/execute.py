@@ -1,7 +1,6 @@
 """Runs the turn that was decided on: with which agent, and under whose eyes."""
 
 import asyncio
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -18,10 +17,12 @@ from aw_runtime.core.events import (
     Stop,
     Stopped,
 )
+from aw_runtime.core.resume import Fit
 from aw_runtime.core.state import State
 from aw_runtime.engine.context import History
 from aw_runtime.engine.live import Live
 from aw_runtime.engine.resources import Resources
+from aw_runtime.engine.tool_step import fits
 from aw_runtime.engine.turn import Journal, Turn, Watcher, cancelled, open_run, this_replica, timed_out
 from aw_serve.dispatch.decide import CRASHED, MAX_CRASHES, Agent, Recover, Resume, Start
 from aw_serve.dispatch.identity import Dispatch
@@ -36,6 +37,7 @@ from aw_serve.sessions.store import SessionStore
 from aw_serve.telemetry.metrics import Metrics
 
 _NO_JOURNAL = "blocked: this request was delivered before, and the record of what it did then is gone"
+_LOAD_SECONDS = 10
 _UNEVENTFUL = frozenset((Progress, Admitted, Ended))
 
 
@@ -82,16 +84,16 @@ class TurnExecutor:
         found = self._catalog.find(tenant, agent_id)
         return "missing" if not found else "broken" if found[0].files.faults else "ready"
 
-    async def agent_of(self, state: State, until: float) -> Agent:
-        """Loads the pack, to be sure."""
+    async def agent_of(self, state: State, until: float) -> tuple[Agent, dict[str, Fit]]:
+        """Loads the pack, to be sure. One that takes long goes on loading, and counts as broken for now."""
         if (agent := self.agent(state.start.tenant, state.start.spec.agent_id)) != "ready":
-            return agent
+            return agent, {}
         try:
-            async with asyncio.timeout_at(until if until < math.inf else None):
-                await self._resources(state)
+            async with asyncio.timeout_at(min(until, self._clock() + _LOAD_SECONDS)):
+                resources = await self._resources(state)
         except (Stop, TimeoutError):
-            return "broken"
-        return "ready"
+            return "broken", {}
+        return "ready", fits(state, resources.toolkit) if state.park else {}
 
     def prepare(
         self,
@@ -116,15 +118,15 @@ class TurnExecutor:
         elif crashes or isinstance(decision, Recover):
             turn.record(Recovered(cause="crash" if crashes else "handover", replica=this_replica()))
 
-        forgotten = crashes > 0 and place.lost_deliveries > 0
-        if forgotten:
+        lost = (crashes > 0 and place.lost_deliveries > 0) or place.writes > state.writes
+        if lost:
             turn.forbid(("write",), _NO_JOURNAL)
         if dispatch.expired:
             turn.stop(timed_out(EXPIRED))
-            execution.letter = Letter("expired", EXPIRED, lease.run.id, forgotten or state.writes > 0)
+            execution.letter = Letter("expired", EXPIRED, lease.run.id, lost or state.writes > 0)
         elif crashes >= MAX_CRASHES:
             turn.stop(Stopped(reason="error", message=CRASHED, detail=f"{crashes} crashes with no progress"))
-            execution.letter = Letter("crashed", CRASHED, lease.run.id, forgotten or state.writes > 0)
+            execution.letter = Letter("crashed", CRASHED, lease.run.id, lost or state.writes > 0)
         return execution
 
     async def execute(self, execution: Execution, history: History, lease: Lease) -> State:
@@ -168,6 +170,7 @@ class TurnExecutor:
             first=first,
             spec=found[1].spec,
             digest=found[0].files.digest,
+            dispatch=f"{dispatch.session}-{dispatch.id}",
         )
         return open_run(started, journal)
 
@@ -177,7 +180,7 @@ class TurnExecutor:
         self._index.add(state.start)
         watchers, live = [*watchers, self._watch], None
         if dispatch.request.stream:
-            live = Live(partial(dispatch.delivery.emit, dispatch.delivery))
+            live = Live(dispatch.delivery.emit)
             live.open(state)
             watchers.append(live.watch)
         return Execution(dispatch, Turn(state, journal, watchers), live)

@@ -1,6 +1,7 @@
 """Takes each delivery through the stages, and reports what became of it."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -8,8 +9,8 @@ from typing import TYPE_CHECKING
 import structlog
 
 from aw_bridge.jetstream.dead_letters import Letter
-from aw_bridge.worker.delivery import Abandon, Delivery, Outcome, Redeliver, Reply
-from aw_ledger.ledger import LeaseLost, LedgerUnavailable
+from aw_bridge.worker.delivery import Delivery, Outcome, Redeliver, Reply
+from aw_ledger.ledger import LaterFormat, LeaseLost, LedgerDamaged, LedgerUnavailable
 from aw_runtime.core.codec import Unreadable, decode_turn
 from aw_runtime.engine.context import History
 from aw_runtime.engine.faults import locate
@@ -26,20 +27,22 @@ from aw_serve.dispatch.decide import (
     Start,
     carries_on,
     decide,
+    only_to_close,
     refuse_agent,
 )
-from aw_serve.dispatch.execute import TurnExecutor
+from aw_serve.dispatch.execute import Execution, TurnExecutor
 from aw_serve.dispatch.identity import CONTROL_OPERATIONS, Dispatch, identify
 from aw_serve.dispatch.operations import Operations
 from aw_serve.dispatch.scheduler import Place, Scheduler
 from aw_serve.dispatch.settle import Settled, Settler
-from aw_serve.dispatch.verdicts import UNAVAILABLE, Refuse
+from aw_serve.dispatch.verdicts import UNAVAILABLE, PassOn, Refuse, unreadable
 from aw_serve.packs.catalog import Catalog
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.lease import Lease
+from aw_serve.sessions.queries import is_forgotten
 from aw_serve.sessions.store import SessionStore
 from aw_serve.telemetry.metrics import Metrics
-from aw_serve.telemetry.report import Report, Reporter
+from aw_serve.telemetry.report import Reporter
 
 if TYPE_CHECKING:
     from aw_serve.telemetry.tracing import Tracing
@@ -66,17 +69,24 @@ class Handler:
         self._admission = Admission(store, self._scheduler, queue, clock)
         self._executor = TurnExecutor(catalog, store, metrics, clock)
         self._settler = Settler(store, clock, [metrics.watch])
-        self._operations = Operations(store, self._settler)
+        self._operations = Operations(store, self._settler, clock)
         self._reporter = Reporter(metrics)
         self._active = 0
 
     async def hand_over(self) -> None:
         """Start no new write, wait for those that are running, and hand the rest back."""
-        self._store.retry.closing = True
+        self._store.retry.close()
         self._scheduler.close()
         self._executor.hand_over()
         while self._active:
             await asyncio.sleep(0.01)
+
+    def give_way(self, giving: bool) -> None:
+        """While it does, what waits for the ledger is put back, for a replica that can reach it."""
+        retry = self._store.retry
+        if giving != (retry.giving_way_since is not None):
+            retry.giving_way_since = self._clock() if giving else None
+            self._scheduler.wake_all()
 
     async def handle(self, delivery: Delivery) -> Outcome:
         dispatch = identify(delivery, self._dedup, self._clock())
@@ -91,6 +101,8 @@ class Handler:
             self._active -= 1
         if isinstance(outcome, Reply) and outcome.letter:
             outcome.letter.session_id = dispatch.session_id
+            if await is_forgotten(self._store.ledger, dispatch.session, delivery.position):
+                outcome.letter = None  # It would keep the request's text.
         self._scheduler.note_put_back(dispatch, isinstance(outcome, Redeliver) and not report.agent)
         self._reporter.report(delivery, outcome, report, self._clock() - dispatch.arrived)
         return outcome
@@ -98,13 +110,9 @@ class Handler:
     async def _route(self, dispatch: Dispatch, watchers: list[Watcher]) -> Settled:
         request = dispatch.request
         try:
-            if fault := request.fault:
-                letter = Letter("invalid_request", fault)
-                return settle.refusal(Refuse("invalid_request", fault, letter=letter, detail=fault))
-            if request.operation in CONTROL_OPERATIONS and not dispatch.expired:
-                return await self._operations.perform(dispatch)
-            with self._scheduler.schedule(dispatch, dispatch.ticket(self._store.new_token())) as place:
-                return await self._serve(place, watchers)
+            return await self._attempt(dispatch, watchers)
+        except LedgerDamaged as error:
+            return settle.refusal(unreadable(str(error)))
         except LedgerUnavailable:
             return settle.put_back(dispatch, 0, _AWAY) if self._store.retry.waits else settle.refusal(_AWAY)
         except Exception as error:
@@ -117,27 +125,30 @@ class Handler:
                 return settle.refusal(failed)
             return settle.put_back(dispatch, self._store.lease_seconds, failed)
 
+    async def _attempt(self, dispatch: Dispatch, watchers: list[Watcher]) -> Settled:
+        if fault := dispatch.request.fault:
+            letter = Letter("invalid_request", fault)
+            return settle.refusal(Refuse("invalid_request", fault, letter=letter, detail=fault))
+        try:
+            if dispatch.request.operation in CONTROL_OPERATIONS:
+                return await self._operations.perform(dispatch)
+            with self._scheduler.schedule(dispatch, dispatch.ticket(self._store.new_token())) as place:
+                return await self._serve(place, watchers)
+        except LaterFormat as error:
+            may_have_run = dispatch.request.operation not in CONTROL_OPERATIONS
+            return await self._settler.pass_on(
+                dispatch, PassOn(Letter("unreadable", str(error), wrote=may_have_run))
+            )
+
     async def _serve(self, place: Place, watchers: list[Watcher]) -> Settled:
-        dispatch, wanted = place.dispatch, self._executor.history_wanted(place.dispatch)
+        wanted = self._executor.history_wanted(place.dispatch)
         while isinstance(admitted := await self._admission.admit(place, wanted), Lease):
             try:
                 with admitted as lease:
-                    journal = self._store.journal(lease)
-                    found, history = await self._look(place, journal)
-                    decision = decide(dispatch, found)
-                    if isinstance(decision, Start | Recover | Resume):
-                        execution = self._executor.prepare(place, decision, journal, not history, watchers)
-                        await self._executor.execute(execution, history, lease)
-                        return await self._settler.settle_turn(execution, journal)
-                    if isinstance(decision, Discard):
-                        return await self._settler.discard(place, decision, journal)
-                    if not isinstance(decision, CloseOther):
-                        return await self._settler.settle_verdict(place, decision, leased=True)
-                    await self._settler.close_run(journal, found.state, decision.why)
+                    if settled := await self._use_lease(place, self._store.journal(lease, place), watchers):
+                        return settled
             except LeaseLost:
-                # In core mode nobody else will answer this message, so it comes again as its own duplicate.
-                if dispatch.delivery.redeliverable:
-                    return Abandon(), Report("abandoned")
+                pass  # The ledger knows who is to answer now: it may be us, after a forget or a failover.
             except LedgerUnavailable:
                 if self._store.retry.waits:
                     raise
@@ -147,24 +158,60 @@ class Handler:
             return await self._proceed(place, watchers)
         return await self._settler.settle_verdict(place, admitted)
 
+    async def _use_lease(self, place: Place, journal: RunJournal, watchers: list[Watcher]) -> Settled | None:
+        """None if it was spent on closing another's run."""
+        found, history = await self._look(place, journal)
+        match decision := decide(place.dispatch, found):
+            case Start() | Recover() | Resume():
+                execution = self._executor.prepare(place, decision, journal, not history, watchers)
+                await self._execute(place, execution, history, journal.lease)
+                return await self._settler.settle_turn(execution, journal)
+            case Discard():
+                return await self._settler.discard(place, decision, journal)
+            case CloseOther(why):
+                await self._settler.close_run(journal, found.state, why)
+                return None
+            case _:
+                return await self._settler.settle_verdict(place, decision, leased=True)
+
+    async def _execute(self, place: Place, execution: Execution, history: History, lease: Lease) -> None:
+        dispatch, timer = place.dispatch, None
+        if dispatch.cutoff < math.inf and not dispatch.expired:
+            overdue = (dispatch.cutoff + dispatch.delivery.deadline) / 2
+            timer = asyncio.get_running_loop().call_at(overdue, self._settler.answer_overdue, execution)
+        try:
+            await self._executor.execute(execution, history, lease)
+        finally:
+            place.writes = max(place.writes, execution.turn.state.writes)
+            if timer:
+                timer.cancel()
+
     async def _look(self, place: Place, journal: RunJournal) -> tuple[Situation, History]:
         """Read all that `decide` goes by, and the history that the turn would have."""
-        dispatch, store, claim = place.dispatch, self._store, journal.lease.claim
-        found, turns = Situation(claim.run, crashes=max(claim.crashes, place.lost_deliveries)), claim.history
+        dispatch, claim = place.dispatch, journal.lease.claim
+        found = Situation(claim.run, crashes=max(claim.crashes, place.lost_deliveries))
         try:
             state = found.state = await journal.load()
             if state and carries_on(dispatch, claim.run):
-                count = max(1, state.start.spec.limits.max_history_turns)
-                turns = await store.retry.call(partial(store.ledger.history, dispatch.session, count))
-                if claim.run.park:
-                    found.agent = await self._executor.agent_of(state, dispatch.cutoff)
-            else:
-                found.agent = self._executor.agent(dispatch.request.tenant, dispatch.request.target)
-                turns = [] if state else turns
-            return found, [decode_turn(turn) for turn in turns]
+                if claim.run.park or not only_to_close(found):
+                    found.agent, found.fits = await self._executor.agent_of(state, dispatch.cutoff)
+                found.late = self._clock() >= dispatch.cutoff - 0.002
+                return found, await self._history(dispatch, state.start.spec.limits.max_history_turns)
+            found.agent = self._executor.agent(dispatch.request.tenant, dispatch.request.target)
+            if isinstance(claim.history, list):
+                return found, [] if state else [*map(decode_turn, claim.history)]
+            wanted = self._executor.history_wanted(dispatch)
+            return found, [] if state else await self._history(dispatch, wanted, claim.history)
         except Unreadable as error:
             found.unreadable = error
             return found, []
+
+    async def _history(self, dispatch: Dispatch, turns: int, size: int = 0) -> History:
+        read = partial(self._store.ledger.history, dispatch.session, max(1, turns), size)
+        try:
+            return [*map(decode_turn, await self._store.retry.call(read))]
+        except LedgerDamaged as error:
+            raise Unreadable(str(error)) from None
 
     async def _proceed(self, place: Place, watchers: list[Watcher]) -> Settled:
         request = place.dispatch.request

@@ -2,42 +2,47 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from aw_bridge.protocol import responses
+from aw_bridge.jetstream.dead_letters import Letter
+from aw_ledger.ledger import Ticket
+from aw_serve.dispatch import settle
 from aw_serve.dispatch.identity import Dispatch
-from aw_serve.dispatch.settle import Settled, Settler, refusal
-from aw_serve.dispatch.verdicts import Refuse
+from aw_serve.dispatch.settle import TOMBSTONE, Settled, Settler
+from aw_serve.dispatch.verdicts import EXPIRED, Refuse
 from aw_serve.sessions.control import Control
-from aw_serve.sessions.queries import session_status
+from aw_serve.sessions.queries import check_format, session_status
 from aw_serve.sessions.store import SessionStore
-
-_FORGOTTEN = responses.failure("cancelled", "The conversation was erased.")
 
 
 class Operations:
-    def __init__(self, store: SessionStore, settler: Settler) -> None:
-        self._store, self._settler, self._control = store, settler, Control(store, settler.close_run)
+    def __init__(self, store: SessionStore, settler: Settler, clock: Callable[[], float]) -> None:
+        self._ledger, self._retry, self._new_token = store.ledger, store.retry, store.new_token
+        self._settler, self._control = settler, Control(store, settler.close_run, clock)
 
     async def perform(self, dispatch: Dispatch) -> Settled:
+        late = f"{dispatch.request.operation} didn't finish in time."
+        if dispatch.expired:
+            return settle.refusal(Refuse("timeout", late, retryable=True, letter=Letter("expired", EXPIRED)))
+        ticket = dispatch.ticket(self._new_token())
         try:
             async with asyncio.timeout_at(dispatch.cutoff if dispatch.cutoff < math.inf else None):
-                return await self._perform(dispatch)
+                return await self._perform(dispatch, ticket)
         except TimeoutError:
-            message = f"{dispatch.request.operation} didn't finish in time."
-            return refusal(Refuse("timeout", message, retryable=True))
+            if dispatch.request.operation == "aw.forget":  # It may have begun, and is not left half done.
+                self._retry.in_background(partial(self._perform, dispatch, ticket))
+            return settle.refusal(Refuse("timeout", late, retryable=True))
 
-    async def _perform(self, dispatch: Dispatch) -> Settled:
-        store, operation = self._store, dispatch.request.operation
-        ticket = dispatch.ticket(store.new_token())
-        if stored := await store.retry.call(partial(store.ledger.result, ticket.session, ticket.dispatch)):
-            return await self._settler.replay(dispatch, stored)
-        output: dict[str, Any]
+    async def _perform(self, dispatch: Dispatch, ticket: Ticket) -> Settled:
+        ledger, call, operation = self._ledger, self._retry.call, dispatch.request.operation
         if operation == "aw.status":
-            output = await store.retry.call(partial(session_status, store.ledger, ticket.session))
-        elif operation == "aw.cancel":
+            return settle.success(await call(partial(session_status, ledger, ticket.session)))
+        if stored := await call(partial(ledger.result, ticket.session, ticket.dispatch)):
+            return await self._settler.replay(dispatch, stored)
+        await call(partial(check_format, ledger, ticket.session))
+        if operation == "aw.cancel":
             output = {"cancelled": await self._control.cancel(ticket)}
         else:
-            output = {"forgotten": await self._control.forget(ticket, _FORGOTTEN)}
+            output = {"forgotten": await self._control.forget(ticket, TOMBSTONE)}
         return await self._settler.settle_operation(ticket, output)

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from aw_bridge.protocol import responses
+from aw_ledger.ledger import LedgerDamaged
 from aw_runtime.core.result import result_of
 from aw_runtime.core.state import State
 
@@ -49,5 +50,8 @@ def response_of(state: State) -> tuple[str, bytes]:
 
 
 def run_id_in(body: bytes) -> str:
-    run_id: str = (from_json(body)["output"] or {}).get("run_id") or ""
+    try:
+        run_id: str = (from_json(body)["output"] or {}).get("run_id") or ""
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise LedgerDamaged("the stored result is not a response") from None
     return run_id

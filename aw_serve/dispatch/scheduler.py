@@ -1,14 +1,14 @@
 """The dispatches that wait in this replica: their order, their slots and how many there may be."""
 
 import asyncio
-import bisect
 from collections import Counter
 from typing import Self
 
-from aw_ledger.ledger import Ticket
+from aw_ledger.ledger import LedgerUnavailable, Ticket
 from aw_serve.dispatch.identity import Dispatch
 
 MAX_WAITING = 1000
+MAX_WAITING_BYTES = 64 * 2**20
 
 
 class Scheduler:
@@ -17,6 +17,7 @@ class Scheduler:
         self.closing = False
         self.lines: dict[str, list[Place]] = {}
         self.waiters: set[Place] = set()
+        self.waiting_bytes = 0
         self.suspect: Place | None = None
         """The one request that may run here although it has crashed replicas before."""
         self._durable = durable
@@ -38,6 +39,9 @@ class Scheduler:
 
     def close(self) -> None:
         self.closing = True
+        self.wake_all()
+
+    def wake_all(self) -> None:
         for line in self.lines.values():
             for place in line:
                 place.wake()
@@ -46,7 +50,17 @@ class Scheduler:
 class Place:
     """A dispatch's place in its session's line, for the length of a `with` block. Each wakes the next."""
 
-    __slots__ = ("_line", "_scheduler", "_woken", "dispatch", "known", "lost_deliveries", "stalled", "ticket")
+    __slots__ = (
+        "_line",
+        "_scheduler",
+        "_woken",
+        "dispatch",
+        "known",
+        "lost_deliveries",
+        "stalled",
+        "ticket",
+        "writes",
+    )
 
     def __init__(
         self, scheduler: Scheduler, dispatch: Dispatch, ticket: Ticket, lost_deliveries: int
@@ -56,18 +70,22 @@ class Place:
         """The ledger has it in the session's queue."""
         self.stalled = False
         """The ledger was away when it tried to join that queue."""
+        self.writes = 0
+        """How many its run had begun when it last held the lease."""
         self._scheduler = scheduler
         self._woken: asyncio.Event | None = None
 
     def __enter__(self) -> Self:
-        self._line: list[Place] = self._scheduler.lines.setdefault(self.ticket.session, [])
-        bisect.insort(self._line, self, key=lambda place: place.ticket.position)
+        self._line = self._scheduler.lines.setdefault(self.ticket.session, [])
+        self._line.append(self)
+        self._line.sort(key=lambda place: place.ticket.position)
         return self
 
     def __exit__(self, *_: object) -> None:
         line = self._line
         line.remove(self)
         self.clear_suspect()
+        self.stop_waiting()
         if not line:
             del self._scheduler.lines[self.ticket.session]
         for other in line:
@@ -90,14 +108,31 @@ class Place:
                 other.wake()
 
     def may_wait(self) -> bool:
-        """Counts those that have been let in, not all that have arrived, so a burst loses only its tail."""
-        waiters, held = self._scheduler.waiters, self.dispatch.delivery.slot.held
-        if not held and len(waiters) < MAX_WAITING:
-            waiters.add(self)
-        return held or self in waiters
+        return self.dispatch.delivery.slot.held or self._join_waiters()
 
     def stop_waiting(self) -> None:
-        self._scheduler.waiters.discard(self)
+        if self in self._scheduler.waiters:
+            self._scheduler.waiters.remove(self)
+            self._scheduler.waiting_bytes -= self.dispatch.delivery.slot.size
+
+    def _join_waiters(self) -> bool:
+        """Counts those that have been let in, not all that have arrived, so a burst loses only its tail."""
+        scheduler = self._scheduler
+        room = len(scheduler.waiters) < MAX_WAITING and scheduler.waiting_bytes < MAX_WAITING_BYTES
+        if room and self not in scheduler.waiters:
+            scheduler.waiters.add(self)
+            scheduler.waiting_bytes += self.dispatch.delivery.slot.size
+        return self in scheduler.waiters
+
+    def vacate(self, error: LedgerUnavailable) -> None:
+        """While Redis is full, or one shard is away, other requests can use the slot."""
+        if error.partial and self._join_waiters():
+            self.dispatch.delivery.slot.give_back()
+
+    async def regain(self) -> None:
+        while self in self._scheduler.waiters and not self.dispatch.delivery.slot.held:
+            await self.sleep(1, want_slot=True)
+        self.stop_waiting()
 
     def become_suspect(self) -> bool:
         """False while another has the role."""

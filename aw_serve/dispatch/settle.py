@@ -8,33 +8,63 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import structlog
+
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.protocol import responses
 from aw_bridge.worker.delivery import Abandon, Outcome, Redeliver, Reply
-from aw_ledger.ledger import LeaseLost, LedgerUnavailable, Result, Stored, Ticket
-from aw_runtime.core.state import State
+from aw_ledger.ledger import (
+    MAX_PASSED_SECONDS,
+    LeaseLost,
+    LedgerDamaged,
+    LedgerUnavailable,
+    Result,
+    Stored,
+    Ticket,
+)
+from aw_runtime.core.state import Ending, State
 from aw_runtime.engine.turn import Turn, Watcher, cancelled
 from aw_serve.dispatch.decide import Discard
 from aw_serve.dispatch.execute import Execution
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.responses import response_of, run_id_in
 from aw_serve.dispatch.scheduler import Place
-from aw_serve.dispatch.verdicts import EXPIRED, UNREADABLE, OutOfTime, PutBack, Refuse, RepeatPark, Verdict
+from aw_serve.dispatch.verdicts import (
+    EXPIRED,
+    FORGOTTEN,
+    UNAVAILABLE,
+    UNREADABLE,
+    OutOfTime,
+    PassOn,
+    PutBack,
+    Refuse,
+    RepeatPark,
+    Verdict,
+)
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.queries import run_state
 from aw_serve.sessions.store import SessionStore
 from aw_serve.telemetry.report import Report
 
+log = structlog.get_logger()
 Settled = tuple[Outcome, Report]
+Answered = tuple[Reply, Report]
+TOMBSTONE = responses.failure("cancelled", FORGOTTEN)
+PASS_ON_SECONDS = 1
 _TIMEOUT = "The request's turn didn't come in time."
+_UNFINISHED = "The request is taking longer than its deadline, and may yet take effect."
 _OVERLOADED = Refuse("overloaded", "The service is busy. Please try again.", retryable=True)
 
 
-def refusal(refuse: Refuse) -> tuple[Reply, Report]:
+def refusal(refuse: Refuse) -> Answered:
     """For a dispatch that has nothing in the ledger."""
     body = responses.failure(refuse.code, refuse.message, retryable=refuse.retryable)
     run_id = refuse.letter.run_id if refuse.letter else ""
     return Reply(body, letter=refuse.letter), Report(refuse.code, run_id=run_id, detail=refuse.detail)
+
+
+def success(output: dict[str, Any]) -> Answered:
+    return Reply(responses.success(output)), Report("ok")
 
 
 def put_back(dispatch: Dispatch, delay: float = 0, otherwise: Refuse = _OVERLOADED) -> Settled:
@@ -43,7 +73,13 @@ def put_back(dispatch: Dispatch, delay: float = 0, otherwise: Refuse = _OVERLOAD
 
 
 def _result(ticket: Ticket, body: bytes, *, final: bool = False, effects: bool = False) -> Result:
-    return Result(ticket.dispatch, ticket.position, ticket.delivery, body, final, effects)
+    return Result(ticket.dispatch, ticket.position, ticket.delivery, body, final, effects, plain=not effects)
+
+
+def _outcome(ticket: Ticket, body: bytes, state: State) -> Result:
+    result = _result(ticket, body, final=state.final, effects=state.effects > 0)
+    result.plain = not (state.effects or state.parks)
+    return result
 
 
 class Settler:
@@ -64,11 +100,18 @@ class Settler:
             await self._release(lease.ticket)
             return Redeliver(), Report.of("put_back", state)
         code, body = response_of(state)
-        result = _result(lease.ticket, body, final=state.final, effects=state.effects > 0)
-        await self._commit_in_time(execution.dispatch, journal, state, result)
+        settled: Answered = Reply(body, letter=execution.letter), Report.of(code, state)
+        settled = await self._conclude(
+            execution.dispatch, journal, state, _outcome(lease.ticket, body, state), settled
+        )
         if execution.live:
             execution.live.close(state)
-        return Reply(body, letter=execution.letter), Report.of(code, state)
+        return settled
+
+    def answer_overdue(self, execution: Execution) -> None:
+        """The deadline is here, and the turn is still in a write, or in code that is slow to stop."""
+        ending = Ending("timeout", message=_UNFINISHED)
+        execution.dispatch.delivery.answer_early(response_of(replace(execution.turn.state, ending=ending))[1])
 
     def settle_unrecorded(self, place: Place, execution: Execution) -> Settled:
         state = execution.turn.state
@@ -82,6 +125,8 @@ class Settler:
 
     async def settle_verdict(self, place: Place, verdict: Verdict, *, leased: bool = False) -> Settled:
         dispatch, ticket = place.dispatch, place.ticket
+        if isinstance(verdict, PassOn):
+            return await self.pass_on(dispatch, verdict, ticket if leased else None)
         if leased:
             await self._release(ticket, keep_place=not isinstance(verdict, Refuse) or verdict.remembered)
         match verdict:
@@ -103,13 +148,33 @@ class Settler:
                 reply, report = refusal(verdict)
                 if not verdict.remembered:
                     return reply, report
-        await self._retry.call(partial(self._ledger.leave, ticket, _result(ticket, reply.body)))
+        result = replace(_result(ticket, reply.body), plain=not isinstance(verdict, RepeatPark))
+        await self._retry.call(partial(self._ledger.leave, ticket, result))
         return reply, report
 
     async def settle_operation(self, ticket: Ticket, output: dict[str, Any]) -> Settled:
-        result = _result(ticket, responses.success(output), final=True, effects=True)
-        await self._retry.call(partial(self._ledger.leave, ticket, result))
-        return Reply(result.body), Report("ok")
+        reply, report = success(output)
+        await self._retry.call(
+            partial(self._ledger.leave, ticket, _result(ticket, reply.body, final=True, effects=True))
+        )
+        return reply, report
+
+    async def pass_on(self, dispatch: Dispatch, verdict: PassOn, holder: Ticket | None = None) -> Settled:
+        """Leave the session as it is, and the message to another replica. `holder` has the lease, if anyone has."""
+        delivery, letter = dispatch.delivery, verdict.letter
+        passed = await self._retry.call(partial(self._ledger.pass_on, dispatch.ticket("")))
+        again = delivery.redeliverable and passed < MAX_PASSED_SECONDS
+        if holder:
+            await self._release(holder, keep_place=again)
+        if not again:
+            retryable, kept = not letter.wrote, letter if delivery.redeliverable else None
+            return refusal(Refuse("invoke_failed", UNAVAILABLE, retryable, letter=kept, detail=letter.detail))
+        left = dispatch.cutoff - self._clock()
+        delay = PASS_ON_SECONDS if dispatch.expired else min(PASS_ON_SECONDS, left / 4)
+        if not dispatch.expired and left < 0.3:
+            delivery.answer_early(responses.failure("timeout", _TIMEOUT, retryable=not letter.wrote))
+            delay = 0.5
+        return Redeliver(delay), Report("put_back", run_id=letter.run_id, detail=letter.detail)
 
     async def replay(self, dispatch: Dispatch, stored: Stored) -> Settled:
         run_id, letter = run_id_in(stored.body), None
@@ -126,20 +191,19 @@ class Settler:
             return await self.settle_verdict(place, decision.refusal)
         reply, report = refusal(decision.refusal)
         result = _result(place.ticket, reply.body, final=wrote, effects=wrote)
-        await self._commit_in_time(place.dispatch, journal, None, result)
-        return reply, report
+        return await self._conclude(place.dispatch, journal, None, result, (reply, report))
 
     async def close_run(self, journal: RunJournal, state: State | None, why: str) -> None:
         """End a run that nobody is running, or park it if a write is in doubt."""
         run = journal.lease.run
+        owner = Ticket(journal.lease.ticket.session, run.dispatch, run.position, 0, "")
         if state:
             Turn(state, journal, self._watchers).stop(cancelled(why))
-            body, final, effects = response_of(state)[1], state.final, state.effects > 0
+            result = _outcome(owner, response_of(state)[1], state)
         else:
-            body, final, effects = responses.failure("invoke_failed", UNREADABLE), True, True
+            result = _result(owner, responses.failure("invoke_failed", UNREADABLE), final=True, effects=True)
         # A parked run's dispatch has had its answer.
-        result = None if run.park else Result(run.dispatch, run.position, 0, body, final, effects)
-        await self._retry.call(partial(self._commit, journal, state, result))
+        await self._retry.call(partial(self._commit, journal, state, None if run.park else result))
 
     def leave_later(self, place: Place, body: bytes) -> None:
         """Once the ledger is back, give up the place and the lease, lest the session wait for an orphan."""
@@ -166,32 +230,43 @@ class Settler:
         letter = Letter("expired", EXPIRED, wrote=verdict.maybe_ran or not untouched)
         return refusal(Refuse("timeout", _TIMEOUT, untouched, letter=letter if dispatch.expired else None))
 
-    async def _commit_in_time(
-        self, dispatch: Dispatch, journal: RunJournal, state: State | None, result: Result
-    ) -> None:
-        """If the ledger is still away at the deadline, the answer goes out and the commit follows."""
-        commit, deadline = partial(self._commit, journal, state, result), dispatch.delivery.deadline
+    async def _conclude(
+        self, dispatch: Dispatch, journal: RunJournal, state: State | None, result: Result, settled: Answered
+    ) -> Answered:
+        """Commit. If the ledger is away, answer at the deadline, and hold the message until the commit is made."""
+        commit, delivery = partial(self._commit, journal, state, result), dispatch.delivery
+        unsafe = self._ledger.replicates and not result.plain
+        left = max(delivery.deadline - 0.03 - self._clock(), 0.05)
         try:
-            async with asyncio.timeout(
-                max(deadline - 0.03 - self._clock(), 0.05) if deadline < math.inf else None
-            ):
-                return await self._retry.call(commit)
-        except LedgerUnavailable:
-            if self._retry.waits and dispatch.delivery.redeliverable:
-                raise  # The replica is closing, and another will carry the run on.
-        except TimeoutError:
-            pass
-        return self._retry.in_background(commit)
+            async with asyncio.timeout(left if left < math.inf else None):
+                kept = await journal.insist(commit, state, always=unsafe and not self._retry.waits)
+        except (LedgerUnavailable, TimeoutError) as error:
+            if isinstance(error, LedgerUnavailable) and self._retry.waits and delivery.redeliverable:
+                raise  # The replica is closing or is cut off, and another will carry the run on.
+            delivery.answer_early(responses.failure("timeout", _UNFINISHED) if unsafe else result.body)
+            delivery.slot.give_back()
+            try:
+                kept = await self._retry.call(commit, always=True)
+            except (LedgerUnavailable, LedgerDamaged, LeaseLost) as cause:
+                return self._uncommitted(journal, settled, cause)
+        return settled if kept else (Reply(TOMBSTONE), Report("cancelled", run_id=journal.lease.run.id))
 
-    async def _commit(self, journal: RunJournal, state: State | None, result: Result | None) -> None:
+    def _uncommitted(self, journal: RunJournal, settled: Answered, cause: Exception) -> Answered:
+        why = "another holder took the session" if isinstance(cause, LeaseLost) else f"Redis failed ({cause})"
+        run_id, detail = journal.lease.run.id, f"it was answered, but its outcome was not stored, since {why}"
+        log.error("an answered turn was not committed", run_id=run_id, detail=detail)
+        return replace(settled[0], letter=Letter("uncommitted", detail, run_id, wrote=True)), settled[1]
+
+    async def _commit(self, journal: RunJournal, state: State | None, result: Result | None) -> bool:
         store = self._store
         if state and state.park:
             await store.index.add_parked(state)
         if state and state.start.spec.limits.daily_token_cap_per_tenant is not None:
             await store.usage.write()  # A capped agent's tokens count at once.
-        await journal.commit(state, result)
-        if state and state.parks and not state.park:
+        kept = await journal.commit(state, result)
+        if state and state.parks and not (state.park and kept):
             store.index.remove_parked(state.start)
+        return kept
 
     async def _release(self, ticket: Ticket, keep_place: bool = True) -> None:
         await self._retry.call(partial(self._ledger.release, ticket, keep_place))

@@ -10,6 +10,7 @@ from aw_runtime.core.state import State
 EXPIRED = "It was delivered after its deadline."
 UNAVAILABLE = "The agent is unavailable right now. Please try again later."
 UNREADABLE = "This conversation's record can't be read."
+FORGOTTEN = "The conversation was erased."
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,4 +47,15 @@ class OutOfTime:
     maybe_ran: bool = False
 
 
-Verdict = Stored | Refuse | RepeatPark | PutBack | OutOfTime | Abandon
+@dataclass(frozen=True, slots=True)
+class PassOn:
+    """This replica can't serve it, and another may. `letter` is for when none has, after ten minutes."""
+
+    letter: Letter
+
+
+Verdict = Stored | Refuse | RepeatPark | PutBack | PassOn | OutOfTime | Abandon
+
+
+def unreadable(why: str, run_id: str = "", *, wrote: bool = True) -> Refuse:
+    return Refuse("invoke_failed", UNREADABLE, letter=Letter("unreadable", why, run_id, wrote), detail=why)

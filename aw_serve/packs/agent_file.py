@@ -160,8 +160,7 @@ def _explain(fault: ErrorDetails) -> str:
     place = fault["loc"]
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
     if fault["type"] == "extra_forbidden":
-        nearest = difflib.get_close_matches(str(place[-1]), _keys_at(place[:-1]), 1, 0)
-        return f"{key}: unknown key; did you mean `{nearest[0]}`?"
+        return f"{key}: unknown key; {_suggestion(str(place[-1]), place[:-1])}"
     if fault["type"] == "missing":
         return f"{key}: it is required; add it"
     problem = fault["msg"].removeprefix("Value error, ").replace("Input should be", "make it")
@@ -172,6 +171,17 @@ def _explain(fault: ErrorDetails) -> str:
     elif fault["type"] == "string_type" and not isinstance(fault["input"], list | dict):
         problem = "make it a string, by putting it in quotes"
     return f"{key}: {problem}" if key else problem
+
+
+def _suggestion(unknown: str, place: tuple[int | str, ...]) -> str:
+    keys, name = _keys_at(place), unknown.lower()
+    meant = difflib.get_close_matches(name, keys, 1, 0.75) or [key for key in keys if name in key.split("_")]
+    if meant:
+        return f"did you mean `{meant[0]}`?"
+    for section in ("llm", "limits", "budgets"):
+        if name in _keys_at((section,)):
+            return f"did you mean `{section}.{name}`?"
+    return f"remove it, or use one of: {', '.join(key for key in keys if key not in _LACKING)}"
 
 
 def _keys_at(place: tuple[int | str, ...]) -> list[str]:

@@ -1,53 +1,35 @@
 """Imports a pack's `tools.py`, and finds in it what an agent file names. It blocks, so call it in a thread."""
 
 import difflib
-import importlib
-import importlib.util
 import inspect
-import itertools
-import sys
 import traceback
 from collections.abc import Mapping
 from dataclasses import replace
-from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from aw_runtime.engine.faults import scrub
+from aw_runtime.engine.faults import scrub, text_of
 from aw_runtime.engine.resources import Toolkit
 from aw_runtime.engine.tools import Tool
 from aw_runtime.engine.usercode import check_parameters
 from aw_serve.packs.agent_file import ToolRef
 from aw_serve.packs.fault import PackFault
-from aw_serve.packs.folder import Listing, entries
+from aw_serve.packs.folder import Listing
+from aw_serve.packs.modules import PackModules
 
-_numbers = itertools.count(1)
 
-
-def import_tools(folder: Path) -> dict[str, Any]:
-    """What `tools.py` defines. Each call makes a new package, so packs share no module and a retry is fresh."""
-    path = next(
-        (path for path in entries(folder) if path.stem == "tools" and path.suffix.lower() == ".py"), None
-    )
+def import_tools(modules: PackModules) -> dict[str, Any]:
+    """What `tools.py` defines."""
+    path = next((path for path in modules.code if path.with_suffix("") == Path("tools")), None)
     if path is None:
         return {}
-    name, folder = f"aw_pack_{next(_numbers)}", folder.absolute()
-    package = ModuleSpec(name, None, is_package=True)
-    package.submodule_search_locations = [str(folder)]
-    sys.modules[name] = importlib.util.module_from_spec(package)
-    loader = SourceFileLoader(f"{name}.tools", str(path.absolute()))
-    spec = importlib.util.spec_from_loader(loader.name, loader)
-    assert spec
-    module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
-    importlib.invalidate_caches()
     try:
-        loader.exec_module(module)
-        _check_lifespan(vars(module).get("lifespan"))
-    except (Exception, SystemExit) as error:
-        for loaded in [loaded for loaded in [*sys.modules] if loaded.partition(".")[0] == name]:
-            del sys.modules[loaded]
-        raise PackFault(_import_fault(error, folder, path)) from None
-    return vars(module)
+        code = vars(modules.import_file(path))
+        _check_lifespan(code.get("lifespan"))
+    except BaseException as error:
+        modules.unload()
+        raise PackFault(_import_fault(error, modules.folder, modules.folder / path)) from None
+    return code
 
 
 def _check_lifespan(lifespan: Any) -> None:
@@ -60,7 +42,7 @@ def _check_lifespan(lifespan: Any) -> None:
 def _import_fault(error: BaseException, folder: Path, path: Path) -> str:
     frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).is_relative_to(folder)]
     place = f"{frames[-1].filename}: line {frames[-1].lineno}" if frames else path
-    fault = f"{place}: {type(error).__name__}: {scrub(str(error))}"
+    fault = f"{place}: {type(error).__name__}: {scrub(text_of(error))}"
     if isinstance(error, ModuleNotFoundError) and (folder / f"{error.name}.py").exists():
         fault += f"; write `from . import {error.name}`"
     return fault

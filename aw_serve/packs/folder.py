@@ -32,6 +32,8 @@ class PackFiles:
     digest: str = ""
     listings: list[Listing] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
+    code: dict[Path, bytes] = field(default_factory=dict)
+    """The Python files that went into the digest, by their path in the folder."""
 
 
 def entries(folder: Path) -> list[Path]:
@@ -65,7 +67,8 @@ def _read_pack(name: str, folder: Path) -> PackFiles:
         for package in (path for path in entries(folder) if (path / "__init__.py").is_file()):
             code += sorted(package.rglob("*.py"))
         for path in code:
-            digest.update(repr((str(path.relative_to(folder)), path.read_bytes())).encode())
+            source = pack.code[path.relative_to(folder)] = path.read_bytes()
+            digest.update(repr((str(path.relative_to(folder)), source)).encode())
     except OSError as error:
         pack.faults.append(f"{error.filename}: {error.strerror}")
         return pack

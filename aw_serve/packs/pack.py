@@ -15,9 +15,10 @@ from aw_runtime.core.messages import Model
 from aw_runtime.core.spec import AgentSpec, Llm
 from aw_runtime.engine.faults import describe
 from aw_runtime.engine.resources import Resources, Toolkit
-from aw_runtime.engine.usercode import in_thread
+from aw_runtime.engine.usercode import guard_tasks, in_thread
 from aw_serve.packs.fault import PackFault
 from aw_serve.packs.folder import Listing, PackFiles
+from aw_serve.packs.modules import PackModules
 
 log = structlog.get_logger()
 RETRY_SECONDS = 2
@@ -75,6 +76,7 @@ class Pack:
     async def _own(self) -> None:
         """A lifespan must be entered and left by one task."""
         about = {"pack": self.files.name, "digest": self.files.digest}
+        guard_tasks()
         try:
             async with self._stack:
                 async with asyncio.timeout(LOAD_SECONDS):
@@ -83,7 +85,9 @@ class Pack:
                 self._tried.set()
                 log.info("pack loaded", **about, agents=[listing.agent_id for listing in self.resources])
                 await self._closing.wait()
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if isinstance(error, GeneratorExit | asyncio.CancelledError) and self._closing.is_set():
+                raise
             fault = str(error) if isinstance(error, PackFault) else f"{self.files.folder}: {describe(error)}"
             if fault != self.fault:
                 log.error("pack failed", **about, error=fault)
@@ -100,11 +104,14 @@ class Pack:
             return {listings[0]: Resources(Toolkit.build(spec, (), ()), await self._model(spec.llm))}
         from aw_serve.packs.code import import_tools
 
-        code = await in_thread(partial(import_tools, self.files.folder))
+        self._stack.callback((modules := PackModules(self.files)).unload)
+        code = await in_thread(partial(import_tools, modules))
         toolkits = await build_toolkits(listings, code, self._stack)
         models = {}
         for listing in listings:
             assert listing.file
+            for warning in toolkits[listing].warnings:
+                log.warning(warning, file=str(listing.path))
             try:
                 models[listing] = await self._model(listing.file.llm)
             except ValueError as error:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from aw_ledger.ledger import Claim, LeaseLost, Ticket
+from aw_ledger.ledger import Asked, LeaseLost, Ticket
 from aw_runtime.core.codec import Unreadable
 from aw_runtime.core.state import State
 from aw_serve.sessions.journal import RunJournal
@@ -15,6 +15,7 @@ from aw_serve.sessions.store import SessionStore
 
 POLL_SECONDS = 0.03
 PATIENCE_SECONDS = 1.5
+"""How long a cancel that is sure to hold waits for the run to end, so that its sender finds it ended."""
 ASKED = "asked by aw.cancel"
 
 CloseRun = Callable[[RunJournal, State | None, str], Awaitable[None]]
@@ -22,46 +23,67 @@ CloseRun = Callable[[RunJournal, State | None, str], Awaitable[None]]
 
 
 class Control:
-    def __init__(self, store: SessionStore, close_run: CloseRun) -> None:
-        self._store, self._ledger, self._retry, self._close_run = store, store.ledger, store.retry, close_run
+    def __init__(self, store: SessionStore, close_run: CloseRun, clock: Callable[[], float]) -> None:
+        self._store, self._ledger, self._retry = store, store.ledger, store.retry
+        self._close_run, self._clock = close_run, clock
 
     async def cancel(self, ticket: Ticket, only: str = "", why: str = ASKED) -> bool:
-        """Whether the run ended as cancelled, or will once the write that it is in has ended."""
-        clock, asked = asyncio.get_running_loop().time, False
-        give_up_at = clock() + PATIENCE_SECONDS
-        while clock() < give_up_at:
-            attempt = replace(ticket, token=self._store.new_token())
-            found = await self._retry.call(partial(self._ledger.cancel, attempt, only))
-            if found is None:
-                return asked and _was_cancelled(
-                    await self._retry.call(partial(run_state, self._ledger, only))
-                )
-            if isinstance(found, Claim):
-                with suppress(LeaseLost), self._store.renewer.lease(attempt, found) as lease:
-                    return await self._close(self._store.journal(lease), asked, why)
-            else:
-                only, asked = found.id, True
-                self._store.renewer.cancel(found.id)
-            await asyncio.sleep(POLL_SECONDS)
-        return True
+        """True once the run is sure to begin no further write, and False if there was none to end."""
+        began = self._clock()
+        while isinstance(asked := await self._retry.call(partial(self._ledger.cancel, ticket, only)), Asked):
+            self._store.renewer.cancel(asked.run.id)
+            waited = self._clock() - began
+            if not asked.leased and await self._close(ticket, asked, why):
+                return True
+            if (asked.heeded or waited > PATIENCE_SECONDS) and await self._holds(asked, waited):
+                return True
+            await asyncio.sleep(max(POLL_SECONDS, min(waited / 10, 0.25)))
+        return asked == "ended"
 
     async def forget(self, ticket: Ticket, tombstone: bytes) -> bool:
-        while (erased := await self._retry.call(lambda: self._ledger.erase(ticket, tombstone))) is None:
-            await self.cancel(ticket)
+        """Whether there was anything. A write that is running is left to end first."""
+        began = self._clock()
+        while (erased := await self._retry.call(partial(self._ledger.erase, ticket, tombstone))) is None:
+            run = (await self._retry.call(partial(self._ledger.status, ticket.session))).run
+            if run and run.cancel:
+                self._store.renewer.cancel(run.id)
+            await asyncio.sleep(max(POLL_SECONDS, min((self._clock() - began) / 10, 0.25)))
         return erased
 
-    async def _close(self, journal: RunJournal, was_running: bool, why: str) -> bool:
-        try:
-            state = await journal.load()
-        except Unreadable:
-            state = None
-        if was_running and state and state.in_doubt and state.park:
-            # It parked while we waited. Cancelling now would hide a write that nobody has yet heard of.
-            await self._retry.call(lambda: journal.commit(state, None))
+    async def _holds(self, asked: Asked, waited: float) -> bool:
+        """Each intent that is stored from now on is told of the cancel. One stored earlier may be about to run."""
+        state = await self._state(asked)
+        in_flight = state is not None and any(
+            pending.intended and not pending.outcome for pending in state.batch
+        )
+        if asked.heeded:
+            return bool(state and state.in_doubt) or waited > PATIENCE_SECONDS
+        return not (in_flight and asked.leased)
+
+    async def _close(self, ticket: Ticket, asked: Asked, why: str) -> bool:
+        """False if somebody else has the run, or may have."""
+        if not asked.run.progress:
+            return True  # It has begun nothing, and ends as soon as its request is delivered again.
+        state = await self._state(asked)
+        in_doubt = bool(state and state.in_doubt)
+        if in_doubt and asked.run.park not in ("", asked.first_park):
+            return (
+                True  # Ending it would hide a write that the canceller hasn't heard of. Its resume ends it.
+            )
+        ticket = replace(ticket, token=self._store.new_token())
+        claim = await self._retry.call(partial(self._ledger.seize, ticket, asked.run.id, in_doubt))
+        if not claim:
             return False
-        await self._close_run(journal, state, why)
-        return state is None or _was_cancelled(state)
+        with suppress(LeaseLost), self._store.renewer.lease(ticket, claim) as lease:
+            journal, state = self._store.journal(lease), None
+            with suppress(Unreadable):
+                state = await journal.load()
+            if state and state.in_doubt and claim.run.park not in ("", asked.first_park):
+                await self._retry.call(partial(self._ledger.release, ticket, False))
+            else:
+                await self._close_run(journal, state, why)
+            return True
+        return False
 
-
-def _was_cancelled(state: State | None) -> bool:
-    return bool(state and state.ending and state.ending.reason == "cancelled")
+    async def _state(self, asked: Asked) -> State | None:
+        return await self._retry.call(partial(run_state, self._ledger, asked.run.id))

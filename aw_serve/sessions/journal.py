@@ -1,30 +1,61 @@
 """A run's journal in the ledger, written under a lease."""
 
-from aw_ledger.ledger import Entries, JournalGap, Ledger, LedgerUnavailable, Result
-from aw_runtime.core.codec import decode_state, encode_event, encode_turn
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeVar
+
+from aw_ledger.ledger import Entries, JournalGap, Ledger, LedgerDamaged, LedgerUnavailable, Result
+from aw_runtime.core.codec import Unreadable, decode_state, encode_event, encode_turn, guard_keys
 from aw_runtime.core.events import Event
 from aw_runtime.core.state import State
 from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.retry import LedgerRetry
 
+T = TypeVar("T")
+
+
+class Seat(Protocol):
+    """What a turn occupies in its replica, and can do without while only its own part of the ledger is away."""
+
+    def vacate(self, error: LedgerUnavailable) -> None: ...
+
+    async def regain(self) -> None: ...
+
 
 class RunJournal:
-    __slots__ = ("_bytes", "_ledger", "_retry", "_stored", "lease")
+    __slots__ = (
+        "_bytes",
+        "_lease_seconds",
+        "_ledger",
+        "_retry",
+        "_seat",
+        "_stored",
+        "_writes_stored",
+        "lease",
+    )
 
-    def __init__(self, ledger: Ledger, retry: LedgerRetry, lease: Lease) -> None:
-        self.lease = lease
-        self._ledger, self._retry = ledger, retry
+    def __init__(
+        self, ledger: Ledger, retry: LedgerRetry, lease: Lease, lease_seconds: float, seat: Seat | None
+    ) -> None:
+        self.lease, self._seat = lease, seat
+        self._ledger, self._retry, self._lease_seconds = ledger, retry, lease_seconds
         self._bytes = bytearray()
-        self._stored = 0
+        self._stored = self._writes_stored = 0
 
     async def load(self) -> State | None:
         """The run so far. None if it has no journal yet, or is parked and its journal has expired."""
         ticket, run = self.lease.ticket, self.lease.run
         if not run.progress:
             return None
-        stored = await self._retry.call(lambda: self._ledger.journal(ticket.session, run.id))
+        try:
+            stored = await self._retry.call(lambda: self._ledger.journal(ticket.session, run.id))
+        except LedgerDamaged as error:
+            raise Unreadable(str(error)) from None
         self._bytes, self._stored = bytearray(stored), len(stored)
-        return decode_state(stored) if stored or not run.park else None
+        state = decode_state(stored) if stored or not run.park else None
+        self._writes_stored = _finished_writes(state)
+        return state
 
     def append(self, event: Event) -> None:
         self._bytes += encode_event(event)
@@ -32,35 +63,58 @@ class RunJournal:
     async def flush(self, state: State) -> bool:
         if self._stored < len(self._bytes):
             try:
-                await self._retry.call(lambda: self._flush(state))
+                await self.insist(lambda: self._flush(state), state)
             except LedgerUnavailable:
                 if self._retry.waits:
                     raise
                 return False
         return True
 
+    def insist(
+        self, write: Callable[[], Awaitable[T]], state: State | None, *, always: bool = False
+    ) -> Awaitable[T]:
+        """Retry it. A replica that is cut off gives the run up after a lease, unless that would lose a result."""
+        patience = math.inf if _finished_writes(state) > self._writes_stored else self._lease_seconds
+        vacate = self._seat.vacate if self._seat else None
+        return self._retry.call(write, always=always, patience=patience, on_error=vacate)
+
     async def _flush(self, state: State) -> None:
+        intends = any(pending.intended and not pending.outcome for pending in state.batch)
+        ticket, entries, sent = self.lease.ticket, self._entries(state, intends), time.monotonic()
         try:
-            asked_to_cancel = await self._ledger.flush(self.lease.ticket, entries := self._entries(state))
+            asked_to_cancel = await self._ledger.flush(ticket, entries)
         except JournalGap:
             self._stored = 0
             return await self._flush(state)
+        self._writes_stored = _finished_writes(state)
+        if self._seat:
+            await self._seat.regain()
+        # An answer that took this long may be out of date: the run may have been taken over, or cancelled.
+        while intends and time.monotonic() > sent + self._lease_seconds:
+            sent = time.monotonic()
+            asked_to_cancel = await self._ledger.renew(ticket)
         self._stored = entries.offset + len(entries.data)
         return self.lease.cancel() if asked_to_cancel else None
 
-    async def commit(self, state: State | None, result: Result | None) -> None:
-        """One attempt, safe to repeat. With no state, the run is closed as it stands."""
+    async def commit(self, state: State | None, result: Result | None) -> bool:
+        """One attempt, safe to repeat. With no state, the run is closed as it stands. False if it is forgotten."""
         self.lease.run.park = state.park.id if state and state.park else ""
         kept = state and state.final and not state.park and state.messages
+        entries = self._entries(state, not (result and result.plain))
         try:
-            await self._ledger.commit(
-                self.lease.ticket, self._entries(state), result, encode_turn(kept) if kept else b""
+            return await self._ledger.commit(
+                self.lease.ticket, entries, result, encode_turn(kept) if kept else b""
             )
         except JournalGap:
             self._stored = 0
-            await self.commit(state, result)
+            return await self.commit(state, result)
 
-    def _entries(self, state: State | None) -> Entries:
+    def _entries(self, state: State | None, replicate: bool) -> Entries:
         if state:
             self.lease.run.progress = state.progress
-        return Entries(self.lease.run, self._stored, bytes(self._bytes[self._stored :]))
+            self._stored = min(self._stored, guard_keys(self._bytes, state))
+        return Entries(self.lease.run, self._stored, bytes(self._bytes[self._stored :]), replicate)
+
+
+def _finished_writes(state: State | None) -> int:
+    return state.writes - bool(state.in_doubt) if state else 0

@@ -4,10 +4,11 @@ import asyncio
 import time
 import zlib
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any
 
-from aw_ledger.ledger import Index, Ledger
-from aw_runtime.core.codec import Unreadable, decode_state
+from aw_ledger.ledger import Index, LaterFormat, Ledger, LedgerDamaged, LedgerUnavailable
+from aw_runtime.core.codec import LaterRecord, Unreadable, decode_state
 from aw_runtime.core.events import Started
 from aw_runtime.core.result import result_of
 from aw_runtime.core.state import State
@@ -72,7 +73,10 @@ async def listed_runs(
 
 
 async def _is_parked(ledger: Ledger, run_id: str) -> bool:
-    run = (await ledger.status(tag_of(run_id))).run
+    try:
+        run = (await ledger.status(tag_of(run_id))).run
+    except (LedgerDamaged, LaterFormat):
+        return False
     return bool(run and run.id == run_id and run.park)
 
 
@@ -80,15 +84,44 @@ async def run_state(ledger: Ledger, run_id: str) -> State | None:
     """None if the run has no journal that can be read."""
     try:
         return decode_state(await ledger.journal(tag_of(run_id), run_id))
-    except Unreadable:
+    except (Unreadable, LedgerDamaged):
         return None
 
 
+async def check_format(ledger: Ledger, session: str) -> None:
+    """Raise LaterFormat if the session or its open run is for a later release to change."""
+    try:
+        if (run := (await ledger.status(session)).run) and run.progress:
+            decode_state(await ledger.journal(session, run.id))
+    except LaterRecord as error:
+        raise LaterFormat(str(error)) from None
+    except (Unreadable, LedgerDamaged):
+        pass
+
+
 async def session_status(ledger: Ledger, session: str) -> dict[str, Any]:
+    """A parked run that can't be read has no `parked`. One whose journal has expired is over."""
     status = await ledger.status(session)
     run = status.run
-    if run and run.park and (state := await run_state(ledger, run.id)) and state.park:
-        return {"state": "parked", "run_id": run.id, "parked": result_of(state).parked}
+    if run and run.park:
+        try:
+            if journal := await ledger.journal(session, run.id):
+                state = decode_state(journal)
+                return {
+                    "state": "parked",
+                    "run_id": run.id,
+                    "parked": result_of(state).parked if state.park else None,
+                }
+        except (Unreadable, LedgerDamaged):
+            return {"state": "parked", "run_id": run.id, "parked": None}
     if run and not run.park and (status.leased or run.progress):
         return {"state": "running", "run_id": run.id, "parked": None}
     return {"state": "idle", "run_id": None, "parked": None}
+
+
+async def is_forgotten(ledger: Ledger, session: str, position: str) -> bool:
+    """Whether a forget came after that position, as far as can be told at once."""
+    with suppress(LedgerUnavailable, LedgerDamaged, LaterFormat, TimeoutError):
+        async with asyncio.timeout(0.5):
+            return position < (await ledger.status(session)).forgotten
+    return False

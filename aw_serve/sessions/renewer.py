@@ -2,7 +2,9 @@
 
 import asyncio
 
-from aw_ledger.ledger import Claim, LeaseLost, Ledger, LedgerUnavailable, Ticket
+import anyio
+
+from aw_ledger.ledger import Claim, LeaseLost, Ledger, LedgerDamaged, LedgerUnavailable, Ticket
 from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.retry import LedgerRetry
 
@@ -10,10 +12,14 @@ _AT_ONCE = 256
 
 
 class LeaseRenewer:
+    """Each renewal goes its own way, so that a shard that is silent delays no other's."""
+
     def __init__(self, ledger: Ledger, retry: LedgerRetry, lease_seconds: float) -> None:
         self._leases: set[Lease] = set()
+        self._renewing: set[Lease] = set()
         self._ledger, self._retry = ledger, retry
         self._period = min(lease_seconds / 4, 1)
+        self._due = asyncio.Event()
 
     def lease(self, ticket: Ticket, claim: Claim) -> Lease:
         return Lease(ticket, claim, self._leases)
@@ -21,22 +27,31 @@ class LeaseRenewer:
     def cancel(self, run_id: str) -> None:
         """Tell the run at once, if this replica has it."""
         for lease in self._leases:
-            if lease.run.id == run_id:
+            if lease.run.id == run_id and not lease.run.cancel:
                 lease.cancel()
+                self._due.set()
 
     async def run(self) -> None:
-        clock = asyncio.get_running_loop().time
-        while True:
-            began, leases = clock(), [*self._leases]
-            for first in range(0, len(leases), _AT_ONCE):
-                await asyncio.gather(*map(self._renew, leases[first : first + _AT_ONCE]))
-            await asyncio.sleep(max(self._period / 4, began + self._period - clock()))
+        async with anyio.create_task_group() as group:
+            while True:
+                self._due.clear()
+                for number, lease in enumerate(self._leases - self._renewing, 1):
+                    self._renewing.add(lease)
+                    group.start_soon(self._renew, lease)
+                    if number % _AT_ONCE == 0:
+                        await asyncio.sleep(0)
+                with anyio.move_on_after(self._period):
+                    await self._due.wait()
 
     async def _renew(self, lease: Lease) -> None:
         try:
-            if lease in self._leases and await self._ledger.renew(lease.ticket):
+            heeded = lease.run.cancel
+            if lease in self._leases and await self._ledger.renew(lease.ticket, heeded) and not heeded:
                 lease.cancel()
-        except LeaseLost:
+                await self._ledger.renew(lease.ticket, heeded=True)
+        except (LeaseLost, LedgerDamaged):
             lease.lose()
         except LedgerUnavailable as error:
             self._retry.note(error)
+        finally:
+            self._renewing.discard(lease)

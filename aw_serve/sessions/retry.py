@@ -8,22 +8,26 @@ from typing import Any, TypeVar
 import anyio
 import structlog
 
-from aw_ledger.ledger import LeaseLost, LedgerUnavailable
+from aw_ledger.ledger import LaterFormat, LeaseLost, LedgerDamaged, LedgerUnavailable
 
 log = structlog.get_logger()
 T = TypeVar("T")
 RETRY_SECONDS = 0.2
 LAST_CHANCE_SECONDS = 5
 BACKGROUND_SECONDS = 600
+BEST_EFFORT_SECONDS = 1
+_LOG_SECONDS = 10
 
 
 class LedgerRetry:
     def __init__(self, *, wait: bool, on_error: Callable[[], None] = lambda: None) -> None:
         self.waits = wait
-        self.closing = False
         self._on_error = on_error
         self._clock = asyncio.get_running_loop().time
-        self.failed_at = self._logged_at = -1e9
+        self.giving_way_since: float | None = None
+        """Set while another replica can reach the ledger and this one can't."""
+        self._closing = False
+        self._logged_at: dict[str, float] = {}
         self._background = anyio.create_task_group()
         self._unfinished = 0
 
@@ -32,32 +36,49 @@ class LedgerRetry:
         async with self._background:
             await anyio.sleep_forever()
 
-    async def call(self, attempt: Callable[[], Awaitable[T]], *, always: bool = False) -> T:
-        """Retry until cancelled. Raises LedgerUnavailable under `proceed`, and soon after closing begins."""
+    def close(self) -> None:
+        self._closing = True
+
+    async def call(
+        self,
+        attempt: Callable[[], Awaitable[T]],
+        *,
+        always: bool = False,
+        patience: float = 0,
+        on_error: Callable[[LedgerUnavailable], None] | None = None,
+    ) -> T:
+        """Retry until cancelled, or until soon after closing begins, which raises LedgerUnavailable.
+
+        Unless `always`, it also raises under `proceed`, and after `patience` seconds of giving way.
+        """
         give_up_at = None
         while True:
             try:
                 return await attempt()
             except LedgerUnavailable as error:
                 self.note(error)
-                if self.closing:
+                if on_error:
+                    on_error(error)
+                if self._closing:
                     give_up_at = give_up_at or self._clock() + LAST_CHANCE_SECONDS
-                if not (self.waits or always) or (give_up_at and self._clock() > give_up_at):
+                since = self.giving_way_since
+                holds = self.waits and (since is None or self._clock() < since + patience)
+                if not (holds or always) or (give_up_at and self._clock() > give_up_at):
                     raise
             await asyncio.sleep(RETRY_SECONDS)
 
     def note(self, error: LedgerUnavailable) -> None:
         self._on_error()
-        self.failed_at = self._clock()
-        if self._clock() > self._logged_at + 10:
-            self._logged_at = self._clock()
-            log.error("the ledger is away", error=str(error), policy="wait" if self.waits else "proceed")
+        self._log("the ledger is away", error=str(error), policy="wait" if self.waits else "proceed")
 
     def in_background(self, attempt: Callable[[], Awaitable[Any]]) -> None:
-        """Go on trying after the caller has been answered."""
+        """Go on trying after the caller has been answered. It is for tidying up, so it may be dropped."""
 
         async def persist() -> None:
-            with anyio.move_on_after(BACKGROUND_SECONDS), suppress(LedgerUnavailable, LeaseLost):
+            with (
+                anyio.move_on_after(BACKGROUND_SECONDS),
+                suppress(LedgerUnavailable, LedgerDamaged, LaterFormat, LeaseLost),
+            ):
                 await self.call(attempt, always=True)
             self._unfinished -= 1
 
@@ -71,9 +92,19 @@ class LedgerRetry:
                 await asyncio.sleep(0.01)
 
     async def try_once(self, call: Awaitable[T]) -> T | None:
-        """For what is best-effort."""
+        """For the indexes and counts, which are best-effort. They may be on another shard than the session."""
         try:
-            return await call
+            async with asyncio.timeout(BEST_EFFORT_SECONDS):
+                return await call
         except LedgerUnavailable as error:
             self.note(error)
-            return None
+        except LedgerDamaged:
+            self._log("an index or a token count in Redis is damaged: delete its key")
+        except TimeoutError:
+            pass
+        return None
+
+    def _log(self, event: str, **fields: str) -> None:
+        if self._clock() > self._logged_at.get(event, -_LOG_SECONDS) + _LOG_SECONDS:
+            self._logged_at[event] = self._clock()
+            log.error(event, **fields)

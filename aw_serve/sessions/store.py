@@ -6,7 +6,7 @@ from collections.abc import Callable
 import anyio
 
 from aw_ledger.ledger import Ledger
-from aw_serve.sessions.journal import RunJournal
+from aw_serve.sessions.journal import RunJournal, Seat
 from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.queries import RunIndex
 from aw_serve.sessions.renewer import LeaseRenewer
@@ -24,8 +24,8 @@ class SessionStore:
         self.renewer = LeaseRenewer(ledger, retry, lease_seconds)
         self.usage, self.index = UsageCounter(ledger, retry), RunIndex(ledger, retry)
 
-    def journal(self, lease: Lease) -> RunJournal:
-        return RunJournal(self.ledger, self.retry, lease)
+    def journal(self, lease: Lease, seat: Seat | None = None) -> RunJournal:
+        return RunJournal(self.ledger, self.retry, lease, self.lease_seconds, seat)
 
     async def run(self) -> None:
         """Renew leases, make background calls and write the batches, until cancelled."""

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 
-from aw_ledger.ledger import Ledger, LedgerUnavailable
+from aw_ledger.ledger import Ledger
 from aw_runtime.core.events import Started, Usage
 from aw_serve.sessions.retry import LedgerRetry
 
@@ -25,10 +25,7 @@ class UsageCounter:
     async def tokens_today(self, start: Started) -> int:
         counter = _counter(start)
         unwritten = self._tokens[counter]
-        try:
-            return unwritten + await self._retry.call(lambda: self._ledger.tokens(counter))
-        except LedgerUnavailable:
-            return unwritten
+        return unwritten + (await self._retry.try_once(self._ledger.tokens(counter)) or 0)
 
     async def write(self) -> None:
         tokens, self._tokens = +self._tokens, Counter()

@@ -12,7 +12,7 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
-from aw_bridge.jetstream.dead_letters import Reason
+from aw_bridge.jetstream.dead_letters import Letter, Reason
 from aw_bridge.worker.slots import Slots
 from aw_runtime.core.events import Event, Parked, ParkReason, Progress, Recovered, ToolEnded, ToolLost, Usage
 from aw_runtime.core.state import State
@@ -47,7 +47,7 @@ class Metrics:
         self.replays = counter("aw_replays", "Responses sent from the ledger")
         self._recoveries = counter("aw_recoveries", "Runs taken over", ["cause"]).labels
         self._parks = counter("aw_parks", "Runs parked", ["reason"]).labels
-        self.dead_letters = counter("aw_dead_letters", "Requests given up on", ["reason"])
+        self._dead_letters = counter("aw_dead_letters", "Requests given up on", ["reason"]).labels
         self.ledger_errors = counter("aw_ledger_errors", "Ledger calls that failed")
         count = slots.free
         gauge("aw_in_flight", "Turns running").set_function(lambda: count - slots.free)
@@ -58,13 +58,16 @@ class Metrics:
             (self._dispatches, ("ok", "invoke_failed")),
             (self._recoveries, ("crash", "handover")),
             (self._parks, get_args(ParkReason)),
-            (self.dead_letters.labels, get_args(Reason)),
+            (self._dead_letters, get_args(Reason)),
         ):
             for value in values:
                 series(value)
 
     def count_dispatch(self, outcome: str) -> None:
         self._dispatches(outcome).inc()
+
+    def count_letter(self, letter: Letter) -> None:
+        self._dead_letters(letter.reason).inc()
 
     def count_turn(self, agent: str, seconds: float) -> None:
         self._turn_time(agent).observe(seconds)

@@ -47,8 +47,6 @@ class Reporter:
             more["operation"] = request.operation
         if report.detail:
             more["detail"] = report.detail
-        if "dead_letter" in more:
-            metrics.dead_letters.labels(more["dead_letter"]).inc()
         self._log.info(
             "dispatch",
             outcome=report.outcome,

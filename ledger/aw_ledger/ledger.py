@@ -12,16 +12,31 @@ FORMAT = 1
 MAX_WAITING = 100
 MAX_HISTORY = 1000
 MAX_INDEXED = 100_000
+MAX_INLINE = 2**16
+"""Bytes of history that come with a claim."""
+MAX_PASSED_SECONDS = 600
 
 Index = Literal["runs", "parked"]
 
 
 class LedgerUnavailable(Exception):
-    """The call may or may not have taken effect."""
+    """The call may or may not have taken effect. `partial` says that other calls may well work."""
+
+    def __init__(self, message: str, *, partial: bool = False) -> None:
+        super().__init__(message)
+        self.partial = partial
 
 
 class LedgerRefused(LedgerUnavailable):
     """Redis refuses our credentials, or we refuse its certificate."""
+
+
+class LedgerDamaged(Exception):
+    """One of the session's keys holds something else than it should. Trying again won't help."""
+
+
+class LaterFormat(Exception):
+    """A later release has written the session in a format that this one doesn't know. Nothing was changed."""
 
 
 class LeaseLost(Exception):
@@ -84,7 +99,8 @@ class Claim:
 
     run: Run
     crashes: int
-    history: list[bytes]
+    history: list[bytes] | int
+    """The last turns, or their size if that is over MAX_INLINE."""
 
 
 @dataclass(slots=True)
@@ -102,8 +118,8 @@ class Held:
     seconds: float
 
 
-Refusal = Literal["stale", "full", "nothing"]
-"""A later delivery has been here; the queue is full; `own_run_only` found no such run."""
+Refusal = Literal["stale", "full", "nothing", "forgotten"]
+"""A later delivery has been here; the queue is full; `own_run_only` found no such run; a forget came after it."""
 
 Begun = Stored | Claim | Wait | Held | Refusal
 Mode = Literal["take", "queue", "own_run_only"]
@@ -116,6 +132,8 @@ class Entries:
     run: Run
     offset: int
     data: bytes
+    replicate: bool = False
+    """Something depends on them that a failover must not make us repeat, or go back on."""
 
 
 @dataclass(slots=True)
@@ -129,32 +147,53 @@ class Result:
     final: bool
     effects: bool = False
     """Running the dispatch again would repeat something, so not even `erase` allows it."""
+    plain: bool = True
+    """It tells of no effect and no park, so it may be sent before Redis's replicas have it."""
 
 
 @dataclass(slots=True)
 class Status:
     run: Run | None
     leased: bool
+    forgotten: str = ""
+    """The position of the latest forget."""
+
+
+@dataclass(slots=True)
+class Asked:
+    """The run has been asked to cancel. `heeded` says that its holder knows."""
+
+    run: Run
+    leased: bool
+    heeded: bool
+    first_park: str
+    """The park that it was in when this cancel first found it."""
 
 
 class Ledger(Protocol):
     durable: bool
+    replicates: bool
+    """What isn't plain waits for Redis's replicas."""
 
-    async def begin(self, ticket: Ticket, mode: Mode, turns: int, grace: float, behind: float) -> Begun:
+    async def begin(self, ticket: Ticket, mode: Mode, turns: int, ack_wait: float, behind: float) -> Begun:
         """Return the stored result, or join the queue and, at its head, take the lease.
 
-        A claim comes with the last `turns` turns. What is ahead and has no holder is waited for, for
-        `grace` seconds, which must have passed when the replica last caught up, `behind` seconds ago.
+        A claim comes with the last `turns` turns. What is ahead and has lapsed is waited for, for `ack_wait`
+        and a lease, which must have passed when the replica last caught up, `behind` seconds ago. A lease
+        that has lapsed goes at once to a redelivery, and to anyone else a lease after that was noticed.
         """
 
     async def flush(self, ticket: Ticket, entries: Entries) -> bool:
         """Write to the journal. Returns whether the run has been asked to cancel."""
 
-    async def commit(self, ticket: Ticket, entries: Entries, result: Result | None, turn: bytes) -> None:
-        """Store it all, close the run unless it has a park, and release the lease."""
+    async def commit(self, ticket: Ticket, entries: Entries, result: Result | None, turn: bytes) -> bool:
+        """Store it all, close the run unless it has a park, and release the lease.
 
-    async def renew(self, ticket: Ticket) -> bool:
-        """Extend the lease. Returns whether the run has been asked to cancel."""
+        False if the run has been forgotten meanwhile: it is closed, and only a tombstone is stored.
+        """
+
+    async def renew(self, ticket: Ticket, heeded: bool = False) -> bool:
+        """Extend the lease. Returns whether the run has been asked to cancel, and `heeded` says that we know."""
 
     async def release(self, ticket: Ticket, keep_place: bool) -> None:
         """Give up the lease, leaving the run as it is. It doesn't count as a crash."""
@@ -162,16 +201,20 @@ class Ledger(Protocol):
     async def leave(self, ticket: Ticket, result: Result) -> bool:
         """Leave the queue with a result. Does nothing, and returns False, if it has one or is at work."""
 
-    async def cancel(self, ticket: Ticket, only: str = "") -> Claim | Run | None:
+    async def cancel(self, ticket: Ticket, only: str = "") -> Asked | Literal["ended", "nothing"]:
         """Ask the run to cancel, if it was requested before the ticket and has the id `only`, if given.
 
-        A claim means that nobody is running it, so the caller must close it.
+        From then on the ticket's dispatch means that run, and is told when it has ended.
         """
 
-    async def erase(self, ticket: Ticket, tombstone: bytes) -> bool | None:
-        """Erase the history, journals and results. None if an earlier run must be cancelled first.
+    async def seize(self, ticket: Ticket, run_id: str, patient: bool) -> Claim | None:
+        """Take the lease of a run that nobody is running, to close it. If `patient`, as `begin` would."""
 
-        The tombstone stands in for each result, for the messages that came before the ticket.
+    async def erase(self, ticket: Ticket, tombstone: bytes) -> bool | None:
+        """Erase the history, journals and results, and refuse all that was requested before the ticket.
+
+        The tombstone stands in for each result. Returns whether there was anything, or None while such a
+        run has a holder, which has been asked to cancel.
         """
 
     async def result(self, session: str, dispatch: str) -> Stored | None:
@@ -181,7 +224,11 @@ class Ledger(Protocol):
 
     async def journal(self, session: str, run_id: str) -> bytes: ...
 
-    async def history(self, session: str, turns: int) -> list[bytes]: ...
+    async def history(self, session: str, turns: int, size: int = 0) -> list[bytes]:
+        """`size` is what the claim said of it."""
+
+    async def pass_on(self, ticket: Ticket) -> float:
+        """Note that the message is left for another replica. Returns the seconds since it first was."""
 
     async def add_tokens(self, counts: Mapping[str, int]) -> None:
         """Add to daily counts. This one is not safe to repeat."""
@@ -196,7 +243,11 @@ class Ledger(Protocol):
     async def indexed(self, name: Index, skip: int, count: int) -> list[str]:
         """Labels, newest first."""
 
-    async def ping(self) -> None: ...
+    async def ping(self) -> None:
+        """Raises LedgerUnavailable, which is partial if some shard answers."""
+
+    async def check(self) -> None:
+        """Like `ping`, but it also raises if a turn's writes would be refused or held."""
 
     async def warnings(self) -> list[str]:
         """What about the store weakens the guarantees."""

@@ -1,14 +1,17 @@
 """The ledger in one process's memory. It follows the scripts in `lua/`, under the same tests."""
 
 import time
-from collections import deque
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
+from typing import Literal
 
 from aw_ledger.ledger import (
     MAX_HISTORY,
+    MAX_INLINE,
+    MAX_PASSED_SECONDS,
     MAX_WAITING,
+    Asked,
     Begun,
     Claim,
     Entries,
@@ -24,97 +27,58 @@ from aw_ledger.ledger import (
     Ticket,
     Wait,
 )
+from aw_ledger.memory_records import Entry, Forget, Kept, Session
 from aw_ledger.memory_store import BoundedStore
 
 MAX_RECORDS = 10_000
 MAX_BYTES = 64 * 2**20
 
 
-def _now() -> int:
+def _microseconds() -> int:
     return time.monotonic_ns() // 1000
 
 
-@dataclass(slots=True)
-class _Entry:
-    position: str
-    expires: int = 0
-    crashes: int = 0
-    progress: int = 0
-
-
-@dataclass(slots=True)
-class _Kept:
-    result: Result
-    token: str
-    at: int
-    through: str
-
-    def answers(self, position: str) -> bool:
-        return self.result.final or position <= self.through
-
-
-@dataclass(slots=True)
-class _Session:
-    holder: Ticket = field(default_factory=lambda: Ticket("", "", "", 0, ""))
-    expires: int = 0
-    run: Run | None = None
-    journal: bytearray = field(default_factory=bytearray)
-    queue: dict[str, _Entry] = field(default_factory=dict)
-    history: deque[bytes] = field(default_factory=deque)
-    size: int = 0
-
-    @property
-    def leased(self) -> bool:
-        return self.expires > _now()
-
-    @property
-    def progress(self) -> int:
-        return self.run.progress if self.run else 0
-
-    def unfinished_by(self, dispatch: str) -> bool:
-        return bool(self.run and self.run.progress and not self.run.park and self.run.dispatch == dispatch)
-
-    def leave(self, dispatch: str) -> None:
-        self.queue.pop(dispatch, None)
-        if self.run and self.run.dispatch == dispatch and not self.run.progress:
-            self.run = None
-
-    def last_turns(self, turns: int) -> list[bytes]:
-        return [self.history[-i] for i in range(min(turns, len(self.history)), 0, -1)]
+def _claim(session: Session, mine: Entry, turns: int) -> Claim:
+    assert session.run
+    history = session.last_turns(turns)
+    size = sum(map(len, history))
+    return Claim(replace(session.run), mine.crashes, size if size > MAX_INLINE else history)
 
 
 class MemoryLedger:
     """Keeps the most recent sessions, results and journals, up to MAX_RECORDS and MAX_BYTES of each."""
 
-    durable = False
+    durable = replicates = False
 
-    def __init__(self, lifetimes: Lifetimes) -> None:
-        self._lifetimes = lifetimes
+    def __init__(self, lifetimes: Lifetimes, now: Callable[[], int] = _microseconds) -> None:
+        self._lifetimes, self._now = lifetimes, now
         self._lease = int(lifetimes.lease * 1e6)
-        self._sessions = BoundedStore[_Session](MAX_RECORDS, MAX_BYTES, lambda s: bool(s.progress or s.queue))
-        self._results = BoundedStore[_Kept](MAX_RECORDS, MAX_BYTES)
+        self._sessions = BoundedStore[Session](MAX_RECORDS, MAX_BYTES, lambda s: bool(s.progress or s.queue))
+        self._results = BoundedStore[Kept](MAX_RECORDS, MAX_BYTES)
         self._journals = BoundedStore[bytes](MAX_RECORDS, MAX_BYTES)
+        self._cancels = BoundedStore[tuple[str, str]](MAX_RECORDS, MAX_BYTES)
+        self._passed = BoundedStore[int](MAX_RECORDS, MAX_BYTES)
         self._tokens = BoundedStore[int](MAX_RECORDS, MAX_BYTES)
         self._indexes: dict[Index, dict[str, float]] = {"runs": {}, "parked": {}}
 
-    def _session(self, name: str) -> _Session:
-        return self._sessions.get(name) or _Session()
+    def _session(self, name: str) -> Session:
+        return self._sessions.get(name) or Session()
 
-    def _keep(self, name: str, session: _Session) -> None:
+    def _keep(self, name: str, session: Session) -> None:
         self._sessions.put(name, session, session.size, self._lifetimes.sessions)
 
-    def _holding(self, ticket: Ticket) -> _Session:
+    def _holding(self, ticket: Ticket) -> Session:
         session = self._session(ticket.session)
         if session.holder.token != ticket.token:
             raise LeaseLost
         return session
 
     def _store(self, ticket: Ticket, result: Result, lifetime: float) -> None:
-        kept = _Kept(result, ticket.token, _now(), result.position)
+        kept = Kept(result, ticket.token, self._now(), result.position)
         self._results.put(f"{ticket.session}:{result.dispatch}", kept, len(result.body), lifetime)
 
-    async def begin(self, ticket: Ticket, mode: Mode, turns: int, grace: float, behind: float) -> Begun:
-        now, dispatch = _now(), ticket.dispatch
+    async def begin(self, ticket: Ticket, mode: Mode, turns: int, ack_wait: float, behind: float) -> Begun:
+        now, dispatch = self._now(), ticket.dispatch
         if kept := self._results.get(f"{ticket.session}:{dispatch}"):
             result = kept.result
             if kept.answers(ticket.position) or 0 < ticket.since <= kept.at:
@@ -122,31 +86,47 @@ class MemoryLedger:
                 return "stale" if stale else Stored(result.body, result.position)
 
         session = self._session(ticket.session)
-        holder, leased, mine = session.holder, session.leased, session.queue.get(dispatch)
+        holder, leased, mine = session.holder, session.expires > now, session.queue.get(dispatch)
         if holder.token == ticket.token and leased and mine and session.run:
-            return Claim(replace(session.run), mine.crashes, session.last_turns(turns))
+            return _claim(session, mine, turns)
         if holder.position == ticket.position and holder.token != ticket.token:
             if ticket.delivery < holder.delivery:
                 return "stale"
             if leased:
                 return Held((session.expires - now) / 1e6)
-        resuming = session.unfinished_by(dispatch)
-        if mode == "own_run_only" and (leased or not resuming):
+        resuming, forgotten = session.unfinished_by(dispatch), session.forget.position
+        if ticket.position < forgotten and not resuming:
+            if mine and mine.position < forgotten and not (leased and holder.dispatch == dispatch):
+                session.leave(dispatch)
+            return "forgotten"
+
+        taken = leased
+        if (
+            not taken
+            and session.expires
+            and holder.token != ticket.token
+            and holder.position != ticket.position
+        ):
+            taken = not session.is_gone(session.expires, now, self._lease)
+        if mode == "own_run_only" and (taken or not resuming):
             return "nothing"
 
         if not mine:
             waiting = len(session.queue) - (leased and holder.dispatch in session.queue)
             if waiting >= MAX_WAITING and not resuming:
                 return "full"
-            mine = session.queue[dispatch] = _Entry(ticket.position)
-        mine.position, mine.expires = min(mine.position, ticket.position), now + self._lease
+            mine = session.queue[dispatch] = Entry(ticket.position)
+        if ticket.position < mine.position or mine.position < forgotten:
+            mine.position = ticket.position
+        mine.expires = now + self._lease
         self._keep(ticket.session, session)
 
-        since = ticket.since or now
-        ahead = 0 if resuming else self._count_ahead(session, mine, since, now - int((grace + behind) * 1e6))
-        ready = not ahead and not leased
+        ahead = (
+            0 if resuming else self._count_ahead(session, mine, now, int(ack_wait * 1e6), int(behind * 1e6))
+        )
+        ready = not ahead and not taken
         if not ready or mode == "queue":
-            ticket.since = since
+            ticket.since = ticket.since or now
             return Wait(ready, ahead)
 
         if session.progress != mine.progress:
@@ -156,70 +136,80 @@ class MemoryLedger:
         run = session.run
         if not run or not run.progress:
             cancel = bool(run and run.cancel and run.dispatch == dispatch)
-            run = session.run = Run(ticket.run_id, dispatch, ticket.position, cancel=cancel)
+            session.run = Run(ticket.run_id, dispatch, ticket.position, cancel=cancel)
         session.holder, session.expires = replace(ticket), mine.expires
-        return Claim(replace(run), mine.crashes, session.last_turns(turns))
+        return _claim(session, mine, turns)
 
-    @staticmethod
-    def _count_ahead(session: _Session, mine: _Entry, since: int, lapsed_by: int) -> int:
-        ahead = 0
-        for other, entry in [*session.queue.items()]:
-            if entry is not mine and (entry.position < mine.position or session.unfinished_by(other)):
-                lease_end = session.expires if other == session.holder.dispatch else 0
-                if max(entry.expires, since, lease_end) <= lapsed_by:
-                    del session.queue[other]
-                else:
-                    ahead += 1
-        return ahead
+    def _count_ahead(self, session: Session, mine: Entry, now: int, ack_wait: int, behind: int) -> int:
+        lapses = {
+            other: max(entry.expires, session.expires if other == session.holder.dispatch else 0)
+            for other, entry in session.queue.items()
+            if entry is not mine and (entry.position < mine.position or session.unfinished_by(other))
+        }
+        latest = max((lapsed for lapsed in lapses.values() if lapsed + ack_wait <= now), default=0)
+        if not latest or not session.is_gone(latest, now, self._lease):
+            return len(lapses)
+        orphans = [
+            other for other, lapsed in lapses.items() if now - behind >= lapsed + ack_wait + self._lease
+        ]
+        for other in orphans:
+            del session.queue[other]
+        return len(lapses) - len(orphans)
 
     async def flush(self, ticket: Ticket, entries: Entries) -> bool:
         session = self._holding(ticket)
-        if not session.expires or not session.run:
+        if not session.expires:
             raise LeaseLost
         session.journal[entries.offset : entries.offset + len(entries.data)] = entries.data
-        session.run = Run(
-            entries.run.id, ticket.dispatch, ticket.position, "", entries.run.progress, session.run.cancel
-        )
-        session.expires = _now() + self._lease
-        return session.run.cancel
+        cancel = bool(session.run and session.run.cancel)
+        session.run = Run(entries.run.id, ticket.dispatch, ticket.position, "", entries.run.progress, cancel)
+        session.expires = self._now() + self._lease
+        return cancel
 
-    async def commit(self, ticket: Ticket, entries: Entries, result: Result | None, turn: bytes) -> None:
+    async def commit(self, ticket: Ticket, entries: Entries, result: Result | None, turn: bytes) -> bool:
+        session, run = self._session(ticket.session), entries.run
         kept = result and self._results.get(f"{ticket.session}:{result.dispatch}")
-        if kept and kept.token == ticket.token:
-            return
-        session, run = self._holding(ticket), entries.run
-        if not session.expires:
-            return
+        repeated = session.holder.token != ticket.token and kept and kept.token == ticket.token
+        if repeated or not self._holding(ticket).expires:
+            return run.position >= session.forget.position
+        if erased := run.position < session.forget.position:
+            result = result and replace(result, body=session.forget.tombstone, final=result.effects)
+            run, turn, session.forget.erasing = replace(run, park=""), b"", False
         session.journal[entries.offset : entries.offset + len(entries.data)] = entries.data
         if result:
             self._store(ticket, result, self._lifetimes.sessions if run.park else self._lifetimes.results)
-            session.queue.pop(result.dispatch, None)
         if turn:
             session.history.append(turn)
             session.size += len(turn)
             if len(session.history) > MAX_HISTORY:
                 session.size -= len(session.history.popleft())
+        cancel = bool(session.run and session.run.cancel)
+        session.close_run(dispatch := result.dispatch if result else "")
         if run.park:
-            session.run = replace(run, dispatch=result.dispatch if result else "", cancel=False)
+            session.run = replace(run, dispatch=dispatch, cancel=cancel)
         else:
-            journal = bytes(session.journal)
-            self._journals.put(f"{ticket.session}:{run.id}", journal, len(journal), self._lifetimes.results)
-            session.run, session.journal = None, bytearray()
+            journal, session.journal = bytes(session.journal), bytearray()
+            if not erased:
+                self._journals.put(
+                    f"{ticket.session}:{run.id}", journal, len(journal), self._lifetimes.results
+                )
         session.expires = 0
         self._keep(ticket.session, session)
+        return not erased
 
-    async def renew(self, ticket: Ticket) -> bool:
+    async def renew(self, ticket: Ticket, heeded: bool = False) -> bool:
         session = self._holding(ticket)
         if session.expires:
-            session.expires = _now() + self._lease
+            session.expires = self._now() + self._lease
+            session.heeded = ticket.token if heeded else session.heeded
         return bool(session.run and session.run.cancel)
 
     async def release(self, ticket: Ticket, keep_place: bool) -> None:
         session = self._holding(ticket)
-        if session.expires and ticket.dispatch in session.queue:
-            session.queue[ticket.dispatch].expires = _now() + self._lease
-            if not keep_place:
-                session.leave(ticket.dispatch)
+        if session.expires and keep_place and ticket.dispatch in session.queue:
+            session.queue[ticket.dispatch].expires = self._now() + self._lease
+        elif session.expires:
+            session.leave(ticket.dispatch)
         session.expires = 0
 
     async def leave(self, ticket: Ticket, result: Result) -> bool:
@@ -227,41 +217,85 @@ class MemoryLedger:
         kept, entry = self._results.get(f"{ticket.session}:{dispatch}"), session.queue.get(dispatch)
         if kept and kept.token == ticket.token:
             return True
-        at_work = (session.leased and session.holder.dispatch == dispatch) or session.unfinished_by(dispatch)
+        holds = session.expires > self._now() and session.holder.dispatch == dispatch
+        answered = kept and kept.answers(result.position)
         if (
-            at_work
-            or (kept and kept.answers(result.position))
+            holds
+            or session.unfinished_by(dispatch)
+            or answered
             or (entry and entry.position != result.position)
         ):
             return False
+        if result.position < session.forget.position and not result.final:
+            result = replace(result, body=session.forget.tombstone)
         self._store(ticket, result, self._lifetimes.results)
         session.leave(dispatch)
         return True
 
-    async def cancel(self, ticket: Ticket, only: str = "") -> Claim | Run | None:
-        session = self._session(ticket.session)
-        run = session.run
-        if not run or run.position >= ticket.position or only not in ("", run.id):
-            return None
-        if not run.progress and run.dispatch not in session.queue:
-            return None
-        run.cancel = True
-        if not run.progress or (session.leased and session.holder.token != ticket.token):
-            return replace(run)
-        session.holder, session.expires = (
-            Ticket(ticket.session, "", "", 0, ticket.token),
-            _now() + self._lease,
+    async def cancel(self, ticket: Ticket, only: str = "") -> Asked | Literal["ended", "nothing"]:
+        session, own = self._session(ticket.session), f"{ticket.session}:{ticket.dispatch}"
+        run = (
+            session.run
+            if session.run and (session.progress or session.run.dispatch in session.queue)
+            else None
         )
-        return Claim(replace(run), 0, [])
+        if found := self._cancels.get(own):
+            if not run or run.id != found[0]:
+                return "ended"
+        elif not run or run.position >= ticket.position or only not in ("", run.id):
+            return "nothing"
+        else:
+            self._cancels.put(own, found := (run.id, run.park), 0, self._lifetimes.results)
+        run.cancel = True
+        return Asked(
+            replace(run), session.expires > self._now(), session.heeded == session.holder.token, found[1]
+        )
+
+    async def seize(self, ticket: Ticket, run_id: str, patient: bool) -> Claim | None:
+        session, now = self._session(ticket.session), self._now()
+        if not session.run or session.run.id != run_id or not session.progress:
+            return None
+        anothers = session.expires and session.holder.token != ticket.token
+        if anothers and (
+            session.expires > now or (patient and not session.is_gone(session.expires, now, self._lease))
+        ):
+            return None
+        session.holder = replace(session.holder, dispatch="", position="", token=ticket.token)
+        session.expires = now + self._lease
+        return Claim(replace(session.run), 0, [])
 
     async def erase(self, ticket: Ticket, tombstone: bytes) -> bool | None:
-        session = self._session(ticket.session)
-        if session.run and session.run.position < ticket.position and (session.leased or session.progress):
-            return None
+        session, position = self._session(ticket.session), ticket.position
+        if session.forget.position > position:
+            return False
+        if session.forget.position != position:
+            session.forget = Forget(position, tombstone, erasing=True)
+        forget, run, leased = session.forget, session.run, session.expires > self._now()
+        earlier = run is not None and run.position < position
+        if run and earlier and leased:
+            run.cancel = True
+        elif run and earlier:
+            if session.unfinished_by(run.dispatch):
+                result = Result(run.dispatch, run.position, 0, tombstone, True, True)
+                self._store(ticket, result, self._lifetimes.results)
+            session.close_run(run.dispatch)
+            session.holder, session.expires = replace(session.holder, token=ticket.token), 0
+            session.journal = bytearray()
+        for dispatch, entry in [*session.queue.items()]:
+            if entry.position < position and not (leased and dispatch == session.holder.dispatch):
+                forget.erased = True
+                del session.queue[dispatch]
+        if forget.erasing:
+            forget.erased |= self._erase_records(ticket, session)
+        forget.erased, forget.erasing = forget.erased or earlier, earlier and leased
+        self._keep(ticket.session, session)
+        return None if forget.erasing else forget.erased
+
+    def _erase_records(self, ticket: Ticket, session: Session) -> bool:
         prefix = f"{ticket.session}:"
         for kept in self._results.prefixed(prefix).values():
             if kept.result.position < ticket.position:
-                kept.result = replace(kept.result, body=tombstone, final=kept.result.effects)
+                kept.result = replace(kept.result, body=session.forget.tombstone, final=kept.result.effects)
                 kept.through = ticket.position
         erased = len(session.history) + sum(map(self._journals.pop, self._journals.prefixed(prefix)))
         session.history.clear()
@@ -274,7 +308,7 @@ class MemoryLedger:
 
     async def status(self, session: str) -> Status:
         found = self._session(session)
-        return Status(found.run and replace(found.run), found.leased)
+        return Status(found.run and replace(found.run), found.expires > self._now(), found.forget.position)
 
     async def journal(self, session: str, run_id: str) -> bytes:
         found = self._session(session)
@@ -282,8 +316,13 @@ class MemoryLedger:
             return bytes(found.journal)
         return self._journals.get(f"{session}:{run_id}") or b""
 
-    async def history(self, session: str, turns: int) -> list[bytes]:
+    async def history(self, session: str, turns: int, size: int = 0) -> list[bytes]:
         return self._session(session).last_turns(turns)
+
+    async def pass_on(self, ticket: Ticket) -> float:
+        key, now = f"{ticket.session}:{ticket.position}", self._now()
+        self._passed.put(key, first := self._passed.get(key) or now, 0, 2 * MAX_PASSED_SECONDS)
+        return (now - first) / 1e6
 
     async def add_tokens(self, counts: Mapping[str, int]) -> None:
         for counter, tokens in counts.items():
@@ -307,6 +346,9 @@ class MemoryLedger:
 
     async def ping(self) -> None:
         """It is always there."""
+
+    async def check(self) -> None:
+        """It always takes writes."""
 
     async def warnings(self) -> list[str]:
         return ["GREENTIC_AW_REDIS_URL is not set: the ledger is in memory, and goes when this replica does"]

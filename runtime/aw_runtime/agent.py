@@ -1,5 +1,6 @@
 """An agent: its settings, tools, middleware and model."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,6 +26,8 @@ class Agent:
     ) -> None:
         self._spec = AgentSpec(**settings)
         self._toolkit = Toolkit.build(self._spec, tools, middleware)
+        for warning in self._toolkit.warnings:
+            warnings.warn(warning, stacklevel=2)
         if model is None:
             if self._spec.llm is None or self._spec.llm.provider == "mock":
                 raise ValueError(

@@ -15,6 +15,7 @@ from aw_runtime.core.state import State
 from aw_runtime.core.values import clean
 from aw_runtime.engine.live import Live, Observer
 from aw_runtime.engine.resources import Resources
+from aw_runtime.engine.tool_step import fits
 from aw_runtime.engine.turn import Turn, cancelled, open_run
 
 
@@ -41,7 +42,7 @@ class Session:
         observers: Iterable[Observer] = (),
     ) -> None:
         self._spec = agent._spec
-        self._equipment = Resources(agent._toolkit, agent._model, deps)
+        self._resources = Resources(agent._toolkit, agent._model, deps)
         self._tenant, self._env, self._id = tenant, env, session_id or uuid.uuid4().hex
         self._observers = list(observers)
         self._lock = asyncio.Lock()
@@ -90,7 +91,7 @@ class Session:
             "resolve": resolve,
         }
         async with self._lock:
-            event = check_resume(self._parked, given)
+            event = check_resume(self._parked, given, fits(self._parked, self._resources.toolkit))
             assert self._parked
             live = Live(self._observe)
             turn, self._parked = Turn(self._parked, self._journal, [live.watch]), None
@@ -117,7 +118,7 @@ class Session:
         return result_of(turn.state)
 
     async def _equip(self) -> Resources:
-        return self._equipment
+        return self._resources
 
     def _keep(self, state: State) -> None:
         self._parked = state if state.park else None

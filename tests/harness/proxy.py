@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback, whose connections can be cut."""
+"""A TCP proxy on loopback, whose connections can be cut, silenced or slowed."""
 
 import asyncio
 from contextlib import suppress
@@ -13,6 +13,14 @@ class Proxy:
         self.cut_on = None
         """Once the client sends these bytes, they are lost and the connections are cut."""
         self.cuts = 0
+        self.silent = False
+        """Bytes are held, in both directions, as in a partition that sends no reset."""
+        self.deaf_after = None
+        """Once the client has sent these bytes, that connection's replies are held until this is None again."""
+        self.deafened = False
+        self.bytes_per_second = None
+        """Shared by all connections."""
+        self._deaf, self._free_at = None, 0
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._connect, "127.0.0.1", 0)
@@ -21,7 +29,7 @@ class Proxy:
 
     async def __aexit__(self, *_):
         self._server.close()
-        self.cut()
+        self.close()
 
     def cut(self):
         self.cuts += 1
@@ -39,17 +47,27 @@ class Proxy:
                 far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._target)
                 self._writers |= {writer, far_writer}
                 await asyncio.gather(
-                    self._pipe(reader, far_writer, True), self._pipe(far_reader, writer, False)
+                    self._pipe(reader, far_writer, writer), self._pipe(far_reader, writer, writer)
                 )
         writer.transport.abort()
 
-    async def _pipe(self, reader, writer, outbound):
+    async def _pipe(self, reader, writer, client):
+        outbound, clock = writer is not client, asyncio.get_running_loop().time
         with suppress(OSError):
             while self.open and (data := await reader.read(65536)) and not writer.is_closing():
                 if outbound and self.cut_on and self.cut_on in data:
                     self.cut_on = None
                     self.cut()
                     return
+                if outbound and self.deaf_after and self.deaf_after in data:
+                    self._deaf, self.deafened = client, True
+                while self.open and (self.silent or (self.deaf_after and writer is self._deaf)):
+                    await asyncio.sleep(0.01)
+                if self.bytes_per_second:
+                    self._free_at = max(self._free_at, clock()) + len(data) / self.bytes_per_second
+                    await asyncio.sleep(self._free_at - clock())
+                if writer.is_closing():
+                    break
                 writer.write(data)
                 await writer.drain()
         writer.close()

@@ -53,6 +53,21 @@ class Replica:
         lines = (await self.get("/metrics"))[1].splitlines()
         return next((float(line.rpartition(" ")[2]) for line in lines if line.startswith(f"{sample} ")), 0)
 
+    async def reaches(self, sample, value):
+        async def reached():
+            return await self.metric(sample) >= value
+
+        await until(reached)
+
+    async def says(self, fault):
+        """Wait until `/readyz` names it."""
+
+        async def said():
+            status, text = await self.get("/readyz")
+            return status == 503 and fault in text
+
+        await until(said)
+
     def signal(self, number):
         self.process.send_signal(number)
 

@@ -161,6 +161,26 @@ class World:
         park = parked.output["parked"]
         return await self.operate("resume", park["session_id"], park_id=park["id"], **input)
 
+    async def key(self, kind):
+        """The name of the only key of that kind: `journal:*`, say."""
+        async with self.redis() as redis:
+            (key,) = await redis.keys(f"{self.name}:{{*}}:{kind}" if kind else f"{self.name}:{{*}}")
+            return key
+
+    async def stored_text(self):
+        """All that this world has in Redis."""
+        read = {
+            b"string": ("GET",),
+            b"hash": ("HGETALL",),
+            b"list": ("LRANGE", 0, -1),
+            b"zset": ("ZRANGE", 0, -1),
+        }
+        async with self.redis() as redis:
+            kinds = {key: read.get(await redis.type(key)) for key in await redis.keys(f"{self.name}:*")}
+            return str(
+                [await redis.execute_command(how[0], key, *how[1:]) for key, how in kinds.items() if how]
+            )
+
     async def queued(self):
         return (await self.js.stream_info(self.stream)).state.messages
 

@@ -9,6 +9,7 @@ from redis.asyncio import Redis
 
 from aw_ledger import memory_ledger
 from aw_ledger.ledger import (
+    Asked,
     Claim,
     Entries,
     Held,
@@ -23,7 +24,7 @@ from aw_ledger.ledger import (
 )
 from aw_ledger.memory_ledger import MemoryLedger
 from aw_ledger.redis_ledger import RedisLedger
-from aw_ledger.redis_link import RedisAccess
+from aw_ledger.transport.access import RedisAccess
 from tests.harness.topologies import redis_cluster
 from tests.harness.waiting import until
 
@@ -55,8 +56,8 @@ class Desk:
             self.session, dispatch or f"d{place}", f"{place:05}", delivery, uuid.uuid4().hex, f"r{place}"
         )
 
-    async def begin(self, ticket, mode="take", grace=60, behind=0, turns=20):
-        return await self.ledger.begin(ticket, mode, turns, grace, behind)
+    async def begin(self, ticket, mode="take", ack_wait=60, behind=0, turns=20):
+        return await self.ledger.begin(ticket, mode, turns, ack_wait, behind)
 
     async def take(self, *args, **kwargs):
         ticket = self.ticket(*args, **kwargs)
@@ -76,6 +77,12 @@ class Desk:
         await self.ledger.commit(
             ticket, self.entries(ticket, **entries), self.result(ticket, body, final), turn
         )
+
+    async def claims(self, ticket, *args, **kwargs):
+        async def claimed():
+            return isinstance(begun := await self.begin(ticket, *args, **kwargs), Claim) and begun
+
+        return await until(claimed)
 
     async def lease_ends(self):
         async def ended():
@@ -191,17 +198,24 @@ async def test_an_orphan_is_waited_for_until_the_grace_is_over_and_the_replica_h
     await brief.flush(await brief.take(5), b"a")
     await brief.lease_ends()
     waiter = brief.ticket(4)
-    assert await brief.begin(waiter, grace=60) == Wait(False, 1)
-    assert await brief.begin(waiter, grace=0, behind=60) == Wait(False, 1)
-    assert (await brief.begin(waiter, grace=0)).run == Run("r5", "d5", "00005", "", 1)
+    assert await brief.begin(waiter, ack_wait=60) == Wait(False, 1)
+    assert await brief.begin(waiter, ack_wait=0, behind=60) == Wait(False, 1)
+    assert (await brief.claims(waiter, ack_wait=0)).run == Run("r5", "d5", "00005", "", 1)
 
 
-async def test_a_duplicate_carries_on_an_orphan_at_once(brief):
+async def test_a_duplicate_carries_on_an_orphan_once_its_holder_has_had_time_to_renew(brief):
     await brief.flush(await brief.take(1), b"a")
     await brief.begin(brief.ticket(2))
     await brief.lease_ends()
     assert await brief.begin(brief.ticket(2), "own_run_only") == "nothing"
-    assert (await brief.begin(brief.ticket(3, "d1"), "own_run_only")).run.id == "r1"
+    assert (await brief.claims(brief.ticket(3, "d1"), "own_run_only")).run.id == "r1"
+
+
+async def test_a_lease_that_has_only_just_been_found_lapsed_is_not_given_to_a_duplicate(brief):
+    await brief.flush(holder := await brief.take(1), b"a")
+    await brief.lease_ends()
+    assert await brief.begin(brief.ticket(2, "d1")) == Wait(False, 0)
+    assert not await brief.ledger.renew(holder)
 
 
 async def test_a_parked_run_holds_no_lease_and_goes_to_the_next_claim(desk):
@@ -223,16 +237,19 @@ async def test_leaving_does_nothing_while_another_copy_is_at_work(desk):
     assert (await desk.ledger.result(desk.session, "d1")).body == b"body"
 
 
-async def test_cancel_reaches_only_an_earlier_run(desk):
-    running = await desk.take(5)
-    assert await desk.ledger.cancel(desk.ticket(4)) is None
-    assert await desk.ledger.cancel(desk.ticket(6), "another") is None
-    assert not await desk.ledger.renew(running)
-    assert (await desk.ledger.cancel(desk.ticket(6))).id == "r5"
-    assert (await desk.ledger.renew(running), await desk.flush(running, b"a")) == (True, True)
+async def test_cancel_reaches_only_an_earlier_run_and_remembers_which(desk):
+    ledger, running, cancel = desk.ledger, await desk.take(5), desk.ticket(6)
+    assert [await ledger.cancel(desk.ticket(4)), await ledger.cancel(cancel, "another")] == ["nothing"] * 2
+    assert not await ledger.renew(running)
+    assert await ledger.cancel(cancel) == Asked(Run("r5", "d5", "00005", cancel=True), True, False, "")
+    assert (await ledger.renew(running, heeded=True), await desk.flush(running, b"a")) == (True, True)
+    assert ((await ledger.cancel(cancel)).heeded, await ledger.seize(cancel, "r5", False)) == (True, None)
     await desk.commit(running, park="p1")
-    assert isinstance(await desk.ledger.cancel(desk.ticket(7)), Claim)
+    assert (await ledger.seize(cancel, "r5", False)).run.cancel
     assert isinstance(await desk.begin(desk.ticket(8)), Wait)
+    await ledger.commit(cancel, desk.entries(running), None, b"")
+    await desk.take(8)
+    assert await ledger.cancel(desk.ticket(6, delivery=2)) == "ended"
 
 
 async def test_a_cancel_outlives_its_holder_but_not_its_run(brief):
@@ -248,10 +265,10 @@ async def test_erase_leaves_tombstones_so_that_nothing_runs_twice(desk):
     await desk.commit(first := await desk.take(1), data=b"journal", turn=b"turn")
     second = await desk.take(2)
     assert await desk.ledger.erase(desk.ticket(5), b"gone") is None
-    await desk.ledger.commit(
+    assert not await desk.ledger.commit(
         second, desk.entries(second), Result("d2", "00002", 1, b"paid", True, effects=True), b""
     )
-    assert [await desk.ledger.erase(desk.ticket(5), b"gone") for _ in range(2)] == [True, False]
+    assert [await desk.ledger.erase(desk.ticket(5), b"gone") for _ in range(2)] == [True, True]
     assert (await desk.ledger.journal(desk.session, "r1"), await desk.ledger.history(desk.session, 9)) == (
         b"",
         [],
@@ -276,7 +293,7 @@ async def test_a_dispatch_that_leaves_takes_its_empty_run_along_and_keeps_its_fi
     assert await brief.ledger.leave(ticket, brief.result(ticket, b"first", False))
     assert ((await brief.ledger.status(brief.session)).run, await brief.ledger.cancel(brief.ticket(2))) == (
         None,
-        None,
+        "nothing",
     )
     assert not await brief.ledger.leave(
         again := brief.ticket(1, delivery=2), brief.result(again, b"second", False)

@@ -13,8 +13,8 @@ import nkeys
 import pytest
 from redis.asyncio import Redis
 
-from aw_serve.local_servers import LocalServer, free_port, nats_server
-from tests.harness.topologies import certificates, nats_cluster, redis_cluster, redis_sentinel
+from aw_serve.local_servers import LocalServer, free_port
+from tests.harness.topologies import certificates, nats_cluster, needs_nats, redis_cluster, redis_sentinel
 from tests.harness.waiting import until
 from tests.harness.world import World
 
@@ -29,25 +29,6 @@ async def refused(world, **settings):
 async def answers(world, **options):
     async with world.client(**options) as client:
         return (await client.call("payer", "hi")).ok
-
-
-@pytest.fixture
-def bare(redis_url, tmp_path):
-    """Makes a world with no caller of its own on a NATS server with the given configuration."""
-    servers = []
-
-    def bare(config):
-        (tmp_path / "nats.conf").write_text(config)
-        servers.append(nats_server(tmp_path, "-c", str(tmp_path / "nats.conf")))
-        servers[0].start()
-        servers.append(World(servers[0].url, redis_url, tmp_path))
-        return servers[1]
-
-    yield bare
-    for replica in servers[1].replicas:
-        replica.kill()
-        print(replica.text)
-    servers[0].stop()
 
 
 async def test_a_jetstream_cluster_loses_its_leader_under_load(redis_url, tmp_path):
@@ -169,9 +150,35 @@ async def test_nats_tls_with_a_private_ca(bare, tmp_path):
     assert await answers(world, tls=context)
 
 
-async def test_the_documented_permissions_are_enough(bare):
+async def test_nats_tls_with_the_handshake_first(bare, tmp_path):
+    needs_nats(2, 10, 4)
+    ca, cert, key = certificates(tmp_path)
+    world = bare(f'tls {{cert_file: "{cert}", key_file: "{key}", handshake_first: true}}')
+    await world.start(nats_ca_file=ca)
+    assert await answers(world, tls=ssl.create_default_context(cafile=ca))
+
+
+async def test_nats_tls_fails_over_to_a_server_that_it_was_only_told_of(redis_url, tmp_path):
+    ca, cert, key = certificates(tmp_path, "DNS:localhost")
+    with nats_cluster(tmp_path, "--tlscert", cert, "--tlskey", key) as servers:
+        first, second, _ = (f"tls://localhost:{server.port}" for server in servers.values())
+        world = World(second, redis_url, tmp_path)
+        try:
+            replica = await world.start(nats=first, nats_ca_file=ca, jetstream="off")
+            assert await answers(world, tls=ssl.create_default_context(cafile=ca))
+            servers["n0"].stop()
+            await until(lambda: len(replica.logged("serving")) == 2)
+            assert await answers(world, tls=ssl.create_default_context(cafile=ca))
+        finally:
+            world.replicas[0].kill()
+
+
+@pytest.mark.parametrize("more", ["", "feature_flags {js_ack_fc_v2: true}"], ids=["v1 acks", "v2 acks"])
+async def test_the_documented_permissions_are_enough(bare, more):
+    if more:
+        needs_nats(2, 14)
     page = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
-    world = bare(re.search(r"```hcl\n(.*?)```", page, re.DOTALL)[1])
+    world = bare(re.search(r"```hcl\n(.*?)```", page, re.DOTALL)[1] + more)
     world.root = "greentic.agentic"
     world.configure(subjects="", stream="", results_stream="outcomes")
     replica = await world.start(nats_user="worker", nats_password="change-me")

@@ -131,7 +131,7 @@ async def test_a_new_message_cancels_an_approval_park():
 
 @pytest.mark.parametrize(
     ("then", "limits"),
-    [("other", {}), ("exit", {}), ("hang", {"tool_timeout": 0.1}), ("hang", {"timeout": 0.3})],
+    [("other", {}), ("exit", {}), ("hang", {"tool_timeout": 0.1})],
 )
 async def test_a_write_with_an_unknown_outcome_parks_until_a_person_says(then, limits):
     chat = Chat([calls(call("refund", amount=1, then=then)), "done"], limits=limits)

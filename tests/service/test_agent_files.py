@@ -141,7 +141,7 @@ async def test_a_greentic_file_and_packs_with_modules_of_the_same_name(tmp_path)
             tmp_path, "theirs", tenant=tenant, script=[{"tool_calls": [{"name": "find"}]}, "ok"]
         ) as session:
             assert (await session.send("hi")).trail[1]["result"] == number
-            assert session._equipment.toolkit.tools["find"].schema.description == "Find.\n\nUse it first."
+            assert session._resources.toolkit.tools["find"].schema.description == "Find.\n\nUse it first."
     digests = [pack.digest for pack in read_packs(tmp_path)]
     (pack / "policy.py").write_text("N = 2")
     assert [pack.digest == digest for pack, digest in zip(read_packs(tmp_path), digests, strict=True)] == [

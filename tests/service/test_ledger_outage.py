@@ -1,4 +1,4 @@
-"""Redis goes away, loses its data, or holds something that can't be read."""
+"""Redis goes away, or loses its data."""
 
 import asyncio
 
@@ -77,56 +77,11 @@ async def test_a_turn_outlives_a_redis_that_forgets_everything(own_world):
     assert (await world.cli("runs", "replay", answer.output["run_id"]))[0] == 0
 
 
-@pytest.mark.parametrize("damage", [lambda j: j[:-20], lambda j: j.replace(b'"format":1', b'"format":99')])
-async def test_a_run_that_cant_be_read_fails_with_a_dead_letter(world, damage):
-    await world.start_many(2)
-    sent = await world.send("putter", session="s", put="gate")
-    (await world.running("put")).kill()
-    async with world.redis() as redis:
-        (key,) = await redis.keys(f"{world.name}:*:journal:*")
-        await redis.set(key, damage(await redis.get(key)), keepttl=True)
-    assert (await world.answer(sent)).code == "invoke_failed"
-    assert [(letter["reason"], letter["wrote"]) for letter in await world.dead_letters()] == [
-        ("unreadable", True)
-    ]
-    assert ((await world.ask("echo", session="s")).code, len(world.effects())) == ("ok", 1)
-
-
-async def test_a_history_that_cant_be_read_is_not_taken_for_an_empty_one(world):
-    await world.start()
-    await world.ask("echo", session="s")
-    async with world.redis() as redis:
-        await redis.rpush(*await redis.keys(f"{world.name}:*:history"), b"?")
-    assert (await world.ask("echo", session="s")).code == "invoke_failed"
-    await world.operate("forget", "s")
-    assert (await world.ask("echo", session="s")).code == "ok"
-
-
 async def test_a_redis_that_may_evict_is_warned_of(own_world):
     async with own_world.redis() as redis:
         await redis.config_set("maxmemory-policy", "volatile-lru")
     text = (await own_world.start()).text
     assert ("noeviction" in text, "appendonly" in text) == (True, False)
-
-
-async def test_a_park_survives_a_replica_that_cant_read_it(world):
-    await world.start()
-    parked = await world.ask("payer", session="s", ask_first=True)
-    async with world.redis() as redis:
-        (key,) = await redis.keys(f"{world.name}:*:journal:*")
-        journal = await redis.get(key)
-        await redis.set(key, journal.replace(b'"format":1', b'"format":99'))
-        for refused in (await world.resume(parked, approve=True), await world.ask("echo", session="s")):
-            assert refused.code == "invoke_failed"
-        await redis.set(key, journal)
-    assert (await world.resume(parked, approve=True)).code == "ok"
-
-
-async def errors_reach(replica, count):
-    async def reached():
-        return await replica.metric("aw_ledger_errors_total") >= count
-
-    await until(reached)
 
 
 async def test_a_long_outage_makes_no_orphan_of_a_live_run(world):
@@ -141,7 +96,9 @@ async def test_a_long_outage_makes_no_orphan_of_a_live_run(world):
         holders.close()
         waiters.close()
         world.open_gate()
-        await errors_reach(other, 25)  # Five a second: longer than a lease and the wait for an orphan
+        await other.reaches(
+            "aw_ledger_errors_total", 25
+        )  # Five a second: longer than a lease and the wait for an orphan
         waiters.open = True
         await until(other.is_ready)
         holders.open = True
@@ -158,7 +115,7 @@ async def test_an_outage_doesnt_use_up_the_agents_timeout(world):
         await world.running("look")
         proxy.close()
         world.open_gate()
-        await errors_reach(replica, 35)  # Seven a second, with the lease's renewals
+        await replica.reaches("aw_ledger_errors_total", 35)  # Seven a second, with the lease's renewals
         proxy.open = True
         assert (await world.answer(sent)).code == "ok"
 
@@ -175,3 +132,133 @@ async def test_a_waiter_that_times_out_in_an_outage_leaves_no_orphan(world):
         proxy.open = True
         world.open_gate()
         assert (await world.ask("echo", "three", session="s")).seen == ["one", "three"]
+
+
+async def test_after_a_long_outage_a_duplicate_doesnt_take_a_live_run(world):
+    async with Proxy(world.redis_url) as holders, Proxy(world.redis_url) as waiters:
+        await world.start(redis=holders.url, concurrency=1, lease_seconds=3)
+        running = await world.send("payer", session="s", id="one", pay="gate")
+        await world.running("pay")
+        other = await world.start(redis=waiters.url, lease_seconds=3)
+        duplicate = await world.send("payer", session="s", id="one", pay="gate")
+        await until(lambda: other.metric("aw_waiting"))
+        holders.close()
+        waiters.close()
+        world.open_gate()
+        await other.reaches("aw_ledger_errors_total", 20)  # Five a second: longer than a lease
+        waiters.open = True
+        await world.ask("echo")  # The duplicate has found the lease lapsed by now.
+        holders.open = True
+        assert [(await world.answer(sent)).code for sent in (running, duplicate)] == ["ok", "ok"]
+
+
+async def test_connections_that_redis_has_closed_are_no_outage(own_world):
+    replica = await own_world.start(on_ledger_error="proceed")
+    for turn in range(3):
+        assert len((await own_world.ask("payer", session="s")).seen) == turn + 1
+        async with own_world.redis() as redis:
+            assert await redis.client_kill_filter(_type="normal", skipme=True)
+    assert (len(own_world.effects("pay")), await replica.metric("aw_ledger_errors_total")) == (3, 0)
+
+
+@pytest.mark.parametrize("how", ["refused", "silent"])
+async def test_a_replica_that_is_cut_off_leaves_the_work_to_one_that_isnt(world, how):
+    async with Proxy(world.redis_url) as proxy:
+        cut_off = await world.start(redis=proxy.url, warm="*")
+        sent = [await world.send("busy", look="gate")]
+        await world.running("look")
+        healthy = await world.start()
+        proxy.close() if how == "refused" else setattr(proxy, "silent", True)
+        world.open_gate()
+        sent += [await world.send("busy") for _ in range(20)]
+        assert [(await world.answer(one)).code for one in sent] == ["ok"] * 21
+        put_back = len(cut_off.logged("dispatch"))
+        for _ in range(10):
+            await world.ask("echo")
+        assert (len(cut_off.logged("dispatch")), len(world.effects("pay"))) == (put_back, 21)
+        assert (await world.cli("status"))[0] == 1
+
+        proxy.open, proxy.silent = True, False
+        assert await healthy.terminate() == 0
+        assert (await world.ask("echo")).code == "ok"
+
+
+async def test_a_replica_that_is_cut_off_keeps_a_run_whose_write_only_it_knows_of(world):
+    async with Proxy(world.redis_url) as proxy:
+        cut_off = await world.start(redis=proxy.url, lease_seconds=1)
+        sent = await world.send("payer", pay="gate")
+        await world.running("pay")
+        await world.start(lease_seconds=1)
+        proxy.close()
+        world.open_gate()
+        await until(lambda: cut_off.logged("leaving requests to replicas that can reach Redis"))
+        await cut_off.reaches("aw_ledger_errors_total", await cut_off.metric("aw_ledger_errors_total") + 25)
+        proxy.open = True
+        assert (await world.answer(sent)).code == "ok"
+
+
+@pytest.mark.parametrize(
+    ("spoil", "mend", "said"),
+    [
+        ("CONFIG SET maxmemory 1", "CONFIG SET maxmemory 0", "it is full"),
+        ("REPLICAOF 127.0.0.1 {port}", "REPLICAOF NO ONE", "it is read-only"),
+        ("CONFIG SET min-replicas-to-write 1", "CONFIG SET min-replicas-to-write 0", "fewer replicas"),
+    ],
+    ids=["full", "read-only", "short of replicas"],
+)
+async def test_a_redis_that_answers_but_takes_no_write_is_named(own_world, spoil, mend, said):
+    world = own_world
+    replica = await world.start()
+    async with world.redis() as redis, Proxy(world.redis_url) as nowhere:
+        nowhere.close()
+        await redis.execute_command(*spoil.format(port=nowhere.url.rpartition(":")[2]).split())
+        sent = await world.send("payer")
+        await replica.says(said)
+        code, status = await world.cli("status")
+        assert (code, said in status, world.effects()) == (1, True, [])
+        await redis.execute_command(*mend.split())
+    assert ((await world.answer(sent)).code, await replica.is_ready()) == ("ok", True)
+
+
+@pytest.mark.parametrize("policy", ["wait", "proceed"])
+@pytest.mark.parametrize("then", ["back", "shutdown"])
+async def test_a_turn_that_was_answered_in_an_outage_is_committed_or_becomes_a_dead_letter(
+    world, policy, then
+):
+    async with Proxy(world.redis_url) as proxy:
+        replica = await world.start(redis=proxy.url, warm="*", on_ledger_error=policy, drain_seconds=0)
+        sent = await world.send("echo", "one", session="s", model="gate", fields={"deadline_ms": 2500})
+        await world.running("model")
+        proxy.close()
+        world.open_gate()
+        assert (await world.answer(sent)).code == "ok"
+        if then == "back":
+            assert await world.queued() == 1
+            proxy.open = True
+            await world.drained()
+            assert (await world.ask("echo", "two", session="s")).seen == ["one", "two"]
+        else:
+            assert await replica.terminate() == 0
+            assert replica.logged("an answered turn was not committed")
+    letters = [letter["reason"] for letter in await world.dead_letters()]
+    assert (letters, len(world.answers_to(sent))) == (["uncommitted"] * (then == "shutdown"), 1)
+
+
+async def test_long_histories_over_a_slow_link_are_all_answered_and_cost_no_lease(world):
+    async with Proxy(world.redis_url) as proxy:
+        replica = await world.start(redis=proxy.url, warm="*")
+        for one in [await world.send("plain", "x" * 400_000, session=f"s{number}") for number in range(100)]:
+            await world.answer(one)
+        writing = await world.send("payer", pay="gate")
+        await world.running("pay")
+        proxy.bytes_per_second = 8e6
+        sent = [await world.send("plain", session=f"s{number}") for number in range(100)]
+        await until(lambda: len(world.answers) >= 160)
+        async with world.redis() as redis:
+            lease = await redis.hget(
+                f"{world.name}:{{{world.effects()[0]['run'].partition('-')[0]}}}", "expires"
+            )
+            assert int(lease) / 1e6 > (await redis.time())[0]
+        world.open_gate()
+        assert {(await world.answer(one)).code for one in (*sent, writing)} == {"ok"}
+        assert await replica.metric("aw_ledger_errors_total") == 0

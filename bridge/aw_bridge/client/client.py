@@ -23,7 +23,8 @@ class Client:
     """Use it in `async with`. After a lost connection it asks again under the same dispatch id.
 
     A failed turn is a `Response` whose `ok` is false. No response within `timeout` seconds is a
-    TimeoutError, and the turn may yet run. Unavailable means that nothing took the request.
+    TimeoutError, and the turn may yet run. Unavailable means that nothing took the request, and ValueError
+    that it is too large for the server or the stream.
     """
 
     def __init__(

@@ -7,7 +7,8 @@ from contextlib import aclosing
 
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link
-from aw_bridge.connection.socket import Socket
+from aw_bridge.connection.socket import DENIED, Socket
+from aw_bridge.jetstream.api import ApiError
 from aw_bridge.protocol.frames import Frame, head_of
 from aw_bridge.protocol.requests import DISPATCH_ID, REPLY_TO
 
@@ -33,8 +34,9 @@ class Exchange:
         self._route, self._headers, self._body, self._timeout = route, headers, body, timeout
         self._clock = asyncio.get_running_loop().time
         self._began = self._clock()
+        self._refusal = f"nothing takes requests on {route.subject.decode()}: is aw-serve running?"
         self._maybe_taken = 0
-        """How many publishes have not been turned down for want of a listener."""
+        """How many publishes have not been turned down."""
 
     async def frames(self) -> AsyncGenerator[Frame]:
         """Live events, then the response, after which the caller stops."""
@@ -58,8 +60,7 @@ class Exchange:
             raise TimeoutError(
                 f"no response in {self._timeout:g} s; it may yet run, as the dispatch {dispatch}"
             )
-        nobody = f"nothing takes requests on {route.subject.decode()}: is aw-serve running?"
-        raise Unavailable(nobody if route.link.socket else route.link.fault)
+        raise Unavailable(self._refusal if route.link.socket else route.link.fault)
 
     def _left(self) -> float:
         return self._began + self._timeout - self._clock()
@@ -67,7 +68,8 @@ class Exchange:
     async def _attempt(self, socket: Socket) -> AsyncGenerator[Frame]:
         """The stream answers on `receipt`, and a worker on `inbox`."""
         route, arrivals = self._route, asyncio.Queue[Frame | None]()
-        inbox, receipt = socket.listen(arrivals.put_nowait), socket.listen(arrivals.put_nowait)
+        await socket.drain()
+        inbox, receipt = socket.listen(arrivals.put_nowait), socket.listen(arrivals.put_nowait, route.subject)
         try:
             head = head_of([*self._headers, (REPLY_TO, inbox)])
             if not socket.send(route.subject, self._body(max(0, self._left())), head, receipt):
@@ -89,9 +91,20 @@ class Exchange:
                 elif frame.body and "error" not in json.loads(frame.body):
                     receipt_due, route.has_stream = None, True
                 else:
-                    self._maybe_taken -= frame.status == b"503"
+                    self._turned_down(frame)
                     await asyncio.sleep(0.1)
                     return
         finally:
             socket.stop_listening(inbox)
             socket.stop_listening(receipt)
+
+    def _turned_down(self, receipt: Frame) -> None:
+        """Raises if asking again is of no use, unless an earlier publish may have been taken."""
+        self._maybe_taken -= 1
+        error = ApiError(json.loads(receipt.body)["error"]) if receipt.body else None
+        if error:
+            self._refusal = str(error)
+        elif receipt.status == DENIED:
+            self._refusal = f"NATS denies publishing to {self._route.subject.decode()}"
+        if not self._maybe_taken and (receipt.status == DENIED or (error and not error.passing)):
+            raise (ValueError if error and error.too_large else Unavailable)(self._refusal)

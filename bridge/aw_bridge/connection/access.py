@@ -2,7 +2,7 @@
 
 import re
 import ssl
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -21,6 +21,15 @@ class NatsAccess:
     nkey_file: str | None = None
     creds_file: str | None = None
     tls: ssl.SSLContext | None = None
+    handshake_first: set[str] = field(default_factory=set)
+    """The servers that have been found to say nothing until TLS is up."""
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    url: str
+    tls_name: str | None = None
+    """The name on its certificate, if that isn't the URL's host."""
 
 
 def server_urls(text: str) -> tuple[str, ...]:

@@ -11,3 +11,7 @@ class Refused(Unavailable):
 
 class NoResponders(Unavailable):
     pass
+
+
+class Denied(Unavailable):
+    """Our user may not publish to that subject."""

@@ -8,19 +8,19 @@ from contextlib import suppress
 import anyio
 import structlog
 
-from aw_bridge.connection.access import NatsAccess
+from aw_bridge.connection.access import NatsAccess, Server
 from aw_bridge.connection.errors import Refused, Unavailable
 from aw_bridge.connection.socket import Socket
 
 log = structlog.get_logger()
 
 
-async def connect(access: NatsAccess, discovered: Sequence[str] = ()) -> Socket:
+async def connect(access: NatsAccess, discovered: Sequence[Server] = ()) -> Socket:
     """Try each server once."""
     faults: list[Unavailable] = []
-    for url in [*random.sample(access.urls, len(access.urls)), *discovered]:
+    for server in [*map(Server, random.sample(access.urls, len(access.urls))), *discovered]:
         try:
-            return await Socket.open(access, url)
+            return await Socket.open(access, server)
         except Unavailable as fault:
             faults.append(fault)
     raise next((fault for fault in faults if isinstance(fault, Refused)), faults[0])
@@ -66,7 +66,7 @@ class Link:
                 log.warning(self.fault)
             socket = await self._connect(discovered)
 
-    async def _connect(self, discovered: list[str]) -> Socket:
+    async def _connect(self, discovered: list[Server]) -> Socket:
         delay = 0.05
         while True:
             await asyncio.sleep(delay * random.random() if self._socket or delay > 0.05 else 0)

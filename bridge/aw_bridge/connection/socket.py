@@ -6,21 +6,39 @@ and subjects, drops messages under load, and can't echo a header byte for byte.
 
 import asyncio
 import itertools
+import re
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
 
 import structlog
 from nats import errors
 from nats.aio.client import Client as NatsClient
 
-from aw_bridge.connection.access import NatsAccess, address_of, credentials
-from aw_bridge.connection.errors import NoResponders, Refused, Unavailable
+from aw_bridge.connection.access import NatsAccess, Server, address_of, credentials
+from aw_bridge.connection.errors import Denied, NoResponders, Refused, Unavailable
 from aw_bridge.protocol.frames import Frame, FrameParser, publish_command
 
 log = structlog.get_logger()
 REQUEST_TIMEOUT = 3
 CONFIRM_TIMEOUT = 10
+MAX_UNCONFIRMED = 2**21
+"""Bytes. More would hold up heartbeats and confirmations."""
+DENIED = b"403"
+_VIOLATION = re.compile(r'permissions violation for publish to "(.*)"')
+
+
+class _Silent(Unavailable):
+    pass
+
+
+class _NatsClient(NatsClient):
+    async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
+        """An account's own limit comes in a later INFO."""
+        self._max_payload = info.get("max_payload", self._max_payload)
+        await super()._process_info(info, initial_connection)
 
 
 class Socket:
@@ -28,25 +46,42 @@ class Socket:
 
     def __init__(self) -> None:
         self.closed = asyncio.Event()
-        self.max_payload = 0
+        self.on_denied: Callable[[bytes], None] = lambda _: None
         self._loop = asyncio.get_running_loop()
-        self._nats = NatsClient()
+        self._nats = _NatsClient()
         self._nats._ps = FrameParser(self._on_frame, self._nats._ps.parse)  # type: ignore[assignment]
         self._handlers: dict[int, Callable[[Frame], None]] = {}
         self._inbox = b""
         self._numbers = itertools.count()
         self._listeners: dict[bytes, Callable[[Frame], None]] = {}
+        self._asked: dict[bytes, bytes] = {}
         self._requests: set[asyncio.Future[Frame | None]] = set()
         self._confirming: list[asyncio.Future[bool]] = []
         self._to_confirm: list[asyncio.Future[bool]] = []
         self._confirm_timer: asyncio.TimerHandle | None = None
         self._last_error: Exception | None = None
+        self._written = self._confirmed = self._echoed = 0
+        self._tls_name: str | None = None
 
     @classmethod
-    async def open(cls, access: NatsAccess, url: str) -> "Socket":
-        socket, address = cls(), address_of(url)
+    async def open(cls, access: NatsAccess, server: Server) -> "Socket":
+        """Nothing announces `handshake_first`, so it is tried when a server that is to speak TLS stays silent."""
+        first = server.url in access.handshake_first
         try:
-            await socket._connect(access, url)
+            return await cls._open(access, server, first)
+        except Unavailable as error:
+            access.handshake_first.discard(server.url)
+            if first or not isinstance(error, _Silent) or not (access.tls or server.url.startswith("tls:")):
+                raise
+        socket = await cls._open(access, server, True)
+        access.handshake_first.add(server.url)
+        return socket
+
+    @classmethod
+    async def _open(cls, access: NatsAccess, server: Server, handshake_first: bool) -> "Socket":
+        socket, address = cls(), address_of(server.url)
+        try:
+            await socket._connect(access, server, handshake_first)
         except BaseException as error:
             await socket.aclose()
             if isinstance(error, Refused) or not isinstance(error, Exception):
@@ -57,13 +92,14 @@ class Socket:
             if "authorization" in str(cause).lower():
                 raise Refused(f"NATS at {address} refused the credentials") from None
             reason = str(cause).removeprefix("nats: ") or "no answer"
-            raise Unavailable(f"can't reach NATS at {address}: {reason}") from None
+            kind = _Silent if isinstance(cause, TimeoutError) else Unavailable
+            raise kind(f"can't reach NATS at {address}: {reason}") from None
         return socket
 
-    async def _connect(self, access: NatsAccess, url: str) -> None:
+    async def _connect(self, access: NatsAccess, server: Server, handshake_first: bool) -> None:
         async with asyncio.timeout(REQUEST_TIMEOUT):
             await self._nats.connect(
-                [address_of(url)],
+                [address_of(server.url)],
                 name="aw-serve",
                 allow_reconnect=False,
                 max_reconnect_attempts=1,
@@ -73,19 +109,30 @@ class Socket:
                 pending_size=0,
                 error_cb=self._on_error,
                 tls=access.tls,
-                **credentials(access, url),
+                tls_hostname=server.tls_name,
+                tls_handshake_first=handshake_first,
+                **credentials(access, server.url),
             )
+            await self._nats.flush()  # The account's own INFO comes before this answer.
         assert self._nats._reading_task
         self._nats._reading_task.add_done_callback(lambda _: self.drop())
-        self.max_payload = self._nats.max_payload
+        host = urlsplit(server.url).hostname
+        self._tls_name = server.tls_name or (None if self._nats._host_is_ip(host) else host)
         self._inbox = self._nats.new_inbox().encode()
         await self.subscribe(f"{self._inbox.decode()}.*", self._on_inbox)
         self._echo = self.listen(self._on_echo)
 
     @property
-    def discovered(self) -> list[str]:
-        """The cluster's other servers."""
-        return [uri.geturl() for uri in self._nats.discovered_servers]
+    def max_payload(self) -> int:
+        return self._nats.max_payload
+
+    @property
+    def discovered(self) -> list[Server]:
+        """The cluster's other servers. One that is known only by its address must have the name that we were given."""
+        return [
+            Server(uri.geturl(), self._tls_name if self._nats._host_is_ip(uri.hostname) else None)
+            for uri in self._nats.discovered_servers
+        ]
 
     async def subscribe(self, subject: str, handler: Callable[[Frame], None], queue: str = "") -> int:
         try:
@@ -106,14 +153,20 @@ class Socket:
     def new_inbox(self) -> str:
         return self._nats.new_inbox()
 
-    def listen(self, handler: Callable[[Frame], None]) -> bytes:
-        """A new subject of our own, whose messages go to the handler until `stop_listening`."""
+    def listen(self, handler: Callable[[Frame], None], asked: bytes = b"") -> bytes:
+        """A new subject of our own, whose messages go to the handler until `stop_listening`.
+
+        If the server denies a publish to `asked`, the handler gets a frame whose status is DENIED.
+        """
         subject = b"%b.%d" % (self._inbox, next(self._numbers))
         self._listeners[subject] = handler
+        if asked:
+            self._asked[subject] = asked.lower()
         return subject
 
     def stop_listening(self, subject: bytes) -> None:
         self._listeners.pop(subject, None)
+        self._asked.pop(subject, None)
 
     def send(self, subject: bytes, body: bytes = b"", head: bytes = b"", reply: bytes = b"") -> bool:
         """False if the message is too large: sending it would make the server close the connection."""
@@ -122,9 +175,30 @@ class Socket:
             self._write(publish_command(subject, reply, head, body))
         return fits
 
+    @property
+    def congested(self) -> bool:
+        return self._written - self._confirmed > MAX_UNCONFIRMED and not self.closed.is_set()
+
+    async def drain(self) -> None:
+        """Call it before sending anything that may be large."""
+        while self.congested:
+            await self.confirm()
+
+    async def may_publish(self, subject: bytes, body: bytes) -> bool:
+        """Finds out by publishing."""
+        denials: list[Frame] = []
+        inbox = self.listen(denials.append, subject)
+        try:
+            self.send(subject, body)
+            await self.confirm()
+        finally:
+            self.stop_listening(inbox)
+        return not denials
+
     async def request(self, subject: bytes, body: bytes = b"", head: bytes = b"") -> Frame:
+        await self.drain()
         answer: asyncio.Future[Frame | None] = self._loop.create_future()
-        inbox = self.listen(lambda frame: None if answer.done() else answer.set_result(frame))
+        inbox = self.listen(lambda frame: None if answer.done() else answer.set_result(frame), subject)
         self._requests.add(answer)
         try:
             if not self.send(subject, body, head, inbox):
@@ -140,6 +214,8 @@ class Socket:
             raise Unavailable("the connection to NATS was lost")
         if frame.status == b"503":
             raise NoResponders(f"nothing answers {subject.decode()}")
+        if frame.status == DENIED:
+            raise Denied(f"NATS denies publishing to {subject.decode()}")
         return frame
 
     def confirm(self) -> asyncio.Future[bool]:
@@ -177,17 +253,24 @@ class Socket:
         nats._pending_data_size += len(command)
         if nats._flush_queue and nats._flush_queue.empty():
             nats._flush_queue.put_nowait(self._loop.create_future())
+        self._written += len(command)
+        if not self._confirming and self.congested:
+            self.confirm()
 
     def _send_echo(self) -> None:
         self._confirming, self._to_confirm = self._to_confirm, []
         self._confirm_timer = self._loop.call_later(CONFIRM_TIMEOUT, self.drop)
+        self._echoed = self._written
         self.send(self._echo)
 
     def _on_echo(self, _: Frame) -> None:
+        self._confirmed = self._echoed
         self._settle(self._confirming, True)
         self._confirming = []
         if self._to_confirm:
             self._send_echo()
+        elif self.congested:
+            self.confirm()
 
     def _settle(self, waiting: list[asyncio.Future[bool]], confirmed: bool) -> None:
         if self._confirm_timer:
@@ -209,5 +292,12 @@ class Socket:
 
     async def _on_error(self, error: Exception) -> None:
         self._last_error = error
-        if "permissions violation" in str(error):
-            log.error("NATS denied a permission", error=str(error))
+        if "permissions violation" not in (text := str(error)):
+            return
+        denied = found[1].encode() if (found := _VIOLATION.search(text)) else b""  # In lower case, by nats-py
+        askers = [inbox for inbox, asked in self._asked.items() if asked == denied]
+        for inbox in askers:
+            self._on_inbox(Frame(inbox, b"", b"NATS/1.0 %b\r\n\r\n" % DENIED, b""))
+        if not askers:
+            log.error("NATS denied a permission", error=text)
+            self.on_denied(denied)

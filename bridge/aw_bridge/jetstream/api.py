@@ -14,7 +14,17 @@ class ApiError(Unavailable):
 
     def __init__(self, error: Json) -> None:
         super().__init__(f"JetStream refused: {error.get('description')}")
-        self.code = error.get("code")
+        self.code, self.number = error.get("code"), error.get("err_code")
+
+    @property
+    def too_large(self) -> bool:
+        """The message or its headers, for the stream."""
+        return self.number in (10054, 10097)
+
+    @property
+    def passing(self) -> bool:
+        """JetStream is starting, choosing a leader or shedding load."""
+        return self.number in (10008, 10009, 10118, 10158) or self.code == 429
 
 
 async def checked(socket: Socket, subject: bytes, body: bytes, head: bytes = b"") -> Json:

@@ -15,7 +15,9 @@ from aw_bridge.protocol.frames import Frame, head_of
 from aw_bridge.protocol.requests import Request
 
 FORMAT = 1
-Reason = Literal["invalid_request", "expired", "crashed", "unreadable"]
+Reason = Literal[
+    "invalid_request", "expired", "crashed", "unreadable", "agent_missing", "uncommitted", "result_refused"
+]
 
 
 @dataclass(slots=True)

@@ -1,5 +1,6 @@
 """The streams and the consumer: creating or adopting them, and asking after them."""
 
+import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -8,12 +9,15 @@ import structlog
 
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.socket import Socket
-from aw_bridge.jetstream.api import Json, api, find
+from aw_bridge.jetstream.api import ApiError, Json, api, find
 
 log = structlog.get_logger()
 
 _SECOND = 10**9
 _WEEK = 7 * 86_400 * _SECOND
+_ABOUT_SIZE = (10002, 10047, 10113, 10122)
+_SIZES = [size * 2**20 for size in (192, 48, 12, 3, 1)]
+"""Not round, so that an account's round limit leaves room for the next stream."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +38,11 @@ class Topology:
     def dead(self) -> str:
         return f"{self.stream}-dead"
 
+    @property
+    def roll_call(self) -> str:
+        """Under `_INBOX`, where replicas may publish and subscribe already."""
+        return f"_INBOX.aw-serve.{self.stream}.{self.consumer}.{self.roots[0]}"
+
 
 @dataclass(frozen=True, slots=True)
 class Queue:
@@ -52,11 +61,36 @@ class Backlog:
     in_progress: int
     oldest_seconds: float | None
     pulls: int
+    fault: str | None
 
 
 async def _ensure_stream(socket: Socket, topology: Topology, name: str, **config: Any) -> Json:
+    if found := await find(socket, f"STREAM.INFO.{name}"):
+        return found
     config |= {"name": name, "storage": "file", "num_replicas": topology.replicas}
-    return await find(socket, f"STREAM.INFO.{name}") or await api(socket, f"STREAM.CREATE.{name}", config)
+    wanted = config
+    while True:
+        try:
+            created = await api(socket, f"STREAM.CREATE.{name}", config)
+        except ApiError as error:
+            if (config := _within_limits(tried := config, error)) == tried:
+                raise
+            continue
+        if config != wanted:
+            limits = {key: created["config"].get(key) for key in ("max_bytes", "duplicate_window")}
+            log.warning("the stream was made to fit the account's limits", stream=name, **limits)
+        return created
+
+
+def _within_limits(config: Json, error: ApiError) -> Json:
+    """A stream's configuration, changed so that the server may not refuse it again."""
+    if "duplicates window" in str(error):
+        return {key: value for key, value in config.items() if key != "duplicate_window"}
+    smaller = [size for size in _SIZES if size < config.get("max_bytes", math.inf)]
+    if error.number in _ABOUT_SIZE and smaller:
+        # A full queue refuses new requests, and never drops those that it has taken.
+        return config | {"max_bytes": smaller[0], "discard": "new" if "retention" in config else "old"}
+    return config
 
 
 async def ensure_dead_letters(socket: Socket, topology: Topology) -> None:
@@ -127,6 +161,12 @@ async def find_consumer(socket: Socket, topology: Topology) -> Json | None:
     return await find(socket, f"CONSUMER.INFO.{topology.stream}.{topology.consumer}")
 
 
+def consumer_fault(consumer: Json) -> str | None:
+    if consumer.get("paused"):
+        return f"the consumer {consumer['name']} is paused until {consumer['config'].get('pause_until')}"
+    return None
+
+
 async def next_message(socket: Socket, topology: Topology, sequence: int) -> Json | None:
     """The stream's first message with that number or a later one."""
     found = await find(socket, f"STREAM.MSG.GET.{topology.stream}", {"seq": sequence, "next_by_subj": ">"})
@@ -141,4 +181,10 @@ async def backlog(socket: Socket, topology: Topology) -> Backlog | None:
     busy = consumer["num_pending"] or consumer["num_ack_pending"]
     oldest = await next_message(socket, topology, consumer["ack_floor"]["stream_seq"] + 1) if busy else None
     age = (datetime.now(UTC) - datetime.fromisoformat(oldest["time"])).total_seconds() if oldest else None
-    return Backlog(consumer["num_pending"], consumer["num_ack_pending"], age, consumer["num_waiting"])
+    return Backlog(
+        consumer["num_pending"],
+        consumer["num_ack_pending"],
+        age,
+        consumer["num_waiting"],
+        consumer_fault(consumer),
+    )

@@ -23,6 +23,7 @@ REPLAYED = b"Aw-Replayed"
 OPERATIONS = ("aw.resume", "aw.cancel", "aw.status", "aw.forget")
 MAX_ID = 4096
 MAX_REPLY_TO = 1024
+_FOR_EVER_MS = 10**11
 _MAX_ECHO = 12_000  # Four of these fit in the 64 KiB of headers that JetStream allows.
 
 NAME = re.compile(rb"[A-Za-z0-9._-]{1,128}")
@@ -88,7 +89,8 @@ def read_request(frame: Frame, native_reply: bytes = b"") -> Request:
     request.operation = fields.get("operation") or ""
     request.awaited = fields.get("mode") != "fire_and_forget"
     request.input = given = fields.get("input")
-    request.deadline_ms = fields.get("deadline_ms") if request.awaited else None
+    if request.awaited and (fields.get("deadline_ms") or 0) < _FOR_EVER_MS:
+        request.deadline_ms = fields.get("deadline_ms")
 
     session = given.get("session_id") if isinstance(given, dict) else None
     if not isinstance(session, str) or not session:

@@ -7,7 +7,7 @@ from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.api import find
-from aw_bridge.jetstream.topology import Topology
+from aw_bridge.jetstream.topology import Topology, find_consumer
 from aw_bridge.worker.delivery import Delivery
 
 _TRUST_SECONDS = 0.5
@@ -22,7 +22,10 @@ class Acks:
     def __init__(self, link: Link, topology: Topology) -> None:
         self.held: dict[str, Delivery] = {}
         self.ack_wait = topology.ack_wait
-        self._link, self._stream = link, topology.stream
+        self.last_subject = b""
+        """Of the latest message to arrive."""
+        self._link, self._topology = link, topology
+        self._withdrawn = 0
         self._clock = asyncio.get_running_loop().time
         self._created: str | None = None
         self._seen_on: Socket | None = None
@@ -37,6 +40,24 @@ class Acks:
                     delivery.ack_subject = b""
         self._created, self._seen_on, self._seen_at = created, socket, self._clock()
 
+    def pull_withdrawn(self) -> None:
+        """nats-server 2.9 can spend a redelivery on a withdrawn pull, and the message then waits out `ack_wait`.
+
+        Asking after the consumer makes it drop such pulls, so no nak is sent before that.
+        """
+        self._withdrawn += 1
+
+    async def denied(self, socket: Socket) -> str | None:
+        """Tries a heartbeat for no message. Until one has arrived, either form of the subject will do."""
+        names = f"{self._topology.stream}.{self._topology.consumer}".encode()
+        prefixes = [b"$JS.ACK." + names, b"$JS.ACK._.account." + names]
+        if tokens := self.last_subject and self.last_subject.split(b"."):
+            prefixes = [b".".join(tokens[: 4 if len(tokens) == 9 else 6])]
+        for prefix in prefixes:
+            if await socket.may_publish(prefix + b".1.0.0.0.0", b"+WPI"):
+                return None
+        return f"NATS denies acks: let this user publish to {prefixes[0].decode()}.>"
+
     async def heartbeat(self, socket: Socket) -> None:
         while True:
             for delivery in self.held.values():
@@ -50,18 +71,22 @@ class Acks:
                 socket.send(delivery.ack_subject, word)
                 delivery.ack_subject = b""  # A heartbeat after a nak would undo its delay.
             else:
-                await self._look()
+                await self.look()
 
     def _trusted(self) -> Socket | None:
         socket = self._link.socket
-        return socket if socket is self._seen_on and self._clock() < self._seen_at + _TRUST_SECONDS else None
+        fresh = socket is self._seen_on and self._clock() < self._seen_at + _TRUST_SECONDS
+        return socket if fresh and not self._withdrawn else None
 
-    async def _look(self) -> None:
+    async def look(self) -> None:
         async with self._looking:
             while not self._trusted():
                 socket = await self._link.connected()
                 try:
-                    stream = await find(socket, f"STREAM.INFO.{self._stream}")
+                    if withdrawn := self._withdrawn:
+                        await find_consumer(socket, self._topology)
+                        self._withdrawn -= withdrawn
+                    stream = await find(socket, f"STREAM.INFO.{self._topology.stream}")
                     self.saw_stream(socket, stream["created"] if stream else None)
                 except Unavailable:
                     await asyncio.sleep(0.1)

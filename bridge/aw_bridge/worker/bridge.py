@@ -4,7 +4,8 @@ import asyncio
 import math
 import secrets
 import time
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, suppress
 
 import anyio
 import structlog
@@ -12,26 +13,30 @@ import structlog
 from aw_bridge.connection.access import NatsAccess
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link
+from aw_bridge.connection.roll_call import Standing, answer_roll_calls, call_roll
 from aw_bridge.connection.socket import Socket
+from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.jetstream.topology import (
     Queue,
     Topology,
+    consumer_fault,
     ensure_dead_letters,
     ensure_queue,
     ensure_results,
     find_consumer,
 )
+from aw_bridge.protocol import responses
 from aw_bridge.protocol.frames import Frame
-from aw_bridge.protocol.requests import read_request
+from aw_bridge.protocol.requests import Request, read_request
 from aw_bridge.worker.acks import Acks
-from aw_bridge.worker.delivery import Delivery, Handler, Redeliver, Reply
+from aw_bridge.worker.delivery import Delivery, Handler, Outcome, Redeliver, Reply
 from aw_bridge.worker.outbox import REQUEST_SUFFIX, Outbox
 from aw_bridge.worker.pull import Pull
 from aw_bridge.worker.slots import Slot, Slots
 from aw_bridge.worker.stale_acks import clear_stale_acks
 
 log = structlog.get_logger()
-_FOR_EVER_MS = 10**11
+_FAILED = responses.failure("invoke_failed", "The service failed.")
 
 
 class Bridge:
@@ -47,7 +52,7 @@ class Bridge:
         self._core: dict[str, int] = {}
         self._fault: str | None = "not yet subscribed"
         self._opened = asyncio.Event()
-        self._stopping = False
+        self._interrupted = asyncio.Event()
         self._caught_up = 0.0
         self._last_arrival = 0
         self._suffix = secrets.token_hex(4)
@@ -61,9 +66,14 @@ class Bridge:
         """Seconds since the queue was last seen to hold no redelivery."""
         return self._loop.time() - self._caught_up if self._topology.jetstream else 0
 
-    async def run(self, handler: Handler) -> None:
+    async def run(
+        self,
+        handler: Handler,
+        standing: Callable[[], Awaitable[Standing]],
+        on_letter: Callable[[Letter], None],
+    ) -> None:
         """Stay connected until cancelled. Nothing is taken before `open`."""
-        self._handler = handler
+        self._handler, self._standing, self._outbox.on_letter = handler, standing, on_letter
         try:
             await self._link.run(self._serve)
         finally:
@@ -73,13 +83,26 @@ class Bridge:
     def open(self) -> None:
         self._opened.set()
 
-    def stop_taking(self) -> None:
-        self._stopping = True
+    def close(self) -> None:
+        """Take nothing more, unless opened again."""
+        self._opened.clear()
+        self._retake()
+        while self._core and (socket := self._link.socket):
+            socket.unsubscribe(self._core.popitem()[1])
+
+    async def has_healthy_peer(self) -> bool:
+        if socket := self._link.socket:
+            async with aclosing(call_roll(socket, self._topology.roll_call, 0.75)) as answers:
+                async for standing in answers:
+                    if standing.healthy:
+                        return True
+        return False
+
+    def _retake(self) -> None:
+        """End the pull, so that the queue is looked at again."""
+        self._interrupted.set()
         if self._pull:
             self._pull.stop()
-        if socket := self._link.socket:
-            for sid in self._core.values():
-                socket.unsubscribe(sid)
 
     async def settled(self) -> None:
         """Return once nothing is held, nothing is on its way here, and the server has our last ack."""
@@ -98,19 +121,24 @@ class Bridge:
         if not socket:
             return [self._link.fault]
         try:
-            if self._topology.jetstream and not await find_consumer(socket, self._topology):
-                if self._pull:
-                    self._pull.stop()
-                return [self._fault or f"the consumer {self._topology.consumer} is missing"]
-            await asyncio.wait_for(socket.confirm(), 2)
+            if self._topology.jetstream:
+                if not (consumer := await find_consumer(socket, self._topology)):
+                    self._retake()
+                    return [self._fault or f"the consumer {self._topology.consumer} is missing"]
+                if fault := consumer_fault(consumer) or await asyncio.wait_for(self._acks.denied(socket), 2):
+                    return [fault]
+            else:
+                await asyncio.wait_for(socket.confirm(), 2)
         except (Unavailable, TimeoutError) as error:
             return [self._fault or str(error) or "NATS doesn't answer"]
-        return [fault for fault in (self._fault, self._outbox.results_fault) if fault]
+        return [fault for fault in (self._fault, self._outbox.results.fault) if fault]
 
     async def _serve(self, socket: Socket) -> None:
         self._core, self._fault = {}, "not yet subscribed"
+        socket.on_denied = lambda subject: self._retake() if subject.startswith(b"$js.ack.") else None
         async with anyio.create_task_group() as group:
             group.start_soon(self._acks.heartbeat, socket)
+            group.start_soon(self._answer_roll_calls, socket)
             while not socket.closed.is_set():
                 try:
                     await self._take(socket, await self._prepare(socket))
@@ -120,6 +148,10 @@ class Bridge:
                     self._fault = str(error)
                 await asyncio.sleep(0.25)
 
+    async def _answer_roll_calls(self, socket: Socket) -> None:
+        with suppress(Unavailable):
+            await answer_roll_calls(socket, self._topology.roll_call, self._standing)
+
     async def _prepare(self, socket: Socket) -> Queue | None:
         await ensure_results(socket, self._topology)
         if not self._topology.jetstream:
@@ -127,6 +159,9 @@ class Bridge:
         queue = await ensure_queue(socket, self._topology)
         self._acks.ack_wait = queue.ack_wait
         self._acks.saw_stream(socket, queue.created)
+        if self._acks.last_subject and (fault := await self._acks.denied(socket)):
+            await asyncio.sleep(1)
+            raise Unavailable(fault)  # All that it took would be answered again and again.
         try:
             await ensure_dead_letters(socket, self._topology)
         except Unavailable as error:
@@ -135,9 +170,7 @@ class Bridge:
 
     async def _take(self, socket: Socket, queue: Queue | None) -> None:
         await self._opened.wait()
-        if self._stopping:
-            await socket.closed.wait()
-            return
+        self._interrupted.clear()
         subjects = queue.uncovered if queue else self._topology.subjects
         for subject in [subject for subject in self._core if subject not in subjects]:
             socket.unsubscribe(self._core.pop(subject))
@@ -150,15 +183,26 @@ class Bridge:
         if self._fault:
             log.info("serving", subjects=self._topology.subjects, mode="jetstream" if queue else "core")
         self._fault = None
-        if queue is None:
-            await socket.closed.wait()
-        elif not self._stopping:
-            self._pull = Pull(socket, self._topology, queue, self.slots, self._on_pulled, self._catch_up)
+        if not self._opened.is_set():
+            self.close()
+        elif queue is None:
+            await self._interrupted.wait()
+        else:
+            self._pull = Pull(
+                socket,
+                self._topology,
+                queue,
+                self.slots,
+                self._on_pulled,
+                self._catch_up,
+                self._acks.pull_withdrawn,
+            )
             clearing = asyncio.create_task(clear_stale_acks(socket, self._topology))
             try:
                 await self._pull.run()
             finally:
                 clearing.cancel()
+            await self._acks.look()
 
     def _catch_up(self) -> None:
         self._caught_up = self._loop.time()
@@ -167,6 +211,7 @@ class Bridge:
         tokens = frame.reply.split(b".")
         count, sequence, _, stored = tokens[4:8] if len(tokens) == 9 else tokens[6:10]
         position = f"{int(stored):019}-{int(sequence):012}"
+        self._acks.last_subject = frame.reply
         if count == b"1":
             self._catch_up()
         if held := self._acks.held.get(position):
@@ -179,13 +224,16 @@ class Bridge:
         self._hold(frame, f"{self._last_arrival:019}-{self._suffix}", 1, 0, b"")
 
     def _hold(self, frame: Frame, position: str, count: int, age: float, ack_subject: bytes) -> None:
-        request = read_request(frame, b"" if ack_subject else frame.reply)
+        try:
+            request = read_request(frame, b"" if ack_subject else frame.reply)
+        except Exception as error:
+            request = Request([], fault=f"The request can't be read ({type(error).__name__}).")
         if not frame.subject.endswith(REQUEST_SUFFIX):
             request.fault, request.reply_to = "The subject is not one for requests.", b""
         deadline = math.inf
-        if request.deadline_ms is not None and request.deadline_ms < _FOR_EVER_MS:
+        if request.deadline_ms is not None:
             deadline = self._loop.time() - age + request.deadline_ms / 1000
-        slot = Slot(self.slots)
+        slot = Slot(self.slots, len(frame.body))
         delivery = Delivery(
             request,
             frame,
@@ -196,7 +244,7 @@ class Bridge:
             deadline,
             slot,
             ack_subject,
-            self._outbox.emit,
+            self._outbox,
         )
         self._acks.held[position] = delivery
         task = self._loop.create_task(self._handle(delivery))
@@ -206,14 +254,27 @@ class Bridge:
     async def _handle(self, delivery: Delivery) -> None:
         """The slot is kept until the ack, so that a slow server can't make answered requests pile up here."""
         try:
-            outcome = await self._handler.handle(delivery)
-            if isinstance(outcome, Reply):
-                await self._outbox.send(delivery, outcome)
-                await self._acks.send(delivery, b"+ACK")
-            elif isinstance(outcome, Redeliver):
-                delay = b' {"delay":%d}' % (outcome.delay * 1e9) if outcome.delay else b""
-                with suppress(TimeoutError):  # By then it has been redelivered anyway.
-                    await asyncio.wait_for(self._acks.send(delivery, b"-NAK" + delay), self.ack_wait)
+            try:
+                await self._conclude(delivery, await self._handler.handle(delivery))
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
+                # Left alone, the message would come back and fail again for ever.
+                detail = type(error).__name__
+                log.error("unexpected error", error=detail, correlation_id=delivery.request.correlation_id)
+                await self._conclude(delivery, Reply(_FAILED, letter=Letter("crashed", detail, wrote=True)))
         finally:
             delivery.slot.close()
             del self._acks.held[delivery.position]
+
+    async def _conclude(self, delivery: Delivery, outcome: Outcome) -> None:
+        if isinstance(outcome, Reply):
+            await self._outbox.send(delivery, outcome)
+            await self._acks.send(delivery, b"+ACK")
+        elif isinstance(outcome, Redeliver):
+            delay = b' {"delay":%d}' % (outcome.delay * 1e9) if outcome.delay else b""
+            with suppress(TimeoutError):  # By then it has been redelivered anyway.
+                async with asyncio.timeout(self.ack_wait):
+                    await self._acks.send(delivery, b"-NAK" + delay)

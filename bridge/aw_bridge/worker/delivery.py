@@ -1,6 +1,6 @@
 """The seam between the bridge and whatever runs requests."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -26,8 +26,30 @@ class Delivery:
     slot: Slot
     ack_subject: bytes
     """Empty if there is no message in a stream to acknowledge."""
-    emit: Callable[["Delivery", dict[str, Any]], None]
-    """Sends a live event."""
+    sender: "Sender"
+    early: "Early | None" = None
+
+    def emit(self, event: dict[str, Any]) -> None:
+        """Send a live event."""
+        if not self.early:
+            self.sender.emit(self, event)
+
+    def answer_early(self, body: bytes) -> None:
+        """Respond now, and go on holding the message. Its outcome will then go only to the results stream."""
+        self.early = self.early or Early(body, self.sender.respond_now(self, body))
+
+
+@dataclass(frozen=True, slots=True)
+class Early:
+    body: bytes
+    confirmed: Awaitable[bool] | None
+    """None if there was no connection."""
+
+
+class Sender(Protocol):
+    def emit(self, delivery: Delivery, event: dict[str, Any]) -> None: ...
+
+    def respond_now(self, delivery: Delivery, body: bytes) -> Awaitable[bool] | None: ...
 
 
 @dataclass(slots=True)

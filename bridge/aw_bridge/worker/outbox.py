@@ -1,22 +1,23 @@
 """Sends an outcome on its way: dead letter, response, results stream, and only then the ack."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 import structlog
 from pydantic_core import to_json
 
-from aw_bridge.connection.errors import NoResponders, Unavailable
+from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream import dead_letters
-from aw_bridge.jetstream.api import checked
 from aw_bridge.jetstream.dead_letters import Letter
-from aw_bridge.jetstream.topology import Topology, ensure_results
+from aw_bridge.jetstream.topology import Topology
 from aw_bridge.protocol.frames import head_of
 from aw_bridge.protocol.requests import EVENT, REPLAYED
 from aw_bridge.protocol.responses import fit
 from aw_bridge.worker.delivery import Delivery, Reply
+from aw_bridge.worker.results import Results
 
 log = structlog.get_logger()
 REQUEST_SUFFIX = b".request.v1"
@@ -25,23 +26,39 @@ _LETTER_ATTEMPTS = 5
 
 class Outbox:
     def __init__(self, link: Link, topology: Topology) -> None:
+        self.results = Results(link, topology)
+        self.on_letter: Callable[[Letter], None] = lambda _: None
         self._link, self._topology = link, topology
-        self.results_fault: str | None = None
 
     def emit(self, delivery: Delivery, event: dict[str, Any]) -> None:
-        if socket := self._link.socket:
+        if (socket := self._link.socket) and not socket.congested:
             head = head_of([*delivery.request.echo, (EVENT, event["type"].encode())])
             socket.send(delivery.request.reply_to, to_json(event), head)
+
+    def respond_now(self, delivery: Delivery, body: bytes) -> asyncio.Future[bool] | None:
+        socket = self._link.socket
+        return self._respond(socket, delivery, Reply(body)) if socket else None
 
     async def send(self, delivery: Delivery, reply: Reply) -> None:
         """Return once the server has it all, sending the response again if the link breaks first."""
         if reply.letter:
             await self._bury(delivery, reply.letter)
-        confirmed = self._respond(self._link.socket or await self._link.connected(), delivery, reply)
+        response = Reply(delivery.early.body) if delivery.early else reply
+        confirmed = delivery.early and delivery.early.confirmed
+        confirmed = confirmed or self._respond(await self._clear_socket(), delivery, response)
         if self._topology.results and not reply.duplicate:
-            await self._keep(delivery, reply)
+            refusal = await self.results.keep(delivery, reply.body)
+            if refusal and not reply.letter:
+                await self._bury(
+                    delivery, Letter("result_refused", f"it was answered, but {refusal}", wrote=True)
+                )
         while not await confirmed:
-            confirmed = self._respond(await self._link.connected(), delivery, reply)
+            confirmed = self._respond(await self._clear_socket(), delivery, response)
+
+    async def _clear_socket(self) -> Socket:
+        socket = self._link.socket or await self._link.connected()
+        await socket.drain()
+        return socket
 
     def _respond(self, socket: Socket, delivery: Delivery, reply: Reply) -> asyncio.Future[bool]:
         request, subject = delivery.request, delivery.request.reply_to
@@ -57,30 +74,9 @@ class Outbox:
                 )
         return socket.confirm()
 
-    async def _keep(self, delivery: Delivery, reply: Reply) -> None:
-        head = head_of([*delivery.request.echo, (b"Nats-Msg-Id", delivery.position.encode())])
-        subject, missing = f"{self._topology.results}.results".encode(), False
-        while True:
-            socket = await self._link.connected()
-            try:
-                if missing:
-                    await ensure_results(socket, self._topology)
-                await checked(socket, subject, fit(reply.body, socket.max_payload - len(head)), head)
-            except Unavailable as error:
-                missing, fault = (
-                    isinstance(error, NoResponders),
-                    f"can't store in the results stream: {error}",
-                )
-                if self.results_fault is None:
-                    log.warning(fault)
-                self.results_fault = fault
-                await asyncio.sleep(0.25)
-            else:
-                self.results_fault = None
-                return
-
     async def _bury(self, delivery: Delivery, letter: Letter) -> None:
         request, fault, attempts = delivery.request, "core mode has no dead letters", 0
+        self.on_letter(letter)
         while delivery.redeliverable and attempts < _LETTER_ATTEMPTS:
             socket = await self._link.connected()
             try:

@@ -1,6 +1,7 @@
-"""A standing pull on the consumer, sized to the free slots."""
+"""A standing pull on the consumer, sized to the free slots and to the bytes in hand."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -12,6 +13,7 @@ from aw_bridge.worker.slots import Slots
 EXPIRES = 10
 HEARTBEAT = 0.5
 SILENCE = 2
+MAX_BYTES = 32 * 2**20
 
 
 class Pull:
@@ -25,21 +27,23 @@ class Pull:
         slots: Slots,
         on_message: Callable[[Frame], None],
         on_empty: Callable[[], None],
+        on_withdrawn: Callable[[], None],
     ) -> None:
         self._socket, self._queue, self._slots = socket, queue, slots
-        self._on_message, self._on_empty = on_message, on_empty
+        self._on_message, self._on_empty, self._on_withdrawn = on_message, on_empty, on_withdrawn
         self._subject = f"$JS.API.CONSUMER.MSG.NEXT.{topology.stream}.{topology.consumer}".encode()
         self._inbox = socket.new_inbox()
         expires = min(EXPIRES, queue.max_expires or EXPIRES)
         self._terms = b'"expires":%d,"idle_heartbeat":%d' % (expires * 1e9, min(HEARTBEAT, expires / 3) * 1e9)
         self._loop = asyncio.get_running_loop()
         self._over = asyncio.Event()
+        self._sid: int | None = None
         self._owed = 0
         self._heard = True
         self._due = False
 
     async def run(self) -> None:
-        sid = await self._socket.subscribe(self._inbox, self._on_frame)
+        self._sid = await self._socket.subscribe(self._inbox, self._on_frame)
         self._slots.on_free = self._schedule
         self._schedule()
         try:
@@ -49,21 +53,28 @@ class Pull:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._over.wait(), SILENCE)
         finally:
-            self._over.set()
-            self._socket.unsubscribe(sid)
-            self._loop.call_later(60, self._socket.forget, sid)
+            self.stop()
 
     def stop(self) -> None:
         self._over.set()
+        sid, self._sid = self._sid, None
+        if sid is not None:
+            self._socket.unsubscribe(sid)
+            self._loop.call_later(60, self._socket.forget, sid)
+            self._on_withdrawn()
+
+    def _room(self) -> int:
+        """Any message that is asked for may be as large as the server allows."""
+        return min(self._slots.free, math.ceil((MAX_BYTES - self._slots.bytes) / self._socket.max_payload))
 
     def _schedule(self) -> None:
-        if not self._due and self._slots.free >= max(1, 2 * self._owed):
+        if not self._due and self._room() >= max(1, 2 * self._owed):
             self._due = True
             self._loop.call_soon(self._top_up)
 
     def _top_up(self) -> None:
         self._due = False
-        batch = self._slots.free - self._owed
+        batch = self._room() - self._owed
         batch = min(batch, self._queue.max_batch or batch)
         if batch > 0 and not self._over.is_set():
             self._owed += batch

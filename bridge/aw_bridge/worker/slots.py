@@ -1,4 +1,4 @@
-"""Counts the turns that a replica is running."""
+"""Counts the turns that a replica is running, and the bytes of their requests."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,7 @@ from collections.abc import Callable
 class Slots:
     def __init__(self, count: int) -> None:
         self.free = count
+        self.bytes = 0
         self.waiting = 0
         """Requests that are held and have no slot."""
         self.on_free: Callable[[], None] = lambda: None
@@ -15,10 +16,10 @@ class Slots:
 class Slot:
     """One request's share. Those that want a slot get one in turn, and before anything new is pulled."""
 
-    __slots__ = ("_slots", "held")
+    __slots__ = ("_slots", "held", "size")
 
-    def __init__(self, slots: Slots) -> None:
-        self._slots = slots
+    def __init__(self, slots: Slots, size: int) -> None:
+        self._slots, self.size = slots, size
         self.held = False
         slots.waiting += 1
         self.try_take()
@@ -26,6 +27,7 @@ class Slot:
     def try_take(self) -> bool:
         if not self.held and self._slots.free:
             self._slots.free -= 1
+            self._slots.bytes += self.size
             self._slots.waiting -= 1
             self.held = True
         return self.held
@@ -44,6 +46,7 @@ class Slot:
             return
         self.held = False
         slots.free += 1
+        slots.bytes -= self.size
         slots.waiting += 1
         if slots.wanted:
             first = next(iter(slots.wanted))

@@ -1,19 +1,24 @@
 local session_key, result_key, history_key = unpack(KEYS)
-local dispatch, position, delivery, token, run_id, since, mode, turns, grace, behind = unpack(ARGV)
-delivery, since = tonumber(delivery), tonumber(since)
+local dispatch, position, delivery, token, run_id, since, mode, turns, ack_wait, behind, calm = unpack(ARGV)
+delivery, since, calm = tonumber(delivery), tonumber(since), tonumber(calm)
 
-local body, stored_position, stored_delivery, final, through, stored_at =
-  unpack(redis.call('HMGET', result_key, 'body', 'position', 'delivery', 'final', 'through', 'at'))
+local body, stored_position, stored_delivery, final, through, stored_at, plain, format =
+  unpack(redis.call('HMGET', result_key, 'body', 'position', 'delivery', 'final', 'through', 'at', 'plain', 'format'))
+if is_newer(format) then return {'newer'} end
 if body and (final == '1' or position <= through or (since > 0 and since <= tonumber(stored_at))) then
   if position == stored_position and delivery < tonumber(stored_delivery) then return {'stale'} end
-  return {'stored', body, stored_position}
+  return {'stored', body, stored_position, plain == '1' and 1 or 0}
 end
 
 local session, queue = load(session_key)
+if session.newer then return {'newer'} end
 local mine = queue[dispatch]
 
+-- A long history is left for a call of its own, and only its size is given.
 local function claim()
-  return {'claim', run_of(session), mine.crashes, redis.call('LRANGE', history_key, '-' .. turns, '-1')}
+  local history, size = redis.pcall('LRANGE', history_key, '-' .. turns, '-1'), 0
+  for _, turn in ipairs(history) do size = size + #turn end
+  return {'claim', run_of(session), mine.crashes, (failed(history) or size > MAX_INLINE) and size or history}
 end
 
 if session.token == token and session.leased and mine then return claim() end
@@ -22,7 +27,24 @@ if session.position == position and session.token ~= token then
   if session.leased then return {'held', session.expires - now} end
 end
 local resuming = session.unfinished and session.owner == dispatch
-if mode == 'own_run_only' and (session.leased or not resuming) then return {'nothing'} end
+if position < session.forgotten and not resuming then
+  if mine and mine.position < session.forgotten and not (session.leased and session.holder == dispatch) then
+    leave_queue(session_key, session, dispatch)
+  end
+  return {'forgotten'}
+end
+
+-- A lease that has lapsed may have a live holder, which couldn't reach Redis. That is in no doubt if its own
+-- message has come again while Redis was there, since its heartbeats to NATS have stopped too.
+local taken = session.leased
+if not taken and session.expires > 0 and session.token ~= token then
+  if session.position == position then
+    taken = calm < LEASE
+  else
+    taken = not is_gone(session_key, session, session.expires, calm)
+  end
+end
+if mode == 'own_run_only' and (taken or not resuming) then return {'nothing'} end
 
 if not mine then
   local waiting = 0
@@ -32,25 +54,28 @@ if not mine then
   if waiting >= MAX_WAITING and not resuming then return {'full'} end
   mine = {position = position, crashes = 0, progress = 0}
 end
-if position < mine.position then mine.position = position end
+if position < mine.position or mine.position < session.forgotten then mine.position = position end
 mine.expires = now + LEASE * 1000
 if since == 0 then since = now end
 
 local ahead = 0
 if not resuming then
+  local grace, latest, orphans = ack_wait * 1000 + LEASE * 1000, 0, {}
   for other, entry in pairs(queue) do
     if other ~= dispatch and (entry.position < mine.position or (session.unfinished and other == session.owner)) then
-      local last_seen = math.max(entry.expires, since, other == session.holder and session.expires or 0)
-      if now - behind * 1000 >= last_seen + grace * 1000 then
-        redis.call('HDEL', session_key, 'q:' .. other)
-      else
-        ahead = ahead + 1
-      end
+      ahead = ahead + 1
+      local lapsed = math.max(entry.expires, other == session.holder and session.expires or 0)
+      if lapsed + ack_wait * 1000 <= now then latest = math.max(latest, lapsed) end
+      if now - behind * 1000 >= lapsed + grace and calm * 1000 >= grace then orphans[#orphans + 1] = other end
     end
+  end
+  if latest > 0 and is_gone(session_key, session, latest, calm) then
+    for _, other in ipairs(orphans) do redis.call('HDEL', session_key, 'q:' .. other) end
+    ahead = ahead - #orphans
   end
 end
 
-local ready = ahead == 0 and not session.leased
+local ready = ahead == 0 and not taken
 if not ready or mode == 'queue' then
   redis.call('HSET', session_key, 'q:' .. dispatch, packed(mine))
   redis.call('PEXPIRE', session_key, SESSION_LIFE)
@@ -60,15 +85,14 @@ end
 if session.progress ~= mine.progress then mine.crashes = 0 end
 if session.expires > 0 and session.holder == dispatch and session.token ~= token then mine.crashes = mine.crashes + 1 end
 mine.progress = session.progress
-if session.progress == 0 then
-  if session.cancel and session.owner ~= dispatch then
-    session.cancel = nil
-    redis.call('HDEL', session_key, 'cancel')
-  end
-  session.run, session.owner, session.asked = run_id, dispatch, position
-end
+local stale_cancel = session.progress == 0 and session.cancel and session.owner ~= dispatch
+if session.progress == 0 then session.run, session.owner, session.asked = run_id, dispatch, position end
 redis.call('HSET', session_key, 'format', FORMAT, 'q:' .. dispatch, packed(mine),
   'token', token, 'expires', string.format('%d', mine.expires), 'holder', dispatch, 'position', position, 'delivery', ARGV[3],
   'run', session.run, 'owner', session.owner, 'asked', session.asked)
+if stale_cancel then
+  session.cancel = nil
+  redis.call('HDEL', session_key, 'cancel')
+end
 redis.call('PEXPIRE', session_key, SESSION_LIFE)
 return claim()

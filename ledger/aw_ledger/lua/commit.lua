@@ -1,25 +1,35 @@
 local session_key, journal_key, result_key, history_key, records_key = unpack(KEYS)
 local token, run_id, asked, park, progress, offset, data, turn,
-  dispatch, position, delivery, body, final, effects = unpack(ARGV)
+  dispatch, position, delivery, body, final, effects, plain = unpack(ARGV)
 
-local standing = fence(session_key, token)
-if standing == 'released' then return 0 end
-if standing == 'lost' then return redis.call('HGET', result_key, 'token') == token and 0 or 'lost' end
+local standing, cancel = fence(session_key, token)
+local forgotten = redis.call('HGET', session_key, 'forgotten')
+local erased = forgotten and asked < forgotten
+if standing == 'lost' and redis.call('HGET', result_key, 'token') ~= token then return 'lost' end
+if standing == 'lost' or standing == 'released' then return erased and 'forgotten' or 0 end
 
-local lifetime = park == '' and RESULT_LIFE or SESSION_LIFE
-if not write_journal(journal_key, offset, data, lifetime) then return 'gap' end
-if body ~= '' then store_result(result_key, lifetime, body, position, delivery, final, effects, token) end
+allow_when_full()
+local lifetime = (park == '' or erased) and RESULT_LIFE or SESSION_LIFE
+if erased then
+  redis.call('UNLINK', journal_key)
+  redis.call('HSET', session_key, 'erasing', 0)
+  turn, park, final, body = '', '', effects, body ~= '' and redis.call('HGET', session_key, 'tombstone') or ''
+elseif not write_journal(journal_key, offset, data, lifetime) then
+  return 'gap'
+end
+if body ~= '' then store_result(result_key, lifetime, body, position, delivery, final, effects, plain, token) end
 list_records(records_key, lifetime, journal_key, body ~= '' and result_key)
 
-if turn ~= '' and redis.call('RPUSH', history_key, turn) > MAX_HISTORY then
+if turn ~= '' and (tonumber(redis.pcall('RPUSH', history_key, turn)) or 0) > MAX_HISTORY then
   redis.call('LTRIM', history_key, -MAX_HISTORY, -1)
 end
 redis.call('PEXPIRE', history_key, SESSION_LIFE)
 
-redis.call('HDEL', session_key, 'q:' .. dispatch, 'run', 'owner', 'asked', 'progress', 'park', 'cancel')
+close_run(session_key, dispatch)
 if park ~= '' then
   redis.call('HSET', session_key, 'run', run_id, 'owner', dispatch, 'asked', asked, 'progress', progress, 'park', park)
+  if cancel == 1 then redis.call('HSET', session_key, 'cancel', 1) end  -- So that no resume can begin a write
 end
 redis.call('HSET', session_key, 'token', token, 'expires', '0')
 redis.call('PEXPIRE', session_key, SESSION_LIFE)
-return 0
+return erased and 'forgotten' or 0

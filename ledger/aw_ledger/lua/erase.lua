@@ -1,20 +1,67 @@
+-- The other keys carry this session's hash tag, so they are on this node of a cluster. The session's hash
+-- stays: it has no user's text, and it fences a stalled holder.
 local session_key, history_key, records_key = unpack(KEYS)
-local position, tombstone = unpack(ARGV)
+local token, position, tombstone = unpack(ARGV)
 
-local session = load(session_key)
-if session.run and session.asked < position and (session.leased or session.progress > 0) then return -1 end
+allow_when_full()
+local readable, session, queue = pcall(load, session_key)
+if not readable then
+  redis.call('DEL', session_key)
+  redis.call('HSET', session_key, 'token', token, 'expires', '0')
+  session, queue = load(session_key)
+end
+if session.newer then return 'newer' end
+if session.forgotten > position then return 0 end
+local repeated = session.forgotten == position
+local erased = (repeated and session.erased == '1') or not readable
 
--- The listed keys carry this session's hash tag, so they are on this node of a cluster. The session's
--- hash stays: it has no user's text, and its token fences a stalled holder.
-local erased = redis.call('UNLINK', history_key)
-for _, key in ipairs(redis.call('ZRANGE', records_key, 0, -1)) do
-  if string.find(key, '}:journal:', 1, true) then
-    if key ~= session_key .. ':journal:' .. (session.run or '') then erased = erased + redis.call('UNLINK', key) end
-  else
-    local stored_position, effects = unpack(redis.call('HMGET', key, 'position', 'effects'))
-    if stored_position and stored_position < position then
-      redis.call('HSET', key, 'body', tombstone, 'final', effects, 'through', position)
+local function erase(key)
+  if redis.call('UNLINK', key) > 0 then erased = true end
+end
+
+local earlier = session.run and session.asked < position
+local at_work = earlier and session.leased
+if at_work then
+  erased = true
+  redis.call('HSET', session_key, 'cancel', 1)
+elseif earlier then
+  erased = true
+  erase(session_key .. ':journal:' .. session.run)
+  if session.unfinished then  -- It may have had an effect.
+    local result_key = session_key .. ':result:' .. session.owner
+    store_result(result_key, RESULT_LIFE, tombstone, session.asked, 0, '1', '1', '0', token)
+    list_records(records_key, RESULT_LIFE, result_key)
+  end
+  close_run(session_key, session.owner)
+  redis.call('HSET', session_key, 'token', token, 'expires', '0')
+end
+
+for dispatch, entry in pairs(queue) do
+  if entry.position < position and not (session.leased and dispatch == session.holder) then
+    erased = true
+    redis.call('HDEL', session_key, 'q:' .. dispatch)
+  end
+end
+
+-- Once it has been through with nobody at work, what is stored came after it.
+if not (repeated and session.erasing == '0') then
+  erase(history_key)
+  local records = redis.pcall('ZRANGE', records_key, 0, -1)
+  for _, key in ipairs(records) do
+    if string.find(key, '}:journal:', 1, true) then
+      if key ~= session_key .. ':journal:' .. (session.run or '') then erase(key) end
+    else
+      local stored = redis.pcall('HMGET', key, 'position', 'effects')
+      if failed(stored) then
+        erase(key)
+      elseif stored[1] and stored[1] < position then
+        redis.call('HSET', key, 'body', tombstone, 'final', stored[2] or '1', 'through', position)
+      end
     end
   end
 end
-return erased
+
+redis.call('HSET', session_key, 'forgotten', position, 'tombstone', tombstone, 'erased', erased and 1 or 0,
+  'erasing', at_work and 1 or 0)
+redis.call('PEXPIRE', session_key, SESSION_LIFE)
+return at_work and 'at work' or erased and 1 or 0

@@ -5,6 +5,7 @@ local standing = fence(session_key, token)
 if standing == 'lost' then return 'lost' end
 if standing ~= 'held' then return 0 end
 
+allow_when_full()
 local session, queue = load(session_key)
 if keep_place == '1' and queue[dispatch] then
   queue[dispatch].expires = now + LEASE * 1000

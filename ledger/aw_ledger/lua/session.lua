@@ -5,16 +5,35 @@
 --   format
 --   token, expires, holder, position, delivery   the last lease; `expires` is 0 once it is released
 --   run, owner, asked, progress, park, cancel    the open run, its dispatch and that one's position
+--   heeded                                       the token of a holder that has seen `cancel`
+--   noticed                                      when a lease or queue entry was last found to have lapsed
+--   forgotten, tombstone                         what was requested before that position ends with that body
+--   erased, erasing                              that forget found something; it is waiting for a holder
 --   q:<dispatch>                                 a queue entry: "position expires crashes progress"
 
 local clock = redis.call('TIME')
 local now = clock[1] * 1000000 + clock[2]
+
+local function is_newer(format)
+  return (tonumber(format) or 0) > tonumber(FORMAT)
+end
+
+-- A full Redis refuses a script's first write if that needs memory, and none after it. For scripts that
+-- end work or erase it.
+local function allow_when_full()
+  redis.call('DEL', KEYS[1] .. ':mark')
+end
+
+local function failed(reply)
+  return type(reply) == 'table' and reply.err
+end
 
 local function load(key)
   local session, queue, flat = {}, {}, redis.call('HGETALL', key)
   for i = 1, #flat, 2 do
     if string.sub(flat[i], 1, 2) == 'q:' then
       local position, expires, crashes, progress = string.match(flat[i + 1], '(%S+) (%d+) (%d+) (%d+)')
+      assert(position, 'a queue entry is damaged')
       queue[string.sub(flat[i], 3)] = {
         position = position, expires = tonumber(expires), crashes = tonumber(crashes), progress = tonumber(progress),
       }
@@ -24,6 +43,11 @@ local function load(key)
   end
   session.expires = tonumber(session.expires) or 0
   session.progress = tonumber(session.progress) or 0
+  session.noticed = tonumber(session.noticed) or 0
+  session.forgotten = session.forgotten or ''
+  session.newer = is_newer(session.format)
+  assert(not session.run or (session.owner and session.asked), 'the open run is damaged')
+  assert(session.run or session.progress == 0, 'the open run is damaged')
   session.leased = session.expires > now
   session.unfinished = session.progress > 0 and not session.park
   return session, queue
@@ -38,10 +62,25 @@ local function run_of(session)
   return {session.run, session.owner, session.asked, session.park or '', session.progress, session.cancel and 1 or 0}
 end
 
+-- Whether someone whose lease or entry ran out at `lapsed` has had a lease's time to renew it since that was
+-- noticed. Until then, Redis itself may have been away. `calm` is how long the caller has found it there.
+local function is_gone(key, session, lapsed, calm)
+  if lapsed > now then return false end
+  if session.noticed < lapsed then
+    session.noticed = now
+    redis.call('HSET', key, 'noticed', string.format('%d', now))
+  end
+  return now >= session.noticed + LEASE * 1000 and calm >= LEASE
+end
+
 -- A run with no journal is nothing once its dispatch has gone.
 local function leave_queue(key, session, dispatch)
   redis.call('HDEL', key, 'q:' .. dispatch)
   if session.owner == dispatch and session.progress == 0 then redis.call('HDEL', key, 'run', 'owner', 'asked', 'cancel') end
+end
+
+local function close_run(key, dispatch)
+  redis.call('HDEL', key, 'q:' .. dispatch, 'run', 'owner', 'asked', 'progress', 'park', 'cancel', 'heeded')
 end
 
 -- A session with no token at all means that Redis has lost its data, not that the lease has moved.
@@ -54,7 +93,12 @@ end
 
 local function write_journal(key, offset, data, lifetime)
   if offset == '0' and data ~= '' and redis.call('SET', key, data, 'NX', 'PX', lifetime) then return true end
-  if redis.call('STRLEN', key) < tonumber(offset) then return false end
+  local length = redis.pcall('STRLEN', key)
+  if failed(length) then
+    redis.call('DEL', key)
+    length = 0
+  end
+  if length < tonumber(offset) then return false end
   if data ~= '' then redis.call('SETRANGE', key, offset, data) end
   redis.call('PEXPIRE', key, lifetime)
   return true
@@ -63,14 +107,16 @@ end
 -- `records` lists the session's results and journals until they expire, so that it can be erased.
 local function list_records(records, lifetime, first, second)
   local expires = string.format('%d', now / 1000 + lifetime)
+  if failed(redis.pcall('ZREMRANGEBYSCORE', records, '0', clock[1] .. '000')) then redis.call('DEL', records) end
   redis.call('ZADD', records, expires, first, expires, second or first)
-  redis.call('ZREMRANGEBYSCORE', records, '0', clock[1] .. '000')
   redis.call('PEXPIRE', records, tonumber(RESULT_LIFE) > tonumber(SESSION_LIFE) and RESULT_LIFE or SESSION_LIFE)
 end
 
 -- A result that isn't final is for the messages up to `through`, and for those that were waiting at `at`.
-local function store_result(key, lifetime, body, position, delivery, final, effects, token)
-  redis.call('HSET', key, 'format', FORMAT, 'body', body, 'position', position, 'through', position,
-    'delivery', delivery, 'final', final, 'effects', effects, 'token', token, 'at', string.format('%d', now))
+-- One that is `plain` tells of no effect and no park, so it may be sent before Redis's replicas have it.
+local function store_result(key, lifetime, body, position, delivery, final, effects, plain, token)
+  redis.call('DEL', key)
+  redis.call('HSET', key, 'format', FORMAT, 'body', body, 'position', position, 'through', position, 'delivery', delivery,
+    'final', final, 'effects', effects, 'plain', plain, 'token', token, 'at', string.format('%d', now))
   redis.call('PEXPIRE', key, lifetime)
 end

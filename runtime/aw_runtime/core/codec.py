@@ -1,5 +1,6 @@
 """The stored forms: a journal is JSON lines, and a turn of history is one JSON object."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any
@@ -7,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
-from aw_runtime.core.events import FORMAT, Event, Started
+from aw_runtime.core.events import FORMAT, Answered, Event, Intended, Parked, Started
 from aw_runtime.core.fold import fold
 from aw_runtime.core.messages import Message, ToolCall
 from aw_runtime.core.state import State
@@ -17,6 +18,10 @@ class Unreadable(Exception):
     """A stored record is damaged, or was written in a later format."""
 
 
+class LaterRecord(Unreadable):
+    """A later release wrote it, and can read it."""
+
+
 @dataclass(slots=True)
 class _StoredTurn:
     format: int
@@ -24,6 +29,10 @@ class _StoredTurn:
 
 
 _AnyEvent: Any = Annotated[Event, Field(discriminator="type")]
+
+
+_ANSWERED = re.compile(rb'^\{"at":[^,]*,"type":"answered"', re.MULTILINE)
+_AS_IDEMPOTENT, _AS_WRITE = b',"effect":"idempotent"', b',"effect":"write"     '
 
 
 @cache
@@ -41,13 +50,60 @@ def decode_journal(journal: bytes) -> list[Event]:
     events: list[Event] = []
     for number, line in enumerate(journal.splitlines(), 1):
         try:
-            events.append(_adapter(_AnyEvent).validate_json(line, extra="ignore"))
+            events.append(event := _adapter(_AnyEvent).validate_json(line, extra="ignore"))
         except ValidationError as error:
-            raise Unreadable(f"event {number} can't be read ({error.errors()[0]['type']})") from None
+            raise _why_unreadable(number, line, error) from None
+        if isinstance(event, Started):
+            _check_format(event.format)
     if not events or not isinstance(events[0], Started):
         raise Unreadable("the journal has no first event")
-    _check_format(events[0].format)
+    _restore_effects(events)
     return events
+
+
+def _why_unreadable(number: int, line: bytes, error: ValidationError) -> Unreadable:
+    """Damage spoils the JSON or loses fields. An event or a value that we don't know is a later release's."""
+    kinds = [fault["type"] for fault in error.errors()]
+    fields = {} if "json_invalid" in kinds else from_json(line)
+    if isinstance(fields, dict) and isinstance(version := fields.get("format"), int):
+        _check_format(version)
+    if "union_tag_invalid" in kinds or "literal_error" in kinds:
+        return LaterRecord(f"event {number} is of a kind that this release doesn't know")
+    return Unreadable(f"event {number} can't be read ({kinds[0]})")
+
+
+def guard_keys(journal: bytearray, state: State) -> int:
+    """Have the journal call each idempotent call that has begun a write. Returns the first offset changed.
+
+    The first release of format 1 makes keys in another way, and would run such a call again under a new
+    one. Taking it for a write, it parks. The change keeps the journal's length, and reading undoes it.
+    """
+    changed = len(journal)
+    if not any(pending.intent and pending.intent.idempotent for pending in state.batch):
+        return changed
+    at = max((found.start() for found in _ANSWERED.finditer(journal)), default=0)
+    for pending in state.batch:
+        call = _adapter(ToolCall).serializer.to_json(pending.checked.call, exclude_none=True)
+        if (found := journal.find(call, at)) < 0:
+            break
+        at = found + len(call)
+        was, now = (_AS_IDEMPOTENT, _AS_WRITE) if pending.intended else (_AS_WRITE, _AS_IDEMPOTENT)
+        ours = pending.intent and pending.intent.idempotent and pending.checked.effect == "idempotent"
+        if ours and journal.startswith(was, at):
+            journal[at : at + len(now)] = now
+            changed = min(changed, at)
+    return changed
+
+
+def _restore_effects(events: list[Event]) -> None:
+    """Undo `guard_keys`, except for a call that has been parked as a write."""
+    idempotent = {event.call_id for event in events if isinstance(event, Intended) and event.idempotent}
+    idempotent -= {
+        event.details.get("call", {}).get("call_id") for event in events if isinstance(event, Parked)
+    }
+    for checked in (checked for event in events if isinstance(event, Answered) for checked in event.calls):
+        if checked.call.id in idempotent:
+            checked.effect = "idempotent"
 
 
 def decode_state(journal: bytes) -> State:
@@ -87,4 +143,4 @@ def _message(stored: dict[str, Any]) -> Message:
 
 def _check_format(version: int) -> None:
     if version > FORMAT:
-        raise Unreadable(f"it has format {version}, and this release reads up to {FORMAT}")
+        raise LaterRecord(f"it has format {version}, and this release reads up to {FORMAT}")

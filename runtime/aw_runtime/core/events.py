@@ -40,6 +40,8 @@ class Started(Timed):
     """No turn came before this one in the session."""
     spec: AgentSpec
     digest: str | None = None
+    dispatch: str | None = None
+    """Names the request, however often it is sent or delivered. Idempotency keys are made from it."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -67,6 +69,8 @@ class CheckedCall:
     needs_approval: bool = False
     ends_turn: bool = False
     error: str | None = None
+    schema: dict[str, Any] | None = None
+    """Of the tool's parameters, if the call needs approval."""
 
     @property
     def label(self) -> str:
@@ -97,6 +101,9 @@ class Intended(Timed):
     type: Literal["intended"] = "intended"
     call_id: str
     replica: str = ""
+    key: str | None = None
+    """The call's idempotency key."""
+    idempotent: bool | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -146,6 +153,8 @@ class Resumed(Timed):
     reason: str | None = None
     retry: bool = False
     result: Any = None
+    other: Any = None
+    """The input's other fields, for the record."""
 
 
 @dataclass(slots=True, kw_only=True)

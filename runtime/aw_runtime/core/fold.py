@@ -59,6 +59,7 @@ def apply(state: State, event: Event) -> State:
         case Intended() | Withdrawn():
             pending, step = state.pending(event.call_id), 1 if isinstance(event, Intended) else -1
             pending.intended = step > 0
+            pending.intent = event if isinstance(event, Intended) else pending.intent
             state.effects += step
             state.writes += step * (pending.checked.effect == "write")
         case ToolEnded():
@@ -174,6 +175,7 @@ def _close_batch(state: State) -> None:
         else:
             content, failed = as_text({"error": pending.outcome.result if pending.outcome else NOT_RUN}), True
         state.messages.append(Message("tool", content, call_id=call.id, name=call.name, is_error=failed))
+    state.made += [pending.checked.call for pending in state.batch if not pending.refused]
     state.trail += batch_trail(state)
     state.batch = []
 

@@ -1,4 +1,4 @@
-"""Checks a reply against an agent's `output_schema`. Imported only by agents that have one."""
+"""Checks data against a JSON Schema. Imported only by agents that have an `output_schema` or an MCP tool."""
 
 import re
 from typing import Any
@@ -27,8 +27,12 @@ def read_output(text: str, schema: dict[str, Any]) -> tuple[Any, str | None]:
         data = parse_json(fenced[1] if fenced else text)
     except ValueError as error:
         return None, f"it is not JSON ({error})"
+    fault = misfit(data, schema)
+    return (None, fault) if fault else (data, None)
+
+
+def misfit(data: Any, schema: dict[str, Any]) -> str | None:
     # With an empty registry, a $ref is never fetched from the network.
     validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
-    if fault := best_match(validator.iter_errors(data)):
-        return None, f"at {fault.json_path}, {fault.message[:500]}"
-    return data, None
+    fault = best_match(validator.iter_errors(data))
+    return f"at {fault.json_path}, {fault.message[:500]}" if fault else None

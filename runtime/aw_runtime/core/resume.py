@@ -1,9 +1,10 @@
 """Checks a resume's input against the park that it names."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from aw_runtime.core.events import Resumed
+from aw_runtime.core.events import CheckedCall, Resumed
 from aw_runtime.core.state import State
 from aw_runtime.core.values import clean, cut
 
@@ -13,6 +14,8 @@ _BUDGETS: dict[str, tuple[type, ...]] = {
     "cost_usd": (int, float),
     "wall_time_seconds": (int, float),
 }
+_OWN_FIELDS = ("session_id", "park_id", "approve", "reason", "extend", "resolve")
+_EDITS = ("args", "arguments", "edit")
 NOTHING_PARKED = "Nothing is parked under that park_id in this session."
 
 
@@ -20,7 +23,16 @@ class InvalidResume(ValueError):
     """Nothing is parked under that id, or the input doesn't fit the park. Nothing was changed."""
 
 
-def check_resume(state: State | None, given: Any) -> Resumed:
+@dataclass(frozen=True, slots=True)
+class Fit:
+    """How a pending call fits its tool as that is today."""
+
+    parameters: tuple[str, ...] = ()
+    fault: str | None = None
+
+
+def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None = None) -> Resumed:
+    """`fits` is by call id."""
     if not (state and state.park and isinstance(given, Mapping) and given.get("park_id") == state.park.id):
         raise InvalidResume(NOTHING_PARKED)
     event = Resumed(park_id=state.park.id)
@@ -28,11 +40,18 @@ def check_resume(state: State | None, given: Any) -> Resumed:
         if not isinstance(reason, str):
             raise InvalidResume("`reason` must be a string.")
         event.reason = clean(reason)
+    details, fits = state.park.details, fits or {}
+    waiting = [
+        call["call_id"] for call in ([details["call"]] if "call" in details else details.get("calls", ()))
+    ]
+    other = {name: value for name, value in given.items() if name not in _OWN_FIELDS}
+    for call_id in waiting:
+        _refuse_edits(other, state.pending(call_id).checked, fits.get(call_id, Fit()))
+    event.other = cut(other, state.start.spec.limits.max_tool_output_chars) if other else None
     match state.park.reason:
         case "budget_exceeded":
             event.extend = _extension(given.get("extend"))
         case "approval_required":
-            waiting = [call["call_id"] for call in state.park.details["calls"]]
             event.approve = _verdicts(given.get("approve"), waiting)
         case "needs_reconciliation":
             match given.get("resolve"):
@@ -42,7 +61,28 @@ def check_resume(state: State | None, given: Any) -> Resumed:
                     event.retry = True
                 case _:
                     raise InvalidResume('`resolve` must be {"result": ...} or {"retry": true}.')
+    for call_id in waiting:
+        to_run = event.retry or (event.approve or {}).get(call_id)
+        if to_run and (fault := fits.get(call_id, Fit()).fault):
+            name = state.pending(call_id).checked.call.name
+            raise InvalidResume(f"The call to {name} can't be made: {fault}. The run is still parked.")
     return event
+
+
+def _refuse_edits(other: Mapping[str, Any], checked: CheckedCall, fit: Fit) -> None:
+    """Its sender would believe that the call had been changed."""
+    parameters = (*checked.call.args, *(checked.schema or {}).get("properties", ()), *fit.parameters)
+    taken = {_plain(name) for name in (*_EDITS, *parameters)}
+    for name in other:
+        if _plain(name) in taken and name != "by":
+            raise InvalidResume(
+                f"A resume can't change a call's arguments, so it can't have `{clean(name)[:64]}`. "
+                "Leave that out, or deny the call and give what you want as the `reason`."
+            )
+
+
+def _plain(name: str) -> str:
+    return "".join(filter(str.isalnum, name.casefold())) or name
 
 
 def _extension(extend: Any) -> dict[str, int | float]:

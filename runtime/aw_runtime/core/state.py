@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from aw_runtime.core.events import CheckedCall, Parked, Started, StopReason, ToolEnded
-from aw_runtime.core.messages import Message
+from aw_runtime.core.events import CheckedCall, Intended, Parked, Started, StopReason, ToolEnded
+from aw_runtime.core.messages import Message, ToolCall
 
 
 @dataclass(slots=True)
@@ -15,7 +15,14 @@ class PendingCall:
     wave: int
     approved: bool = False
     intended: bool = False
+    intent: Intended | None = None
+    """The latest, even if it was withdrawn or a person had the call retried."""
     outcome: ToolEnded | None = None
+
+    @property
+    def refused(self) -> bool:
+        """Its tool is never to be called."""
+        return bool(self.checked.error or (self.outcome and self.outcome.status == "blocked"))
 
     @property
     def shown(self) -> dict[str, Any]:
@@ -41,6 +48,8 @@ class State:
     messages: list[Message] = field(default_factory=list)
     trail: list[dict[str, Any]] = field(default_factory=list)
     batch: list[PendingCall] = field(default_factory=list)
+    made: list[ToolCall] = field(default_factory=list)
+    """The calls of earlier batches that weren't refused."""
     follow_up: str | None = None
     park: Parked | None = None
     ending: Ending | None = None

@@ -1,11 +1,11 @@
 """What a model call sees of the history, and what user code sees of the run."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
 from pydantic_core import to_json
 
+from aw_runtime.core.keys import idempotency_key
 from aw_runtime.core.messages import Message, ToolCall, ToolSchema
 from aw_runtime.core.state import State
 from aw_runtime.engine.tools import ToolContext
@@ -35,10 +35,6 @@ def _tokens(value: Any) -> int:
 
 def tool_context(state: State, deps: Any, call: ToolCall | None = None) -> ToolContext:
     start = state.start
-    key = start.run_id
-    if call:
-        # The arguments are in it: with the ledger in memory, a run that starts over may call differently.
-        key += "-" + hashlib.blake2b(to_json(call), digest_size=8).hexdigest()
     return ToolContext(
         tenant=start.tenant,
         env=start.env,
@@ -46,5 +42,5 @@ def tool_context(state: State, deps: Any, call: ToolCall | None = None) -> ToolC
         run_id=start.run_id,
         input=start.input,
         deps=deps,
-        idempotency_key=key,
+        idempotency_key=idempotency_key(state, call) if call else start.run_id,
     )

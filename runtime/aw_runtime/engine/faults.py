@@ -37,11 +37,19 @@ def locate(error: BaseException) -> str:
     return type(error).__name__ + place
 
 
+def text_of(error: BaseException) -> str:
+    """Even `__str__` may be a user's code."""
+    try:
+        return str(error)
+    except BaseException:
+        return type(error).__name__
+
+
 def describe(error: BaseException) -> str:
     """`locate`, then a colon and a space, then the exception's text, which may quote a user."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return f"{locate(error)}: {scrub(str(error))}"
+    return f"{locate(error)}: {scrub(text_of(error))}"
 
 
 def loggable(detail: str) -> str:

@@ -8,7 +8,7 @@ from aw_runtime.core.state import State
 from aw_runtime.core.values import clean
 from aw_runtime.engine import usercode
 from aw_runtime.engine.context import tool_context
-from aw_runtime.engine.faults import describe
+from aw_runtime.engine.faults import describe, text_of
 from aw_runtime.engine.resources import Resources
 
 
@@ -37,7 +37,7 @@ async def run_hook(hook: Callable[..., Any], value: Any, state: State, resources
 def hook_failed(error: Exception, usage: Usage | None = None) -> Stop:
     if isinstance(error, Rejected):
         return Stop(
-            Stopped(reason="error", message=clean(str(error)), detail="rejected by a hook", usage=usage)
+            Stopped(reason="error", message=clean(text_of(error)), detail="rejected by a hook", usage=usage)
         )
     message = f"The agent failed ({type(error).__name__})."
     return Stop(Stopped(reason="error", message=message, detail=describe(error), usage=usage))

@@ -14,7 +14,7 @@ from aw_runtime.core.state import State
 from aw_runtime.core.values import clean, jsonable, parse_json
 from aw_runtime.engine import usercode
 from aw_runtime.engine.context import History, tool_context, visible_messages
-from aw_runtime.engine.faults import describe, scrub
+from aw_runtime.engine.faults import describe, scrub, text_of
 from aw_runtime.engine.hooks import hook_failed, run_hook
 from aw_runtime.engine.pricing import cost_usd
 from aw_runtime.engine.resources import Resources
@@ -148,10 +148,11 @@ async def _check_calls(
                 raise ToolError(f"the arguments must be a JSON object, not: {args!s:.200}")
             parsed = tool.parse(args)
         except ToolError as error:
-            checked.append(CheckedCall(call, error=clean(str(error))))
+            checked.append(CheckedCall(call, error=clean(text_of(error))))
             continue
         approval = tool.approval
         if callable(approval):
             approval = await usercode.call(approval, parsed, tool_context(state, resources.deps, call))
-        checked.append(CheckedCall(call, tool.effect, bool(approval), tool.ends_turn))
+        schema = tool.schema.parameters if approval else None
+        checked.append(CheckedCall(call, tool.effect, bool(approval), tool.ends_turn, schema=schema))
     return tuple(checked)

@@ -1,5 +1,6 @@
 """What a turn needs and a journal can't hold: tools, hooks, a model and `deps`."""
 
+import difflib
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ class Toolkit:
     on_user_message: list[Callable[..., Any]]
     before_model: list[Callable[..., Any]]
     after_model: list[Callable[..., Any]]
+    warnings: list[str]
 
     @classmethod
     def build(cls, spec: AgentSpec, tools: Iterable[Tool], middleware: Iterable[object]) -> "Toolkit":
@@ -32,20 +34,33 @@ class Toolkit:
         for name, count in Counter(tool.schema.name for tool in tools).items():
             if count > 1:
                 raise ValueError(f"tools: two are called {name}; remove or rename one")
+        warnings = []
         for item in middleware:
             if isinstance(item, type):
                 raise TypeError(f"middleware: {item.__name__} is a class; give an instance of it")
+            misspelt = _misspelt_hooks(item)
+            warnings += misspelt
             if not any(hasattr(item, hook) for hook in HOOKS):
-                raise TypeError(
-                    f"middleware: give {type(item).__name__} one of the methods {', '.join(HOOKS)}"
-                )
+                advice = f"middleware: give {type(item).__name__} one of the methods {', '.join(HOOKS)}"
+                raise TypeError(misspelt[0] if misspelt else advice)
             for hook, given in HOOKS.items():
                 if hasattr(item, hook):
                     check_parameters(getattr(item, hook), f"middleware: {hook}", given, "ctx")
         if cost_usd(spec, 1, 1) is None and spec.budgets and spec.budgets.max_cost_usd:
             raise ValueError("budgets.max_cost_usd: this model's price is not known; add `pricing`")
-        hooks = ([getattr(item, hook) for item in middleware if hasattr(item, hook)] for hook in HOOKS)
-        return cls({tool.schema.name: tool for tool in tools}, *hooks)
+        hooks = {hook: [getattr(item, hook) for item in middleware if hasattr(item, hook)] for hook in HOOKS}
+        return cls({tool.schema.name: tool for tool in tools}, **hooks, warnings=warnings)
+
+
+def _misspelt_hooks(item: object) -> list[str]:
+    absent = [hook for hook in HOOKS if not hasattr(item, hook)]
+    return [
+        f"middleware: {type(item).__name__}.{name} is not a hook, and is never called; did you mean `{nearest}`?"
+        for name in dir(item)
+        if not name.startswith("_")
+        for nearest in difflib.get_close_matches(name.lower(), HOOKS, 1, 0.7)
+        if nearest in absent and callable(getattr(item, name, None))
+    ]
 
 
 @dataclass(frozen=True, slots=True)

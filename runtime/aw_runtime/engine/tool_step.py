@@ -4,20 +4,47 @@ import asyncio
 import time
 
 from aw_runtime.core.events import CheckedCall, ToolEnded, ToolLost
-from aw_runtime.core.state import State
+from aw_runtime.core.resume import Fit
+from aw_runtime.core.state import PendingCall, State
 from aw_runtime.core.values import clean, cut
+from aw_runtime.engine import usercode
 from aw_runtime.engine.context import tool_context
-from aw_runtime.engine.faults import describe
-from aw_runtime.engine.resources import Resources
-from aw_runtime.engine.tools import ToolError
+from aw_runtime.engine.faults import describe, text_of
+from aw_runtime.engine.resources import Resources, Toolkit
+from aw_runtime.engine.tools import Tool, ToolError
 
 
-def refusal(checked: CheckedCall, resources: Resources) -> ToolEnded | None:
+def fits(state: State | None, toolkit: Toolkit) -> dict[str, Fit]:
+    """For each call that has yet to end, by id."""
+    return {p.checked.call.id: _fit(p, toolkit) for p in (state.batch if state else ()) if not p.outcome}
+
+
+def _fit(pending: PendingCall, toolkit: Toolkit) -> Fit:
+    tool, fault = toolkit.tools.get(pending.checked.call.name), None
+    if tool is None:
+        return Fit(fault="the agent no longer has that tool")
+    try:
+        tool.parse(pending.checked.call.args)
+    except ToolError:
+        fault = "the tool no longer takes those arguments"
+    if not _same_effect(pending, tool):
+        fault = f"the tool's effect was `{pending.checked.effect}`, and is now `{tool.effect}`"
+    return Fit(tuple(tool.schema.parameters.get("properties", ())), fault)
+
+
+def _same_effect(pending: PendingCall, tool: Tool) -> bool:
+    return tool.effect == (
+        "idempotent" if pending.intent and pending.intent.idempotent else pending.checked.effect
+    )
+
+
+def refusal(pending: PendingCall, resources: Resources) -> ToolEnded | None:
     """The result of a call that can't be made."""
-    error, tool = checked.error, resources.toolkit.tools.get(checked.call.name)
-    if not error and (tool is None or tool.effect != checked.effect):
+    call = pending.checked.call
+    error, tool = pending.checked.error, resources.toolkit.tools.get(call.name)
+    if not error and not (tool and _same_effect(pending, tool)):
         error = "not run: the tool was changed or removed after this call was planned"
-    return ToolEnded(call_id=checked.call.id, status="error", result=error) if error else None
+    return ToolEnded(call_id=call.id, status="error", result=error) if error else None
 
 
 async def call_tool(checked: CheckedCall, state: State, resources: Resources) -> ToolEnded | ToolLost:
@@ -28,9 +55,10 @@ async def call_tool(checked: CheckedCall, state: State, resources: Resources) ->
     try:
         async with asyncio.timeout(limits.tool_timeout) as timer:
             result = await tool.invoke(tool.parse(call.args), tool_context(state, resources.deps, call))
-        event = ToolEnded(call_id=call.id, result=cut(result, limits.max_tool_output_chars))
+        with usercode.no_exit():
+            event = ToolEnded(call_id=call.id, result=cut(result, limits.max_tool_output_chars))
     except ToolError as error:
-        text = cut(clean(str(error)), limits.max_tool_output_chars)
+        text = cut(clean(text_of(error)), limits.max_tool_output_chars)
         event = ToolEnded(call_id=call.id, status="error", result=text)
     except Exception as error:
         if timer.expired():

@@ -134,10 +134,13 @@ def _read_signature(
 
     def parse(args: dict[str, Any]) -> dict[str, Any]:
         try:
-            parsed = arguments.model_validate_json(to_json(args))
+            with usercode.no_exit():
+                parsed = arguments.model_validate_json(to_json(args))
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:10])
             raise ToolError(f"bad arguments: {'; '.join(faults)}") from None
+        except Exception as error:  # From a validator
+            raise ToolError(f"bad arguments: {type(error).__name__}") from None
         return {names[key]: value for key, value in vars(parsed).items()}
 
     description = (doc.description or "").strip()

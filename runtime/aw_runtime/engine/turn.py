@@ -22,6 +22,7 @@ from aw_runtime.core.events import (
     Withdrawn,
 )
 from aw_runtime.core.fold import apply, start
+from aw_runtime.core.keys import idempotency_key
 from aw_runtime.core.plan import Admit, CallModel, RunTools, plan
 from aw_runtime.core.spec import Effect
 from aw_runtime.core.state import PendingCall, State
@@ -115,6 +116,7 @@ class Turn:
         """Work until the run ends, parks or is interrupted. The last events are left for the caller to store.
 
         `equip` is awaited before the first step that needs it, and may raise Stop. `deadline` is loop time.
+        Neither it nor the agent's timeout cuts a write short: only `tool_timeout` does.
         """
         self._deadline = deadline
         self._ends = min(deadline, self._loop.time() + self.state.start.spec.limits.timeout)
@@ -189,7 +191,7 @@ class Turn:
         calls = []
         for pending in action.calls:
             self._notify(Progress("tool.started", call=pending.checked.call))
-            if refused := refusal(pending.checked, resources):
+            if refused := refusal(pending, resources):
                 self.record(refused)
             else:
                 calls.append(pending.checked)
@@ -207,41 +209,44 @@ class Turn:
         finally:
             for task in running:
                 task.cancel()
+            if running:
+                await asyncio.wait(running)
 
     async def _change(self, pending: PendingCall, resources: Resources) -> None:
         """Call a tool that has an effect, but only once the journal says that it may have had it."""
         checked, call_id = pending.checked, pending.checked.call.id
         if reason := self._forbidden.get(checked.effect):
             return self.record(ToolEnded(call_id=call_id, status="blocked", result=reason))
-        if refused := refusal(checked, resources):
+        if refused := refusal(pending, resources):
             return self.record(refused)
-        if pending.intended:
-            await self._flush()
-        elif not await self._intend(pending):
+        if not await self._intend(pending, resources.toolkit.tools[checked.call.name].effect):
             return None
         self._notify(Progress("tool.started", call=checked.call))
         self._writing = checked.effect == "write"
+        if self._writing:
+            self._stop_at(math.inf)  # Cutting a write short would leave it in doubt.
         try:
             self.record(await call_tool(checked, self.state, resources))
         except asyncio.CancelledError:
             if self._writing:
-                self.record(
-                    ToolLost(call_id=call_id, detail="the turn's time ran out, or its task was cancelled")
-                )
+                self.record(ToolLost(call_id=call_id, detail="the turn's task was cancelled"))
             raise
         finally:
             self._writing = False
-        if not self._interrupted:
+        if not self._must_return():
             await self._flush()
         return None
 
-    async def _intend(self, pending: PendingCall) -> bool:
-        call_id, go = pending.checked.call.id, False
-        self.record(Intended(call_id=call_id, replica=this_replica()))
+    async def _intend(self, pending: PendingCall, effect: Effect) -> bool:
+        """Whether the call may be made now."""
+        call, first, go = pending.checked.call, not pending.intended, False
+        if first:
+            key, idempotent = idempotency_key(self.state, call), effect == "idempotent" or None
+            self.record(Intended(call_id=call.id, replica=this_replica(), key=key, idempotent=idempotent))
         try:
             await self._flush()
             go = not self._must_return() and pending.checked.effect not in self._forbidden
         finally:
-            if not go:
-                self.record(Withdrawn(call_id=call_id))
+            if first and not go:
+                self.record(Withdrawn(call_id=call.id))
         return go

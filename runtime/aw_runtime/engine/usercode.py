@@ -1,34 +1,33 @@
-"""Calls users' functions, so that neither blocking nor exiting in one harms other turns."""
+"""Calls users' functions, so that nothing that one does harms other turns: blocking, exiting or refusing to stop."""
 
 import asyncio
 import contextvars
+import ctypes
 import inspect
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+GRACE_SECONDS = 1
+"""How long a cancelled function may take to clean up."""
+
 
 class Interrupted(Exception):
-    """User code raised SystemExit, or a cancellation that nobody asked for."""
+    """User code raised what isn't an Exception: SystemExit, say, or a cancellation that nobody asked for."""
 
 
-async def in_thread(function: Callable[[], Any]) -> Any:
-    """Run in a thread of its own: it never queues, and one that hangs doesn't keep the process alive."""
-    outcome: Future[Any] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            outcome.set_result(function())
-        except StopIteration as error:  # An asyncio future refuses it, and would never finish.
-            outcome.set_exception(Interrupted(repr(error)))
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+@contextmanager
+def no_exit(*passing: type[BaseException]) -> Iterator[None]:
+    """Turn all that isn't an Exception, or one of `passing`, into Interrupted."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, (Exception, *passing)):
+            raise
+        raise Interrupted(type(error).__name__) from error
 
 
 def check_parameters(function: Callable[..., Any], what: str, *names: str) -> None:
@@ -40,13 +39,108 @@ def check_parameters(function: Callable[..., Any], what: str, *names: str) -> No
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if inspect.iscoroutinefunction(function):
+        return await _in_task(function(*args, **kwargs))
+    result = await in_thread(partial(function, *args, **kwargs))
+    return await _in_task(result) if inspect.isawaitable(result) else result
+
+
+async def in_thread(function: Callable[[], Any]) -> Any:
+    """Run in a thread of its own: it never queues, and one that hangs doesn't keep the process alive."""
+    outcome: Future[Any] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            with no_exit():
+                outcome.set_result(function())
+        except (StopIteration, CancelledError) as error:  # An asyncio future would misread these.
+            outcome.set_exception(Interrupted(repr(error)))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    return await asyncio.wrap_future(outcome)
+
+
+async def _in_task(work: Awaitable[Any]) -> Any:
+    """If the caller is cancelled, so is the work, and it is abandoned unless it ends within its grace."""
+    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+    family = context.run(guard_tasks)
+    task = context.run(_make_task, loop, work)
     try:
-        if inspect.iscoroutinefunction(function):
-            return await function(*args, **kwargs)
-        result = await in_thread(partial(function, *args, **kwargs))
-        return await result if inspect.isawaitable(result) else result
-    except (asyncio.CancelledError, SystemExit) as error:
-        task = asyncio.current_task()
-        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
-            raise
-        raise Interrupted(type(error).__name__) from error
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        if task.done() and not ((caller := asyncio.current_task()) and caller.cancelling()):
+            raise Interrupted("CancelledError") from None
+        task.cancel()
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        loop.call_later(GRACE_SECONDS, task.cancel)
+        loop.call_later(GRACE_SECONDS + 0.1, _abandon, family)
+        await asyncio.wait([task], timeout=GRACE_SECONDS + 0.2)
+        raise
+
+
+def guard_tasks() -> "_Family":
+    """Have tasks that are made in this context fail when they exit, where asyncio would stop the event loop."""
+    family: _Family = {}
+    _family.set(family)
+    if (loop := asyncio.get_running_loop()).get_task_factory() is None:
+        loop.set_task_factory(_make_task)
+    return family
+
+
+def _make_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
+    if (family := _family.get()) is None:
+        return asyncio.Task(work, loop=loop, **options)
+    leash = _Leash(work)
+    family[task := asyncio.Task(leash.run(), loop=loop, **options)] = leash
+    task.add_done_callback(lambda _: family.pop(task).drop())
+    return task
+
+
+def _abandon(family: "_Family") -> None:
+    """Tasks that nobody cancelled are left alone: they may be a client's, and serve other calls."""
+    for task, leash in family.items():
+        if task.cancelling():
+            leash.cut = True
+            task.cancel()
+
+
+class _Leash:
+    """Steps an awaitable, as `await` does, until it is cut. What is cut off never runs again."""
+
+    def __init__(self, work: Any) -> None:
+        self.cut = False
+        self._work, self._began = work, False
+
+    async def run(self) -> Any:
+        self._began = True
+        with no_exit(asyncio.CancelledError, GeneratorExit):
+            return await self
+
+    def drop(self) -> None:
+        if not self._began and inspect.iscoroutine(self._work):
+            self._work.close()
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        steps = self._work.__await__() if hasattr(self._work, "__await__") else self._work
+        step: Callable[[Any], Any] = steps.send
+        given: Any = None
+        while not self.cut:
+            try:
+                awaited = step(given)
+            except StopIteration as done:
+                return done.value
+            try:
+                step, given = steps.send, (yield awaited)
+            except BaseException as error:
+                step, given = steps.throw, error
+        # Freeing it would raise GeneratorExit inside, and a bare `except` in a loop would spin on that.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(steps))
+        raise asyncio.CancelledError
+
+
+_Family = dict[asyncio.Task[Any], _Leash]
+"""The unfinished tasks of one call."""
+_family: contextvars.ContextVar[_Family | None] = contextvars.ContextVar("family", default=None)

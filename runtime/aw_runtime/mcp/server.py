@@ -13,13 +13,13 @@ from typing import Any, cast
 
 import anyio
 import httpx2
-import jsonschema  # noqa: F401 - the SDK would import it in the first call, on the event loop
 from mcp import Client, MCPError, StdioServerParameters, types
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import SessionNotFoundError
 
 from aw_runtime.core.messages import ToolSchema
+from aw_runtime.core.output import misfit
 from aw_runtime.core.spec import Effect
 from aw_runtime.core.values import parse_json
 from aw_runtime.engine.faults import describe
@@ -97,8 +97,16 @@ class McpServer:
         async def invoke(args: dict[str, Any], context: ToolContext) -> Any:
             return _value_of(await self._call(listed.name, args, context))
 
+        def parse(args: dict[str, Any]) -> dict[str, Any]:
+            fault = None
+            with suppress(Exception):  # A schema that we can't apply is left to its server.
+                fault = misfit(args, listed.input_schema)
+            if fault:
+                raise ToolError(f"bad arguments: {fault}")
+            return dict(args)
+
         schema = ToolSchema(provider_name(name), listed.description or "", listed.input_schema)
-        return Tool(schema=schema, effect=effect or hinted, parse=dict, invoke=invoke, function=invoke)
+        return Tool(schema=schema, effect=effect or hinted, parse=parse, invoke=invoke, function=invoke)
 
     async def aclose(self) -> None:
         for connection in self._connections:

@@ -4,6 +4,8 @@ import asyncio
 import json
 import os
 import signal
+import sys
+import threading
 import time
 from pathlib import Path
 
@@ -18,6 +20,19 @@ def note(name, phase, ctx):
         log.write(json.dumps(line | {"text": ctx.input.get("user_text"), "run": ctx.run_id}) + "\n")
 
 
+async def leave():
+    sys.exit(3)
+
+
+async def never_stop(name, ctx):
+    while True:
+        try:
+            await asyncio.sleep(0.05)
+            note(name, "again", ctx)
+        except:  # noqa: E722
+            pass
+
+
 async def act(name, ctx):
     note(name, "start", ctx)
     match order := ctx.input.get(name):
@@ -25,6 +40,18 @@ async def act(name, ctx):
             os.kill(os.getpid(), signal.SIGKILL)
         case "raise":
             raise ConnectionError(f"postgres://shop:hunter2@db failed with {os.environ.get('SHOP_API_KEY')}")
+        case "interrupt":
+            raise KeyboardInterrupt
+        case "exit in a task":
+            await asyncio.create_task(leave())
+        case "exit in a callback":
+            asyncio.get_running_loop().call_soon(sys.exit, 3)
+        case "never stop":
+            await never_stop(name, ctx)
+        case "never stop in a task":
+            await asyncio.gather(never_stop(name, ctx))
+        case "leave a thread":
+            threading.Thread(target=threading.Event().wait).start()
         case int():
             return "x" * order
         case float():

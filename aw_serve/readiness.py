@@ -1,0 +1,83 @@
+"""What keeps a replica from serving, and its stepping aside when it alone can't reach Redis."""
+
+import asyncio
+
+import structlog
+
+from aw_bridge.connection.roll_call import Standing
+from aw_bridge.worker.bridge import Bridge
+from aw_ledger.ledger import Ledger, LedgerUnavailable
+from aw_runtime.engine.turn import this_replica
+from aw_serve.dispatch.handler import Handler
+from aw_serve.packs.catalog import Catalog
+from aw_serve.settings import Settings
+
+log = structlog.get_logger()
+PING_SECONDS = 0.5
+ANSWER_SECONDS = 1
+
+
+class Readiness:
+    def __init__(
+        self, settings: Settings, bridge: Bridge, ledger: Ledger, catalog: Catalog, handler: Handler
+    ) -> None:
+        self._bridge, self._ledger, self._catalog, self._handler = bridge, ledger, catalog, handler
+        self._needs_ledger = settings.on_ledger_error == "wait"
+        self._puts_back = self._needs_ledger and settings.jetstream
+        self._cut_off: str | None = None
+        self._aside = self._draining = False
+
+    def drain(self) -> None:
+        self._draining = True
+        self._bridge.close()
+
+    async def faults(self) -> list[str]:
+        """For `/readyz`."""
+        standing = await self.standing()
+        return [*standing.own, *standing.nats, *(standing.redis if self._needs_ledger else ())]
+
+    async def standing(self) -> Standing:
+        if self._draining:
+            return Standing(this_replica(), [], [], ["draining"])
+        nats, redis = await asyncio.gather(self._bridge.faults(), self._ledger_faults())
+        return Standing(this_replica(), nats, redis, self._catalog.faults())
+
+    async def take_requests(self) -> None:
+        """Until cancelled. If no replica can reach Redis, all go on taking them, to answer each at its deadline."""
+        while True:
+            # The second ping rules out that Redis has just come back for all of us.
+            aside = (
+                await self._is_cut_off()
+                and await self._bridge.has_healthy_peer()
+                and await self._is_cut_off()
+            )
+            if aside != self._aside:
+                log.warning(
+                    "leaving requests to replicas that can reach Redis" if aside else "taking requests again"
+                )
+                self._aside = aside
+            self._handler.give_way(aside and self._puts_back)
+            if aside or self._draining:
+                self._bridge.close()
+            else:
+                self._bridge.open()
+            await asyncio.sleep(PING_SECONDS)
+
+    async def _is_cut_off(self) -> bool:
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                await self._ledger.ping()
+            self._cut_off = None
+        except LedgerUnavailable as error:
+            self._cut_off = None if error.partial else str(error)
+        except TimeoutError:
+            self._cut_off = "no answer in time"
+        return self._cut_off is not None
+
+    async def _ledger_faults(self) -> list[str]:
+        try:
+            async with asyncio.timeout(0.25 if self._cut_off else 2):
+                await self._ledger.check()
+        except (LedgerUnavailable, TimeoutError) as error:
+            return [f"can't use Redis: {str(error) or self._cut_off or 'no answer in time'}"]
+        return []

@@ -1,0 +1,64 @@
+"""Replicas say how they are, to each other and to `aw-serve status`."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from pydantic import TypeAdapter, ValidationError
+
+from aw_bridge.connection.socket import Socket
+from aw_bridge.protocol.frames import Frame
+
+_AT_ONCE = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    """A replica's faults."""
+
+    replica: str
+    nats: list[str]
+    redis: list[str]
+    own: list[str]
+
+    @property
+    def healthy(self) -> bool:
+        return not (self.nats or self.redis or self.own)
+
+
+async def answer_roll_calls(
+    socket: Socket, subject: str, standing: Callable[[], Awaitable[Standing]]
+) -> None:
+    """Until cancelled. One look at the servers answers all who have asked by its start."""
+    askers: list[bytes] = []
+    asked = asyncio.Event()
+
+    def on_frame(frame: Frame) -> None:
+        if frame.reply.startswith(b"_INBOX.") and len(frame.reply) < 256 and len(askers) < _AT_ONCE:
+            askers.append(frame.reply)
+            asked.set()
+
+    await socket.subscribe(subject, on_frame)
+    while await asked.wait():
+        asked.clear()
+        waiting, askers[:] = askers[:], []
+        body = TypeAdapter(Standing).dump_json(await standing())
+        for inbox in waiting:
+            socket.send(inbox, body)
+        await asyncio.sleep(0.05)
+
+
+async def call_roll(socket: Socket, subject: str, seconds: float) -> AsyncGenerator[Standing]:
+    """The answers that come in that time. It ends at once if there is no replica, or if we may not ask."""
+    arrivals, adapter = asyncio.Queue[Frame | None](), TypeAdapter(Standing)
+    inbox = socket.listen(arrivals.put_nowait, subject.encode())
+    timer = asyncio.get_running_loop().call_later(seconds, arrivals.put_nowait, None)
+    try:
+        socket.send(subject.encode(), reply=inbox)
+        while (frame := await arrivals.get()) and not frame.status:
+            with suppress(ValidationError):
+                yield adapter.validate_json(frame.body)
+    finally:
+        timer.cancel()
+        socket.stop_listening(inbox)

@@ -1,0 +1,2 @@
+redis.call('SET', KEYS[1], 1)
+redis.call('DEL', KEYS[1])

@@ -1,0 +1,45 @@
+"""Sorts Redis's errors by whom they concern: every session, some, or one."""
+
+from redis import exceptions
+
+from aw_ledger.ledger import LedgerDamaged, LedgerRefused, LedgerUnavailable
+
+# Told by their text, since an error inside a script comes wrapped in another.
+_FULL = "'maxmemory'"
+_SERVER_STATES = {
+    "read only replica": "it is read-only",
+    "read-only replica": "it is read-only",
+    "Not enough good replicas": "it has fewer replicas than its min-replicas-to-write",
+    "MISCONF": "it refuses writes, since it can't save to its disk",
+}
+_BAD_DATA = ("WRONGTYPE", "not an integer", "user_script:")
+_NOT_ABOUT_DATA = ("ACL", "NOPERM", "permission", "can't run this command", "can't access", "cluster")
+
+
+class Redirected(LedgerUnavailable):
+    """The key's slot is on another node of the Cluster, or is on its way there."""
+
+
+class Full(LedgerUnavailable):
+    """Redis has reached its maxmemory. Leases are still renewed, so this is no outage."""
+
+
+def explained(error: BaseException) -> LedgerUnavailable | LedgerDamaged:
+    text = str(error)
+    if isinstance(error, LedgerUnavailable):
+        return error
+    if isinstance(error, exceptions.AuthenticationError):
+        return LedgerRefused("Redis refused the user name or password")
+    if "CERTIFICATE_VERIFY_FAILED" in text:
+        return LedgerRefused("Redis's TLS certificate is not trusted")
+    if isinstance(error, exceptions.AskError | exceptions.TryAgainError):
+        return Redirected("the session's slot is moving to another node", partial=True)
+    if _FULL in text:
+        return Full("it is full: its memory has reached maxmemory", partial=True)
+    for mark, state in _SERVER_STATES.items():
+        if mark in text:
+            return LedgerUnavailable(state)
+    about_data = any(mark in text for mark in _BAD_DATA) and not any(m in text for m in _NOT_ABOUT_DATA)
+    if about_data and type(error) is exceptions.ResponseError:
+        return LedgerDamaged("a key in Redis holds something that aw-serve didn't write")
+    return LedgerUnavailable(text[:200] or "no answer in time")

@@ -1,0 +1,116 @@
+"""Commands in order on one connection. Those of one event-loop tick share a round trip."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NamedTuple
+
+from redis import exceptions
+
+from aw_ledger.ledger import LedgerUnavailable
+from aw_ledger.transport.connection import SILENCE_SECONDS, Command, Connection, pack
+from aw_ledger.transport.errors import explained
+
+MAX_BATCH = 512
+MAX_BATCH_BYTES = 2**20
+SLOWEST_BYTES_PER_SECOND = 2**20
+
+
+class _Call(NamedTuple):
+    command: Command
+    reply_bytes: int
+    future: asyncio.Future[Any]
+
+
+class Lane:
+    """`confirm` runs after each batch, on its connection. If that raises, so does each call of the batch."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        scripts: Mapping[str, str],
+        on_failure: Callable[[LedgerUnavailable], None],
+        confirm: Callable[[Connection, Command], Awaitable[None]] | None = None,
+    ) -> None:
+        self._connection, self._scripts = connection, scripts
+        self._on_failure, self._confirm = on_failure, confirm
+        self._queued: deque[_Call] = deque()
+        self._batch: list[_Call] = []
+        self._sender: asyncio.Task[None] | None = None
+        self._silent = False
+        self._sent_at = 0.0
+
+    def call(self, command: Command, reply_bytes: int) -> asyncio.Future[Any]:
+        loop = asyncio.get_running_loop()
+        call = _Call(command, reply_bytes, future := loop.create_future())
+        if self._silent and self._batch and loop.time() > self._sent_at + 0.1:
+            self._refuse(call, TimeoutError())  # One batch at a time finds out whether the server is back.
+            return future
+        self._queued.append(call)
+        if self._sender is None:
+            self._sender = loop.create_task(self._send_queued())
+        return future
+
+    async def aclose(self) -> None:
+        """Fail all that is waiting for an answer."""
+        self._fail(LedgerUnavailable("the master has changed"))
+        if sender := self._sender:
+            sender.cancel()
+            await asyncio.wait([sender])
+        await self._connection.aclose()
+
+    async def _send_queued(self) -> None:
+        try:
+            while self._queued:
+                replies: list[Any] = []
+                self._sent_at = asyncio.get_running_loop().time()
+                try:
+                    await self._send(replies)
+                    if self._confirm and self._batch:
+                        await self._confirm(self._connection, self._batch[-1].command)
+                except Exception as error:
+                    self._answer([] if self._confirm else replies)
+                    self._fail(error)
+                    self._silent = isinstance(error, TimeoutError)
+                else:
+                    self._silent = False
+                    self._answer(replies)
+                self._batch = []
+        finally:
+            self._sender = None
+
+    async def _send(self, replies: list[Any]) -> None:
+        packed: list[bytes] = []
+        size = 0
+        while self._queued and len(packed) < MAX_BATCH and size < MAX_BATCH_BYTES:
+            if not (call := self._queued.popleft()).future.done():
+                self._batch.append(call)
+                packed.append(pack(call.command))
+                size += len(packed[-1]) + call.reply_bytes
+        if not packed:
+            return
+        silence = SILENCE_SECONDS + size / SLOWEST_BYTES_PER_SECOND
+        await self._connection.send(packed, replies, silence)
+        if unknown := [i for i, reply in enumerate(replies) if isinstance(reply, exceptions.NoScriptError)]:
+            commands = (self._batch[i].command for i in unknown)
+            again = (("EVAL", self._scripts[str(command[1])], *command[2:]) for command in commands)
+            for i, reply in zip(unknown, await self._connection.ask(*again, silence=silence), strict=True):
+                replies[i] = reply
+
+    def _answer(self, replies: list[Any]) -> None:
+        for call, reply in zip(self._batch, replies, strict=False):
+            if isinstance(reply, Exception):
+                self._refuse(call, reply)
+            elif not call.future.done():
+                call.future.set_result(reply)
+
+    def _fail(self, error: Exception) -> None:
+        for call in (*self._batch, *self._queued):
+            self._refuse(call, error)
+        self._queued.clear()
+
+    def _refuse(self, call: _Call, error: Exception) -> None:
+        if isinstance(failure := explained(error), LedgerUnavailable):
+            self._on_failure(failure)
+        if not call.future.done():
+            call.future.set_exception(failure)

@@ -1,0 +1,42 @@
+"""What the ledger asks of a route to Redis, and the route to a single server."""
+
+import time
+from collections.abc import Awaitable, Mapping
+from typing import Any, Protocol
+
+from aw_ledger.transport.access import RedisAccess, server_options
+from aw_ledger.transport.connection import Command
+from aw_ledger.transport.node import Node, Traffic
+from aw_ledger.transport.replication import Replication
+
+
+class Link(Protocol):
+    def call(self, key: str, command: Command, traffic: Traffic, reply_bytes: int) -> Awaitable[Any]:
+        """Send it to the key's master. `reply_bytes` is a guess, which sizes batches and timeouts."""
+
+    def calm(self, key: str) -> float:
+        """Seconds since the key's master last failed us, or changed."""
+
+    async def hash_tags(self) -> list[str]:
+        """One that leads to each master."""
+
+    async def aclose(self) -> None: ...
+
+
+class ServerLink:
+    """`scripts` has each script's source under its digest."""
+
+    def __init__(self, access: RedisAccess, scripts: Mapping[str, str]) -> None:
+        self._node = Node(server_options(access), scripts, Replication(access.min_replicas, None))
+
+    def call(self, key: str, command: Command, traffic: Traffic, reply_bytes: int) -> Awaitable[Any]:
+        return self._node.call(command, traffic, reply_bytes)
+
+    def calm(self, key: str) -> float:
+        return time.monotonic() - self._node.failed_at
+
+    async def hash_tags(self) -> list[str]:
+        return ["ping"]
+
+    async def aclose(self) -> None:
+        await self._node.aclose()

@@ -1,0 +1,61 @@
+"""Waits until a master's replicas have what was just written, so that a failover can't lose it."""
+
+import time
+from collections.abc import Awaitable, Callable
+
+import structlog
+
+from aw_ledger.ledger import LedgerUnavailable
+from aw_ledger.transport.connection import Command, Connection
+
+log = structlog.get_logger()
+WAIT_MS = 250
+SETTLE_SECONDS = 10
+
+# WAIT covers only what its own connection wrote, and a repeated call writes nothing. Deleting first is
+# what lets a script write when Redis is full.
+_MARK = "redis.call('DEL', KEYS[1]) redis.call('SET', KEYS[1], 1) redis.call('DEL', KEYS[1])"
+
+StillMaster = Callable[[str], Awaitable[bool | None]]
+"""Whether the sentinels, or the other nodes, still hold the server to be a key's master. None if they are silent."""
+
+
+class Replication:
+    """`needed` is None for one replica if there is one. `still_master` is None where nothing fails over."""
+
+    def __init__(self, needed: int | None, still_master: StillMaster | None) -> None:
+        self._needed, self._still_master = needed, still_master
+        self._expected = 1
+        self._lowered_until = 0.0
+        self._warned = False
+
+    async def confirm(self, connection: Connection, script_call: Command) -> None:
+        """A failover begins with a replica's leaving, so one fewer than before calls for a second opinion."""
+        key = str(script_call[3])
+        wanted = max(self._needed or 0, self._expected if self._still_master else 0)
+        marked, have, role = await connection.ask(
+            ("EVAL", _MARK, 1, f"{key}:mark"), ("WAIT", wanted, WAIT_MS), ("ROLE",)
+        )
+        for reply in (marked, have):
+            if isinstance(reply, Exception):
+                raise reply
+        known = isinstance(role, list) and role[0] == b"master"  # An ACL may deny ROLE.
+        attached, has_had_one = (len(role[2]), role[1] > 0) if known else (have, True)
+
+        needed = min(1, attached) if self._needed is None else self._needed
+        if have < needed:
+            raise LedgerUnavailable(
+                f"it is short of replicas: {have} of {needed} have its writes", partial=True
+            )
+        if self._still_master and (have < wanted or not have):
+            verdict = await self._still_master(key)
+            if verdict is False or (verdict is None and not have and has_had_one):
+                raise LedgerUnavailable("it has lost a replica, and may no longer be the master")
+            if have < wanted:
+                self._expected, self._lowered_until = have, time.monotonic() + SETTLE_SECONDS * bool(have)
+        elif time.monotonic() > self._lowered_until:
+            self._expected = max(attached, have)
+
+        if not have and has_had_one and not self._warned:
+            log.warning("the Redis master has no replica, so a failover would lose what is written now")
+        self._warned = not have and has_had_one

@@ -1,0 +1,36 @@
+"""A tool call's idempotency key."""
+
+import json
+from hashlib import blake2b
+from itertools import takewhile
+from typing import Any
+
+from pydantic_core import to_json
+
+from aw_runtime.core.messages import ToolCall
+from aw_runtime.core.state import State
+
+
+def idempotency_key(state: State, call: ToolCall) -> str:
+    """The same for the same dispatch, tool, arguments and occurrence, so it outlives the loss of the journal."""
+    start = state.start
+    intent = next((pending.intent for pending in state.batch if pending.checked.call is call), None)
+    if intent:
+        # An intent with no key is from a release that made keys in this way.
+        return intent.key or f"{start.run_id}-{blake2b(to_json(call), digest_size=8).hexdigest()}"
+    ahead = takewhile(lambda pending: pending.checked.call is not call, state.batch)
+    earlier = (*state.made, *(pending.checked.call for pending in ahead if not pending.refused))
+    occurrence = sum(other.name == call.name and other.args == call.args for other in earlier)
+    identity = json.dumps(
+        [start.dispatch or start.run_id, call.name, _canonical(call.args), occurrence], sort_keys=True
+    )
+    return blake2b(identity.encode(), digest_size=16).hexdigest()
+
+
+def _canonical(value: Any) -> Any:
+    """A model may write 150 at one time and 150.0 at another."""
+    if isinstance(value, dict):
+        return {name: _canonical(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_canonical, value)]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,0 +1,24 @@
+import pytest
+
+from aw_serve.local_servers import nats_server
+from tests.harness.world import World
+
+
+@pytest.fixture
+def bare(redis_url, tmp_path):
+    """Makes a world with no caller of its own on a NATS server with the given configuration."""
+    servers = []
+
+    def bare(config):
+        (tmp_path / "nats.conf").write_text(config)
+        servers.append(nats_server(tmp_path, "-c", str(tmp_path / "nats.conf")))
+        servers[0].start()
+        servers.append(World(servers[0].url, redis_url, tmp_path))
+        servers[1].nats_server = servers[0]
+        return servers[1]
+
+    yield bare
+    for replica in servers[1].replicas:
+        replica.kill()
+        print(replica.text)
+    servers[0].stop()

@@ -1,0 +1,129 @@
+"""Redis with replicas: planned and forced failovers, and shards that die."""
+
+import asyncio
+import signal
+from collections import Counter
+
+import pytest
+from redis.asyncio import Redis
+from redis.crc import key_slot
+
+from aw_serve.sessions.names import session_tag
+from tests.harness.topologies import redis_cluster, redis_pair, redis_sentinel
+from tests.harness.waiting import until
+
+
+def follow(world, sentinel):
+    world.configure(
+        redis="redis://:pw-redis@Main",
+        redis_sentinels=f"127.0.0.1:{sentinel.port}",
+        redis_sentinel_password="pw-sentinel",
+    )
+
+
+async def nothing_is_lost_around(world, fail_over, settled):
+    """Send writes and approvals all through a failover, and afterwards send each write again."""
+    payments, approvals = [], []
+
+    async def send(count):
+        for _ in range(count):
+            payments.append(await world.send("payer", text := f"p{len(payments)}", id=text))
+            approvals.append(await world.send("payer", f"a{len(approvals)}", ask_first=True))
+            await asyncio.sleep(0.04)
+
+    await send(15)
+    await asyncio.gather(fail_over(), send(60))
+    first = [await world.answer(one) for one in payments]
+    parks = [await world.answer(one) for one in approvals]
+    await until(settled)
+    again = [await world.ask("payer", f"p{number}", id=f"p{number}") for number in range(len(payments))]
+    assert [answer.body for answer in again] == [answer.body for answer in first]
+    assert {answer.code for answer in first} == {"ok"}
+    assert {(await world.resume(park, approve=True)).code for park in parks} == {"ok"}
+    assert set(Counter(effect["text"] for effect in world.effects("pay")).values()) == {1}
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+async def test_a_planned_sentinel_failover_repeats_no_write_and_loses_no_approval(world, replicas):
+    with redis_sentinel(world.folder, replicas) as (master, *_, sentinel):
+        follow(world, sentinel)
+        await world.start_many(2, warm="*")
+        async with (
+            Redis.from_url(sentinel.url, password="pw-sentinel") as asking,
+            Redis.from_url(master.url, password="pw-redis") as old,
+        ):
+
+            async def demoted():
+                return (await old.info("replication"))["role"] == "slave"
+
+            await nothing_is_lost_around(
+                world, lambda: asking.execute_command("SENTINEL", "FAILOVER", "Main"), demoted
+            )
+
+
+@pytest.mark.parametrize("how", [(), ("TAKEOVER",)], ids=["planned", "takeover"])
+async def test_nor_does_a_clusters(world, how):
+    with redis_cluster(world.folder, spare=True) as servers:
+        await world.start_many(2, redis=servers[1].url, redis_cluster="on", warm="*")
+        async with Redis.from_url(servers[3].url) as spare, Redis.from_url(servers[0].url) as old:
+
+            async def demoted():
+                return (await old.info("replication"))["role"] == "slave"
+
+            await nothing_is_lost_around(
+                world, lambda: spare.execute_command("CLUSTER", "FAILOVER", *how), demoted
+            )
+
+
+async def test_a_master_that_is_alone_is_used_with_a_warning(world):
+    with redis_sentinel(world.folder) as (_, follower, sentinel):
+        follow(world, sentinel)
+        replica = await world.start()
+        follower.stop()
+        assert (await world.ask("payer")).code == "ok"
+        assert replica.text.count("has no replica") == 1
+
+
+@pytest.mark.parametrize("policy", ["wait", "proceed"])
+async def test_min_replicas_holds_writes_parks_and_outcomes_but_no_plain_turn(world, policy):
+    with redis_pair(world.folder) as (master, follower):
+        world.configure(
+            redis=master.url, redis_password="pw-redis", redis_min_replicas=1, on_ledger_error=policy
+        )
+        replica = await world.start(warm="*")
+        finishing = [await world.send("payer", id="one", pay="gate") for _ in range(2)]
+        await world.running("pay")
+        follower.process.send_signal(signal.SIGSTOP)
+        world.open_gate()
+        parking, paying = await world.send("payer", ask_first=True), await world.send("payer")
+        late = await world.ask("payer", ask_first=True, fields={"deadline_ms": 2000})
+        assert (late.code, late.body["error"]["retryable"], (await world.ask("looker")).code) == (
+            "timeout",
+            False,
+            "ok",
+        )
+        assert "short of replicas" in (await world.cli("status"))[1]
+        assert (len(world.effects("pay")), [*map(world.answers_to, (*finishing, parking))]) == (1, [[]] * 3)
+        follower.process.send_signal(signal.SIGCONT)
+        codes = [(await world.answer(one)).code for one in (finishing[0], parking, paying)]
+        assert (codes, await replica.is_ready()) == (["ok", "approval_required", "ok"], True)
+        assert len(world.effects("pay")) == (2 if policy == "wait" else 1)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "silent"])
+async def test_a_shard_that_fails_stops_only_its_own_sessions(world, how):
+    def on_last_shard(session):
+        return key_slot(session_tag("default", "default", session).encode()) > 10922
+
+    sessions = [f"s{number}" for number in range(36)]
+    with redis_cluster(world.folder, "--cluster-require-full-coverage", "no") as servers:
+        replica = await world.start(redis=servers[0].url, redis_cluster="on", concurrency=4)
+        servers[2].process.send_signal(how)
+        sent = {session: await world.send("busy", session=session) for session in sessions}
+        assert {(await world.answer(sent[name])).code for name in sessions if not on_last_shard(name)} == {
+            "ok"
+        }
+        assert 0 < len(world.answers) < len(sessions)
+        await replica.says("Redis")
+        servers[2].start() if how == signal.SIGKILL else servers[2].process.send_signal(signal.SIGCONT)
+        assert {(await world.answer(one)).code for one in sent.values()} == {"ok"}

@@ -1,0 +1,122 @@
+"""Accounts, streams and permissions that refuse things for good."""
+
+import json
+import signal
+
+import pytest
+
+from aw_bridge import Unavailable
+from tests.harness.topologies import needs_nats
+from tests.harness.waiting import until
+
+ACCOUNT = "accounts {A {jetstream: %s, limits {max_payload: %d}, users: [{user: me, password: pw}]}}\nno_auth_user: me\n"
+
+
+async def test_an_accounts_own_max_payload_is_kept_to(bare):
+    world = await bare(ACCOUNT % ("enabled", 8192)).open()
+    replica = await world.start(results_stream="outcomes")
+    answer = await world.ask("wordy", look=9000)
+    assert (answer.code, answer.output["trail_truncated"], (await world.ask("echo")).code) == (
+        "ok",
+        True,
+        "ok",
+    )
+    async with world.client() as client:
+        with pytest.raises(ValueError, match="8192"):
+            await client.call("echo", "x" * 9000)
+    assert len(replica.logged("serving")) == 1
+    await world.close()
+
+
+async def test_streams_are_made_within_an_accounts_limits(bare):
+    limits = "{max_file: 64MB, max_bytes_required: true}"
+    world = await bare(ACCOUNT % (limits, 2**20) + "jetstream {limits {duplicate_window: 30s}}").open()
+    await world.start(results_stream="outcomes")
+    assert [(await world.ask(target)).code for target in ("echo", None)] == ["ok", "invalid_request"]
+    await world.drained()
+    assert ((await world.js.stream_info("outcomes")).state.messages, len(await world.dead_letters())) == (
+        2,
+        1,
+    )
+    assert (await world.js.stream_info(world.stream)).config.discard == "new"
+    await world.close()
+
+
+@pytest.mark.parametrize(
+    ("limits", "kept"),
+    [({"max_msg_size": 2000}, 3), ({"max_msg_size": 50}, 0), ({"max_msgs": 1, "discard": "new"}, 1)],
+    ids=["trimmed", "too small for any", "full"],
+)
+async def test_a_results_stream_that_refuses_holds_no_slot(world, limits, kept):
+    name = f"{world.name}-results"
+    await world.js.add_stream(name=name, subjects=[f"{name}.results"], **limits)
+    await world.start(results_stream=name, concurrency=1)
+    assert [(await world.ask("wordy", look=9000)).code for _ in range(3)] == ["ok"] * 3
+    await world.drained()
+    assert (await world.js.stream_info(name)).state.messages == kept
+    assert [letter["reason"] for letter in await world.dead_letters()] == ["result_refused"] * (3 - kept)
+
+
+@pytest.mark.parametrize(
+    ("limits", "error", "said"),
+    [
+        ({"max_msg_size": 1000}, ValueError, "size"),
+        ({"max_msgs": 1, "discard": "new"}, Unavailable, "maximum messages"),
+    ],
+)
+async def test_the_client_says_why_a_stream_refused(world, limits, error, said):
+    await world.js.add_stream(name=world.stream, subjects=[f"{world.root}.request.v1"], **limits)
+    await world.js.publish(f"{world.root}.request.v1", b"{}")
+    async with world.client(timeout=10) as client:
+        with pytest.raises(error, match=said):
+            await client.call("echo", "x" * 2000)
+
+
+def denying(subjects):
+    return 'no_auth_user: me\nauthorization {users: [{user: me, permissions: {publish: {deny: ["?"]}}}]}'.replace(
+        "?", subjects
+    )
+
+
+async def test_the_client_says_when_it_may_not_publish(bare):
+    async with bare(denying("*.request.v1")).client(timeout=10) as client:
+        with pytest.raises(Unavailable, match="denies publishing"):
+            await client.call("echo", "hi")
+
+
+async def test_denied_acks_are_named_and_nothing_is_answered_again_and_again(bare):
+    world = await bare(denying("$JS.ACK.>")).open()
+    replica = world.spawn(lease_seconds=0.5)
+    await replica.says("denies acks")
+    await world.ask("echo")
+    await until(lambda: replica.logged("can't take requests"))
+    answered = len(world.answers)
+    code, said = await world.cli("status")
+    assert (code, "denies acks" in said, len(world.answers)) == (1, True, answered)
+    (world.folder / "nats.conf").write_text(denying("nothing"))
+    world.nats_server.process.send_signal(signal.SIGHUP)
+    await replica.ready()
+    await world.drained()
+    await world.close()
+
+
+async def test_a_paused_consumer_is_named(own_world):
+    needs_nats(2, 11)
+    world = own_world
+    replica = await world.start()
+    pause = json.dumps({"pause_until": "2099-01-01T00:00:00Z"}).encode()
+    await world.nc.request(f"$JS.API.CONSUMER.PAUSE.{world.stream}.agentic-workers", pause, 10)
+    await replica.says("paused")
+    code, said = await world.cli("status")
+    assert (code, "paused" in said) == (1, True)
+
+
+async def test_large_requests_are_pulled_by_their_bytes(world):
+    await world.cli("setup")
+    sent = [await world.send("looker", look="gate", padding="x" * 900_000) for _ in range(60)]
+    replica = await world.start()
+    await world.running("look", 30)
+    assert (await world.cli("status"))[0] == 0
+    assert await replica.metric("aw_in_flight") <= 40
+    world.open_gate()
+    assert {(await world.answer(one)).code for one in sent} == {"ok"}

@@ -1,0 +1,83 @@
+"""A cancel's true means that the turn begins no further write, and its false that there was nothing to end."""
+
+import signal
+
+import pytest
+
+from tests.harness.proxy import Proxy
+from tests.harness.waiting import until
+
+CANCEL = {"operation": "aw.cancel"}
+
+
+async def test_it_isnt_true_while_a_write_that_it_cant_stop_is_about_to_begin(world):
+    world.configure(lease_seconds=30)
+    async with Proxy(world.redis_url) as proxy:
+        holder = await world.start(redis=proxy.url, concurrency=1)
+        proxy.deaf_after = b'"type":"intended"'
+        running = await world.send("repayer", session="s")
+        await until(lambda: proxy.deafened)
+        holder.signal(signal.SIGSTOP)
+        proxy.deaf_after = None
+        await world.start()
+        cancel = await world.send("any", session="s", fields=CANCEL)
+        assert (await world.ask("any", session="s", fields=CANCEL | {"deadline_ms": 2500})).code == "timeout"
+        assert world.answers_to(cancel) == []
+        holder.signal(signal.SIGCONT)
+        assert (await world.answer(cancel)).output == {"cancelled": True}
+        writes = len(world.effects("pay"))
+        assert ((await world.answer(running)).code, len(world.effects("pay"))) == ("cancelled", writes)
+
+
+async def test_a_holder_that_stalls_past_its_lease_looks_again_before_it_writes(world):
+    await world.cli("setup", lease_seconds=60)
+    async with Proxy(world.redis_url) as proxy:
+        holder = await world.start(redis=proxy.url, concurrency=1, lease_seconds=1)
+        proxy.deaf_after = b'"type":"intended"'
+        running = await world.send("payer", session="s")
+        await until(lambda: proxy.deafened)
+        holder.signal(signal.SIGSTOP)
+        proxy.deaf_after = None
+        await world.start(lease_seconds=1)
+        assert (await world.operate("cancel", "s")).output == {"cancelled": True}
+        holder.signal(signal.SIGCONT)
+        await world.answer(running)
+    assert world.effects("pay") == []
+
+
+async def test_it_is_still_true_when_it_is_redelivered(world):
+    async with Proxy(world.redis_url) as proxy:
+        first = await world.start(redis=proxy.url)
+        await world.ask("thrifty", session="s")
+        proxy.deaf_after = b"asked by aw.cancel"
+        cancel = await world.send("any", session="s", fields=CANCEL)
+        await until(lambda: proxy.deafened)
+        first.kill()
+    await world.start()
+    assert (await world.answer(cancel)).output == {"cancelled": True}
+
+
+@pytest.mark.parametrize("resolve", [{"retry": True}, {"result": "paid"}])
+async def test_a_cancelled_run_that_parks_for_its_write_makes_no_other(world, resolve):
+    await world.start_many(2)
+    running = await world.send("repayer", session="s", pay="gate")
+    holder = await world.running("pay")
+    assert (await world.operate("cancel", "s")).output == {"cancelled": True}
+    holder.kill()
+    world.open_gate()
+    parked = await world.answer(running)
+    assert (parked.code, (await world.resume(parked, resolve=resolve)).code) == (
+        "needs_reconciliation",
+        "cancelled",
+    )
+    assert len(world.effects("pay")) == 1
+
+
+async def test_a_crashed_turn_with_no_journal_is_ended_when_it_comes_back(world):
+    await world.cli("setup", lease_seconds=5)
+    await world.start_many(2, lease_seconds=1)
+    running = await world.send("payer", session="s", model="gate")
+    (await world.running("model")).kill()
+    world.open_gate()
+    assert (await world.operate("cancel", "s")).output == {"cancelled": True}
+    assert ((await world.answer(running)).code, world.effects("pay")) == ("cancelled", [])

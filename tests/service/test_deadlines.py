@@ -1,0 +1,61 @@
+"""Deadlines that meet writes, orphans and odd numbers."""
+
+import pytest
+
+from tests.harness.waiting import until
+from tests.harness.world import EACH_SETUP
+
+
+@EACH_SETUP
+async def test_a_deadline_doesnt_cut_a_write(world, setup):
+    await world.start(warm="*", **setup)
+    sent = await world.send("repayer", "one", session="s", id="one", pay="gate", fields={"deadline_ms": 1500})
+    answer = await world.answer(sent)
+    assert (answer.code, answer.body["error"]["retryable"], world.effects("pay", "end")) == (
+        "timeout",
+        False,
+        [],
+    )
+    following = await world.send("echo", "two", session="s")
+    world.open_gate()
+    assert (await world.answer(following)).seen == ["one", "two"]
+    stored = await world.ask("repayer", session="s", id="one")
+    assert (stored.code, stored.output["run_id"]) == ("timeout", answer.output["run_id"])
+    assert stored.output["trail"][1]["result"] == {"did": "pay"}
+    assert (len(world.effects("pay")), len(world.answers_to(sent))) == (1, 1)
+
+
+async def test_a_write_that_outlasts_its_deadline_is_answered_once_and_kept_whole(world):
+    await world.start(warm="*", results_stream=f"{world.name}-results")
+    replies = await world.nc.subscribe(inbox := world.nc.new_inbox())
+    await world.send("payer", pay="gate", headers={"Aw-Reply-To": inbox}, fields={"deadline_ms": 1500})
+    assert b'"timeout"' in (await replies.next_msg(30)).data
+    world.open_gate()
+    await world.drained()
+    assert b'"did":"pay"' in (await world.js.get_msg(f"{world.name}-results", 1)).data
+    assert replies.pending_msgs == 0
+
+
+@pytest.mark.parametrize(("agent", "order"), [("putter", {"put": "gate"}), ("echo", {"model": "gate"})])
+async def test_callers_with_short_deadlines_get_past_an_orphan(world, agent, order):
+    await world.start_many(2, warm="*")
+    await world.send(agent, session="s", **order)
+    holder = await world.running(*order)
+    await world.js.purge_stream(world.stream)
+    holder.kill()
+
+    async def answered():
+        await world.send("echo", session="s", fields={"deadline_ms": 1000})
+        await world.drained()
+        return "ok" in [answer.code for answer in world.answers]
+
+    await until(answered)
+
+
+@pytest.mark.parametrize("deadline", [10**400, 2**63, 10**11])
+async def test_a_deadline_too_far_to_count_is_none(world, deadline):
+    await world.start()
+    fields = {"deadline_ms": deadline}
+    answers = [await world.ask("echo", fields=fields), await world.ask(None, fields=fields)]
+    assert [answer.code for answer in answers] == ["ok", "invalid_request"]
+    await world.drained()

@@ -1,0 +1,204 @@
+"""Replicas of different releases, and with different packs, on one queue."""
+
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.harness.waiting import until
+from tests.harness.world import PACKS
+
+PREVIOUS = "b990d3e"
+LATER = {
+    "format": lambda journal: journal.replace(b'"format":1', b'"format":2'),
+    "event": lambda journal: journal + b'{"at":1,"type":"handed_off"}\n',
+    "value": lambda journal: journal.replace(b'"effect":"write"', b'"effect":"wait"'),
+}
+
+
+@pytest.fixture(scope="session")
+def previous(tmp_path_factory):
+    """The setting that has a replica run the previous release."""
+    git = shutil.which("git") and subprocess.run(
+        ["git", "archive", PREVIOUS], cwd=Path(__file__).parents[2], capture_output=True
+    )
+    if not git or git.returncode:
+        pytest.skip(f"this checkout has no history back to {PREVIOUS}, the previous release")
+    folder = tmp_path_factory.mktemp("previous")
+    subprocess.run(["tar", "-x", "-C", folder], input=git.stdout, check=True)
+    paths = ":".join(str(folder / part) for part in ("", "bridge", "ledger", "runtime", "mock"))
+    found = subprocess.check_output(
+        [sys.executable, "-c", "import aw_serve.invoker as old; print(old.__file__)"],
+        env={"PYTHONPATH": paths},
+        cwd="/",
+    )
+    assert str(folder) in found.decode()
+    return {"PYTHONPATH": paths}
+
+
+@pytest.fixture(params=["upgrade", "rollback"])
+def releases(request, previous):
+    return (previous, {}) if request.param == "upgrade" else ({}, previous)
+
+
+async def test_each_release_carries_on_the_others_crashed_and_parked_runs(world, releases):
+    first = await world.start(**releases[0])
+    done = await world.ask("busy", "one", session="done", id="one")
+    approval = await world.ask("busy", session="approval", ask_first=True)
+    budget, doubt = await world.ask("thrifty"), await world.ask("payer", pay="raise")
+    crashed = {
+        tool: await world.send("busy", tool, **{tool: "gate"}) for tool in ("model", "look", "put", "pay")
+    }
+    for tool in crashed:
+        await until(lambda: any(effect["text"] == tool for effect in world.effects(tool)))
+    await world.start(**releases[1])
+    first.kill()
+    world.open_gate()
+
+    assert (await world.ask("busy", session="done", id="one")).body == done.body
+    assert (await world.ask("echo", "two", session="done")).seen == ["one", "two"]
+    resumed = [
+        await world.resume(approval, approve=True),
+        await world.resume(budget, extend={"steps": 5}),
+        await world.resume(doubt, resolve={"result": 1}),
+    ]
+    answers = {tool: await world.answer(sent) for tool, sent in crashed.items()}
+    assert {answer.code for answer in (*resumed, answers["model"], answers["look"])} == {"ok"}
+    assert answers["pay"].code == "needs_reconciliation"
+    keys = [effect["key"] for effect in world.effects("put") if effect["text"] == "put"]
+    assert (answers["put"].code, keys) == (
+        ("ok", keys[:1] * 2) if releases[0] else ("needs_reconciliation", keys[:1])
+    )
+    paid = [effect["run"] for effect in world.effects("pay")]
+    assert len(paid) == len(set(paid))
+    for answer in (*resumed, *answers.values()):
+        assert (await world.cli("runs", "replay", answer.output["run_id"]))[0] == 0
+
+
+@pytest.mark.parametrize("resolve", [{"retry": True}, {"result": 1}])
+async def test_an_idempotent_call_that_the_previous_release_parked_is_resumed_by_this_one(
+    world, previous, resolve
+):
+    new = await world.start()
+    sent = await world.send("putter", put="gate")
+    await world.running("put")
+    old = await world.start(**previous)
+    new.kill()
+    parked = await world.answer(sent)
+    await world.drained()
+    old.kill()
+    world.open_gate()
+    await world.start()
+    done = await world.resume(parked, resolve=resolve)
+    assert (done.code, (await world.cli("runs", "replay", done.output["run_id"]))[0]) == ("ok", 0)
+    assert [effect["key"] for effect in world.effects()] == [world.effects()[0]["key"]] * (
+        1 + ("retry" in resolve)
+    )
+
+
+async def test_both_releases_serve_one_queue(world, previous):
+    replicas = [await world.start(**previous), await world.start()]
+    turns = [(turn, session) for turn in range(6) for session in range(10)]
+    for turn, session in turns:
+        for _ in range(2):
+            sent = await world.send("busy", str(turn), session=f"s{session}", id=f"d{turn}", pay=0.02)
+        if session == 9:
+            assert (await world.answer(sent)).seen == [*map(str, range(turn + 1))]
+            await world.drained()
+    assert ([answer.code for answer in world.answers], len(world.effects("pay"))) == (["ok"] * 120, 60)
+    assert {effect["pid"] for effect in world.effects()} == {replica.pid for replica in replicas}
+
+
+async def passed_on(replica, times=2):
+    await until(lambda: len(replica.logged("dispatch", outcome="put_back")) >= times)
+
+
+@pytest.mark.parametrize("later", LATER)
+async def test_a_run_from_a_later_release_is_left_as_it_is(world, later):
+    replicas = await world.start_many(2)
+    sent = await world.send("payer", session="s", pay="gate")
+    (dead := await world.running("pay")).kill()
+    async with world.redis() as redis:
+        journal = await redis.get(key := await world.key("journal:*"))
+        await redis.set(key, LATER[later](journal))
+        await passed_on(next(replica for replica in replicas if replica is not dead))
+        for operation in ("aw.cancel", "aw.forget"):
+            refused = await world.ask("any", session="s", fields={"operation": operation, "deadline_ms": 800})
+            assert refused.code == "timeout"
+        assert (await redis.get(key), world.answers_to(sent)) == (LATER[later](journal), [])
+        await redis.set(key, journal)
+    assert (await world.answer(sent)).code == "needs_reconciliation"
+
+
+@pytest.mark.parametrize("kind", ["", "result:*", "history"])
+async def test_so_is_a_session_result_or_history(world, kind):
+    replica = await world.start()
+    await world.ask("echo", "one", session="s", id="one")
+    async with world.redis() as redis:
+        saved = await redis.dump(key := await world.key(kind))
+        await (redis.rpush(key, '{"format":2}') if kind == "history" else redis.hset(key, "format", 2))
+        sent = await world.send("echo", "two", session="s", id="one" if "result" in kind else None)
+        await passed_on(replica)
+        await redis.restore(key, 0, saved, replace=True)
+    assert (await world.answer(sent)).seen[0] == "one"
+
+
+@pytest.fixture(params=["no agent", "broken pack"])
+def lacking(request, world):
+    packs = shutil.copytree(PACKS, world.folder / "lacking")
+    if request.param == "no agent":
+        (packs / "lab" / "busy.yaml").unlink()
+    else:
+        (packs / "lab" / "tools.py").write_text("import a_library_that_this_image_lacks")
+    return packs
+
+
+async def test_a_replica_that_lacks_a_runs_agent_leaves_it_to_one_that_has_it(world, lacking):
+    first = await world.start()
+    park = (await world.ask("busy", session="s", ask_first=True)).output["parked"]
+    crashed = await world.send("busy", put="gate")
+    await world.running("put", 2)
+    other = await world.start(packs=lacking)
+    first.kill()
+    world.open_gate()
+    resume = await world.send(
+        "any", session="s", fields={"operation": "aw.resume"}, park_id=park["id"], approve=True
+    )
+    for sent in (crashed, resume):
+        await until(lambda: other.logged("dispatch", correlation_id=sent))
+    assert len(world.answers) == 1
+    await world.start()
+    assert [(await world.answer(sent)).code for sent in (crashed, resume)] == ["ok", "ok"]
+
+
+async def test_after_ten_minutes_it_is_a_dead_letter_and_the_run_is_intact(world, lacking):
+    first = await world.start()
+    parked = await world.ask("busy", session="s", ask_first=True)
+    assert await first.terminate() == 0
+    other = await world.start(packs=lacking)
+    resume = {"park_id": parked.output["parked"]["id"], "approve": True}
+    sent = await world.send("any", session="s", fields={"operation": "aw.resume"}, **resume)
+    await passed_on(other)
+    async with world.redis() as redis:
+        key = await world.key("passed:*")
+        await redis.decrby(key, 600 * 10**6)
+    assert (await world.answer(sent)).code == "invoke_failed"
+    assert [letter["reason"] for letter in await world.dead_letters()] == ["agent_missing"]
+    await world.start()
+    assert (await world.cli("dead", "retry", "1"))[0] == 0
+    assert len(world.effects("pay")) == 1
+
+
+async def test_turns_handed_over_while_no_other_replica_pulls_dont_wait_out_the_ack_wait(world):
+    world.configure(lease_seconds=300, drain_seconds=0)
+    replica = await world.start()
+    sent = [await world.send("looker", look="gate") for _ in range(10)]
+    for rounds in range(1, 5):
+        await world.running("look", 10 * rounds)
+        replica.signal(signal.SIGTERM)
+        replica = world.spawn()
+    world.open_gate()
+    assert {(await world.answer(one)).code for one in sent} == {"ok"}
