@@ -18,7 +18,8 @@ def bare(redis_url, tmp_path):
         return servers[1]
 
     yield bare
-    for replica in servers[1].replicas:
-        replica.kill()
-        print(replica.text)
-    servers[0].stop()
+    if servers:
+        for replica in servers[1].replicas:
+            replica.kill()
+            print(replica.text)
+        servers[0].stop()

@@ -91,7 +91,9 @@ async def test_min_replicas_holds_writes_parks_and_outcomes_but_no_plain_turn(wo
             redis=master.url, redis_password="pw-redis", redis_min_replicas=1, on_ledger_error=policy
         )
         replica = await world.start(warm="*")
-        finishing = [await world.send("payer", id="one", pay="gate") for _ in range(2)]
+        finishing = [
+            await world.send("payer", id="one", pay="gate") for _ in range(2 if policy == "wait" else 1)
+        ]
         await world.running("pay")
         follower.process.send_signal(signal.SIGSTOP)
         world.open_gate()
@@ -103,7 +105,7 @@ async def test_min_replicas_holds_writes_parks_and_outcomes_but_no_plain_turn(wo
             "ok",
         )
         assert "short of replicas" in (await world.cli("status"))[1]
-        assert (len(world.effects("pay")), [*map(world.answers_to, (*finishing, parking))]) == (1, [[]] * 3)
+        assert (len(world.effects("pay")), any(map(world.answers_to, (*finishing, parking)))) == (1, False)
         follower.process.send_signal(signal.SIGCONT)
         codes = [(await world.answer(one)).code for one in (finishing[0], parking, paying)]
         assert (codes, await replica.is_ready()) == (["ok", "approval_required", "ok"], True)

@@ -1,7 +1,6 @@
 """Accounts, streams and permissions that refuse things for good."""
 
 import json
-import signal
 
 import pytest
 
@@ -9,7 +8,7 @@ from aw_bridge import Unavailable
 from tests.harness.topologies import needs_nats
 from tests.harness.waiting import until
 
-ACCOUNT = "accounts {A {jetstream: %s, limits {max_payload: %d}, users: [{user: me, password: pw}]}}\nno_auth_user: me\n"
+ACCOUNT = "no_auth_user: me\naccounts {A {jetstream: %s, limits {max_payload: %d}, users: [{user: me}]}}\n"
 
 
 async def test_an_accounts_own_max_payload_is_kept_to(bare):
@@ -94,8 +93,10 @@ async def test_denied_acks_are_named_and_nothing_is_answered_again_and_again(bar
     code, said = await world.cli("status")
     assert (code, "denies acks" in said, len(world.answers)) == (1, True, answered)
     (world.folder / "nats.conf").write_text(denying("nothing"))
-    world.nats_server.process.send_signal(signal.SIGHUP)
+    world.nats_server.stop()
+    world.nats_server.start()
     await replica.ready()
+    await until(lambda: world.nc.is_connected)
     await world.drained()
     await world.close()
 

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from aw_mock.dialects import history_fault
@@ -143,3 +145,19 @@ async def test_a_write_with_an_unknown_outcome_parks_until_a_person_says(then, l
     result = await chat.resume(again.parked["id"], resolve={"result": {"refunded": 1}})
     assert (result.response, chat.refunds, chat.results) == ("done", [1, 1], ['{"refunded":1}'])
     assert first_divergence(chat._journal) is None
+
+
+@pytest.mark.parametrize("then", ["finish", "hang"])
+async def test_only_its_own_timeout_bounds_a_write(then):
+    @tool(effect="write")
+    async def slow():
+        await (asyncio.sleep(0.3) if then == "finish" else asyncio.Event().wait())
+        return "paid"
+
+    result = await Chat(
+        [calls(call("slow")), "done"], [slow], limits={"timeout": 0.1, "tool_timeout": 2}
+    ).send("go")
+    if then == "finish":
+        assert (result.stop_reason, result.trail[1]["result"]) == ("timeout", "paid")
+    else:
+        assert (result.stop_reason, result.detail) == ("needs_reconciliation", "timed out after 2 s")

@@ -1,6 +1,8 @@
 import asyncio
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
 from aw_mock.dialects import history_fault
 from aw_runtime import Agent, ModelError, Session, ToolContext, tool
@@ -300,3 +302,59 @@ async def test_the_schema_comes_from_the_signature_and_docstring():
 def test_a_tool_must_state_its_effect(decorate):
     with pytest.raises(TypeError, match="say what the tool does"):
         decorate()
+
+
+@pytest.mark.parametrize("how", ["timeout", "cancel"])
+async def test_reads_that_run_together_have_all_ended_when_the_turn_does(how):
+    running = set()
+
+    @tool(effect="read")
+    async def linger(n: int):
+        running.add(n)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0.05)
+            running.remove(n)
+
+    chat = Chat(
+        [calls(call("linger", n=1), call("linger", n=2))],
+        [linger],
+        limits={"timeout": 0.5 if how == "timeout" else 60},
+    )
+    turn = asyncio.create_task(chat.send("go"))
+    await until(lambda: len(running) == 2)
+    if how == "cancel":
+        turn.cancel()
+    await asyncio.wait([turn])
+    assert running == set()
+
+
+class Unspeakable(Exception):
+    def __str__(self):
+        raise SystemExit
+
+
+@pytest.mark.parametrize(
+    "error", [KeyboardInterrupt, GeneratorExit, BaseException, Unspeakable, StopIteration]
+)
+@pytest.mark.parametrize("where", ["async", "thread", "task", "validator"])
+async def test_whatever_a_tool_raises_is_its_calls_error(error, where):
+    def explode(value=None):
+        raise error
+
+    async def explode_later():
+        explode()
+
+    @tool(effect="read")
+    async def risky(n: Annotated[int, AfterValidator(explode if where == "validator" else lambda n: n)]):
+        await (asyncio.create_task(explode_later()) if where == "task" else explode_later())
+
+    @tool(effect="read")
+    def blocking(n: int):
+        explode()
+
+    result = await Chat(
+        [calls(call("blocking" if where == "thread" else "risky", n=1)), "done"], [risky, blocking]
+    ).send("go")
+    assert (result.response, "error" in result.trail[1]["result"]) == ("done", True)

@@ -1,10 +1,12 @@
 import json
 import re
+import sys
 
 import pytest
 
 from aw_serve.packs.fault import PackFault
 from aw_serve.packs.folder import read_packs
+from aw_serve.packs.pack import Pack
 from aw_serve.testing import open_session
 
 MOCK = "llm: {provider: mock, script: [{text: hi}]}\n"
@@ -88,6 +90,9 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n + 1} [*a{n}, *a{n}]\n" for n in 
         (MOCK + "limits: {max_iters: 2}", r"limits.max_iters: unknown key; did you mean `max_iter`"),
         (MOCK + "tools: [{tool_name: a, aproval: true}]", r"tools\[0\].aproval: .* `approval`"),
         (MOCK + "mcp_servers: {t: {comand: [x]}}", "mcp_servers.t.comand: .* `command`"),
+        (MOCK + "handoffs: [billing]", "handoffs: unknown key; remove it, or use one of"),
+        (MOCK + "prompt: x", "prompt: unknown key; did you mean `system_prompt`"),
+        (MOCK + "temperature: 1", "temperature: unknown key; did you mean `llm.temperature`"),
         (MOCK + "guardrail:", "guardrail: unknown key"),
         (MOCK + MOCK, 'line 2: duplicate key "llm"; remove one'),
         (MOCK + "limits: {timeout: 30s}", "limits.timeout: make it a valid number"),
@@ -163,6 +168,8 @@ def test_two_agents_with_one_id_and_tenant_clash(tmp_path):
         ("@tool(effect='read')\ndef f(x: type(tool)): ...", "the tool f must have JSON types"),
         ("@tool(effect='read', approval=lambda args: True)\ndef f(): ...", r"function of \(args, ctx\)"),
         ("async def lifespan(): yield", "put @asynccontextmanager"),
+        ("class M:\n  def beforeModel(self, a, b): ...\nm = M()", "did you mean `before_model`"),
+        ("raise KeyboardInterrupt", "line 2: KeyboardInterrupt"),
         ("def lifespan(app): ...", r"lifespan must be a function of \(\)"),
         ("class M:\n  def on_user_message(self, text): ...\nm = M()", r"function of \(text, ctx\)"),
     ],
@@ -173,3 +180,13 @@ async def test_a_mistake_in_tools_py_is_found_before_any_turn(tmp_path, code, me
     with pytest.raises(PackFault, match=message):
         async with open_session(tmp_path, "a"):
             pass
+
+
+@pytest.mark.parametrize("code", ["raise ValueError", "m = 1"], ids=["import", "after it"])
+async def test_a_pack_that_fails_to_load_leaves_no_module(tmp_path, code):
+    (tmp_path / "a.yaml").write_text(MOCK + "middleware: [m]")
+    (tmp_path / "tools.py").write_text(f"from . import policy\n{code}")
+    (tmp_path / "policy.py").write_text("")
+    before = {name for name in sys.modules if name.startswith("aw_pack")}, [*sys.meta_path]
+    assert not await Pack(*read_packs(tmp_path)).load()
+    assert ({name for name in sys.modules if name.startswith("aw_pack")}, sys.meta_path) == before

@@ -14,6 +14,7 @@ async def test_it_isnt_true_while_a_write_that_it_cant_stop_is_about_to_begin(wo
     world.configure(lease_seconds=30)
     async with Proxy(world.redis_url) as proxy:
         holder = await world.start(redis=proxy.url, concurrency=1)
+        await world.ask("looker")  # So that Redis has the scripts.
         proxy.deaf_after = b'"type":"intended"'
         running = await world.send("repayer", session="s")
         await until(lambda: proxy.deafened)
@@ -33,6 +34,7 @@ async def test_a_holder_that_stalls_past_its_lease_looks_again_before_it_writes(
     await world.cli("setup", lease_seconds=60)
     async with Proxy(world.redis_url) as proxy:
         holder = await world.start(redis=proxy.url, concurrency=1, lease_seconds=1)
+        await world.ask("looker")  # So that Redis has the scripts.
         proxy.deaf_after = b'"type":"intended"'
         running = await world.send("payer", session="s")
         await until(lambda: proxy.deafened)

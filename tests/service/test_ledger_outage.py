@@ -256,9 +256,21 @@ async def test_long_histories_over_a_slow_link_are_all_answered_and_cost_no_leas
         await until(lambda: len(world.answers) >= 160)
         async with world.redis() as redis:
             lease = await redis.hget(
-                f"{world.name}:{{{world.effects()[0]['run'].partition('-')[0]}}}", "expires"
+                f"{world.name}:{{{world.effects('pay')[0]['run'].partition('-')[0]}}}", "expires"
             )
             assert int(lease) / 1e6 > (await redis.time())[0]
         world.open_gate()
         assert {(await world.answer(one)).code for one in (*sent, writing)} == {"ok"}
         assert await replica.metric("aw_ledger_errors_total") == 0
+
+
+async def test_a_dispatch_that_runs_again_after_redis_lost_it_has_the_same_keys(own_world):
+    world = own_world
+    await world.start()
+    for _ in range(2):
+        await world.ask("repayer", session="s", id="one")
+        async with world.redis() as redis:
+            await redis.flushall()
+    await world.ask("repayer", session="s", id="one", headers={"Greentic-Tenant": "other"})
+    keys = [effect["key"] for effect in world.effects("pay")]
+    assert (keys[:3], len({*keys})) == (keys[3:6], 6)

@@ -121,3 +121,41 @@ async def test_blocked_threads_and_a_slow_import_hold_up_no_turn_or_heartbeat(wo
 async def test_greentics_name_for_the_packs_folder(world):
     await world.start(packs="", GREENTIC_AGENT_MANIFESTS_DIR=Path(PACKS) / "lab")
     assert (await world.ask("echo")).code == "ok"
+
+
+async def test_a_cold_pack_runs_the_code_that_its_digest_was_made_of(world, add_pack):
+    tools = "from aw_runtime import tool\n@tool(effect='read')\n"
+    tools += "def which():\n    from .parts import late\n    return [1, late.N]"
+    add_pack(
+        "cold",
+        cold="tools: [which]\nllm: {provider: mock, script: [{tool_calls: [{name: which}]}, ok]}",
+        tools=tools,
+    )
+    (parts := world.folder / "packs" / "cold" / "parts").mkdir()
+    (parts / "__init__.py").touch()
+    (parts / "late.py").write_text("N = 1")
+    await world.start()
+    add_pack("cold", tools=tools.replace("[1,", "[2,"))
+    (parts / "late.py").write_text("N = 2")
+    assert (await world.ask("cold")).output["trail"][1]["result"] == [1, 1]
+
+
+async def test_a_misspelt_hook_is_warned_of(world, add_pack):
+    tools = "class M:\n  def before_model(self, request, ctx): ...\n  def after_modle(self, answer, ctx): ...\nm = M()"
+    add_pack("typo", typo=MOCK % "hi" + "middleware: [m]", tools=tools)
+    code, said = await world.cli("check")
+    advice = "M.after_modle is not a hook, and is never called; did you mean `after_model`?"
+    assert (code, said.count("  warn "), advice in said) == (0, 1, True)
+    assert advice in (await world.start(warm="typo")).text
+
+
+@pytest.mark.parametrize("how", ["raise KeyboardInterrupt", "await asyncio.create_task(leave())"])
+async def test_a_lifespan_that_exits_fails_only_its_pack(world, add_pack, how):
+    tools = "import asyncio, contextlib\nasync def leave(): raise SystemExit\n"
+    add_pack(
+        "exits",
+        exits=MOCK % "hi",
+        tools=f"{tools}@contextlib.asynccontextmanager\nasync def lifespan():\n  {how}\n  yield",
+    )
+    await world.start()
+    assert [(await world.ask(agent)).code for agent in ("exits", "echo")] == ["invoke_failed", "ok"]

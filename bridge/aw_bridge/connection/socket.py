@@ -1,8 +1,4 @@
-"""One connection to NATS, for as long as it lasts.
-
-nats-py does the handshake, TLS and pings. Messages bypass it both ways: its reader dies on odd headers
-and subjects, drops messages under load, and can't echo a header byte for byte.
-"""
+"""One connection to NATS, for as long as it lasts."""
 
 import asyncio
 import itertools
@@ -10,16 +6,14 @@ import re
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
-from urllib.parse import urlsplit
 
 import structlog
 from nats import errors
-from nats.aio.client import Client as NatsClient
 
 from aw_bridge.connection.access import NatsAccess, Server, address_of, credentials
 from aw_bridge.connection.errors import Denied, NoResponders, Refused, Unavailable
-from aw_bridge.protocol.frames import Frame, FrameParser, publish_command
+from aw_bridge.connection.nats_client import NatsClient
+from aw_bridge.protocol.frames import Frame, publish_command
 
 log = structlog.get_logger()
 REQUEST_TIMEOUT = 3
@@ -34,13 +28,6 @@ class _Silent(Unavailable):
     pass
 
 
-class _NatsClient(NatsClient):
-    async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
-        """An account's own limit comes in a later INFO."""
-        self._max_payload = info.get("max_payload", self._max_payload)
-        await super()._process_info(info, initial_connection)
-
-
 class Socket:
     """Sending never waits or raises. What is sent on a closed socket is lost, and `confirm` says so."""
 
@@ -48,8 +35,7 @@ class Socket:
         self.closed = asyncio.Event()
         self.on_denied: Callable[[bytes], None] = lambda _: None
         self._loop = asyncio.get_running_loop()
-        self._nats = _NatsClient()
-        self._nats._ps = FrameParser(self._on_frame, self._nats._ps.parse)  # type: ignore[assignment]
+        self._nats = NatsClient(self._on_frame)
         self._handlers: dict[int, Callable[[Frame], None]] = {}
         self._inbox = b""
         self._numbers = itertools.count()
@@ -61,7 +47,6 @@ class Socket:
         self._confirm_timer: asyncio.TimerHandle | None = None
         self._last_error: Exception | None = None
         self._written = self._confirmed = self._echoed = 0
-        self._tls_name: str | None = None
 
     @classmethod
     async def open(cls, access: NatsAccess, server: Server) -> "Socket":
@@ -114,10 +99,8 @@ class Socket:
                 **credentials(access, server.url),
             )
             await self._nats.flush()  # The account's own INFO comes before this answer.
-        assert self._nats._reading_task
-        self._nats._reading_task.add_done_callback(lambda _: self.drop())
-        host = urlsplit(server.url).hostname
-        self._tls_name = server.tls_name or (None if self._nats._host_is_ip(host) else host)
+        self._nats.when_lost(self.drop)
+        self._server = server
         self._inbox = self._nats.new_inbox().encode()
         await self.subscribe(f"{self._inbox.decode()}.*", self._on_inbox)
         self._echo = self.listen(self._on_echo)
@@ -128,24 +111,20 @@ class Socket:
 
     @property
     def discovered(self) -> list[Server]:
-        """The cluster's other servers. One that is known only by its address must have the name that we were given."""
-        return [
-            Server(uri.geturl(), self._tls_name if self._nats._host_is_ip(uri.hostname) else None)
-            for uri in self._nats.discovered_servers
-        ]
+        return self._nats.peers(self._server)
 
     async def subscribe(self, subject: str, handler: Callable[[Frame], None], queue: str = "") -> int:
         try:
-            subscription = await self._nats.subscribe(subject, queue)
+            sid = await self._nats.add_subscription(subject, queue)
         except errors.Error as error:
             raise Unavailable("the connection to NATS was lost") from error
-        self._handlers[subscription._id] = handler
-        return subscription._id
+        self._handlers[sid] = handler
+        return sid
 
     def unsubscribe(self, sid: int) -> None:
         """Messages that are already on their way still reach the handler, until `forget`."""
-        self._nats._subs.pop(sid, None)
-        self._write(b"UNSUB %d\r\n" % sid)
+        if not self.closed.is_set():
+            self._nats.remove_subscription(sid)
 
     def forget(self, sid: int) -> None:
         self._handlers.pop(sid, None)
@@ -246,13 +225,9 @@ class Socket:
             await asyncio.wait_for(self._nats.close(), 1)
 
     def _write(self, command: bytes) -> None:
-        nats = self._nats
         if self.closed.is_set():
             return
-        nats._pending.append(command)
-        nats._pending_data_size += len(command)
-        if nats._flush_queue and nats._flush_queue.empty():
-            nats._flush_queue.put_nowait(self._loop.create_future())
+        self._nats.write(command)
         self._written += len(command)
         if not self._confirming and self.congested:
             self.confirm()

@@ -38,13 +38,12 @@ class Lane:
         self._batch: list[_Call] = []
         self._sender: asyncio.Task[None] | None = None
         self._silent = False
-        self._sent_at = 0.0
 
     def call(self, command: Command, reply_bytes: int) -> asyncio.Future[Any]:
         loop = asyncio.get_running_loop()
         call = _Call(command, reply_bytes, future := loop.create_future())
-        if self._silent and self._batch and loop.time() > self._sent_at + 0.1:
-            self._refuse(call, TimeoutError())  # One batch at a time finds out whether the server is back.
+        if self._silent:
+            self._refuse(call, TimeoutError())
             return future
         self._queued.append(call)
         if self._sender is None:
@@ -63,7 +62,6 @@ class Lane:
         try:
             while self._queued:
                 replies: list[Any] = []
-                self._sent_at = asyncio.get_running_loop().time()
                 try:
                     await self._send(replies)
                     if self._confirm and self._batch:
@@ -71,13 +69,23 @@ class Lane:
                 except Exception as error:
                     self._answer([] if self._confirm else replies)
                     self._fail(error)
-                    self._silent = isinstance(error, TimeoutError)
+                    if isinstance(error, TimeoutError):
+                        await self._outwait_silence()
                 else:
-                    self._silent = False
                     self._answer(replies)
                 self._batch = []
         finally:
             self._sender = None
+
+    async def _outwait_silence(self) -> None:
+        """Calls fail at once meanwhile, so that none holds a slot while it waits for nothing."""
+        self._silent = True
+        while self._silent:
+            try:
+                await self._connection.ask(("PING",))
+                self._silent = False
+            except Exception as error:
+                self._silent = isinstance(error, TimeoutError)
 
     async def _send(self, replies: list[Any]) -> None:
         packed: list[bytes] = []

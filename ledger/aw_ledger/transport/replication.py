@@ -27,35 +27,36 @@ class Replication:
         self._needed, self._still_master = needed, still_master
         self._expected = 1
         self._lowered_until = 0.0
-        self._warned = False
 
     async def confirm(self, connection: Connection, script_call: Command) -> None:
         """A failover begins with a replica's leaving, so one fewer than before calls for a second opinion."""
         key = str(script_call[3])
         wanted = max(self._needed or 0, self._expected if self._still_master else 0)
-        marked, have, role = await connection.ask(
-            ("EVAL", _MARK, 1, f"{key}:mark"), ("WAIT", wanted, WAIT_MS), ("ROLE",)
+        marked, have, info = await connection.ask(
+            ("EVAL", _MARK, 1, f"{key}:mark"), ("WAIT", wanted, WAIT_MS), ("INFO", "replication")
         )
         for reply in (marked, have):
             if isinstance(reply, Exception):
                 raise reply
-        known = isinstance(role, list) and role[0] == b"master"  # An ACL may deny ROLE.
-        attached, has_had_one = (len(role[2]), role[1] > 0) if known else (have, True)
+        attached, has_had_one = have, True
+        if isinstance(info, bytes):  # An ACL may deny INFO.
+            attached, has_had_one = info.count(b"state=online"), b"repl_backlog_active:1" in info
 
         needed = min(1, attached) if self._needed is None else self._needed
+        if needed > wanted:  # A replica has joined a master that was alone.
+            self._expected = needed
+            return await self.confirm(connection, script_call)
         if have < needed:
             raise LedgerUnavailable(
                 f"it is short of replicas: {have} of {needed} have its writes", partial=True
             )
-        if self._still_master and (have < wanted or not have):
-            verdict = await self._still_master(key)
-            if verdict is False or (verdict is None and not have and has_had_one):
+        if self._still_master and have < wanted:
+            verdict = await self._still_master(key) if has_had_one else True
+            if verdict is False or (verdict is None and not have):
                 raise LedgerUnavailable("it has lost a replica, and may no longer be the master")
-            if have < wanted:
-                self._expected, self._lowered_until = have, time.monotonic() + SETTLE_SECONDS * bool(have)
+            if has_had_one and not have:
+                log.warning("the Redis master has no replica, so a failover would lose what is written now")
+            self._expected, self._lowered_until = have, time.monotonic() + SETTLE_SECONDS * bool(have)
         elif time.monotonic() > self._lowered_until:
             self._expected = max(attached, have)
-
-        if not have and has_had_one and not self._warned:
-            log.warning("the Redis master has no replica, so a failover would lose what is written now")
-        self._warned = not have and has_had_one
+        return None

@@ -20,13 +20,13 @@ class Interrupted(Exception):
 
 
 @contextmanager
-def no_exit(*passing: type[BaseException]) -> Iterator[None]:
-    """Turn all that isn't an Exception, or one of `passing`, into Interrupted."""
+def no_exit() -> Iterator[None]:
+    """Turn all that isn't an Exception into Interrupted."""
     try:
         yield
+    except Exception:
+        raise
     except BaseException as error:
-        if isinstance(error, (Exception, *passing)):
-            raise
         raise Interrupted(type(error).__name__) from error
 
 
@@ -116,8 +116,7 @@ class _Leash:
 
     async def run(self) -> Any:
         self._began = True
-        with no_exit(asyncio.CancelledError, GeneratorExit):
-            return await self
+        return await self
 
     def drop(self) -> None:
         if not self._began and inspect.iscoroutine(self._work):
@@ -132,6 +131,10 @@ class _Leash:
                 awaited = step(given)
             except StopIteration as done:
                 return done.value
+            except BaseException as error:
+                if isinstance(error, Exception | asyncio.CancelledError) or isinstance(given, GeneratorExit):
+                    raise
+                raise Interrupted(type(error).__name__) from error
             try:
                 step, given = steps.send, (yield awaited)
             except BaseException as error:

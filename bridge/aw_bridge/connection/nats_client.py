@@ -1,0 +1,76 @@
+"""nats-py's client, with all our use of its private parts.
+
+It does the handshake, TLS and pings. Messages bypass it both ways: its reader dies on odd headers and
+subjects, drops messages under load, and can't echo a header byte for byte.
+"""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from nats.aio.client import Client
+
+from aw_bridge.connection.access import Server
+from aw_bridge.protocol.frames import Frame, FrameParser
+
+
+class NatsClient(Client):
+    def __init__(self, on_frame: Callable[[int, Frame], None]) -> None:
+        super().__init__()
+        self._ps = FrameParser(on_frame, self._ps.parse)  # type: ignore[assignment]
+        self._greeting = b""
+
+    def when_lost(self, callback: Callable[[], None]) -> None:
+        assert self._reading_task
+        self._reading_task.add_done_callback(lambda _: callback())
+
+    def write(self, command: bytes) -> None:
+        self._pending.append(command)
+        self._pending_data_size += len(command)
+        if self._flush_queue and self._flush_queue.empty():
+            self._flush_queue.put_nowait(asyncio.get_running_loop().create_future())
+
+    async def add_subscription(self, subject: str, queue: str) -> int:
+        return (await self.subscribe(subject, queue))._id
+
+    def remove_subscription(self, sid: int) -> None:
+        self._subs.pop(sid, None)
+        self.write(b"UNSUB %d\r\n" % sid)
+
+    def peers(self, server: Server) -> list[Server]:
+        """The cluster's other servers. One that is known only by its address must have this one's name.
+
+        So must those in a greeting that came before TLS, which anyone on the path could have written.
+        nats-py drops them, but before version 2.11 a server names its peers nowhere else.
+        """
+        name = server.tls_name or urlsplit(server.url).hostname
+        by_address = None if self._host_is_ip(name) else name
+        found = {
+            uri.netloc: Server(uri.geturl(), by_address if self._host_is_ip(uri.hostname) else None)
+            for uri in self.discovered_servers
+        }
+        if self._transport_encrypted:
+            with suppress(ValueError, TypeError, AttributeError):
+                for address in json.loads(self._greeting.partition(b" ")[2]).get("connect_urls", ()):
+                    found.setdefault(address, Server("tls://" + address, name))
+        return [*found.values()]
+
+    async def _process_connect_init(self) -> None:
+        transport: Any = self._transport
+        readline: Callable[[], Awaitable[bytes]] = transport.readline
+
+        async def read_greeting() -> bytes:
+            del transport.readline
+            self._greeting = await readline()
+            return self._greeting
+
+        transport.readline = read_greeting
+        await super()._process_connect_init()
+
+    async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
+        """An account's own limit comes in a later INFO."""
+        self._max_payload = info.get("max_payload", self._max_payload)
+        await super()._process_info(info, initial_connection)

@@ -1,0 +1,72 @@
+"""An approval is for the call that was shown, and is not used up unless that call can be made."""
+
+import pytest
+
+AGENT = """
+tools: [refund]
+llm: {provider: mock, script: [{tool_calls: [{name: refund, args: {amount: 150}}]}, Done.]}
+"""
+TOOLS = """
+from typing import Annotated
+from pydantic import Field
+from aw_runtime import tool
+
+@tool(effect="write", approval=True)
+def refund(amount: float, order_id: str = "", reason: str = ""):
+    return amount
+"""
+
+
+@pytest.fixture
+def pack(world):
+    (folder := world.folder / "packs").mkdir()
+    (folder / "desk.yaml").write_text(AGENT)
+    (folder / "tools.py").write_text(TOOLS)
+    world.configure(packs=folder)
+    return folder
+
+
+async def test_a_resume_that_looks_like_an_edit_is_refused_and_other_fields_are_recorded(world, pack):
+    await world.start()
+    parked, less = await world.ask("desk"), {"amount": 80}
+    for edit in (
+        {"args": less},
+        {"Arguments": less},
+        {"edit": {"c1": less}},
+        less,
+        {"AMOUNT": 80},
+        {"orderId": "7"},
+    ):
+        refused = await world.resume(parked, approve=True, **edit)
+        assert (refused.code, next(iter(edit)) in refused.body["error"]["message"]) == (
+            "invalid_resume",
+            True,
+        )
+    done = await world.resume(parked, approve=True, reason="fair", ticket="T-19")
+    assert done.output["trail"][1]["result"] == 150
+    assert "T-19" in (await world.cli("runs", "show", done.output["run_id"]))[1]
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [
+        ("desk.yaml", "[refund]", "[]"),
+        ("tools.py", '"write"', '"idempotent"'),
+        ("tools.py", "amount: float", "amount: float, currency: str"),
+        ("tools.py", "amount: float", "amount: Annotated[float, Field(le=100)]"),
+    ],
+    ids=["gone", "effect", "new parameter", "new limit"],
+)
+async def test_an_approval_whose_tool_has_changed_leaves_the_run_parked(world, pack, file, old, new):
+    first = await world.start()
+    parked = [await world.ask("desk") for _ in range(2)]
+    assert await first.terminate() == 0
+    original = (pack / file).read_text()
+    (pack / file).write_text(original.replace(old, new))
+    changed = await world.start()
+    assert (await world.resume(parked[0], approve=True)).code == "invalid_resume"
+    assert (await world.resume(parked[1], approve=False)).code == "ok"
+    assert await changed.terminate() == 0
+    (pack / file).write_text(original)
+    await world.start()
+    assert (await world.resume(parked[0], approve=True)).output["trail"][1]["result"] == 150
