@@ -13,6 +13,7 @@ from statistics import median
 from redis.asyncio import Redis
 
 from bench.rig import HERE, PATIENCE, Sample, cpu_seconds, megabytes, rig
+from tests.harness.proxy import Proxy
 
 Figures = dict[str, float]
 ROUNDS = 7
@@ -107,6 +108,30 @@ async def growth(scale: float) -> Figures:
     return figures
 
 
+async def large(scale: float) -> Figures:
+    """Requests that are all queued before the replica starts, and histories behind a slow link to Redis."""
+    figures, count = {}, int(100 * scale)
+    for queued in (count, 10 * count):
+        async with rig() as bench:
+            answers = [await bench.send_large("plain", None, 500_000) for _ in range(queued)]
+            worker = bench.start()
+            await _all_ok(answers)
+            figures[f"Peak memory, {queued:,} requests of 500 KB (MB)"] = megabytes(worker.pid, "VmHWM")
+    async with rig() as bench, Proxy(bench.env["GREENTIC_AW_REDIS_URL"]) as proxy:
+        bench.start(GREENTIC_AW_REDIS_URL=proxy.url)
+        sessions = [f"long-{number}" for number in range(2 * count)]
+        await _all_ok([await bench.send_large("plain", session, 400_000) for session in sessions])
+        proxy.bytes_per_second, began = 25e6, time.perf_counter()
+        await _all_ok([bench.send("plain", session) for session in sessions])
+        figures[f"{len(sessions)} histories of 400 KB at 25 MB/s (s)"] = time.perf_counter() - began
+    return figures
+
+
+async def _all_ok(answers: list[asyncio.Future[bytes]]) -> None:
+    for body in await asyncio.wait_for(asyncio.gather(*answers), PATIENCE):
+        assert b'"ok":true' in body, body
+
+
 async def soak(scale: float) -> Figures:
     figures, quarter = {}, int(50_000 * scale)
     for ledger, env in (("Redis", {}), ("memory", {"GREENTIC_AW_REDIS_URL": ""})):
@@ -188,4 +213,4 @@ async def peers(_: float) -> Figures:
     return figures
 
 
-MEASURES = {measure.__name__: measure for measure in (turns, in_flight, growth, soak, start, provider)}
+MEASURES = {measure.__name__: measure for measure in (turns, in_flight, growth, large, soak, start, provider)}

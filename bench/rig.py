@@ -23,6 +23,7 @@ from tests.harness.replica import AW_SERVE, Replica
 
 HERE = Path(__file__).parent
 PATIENCE = 300
+QUESTION = "Where is my order A-1001? It was due on Tuesday."
 
 
 @dataclass
@@ -70,7 +71,7 @@ class Rig:
         if answer := self._waiting.pop(frame.headers[b"greentic-dispatch-id"], None):
             answer.set_result(frame.body)
 
-    def send(self, agent: str, session: str | None = None) -> asyncio.Future[bytes]:
+    def send(self, agent: str, session: str | None = None, text: str = QUESTION) -> asyncio.Future[bytes]:
         """A request as the flow runner makes it."""
         dispatch = b"%032x" % next(self._numbers)
         key = b"acme:web:chat:%b::pack=p::flow=f" % (session.encode() if session else dispatch)
@@ -81,7 +82,6 @@ class Rig:
             b"Greentic-Tenant": b"acme",
             b"Greentic-Env": b"prod",
         }
-        text = "Where is my order A-1001? It was due on Tuesday."
         body = {
             "target": agent,
             "operation": "",
@@ -92,6 +92,10 @@ class Rig:
         self._socket.send(b"greentic.agentic.request.v1", json.dumps(body).encode(), head_of(headers.items()))
         self._waiting[dispatch] = asyncio.get_running_loop().create_future()
         return self._waiting[dispatch]
+
+    async def send_large(self, agent: str, session: str | None, size: int) -> asyncio.Future[bytes]:
+        await self._socket.drain()
+        return self.send(agent, session, "x" * size)
 
     async def load(
         self, agent: str, count: int, callers: int = 64, *, turns: int = 5, sessions: str = ""

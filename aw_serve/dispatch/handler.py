@@ -71,6 +71,7 @@ class Handler:
         self._settler = Settler(store, clock, [metrics.watch])
         self._operations = Operations(store, self._settler, clock)
         self._reporter = Reporter(metrics)
+        self._loop = asyncio.get_running_loop()
         self._active = 0
 
     async def hand_over(self) -> None:
@@ -178,7 +179,7 @@ class Handler:
         dispatch, timer = place.dispatch, None
         if dispatch.cutoff < math.inf and not dispatch.expired:
             overdue = (dispatch.cutoff + dispatch.delivery.deadline) / 2
-            timer = asyncio.get_running_loop().call_at(overdue, self._settler.answer_overdue, execution)
+            timer = self._loop.call_at(overdue, self._settler.answer_overdue, execution)
         try:
             await self._executor.execute(execution, history, lease)
         finally:

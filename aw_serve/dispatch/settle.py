@@ -236,9 +236,9 @@ class Settler:
         """Commit. If the ledger is away, answer at the deadline, and hold the message until the commit is made."""
         commit, delivery = partial(self._commit, journal, state, result), dispatch.delivery
         unsafe = self._ledger.replicates and not result.plain
-        left = max(delivery.deadline - 0.03 - self._clock(), 0.05)
+        until = max(delivery.deadline - 0.03, self._clock() + 0.05)
         try:
-            async with asyncio.timeout(left if left < math.inf else None):
+            async with asyncio.timeout_at(until if until < math.inf else None):
                 kept = await journal.insist(commit, state, always=unsafe and not self._retry.waits)
         except (LedgerUnavailable, TimeoutError) as error:
             if isinstance(error, LedgerUnavailable) and self._retry.waits and delivery.redeliverable:

@@ -47,7 +47,7 @@ class Bridge:
         self._outbox = Outbox(self._link, topology)
         self._loop = asyncio.get_running_loop()
         self._acks = Acks(self._link, topology)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[str, asyncio.Task[None]] = {}
         self._pull: Pull | None = None
         self._core: dict[str, int] = {}
         self._fault: str | None = "not yet subscribed"
@@ -77,7 +77,7 @@ class Bridge:
         try:
             await self._link.run(self._serve)
         finally:
-            for task in self._tasks:
+            for task in self._tasks.values():
                 task.cancel()
 
     def open(self) -> None:
@@ -108,7 +108,7 @@ class Bridge:
         """Return once nothing is held, nothing is on its way here, and the server has our last ack."""
         while True:
             while self._tasks:
-                await asyncio.wait(self._tasks)
+                await asyncio.wait(self._tasks.values())
             await asyncio.sleep(0.01)  # The pull has to be withdrawn first.
             if socket := self._link.socket:
                 await socket.confirm()
@@ -247,9 +247,7 @@ class Bridge:
             self._outbox,
         )
         self._acks.held[position] = delivery
-        task = self._loop.create_task(self._handle(delivery))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks[position] = self._loop.create_task(self._handle(delivery))
 
     async def _handle(self, delivery: Delivery) -> None:
         """The slot is kept until the ack, so that a slow server can't make answered requests pile up here."""
@@ -267,7 +265,7 @@ class Bridge:
                 await self._conclude(delivery, Reply(_FAILED, letter=Letter("crashed", detail, wrote=True)))
         finally:
             delivery.slot.close()
-            del self._acks.held[delivery.position]
+            del self._acks.held[delivery.position], self._tasks[delivery.position]
 
     async def _conclude(self, delivery: Delivery, outcome: Outcome) -> None:
         if isinstance(outcome, Reply):

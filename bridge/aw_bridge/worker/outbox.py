@@ -29,6 +29,7 @@ class Outbox:
         self.results = Results(link, topology)
         self.on_letter: Callable[[Letter], None] = lambda _: None
         self._link, self._topology = link, topology
+        self._clock = asyncio.get_running_loop().time
 
     def emit(self, delivery: Delivery, event: dict[str, Any]) -> None:
         if (socket := self._link.socket) and not socket.congested:
@@ -63,7 +64,7 @@ class Outbox:
     def _respond(self, socket: Socket, delivery: Delivery, reply: Reply) -> asyncio.Future[bool]:
         request, subject = delivery.request, delivery.request.reply_to
         # The runner would take a response that it isn't waiting for as the answer to something else.
-        waited_for = request.awaited and asyncio.get_running_loop().time() < delivery.deadline
+        waited_for = request.awaited and self._clock() < delivery.deadline
         if not subject and waited_for and delivery.frame.subject.endswith(REQUEST_SUFFIX):
             subject = delivery.frame.subject.removesuffix(REQUEST_SUFFIX) + b".response.v1"
         if subject:

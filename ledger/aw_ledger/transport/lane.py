@@ -40,7 +40,7 @@ class Lane:
         self._silent = False
 
     def call(self, command: Command, reply_bytes: int) -> asyncio.Future[Any]:
-        loop = asyncio.get_running_loop()
+        loop = self._sender.get_loop() if self._sender else asyncio.get_running_loop()
         call = _Call(command, reply_bytes, future := loop.create_future())
         if self._silent:
             self._refuse(call, TimeoutError())
