@@ -205,7 +205,8 @@ class World:
     async def running(self, tool, count=1):
         """Wait for that many starts of the tool, and return the replica that made the last."""
         await until(lambda: len(self.effects(tool)) >= count)
-        return next(replica for replica in self.replicas if replica.pid == self.effects(tool)[-1]["pid"])
+        pid = self.effects(tool)[-1]["pid"]
+        return next(replica for replica in self.replicas if replica.pid == pid)
 
     def open_gate(self, name="gate"):
         (self.folder / name).touch()

@@ -150,10 +150,13 @@ async def test_nats_tls_with_a_private_ca(bare, tmp_path):
     assert await answers(world, tls=context)
 
 
-async def test_nats_tls_with_the_handshake_first(bare, tmp_path):
+@pytest.mark.parametrize("patience", [0.5, 10], ids=["the server hangs up first", "we do"])
+async def test_nats_tls_with_the_handshake_first(bare, tmp_path, patience):
     needs_nats(2, 10, 4)
     ca, cert, key = certificates(tmp_path)
-    world = bare(f'tls {{cert_file: "{cert}", key_file: "{key}", handshake_first: true}}')
+    world = bare(
+        f'tls {{cert_file: "{cert}", key_file: "{key}", handshake_first: true, timeout: {patience}}}'
+    )
     await world.start(nats_ca_file=ca)
     assert await answers(world, tls=ssl.create_default_context(cafile=ca))
 

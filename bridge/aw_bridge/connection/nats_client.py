@@ -21,7 +21,12 @@ class NatsClient(Client):
     def __init__(self, on_frame: Callable[[int, Frame], None]) -> None:
         super().__init__()
         self._ps = FrameParser(on_frame, self._ps.parse)  # type: ignore[assignment]
-        self._greeting = b""
+        self._greeting: bytes | None = None
+
+    @property
+    def ungreeted(self) -> bool:
+        """The server took the connection, and sent nothing on it."""
+        return self._greeting == b""
 
     def when_lost(self, callback: Callable[[], None]) -> None:
         assert self._reading_task
@@ -52,7 +57,7 @@ class NatsClient(Client):
             uri.netloc: Server(uri.geturl(), by_address if self._host_is_ip(uri.hostname) else None)
             for uri in self.discovered_servers
         }
-        if self._transport_encrypted:
+        if self._transport_encrypted and self._greeting:
             with suppress(ValueError, TypeError, AttributeError):
                 for address in json.loads(self._greeting.partition(b" ")[2]).get("connect_urls", ()):
                     found.setdefault(address, Server("tls://" + address, name))
@@ -64,6 +69,7 @@ class NatsClient(Client):
 
         async def read_greeting() -> bytes:
             del transport.readline
+            self._greeting = b""
             self._greeting = await readline()
             return self._greeting
 

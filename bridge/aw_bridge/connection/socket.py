@@ -77,7 +77,7 @@ class Socket:
             if "authorization" in str(cause).lower():
                 raise Refused(f"NATS at {address} refused the credentials") from None
             reason = str(cause).removeprefix("nats: ") or "no answer"
-            kind = _Silent if isinstance(cause, TimeoutError) else Unavailable
+            kind = _Silent if socket._nats.ungreeted else Unavailable
             raise kind(f"can't reach NATS at {address}: {reason}") from None
         return socket
 
