@@ -212,10 +212,7 @@ def cancel(run_id: str, as_json: bool) -> None:
     async def end() -> tuple[bool, dict[str, Any] | None, dict[str, Any]]:
         async with access.redis(Settings()) as store:
             before = await session_status(store.ledger, tag_of(run_id))
-            # It counts as later than every request, whatever this machine's clock says.
-            ticket = Ticket(
-                tag_of(run_id), store.new_token(), f"{time.time_ns() + 86_400 * 10**9:019}", 1, ""
-            )
+            ticket = Ticket(tag_of(run_id), store.new_token(), f"{time.time_ns():019}", 1, "")
             control = Control(store, Settler(store, time.monotonic).close_run, time.monotonic)
             cancelled = await control.cancel(ticket, run_id, "asked by an operator")
             return cancelled, await _row(store.ledger, run_id), before["parked"] or {}

@@ -60,8 +60,12 @@ class Admission:
         slot, suspect = place.dispatch.delivery.slot, False
         ahead, moved_at = -1, 0.0
         while not self._scheduler.closing and self._retry.giving_way_since is None:
-            if self._retry.waits and place.behind_a_stalled_one:
+            if earlier := place.held_up_by(stalled_too=self._retry.waits):
                 place.stalled = True
+                if earlier.barrier or not earlier.dispatch.delivery.slot.held:
+                    slot.give_back()  # Other sessions can be served.
+                if not place.may_wait():
+                    return PutBack(PUT_BACK_SECONDS)
                 await place.sleep(RETRY_SECONDS)
                 continue
             may_run = slot.held and (not suspect or place.become_suspect())
@@ -86,7 +90,7 @@ class Admission:
             place.known = True
 
             if isinstance(begun, Claim):
-                suspect = max(begun.crashes, place.lost_deliveries) >= SUSPECT_CRASHES
+                suspect = place.crashes(begun) >= SUSPECT_CRASHES
                 if not suspect or place.become_suspect():
                     return self._store.renewer.lease(place.ticket, begun)
                 # It waits with no lease, so that another suspect's crash doesn't count against it.

@@ -104,7 +104,7 @@ class TurnExecutor:
         watchers: list[Watcher],
     ) -> Execution:
         dispatch, lease = place.dispatch, journal.lease
-        crashes = max(lease.claim.crashes, place.lost_deliveries)
+        crashes = place.crashes(lease.claim)
         state = (
             self._open(dispatch, journal, lease.run.id, first)
             if isinstance(decision, Start)
@@ -129,7 +129,7 @@ class TurnExecutor:
             execution.letter = Letter("crashed", CRASHED, lease.run.id, lost or state.writes > 0)
         return execution
 
-    async def execute(self, execution: Execution, history: History, lease: Lease) -> State:
+    async def execute(self, execution: Execution, history: History, lease: Lease) -> None:
         """Until the run is at rest, or is interrupted by a hand-over or the loss of the lease."""
         turn = execution.turn
 
@@ -143,7 +143,6 @@ class TurnExecutor:
             await self._run(execution, history)
         finally:
             lease.on_news = None
-        return turn.state
 
     async def execute_unrecorded(self, place: Place, watchers: list[Watcher]) -> Execution:
         """With no history, no duplicates noticed, and only tools that read."""

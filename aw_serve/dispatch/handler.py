@@ -69,7 +69,7 @@ class Handler:
         self._admission = Admission(store, self._scheduler, queue, clock)
         self._executor = TurnExecutor(catalog, store, metrics, clock)
         self._settler = Settler(store, clock, [metrics.watch])
-        self._operations = Operations(store, self._settler, clock)
+        self._operations = Operations(store, self._scheduler, self._settler, clock)
         self._reporter = Reporter(metrics)
         self._loop = asyncio.get_running_loop()
         self._active = 0
@@ -190,13 +190,15 @@ class Handler:
     async def _look(self, place: Place, journal: RunJournal) -> tuple[Situation, History]:
         """Read all that `decide` goes by, and the history that the turn would have."""
         dispatch, claim = place.dispatch, journal.lease.claim
-        found = Situation(claim.run, crashes=max(claim.crashes, place.lost_deliveries))
+        found = Situation(claim.run, crashes=place.crashes(claim))
         try:
             state = found.state = await journal.load()
             if state and carries_on(dispatch, claim.run):
                 if claim.run.park or not only_to_close(found):
                     found.agent, found.fits = await self._executor.agent_of(state, dispatch.cutoff)
                 found.late = self._clock() >= dispatch.cutoff - 0.002
+                if state.in_doubt and not claim.run.park:
+                    return found, []  # It will only park.
                 return found, await self._history(dispatch, state.start.spec.limits.max_history_turns)
             found.agent = self._executor.agent(dispatch.request.tenant, dispatch.request.target)
             if isinstance(claim.history, list):

@@ -1,23 +1,28 @@
-"""`aw.status`, `aw.cancel` and `aw.forget`, which run no turn and take no place in a session's queue."""
+"""`aw.status`, `aw.cancel` and `aw.forget`, which run no turn and wait for none."""
 
 import asyncio
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_ledger.ledger import Ticket
 from aw_serve.dispatch import settle
 from aw_serve.dispatch.identity import Dispatch
+from aw_serve.dispatch.scheduler import Scheduler
 from aw_serve.dispatch.settle import TOMBSTONE, Settled, Settler
 from aw_serve.dispatch.verdicts import EXPIRED, Refuse
 from aw_serve.sessions.control import Control
-from aw_serve.sessions.queries import check_format, session_status
+from aw_serve.sessions.queries import session_status
 from aw_serve.sessions.store import SessionStore
 
 
 class Operations:
-    def __init__(self, store: SessionStore, settler: Settler, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, store: SessionStore, scheduler: Scheduler, settler: Settler, clock: Callable[[], float]
+    ) -> None:
+        self._scheduler = scheduler
         self._ledger, self._retry, self._new_token = store.ledger, store.retry, store.new_token
         self._settler, self._control = settler, Control(store, settler.close_run, clock)
 
@@ -38,11 +43,13 @@ class Operations:
         ledger, call, operation = self._ledger, self._retry.call, dispatch.request.operation
         if operation == "aw.status":
             return settle.success(await call(partial(session_status, ledger, ticket.session)))
-        if stored := await call(partial(ledger.result, ticket.session, ticket.dispatch)):
-            return await self._settler.replay(dispatch, stored)
-        await call(partial(check_format, ledger, ticket.session))
-        if operation == "aw.cancel":
-            output = {"cancelled": await self._control.cancel(ticket)}
-        else:
-            output = {"forgotten": await self._control.forget(ticket, TOMBSTONE)}
+        with ExitStack() as barrier:
+            place = barrier.enter_context(self._scheduler.barrier(dispatch, ticket))
+            if stored := await call(partial(ledger.result, ticket.session, ticket.dispatch)):
+                return await self._settler.replay(dispatch, stored)
+            if operation == "aw.cancel":
+                held = place.first_request_ahead()
+                output = {"cancelled": await self._control.cancel(ticket, held=held, marked=barrier.close)}
+            else:
+                output = {"forgotten": await self._control.forget(ticket, TOMBSTONE, barrier.close)}
         return await self._settler.settle_operation(ticket, output)

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from typing import Self
 
-from aw_ledger.ledger import LedgerUnavailable, Ticket
+from aw_ledger.ledger import Claim, LedgerUnavailable, Ticket
 from aw_serve.dispatch.identity import Dispatch
 
 MAX_WAITING = 1000
@@ -28,6 +28,12 @@ class Scheduler:
         earlier = dispatch.delivery.count - 1
         lost = 0 if self._durable or not earlier else earlier - self._put_back[ticket.position]
         return Place(self, dispatch, ticket, lost)
+
+    def barrier(self, dispatch: Dispatch, ticket: Ticket) -> "Place":
+        """For a cancel or forget. It waits for nobody, and later requests wait for it."""
+        place = Place(self, dispatch, ticket, 0)
+        place.barrier = True
+        return place
 
     def note_put_back(self, dispatch: Dispatch, put_back: bool) -> None:
         if not put_back:
@@ -54,6 +60,7 @@ class Place:
         "_line",
         "_scheduler",
         "_woken",
+        "barrier",
         "dispatch",
         "known",
         "lost_deliveries",
@@ -70,6 +77,7 @@ class Place:
         """The ledger has it in the session's queue."""
         self.stalled = False
         """The ledger was away when it tried to join that queue."""
+        self.barrier = False
         self.writes = 0
         """How many its run had begun when it last held the lease."""
         self._scheduler = scheduler
@@ -89,17 +97,31 @@ class Place:
         if not line:
             del self._scheduler.lines[self.ticket.session]
         for other in line:
-            if other is line[0] or (self.known and other.ticket.dispatch == self.ticket.dispatch):
+            if (
+                self.barrier
+                or other is line[0]
+                or (self.known and other.ticket.dispatch == self.ticket.dispatch)
+            ):
                 other.wake()
 
     @property
     def first(self) -> bool:
         return self._line[0] is self
 
-    @property
-    def behind_a_stalled_one(self) -> bool:
-        """If it reached the ledger first, it would overtake that one."""
-        return not self.known and any(other.stalled for other in self._line[: self._line.index(self)])
+    def held_up_by(self, stalled_too: bool) -> "Place | None":
+        """An earlier one that it would overtake if it reached the ledger first."""
+        if self.first or self.known:
+            return None
+        ahead = self._line[: self._line.index(self)]
+        return next((other for other in ahead if other.barrier or (stalled_too and other.stalled)), None)
+
+    def first_request_ahead(self) -> Ticket | None:
+        return next(
+            (other.ticket for other in self._line[: self._line.index(self)] if not other.barrier), None
+        )
+
+    def crashes(self, claim: Claim) -> int:
+        return max(claim.crashes, self.lost_deliveries)
 
     def reached_ledger(self) -> None:
         if self.stalled:

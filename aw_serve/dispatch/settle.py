@@ -77,9 +77,8 @@ def _result(ticket: Ticket, body: bytes, *, final: bool = False, effects: bool =
 
 
 def _outcome(ticket: Ticket, body: bytes, state: State) -> Result:
-    result = _result(ticket, body, final=state.final, effects=state.effects > 0)
-    result.plain = not (state.effects or state.parks)
-    return result
+    """A run that has parked may yet have effects, by its resume."""
+    return _result(ticket, body, final=state.final, effects=bool(state.effects or state.parks))
 
 
 class Settler:

@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from aw_ledger.ledger import Asked, LeaseLost, Ticket
+from aw_ledger.ledger import Asked, LeaseLost, Run, Ticket
 from aw_runtime.core.codec import Unreadable
 from aw_runtime.core.state import State
 from aw_serve.sessions.journal import RunJournal
-from aw_serve.sessions.queries import run_state
+from aw_serve.sessions.queries import check_format, run_state
 from aw_serve.sessions.store import SessionStore
 
 POLL_SECONDS = 0.03
@@ -23,14 +23,25 @@ CloseRun = Callable[[RunJournal, State | None, str], Awaitable[None]]
 
 
 class Control:
+    """`marked` is called once the ledger has the cancel or forget, so that no later request can overtake it."""
+
     def __init__(self, store: SessionStore, close_run: CloseRun, clock: Callable[[], float]) -> None:
         self._store, self._ledger, self._retry = store, store.ledger, store.retry
         self._close_run, self._clock = close_run, clock
 
-    async def cancel(self, ticket: Ticket, only: str = "", why: str = ASKED) -> bool:
+    async def cancel(
+        self,
+        ticket: Ticket,
+        only: str = "",
+        why: str = ASKED,
+        held: Ticket | None = None,
+        marked: Callable[[], None] = lambda: None,
+    ) -> bool:
         """True once the run is sure to begin no further write, and False if there was none to end."""
-        began = self._clock()
-        while isinstance(asked := await self._retry.call(partial(self._ledger.cancel, ticket, only)), Asked):
+        await self._check_format(ticket)
+        began, ask = self._clock(), partial(self._ledger.cancel, ticket, only, held)
+        while isinstance(asked := await self._retry.call(ask), Asked):
+            marked()
             self._store.renewer.cancel(asked.run.id)
             waited = self._clock() - began
             if not asked.leased and await self._close(ticket, asked, why):
@@ -40,15 +51,20 @@ class Control:
             await asyncio.sleep(max(POLL_SECONDS, min(waited / 10, 0.25)))
         return asked == "ended"
 
-    async def forget(self, ticket: Ticket, tombstone: bytes) -> bool:
+    async def forget(self, ticket: Ticket, tombstone: bytes, marked: Callable[[], None]) -> bool:
         """Whether there was anything. A write that is running is left to end first."""
+        await self._check_format(ticket)
         began = self._clock()
         while (erased := await self._retry.call(partial(self._ledger.erase, ticket, tombstone))) is None:
+            marked()
             run = (await self._retry.call(partial(self._ledger.status, ticket.session))).run
             if run and run.cancel:
                 self._store.renewer.cancel(run.id)
             await asyncio.sleep(max(POLL_SECONDS, min((self._clock() - began) / 10, 0.25)))
         return erased
+
+    async def _check_format(self, ticket: Ticket) -> None:
+        await self._retry.call(partial(check_format, self._ledger, ticket.session))
 
     async def _holds(self, asked: Asked, waited: float) -> bool:
         """Each intent that is stored from now on is told of the cancel. One stored earlier may be about to run."""
@@ -64,12 +80,13 @@ class Control:
         """False if somebody else has the run, or may have."""
         if not asked.run.progress:
             return True  # It has begun nothing, and ends as soon as its request is delivered again.
-        state = await self._state(asked)
+        if not (state := await self._state(asked)):
+            await self._check_format(ticket)
+            if not asked.run.park:
+                return True  # It is damaged. The session's next delivery closes it, with a dead letter.
         in_doubt = bool(state and state.in_doubt)
-        if in_doubt and asked.run.park not in ("", asked.first_park):
-            return (
-                True  # Ending it would hide a write that the canceller hasn't heard of. Its resume ends it.
-            )
+        if _has_news(asked, asked.run, state):
+            return True
         ticket = replace(ticket, token=self._store.new_token())
         claim = await self._retry.call(partial(self._ledger.seize, ticket, asked.run.id, in_doubt))
         if not claim:
@@ -78,7 +95,7 @@ class Control:
             journal, state = self._store.journal(lease), None
             with suppress(Unreadable):
                 state = await journal.load()
-            if state and state.in_doubt and claim.run.park not in ("", asked.first_park):
+            if _has_news(asked, claim.run, state):
                 await self._retry.call(partial(self._ledger.release, ticket, False))
             else:
                 await self._close_run(journal, state, why)
@@ -87,3 +104,8 @@ class Control:
 
     async def _state(self, asked: Asked) -> State | None:
         return await self._retry.call(partial(run_state, self._ledger, asked.run.id))
+
+
+def _has_news(asked: Asked, run: Run, state: State | None) -> bool:
+    """It has parked for a write since it was asked to cancel. Ending it would hide that, so its resume ends it."""
+    return bool(state and state.in_doubt) and run.park not in ("", asked.first_park)

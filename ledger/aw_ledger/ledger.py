@@ -170,6 +170,9 @@ class Asked:
     """The park that it was in when this cancel first found it."""
 
 
+Cancelled = Asked | Literal["ended", "nothing"]
+
+
 class Ledger(Protocol):
     durable: bool
     replicates: bool
@@ -201,10 +204,11 @@ class Ledger(Protocol):
     async def leave(self, ticket: Ticket, result: Result) -> bool:
         """Leave the queue with a result. Does nothing, and returns False, if it has one or is at work."""
 
-    async def cancel(self, ticket: Ticket, only: str = "") -> Asked | Literal["ended", "nothing"]:
-        """Ask the run to cancel, if it was requested before the ticket and has the id `only`, if given.
+    async def cancel(self, ticket: Ticket, only: str = "", held: Ticket | None = None) -> Cancelled:
+        """Ask the run to cancel, if it has the id `only` or, with none given, was requested before the ticket.
 
-        From then on the ticket's dispatch means that run, and is told when it has ended.
+        From then on the ticket's dispatch means that run, and is told when it has ended. With no such run,
+        the first request that is waiting is cancelled, and `held` is one that may not have joined the queue.
         """
 
     async def seize(self, ticket: Ticket, run_id: str, patient: bool) -> Claim | None:

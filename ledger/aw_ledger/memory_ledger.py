@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Literal
 
 from aw_ledger.ledger import (
     MAX_HISTORY,
@@ -13,6 +12,7 @@ from aw_ledger.ledger import (
     MAX_WAITING,
     Asked,
     Begun,
+    Cancelled,
     Claim,
     Entries,
     Held,
@@ -57,6 +57,7 @@ class MemoryLedger:
         self._results = BoundedStore[Kept](MAX_RECORDS, MAX_BYTES)
         self._journals = BoundedStore[bytes](MAX_RECORDS, MAX_BYTES)
         self._cancels = BoundedStore[tuple[str, str]](MAX_RECORDS, MAX_BYTES)
+        self._cancelled = BoundedStore[str](MAX_RECORDS, MAX_BYTES)
         self._passed = BoundedStore[int](MAX_RECORDS, MAX_BYTES)
         self._tokens = BoundedStore[int](MAX_RECORDS, MAX_BYTES)
         self._indexes: dict[Index, dict[str, float]] = {"runs": {}, "parked": {}}
@@ -74,8 +75,10 @@ class MemoryLedger:
         return session
 
     def _store(self, ticket: Ticket, result: Result, lifetime: float) -> None:
-        kept = Kept(result, ticket.token, self._now(), result.position)
-        self._results.put(f"{ticket.session}:{result.dispatch}", kept, len(result.body), lifetime)
+        key = f"{ticket.session}:{result.dispatch}"
+        kept = Kept(result, ticket.token, self._now(), max(result.position, self._cancelled.get(key) or ""))
+        self._cancelled.pop(key)
+        self._results.put(key, kept, len(result.body), lifetime)
 
     async def begin(self, ticket: Ticket, mode: Mode, turns: int, ack_wait: float, behind: float) -> Begun:
         now, dispatch = self._now(), ticket.dispatch
@@ -135,7 +138,8 @@ class MemoryLedger:
         mine.progress = session.progress
         run = session.run
         if not run or not run.progress:
-            cancel = bool(run and run.cancel and run.dispatch == dispatch)
+            cancelled = self._cancelled.get(f"{ticket.session}:{dispatch}") or ""
+            cancel = ticket.position <= cancelled or bool(run and run.cancel and run.dispatch == dispatch)
             session.run = Run(ticket.run_id, dispatch, ticket.position, cancel=cancel)
         session.holder, session.expires = replace(ticket), mine.expires
         return _claim(session, mine, turns)
@@ -232,7 +236,7 @@ class MemoryLedger:
         session.leave(dispatch)
         return True
 
-    async def cancel(self, ticket: Ticket, only: str = "") -> Asked | Literal["ended", "nothing"]:
+    async def cancel(self, ticket: Ticket, only: str = "", held: Ticket | None = None) -> Cancelled:
         session, own = self._session(ticket.session), f"{ticket.session}:{ticket.dispatch}"
         run = (
             session.run
@@ -242,14 +246,30 @@ class MemoryLedger:
         if found := self._cancels.get(own):
             if not run or run.id != found[0]:
                 return "ended"
-        elif not run or run.position >= ticket.position or only not in ("", run.id):
-            return "nothing"
-        else:
+        elif run and (run.id == only if only else run.position < ticket.position):
             self._cancels.put(own, found := (run.id, run.park), 0, self._lifetimes.results)
+            if not run.park:
+                self._mark(ticket.session, run.dispatch, max(ticket.position, run.position))
+        elif not only and (dispatch := self._next_in_line(session, ticket, held)):
+            self._cancels.put(own, ("none", ""), 0, self._lifetimes.results)
+            self._mark(ticket.session, dispatch, ticket.position)
+            return "ended"
+        else:
+            return "nothing"
         run.cancel = True
         return Asked(
             replace(run), session.expires > self._now(), session.heeded == session.holder.token, found[1]
         )
+
+    def _mark(self, session: str, dispatch: str, position: str) -> None:
+        self._cancelled.put(f"{session}:{dispatch}", position, 0, self._lifetimes.results)
+
+    def _next_in_line(self, session: Session, ticket: Ticket, held: Ticket | None) -> str | None:
+        line = [(entry.position, dispatch) for dispatch, entry in session.queue.items()]
+        if held:
+            kept = self._results.get(f"{ticket.session}:{held.dispatch}")
+            line += [] if kept and kept.answers(held.position) else [(held.position, held.dispatch)]
+        return min(line)[1] if line and min(line)[0] < ticket.position else None
 
     async def seize(self, ticket: Ticket, run_id: str, patient: bool) -> Claim | None:
         session, now = self._session(ticket.session), self._now()
@@ -265,9 +285,8 @@ class MemoryLedger:
         return Claim(replace(session.run), 0, [])
 
     async def erase(self, ticket: Ticket, tombstone: bytes) -> bool | None:
-        session, position = self._session(ticket.session), ticket.position
-        if session.forget.position > position:
-            return False
+        session = self._session(ticket.session)
+        position = max(ticket.position, session.forget.position)
         if session.forget.position != position:
             session.forget = Forget(position, tombstone, erasing=True)
         forget, run, leased = session.forget, session.run, session.expires > self._now()
@@ -286,17 +305,17 @@ class MemoryLedger:
                 forget.erased = True
                 del session.queue[dispatch]
         if forget.erasing:
-            forget.erased |= self._erase_records(ticket, session)
+            forget.erased |= self._erase_records(ticket.session, session)
         forget.erased, forget.erasing = forget.erased or earlier, earlier and leased
         self._keep(ticket.session, session)
         return None if forget.erasing else forget.erased
 
-    def _erase_records(self, ticket: Ticket, session: Session) -> bool:
-        prefix = f"{ticket.session}:"
+    def _erase_records(self, name: str, session: Session) -> bool:
+        prefix, position = f"{name}:", session.forget.position
         for kept in self._results.prefixed(prefix).values():
-            if kept.result.position < ticket.position:
+            if kept.result.position < position:
                 kept.result = replace(kept.result, body=session.forget.tombstone, final=kept.result.effects)
-                kept.through = ticket.position
+                kept.through = position
         erased = len(session.history) + sum(map(self._journals.pop, self._journals.prefixed(prefix)))
         session.history.clear()
         session.size = 0

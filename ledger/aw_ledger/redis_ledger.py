@@ -4,8 +4,9 @@ import asyncio
 import hashlib
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from importlib.resources import files
-from typing import Any, Literal
+from typing import Any
 
 from aw_ledger.ledger import (
     FORMAT,
@@ -16,6 +17,7 @@ from aw_ledger.ledger import (
     MAX_WAITING,
     Asked,
     Begun,
+    Cancelled,
     Claim,
     Entries,
     Held,
@@ -158,10 +160,11 @@ class RedisLedger:
         traffic = self._traffic(len(result.body), not result.plain)
         return bool(await self._script("leave", keys, ticket.token, *_fields(result), traffic=traffic))
 
-    async def cancel(self, ticket: Ticket, only: str = "") -> Asked | Literal["ended", "nothing"]:
+    async def cancel(self, ticket: Ticket, only: str = "", held: Ticket | None = None) -> Cancelled:
         key = self._key(ticket.session)
         keys = (key, f"{key}:result:{ticket.dispatch}")
-        match reply := await self._script("cancel", keys, ticket.position, only, traffic=self._safe):
+        args = (ticket.position, only, *((held.dispatch, held.position) if held else ("", "")))
+        match reply := await self._script("cancel", keys, *args, traffic=self._safe):
             case [b"asked", run, leased, heeded, first_park]:
                 return Asked(_run(run), bool(leased), bool(heeded), _text(first_park))
         return "ended" if _checked(reply[0]) == b"ended" else "nothing"
@@ -174,10 +177,21 @@ class RedisLedger:
     async def erase(self, ticket: Ticket, tombstone: bytes) -> bool | None:
         key = self._key(ticket.session)
         keys = (key, f"{key}:history", f"{key}:records")
-        reply = await self._script(
-            "erase", keys, ticket.token, ticket.position, tombstone, traffic=self._safe
+        erase = partial(
+            self._script, "erase", keys, ticket.token, ticket.position, tombstone, traffic=self._safe
         )
+        if (reply := await erase(0)) == b"scan":
+            reply = await erase(1, *await self._scan_records(key))
         return None if reply == b"at work" else bool(_checked(reply))
+
+    async def _scan_records(self, key: str) -> set[bytes]:
+        """The names of a session's journals and results."""
+        cursor, found = b"", set[bytes]()
+        while cursor != b"0":
+            command = ("SCAN", cursor or 0, "MATCH", f"{key}:*:*", "COUNT", 5000)
+            cursor, names = await self._link.call(key, command, "large", 0)
+            found.update(name for name in names if b"}:passed:" not in name)
+        return found
 
     async def result(self, session: str, dispatch: str) -> Stored | None:
         key = f"{self._key(session)}:result:{dispatch}"

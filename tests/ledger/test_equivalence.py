@@ -30,9 +30,9 @@ STEPS = {
     "renew": (recent, flag),
     "release": (recent, flag),
     "leave": (recent,),
-    "cancel": (flag,),
+    "cancel": (flag, st.sampled_from([None, "held", "only"])),
     "seize": (flag,),
-    "erase": (flag,),
+    "erase": (flag, flag),
     "pass_on": (recent,),
     "tick": (st.sampled_from([1, 6, 11, 21]),),
 }
@@ -141,16 +141,20 @@ class Twins:
             )
             ticket.token = self.ticket("").token
 
-    async def cancel(self, again):
-        await self.both("cancel", self.control("cancel", again))
+    async def cancel(self, again, how):
+        if how == "held":
+            self.tickets.insert(0, self.ticket("c"))
+        only, held = f"r{self.count}" * (how == "only"), self.tickets[0] if how == "held" else None
+        await self.both("cancel", self.control("cancel", again), only, held)
 
     async def seize(self, patient):
         run, ticket = (await self.both("status", self.session)).run, self.ticket("seize")
         if claim := run and await self.both("seize", ticket, run.id, patient):
             await self.hold(ticket, claim)
 
-    async def erase(self, again):
-        await self.both("erase", replace(self.control("erase", again), token=self.ticket("").token), b"gone")
+    async def erase(self, again, which):
+        ticket = self.control(f"erase{which}", again)
+        await self.both("erase", replace(ticket, token=self.ticket("").token), b"gone")
 
     async def pass_on(self, which):
         for ticket in self.tickets[which : which + 1]:

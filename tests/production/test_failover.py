@@ -121,6 +121,8 @@ async def test_a_shard_that_fails_stops_only_its_own_sessions(world, how):
     with redis_cluster(world.folder, "--cluster-require-full-coverage", "no") as servers:
         replica = await world.start(redis=servers[0].url, redis_cluster="on", concurrency=4)
         servers[2].process.send_signal(how)
+        for _ in range(8):  # More than there are slots
+            await world.send("echo", session=next(filter(on_last_shard, sessions)))
         sent = {session: await world.send("busy", session=session) for session in sessions}
         assert {(await world.answer(sent[name])).code for name in sessions if not on_last_shard(name)} == {
             "ok"

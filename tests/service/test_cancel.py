@@ -6,6 +6,7 @@ import pytest
 
 from tests.harness.proxy import Proxy
 from tests.harness.waiting import until
+from tests.harness.world import EACH_SETUP
 
 CANCEL = {"operation": "aw.cancel"}
 
@@ -83,3 +84,65 @@ async def test_a_crashed_turn_with_no_journal_is_ended_when_it_comes_back(world)
     world.open_gate()
     assert (await world.operate("cancel", "s")).output == {"cancelled": True}
     assert ((await world.answer(running)).code, world.effects("pay")) == ("cancelled", [])
+
+
+async def hold_next(world):
+    """Take a delivery, as a replica that is slow to act on it would."""
+    (held,) = await (await world.js.pull_subscribe_bind("agentic-workers", world.stream)).fetch(1, timeout=30)
+    return held
+
+
+async def test_a_duplicate_that_was_sent_before_it_and_comes_after_it_runs_nothing(world):
+    await world.cli("setup", lease_seconds=300)
+    await world.start(concurrency=1)
+    running = await world.send("busy", session="s", id="one", look="gate")
+    await world.running("look")
+    duplicate = await world.send("busy", session="s", id="one")
+    held = await hold_next(world)
+    await world.start()
+    assert (await world.operate("cancel", "s")).output == {"cancelled": True}
+    cancelled = await world.answer(running)
+    await held.nak()
+    assert ((await world.answer(duplicate)).body, world.effects("pay")) == (cancelled.body, [])
+    assert (await world.ask("busy", session="s", id="one")).code == "ok"  # Sent afterwards, it is a retry.
+
+
+async def test_it_holds_for_a_turn_with_no_journal_that_comes_back_after_the_session_has_gone_on(world):
+    world.configure(lease_seconds=1)
+    holder = await world.start()
+    running = await world.send("payer", session="s", model="gate")
+    await world.running("model")
+    holder.kill()
+    world.open_gate()
+    held = await hold_next(world)
+    await held.nak(delay=300)
+    await world.start()
+    assert (await world.operate("cancel", "s")).output == {"cancelled": True}
+    assert (await world.ask("echo", session="s")).code == "ok"
+    await world.nc.publish(held.reply, b"-NAK")
+    assert ((await world.answer(running)).code, world.effects("pay")) == ("cancelled", [])
+
+
+async def test_it_ends_a_request_that_redis_has_had_no_room_for(own_world):
+    world = own_world
+    replica = await world.start()
+    async with world.redis() as redis:
+        await redis.config_set("maxmemory", 1)
+        first, second = [await world.send("payer", text, session="s") for text in ("first", "second")]
+        await until(lambda: replica.logged("the ledger is away"))
+        assert (await world.operate("cancel", "s")).output == {"cancelled": True}
+        await redis.config_set("maxmemory", 0)
+    assert [(await world.answer(one)).code for one in (first, second)] == ["cancelled", "ok"]
+    assert [effect["text"] for effect in world.effects("pay")] == ["second"]
+
+
+@EACH_SETUP
+@pytest.mark.parametrize(("operation", "said"), [("cancel", "cancelled"), ("forget", "forgotten")])
+async def test_an_approval_sent_just_after_it_doesnt_overtake_it(world, setup, operation, said):
+    await world.start(**setup)
+    for session in "abcdefgh":
+        parked = await world.ask("payer", session=session, ask_first=True)
+        first = await world.send("any", session=session, fields={"operation": f"aw.{operation}"})
+        assert (await world.resume(parked, approve=True)).code in ("invalid_resume", "cancelled")
+        assert (await world.answer(first)).output == {said: True}
+    assert world.effects("pay") == []

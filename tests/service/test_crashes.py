@@ -98,8 +98,12 @@ async def test_a_poison_request_becomes_a_dead_letter_and_bystanders_get_through
     await world.cli("setup")
     bystander, poison = await world.send("looker", look=0.5), await world.send("looker", look="die")
     replica = world.spawn()
-    while not (world.answers_to(poison) and world.answers_to(bystander)):
-        await until(lambda: replica.process.poll() or len(world.answers) >= 2)
+
+    def answered():
+        return world.answers_to(poison) and world.answers_to(bystander)
+
+    while not answered():
+        await until(lambda: replica.process.poll() or answered())
         replica = world.spawn() if replica.process.poll() else replica
         assert len(world.replicas) <= 7
     assert ((await world.answer(poison)).code, (await world.answer(bystander)).code) == (

@@ -62,6 +62,60 @@ async def test_a_damaged_key_fails_only_its_session_and_a_forget_mends_it(world,
     assert (await world.ask("echo", "afresh", **again)).seen == ["afresh"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "damage"),
+    [("", ["SET", "?"]), ("", ["HSET", "q:other", "?"]), ("records", ["SET", "?"])],
+    ids=str,
+)
+async def test_a_forget_finds_all_the_text_whatever_is_damaged(world, kind, damage):
+    await world.start()
+    await world.ask("echo", "private", session="s")
+    await world.send("payer", "private", session="s", pay="gate")
+    await world.running("pay")
+    async with world.redis() as redis:
+        await redis.execute_command(damage[0], await world.key(kind), *damage[1:])
+    forget = await world.send("any", session="s", fields={"operation": "aw.forget"})
+    world.open_gate()
+    assert (await world.answer(forget)).output == {"forgotten": True}
+    await world.drained()
+    assert "private" not in await world.stored_text()
+
+
+async def test_nor_does_it_miss_what_was_stored_before_its_list_was_damaged(world):
+    await world.start()
+    await world.ask("echo", "private", session="s")
+    async with world.redis() as redis:
+        await redis.set(await world.key("records"), "?")
+    await world.ask("echo", session="s")
+    await world.operate("forget", "s")
+    assert "private" not in await world.stored_text()
+
+
+async def test_a_write_in_doubt_parks_though_the_history_is_damaged(world):
+    await world.start_many(2)
+    await world.ask("echo", session="s")
+    sent = await world.send("payer", session="s", pay="gate")
+    holder = await world.running("pay")
+    async with world.redis() as redis:
+        await redis.rpush(await world.key("history"), "?")
+    holder.kill()
+    assert (await world.answer(sent)).code == "needs_reconciliation"
+
+
+async def test_a_cancel_doesnt_hide_a_damaged_run_that_may_have_written(world):
+    await world.cli("setup", lease_seconds=5)
+    await world.start_many(2, lease_seconds=1)
+    await world.send("payer", session="s", pay="gate")
+    (await world.running("pay")).kill()
+    async with world.redis() as redis:
+        await redis.set(key := await world.key("journal:*"), (await redis.get(key))[:-20], keepttl=True)
+    assert (await world.operate("cancel", "s")).output == {"cancelled": True}
+    await world.drained()
+    assert [(letter["reason"], letter["wrote"]) for letter in await world.dead_letters()] == [
+        ("unreadable", True)
+    ]
+
+
 async def test_damaged_indexes_and_counts_fail_nothing(world):
     replica = await world.start()
     await world.ask("capped", session="s")

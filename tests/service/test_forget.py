@@ -110,3 +110,33 @@ async def test_status_stores_nothing(world):
     await world.send("any", session="s", fields={"operation": "aw.status", "deadline_ms": 0})
     await world.drained()
     assert await world.stored_text() == "[]"
+
+
+@EACH_SETUP
+async def test_a_message_sent_just_after_it_sees_none_of_the_history(world, setup):
+    await world.start(**setup)
+    for session in "abcdefgh":
+        await world.ask("echo", "private", session=session)
+        await world.send("any", session=session, fields={"operation": "aw.forget"})
+        assert (await world.ask("echo", "later", session=session)).seen == ["later"]
+
+
+async def test_of_two_forgets_neither_answers_before_the_text_is_gone(world):
+    await world.start()
+    sent = await world.send("payer", "private", session="s", pay="gate")
+    await world.running("pay")
+    first = await world.send("any", session="s", fields={"operation": "aw.forget"})
+    second = await world.ask("any", session="s", fields={"operation": "aw.forget", "deadline_ms": 1000})
+    assert (second.code, world.answers_to(first)) == ("timeout", [])
+    world.open_gate()
+    assert (await world.answer(first)).output == {"forgotten": True}
+    assert await is_gone(world, sent)
+
+
+async def test_a_duplicate_of_a_request_that_parked_and_then_paid_doesnt_run_again(world):
+    await world.start()
+    parked = await world.ask("payer", "private", session="s", id="one", ask_first=True)
+    await world.resume(parked, approve=True)
+    await world.operate("forget", "s")
+    assert await is_gone(world, await world.send("payer", session="s", id="one"))
+    assert len(world.effects("pay")) == 1

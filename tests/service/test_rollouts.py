@@ -128,6 +128,7 @@ async def test_a_run_from_a_later_release_is_left_as_it_is(world, later):
         for operation in ("aw.cancel", "aw.forget"):
             refused = await world.ask("any", session="s", fields={"operation": operation, "deadline_ms": 800})
             assert refused.code == "timeout"
+        assert (await world.cli("runs", "cancel", world.effects("pay")[0]["run"]))[0] == 1
         assert (await redis.get(key), world.answers_to(sent)) == (LATER[later](journal), [])
         await redis.set(key, journal)
     assert (await world.answer(sent)).code == "needs_reconciliation"

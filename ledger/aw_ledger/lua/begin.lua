@@ -2,8 +2,8 @@ local session_key, result_key, history_key = unpack(KEYS)
 local dispatch, position, delivery, token, run_id, since, mode, turns, ack_wait, behind, calm = unpack(ARGV)
 delivery, since, calm = tonumber(delivery), tonumber(since), tonumber(calm)
 
-local body, stored_position, stored_delivery, final, through, stored_at, plain, format =
-  unpack(redis.call('HMGET', result_key, 'body', 'position', 'delivery', 'final', 'through', 'at', 'plain', 'format'))
+local body, stored_position, stored_delivery, final, through, stored_at, plain, cancelled, format =
+  unpack(redis.call('HMGET', result_key, 'body', 'position', 'delivery', 'final', 'through', 'at', 'plain', 'cancelled', 'format'))
 if is_newer(format) then return {'newer'} end
 if body and (final == '1' or position <= through or (since > 0 and since <= tonumber(stored_at))) then
   if position == stored_position and delivery < tonumber(stored_delivery) then return {'stale'} end
@@ -85,14 +85,18 @@ end
 if session.progress ~= mine.progress then mine.crashes = 0 end
 if session.expires > 0 and session.holder == dispatch and session.token ~= token then mine.crashes = mine.crashes + 1 end
 mine.progress = session.progress
-local stale_cancel = session.progress == 0 and session.cancel and session.owner ~= dispatch
-if session.progress == 0 then session.run, session.owner, session.asked = run_id, dispatch, position end
+if session.progress == 0 then
+  if cancelled and position <= cancelled then
+    session.cancel = 1
+    redis.call('HSET', session_key, 'cancel', 1)
+  elseif session.cancel and session.owner ~= dispatch then
+    session.cancel = nil
+    redis.call('HDEL', session_key, 'cancel')
+  end
+  session.run, session.owner, session.asked = run_id, dispatch, position
+end
 redis.call('HSET', session_key, 'format', FORMAT, 'q:' .. dispatch, packed(mine),
   'token', token, 'expires', string.format('%d', mine.expires), 'holder', dispatch, 'position', position, 'delivery', ARGV[3],
   'run', session.run, 'owner', session.owner, 'asked', session.asked)
-if stale_cancel then
-  session.cancel = nil
-  redis.call('HDEL', session_key, 'cancel')
-end
 redis.call('PEXPIRE', session_key, SESSION_LIFE)
 return claim()

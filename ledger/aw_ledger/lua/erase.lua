@@ -1,19 +1,34 @@
 -- The other keys carry this session's hash tag, so they are on this node of a cluster. The session's hash
 -- stays: it has no user's text, and it fences a stalled holder.
 local session_key, history_key, records_key = unpack(KEYS)
-local token, position, tombstone = unpack(ARGV)
+local token, position, tombstone, scanned = unpack(ARGV, 1, 4)
 
 allow_when_full()
 local readable, session, queue = pcall(load, session_key)
+if is_newer(redis.pcall('HGET', session_key, 'format')) then return 'newer' end
+
+-- After damage, the caller finds the session's keys by a scan, and they are the rest of the arguments.
+local records = redis.pcall('ZRANGE', records_key, 0, -1)
+local damaged = not readable or failed(records) or session.unlisted
+if damaged and scanned == '0' then return 'scan' end
+if damaged then
+  if failed(records) then records = {} end
+  for i = 5, #ARGV do records[#records + 1] = ARGV[i] end
+  for _, field in ipairs(redis.pcall('HKEYS', session_key)) do
+    if string.sub(field, 1, 2) == 'q:' and not unpacked(redis.call('HGET', session_key, field)) then
+      redis.call('HDEL', session_key, field)
+    end
+  end
+  readable, session, queue = pcall(load, session_key)
+end
 if not readable then
   redis.call('DEL', session_key)
   redis.call('HSET', session_key, 'token', token, 'expires', '0')
   session, queue = load(session_key)
 end
-if session.newer then return 'newer' end
-if session.forgotten > position then return 0 end
+if session.forgotten > position then position = session.forgotten end
 local repeated = session.forgotten == position
-local erased = (repeated and session.erased == '1') or not readable
+local erased = (repeated and session.erased == '1') or damaged
 
 local function erase(key)
   if redis.call('UNLINK', key) > 0 then erased = true end
@@ -46,7 +61,6 @@ end
 -- Once it has been through with nobody at work, what is stored came after it.
 if not (repeated and session.erasing == '0') then
   erase(history_key)
-  local records = redis.pcall('ZRANGE', records_key, 0, -1)
   for _, key in ipairs(records) do
     if string.find(key, '}:journal:', 1, true) then
       if key ~= session_key .. ':journal:' .. (session.run or '') then erase(key) end
@@ -58,6 +72,10 @@ if not (repeated and session.erasing == '0') then
         redis.call('HSET', key, 'body', tombstone, 'final', stored[2] or '1', 'through', position)
       end
     end
+  end
+  if damaged then
+    for _, key in ipairs(records) do list_records(records_key, SESSION_LIFE, key) end
+    redis.call('HDEL', session_key, 'unlisted')
   end
 end
 

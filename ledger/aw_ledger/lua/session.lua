@@ -9,6 +9,7 @@
 --   noticed                                      when a lease or queue entry was last found to have lapsed
 --   forgotten, tombstone                         what was requested before that position ends with that body
 --   erased, erasing                              that forget found something; it is waiting for a holder
+--   unlisted                                     `records` was damaged, so it lacks some keys
 --   q:<dispatch>                                 a queue entry: "position expires crashes progress"
 
 local clock = redis.call('TIME')
@@ -28,15 +29,18 @@ local function failed(reply)
   return type(reply) == 'table' and reply.err
 end
 
+local function unpacked(entry)
+  local position, expires, crashes, progress = string.match(entry, '(%S+) (%d+) (%d+) (%d+)')
+  return position and {
+    position = position, expires = tonumber(expires), crashes = tonumber(crashes), progress = tonumber(progress),
+  }
+end
+
 local function load(key)
   local session, queue, flat = {}, {}, redis.call('HGETALL', key)
   for i = 1, #flat, 2 do
     if string.sub(flat[i], 1, 2) == 'q:' then
-      local position, expires, crashes, progress = string.match(flat[i + 1], '(%S+) (%d+) (%d+) (%d+)')
-      assert(position, 'a queue entry is damaged')
-      queue[string.sub(flat[i], 3)] = {
-        position = position, expires = tonumber(expires), crashes = tonumber(crashes), progress = tonumber(progress),
-      }
+      queue[string.sub(flat[i], 3)] = assert(unpacked(flat[i + 1]), 'a queue entry is damaged')
     else
       session[flat[i]] = flat[i + 1]
     end
@@ -107,16 +111,22 @@ end
 -- `records` lists the session's results and journals until they expire, so that it can be erased.
 local function list_records(records, lifetime, first, second)
   local expires = string.format('%d', now / 1000 + lifetime)
-  if failed(redis.pcall('ZREMRANGEBYSCORE', records, '0', clock[1] .. '000')) then redis.call('DEL', records) end
+  if failed(redis.pcall('ZREMRANGEBYSCORE', records, '0', clock[1] .. '000')) then
+    redis.call('DEL', records)
+    redis.call('HSET', KEYS[1], 'unlisted', 1)
+  end
   redis.call('ZADD', records, expires, first, expires, second or first)
   redis.call('PEXPIRE', records, tonumber(RESULT_LIFE) > tonumber(SESSION_LIFE) and RESULT_LIFE or SESSION_LIFE)
 end
 
 -- A result that isn't final is for the messages up to `through`, and for those that were waiting at `at`.
+-- After a cancel, which leaves its position here as `cancelled`, that is all copies sent before the cancel.
 -- One that is `plain` tells of no effect and no park, so it may be sent before Redis's replicas have it.
 local function store_result(key, lifetime, body, position, delivery, final, effects, plain, token)
+  local cancelled = redis.pcall('HGET', key, 'cancelled')
+  local through = type(cancelled) == 'string' and cancelled > position and cancelled or position
   redis.call('DEL', key)
-  redis.call('HSET', key, 'format', FORMAT, 'body', body, 'position', position, 'through', position, 'delivery', delivery,
+  redis.call('HSET', key, 'format', FORMAT, 'body', body, 'position', position, 'through', through, 'delivery', delivery,
     'final', final, 'effects', effects, 'plain', plain, 'token', token, 'at', string.format('%d', now))
   redis.call('PEXPIRE', key, lifetime)
 end

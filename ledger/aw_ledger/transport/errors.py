@@ -20,10 +20,6 @@ class Redirected(LedgerUnavailable):
     """The key's slot is on another node of the Cluster, or is on its way there."""
 
 
-class Full(LedgerUnavailable):
-    """Redis has reached its maxmemory. Leases are still renewed, so this is no outage."""
-
-
 def explained(error: BaseException) -> LedgerUnavailable | LedgerDamaged:
     text = str(error)
     if isinstance(error, LedgerUnavailable):
@@ -34,8 +30,8 @@ def explained(error: BaseException) -> LedgerUnavailable | LedgerDamaged:
         return LedgerRefused("Redis's TLS certificate is not trusted")
     if isinstance(error, exceptions.AskError | exceptions.TryAgainError):
         return Redirected("the session's slot is moving to another node", partial=True)
-    if _FULL in text:
-        return Full("it is full: its memory has reached maxmemory", partial=True)
+    if _FULL in text:  # Leases are still renewed, so this is no outage.
+        return LedgerUnavailable("it is full: its memory has reached maxmemory", partial=True)
     for mark, state in _SERVER_STATES.items():
         if mark in text:
             return LedgerUnavailable(state)
