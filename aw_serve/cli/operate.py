@@ -83,14 +83,18 @@ async def _nats_status(settings: Settings) -> dict[str, Any]:
                 return {
                     "nats": f"there is no consumer {names.consumer} on {names.stream}; run `aw-serve setup`"
                 }
+            letters = DeadLetters(socket, names)
+            lacking = (
+                f"there is no stream {names.dead}, so dead letters are only logged; run `aw-serve setup`"
+            )
             return {
-                "nats": backlog.fault or "ok",
+                "nats": backlog.fault or ("ok" if await letters.exist() else lacking),
                 "replicas": replicas,
                 "waiting": backlog.waiting,
                 "in_progress": backlog.in_progress,
                 "oldest_seconds": backlog.oldest_seconds,
                 "pulls": backlog.pulls,
-                "dead_letters": await DeadLetters(socket, names).counts(),
+                "dead_letters": await letters.counts(),
             }
     except Unavailable as error:
         return {"nats": str(error)}

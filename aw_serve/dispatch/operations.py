@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 from aw_bridge.jetstream.dead_letters import Letter
@@ -27,17 +28,18 @@ class Operations:
         self._settler, self._control = settler, Control(store, settler.close_run, clock)
 
     async def perform(self, dispatch: Dispatch) -> Settled:
-        late = f"{dispatch.request.operation} didn't finish in time."
+        operation, ticket = dispatch.request.operation, dispatch.ticket(self._new_token())
+        late = Refuse("timeout", f"{operation} didn't finish in time.", retryable=True)
+        if operation == "aw.forget":  # It is carried out however late that is.
+            with self._settler.answering_at_cutoff(dispatch, late):
+                return await self._perform(dispatch, ticket)
         if dispatch.expired:
-            return settle.refusal(Refuse("timeout", late, retryable=True, letter=Letter("expired", EXPIRED)))
-        ticket = dispatch.ticket(self._new_token())
+            return settle.refusal(replace(late, letter=Letter("expired", EXPIRED)))
         try:
             async with asyncio.timeout_at(dispatch.cutoff if dispatch.cutoff < math.inf else None):
                 return await self._perform(dispatch, ticket)
         except TimeoutError:
-            if dispatch.request.operation == "aw.forget":  # It may have begun, and is not left half done.
-                self._retry.in_background(partial(self._perform, dispatch, ticket))
-            return settle.refusal(Refuse("timeout", late, retryable=True))
+            return settle.refusal(late)
 
     async def _perform(self, dispatch: Dispatch, ticket: Ticket) -> Settled:
         ledger, call, operation = self._ledger, self._retry.call, dispatch.request.operation

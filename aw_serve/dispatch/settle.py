@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -111,6 +111,19 @@ class Settler:
         """The deadline is here, and the turn is still in a write, or in code that is slow to stop."""
         ending = Ending("timeout", message=_UNFINISHED)
         execution.dispatch.delivery.answer_early(response_of(replace(execution.turn.state, ending=ending))[1])
+
+    @contextmanager
+    def answering_at_cutoff(self, dispatch: Dispatch, late: Refuse) -> Iterator[None]:
+        """For work that goes on after its caller has given up, with the message still held."""
+        if dispatch.expired or dispatch.cutoff == math.inf:
+            yield
+            return
+        answer = partial(dispatch.delivery.answer_early, refusal(late)[0].body)
+        timer = asyncio.get_running_loop().call_at(dispatch.cutoff, answer)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def settle_unrecorded(self, place: Place, execution: Execution) -> Settled:
         state = execution.turn.state

@@ -176,11 +176,10 @@ def _explain(fault: ErrorDetails) -> str:
 def _suggestion(unknown: str, place: tuple[int | str, ...]) -> str:
     keys, name = _keys_at(place), unknown.lower()
     meant = difflib.get_close_matches(name, keys, 1, 0.75) or [key for key in keys if name in key.split("_")]
-    if meant:
-        return f"did you mean `{meant[0]}`?"
-    for section in ("llm", "limits", "budgets"):
-        if name in _keys_at((section,)):
-            return f"did you mean `{section}.{name}`?"
+    meant = meant or [key for key in keys if "_" in key and name.startswith(key)]
+    elsewhere = [f"{part}.{name}" for part in ("llm", "limits", "budgets") if name in _keys_at((part,))]
+    if meant or elsewhere:
+        return f"did you mean `{'` or `'.join(meant[:1] or elsewhere)}`?"
     return f"remove it, or use one of: {', '.join(key for key in keys if key not in _LACKING)}"
 
 

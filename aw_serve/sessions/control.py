@@ -85,7 +85,7 @@ class Control:
             if not asked.run.park:
                 return True  # It is damaged. The session's next delivery closes it, with a dead letter.
         in_doubt = bool(state and state.in_doubt)
-        if _has_news(asked, asked.run, state):
+        if _has_news(ticket, asked, asked.run, state):
             return True
         ticket = replace(ticket, token=self._store.new_token())
         claim = await self._retry.call(partial(self._ledger.seize, ticket, asked.run.id, in_doubt))
@@ -95,7 +95,7 @@ class Control:
             journal, state = self._store.journal(lease), None
             with suppress(Unreadable):
                 state = await journal.load()
-            if _has_news(asked, claim.run, state):
+            if _has_news(ticket, asked, claim.run, state):
                 await self._retry.call(partial(self._ledger.release, ticket, False))
             else:
                 await self._close_run(journal, state, why)
@@ -106,6 +106,8 @@ class Control:
         return await self._retry.call(partial(run_state, self._ledger, asked.run.id))
 
 
-def _has_news(asked: Asked, run: Run, state: State | None) -> bool:
-    """It has parked for a write since it was asked to cancel. Ending it would hide that, so its resume ends it."""
-    return bool(state and state.in_doubt) and run.park not in ("", asked.first_park)
+def _has_news(ticket: Ticket, asked: Asked, run: Run, state: State | None) -> bool:
+    """It has parked for a write since the cancel was sent. Ending it would hide that, so its resume ends it."""
+    if not (state and state.in_doubt and state.park):
+        return False
+    return run.park != asked.first_park or state.park.at > int(ticket.position[:19]) / 1e9

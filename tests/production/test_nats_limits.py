@@ -27,8 +27,9 @@ async def test_an_accounts_own_max_payload_is_kept_to(bare):
     await world.close()
 
 
-async def test_streams_are_made_within_an_accounts_limits(bare):
-    limits = "{max_file: 64MB, max_bytes_required: true}"
+@pytest.mark.parametrize("megabytes", [10, 60, 64])
+async def test_streams_are_made_within_an_accounts_limits(bare, megabytes):
+    limits = f"{{max_file: {megabytes}MB, max_bytes_required: true}}"
     world = await bare(ACCOUNT % (limits, 2**20) + "jetstream {limits {duplicate_window: 30s}}").open()
     await world.start(results_stream="outcomes")
     assert [(await world.ask(target)).code for target in ("echo", None)] == ["ok", "invalid_request"]
@@ -98,6 +99,48 @@ async def test_denied_acks_are_named_and_nothing_is_answered_again_and_again(bar
     await replica.ready()
     await until(lambda: world.nc.is_connected)
     await world.drained()
+    await world.close()
+
+
+async def test_headers_that_leave_no_room_for_an_outcome_hold_no_slot(bare):
+    world = await bare(ACCOUNT % ("enabled", 8192)).open()
+    await world.start(results_stream="outcomes", concurrency=1)
+    headers = {"Greentic-Correlation-Id": "c" * 4000, "Greentic-Dispatch-Id": "d" * 3950}
+    body = b'{"target": "echo", "input": {"session_id": "s"}}'
+    await world.nc.publish(f"{world.root}.request.v1", body, headers=headers)
+    assert (await world.ask("echo")).code == "ok"
+    assert [letter["reason"] for letter in await world.dead_letters()] == ["result_refused"]
+    await world.close()
+
+
+async def test_a_dead_letter_is_cut_to_fit_its_stream(world):
+    name = f"{world.stream}-dead"
+    await world.js.add_stream(name=name, subjects=[f"{name}.*"], max_msg_size=1000)
+    await world.start()
+    assert (await world.ask(None, "x" * 5000)).code == "invalid_request"
+    assert [(letter["reason"], letter["cut"]) for letter in await world.dead_letters()] == [
+        ("invalid_request", True)
+    ]
+
+
+async def test_status_says_when_dead_letters_have_no_stream(bare):
+    world = await bare(ACCOUNT % ("{max_streams: 1}", 2**20)).open()
+    await world.start()
+    code, said = await world.cli("status")
+    assert (code, "dead letters are only logged" in said) == (1, True)
+    await world.close()
+
+
+@pytest.mark.parametrize(
+    ("denied", "said"), [("$JS.API.CONSUMER.MSG.NEXT.>", "MSG.NEXT"), ("*.response.v1", "response.v1")]
+)
+async def test_a_denied_pull_or_response_is_named(bare, denied, said):
+    world = await bare(denying(denied)).open()
+    await world.cli("setup")
+    await world.send("echo")
+    await world.spawn().says(said)
+    code, status = await world.cli("status")
+    assert (code, said in status) == (1, True)
     await world.close()
 
 

@@ -88,6 +88,8 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n + 1} [*a{n}, *a{n}]\n" for n in 
     [
         (MOCK + "system_promt: x", "system_promt: unknown key; did you mean `system_prompt`"),
         (MOCK + "limits: {max_iters: 2}", r"limits.max_iters: unknown key; did you mean `max_iter`"),
+        (MOCK + "limits: {max_iterations: 2}", "did you mean `max_iter`"),
+        (MOCK + "max_tokens: 2", "did you mean `llm.max_tokens` or `budgets.max_tokens`"),
         (MOCK + "tools: [{tool_name: a, aproval: true}]", r"tools\[0\].aproval: .* `approval`"),
         (MOCK + "mcp_servers: {t: {comand: [x]}}", "mcp_servers.t.comand: .* `command`"),
         (MOCK + "handoffs: [billing]", "handoffs: unknown key; remove it, or use one of"),

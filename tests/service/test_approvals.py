@@ -36,13 +36,17 @@ async def test_a_resume_that_looks_like_an_edit_is_refused_and_other_fields_are_
         less,
         {"AMOUNT": 80},
         {"orderId": "7"},
+        {"calls": [call | {"args": less} for call in parked.output["parked"]["calls"]]},
+        {"params": less},
+        {parked.output["parked"]["calls"][0]["call_id"]: less},
     ):
         refused = await world.resume(parked, approve=True, **edit)
         assert (refused.code, next(iter(edit)) in refused.body["error"]["message"]) == (
             "invalid_resume",
             True,
         )
-    done = await world.resume(parked, approve=True, reason="fair", ticket="T-19")
+    echoed = {"calls": parked.output["parked"]["calls"], "limit": less}
+    done = await world.resume(parked, approve=True, reason="fair", ticket="T-19", **echoed)
     assert done.output["trail"][1]["result"] == 150
     assert "T-19" in (await world.cli("runs", "show", done.output["run_id"]))[1]
 

@@ -146,3 +146,20 @@ async def test_an_approval_sent_just_after_it_doesnt_overtake_it(world, setup, o
         assert (await world.resume(parked, approve=True)).code in ("invalid_resume", "cancelled")
         assert (await world.answer(first)).output == {said: True}
     assert world.effects("pay") == []
+
+
+async def test_one_that_is_delivered_late_doesnt_end_a_park_that_its_sender_hadnt_heard_of(world):
+    await world.cli("setup", lease_seconds=1)
+    holder = await world.start(concurrency=1, lease_seconds=1)
+    running = await world.send("payer", session="s", pay="gate")
+    await world.running("pay")
+    cancel = await world.send("any", session="s", fields=CANCEL)
+    await (held := await hold_next(world)).nak(delay=300)
+    holder.kill()
+    await world.start(lease_seconds=1)
+    parked = await world.answer(running)
+    await world.nc.publish(held.reply, b"-NAK")
+    assert (await world.answer(cancel)).output == {"cancelled": True}
+    assert (await world.operate("status", "s")).output["parked"] == parked.output["parked"]
+    assert (await world.operate("cancel", "s")).output == {"cancelled": True}
+    assert (await world.operate("status", "s")).output["state"] == "idle"

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import ssl
 import uuid
 from collections.abc import AsyncGenerator, Callable, Mapping
@@ -47,6 +48,8 @@ class Client:
                 raise ValueError(f"{name} must be 1 to 128 letters, digits, dots, dashes or underscores")
         if not wire.ROOT.fullmatch(root):
             raise ValueError("root must be a subject with no wildcard, such as greentic.agentic")
+        if not 0 < timeout < math.inf:
+            raise ValueError("timeout must be a positive number of seconds")
         self._access = NatsAccess(server_urls(url), user, password, token, nkey_file, creds_file, tls)
         self._headers = [(wire.TENANT, tenant.encode()), (wire.ENV, env.encode())]
         self._subject = f"{root}.request.v1".encode()

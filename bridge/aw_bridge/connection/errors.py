@@ -15,3 +15,7 @@ class NoResponders(Unavailable):
 
 class Denied(Unavailable):
     """Our user may not publish to that subject."""
+
+
+class TooLarge(Unavailable):
+    """The message is over the server's max_payload."""

@@ -11,7 +11,7 @@ import structlog
 from nats import errors
 
 from aw_bridge.connection.access import NatsAccess, Server, address_of, credentials
-from aw_bridge.connection.errors import Denied, NoResponders, Refused, Unavailable
+from aw_bridge.connection.errors import Denied, NoResponders, Refused, TooLarge, Unavailable
 from aw_bridge.connection.nats_client import NatsClient
 from aw_bridge.protocol.frames import Frame, publish_command
 
@@ -181,7 +181,7 @@ class Socket:
         self._requests.add(answer)
         try:
             if not self.send(subject, body, head, inbox):
-                raise Unavailable("the message is over the server's max_payload")
+                raise TooLarge("the message is over the server's max_payload")
             async with asyncio.timeout(REQUEST_TIMEOUT):
                 frame = None if self.closed.is_set() else await answer
         except TimeoutError:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from aw_bridge.connection.errors import NoResponders
 from aw_bridge.connection.socket import Socket
-from aw_bridge.jetstream.api import Json, api, checked, find
+from aw_bridge.jetstream.api import ApiError, Json, api, checked, find
 from aw_bridge.jetstream.topology import Topology, ensure_dead_letters
 from aw_bridge.protocol.frames import Frame, head_of
 from aw_bridge.protocol.requests import Request
@@ -62,13 +62,21 @@ async def store(
         "body_bytes": len(frame.body),
     }
     head = head_of([(b"Nats-Msg-Id", position.encode())])
-    body = (json.dumps(summary).encode() + b"\n" + frame.head + frame.body)[: socket.max_payload - len(head)]
-    subject = f"{topology.dead}.{letter.reason}".encode()
+    line, subject = json.dumps(summary).encode() + b"\n", f"{topology.dead}.{letter.reason}".encode()
+
+    async def publish(limit: int) -> None:
+        room = max(0, limit - len(head) - len(line))
+        await checked(socket, subject, line + (frame.head + frame.body)[:room], head)
+
     try:
-        await checked(socket, subject, body, head)
+        await publish(socket.max_payload)
     except NoResponders:
         await ensure_dead_letters(socket, topology)
-        await checked(socket, subject, body, head)
+        await publish(socket.max_payload)
+    except ApiError as error:
+        if not error.too_large:
+            raise
+        await publish((await api(socket, f"STREAM.INFO.{topology.dead}"))["config"]["max_msg_size"])
 
 
 def decode(message: Json) -> DeadLetter:
@@ -92,6 +100,9 @@ class DeadLetters:
 
     def __init__(self, socket: Socket, topology: Topology) -> None:
         self._socket, self._stream = socket, topology.dead
+
+    async def exist(self) -> bool:
+        return bool(await find(self._socket, f"STREAM.INFO.{self._stream}"))
 
     async def counts(self) -> dict[str, int]:
         info = await find(self._socket, f"STREAM.INFO.{self._stream}", {"subjects_filter": ">"})

@@ -16,7 +16,7 @@ log = structlog.get_logger()
 _SECOND = 10**9
 _WEEK = 7 * 86_400 * _SECOND
 _ABOUT_SIZE = (10002, 10047, 10113, 10122)
-_SIZES = [size * 2**20 for size in (192, 48, 12, 3, 1)]
+_SIZES = [size * 2**10 for size in (190_000, 44_000, 9000, 1900, 400)]
 """Not round, so that an account's round limit leaves room for the next stream."""
 
 
@@ -33,6 +33,15 @@ class Topology:
     @property
     def subjects(self) -> list[str]:
         return [f"{root}.request.v1" for root in self.roots]
+
+    @property
+    def pull(self) -> str:
+        return f"$JS.API.CONSUMER.MSG.NEXT.{self.stream}.{self.consumer}"
+
+    @property
+    def published(self) -> list[str]:
+        """Where a replica publishes with no answer to tell it of a refusal."""
+        return [self.pull, *(f"{root}.response.v1" for root in self.roots)]
 
     @property
     def dead(self) -> str:
@@ -74,7 +83,7 @@ async def _ensure_stream(socket: Socket, topology: Topology, name: str, **config
             created = await api(socket, f"STREAM.CREATE.{name}", config)
         except ApiError as error:
             if (config := _within_limits(tried := config, error)) == tried:
-                raise
+                raise Unavailable(f"can't create the stream {name}: {error}") from None
             continue
         if config != wanted:
             limits = {key: created["config"].get(key) for key in ("max_bytes", "duplicate_window")}

@@ -36,6 +36,8 @@ from aw_bridge.worker.slots import Slot, Slots
 from aw_bridge.worker.stale_acks import clear_stale_acks
 
 log = structlog.get_logger()
+DENIAL_SECONDS = 30
+"""How long a denied pull or response counts as a fault."""
 _FAILED = responses.failure("invoke_failed", "The service failed.")
 
 
@@ -51,6 +53,7 @@ class Bridge:
         self._pull: Pull | None = None
         self._core: dict[str, int] = {}
         self._fault: str | None = "not yet subscribed"
+        self._denial, self._denial_until = "", 0.0
         self._opened = asyncio.Event()
         self._interrupted = asyncio.Event()
         self._caught_up = 0.0
@@ -131,11 +134,12 @@ class Bridge:
                 await asyncio.wait_for(socket.confirm(), 2)
         except (Unavailable, TimeoutError) as error:
             return [self._fault or str(error) or "NATS doesn't answer"]
-        return [fault for fault in (self._fault, self._outbox.results.fault) if fault]
+        denial = self._denial if self._loop.time() < self._denial_until else None
+        return [fault for fault in (self._fault, denial, self._outbox.results.fault) if fault]
 
     async def _serve(self, socket: Socket) -> None:
         self._core, self._fault = {}, "not yet subscribed"
-        socket.on_denied = lambda subject: self._retake() if subject.startswith(b"$js.ack.") else None
+        socket.on_denied = self._on_denied
         async with anyio.create_task_group() as group:
             group.start_soon(self._acks.heartbeat, socket)
             group.start_soon(self._answer_roll_calls, socket)
@@ -148,15 +152,23 @@ class Bridge:
                     self._fault = str(error)
                 await asyncio.sleep(0.25)
 
+    def _on_denied(self, subject: bytes) -> None:
+        """The subject is in lower case. One that a caller chose for its reply is no fault of ours."""
+        if subject.startswith(b"$js.ack."):
+            self._retake()
+        elif denied := [ours for ours in self._topology.published if ours.lower().encode() == subject]:
+            self._denial = f"NATS denies publishing to {denied[0]}"
+            self._denial_until = self._loop.time() + DENIAL_SECONDS
+
     async def _answer_roll_calls(self, socket: Socket) -> None:
         with suppress(Unavailable):
             await answer_roll_calls(socket, self._topology.roll_call, self._standing)
 
     async def _prepare(self, socket: Socket) -> Queue | None:
+        queue = await ensure_queue(socket, self._topology) if self._topology.jetstream else None
         await ensure_results(socket, self._topology)
-        if not self._topology.jetstream:
+        if not queue:
             return None
-        queue = await ensure_queue(socket, self._topology)
         self._acks.ack_wait = queue.ack_wait
         self._acks.saw_stream(socket, queue.created)
         if self._acks.last_subject and (fault := await self._acks.denied(socket)):

@@ -31,7 +31,7 @@ class Pull:
     ) -> None:
         self._socket, self._queue, self._slots = socket, queue, slots
         self._on_message, self._on_empty, self._on_withdrawn = on_message, on_empty, on_withdrawn
-        self._subject = f"$JS.API.CONSUMER.MSG.NEXT.{topology.stream}.{topology.consumer}".encode()
+        self._subject = topology.pull.encode()
         self._inbox = socket.new_inbox()
         expires = min(EXPIRES, queue.max_expires or EXPIRES)
         self._terms = b'"expires":%d,"idle_heartbeat":%d' % (expires * 1e9, min(HEARTBEAT, expires / 3) * 1e9)

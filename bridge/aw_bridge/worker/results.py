@@ -5,7 +5,7 @@ import math
 
 import structlog
 
-from aw_bridge.connection.errors import Denied, NoResponders, Unavailable
+from aw_bridge.connection.errors import Denied, NoResponders, TooLarge, Unavailable
 from aw_bridge.connection.link import Link
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.api import ApiError, api, checked
@@ -40,7 +40,8 @@ class Results:
                 await self._store(await self._link.connected(), head, body)
             except Unavailable as error:
                 fault = f"the results stream can't store it: {error}"
-                if (isinstance(error, ApiError) and error.too_large) or self._is_for_good(error):
+                too_large = isinstance(error, TooLarge) or (isinstance(error, ApiError) and error.too_large)
+                if too_large or self._is_for_good(error):
                     return fault
                 await asyncio.sleep(0.25)
             else:

@@ -16,6 +16,7 @@ _BUDGETS: dict[str, tuple[type, ...]] = {
 }
 _OWN_FIELDS = ("session_id", "park_id", "approve", "reason", "extend", "resolve")
 _EDITS = ("args", "arguments", "edit")
+_ARGUMENTS = (*_EDITS, "edits", "params", "parameters")
 NOTHING_PARKED = "Nothing is parked under that park_id in this session."
 
 
@@ -45,8 +46,9 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
         call["call_id"] for call in ([details["call"]] if "call" in details else details.get("calls", ()))
     ]
     other = {name: value for name, value in given.items() if name not in _OWN_FIELDS}
+    shown = [state.pending(call_id).checked.call.args for call_id in waiting]
     for call_id in waiting:
-        _refuse_edits(other, state.pending(call_id).checked, fits.get(call_id, Fit()))
+        _refuse_edits(other, state.pending(call_id).checked, fits.get(call_id, Fit()), shown)
     event.other = cut(other, state.start.spec.limits.max_tool_output_chars) if other else None
     match state.park.reason:
         case "budget_exceeded":
@@ -69,16 +71,29 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
     return event
 
 
-def _refuse_edits(other: Mapping[str, Any], checked: CheckedCall, fit: Fit) -> None:
+def _refuse_edits(other: Mapping[str, Any], checked: CheckedCall, fit: Fit, shown: list[Any]) -> None:
     """Its sender would believe that the call had been changed."""
     parameters = (*checked.call.args, *(checked.schema or {}).get("properties", ()), *fit.parameters)
     taken = {_plain(name) for name in (*_EDITS, *parameters)}
-    for name in other:
-        if _plain(name) in taken and name != "by":
+    for name, value in other.items():
+        if (_plain(name) in taken and name != "by") or _holds_edit(name, value, checked, shown):
             raise InvalidResume(
                 f"A resume can't change a call's arguments, so it can't have `{clean(name)[:64]}`. "
                 "Leave that out, or deny the call and give what you want as the `reason`."
             )
+
+
+def _holds_edit(name: str, value: Any, checked: CheckedCall, shown: list[Any]) -> bool:
+    """Whether it has the call's arguments somewhere inside, changed: as in a park's `calls` sent back by a form."""
+    if isinstance(value, list):
+        return any(_holds_edit(name, item, checked, shown) for item in value)
+    if not isinstance(value, Mapping):
+        return False
+    if name == checked.call.id or _plain(name) in _ARGUMENTS:
+        given = {key: item for key, item in value.items() if key in checked.call.args}
+        if not any(given.items() <= args.items() for args in shown):
+            return True
+    return any(_holds_edit(key, item, checked, shown) for key, item in value.items())
 
 
 def _plain(name: str) -> str:
