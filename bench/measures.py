@@ -38,17 +38,19 @@ async def turns(scale: float) -> Figures:
             rigs[name] = await stack.enter_async_context(rig())
             rigs[name].start(worker)
             await rigs[name].load(agent, 640)
-        for _ in range(ROUNDS):
+        for _ in range(3 * ROUNDS):
             for name, (_, agent) in cases.items():
-                many[name].append(await rigs[name].load(agent, max(64, int(3200 * scale))))
-                one[name].append(await rigs[name].load(agent, int(400 * scale), 1))
+                many[name].append(await rigs[name].load(agent, max(64, int(1920 * scale))))
+                one[name].append(await rigs[name].load(agent, int(200 * scale), 1))
     figures = {f"CPU, 64 callers: {name} (µs)": middle(many[name], "cpu") for name in cases}
     figures |= {f"Redis CPU: {name} (µs)": middle(many[name], "redis_cpu") for name in list(cases)[1:]}
     figures |= {f"Dispatches a second: {name}": middle(many[name], "per_second") for name in cases}
     figures |= {f"Round trip, one caller, p50: {name} (ms)": middle(one[name], "p50_ms") for name in cases}
-    figures["CPU against the plain worker"] = middle(many["aw-serve"], "cpu") / middle(
-        many["plain worker"], "cpu"
-    )
+    ratios = [
+        ours.cpu / plain.cpu for ours, plain in zip(many["aw-serve"], many["plain worker"], strict=True)
+    ]
+    figures["CPU against the plain worker"] = median(ratios)
+    figures["... lowest round"], figures["... highest round"] = min(ratios), max(ratios)
     return figures
 
 

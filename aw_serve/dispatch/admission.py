@@ -1,13 +1,13 @@
 """Gets a dispatch its session's lease, in its turn, or else a verdict."""
 
 import asyncio
-import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from aw_bridge.worker.delivery import Abandon
 from aw_ledger.ledger import Begun, Claim, Held, LedgerUnavailable, Mode, Stored, Wait
+from aw_runtime.engine.timers import Timeout
 from aw_serve.dispatch.scheduler import Place, Scheduler
 from aw_serve.dispatch.verdicts import FORGOTTEN, OutOfTime, PutBack, Refuse, Verdict
 from aw_serve.sessions.lease import Lease
@@ -42,13 +42,14 @@ class Admission:
     ) -> None:
         self._store, self._retry, self._scheduler = store, store.retry, scheduler
         self._queue, self._clock = queue, clock
+        self._loop = asyncio.get_running_loop()
 
     async def admit(self, place: Place, turns: int) -> Admitted:
         """A lease comes with the session's last `turns` turns."""
         cutoff = place.dispatch.cutoff
         if self._clock() < cutoff:
             try:
-                async with asyncio.timeout_at(cutoff if cutoff < math.inf else None):
+                with Timeout(self._loop, cutoff):
                     return await self._wait(place, turns)
             except TimeoutError:
                 pass

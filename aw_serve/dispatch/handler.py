@@ -1,7 +1,6 @@
 """Takes each delivery through the stages, and reports what became of it."""
 
 import asyncio
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -71,7 +70,6 @@ class Handler:
         self._settler = Settler(store, clock, [metrics.watch])
         self._operations = Operations(store, self._scheduler, self._settler, clock)
         self._reporter = Reporter(metrics)
-        self._loop = asyncio.get_running_loop()
         self._active = 0
 
     async def hand_over(self) -> None:
@@ -176,16 +174,12 @@ class Handler:
                 return await self._settler.settle_verdict(place, decision, leased=True)
 
     async def _execute(self, place: Place, execution: Execution, history: History, lease: Lease) -> None:
-        dispatch, timer = place.dispatch, None
-        if dispatch.cutoff < math.inf and not dispatch.expired:
-            overdue = (dispatch.cutoff + dispatch.delivery.deadline) / 2
-            timer = self._loop.call_at(overdue, self._settler.answer_overdue, execution)
+        timer = self._settler.answer_if_overdue(execution)
         try:
             await self._executor.execute(execution, history, lease)
         finally:
             place.writes = max(place.writes, execution.turn.state.writes)
-            if timer:
-                timer.cancel()
+            timer.cancel()
 
     async def _look(self, place: Place, journal: RunJournal) -> tuple[Situation, History]:
         """Read all that `decide` goes by, and the history that the turn would have."""

@@ -1,7 +1,6 @@
 """`aw.status`, `aw.cancel` and `aw.forget`, which run no turn and wait for none."""
 
 import asyncio
-import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,6 +8,7 @@ from functools import partial
 
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_ledger.ledger import Ticket
+from aw_runtime.engine.timers import Timeout
 from aw_serve.dispatch import settle
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.scheduler import Scheduler
@@ -31,12 +31,15 @@ class Operations:
         operation, ticket = dispatch.request.operation, dispatch.ticket(self._new_token())
         late = Refuse("timeout", f"{operation} didn't finish in time.", retryable=True)
         if operation == "aw.forget":  # It is carried out however late that is.
-            with self._settler.answering_at_cutoff(dispatch, late):
+            timer = self._settler.answer_at_cutoff(dispatch, late)
+            try:
                 return await self._perform(dispatch, ticket)
+            finally:
+                timer.cancel()
         if dispatch.expired:
             return settle.refusal(replace(late, letter=Letter("expired", EXPIRED)))
         try:
-            async with asyncio.timeout_at(dispatch.cutoff if dispatch.cutoff < math.inf else None):
+            with Timeout(asyncio.get_running_loop(), dispatch.cutoff):
                 return await self._perform(dispatch, ticket)
         except TimeoutError:
             return settle.refusal(late)

@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ from aw_ledger.ledger import (
     Ticket,
 )
 from aw_runtime.core.state import Ending, State
+from aw_runtime.engine.timers import Timeout, Timer
 from aw_runtime.engine.turn import Turn, Watcher, cancelled
 from aw_serve.dispatch.decide import Discard
 from aw_serve.dispatch.execute import Execution
@@ -89,6 +90,7 @@ class Settler:
     ) -> None:
         self._store, self._ledger, self._retry = store, store.ledger, store.retry
         self._clock, self._watchers = clock, watchers
+        self._loop = asyncio.get_running_loop()
 
     async def settle_turn(self, execution: Execution, journal: RunJournal) -> Settled:
         state, lease = execution.turn.state, journal.lease
@@ -107,23 +109,20 @@ class Settler:
             execution.live.close(state)
         return settled
 
-    def answer_overdue(self, execution: Execution) -> None:
-        """The deadline is here, and the turn is still in a write, or in code that is slow to stop."""
+    def answer_if_overdue(self, execution: Execution) -> Timer:
+        """Unless cancelled first. At its deadline a turn may still be in a write, or in code that is slow to stop."""
+        dispatch = execution.dispatch
+        when = math.inf if dispatch.expired else (dispatch.cutoff + dispatch.delivery.deadline) / 2
+        return Timer(self._loop, when, partial(self._answer_overdue, execution))
+
+    def answer_at_cutoff(self, dispatch: Dispatch, late: Refuse) -> Timer:
+        """Unless cancelled first. The work goes on, with the message still held."""
+        answer = partial(dispatch.delivery.answer_early, refusal(late)[0].body)
+        return Timer(self._loop, math.inf if dispatch.expired else dispatch.cutoff, answer)
+
+    def _answer_overdue(self, execution: Execution) -> None:
         ending = Ending("timeout", message=_UNFINISHED)
         execution.dispatch.delivery.answer_early(response_of(replace(execution.turn.state, ending=ending))[1])
-
-    @contextmanager
-    def answering_at_cutoff(self, dispatch: Dispatch, late: Refuse) -> Iterator[None]:
-        """For work that goes on after its caller has given up, with the message still held."""
-        if dispatch.expired or dispatch.cutoff == math.inf:
-            yield
-            return
-        answer = partial(dispatch.delivery.answer_early, refusal(late)[0].body)
-        timer = asyncio.get_running_loop().call_at(dispatch.cutoff, answer)
-        try:
-            yield
-        finally:
-            timer.cancel()
 
     def settle_unrecorded(self, place: Place, execution: Execution) -> Settled:
         state = execution.turn.state
@@ -248,9 +247,8 @@ class Settler:
         """Commit. If the ledger is away, answer at the deadline, and hold the message until the commit is made."""
         commit, delivery = partial(self._commit, journal, state, result), dispatch.delivery
         unsafe = self._ledger.replicates and not result.plain
-        until = max(delivery.deadline - 0.03, self._clock() + 0.05)
         try:
-            async with asyncio.timeout_at(until if until < math.inf else None):
+            with Timeout(self._loop, max(delivery.deadline - 0.03, self._clock() + 0.05)):
                 kept = await journal.insist(commit, state, always=unsafe and not self._retry.waits)
         except (LedgerUnavailable, TimeoutError) as error:
             if isinstance(error, LedgerUnavailable) and self._retry.waits and delivery.redeliverable:

@@ -112,7 +112,8 @@ class RunJournal:
     def _entries(self, state: State | None, replicate: bool) -> Entries:
         if state:
             self.lease.run.progress = state.progress
-            self._stored = min(self._stored, guard_keys(self._bytes, state))
+            if state.batch:
+                self._stored = min(self._stored, guard_keys(self._bytes, state))
         return Entries(self.lease.run, self._stored, bytes(self._bytes[self._stored :]), replicate)
 
 

@@ -18,6 +18,7 @@ from aw_runtime.core.events import (
     Usage,
     Withdrawn,
 )
+from aw_runtime.core.keys import signature
 from aw_runtime.core.messages import Message
 from aw_runtime.core.state import Ending, PendingCall, State
 from aw_runtime.core.values import as_text
@@ -175,7 +176,9 @@ def _close_batch(state: State) -> None:
         else:
             content, failed = as_text({"error": pending.outcome.result if pending.outcome else NOT_RUN}), True
         state.messages.append(Message("tool", content, call_id=call.id, name=call.name, is_error=failed))
-    state.made += [pending.checked.call for pending in state.batch if not pending.refused]
+        if not pending.refused:
+            made = signature(call)
+            state.made[made] = state.made.get(made, 0) + 1
     state.trail += batch_trail(state)
     state.batch = []
 

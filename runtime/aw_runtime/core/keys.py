@@ -1,6 +1,5 @@
 """A tool call's idempotency key."""
 
-import json
 from hashlib import blake2b
 from itertools import takewhile
 from typing import Any
@@ -19,18 +18,22 @@ def idempotency_key(state: State, call: ToolCall) -> str:
         # An intent with no key is from a release that made keys in this way.
         return intent.key or f"{start.run_id}-{blake2b(to_json(call), digest_size=8).hexdigest()}"
     ahead = takewhile(lambda pending: pending.checked.call is not call, state.batch)
-    earlier = (*state.made, *(pending.checked.call for pending in ahead if not pending.refused))
-    occurrence = sum(other.name == call.name and other.args == call.args for other in earlier)
-    identity = json.dumps(
-        [start.dispatch or start.run_id, call.name, _canonical(call.args), occurrence], sort_keys=True
+    own = signature(call)
+    occurrence = state.made.get(own, 0) + sum(
+        signature(p.checked.call) == own for p in ahead if not p.refused
     )
-    return blake2b(identity.encode(), digest_size=16).hexdigest()
+    return blake2b(to_json([start.dispatch or start.run_id, occurrence]) + own, digest_size=16).hexdigest()
+
+
+def signature(call: ToolCall) -> bytes:
+    """The same for calls to one tool with equal arguments."""
+    return to_json([call.name, _canonical(call.args)])
 
 
 def _canonical(value: Any) -> Any:
-    """A model may write 150 at one time and 150.0 at another."""
+    """A model may write 150 at one time and 150.0 at another, and name the arguments in any order."""
     if isinstance(value, dict):
-        return {name: _canonical(item) for name, item in value.items()}
+        return {name: _canonical(value[name]) for name in sorted(value)}
     if isinstance(value, list):
         return [*map(_canonical, value)]
     return int(value) if isinstance(value, float) and value.is_integer() else value

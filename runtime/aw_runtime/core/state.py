@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from aw_runtime.core.events import CheckedCall, Intended, Parked, Started, StopReason, ToolEnded
-from aw_runtime.core.messages import Message, ToolCall
+from aw_runtime.core.messages import Message
 
 
 @dataclass(slots=True)
@@ -48,8 +48,8 @@ class State:
     messages: list[Message] = field(default_factory=list)
     trail: list[dict[str, Any]] = field(default_factory=list)
     batch: list[PendingCall] = field(default_factory=list)
-    made: list[ToolCall] = field(default_factory=list)
-    """The calls of earlier batches that weren't refused."""
+    made: dict[bytes, int] = field(default_factory=dict)
+    """By signature, how many calls of earlier batches weren't refused."""
     follow_up: str | None = None
     park: Parked | None = None
     ending: Ending | None = None

@@ -11,6 +11,7 @@ from aw_runtime.engine import usercode
 from aw_runtime.engine.context import tool_context
 from aw_runtime.engine.faults import describe, text_of
 from aw_runtime.engine.resources import Resources, Toolkit
+from aw_runtime.engine.timers import Timeout
 from aw_runtime.engine.tools import Tool, ToolError
 
 
@@ -51,9 +52,9 @@ async def call_tool(checked: CheckedCall, state: State, resources: Resources) ->
     call, limits = checked.call, state.start.spec.limits
     tool = resources.toolkit.tools[call.name]
     event: ToolEnded | ToolLost
-    began = time.monotonic()
+    began, loop = time.monotonic(), asyncio.get_running_loop()
     try:
-        async with asyncio.timeout(limits.tool_timeout) as timer:
+        with Timeout(loop, loop.time() + limits.tool_timeout) as timer:
             result = await tool.invoke(tool.parse(call.args), tool_context(state, resources.deps, call))
         with usercode.no_exit():
             event = ToolEnded(call_id=call.id, result=cut(result, limits.max_tool_output_chars))
@@ -61,7 +62,7 @@ async def call_tool(checked: CheckedCall, state: State, resources: Resources) ->
         text = cut(clean(text_of(error)), limits.max_tool_output_chars)
         event = ToolEnded(call_id=call.id, status="error", result=text)
     except Exception as error:
-        if timer.expired():
+        if timer.expired:
             shown = detail = f"timed out after {limits.tool_timeout:g} s"
         else:
             shown, detail = type(error).__name__, describe(error)

@@ -30,6 +30,7 @@ from aw_runtime.engine.context import History
 from aw_runtime.engine.hooks import admit
 from aw_runtime.engine.model_step import call_model
 from aw_runtime.engine.resources import Resources
+from aw_runtime.engine.timers import Timeout
 from aw_runtime.engine.tool_step import call_tool, refusal
 
 _HOST = socket.gethostname()
@@ -74,15 +75,16 @@ class Turn:
         self._watchers = watchers
         self._forbidden: dict[Effect, str] = {}
         self._loop = asyncio.get_running_loop()
-        self._timer: asyncio.Timeout | None = None
+        self._timer: Timeout | None = None
         self._ends = self._deadline = math.inf
-        self._writing = False
+        self._writing = self._flushed = False
         self._interrupted = False
         self._stop_with: Stopped | None = None
 
     def record(self, event: Event) -> None:
         event.at = time.time()
         self._journal.append(event)
+        self._flushed = False
         for watch in self._watchers:
             watch(event, self.state)
         apply(self.state, event)
@@ -121,10 +123,10 @@ class Turn:
         self._deadline = deadline
         self._ends = min(deadline, self._loop.time() + self.state.start.spec.limits.timeout)
         try:
-            async with asyncio.timeout_at(self._ends) as self._timer:
+            with Timeout(self._loop, self._ends) as self._timer:
                 await self._work(history, equip, stream)
         except TimeoutError:
-            if not (self._timer and self._timer.expired()):
+            if not (self._timer and self._timer.expired):
                 raise
         except Stop as stop:
             self.stop(stop.event)
@@ -165,19 +167,22 @@ class Turn:
 
     def _must_return(self) -> bool:
         # The clock is read as well as the timer, which is late after a stall and which user code can swallow.
-        expired = self._timer is not None and self._timer.expired()
+        expired = self._timer is not None and self._timer.expired
         return self._interrupted or expired or self._loop.time() >= self._ends
 
     def _stop_at(self, when: float) -> None:
-        if self._timer and not self._timer.expired():
-            self._timer.reschedule(when if when < math.inf else None)
+        if self._timer:
+            self._timer.reschedule(when)
 
     async def _flush(self) -> None:
         """Waiting for the ledger isn't the agent's time, so only the deadline bounds it."""
+        if self._flushed:
+            return
         began = self._loop.time()
         if not self._interrupted:
             self._stop_at(self._deadline)
-        if not await self._journal.flush(self.state):
+        self._flushed = await self._journal.flush(self.state)
+        if not self._flushed:
             self.forbid(("idempotent", "write"), _NO_LEDGER)
         self._ends = min(self._deadline, self._ends + self._loop.time() - began)
         self._stop_at(0 if self._interrupted else self._ends)
