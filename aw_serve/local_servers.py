@@ -16,9 +16,13 @@ def find_program(name: str) -> str | None:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port: int = probe.getsockname()[1]
+    """A port that the system will hand to nobody else for a minute, though a server may still listen on it.
+
+    Closing a connection from the listening side leaves the port in TIME_WAIT, which is what keeps it.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
+        port: int = listener.getsockname()[1]
         return port
 
 
