@@ -237,3 +237,11 @@ async def test_acks_that_a_killed_server_forgot_dont_starve_the_queue(own_world)
     assert ((await world.ask("echo")).code, await world.queued() > 0) == ("ok", True)
     world.open_gate()
     assert (await world.answer(older)).code == "ok"
+
+
+async def test_in_core_mode_a_replica_is_serving_only_once_the_server_has_its_subscription(world):
+    async with Proxy(world.nats_url) as proxy:
+        proxy.bytes_per_second = 500
+        replica = world.spawn(nats=proxy.url, jetstream="off")
+        await until(lambda: replica.logged("serving"))
+        assert (await world.ask("echo")).code == "ok"

@@ -192,6 +192,8 @@ class Bridge:
                 log.warning(
                     "the queue doesn't cover this subject, so it is served in core mode", subject=subject
                 )
+        if subjects and not await socket.confirm():  # Until the server has them, what is published is lost.
+            raise Unavailable("the connection to NATS was lost")
         if self._fault:
             log.info("serving", subjects=self._topology.subjects, mode="jetstream" if queue else "core")
         self._fault = None
