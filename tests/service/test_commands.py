@@ -176,3 +176,7 @@ async def test_a_retry_that_seemed_to_fail_isnt_run_twice(world):
     assert "it may yet run" in (await world.cli("dead", "retry", "2", "--timeout", "0.5"))[1]
     await world.start()
     assert ((await world.cli("dead", "retry", "2"))[0], len(world.effects("pay"))) == (0, 1)
+
+
+def test_a_free_port_is_not_handed_out_twice():
+    assert len({free_port() for _ in range(1000)}) == 1000

@@ -13,7 +13,7 @@ from tests.harness.world import PACKS
 
 PREVIOUS = "b990d3e"
 LATER = {
-    "format": lambda journal: journal.replace(b'"format":1', b'"format":2'),
+    "format": lambda journal: journal.replace(b'"format":1', b'"format":99'),
     "event": lambda journal: journal + b'{"at":1,"type":"handed_off"}\n',
     "value": lambda journal: journal.replace(b'"effect":"write"', b'"effect":"wait"'),
 }
@@ -116,8 +116,10 @@ async def passed_on(replica, times=2):
     await until(lambda: len(replica.logged("dispatch", outcome="put_back")) >= times)
 
 
-@pytest.mark.parametrize("later", LATER)
-async def test_a_run_from_a_later_release_is_left_as_it_is(world, later):
+@pytest.mark.parametrize(
+    ("later", "operation"), [*((later, "aw.cancel") for later in LATER), ("format", "aw.forget")]
+)
+async def test_a_run_from_a_later_release_is_left_as_it_is(world, later, operation):
     replicas = await world.start_many(2)
     sent = await world.send("payer", session="s", pay="gate")
     (dead := await world.running("pay")).kill()
@@ -125,13 +127,18 @@ async def test_a_run_from_a_later_release_is_left_as_it_is(world, later):
         journal = await redis.get(key := await world.key("journal:*"))
         await redis.set(key, LATER[later](journal))
         await passed_on(next(replica for replica in replicas if replica is not dead))
-        for operation in ("aw.cancel", "aw.forget"):
-            refused = await world.ask("any", session="s", fields={"operation": operation, "deadline_ms": 800})
-            assert refused.code == "timeout"
+        refused = await world.ask("any", session="s", fields={"operation": operation, "deadline_ms": 800})
+        assert refused.code == "timeout"
+        if operation == "aw.cancel":
+            await until(lambda: any(r.logged("dispatch", dead_letter="expired") for r in replicas))
         assert (await world.cli("runs", "cancel", world.effects("pay")[0]["run"]))[0] == 1
         assert (await redis.get(key), world.answers_to(sent)) == (LATER[later](journal), [])
         await redis.set(key, journal)
-    assert (await world.answer(sent)).code == "needs_reconciliation"
+        if operation == "aw.forget":  # It is carried out however late, before or after the run parks.
+            await world.drained()
+            assert not await redis.exists(key)
+        else:
+            assert (await world.answer(sent)).code == "needs_reconciliation"
 
 
 @pytest.mark.parametrize("kind", ["", "result:*", "history"])
@@ -140,7 +147,7 @@ async def test_so_is_a_session_result_or_history(world, kind):
     await world.ask("echo", "one", session="s", id="one")
     async with world.redis() as redis:
         saved = await redis.dump(key := await world.key(kind))
-        await (redis.rpush(key, '{"format":2}') if kind == "history" else redis.hset(key, "format", 2))
+        await (redis.rpush(key, '{"format":99}') if kind == "history" else redis.hset(key, "format", 99))
         sent = await world.send("echo", "two", session="s", id="one" if "result" in kind else None)
         await passed_on(replica)
         await redis.restore(key, 0, saved, replace=True)
