@@ -11,6 +11,8 @@ import structlog
 from aw_bridge.connection.errors import Refused
 from aw_bridge.worker.bridge import Bridge
 from aw_ledger.ledger import LedgerRefused, LedgerUnavailable
+from aw_serve.attachments.store import AttachmentStore
+from aw_serve.attachments.uploads import Uploads
 from aw_serve.dispatch.handler import Handler
 from aw_serve.packs.catalog import Catalog
 from aw_serve.readiness import Readiness
@@ -57,8 +59,20 @@ class Replica:
         self._store = open_store(settings, retry)
         self._ledger = self._store.ledger
         clock = asyncio.get_running_loop().time
+        link, lifetime = self._bridge.link, settings.session_ttl_seconds
+        self._uploads = Uploads(
+            link, topology(settings), self._ledger, lifetime, self._catalog.takes_attachments
+        )
         self._handler = Handler(
-            self._store, self._bridge, self._catalog, self._metrics, self._tracing, settings.dedup, clock
+            self._store,
+            AttachmentStore(self._store, link),
+            self._uploads,
+            self._bridge,
+            self._catalog,
+            self._metrics,
+            self._tracing,
+            settings.dedup,
+            clock,
         )
         self._readiness = Readiness(settings, self._bridge, self._ledger, self._catalog, self._handler)
         self._hurry = asyncio.Event()
@@ -115,6 +129,7 @@ class Replica:
         async with anyio.create_task_group() as group:
             group.start_soon(self._readiness.take_requests)
             group.start_soon(self._catalog.keep_reloading)
+            group.start_soon(self._uploads.keep_sweeping)
 
     async def _drain(self) -> None:
         self._readiness.drain()

@@ -23,14 +23,14 @@ FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 def main(
     only: tuple[str, ...], peers: bool, scale: float, json_path: Path | None, chart_path: Path | None
 ) -> None:
-    """Measure aw-serve beside an echo worker and a plain one, on servers of its own."""
-    chosen = [measures.MEASURES[name] for name in only or measures.MEASURES] + [measures.peers] * peers
+    """Measure aw-serve beside other clients and simpler workers, on servers of its own."""
+    chosen = [measures.MEASURES[name] for name in only or measures.MEASURES] + measures.PEERS * peers
     figures: measures.Figures = {}
     for number, measure in enumerate(chosen, 1):
         click.echo(f"[{number}/{len(chosen)}] {measure.__name__}", err=True)
         for name, value in uvloop.run(measure(scale)).items():
             figures[name] = value
-            click.echo(f"{name:<62}{value:>10,.{0 if value >= 100 else 1 if value >= 10 else 2}f}")
+            click.echo(f"{name:<70}{value:>10,.{0 if value >= 100 else 1 if value >= 10 else 2}f}")
     if json_path:
         json_path.write_text(json.dumps(figures, indent=2, ensure_ascii=False) + "\n")
     if chart_path:

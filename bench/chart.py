@@ -2,14 +2,17 @@
 
 from html import escape
 
-_LEFT, _BARS, _ROW = 170, 460, 28
+_LEFT, _BARS, _ROW = 250, 390, 28
 
 
 def chart(figures: dict[str, float]) -> str:
-    prefixes = ("CPU, 64 callers: ", "CPU, one tool: ")
+    """The realistic turn's, or if that wasn't measured, those with an instant model."""
+    realistic = any(name.startswith("CPU, realistic: ") for name in figures)
+    prefix, turn, unit = (
+        ("CPU, realistic: ", "realistic", "ms") if realistic else ("CPU, 64 callers: ", "instant", "µs")
+    )
     bars = {
-        name.removeprefix(prefix).removesuffix(" (µs)") + ", one tool" * (prefix == prefixes[1]): value
-        for prefix in prefixes
+        name.removeprefix(prefix).removesuffix(f" ({unit})"): value
         for name, value in figures.items()
         if name.startswith(prefix)
     }
@@ -17,7 +20,7 @@ def chart(figures: dict[str, float]) -> str:
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{height}" style="font: 13px sans-serif">',
         '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="12" y="24" font-weight="bold">Worker CPU for one turn, in µs. Less is better.</text>',
+        f'<text x="12" y="24" font-weight="bold">CPU for one {turn} turn, in {unit}. Less is better.</text>',
     ]
     for row, (name, value) in enumerate(bars.items()):
         top, width = 40 + _ROW * row, value / longest * _BARS
@@ -25,6 +28,6 @@ def chart(figures: dict[str, float]) -> str:
         parts += [
             f'<text x="{_LEFT - 8}" y="{top + 14}" text-anchor="end">{escape(name)}</text>',
             f'<rect x="{_LEFT}" y="{top}" width="{width:.1f}" height="18" fill="{colour}"/>',
-            f'<text x="{_LEFT + width + 6:.1f}" y="{top + 14}">{value:,.0f}</text>',
+            f'<text x="{_LEFT + width + 6:.1f}" y="{top + 14}">{value:,.{int(realistic)}f}</text>',
         ]
     return "\n".join([*parts, "</svg>\n"])

@@ -2,7 +2,6 @@
 
 import asyncio
 import subprocess
-import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -12,7 +11,8 @@ from statistics import median
 
 from redis.asyncio import Redis
 
-from bench.rig import HERE, PATIENCE, Sample, cpu_seconds, megabytes, rig
+from bench.realistic import langgraph, paced, realistic
+from bench.rig import HERE, PATIENCE, QUIET, Sample, cpu_seconds, megabytes, peers_python, rig
 from tests.harness.proxy import Proxy
 
 Figures = dict[str, float]
@@ -178,7 +178,7 @@ async def provider(scale: float) -> Figures:
     figures = {}
     for callers, delay, count in ((1, 0, int(300 * scale)), (int(500 * scale), 1, int(2500 * scale))):
         async with rig() as bench:
-            url = bench.start_provider(delay)
+            url = bench.start_helper("provider", str(delay)) + "/v1"
             worker = bench.start(
                 OPENAI_BASE_URL=url, GREENTIC_AW_WARM_PACKS="openai", AW_SERVE_CONCURRENCY="500"
             )
@@ -198,21 +198,19 @@ async def provider(scale: float) -> Figures:
 
 
 async def peers(_: float) -> Figures:
-    """They are installed in an environment of their own, inside ours."""
-    home = HERE.parent / ".venv" / "peers"
-    subprocess.run([sys.executable, "-m", "venv", home], check=True)
-    subprocess.run(
-        [home / "bin" / "pip", "install", "-q", "-r", HERE / "peers" / "requirements.txt"], check=True
-    )
-    quiet = {"DO_NOT_TRACK": "1", "LANGSMITH_TRACING": "false", "OTEL_SDK_DISABLED": "true"}
-    figures = {}
+    """Durable frameworks, with an instant model."""
+    python, figures = peers_python(), {}
     for peer, name in (("dbos", "DBOS"), ("langgraph", "LangGraph")):
         with tempfile.TemporaryDirectory() as folder:
-            command = [home / "bin" / "python", HERE / "peers" / "turns.py", peer, folder]
+            command = [python, HERE / "peers" / "turns.py", peer, folder]
             figures[f"CPU, one tool: {name} (µs)"] = float(
-                subprocess.check_output(command, env=quiet).split()[-1]
+                subprocess.check_output(command, env=QUIET).split()[-1]
             )
     return figures
 
 
-MEASURES = {measure.__name__: measure for measure in (turns, in_flight, growth, large, soak, start, provider)}
+MEASURES = {
+    measure.__name__: measure
+    for measure in (realistic, paced, turns, in_flight, growth, large, soak, start, provider)
+}
+PEERS = [langgraph, peers]

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,11 +19,13 @@ from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.topology import Topology, ensure_queue
 from aw_bridge.protocol.frames import Frame, head_of
 from aw_serve.local_servers import nats_server, redis_server
+from bench.workload import QUESTION
 from tests.harness.replica import AW_SERVE, Replica
 
 HERE = Path(__file__).parent
 PATIENCE = 300
-QUESTION = "Where is my order A-1001? It was due on Tuesday."
+QUIET = {"DO_NOT_TRACK": "1", "LANGSMITH_TRACING": "false", "OTEL_SDK_DISABLED": "true"}
+"""The whole environment of a peer."""
 
 
 @dataclass
@@ -46,6 +48,16 @@ def megabytes(pid: int, field: str = "VmRSS") -> float:
     return int(status.partition(f"{field}:")[2].split()[0]) / 1024
 
 
+def peers_python() -> Path:
+    """They are installed in an environment of their own, inside ours."""
+    home = HERE.parent / ".venv" / "peers"
+    subprocess.run([sys.executable, "-m", "venv", home], check=True)
+    subprocess.run(
+        [home / "bin" / "pip", "install", "-q", "-r", HERE / "peers" / "requirements.txt"], check=True
+    )
+    return home / "bin" / "python"
+
+
 class Rig:
     def __init__(
         self, stack: AsyncExitStack, folder: Path, env: dict[str, str], redis_pid: int, socket: Socket
@@ -54,6 +66,8 @@ class Rig:
         self._stack, self._socket = stack, socket
         self._waiting: dict[bytes, asyncio.Future[bytes]] = {}
         self._numbers = itertools.count()
+        self._inbox = socket.listen(self.hear)
+        self.on_event: Callable[[bytes], None] | None = None
 
     def start(self, worker: str = "aw-serve", **env: str) -> Replica:
         command = [AW_SERVE] if worker == "aw-serve" else [sys.executable, HERE / "workers" / f"{worker}.py"]
@@ -61,17 +75,24 @@ class Rig:
         self._stack.callback(self.worker.kill)
         return self.worker
 
-    def start_provider(self, delay: float) -> str:
-        command = [sys.executable, HERE / "workers" / "provider.py", str(delay)]
-        process = self._stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+    def start_helper(self, name: str, *args: str) -> str:
+        """A provider, in a process of its own. Returns its address."""
+        command = [sys.executable, "-m", f"bench.workers.{name}", *args]
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=HERE.parent)
+        self._stack.enter_context(process)
         self._stack.callback(process.kill)
-        return process.stdout.readline().strip() + "/v1"
+        return process.stdout.readline().strip()
 
     def hear(self, frame: Frame) -> None:
-        if answer := self._waiting.pop(frame.headers[b"greentic-dispatch-id"], None):
+        if b"Aw-Event" in frame.head:
+            if self.on_event:
+                self.on_event(frame.body)
+        elif answer := self._waiting.pop(frame.headers[b"greentic-dispatch-id"], None):
             answer.set_result(frame.body)
 
-    def send(self, agent: str, session: str | None = None, text: str = QUESTION) -> asyncio.Future[bytes]:
+    def send(
+        self, agent: str, session: str | None = None, text: str = QUESTION, stream: bool = False
+    ) -> asyncio.Future[bytes]:
         """A request as the flow runner makes it."""
         dispatch = b"%032x" % next(self._numbers)
         key = b"acme:web:chat:%b::pack=p::flow=f" % (session.encode() if session else dispatch)
@@ -82,6 +103,8 @@ class Rig:
             b"Greentic-Tenant": b"acme",
             b"Greentic-Env": b"prod",
         }
+        if stream:
+            headers |= {b"Aw-Reply-To": self._inbox, b"Aw-Stream": b"true"}
         body = {
             "target": agent,
             "operation": "",
@@ -98,7 +121,14 @@ class Rig:
         return self.send(agent, session, "x" * size)
 
     async def load(
-        self, agent: str, count: int, callers: int = 64, *, turns: int = 5, sessions: str = ""
+        self,
+        agent: str,
+        count: int,
+        callers: int = 64,
+        *,
+        turns: int = 5,
+        sessions: str = "",
+        stream: bool = False,
     ) -> Sample:
         """Each caller has one request out at a time, and `turns` in each session. `sessions` names them for reuse."""
         name, latencies = sessions or f"s{next(self._numbers)}", []
@@ -107,7 +137,7 @@ class Rig:
         async def call(caller: int) -> None:
             for turn in range(count // callers):
                 began = time.perf_counter()
-                body = await self.send(agent, f"{name}-{caller}-{turn // turns}")
+                body = await self.send(agent, f"{name}-{caller}-{turn // turns}", stream=stream)
                 latencies.append(time.perf_counter() - began)
                 assert expected in body.replace(b" ", b""), body
 

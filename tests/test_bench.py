@@ -11,3 +11,9 @@ def test_the_benchmark_runs_and_writes_its_figures_and_chart(tmp_path):
     printed = subprocess.check_output(command, cwd=Path(__file__).parent.parent, text=True)
     assert all(name in printed for name in json.loads((tmp_path / "figures.json").read_text()))
     assert "plain worker" in [element.text for element in ElementTree.parse(tmp_path / "chart.svg").iter()]
+
+
+def test_the_realistic_turn_runs_in_each_client():
+    command = [sys.executable, "-m", "bench", "--only", "realistic", "--scale", "0.01"]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parent.parent, text=True)
+    assert (printed.count("CPU, realistic: "), printed.count("Against ")) == (7, 3)

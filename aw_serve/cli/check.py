@@ -57,11 +57,11 @@ def _check(pack: PackFiles) -> list[tuple[str, str]]:
 def _summary(listing: Listing) -> str:
     file = listing.file
     assert file
-    if file.llm.provider not in ("mock", "openai", "anthropic"):
+    for provider in sorted({llm.provider for llm in file.llm.chain} - {"mock", "openai", "anthropic"}):
         from aw_runtime.providers.registry import check_provider
 
         try:
-            check_provider(file.llm.provider)
+            check_provider(provider)
         except ValueError as error:
             raise PackFault(f"{listing.path}: {error}") from None
     if file.mcp_servers:
@@ -69,6 +69,8 @@ def _summary(listing: Listing) -> str:
 
         check_commands(listing)
     parts = [f"{file.agent_id}: {file.llm.provider} {file.llm.model}".rstrip()]
-    for label, names in (("tools", [ref.tool_name for ref in file.tools]), ("tenants", file.tenants)):
+    fallbacks = [f"{llm.provider} {llm.model}".rstrip() for llm in file.llm.fallbacks or ()]
+    tools = [ref.tool_name for ref in file.tools]
+    for label, names in (("fallbacks", fallbacks), ("tools", tools), ("tenants", file.tenants)):
         parts += [f"{label} {', '.join(names)}"] * bool(names)
     return "; ".join(parts)

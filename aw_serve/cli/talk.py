@@ -23,20 +23,36 @@ session_option = click.option("--session", help="The conversation to continue. D
 @click.command()
 @click.argument("agent")
 @click.argument("text")
+@click.option(
+    "--attach",
+    "files",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False),
+    help="A file to send with it. May be repeated.",
+)
 @session_option
 @tenant_option
 @env_option
 @timeout_option
 @json_option
 def call(
-    agent: str, text: str, session: str | None, tenant: str, env: str, timeout: float, as_json: bool
+    agent: str,
+    text: str,
+    files: tuple[str, ...],
+    session: str | None,
+    tenant: str,
+    env: str,
+    timeout: float,
+    as_json: bool,
 ) -> None:
     """Send one message to AGENT and print the reply."""
     printer = Printer(as_json)
 
     async def ask() -> Response:
         async with access.client(Settings(), tenant, env, timeout) as client:
-            return await client.call(agent, text, session=session, on_event=printer.on_event)
+            return await client.call(
+                agent, text, session=session, on_event=printer.on_event, attachments=files
+            )
 
     try:
         printer.conclude(run(ask()))

@@ -19,7 +19,7 @@ def status_of(state: State) -> str:
         return f"parked: {state.park.reason}"
     if state.phase != "ended" or not state.ending:
         return "running"
-    return "completed" if state.ending.reason == "end_turn" else state.ending.reason
+    return "completed" if state.ending.reason == "end_turn" else state.ending.code or state.ending.reason
 
 
 def timeline(events: list[e.Event]) -> Iterator[str]:
@@ -42,7 +42,9 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
             apply(state, event)
     yield ""
     yield f"Status   {status_of(state)}"
-    usage = e.Usage(state.tokens_in, state.tokens_out, state.cost_usd)
+    usage = e.Usage(
+        state.tokens_in, state.tokens_out, state.cost_usd, 0, state.tokens_cached, state.estimated
+    )
     yield f"Used     {state.iterations} model calls, {state.tool_calls} finished tool calls, {_tokens(usage)}"
     if doubted := state.in_doubt:
         call = doubted.checked.call
@@ -55,13 +57,25 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
 
 def _tokens(usage: e.Usage) -> str:
     cost = "" if usage.cost_usd is None else f", ${usage.cost_usd:.6f}"
-    return f"{usage.tokens_in} tokens in, {usage.tokens_out} out{cost}"
+    cached = f" ({usage.tokens_cached} cached)" if usage.tokens_cached else ""
+    notes = ", estimated" * bool(usage.estimated) + (
+        f", from the fallback {safe(usage.model)}" if usage.model else ""
+    )
+    return f"{usage.tokens_in} tokens in{cached}, {usage.tokens_out} out{cost}{notes}"
 
 
 def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
     match event:
         case e.Started():
             yield "user", compact(event.text, _WIDTH)
+            for file in event.attachments or ():
+                size = "by its address" if file.url else f"{file.size} bytes"
+                yield "", f"attaches {compact(file.name or 'a file', _WIDTH)} ({file.media_type}, {size})"
+        case e.Compacted(summary=None):
+            yield "summary", safe(event.detail)
+        case e.Compacted(summary=summary) if summary:
+            yield "summary", f"{event.usage.duration_ms} ms, {_tokens(event.usage)}"
+            yield "", f"of all but the last {summary.keeps} turns: {compact(summary.text, _WIDTH)}"
         case e.Admitted() if event.text is not None:
             yield "hook", f"rewrote it as {compact(event.text, _WIDTH)}"
         case e.Answered():
@@ -71,6 +85,8 @@ def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
             for checked in event.calls:
                 call = checked.call
                 yield "", f"calls {call.name}({compact(call.args, _WIDTH)}) as {call.id}, a {checked.effect}"
+            if event.cut:
+                yield "", "and is cut off by the token limit"
             if event.misfit:
                 yield "", f"which doesn't fit the schema: {safe(event.misfit)}"
         case e.Intended() | e.Withdrawn() | e.ToolEnded() | e.ToolLost():
@@ -97,7 +113,10 @@ def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
         case e.Recovered():
             yield event.cause, f"some time before this; taken over by {safe(event.replica)}"
         case e.Stopped():
-            yield "stopped", f"{event.reason}: {safe(event.detail or event.message)}"
+            yield (
+                "stopped",
+                f"{event.code or event.reason}: {safe(event.detail or event.reply or event.message)}",
+            )
         case e.Ended():
             yield (
                 "ended",

@@ -7,6 +7,7 @@ from aw_bridge.jetstream.dead_letters import Letter
 from aw_ledger.ledger import Run
 from aw_runtime.core.codec import LaterRecord, Unreadable
 from aw_runtime.core.events import Resumed
+from aw_runtime.core.messages import Attachment
 from aw_runtime.core.resume import Fit, InvalidResume, check_resume
 from aw_runtime.core.state import State
 from aw_serve.dispatch.identity import Dispatch
@@ -35,11 +36,13 @@ class Situation:
     """Since the run last made progress."""
     late: bool = False
     """The dispatch has no time left."""
+    files: list[Attachment] | Refuse = field(default_factory=list)
+    """The attachments of the run that it would start, or why it can't have them."""
 
 
 @dataclass(frozen=True, slots=True)
 class Start:
-    pass
+    files: list[Attachment] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +106,9 @@ def decide(dispatch: Dispatch, found: Situation) -> Decision:
         return RepeatPark(state)
     if refused := refuse_agent(dispatch.request.target, found.agent):
         return refused
-    return CloseOther("a new message came") if run.park else Start()
+    if isinstance(found.files, Refuse):
+        return found.files
+    return CloseOther("a new message came") if run.park else Start(found.files)
 
 
 def refuse_agent(agent_id: str, agent: Agent) -> Refuse | None:

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from aw_bridge.connection.errors import Unavailable
 from aw_bridge.jetstream.dead_letters import Letter
+from aw_runtime.core.attachments import InvalidAttachment, without_data
 from aw_runtime.core.events import (
     Admitted,
     Answered,
+    Compacted,
     Ended,
     Event,
     Progress,
@@ -17,17 +20,20 @@ from aw_runtime.core.events import (
     Stop,
     Stopped,
 )
+from aw_runtime.core.history import History, needs_summary, turns_to_load
+from aw_runtime.core.messages import Attachment
 from aw_runtime.core.resume import Fit
+from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State
-from aw_runtime.engine.context import History
 from aw_runtime.engine.live import Live
 from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.tool_step import fits
 from aw_runtime.engine.turn import Journal, Turn, Watcher, cancelled, open_run, this_replica, timed_out
+from aw_serve.attachments.store import UNREADABLE, AttachmentStore, SessionFiles
 from aw_serve.dispatch.decide import CRASHED, MAX_CRASHES, Agent, Recover, Resume, Start
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.scheduler import Place
-from aw_serve.dispatch.verdicts import EXPIRED, UNAVAILABLE
+from aw_serve.dispatch.verdicts import EXPIRED, UNAVAILABLE, Refuse
 from aw_serve.packs.catalog import Catalog
 from aw_serve.packs.pack import PackUnavailable
 from aw_serve.sessions.control import ASKED
@@ -48,6 +54,7 @@ class Execution:
     dispatch: Dispatch
     turn: Turn
     live: Live | None
+    files: SessionFiles
     letter: Letter | None = None
     """Set if the turn was given up on."""
 
@@ -62,10 +69,15 @@ class _NoJournal:
 
 class TurnExecutor:
     def __init__(
-        self, catalog: Catalog, store: SessionStore, metrics: Metrics, clock: Callable[[], float]
+        self,
+        catalog: Catalog,
+        store: SessionStore,
+        attachments: AttachmentStore,
+        metrics: Metrics,
+        clock: Callable[[], float],
     ) -> None:
         self._catalog, self._metrics, self._clock = catalog, metrics, clock
-        self._usage, self._index = store.usage, store.index
+        self._usage, self._index, self._attachments = store.usage, store.index, attachments
         self._running: set[Turn] = set()
         self._closing = False
 
@@ -76,9 +88,12 @@ class TurnExecutor:
             turn.interrupt()
 
     def history_wanted(self, dispatch: Dispatch) -> int:
-        """At least one turn, which tells whether this is the session's first."""
+        return turns_to_load(spec.limits) if (spec := self.spec_for(dispatch)) else 1
+
+    def spec_for(self, dispatch: Dispatch) -> AgentSpec | None:
+        """Of the agent that a new run would have."""
         found = self._catalog.find(dispatch.request.tenant, dispatch.request.target)
-        return (found[1].spec.limits.max_history_turns or 1) if found and found[1].spec else 1
+        return found[1].spec if found else None
 
     def agent(self, tenant: str, agent_id: str) -> Agent:
         found = self._catalog.find(tenant, agent_id)
@@ -95,22 +110,38 @@ class TurnExecutor:
             return "broken", {}
         return "ready", fits(state, resources.toolkit) if state.park else {}
 
+    async def receive_files(self, dispatch: Dispatch, spec: AgentSpec) -> list[Attachment] | Refuse:
+        try:
+            return await self._attachments.receive(dispatch.request, spec, dispatch.cutoff)
+        except InvalidAttachment as error:
+            fault = str(error)
+            detail = fault.partition(":")[0] + " is refused"  # The rest may quote the caller.
+            return Refuse("invalid_request", fault, letter=Letter("invalid_request", fault), detail=detail)
+        except Unavailable as error:
+            if self._clock() >= dispatch.cutoff - 0.002:
+                letter = Letter("expired", EXPIRED) if dispatch.expired else None
+                return Refuse("timeout", "The attachments weren't read in time.", True, letter=letter)
+            return Refuse(
+                "invoke_failed", UNREADABLE, True, letter=Letter("unreadable", str(error)), detail=str(error)
+            )
+
     def prepare(
         self,
         place: Place,
         decision: Start | Recover | Resume,
         journal: RunJournal,
-        first: bool,
+        history: History,
         watchers: list[Watcher],
     ) -> Execution:
         dispatch, lease = place.dispatch, journal.lease
         crashes = place.crashes(lease.claim)
-        state = (
-            self._open(dispatch, journal, lease.run.id, first)
-            if isinstance(decision, Start)
-            else decision.state
-        )
-        execution = self._attend(dispatch, journal, state, watchers)
+        files = SessionFiles(self._attachments, dispatch.session, [])
+        if isinstance(decision, Start):
+            files.received = decision.files
+            state = self._open(dispatch, journal, lease.run.id, history, files)
+        else:
+            state = decision.state
+        execution = self._attend(dispatch, journal, state, files, watchers)
         turn = execution.turn
         if isinstance(decision, Resume):
             lease.run.dispatch, lease.run.position, crashes = dispatch.id, dispatch.delivery.position, 0
@@ -144,18 +175,23 @@ class TurnExecutor:
         finally:
             lease.on_news = None
 
-    async def execute_unrecorded(self, place: Place, watchers: list[Watcher]) -> Execution:
+    async def execute_unrecorded(
+        self, place: Place, received: list[Attachment], watchers: list[Watcher]
+    ) -> Execution:
         """With no history, no duplicates noticed, and only tools that read."""
         dispatch, journal = place.dispatch, _NoJournal()
-        state = self._open(dispatch, journal, place.ticket.run_id, first=True)
-        execution = self._attend(dispatch, journal, state, watchers)
+        files = SessionFiles(self._attachments, dispatch.session, received)
+        state = self._open(dispatch, journal, place.ticket.run_id, [], files)
+        execution = self._attend(dispatch, journal, state, files, watchers)
         await self._run(execution, [])
         if state.park:
             detail = "it would park, but nobody could resume it"
             execution.turn.stop(Stopped(reason="error", message=UNAVAILABLE, detail=detail))
         return execution
 
-    def _open(self, dispatch: Dispatch, journal: Journal, run_id: str, first: bool) -> State:
+    def _open(
+        self, dispatch: Dispatch, journal: Journal, run_id: str, history: History, files: SessionFiles
+    ) -> State:
         request = dispatch.request
         found = self._catalog.find(request.tenant, request.target)
         assert found and found[1].spec
@@ -165,16 +201,18 @@ class TurnExecutor:
             env=request.env,
             session_id=dispatch.session_id,
             text=request.text,
-            input=request.input,
-            first=first,
+            input=without_data(request.input) if files.received else request.input,
+            attachments=files.recorded,
+            first=not history,
             spec=found[1].spec,
             digest=found[0].files.digest,
             dispatch=f"{dispatch.session}-{dispatch.id}",
+            compact=needs_summary(history, found[1].spec.limits) or None,
         )
         return open_run(started, journal)
 
     def _attend(
-        self, dispatch: Dispatch, journal: Journal, state: State, watchers: list[Watcher]
+        self, dispatch: Dispatch, journal: Journal, state: State, files: SessionFiles, watchers: list[Watcher]
     ) -> Execution:
         self._index.add(state.start)
         watchers, live = [*watchers, self._watch], None
@@ -182,7 +220,7 @@ class TurnExecutor:
             live = Live(dispatch.delivery.emit)
             live.open(state)
             watchers.append(live.watch)
-        return Execution(dispatch, Turn(state, journal, watchers), live)
+        return Execution(dispatch, Turn(state, journal, watchers), live, files)
 
     async def _run(self, execution: Execution, history: History) -> None:
         dispatch, turn, began = execution.dispatch, execution.turn, self._clock()
@@ -196,6 +234,7 @@ class TurnExecutor:
                 partial(self._equip, turn.state),
                 deadline=dispatch.cutoff,
                 stream=bool(execution.live),
+                files=execution.files,
             )
         finally:
             self._running.discard(turn)
@@ -224,7 +263,7 @@ class TurnExecutor:
     def _watch(self, event: Event | Progress, state: State) -> None:
         if type(event) in _UNEVENTFUL:
             return
-        if not isinstance(event, (Answered, Stopped)):
+        if not isinstance(event, (Answered, Compacted, Stopped)):
             self._metrics.watch(event, state)
         elif event.usage:
             self._metrics.count_usage(state.start.spec.agent_id, event.usage)

@@ -11,9 +11,12 @@ from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.worker.delivery import Delivery, Outcome, Redeliver, Reply
 from aw_ledger.ledger import LaterFormat, LeaseLost, LedgerDamaged, LedgerUnavailable
 from aw_runtime.core.codec import Unreadable, decode_turn
-from aw_runtime.engine.context import History
+from aw_runtime.core.history import History, lacks_turns, turns_to_load
+from aw_runtime.core.spec import AgentSpec
 from aw_runtime.engine.faults import locate
 from aw_runtime.engine.turn import Watcher
+from aw_serve.attachments.store import AttachmentStore
+from aw_serve.attachments.uploads import Uploads
 from aw_serve.dispatch import settle
 from aw_serve.dispatch.admission import Admission, Queue, Unrecorded
 from aw_serve.dispatch.decide import (
@@ -47,6 +50,7 @@ if TYPE_CHECKING:
     from aw_serve.telemetry.tracing import Tracing
 
 log = structlog.get_logger()
+_ALL_TURNS = 1_000_000
 _AWAY = Refuse(
     "invoke_failed", "The service can't reach its records right now. Please try again later.", True
 )
@@ -56,6 +60,8 @@ class Handler:
     def __init__(
         self,
         store: SessionStore,
+        attachments: AttachmentStore,
+        uploads: Uploads,
         queue: Queue,
         catalog: Catalog,
         metrics: Metrics,
@@ -66,11 +72,11 @@ class Handler:
         self._store, self._tracing, self._dedup, self._clock = store, tracing, dedup, clock
         self._scheduler = Scheduler(store.ledger.durable)
         self._admission = Admission(store, self._scheduler, queue, clock)
-        self._executor = TurnExecutor(catalog, store, metrics, clock)
+        self._executor = TurnExecutor(catalog, store, attachments, metrics, clock)
         self._settler = Settler(store, clock, [metrics.watch])
-        self._operations = Operations(store, self._scheduler, self._settler, clock)
+        self._operations = Operations(store, uploads, self._scheduler, self._settler, clock)
         self._reporter = Reporter(metrics)
-        self._active = 0
+        self._attachments, self._active = attachments, 0
 
     async def hand_over(self) -> None:
         """Start no new write, wait for those that are running, and hand the rest back."""
@@ -162,7 +168,9 @@ class Handler:
         found, history = await self._look(place, journal)
         match decision := decide(place.dispatch, found):
             case Start() | Recover() | Resume():
-                execution = self._executor.prepare(place, decision, journal, not history, watchers)
+                if isinstance(decision, Start) and decision.files:
+                    await self._attachments.keep(place.ticket, decision.files)
+                execution = self._executor.prepare(place, decision, journal, history, watchers)
                 await self._execute(place, execution, history, journal.lease)
                 return await self._settler.settle_turn(execution, journal)
             case Discard():
@@ -193,18 +201,28 @@ class Handler:
                 found.late = self._clock() >= dispatch.cutoff - 0.002
                 if state.in_doubt and not claim.run.park:
                     return found, []  # It will only park.
-                return found, await self._history(dispatch, state.start.spec.limits.max_history_turns)
+                return found, await self._history(dispatch, state.start.spec)
             found.agent = self._executor.agent(dispatch.request.tenant, dispatch.request.target)
-            if isinstance(claim.history, list):
-                return found, [] if state else [*map(decode_turn, claim.history)]
-            wanted = self._executor.history_wanted(dispatch)
-            return found, [] if state else await self._history(dispatch, wanted, claim.history)
+            spec = self._executor.spec_for(dispatch)
+            if spec and spec.attachments:
+                found.files = await self._executor.receive_files(dispatch, spec)
+            return found, await self._history(dispatch, spec, claim.history) if spec and not state else []
         except Unreadable as error:
             found.unreadable = error
             return found, []
 
-    async def _history(self, dispatch: Dispatch, turns: int, size: int = 0) -> History:
-        read = partial(self._store.ledger.history, dispatch.session, max(1, turns), size)
+    async def _history(self, dispatch: Dispatch, spec: AgentSpec, given: list[bytes] | int = 0) -> History:
+        """The claim gave the turns, or else their size if they were too large to come with it."""
+        if isinstance(given, list):
+            history: History = [*map(decode_turn, given)]
+        else:
+            history = await self._read_history(dispatch, turns_to_load(spec.limits), given)
+        return (
+            await self._read_history(dispatch, _ALL_TURNS) if lacks_turns(history, spec.limits) else history
+        )
+
+    async def _read_history(self, dispatch: Dispatch, turns: int, size: int = 0) -> History:
+        read = partial(self._store.ledger.history, dispatch.session, turns, size)
         try:
             return [*map(decode_turn, await self._store.retry.call(read))]
         except LedgerDamaged as error:
@@ -215,10 +233,11 @@ class Handler:
         refused = refuse_agent(request.target, self._executor.agent(request.tenant, request.target))
         if request.operation == "aw.resume":
             refused = Refuse("invoke_failed", UNAVAILABLE, retryable=True)
-        if not refused:
-            return self._settler.settle_unrecorded(
-                place, await self._executor.execute_unrecorded(place, watchers)
-            )
-        reply, report = settle.refusal(refused)
+        spec = self._executor.spec_for(place.dispatch)
+        files = refused or (await self._executor.receive_files(place.dispatch, spec) if spec else [])
+        if not isinstance(files, Refuse):
+            execution = await self._executor.execute_unrecorded(place, files, watchers)
+            return self._settler.settle_unrecorded(place, execution)
+        reply, report = settle.refusal(files)
         self._settler.leave_later(place, reply.body)
         return reply, report

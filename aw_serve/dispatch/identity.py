@@ -4,9 +4,10 @@ import json
 from dataclasses import dataclass
 
 from aw_bridge.protocol.requests import MAX_ID, Request
+from aw_bridge.protocol.sessions import session_tag
 from aw_bridge.worker.delivery import Delivery
 from aw_ledger.ledger import Ticket
-from aw_serve.sessions.names import digest, session_tag
+from aw_serve.sessions.names import digest
 
 CONTROL_OPERATIONS = ("aw.cancel", "aw.status", "aw.forget")
 _ANONYMOUS = "agentic-dispatch:"

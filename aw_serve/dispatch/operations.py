@@ -6,9 +6,11 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
+from aw_bridge.connection.errors import Denied, Unavailable
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_ledger.ledger import Ticket
 from aw_runtime.engine.timers import Timeout
+from aw_serve.attachments.uploads import Uploads
 from aw_serve.dispatch import settle
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.scheduler import Scheduler
@@ -21,9 +23,14 @@ from aw_serve.sessions.store import SessionStore
 
 class Operations:
     def __init__(
-        self, store: SessionStore, scheduler: Scheduler, settler: Settler, clock: Callable[[], float]
+        self,
+        store: SessionStore,
+        uploads: Uploads,
+        scheduler: Scheduler,
+        settler: Settler,
+        clock: Callable[[], float],
     ) -> None:
-        self._scheduler = scheduler
+        self._scheduler, self._uploads = scheduler, uploads
         self._ledger, self._retry, self._new_token = store.ledger, store.retry, store.new_token
         self._settler, self._control = settler, Control(store, settler.close_run, clock)
 
@@ -34,6 +41,13 @@ class Operations:
             timer = self._settler.answer_at_cutoff(dispatch, late)
             try:
                 return await self._perform(dispatch, ticket)
+            except Unavailable as error:
+                left = Refuse(
+                    "invoke_failed", "The session's attachments can't be erased yet.", True, detail=str(error)
+                )
+                return (
+                    settle.refusal(left) if isinstance(error, Denied) else settle.put_back(dispatch, 1, left)
+                )
             finally:
                 timer.cancel()
         if dispatch.expired:
@@ -57,4 +71,8 @@ class Operations:
                 output = {"cancelled": await self._control.cancel(ticket, held=held, marked=barrier.close)}
             else:
                 output = {"forgotten": await self._control.forget(ticket, TOMBSTONE, barrier.close)}
+                barrier.close()
+                output["forgotten"] |= await self._uploads.forget(
+                    ticket.session, int(ticket.position[:19]) / 1e9
+                )
         return await self._settler.settle_operation(ticket, output)

@@ -14,6 +14,8 @@ _CODE_AND_TERMINATION = {
     "max_turn_requests": ("max_iterations", "max_iterations"),
     "invalid_output": ("invalid_output", "error"),
     "error": ("invoke_failed", "error"),
+    "refused": ("refused", "refused"),
+    "context_too_long": ("context_too_long", "error"),
     "timeout": ("timeout", "timeout"),
     "cancelled": ("cancelled", "cancelled"),
     "token_budget_exceeded": ("token_budget_exceeded", "token_budget_exceeded"),
@@ -32,7 +34,11 @@ def response_of(state: State) -> tuple[str, bytes]:
     }
     if result.cost_usd is not None:
         usage["cost_usd"] = result.cost_usd
-    output = {
+    if result.tokens_cached:
+        usage["tokens_cached"] = result.tokens_cached
+    if result.estimated:
+        usage["estimated"] = True
+    output: dict[str, Any] = {
         "reply": result.response,
         "terminated_by": terminated_by,
         "run_id": result.run_id,
@@ -40,6 +46,8 @@ def response_of(state: State) -> tuple[str, bytes]:
         "trail": result.trail,
     }
     if code == "ok":
+        if result.reply_truncated:
+            output["reply_truncated"] = True
         if state.start.spec.output_schema is not None:
             output["data"] = result.data
         return code, responses.success(output)

@@ -27,6 +27,7 @@ class ToolRef(Strict):
     usage_note: str | None = None
     effect: Effect | None = None
     approval: bool | None = None
+    errors: Literal["safe"] | None = None
     input_schema: JsonValue = None
     """Greentic's copy of the schema. The tool's own is used."""
 
@@ -64,9 +65,15 @@ class AgentFile(AgentSpec):
 
     @model_validator(mode="after")
     def _hangs_together(self) -> Self:
-        if self.llm.provider == "mock" and not self.llm.script:
-            raise ValueError("llm.script: add the answers that the mock is to give")
+        for place, llm in enumerate(self.llm.chain):
+            if llm.provider == "mock" and not llm.script:
+                key = f"llm.fallbacks[{place - 1}]" if place else "llm"
+                raise ValueError(f"{key}.script: add the answers that the mock is to give")
         for ref in self.tools:
+            if ref.errors and ref.mcp_server is None:
+                raise ValueError(
+                    f"tools: `errors` is for MCP tools; have {ref.tool_name} raise ToolError instead"
+                )
             if ref.mcp_server is not None and ref.mcp_server not in self.mcp_servers:
                 raise ValueError(
                     f"tools: {ref.tool_name} needs the server `{ref.mcp_server}`; add it to mcp_servers"

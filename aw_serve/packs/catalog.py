@@ -41,6 +41,9 @@ class Catalog:
     def find(self, tenant: str, agent_id: str) -> tuple[Pack, Listing] | None:
         return self._agents.get((agent_id, tenant)) or self._agents.get((agent_id, ""))
 
+    def takes_attachments(self) -> bool:
+        return any(listing.spec and listing.spec.attachments for _, listing in self._agents.values())
+
     def faults(self) -> list[str]:
         """What keeps the replica unready."""
         if not self._tried:

@@ -10,7 +10,7 @@ from typing import Any
 
 from aw_runtime.engine.faults import scrub, text_of
 from aw_runtime.engine.resources import Toolkit
-from aw_runtime.engine.tools import Tool
+from aw_runtime.engine.tools import MethodTool, Tool, as_tool, provider_name
 from aw_runtime.engine.usercode import check_parameters
 from aw_serve.packs.agent_file import ToolRef
 from aw_serve.packs.fault import PackFault
@@ -54,7 +54,9 @@ def build_toolkit(listing: Listing, code: Mapping[str, Any], from_mcp: Mapping[i
     assert file
     try:
         tools = [
-            _as_referred(from_mcp[place] if place in from_mcp else _function(code, ref.tool_name), ref)
+            _as_referred(
+                from_mcp[place] if place in from_mcp else _function(code, ref.tool_name, file.tools), ref
+            )
             for place, ref in enumerate(file.tools)
             if ref.mcp_server is None or place in from_mcp
         ]
@@ -66,6 +68,22 @@ def build_toolkit(listing: Listing, code: Mapping[str, Any], from_mcp: Mapping[i
 def _named(code: Mapping[str, Any], name: str, key: str) -> Any:
     if name in code:
         return code[name]
+    holder, _, attribute = name.rpartition(".")
+    if holder.partition(".")[0] in code:
+        try:
+            return getattr(_named(code, holder, key), attribute)
+        except AttributeError:
+            raise ValueError(f"{key}: `{holder}` has no `{attribute}`") from None
+    for holder, value in code.items():
+        if isinstance(inspect.getattr_static(type(value), name, None), Tool | MethodTool):
+            raise ValueError(f"{key}: `{name}` is a method; write `{holder}.{name}`")
+    for holder, value in code.items():
+        if inspect.isclass(value) and isinstance(
+            inspect.getattr_static(value, name, None), Tool | MethodTool
+        ):
+            raise ValueError(
+                f"{key}: `{name}` is a method; make an instance of {holder}, and write `INSTANCE.{name}`"
+            )
     nearest = difflib.get_close_matches(name, [name for name in code if not name.startswith("_")], 1)
     advice = f"did you mean `{nearest[0]}`?" if nearest else "define it there"
     if key == "tools" and not nearest:
@@ -73,14 +91,12 @@ def _named(code: Mapping[str, Any], name: str, key: str) -> Any:
     raise ValueError(f"{key}: `{name}` is not in the pack's tools.py; {advice}")
 
 
-def _function(code: Mapping[str, Any], name: str) -> Tool:
-    if not isinstance(found := _named(code, name, "tools"), Tool):
-        raise TypeError(f"tools: `{name}` is not a tool; put @tool(effect=...) on it")
-    return (
-        replace(found, schema=replace(found.schema, name=name))
-        if name.isascii() and len(name) <= 64
-        else found
-    )
+def _function(code: Mapping[str, Any], name: str, refs: list[ToolRef]) -> Tool:
+    """The model knows `shop.refund` as `refund`, unless another tool has that name too."""
+    found, short = as_tool(_named(code, name, "tools"), name), name.rpartition(".")[2]
+    shown = short if sum(ref.tool_name.rpartition(".")[2] == short for ref in refs) == 1 else name
+    fits = shown.isascii() and len(shown) <= 64
+    return replace(found, schema=replace(found.schema, name=provider_name(shown))) if fits else found
 
 
 def _as_referred(tool: Tool, ref: ToolRef) -> Tool:

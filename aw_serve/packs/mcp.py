@@ -46,7 +46,9 @@ class PackServers:
                     f"{listing.path}: tools: the server `{name}` has no `{ref.tool_name}`; {choice}"
                 )
             shown = ref.tool_name if uses[provider_name(ref.tool_name)] == 1 else f"{name}_{ref.tool_name}"
-            tools[place] = server.tool(offers[name][ref.tool_name], name=shown, effect=ref.effect)
+            tools[place] = server.tool(
+                offers[name][ref.tool_name], name=shown, effect=ref.effect, safe_errors=ref.errors == "safe"
+            )
         return tools
 
     def _server(self, ref: McpServerRef, listing: Listing) -> McpServer:

@@ -62,7 +62,7 @@ class Pack:
         if spec is listing.spec or spec.llm is None:
             return resources
         try:
-            return Resources(resources.toolkit, await self._model(spec.llm), resources.deps)
+            return _resources(resources.toolkit, await self._chain(spec.llm), resources.deps)
         except ValueError as error:
             raise PackUnavailable(str(error)) from None
 
@@ -101,7 +101,9 @@ class Pack:
         if not listings[0].file:  # The canned agent
             spec = listings[0].spec
             assert spec and spec.llm
-            return {listings[0]: Resources(Toolkit.build(spec, (), ()), await self._model(spec.llm))}
+            return {
+                listings[0]: Resources(Toolkit.build(spec, (), ()), await self._model(spec.llm, spec.llm))
+            }
         from aw_serve.packs.code import import_tools
 
         self._stack.callback((modules := PackModules(self.files)).unload)
@@ -113,22 +115,30 @@ class Pack:
             for warning in toolkits[listing].warnings:
                 log.warning(warning, file=str(listing.path))
             try:
-                models[listing] = await self._model(listing.file.llm)
+                models[listing] = await self._chain(listing.file.llm)
             except ValueError as error:
                 raise PackFault(f"{listing.path}: {error}") from None
         deps = await self._stack.enter_async_context(code["lifespan"]()) if "lifespan" in code else None
-        return {listing: Resources(toolkits[listing], models[listing], deps) for listing in listings}
+        return {listing: _resources(toolkits[listing], models[listing], deps) for listing in listings}
 
-    async def _model(self, llm: Llm) -> Model:
+    async def _chain(self, llm: Llm) -> list[Model]:
+        """The model, and then its fallbacks."""
+        return [await self._model(each, llm) for each in llm.chain]
+
+    async def _model(self, llm: Llm, first: Llm) -> Model:
         if llm.provider == "mock":
             return ScriptedModel(llm.script or ())
-        if (key := llm.model_dump_json()) not in self._models:
+        if (key := llm.model_dump_json() + first.origin) not in self._models:
             model = await in_thread(
-                lambda: importlib.import_module("aw_runtime.providers.registry").open_warm_model(llm)
+                lambda: importlib.import_module("aw_runtime.providers.registry").open_warm_model(llm, first)
             )
             self._stack.push_async_callback(model.aclose)
             self._models.setdefault(key, model)
         return self._models[key]
+
+
+def _resources(toolkit: Toolkit, chain: list[Model], deps: Any) -> Resources:
+    return Resources(toolkit, chain[0], deps, chain[1:])
 
 
 async def build_toolkits(

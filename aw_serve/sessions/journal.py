@@ -99,7 +99,7 @@ class RunJournal:
     async def commit(self, state: State | None, result: Result | None) -> bool:
         """One attempt, safe to repeat. With no state, the run is closed as it stands. False if it is forgotten."""
         self.lease.run.park = state.park.id if state and state.park else ""
-        kept = state and state.final and not state.park and state.messages
+        kept = state and state.final and not state.park and state.transcript
         entries = self._entries(state, not (result and result.plain))
         try:
             return await self._ledger.commit(

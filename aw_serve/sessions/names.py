@@ -10,10 +10,6 @@ def digest(text: str, size: int = 16) -> str:
     return blake2b(text.encode(), digest_size=size).hexdigest()
 
 
-def session_tag(tenant: str, env: str, session_id: str) -> str:
-    return digest(f"{tenant} {env} {session_id}", 12)
-
-
 def tag_of(run_id: str) -> str:
     return run_id.partition("-")[0]
 

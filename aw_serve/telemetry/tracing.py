@@ -12,11 +12,24 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from aw_bridge.protocol.requests import Request
-from aw_runtime.core.events import Answered, Event, Progress, Stopped, ToolEnded, ToolLost
+from aw_runtime.core.events import Answered, Compacted, Event, Progress, Stopped, ToolEnded, ToolLost
 from aw_runtime.core.state import State
 from aw_serve.telemetry.report import Report
 
 _MODEL = ""  # The key of the model call among a dispatch's open spans. The others' keys are call ids.
+_PROVIDER_NAMES = {
+    "azure": "azure.ai.openai",
+    "azure-responses": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "bedrock-mantle": "aws.bedrock",
+    "google": "gcp.gemini",
+    "google-cloud": "gcp.vertex_ai",
+    "mistral": "mistral_ai",
+    "openai-chat": "openai",
+    "openai-responses": "openai",
+    "xai": "x_ai",
+}
+"""Where the conventions' name is not ours."""
 _FINE = ("ok", "replayed", "put_back", "approval_required", "budget_exceeded")
 
 
@@ -78,13 +91,12 @@ class DispatchSpan:
     def watch(self, event: Event | Progress, state: State) -> None:
         steps = self._steps
         match event:
-            case Progress(type="model.started"):
+            case Progress(type="model.started" | "summary.started", llm=llm):
                 _end(steps.pop(_MODEL, None), "retried")
-                llm = state.start.spec.llm
                 provider, model = (llm.provider, llm.model) if llm else ("", "")
                 about = {
                     "gen_ai.operation.name": "chat",
-                    "gen_ai.provider.name": provider,
+                    "gen_ai.provider.name": _PROVIDER_NAMES.get(provider, provider),
                     "gen_ai.request.model": model,
                 }
                 steps[_MODEL] = self._tracer.start_span(
@@ -98,13 +110,17 @@ class DispatchSpan:
                     "gen_ai.tool.call.id": call.id,
                 }
                 steps[call.id] = self._tracer.start_span(f"execute_tool {name}", attributes=about)
-            case Answered(usage=usage):
+            case Compacted(summary=None):
+                _end(steps.pop(_MODEL, None), "no_summary")
+            case Answered(usage=usage) | Compacted(usage=usage):
                 span = steps.pop(_MODEL)
                 span.set_attribute("gen_ai.usage.input_tokens", usage.tokens_in)
                 span.set_attribute("gen_ai.usage.output_tokens", usage.tokens_out)
+                if usage.tokens_cached:
+                    span.set_attribute("gen_ai.usage.cache_read.input_tokens", usage.tokens_cached)
                 span.end()
             case Stopped():
-                _end(steps.pop(_MODEL, None), event.reason)
+                _end(steps.pop(_MODEL, None), event.code or event.reason)
             case ToolEnded():
                 _end(steps.pop(event.call_id, None), None if event.status == "ok" else "tool_error")
             case ToolLost():

@@ -215,7 +215,7 @@ class Ledger(Protocol):
         """Take the lease of a run that nobody is running, to close it. If `patient`, as `begin` would."""
 
     async def erase(self, ticket: Ticket, tombstone: bytes) -> bool | None:
-        """Erase the history, journals and results, and refuse all that was requested before the ticket.
+        """Erase the history, journals, results and attachments, and refuse all that was requested before the ticket.
 
         The tombstone stands in for each result. Returns whether there was anything, or None while such a
         run has a holder, which has been asked to cancel.
@@ -230,6 +230,12 @@ class Ledger(Protocol):
 
     async def history(self, session: str, turns: int, size: int = 0) -> list[bytes]:
         """`size` is what the claim said of it."""
+
+    async def attach(self, ticket: Ticket, digest: str, data: bytes) -> None:
+        """Keep an attachment's bytes for the session, unless the ticket's request has been forgotten."""
+
+    async def attachment(self, session: str, digest: str, size: int) -> bytes | None:
+        """It is kept for a session's lifetime after it was last read."""
 
     async def pass_on(self, ticket: Ticket) -> float:
         """Note that the message is left for another replica. Returns the seconds since it first was."""

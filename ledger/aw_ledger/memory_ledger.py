@@ -46,7 +46,7 @@ def _claim(session: Session, mine: Entry, turns: int) -> Claim:
 
 
 class MemoryLedger:
-    """Keeps the most recent sessions, results and journals, up to MAX_RECORDS and MAX_BYTES of each."""
+    """Keeps the most recent sessions, results, journals and attachments, up to MAX_RECORDS and MAX_BYTES of each."""
 
     durable = replicates = False
 
@@ -56,6 +56,7 @@ class MemoryLedger:
         self._sessions = BoundedStore[Session](MAX_RECORDS, MAX_BYTES, lambda s: bool(s.progress or s.queue))
         self._results = BoundedStore[Kept](MAX_RECORDS, MAX_BYTES)
         self._journals = BoundedStore[bytes](MAX_RECORDS, MAX_BYTES)
+        self._attachments = BoundedStore[tuple[str, bytes]](MAX_RECORDS, MAX_BYTES)
         self._cancels = BoundedStore[tuple[str, str]](MAX_RECORDS, MAX_BYTES)
         self._cancelled = BoundedStore[str](MAX_RECORDS, MAX_BYTES)
         self._passed = BoundedStore[int](MAX_RECORDS, MAX_BYTES)
@@ -317,6 +318,8 @@ class MemoryLedger:
                 kept.result = replace(kept.result, body=session.forget.tombstone, final=kept.result.effects)
                 kept.through = position
         erased = len(session.history) + sum(map(self._journals.pop, self._journals.prefixed(prefix)))
+        for key, (attached, _) in self._attachments.prefixed(prefix).items():
+            erased += attached < position and self._attachments.pop(key)
         session.history.clear()
         session.size = 0
         return erased > 0
@@ -337,6 +340,17 @@ class MemoryLedger:
 
     async def history(self, session: str, turns: int, size: int = 0) -> list[bytes]:
         return self._session(session).last_turns(turns)
+
+    async def attach(self, ticket: Ticket, digest: str, data: bytes) -> None:
+        key = f"{ticket.session}:{digest}"
+        if ticket.position >= self._session(ticket.session).forget.position:
+            latest = max(ticket.position, (self._attachments.get(key) or [""])[0])
+            self._attachments.put(key, (latest, data), len(data), self._lifetimes.sessions)
+
+    async def attachment(self, session: str, digest: str, size: int) -> bytes | None:
+        if kept := self._attachments.get(key := f"{session}:{digest}"):
+            self._attachments.put(key, kept, len(kept[1]), self._lifetimes.sessions)
+        return kept[1] if kept else None
 
     async def pass_on(self, ticket: Ticket) -> float:
         key, now = f"{ticket.session}:{ticket.position}", self._now()

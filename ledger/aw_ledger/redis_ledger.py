@@ -42,7 +42,7 @@ from aw_ledger.transport.link import Link, ServerLink
 from aw_ledger.transport.node import Traffic
 from aw_ledger.transport.sentinel import SentinelLink
 
-_SCRIPTS = "begin flush commit renew release leave cancel seize erase status pass_on probe"
+_SCRIPTS = "begin flush commit renew release leave cancel seize erase status attach attachment pass_on probe"
 _NO_RESULT = Result("", "", 0, b"", False)
 _TOKENS_LIFE_MS = 2 * 86_400_000
 _HISTORY_GUESS = 2**18
@@ -185,7 +185,7 @@ class RedisLedger:
         return None if reply == b"at work" else bool(_checked(reply))
 
     async def _scan_records(self, key: str) -> set[bytes]:
-        """The names of a session's journals and results."""
+        """The names of a session's journals, results and attachments."""
         cursor, found = b"", set[bytes]()
         while cursor != b"0":
             command = ("SCAN", cursor or 0, "MATCH", f"{key}:*:*", "COUNT", 5000)
@@ -212,6 +212,20 @@ class RedisLedger:
             "LRANGE", key, -turns, -1, reply_bytes=size or _HISTORY_GUESS
         )
         return stored
+
+    async def attach(self, ticket: Ticket, digest: str, data: bytes) -> None:
+        keys = self._attachment_keys(ticket.session, digest)
+        await self._script("attach", keys, ticket.position, data, traffic=self._traffic(len(data)))
+
+    async def attachment(self, session: str, digest: str, size: int) -> bytes | None:
+        keys = self._attachment_keys(session, digest)
+        command = ("EVALSHA", self._digests["attachment"], len(keys), *keys)
+        data: bytes | None = await self._link.call(keys[0], command, self._traffic(size), size)
+        return data
+
+    def _attachment_keys(self, session: str, digest: str) -> tuple[str, str, str]:
+        key = self._key(session)
+        return key, f"{key}:attachment:{digest}", f"{key}:records"
 
     async def pass_on(self, ticket: Ticket) -> float:
         microseconds: int = await self._script(

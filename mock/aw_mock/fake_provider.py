@@ -1,41 +1,73 @@
-"""A provider over HTTP, on loopback, that speaks the OpenAI and Anthropic formats."""
+"""A provider over HTTP, on loopback, that speaks Chat Completions, Responses and Anthropic's Messages."""
 
 import asyncio
+import json
 import threading
 from collections import deque
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 from aiohttp import web
 
-from aw_mock.dialects import Anthropic, OpenAI, history_fault
+from aw_mock.dialects.anthropic import Anthropic
+from aw_mock.dialects.chat import Chat
+from aw_mock.dialects.common import Dialect, Invalid, Quirk, history_fault
+from aw_mock.dialects.responses import Responses
 from aw_mock.scripted import Script, ScriptedModel
 from aw_runtime import Model, ModelRequest
+from aw_runtime.core.history import tokens
+
+_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    429: "rate_limit_error",
+    529: "overloaded_error",
+}
+_TRICKLE_BYTES = 37
 
 
 class FakeProvider:
     """Serves a script, or any model, from a thread for the length of a `with` block.
 
-    Like the real ones, it answers 400 to a history with an unanswered tool call. `url` is the base URL
-    for Anthropic's client; add `/v1` for OpenAI's. `requests` holds the last 1,000 request bodies.
+    It answers 400 to what the real ones refuse, and to a request of more than `context_tokens`. `quirks`
+    are the habits of particular servers. `url` is the base URL for Anthropic's client; add `/v1` for
+    OpenAI's. `requests` holds the last 1,000 request bodies, and `headers` their headers.
     """
 
-    def __init__(self, answers: Script | Model) -> None:
+    def __init__(
+        self, answers: Script | Model, *, quirks: Iterable[Quirk] = (), context_tokens: int | None = None
+    ) -> None:
         self._model: Any = answers if hasattr(answers, "complete") else ScriptedModel(answers)
-        self._faults: deque[web.Response | None] = deque()
+        self._quirks, self._context_tokens = frozenset(quirks), context_tokens
+        if unknown := self._quirks - set(get_args(Quirk)):
+            raise ValueError(f"there is no quirk {min(unknown)!r}; choose from {', '.join(get_args(Quirk))}")
+        self._faults: deque[web.Response | Literal["cut", "stall"]] = deque()
         self.requests: deque[dict[str, Any]] = deque(maxlen=1000)
+        self.headers: deque[Mapping[str, str]] = deque(maxlen=1000)
         self.url = ""
 
-    def fail(self, status: int, *, retry_after: float | None = None, message: str = "fake failure") -> None:
+    def fail(
+        self,
+        status: int,
+        *,
+        retry_after: float | None = None,
+        message: str = "fake failure",
+        code: str | None = None,
+    ) -> None:
         """Answer one coming request with this status."""
-        self._faults.append(
-            _error(status, message, {"Retry-After": f"{retry_after:g}"} if retry_after else {})
-        )
+        self._faults.append(response := _error(status, message, code))
+        if retry_after:
+            response.headers["Retry-After"] = f"{retry_after:g}"
 
     def cut(self) -> None:
         """End one coming answer halfway."""
-        self._faults.append(None)
+        self._faults.append("cut")
+
+    def stall(self) -> None:
+        """Fall silent halfway through one coming answer."""
+        self._faults.append("stall")
 
     def __enter__(self) -> Self:
         ready: Future[str] = Future()
@@ -50,9 +82,15 @@ class FakeProvider:
 
     async def _serve(self, ready: Future[str]) -> None:
         app = web.Application(client_max_size=2**26)
-        for dialect in (OpenAI(), Anthropic()):
-            app.router.add_post(dialect.path, partial(self._answer, dialect))
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+        for dialect in (Chat(self._quirks), Responses(self._quirks), Anthropic(self._quirks)):
+            for prefix in (
+                "/v1",
+                "/openai",
+                "/openai/v1",
+                "/openai/deployments/{name}",
+            ):  # The last are Azure's.
+                app.router.add_post(f"{prefix}/{dialect.path}", partial(self._answer, dialect))
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start()
         stopped = asyncio.Event()
@@ -61,28 +99,59 @@ class FakeProvider:
         await stopped.wait()
         await runner.cleanup()
 
-    async def _answer(self, dialect: OpenAI | Anthropic, request: web.Request) -> web.StreamResponse:
+    async def _answer(self, dialect: Dialect, request: web.Request) -> web.StreamResponse:
         body = await request.json()
         self.requests.append(body)
-        faulty = bool(self._faults)
-        if faulty and (refusal := self._faults.popleft()) is not None:
-            return refusal
-        messages = dialect.read(body)
-        if fault := history_fault(messages):
-            return _error(400, fault, {})
-        last_asked = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
-        step = sum(message.role == "assistant" for message in messages[last_asked:])
-        answer = await self._model.complete(ModelRequest("", messages, [], step=step), None)
+        self.headers.append(request.headers)
+        fault = self._faults.popleft() if self._faults else None
+        if isinstance(fault, web.Response):
+            return fault
+        try:
+            asked = self._read(dialect, body)
+        except Invalid as error:
+            return _error(400, str(error))
+        answer = await self._model.complete(asked, None)
         if body.get("stream"):
-            events = list(dialect.stream(answer))
-            text = "".join(events[: len(events) // 2] if faulty else events)
-            return web.Response(text=text, content_type="text/event-stream")
-        if faulty and request.transport:
-            request.transport.write(b'HTTP/1.1 200 OK\r\nContent-Length: 999\r\n\r\n{"id": ')
-            request.transport.close()
-        return web.json_response(dialect.whole(answer))
+            events = list(dialect.stream(answer, body))
+            data = "".join(events[: len(events) // 2] if fault else events).encode()
+            response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        else:
+            data = json.dumps(dialect.whole(answer)).encode()
+            response = web.StreamResponse(
+                headers={"Content-Type": "application/json", "Content-Length": str(len(data))}
+            )
+            data = data[: len(data) // 2] if fault else data
+        await response.prepare(request)
+        await self._write(response, data)
+        if fault == "stall":
+            await asyncio.Event().wait()
+        if fault:
+            response.force_close()
+        return response
+
+    def _read(self, dialect: Dialect, body: dict[str, Any]) -> ModelRequest:
+        asked = dialect.read(body)
+        messages = asked.messages
+        if fault := history_fault(messages):
+            raise Invalid(fault)
+        if self._context_tokens:
+            size = tokens([asked.system_prompt, asked.tools, [(m.content, m.tool_calls) for m in messages]])
+            if size > self._context_tokens:
+                raise Invalid(dialect.too_long(size, self._context_tokens))
+        last_asked = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
+        asked.step = sum(message.role == "assistant" for message in messages[last_asked:])
+        return asked
+
+    async def _write(self, response: web.StreamResponse, data: bytes) -> None:
+        if "trickle" not in self._quirks:
+            return await response.write(data)
+        for at in range(0, len(data), _TRICKLE_BYTES):
+            await response.write(data[at : at + _TRICKLE_BYTES])
+            await asyncio.sleep(0.001)
+        return None
 
 
-def _error(status: int, message: str, headers: dict[str, str]) -> web.Response:
-    body = {"type": "error", "error": {"type": "api_error", "message": message}}
-    return web.json_response(body, status=status, headers=headers)
+def _error(status: int, message: str, code: str | None = None) -> web.Response:
+    """In a shape that is both OpenAI's and Anthropic's."""
+    error = {"type": _TYPES.get(status, "api_error"), "message": message, "code": code}
+    return web.json_response({"type": "error", "error": error}, status=status)

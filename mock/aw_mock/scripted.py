@@ -27,7 +27,8 @@ def words(text: str) -> list[str]:
 class ScriptedModel:
     """The Nth model call of each turn gets the Nth entry, and the last entry repeats.
 
-    An entry is a text, or a mapping of `text`, `tool_calls`, `delay`, `tokens_in` and `tokens_out`.
+    An entry is a text, or a mapping of `text`, `tool_calls`, `reasoning`, `stop`, `delay`, `tokens_in`,
+    `tokens_out` and `tokens_cached`. A call for a summary gets the last entry.
     """
 
     def __init__(self, script: Script) -> None:
@@ -41,6 +42,10 @@ class ScriptedModel:
             for word in words(entry.text):
                 on_text(word)
         answer = ModelAnswer(entry.text, [], entry.tokens_in, entry.tokens_out)
+        answer.stop, answer.tokens_cached = entry.stop or "complete", entry.tokens_cached or 0
+        if entry.reasoning:
+            block = {"id": None, "signature": None, "provider_name": None, "provider_details": None}
+            answer.reasoning = ({"content": entry.reasoning, **block},)
         if entry.tool_calls:
             made = next((_number(m.call_id) for m in reversed(request.messages) if m.call_id), 0)
             for number, call in enumerate(entry.tool_calls, made + 1):

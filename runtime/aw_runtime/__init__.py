@@ -1,15 +1,27 @@
 """Runs the turns of an LLM agent. Needs neither NATS nor Redis."""
 
 from aw_runtime.agent import Agent
-from aw_runtime.core.messages import Message, Model, ModelAnswer, ModelError, ModelRequest, ToolCall
+from aw_runtime.core.messages import (
+    Attachment,
+    ContextTooLong,
+    Message,
+    Model,
+    ModelAnswer,
+    ModelError,
+    ModelRequest,
+    ToolCall,
+)
 from aw_runtime.core.result import TurnResult
 from aw_runtime.core.resume import InvalidResume
 from aw_runtime.engine.hooks import Rejected
-from aw_runtime.engine.tools import ToolContext, ToolError, tool
+from aw_runtime.engine.tool_types import ToolContext, ToolError
+from aw_runtime.engine.tools import tool
 from aw_runtime.session import Session
 
 __all__ = [
     "Agent",
+    "Attachment",
+    "ContextTooLong",
     "InvalidResume",
     "Message",
     "Model",

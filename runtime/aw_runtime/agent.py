@@ -1,7 +1,7 @@
 """An agent: its settings, tools, middleware and model."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from aw_runtime.core.messages import Model
@@ -28,24 +28,26 @@ class Agent:
         self._toolkit = Toolkit.build(self._spec, tools, middleware)
         for warning in self._toolkit.warnings:
             warnings.warn(warning, stacklevel=2)
+        self._fallbacks: Sequence[Model] = []
         if model is None:
-            if self._spec.llm is None or self._spec.llm.provider == "mock":
+            if self._spec.llm is None or any(llm.provider == "mock" for llm in self._spec.llm.chain):
                 raise ValueError(
                     "give `llm` a real provider, or pass a `model` such as aw_mock.ScriptedModel"
                 )
             from aw_runtime.providers.registry import open_model
 
-            model = open_model(self._spec.llm)
+            model, *self._fallbacks = (open_model(llm, self._spec.llm) for llm in self._spec.llm.chain)
         self._model = model
 
     async def aclose(self) -> None:
         """Close the provider's connections."""
-        if close := getattr(self._model, "aclose", None):
-            await close()
+        for model in (self._model, *self._fallbacks):
+            if close := getattr(model, "aclose", None):
+                await close()
 
 
 def assemble(spec: AgentSpec, toolkit: Toolkit, model: Model) -> Agent:
     """An agent from parts that have been checked already."""
     agent = Agent.__new__(Agent)
-    agent._spec, agent._toolkit, agent._model = spec, toolkit, model
+    agent._spec, agent._toolkit, agent._model, agent._fallbacks = spec, toolkit, model, []
     return agent

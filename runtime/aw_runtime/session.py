@@ -7,7 +7,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from aw_runtime.agent import Agent
+from aw_runtime.core.attachments import InvalidAttachment, read_attachments, without_data
 from aw_runtime.core.events import Event, Started
+from aw_runtime.core.history import Transcript, needs_summary
 from aw_runtime.core.messages import Message
 from aw_runtime.core.result import TurnResult, result_of
 from aw_runtime.core.resume import check_resume
@@ -42,11 +44,11 @@ class Session:
         observers: Iterable[Observer] = (),
     ) -> None:
         self._spec = agent._spec
-        self._resources = Resources(agent._toolkit, agent._model, deps)
+        self._resources = Resources(agent._toolkit, agent._model, deps, agent._fallbacks)
         self._tenant, self._env, self._id = tenant, env, session_id or uuid.uuid4().hex
         self._observers = list(observers)
         self._lock = asyncio.Lock()
-        self._turns: list[list[Message]] = []
+        self._turns: list[Transcript] = []
         self._journal = _Journal()
         self._parked: State | None = None
 
@@ -55,7 +57,13 @@ class Session:
         return [message for turn in self._turns for message in turn]
 
     async def send(self, text: str, *, input: Any = None) -> TurnResult:
-        """Run a turn. It cancels a budget or approval park, and gets a reconciliation park as its answer."""
+        """Run a turn. It cancels a budget or approval park, and gets a reconciliation park as its answer.
+
+        Raises ValueError for `input["attachments"]` that the agent doesn't take. Their `data` may be bytes.
+        """
+        files = read_attachments(input, self._spec)
+        if any(file.object is not None for file in files):
+            raise InvalidAttachment("only the service can read an `object`; give its `data`")
         async with self._lock:
             if self._parked and self._parked.in_doubt:
                 return result_of(self._parked)
@@ -66,9 +74,11 @@ class Session:
                 env=self._env,
                 session_id=self._id,
                 text=clean(text),
-                input={"user_text": text} if input is None else input,
+                input={"user_text": text} if input is None else without_data(input) if files else input,
+                attachments=tuple(files) or None,
                 first=not self._turns,
                 spec=self._spec,
+                compact=needs_summary(self._turns, self._spec.limits) or None,
             )
             self._journal, live = _Journal(), Live(self._observe)
             return await self._run(Turn(open_run(started, self._journal), self._journal, [live.watch]), live)
@@ -123,7 +133,7 @@ class Session:
     def _keep(self, state: State) -> None:
         self._parked = state if state.park else None
         if state.final and not state.park:
-            self._turns.append(state.messages)
+            self._turns.append(state.transcript)
 
     def _observe(self, event: dict[str, Any]) -> None:
         for observer in self._observers:

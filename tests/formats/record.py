@@ -5,6 +5,7 @@ Run it once, in the commit that changes a format. Never change a file that it ha
 
 import asyncio
 import json
+import shutil
 import socket
 import sys
 import tempfile
@@ -14,11 +15,20 @@ from pathlib import Path
 from redis.asyncio import Redis
 
 from aw_serve.local_servers import nats_server, redis_server
-from tests.harness.world import World
+from tests.harness.world import PACKS, World
+
+SCRIBE = {
+    "llm": {"provider": "mock", "script": ["Noted.", "A summary."]},
+    "attachments": True,
+    "limits": {"compact_at_tokens": 1000, "max_history_turns": 2},
+}
 
 
 async def fill(world):
     """Leave one session in each state, and return the responses by session."""
+    packs = shutil.copytree(PACKS, world.folder / "packs")
+    (packs / "lab" / "scribe.json").write_text(json.dumps(SCRIBE))
+    world.configure(packs=packs)
     await world.start()
     responses = {
         "done": await world.ask("busy", "first", session="done", id="one"),
@@ -28,6 +38,9 @@ async def fill(world):
     }
     asked = await world.ask("payer", session="doubt", ask_first=True, pay="raise")
     responses["doubt"] = await world.resume(asked, approve=True, reason="fine by me")
+    note = {"media_type": "text/plain", "name": "note.txt", "data": b64encode(b"A note.").decode()}
+    for text in ("one", "two", "three", "four"):
+        responses["summed"] = await world.ask("scribe", text, session="summed", attachments=[note])
     await world.ask("echo", "no id", session="by key", id="")
     await world.ask(None, session="dead")
     await world.send("putter", "cut off", session="crashed", id="two", put="gate")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from aw_mock import FakeProvider
 from aw_runtime.core.codec import decode_journal, decode_turn
 from aw_runtime.core.fold import fold
 from aw_runtime.core.replay import first_divergence
@@ -74,6 +75,17 @@ async def test_a_replica_carries_on_from_the_stored_records(world, recorded):
     assert (await world.resume(sent["approval"], approve=True)).code == "ok"
     assert (await world.ask("putter", session="crashed", id="two")).seen == ["cut off"]
     assert [effect["tool"] for effect in world.effects()] == ["pay", "put"]
+
+    if "summed" in sent:
+        with FakeProvider(["ok"]) as fake:
+            llm = {"provider": "openai", "model": "any", "base_url": f"{fake.url}/v1"}
+            world.serve_agents(scribe={"llm": llm, "limits": {"compact_at_tokens": 1000}})
+            assert await world.replicas[0].terminate() == 0
+            await world.start()
+            await world.ask("scribe", "five", session="summed")
+        summary, *recent = [m["content"] for m in fake.requests[0]["messages"] if m["role"] == "user"]
+        assert (summary.endswith("A summary."), str(recent).count("A note.")) == (True, 2)
+        assert [text.split()[-1] for text in recent] == ["three", "four", "five"]
 
     await world.js.publish(f"{world.stream}-dead.invalid_request", b64decode(recorded["dead_letter"]))
     letter = json.loads((await world.cli("dead", "show", "1", "--json"))[1])

@@ -4,7 +4,7 @@ import os
 import sys
 
 from mcp.server.mcpserver import Context, MCPServer
-from mcp.types import ToolAnnotations
+from mcp.types import CallToolResult, ToolAnnotations
 
 server = MCPServer("lab", log_level="CRITICAL")
 READ = ToolAnnotations(read_only_hint=True)
@@ -29,6 +29,25 @@ def die_writing() -> None:
 @server.tool()
 def double(number: int) -> int:
     return 2 * number
+
+
+paid = []
+
+
+@server.tool()
+def pay(amount: int) -> None:
+    paid.append(amount)
+    raise RuntimeError("the receipt could not be sent")
+
+
+@server.tool(annotations=READ)
+def payments() -> list[int]:
+    return paid
+
+
+@server.tool(annotations=READ)
+def give(result: dict) -> CallToolResult:
+    return CallToolResult.model_validate(result)
 
 
 if len(sys.argv) > 1:

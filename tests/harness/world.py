@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -123,6 +124,14 @@ class World:
         out, err = await process.communicate(stdin.encode())
         assert b"Traceback" not in err, err.decode()
         return process.returncode, (out + err).decode()
+
+    def serve_agents(self, **agents):
+        """In place of the lab's, but with its tools."""
+        (pack := self.folder / "packs" / "own").mkdir(parents=True, exist_ok=True)
+        shutil.copy(PACKS / "lab" / "tools.py", pack)
+        for name, agent in agents.items():
+            (pack / f"{name}.json").write_text(json.dumps(agent))
+        self.configure(packs=pack.parent)
 
     def client(self, **options):
         return Client(self.nats_url, root=self.root, **options)

@@ -8,7 +8,7 @@ import pytest
 from redis.asyncio import Redis
 from redis.crc import key_slot
 
-from aw_serve.sessions.names import session_tag
+from aw_bridge.protocol.sessions import session_tag
 from tests.harness.topologies import redis_cluster, redis_pair, redis_sentinel
 from tests.harness.waiting import until
 

@@ -1,6 +1,8 @@
+import pytest
 from aiohttp import web
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from aw_mock import FakeProvider
 from tests.harness.waiting import until
 
 
@@ -32,7 +34,8 @@ async def test_metrics_count_what_happened_and_take_no_label_from_callers(world)
     assert "minted" not in (await replica.get("/metrics"))[1]
 
 
-async def test_spans_continue_the_requests_trace(world):
+@pytest.fixture
+async def spans(world):
     spans = []
 
     async def collect(request):
@@ -43,14 +46,17 @@ async def test_spans_continue_the_requests_trace(world):
     (app := web.Application()).router.add_post("/v1/traces", collect)
     await (runner := web.AppRunner(app)).setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
-    replica = await world.start(
-        tracing="on", OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{runner.addresses[0][1]}"
-    )
+    world.configure(tracing="on", OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{runner.addresses[0][1]}")
+    yield spans
+    await runner.cleanup()
+
+
+async def test_spans_continue_the_requests_trace(world, spans):
+    replica = await world.start()
     trace, parent = "ab" * 16, "cd" * 8
     await world.ask("looker", "private words", headers={"TraceParent": f"00-{trace}-{parent}-01"})
     assert await replica.terminate() == 0
     await until(lambda: len(spans) >= 4)
-    await runner.cleanup()
 
     *steps, whole = spans
     assert [span.name for span in spans] == ["chat", "execute_tool look", "chat", "invoke_agent looker"]
@@ -58,3 +64,22 @@ async def test_spans_continue_the_requests_trace(world):
     assert {span.parent_span_id for span in steps} == {whole.span_id}
     assert {a.key: a.value.int_value for a in steps[0].attributes}["gen_ai.usage.input_tokens"] == 30
     assert "private words" not in str(spans)
+
+
+async def test_each_attempts_span_names_its_provider_as_the_conventions_do(world, spans):
+    with FakeProvider(["ok"]) as fake:
+        fake.fail(401)
+        spare = {"provider": "anthropic", "model": "spare", "base_url": fake.url}
+        llm = {"provider": "azure", "model": "main", "base_url": f"{fake.url}/v1", "fallbacks": [spare]}
+        world.serve_agents(a={"llm": llm})
+        replica = await world.start(AZURE_OPENAI_API_KEY="a-key")
+        assert (await world.ask("a")).code == "ok"
+    assert await replica.terminate() == 0
+    await until(lambda: len(spans) >= 3)
+    named = [
+        {a.key: a.value.string_value for a in span.attributes}["gen_ai.provider.name"] for span in spans[:2]
+    ]
+    assert ([span.name for span in spans[:2]], named) == (
+        ["chat main", "chat spare"],
+        ["azure.ai.openai", "anthropic"],
+    )

@@ -202,14 +202,20 @@ async def test_a_tool_can_end_the_turn():
     assert (chat.refunds, history_fault(chat.history)) == ([], None)
 
 
+ITSELF = [1]
+ITSELF.append(ITSELF)
+
+
 @pytest.mark.parametrize(
     ("value", "shown"),
     [
         ("x" * 100, "x" * 80 + "\n[cut: 80 of 100 characters shown]"),
         ({"n": float("nan"), "s": {1}}, '{"n":null,"s":[1]}'),
-        ("\ud800", "The tool finished, but its result (str) can't be written as JSON."),
+        ("a\ud800", "a?"),
+        ({"id": 7, "scan": b"\xff\xfe"}, '{"id":7,"scan":"[2 bytes left out]"}'),
+        (ITSELF, '[1,"[a list that can\'t be written as JSON]"]'),
     ],
-    ids=["long", "not JSON", "surrogate"],
+    ids=["long", "not JSON", "surrogate", "bytes", "circular"],
 )
 async def test_a_tools_output_is_made_fit(value, shown):
     @tool(effect="write")

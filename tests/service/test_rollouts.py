@@ -8,8 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from aw_mock import FakeProvider
+from aw_runtime.core.spec import AgentSpec
 from tests.harness.waiting import until
 from tests.harness.world import PACKS
+from tests.runtime.kit import call, calls
 
 PREVIOUS = "b990d3e"
 LATER = {
@@ -210,3 +213,41 @@ async def test_turns_handed_over_while_no_other_replica_pulls_dont_wait_out_the_
         replica = world.spawn()
     world.open_gate()
     assert {(await world.answer(one)).code for one in sent} == {"ok"}
+
+
+async def test_what_needs_no_opting_in_is_stored_so_that_the_previous_release_carries_on(world, previous):
+    cut = calls({"name": "pay", "args": ""}, stop="length")
+    script = [
+        cut,
+        calls(call("look"), call("pay"), text="So.", reasoning="Hm.", tokens_in=9, tokens_cached=5),
+        "ok",
+    ]
+    with FakeProvider(script) as fake, FakeProvider([{"text": "No.", "stop": "refusal"}]) as prim:
+        llm = {"provider": "openai", "model": "gpt-4o-mini", "base_url": f"{fake.url}/v1"}
+        world.serve_agents(
+            a={"llm": llm, "tools": ["look", "pay"]}, prim={"llm": llm | {"base_url": f"{prim.url}/v1"}}
+        )
+        new = await world.start()
+        answers = [await world.ask("a", session="s"), await world.ask("prim")]
+        parked = await world.ask("a", session="s", ask_first=True)
+        assert await new.terminate() == 0
+        await world.start(**previous)
+        answers.append(await world.resume(parked, approve=True))
+    assert ([answer.code for answer in answers], len(world.effects("pay"))) == (["ok", "refused", "ok"], 2)
+    for answer in answers:
+        assert (await world.cli("runs", "replay", answer.output["run_id"], **previous))[0] == 0
+
+
+@pytest.mark.parametrize(
+    "new",
+    [
+        {"attachments": True},
+        {"limits": {"compact_at_tokens": 9}},
+        {"llm": {"timeout": 9}},
+        {"llm": {"cache": False}},
+    ],
+    ids=str,
+)
+def test_a_run_that_uses_something_new_is_of_format_2(new):
+    llm = {"provider": "openai", "model": "any"}
+    assert (AgentSpec(llm=llm).format, AgentSpec(**new | {"llm": llm | new.get("llm", {})}).format) == (1, 2)

@@ -5,19 +5,25 @@ import json
 import math
 import ssl
 import uuid
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import aclosing
+from functools import partial
 from typing import Any, Self
 
 from pydantic_core import to_json
 
+from aw_bridge.client.attachments import File, OverLimit, place_files, read_files, upload
 from aw_bridge.client.exchange import Exchange, Route
 from aw_bridge.connection.access import NatsAccess, server_urls
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link, connect
 from aw_bridge.protocol import requests as wire
 from aw_bridge.protocol.frames import Frame
-from aw_bridge.protocol.responses import LiveEvent, Response, SessionStatus
+from aw_bridge.protocol.responses import LiveEvent, Response, SessionStatus, failure
+from aw_bridge.protocol.sessions import session_tag
+
+_OVERHEAD = 32 * 1024
+"""Room in a message for its headers, and for the names of attachments."""
 
 
 class Client:
@@ -53,7 +59,7 @@ class Client:
         self._access = NatsAccess(server_urls(url), user, password, token, nkey_file, creds_file, tls)
         self._headers = [(wire.TENANT, tenant.encode()), (wire.ENV, env.encode())]
         self._subject = f"{root}.request.v1".encode()
-        self._timeout = timeout
+        self._timeout, self._root, self._tenant, self._env = timeout, root, tenant, env
 
     async def __aenter__(self) -> Self:
         link = Link(self._access)
@@ -75,9 +81,15 @@ class Client:
         input: Mapping[str, Any] | None = None,
         dispatch_id: str | None = None,
         on_event: Callable[[LiveEvent], None] | None = None,
+        attachments: Iterable[File] = (),
     ) -> Response:
-        """Run one turn. `input` adds fields for tools to read. Calls with one `dispatch_id` run once."""
-        return await self._ask(agent, "", _turn_input(text, session, input), dispatch_id, on_event)
+        """Run one turn. `input` adds fields for tools to read. Calls with one `dispatch_id` run once.
+
+        Each of `attachments` is a path, or a mapping with `media_type` and one of `data`, `url` and `object`.
+        """
+        return await self._ask(
+            agent, "", _turn_input(text, session, input), dispatch_id, on_event, attachments
+        )
 
     def stream(
         self,
@@ -87,9 +99,10 @@ class Client:
         session: str | None = None,
         input: Mapping[str, Any] | None = None,
         dispatch_id: str | None = None,
+        attachments: Iterable[File] = (),
     ) -> AsyncGenerator[LiveEvent | Response]:
         """Like `call`, but yields the live events, and the response last."""
-        return self._exchange(agent, "", _turn_input(text, session, input), dispatch_id, True)
+        return self._exchange(agent, "", _turn_input(text, session, input), dispatch_id, True, attachments)
 
     async def resume(
         self,
@@ -137,9 +150,10 @@ class Client:
         given: dict[str, Any],
         dispatch_id: str | None,
         on_event: Callable[[LiveEvent], None] | None,
+        files: Iterable[File] = (),
     ) -> Response:
         async with aclosing(
-            self._exchange(agent, operation, given, dispatch_id, on_event is not None)
+            self._exchange(agent, operation, given, dispatch_id, on_event is not None, files)
         ) as items:
             async for item in items:
                 if isinstance(item, Response):
@@ -149,7 +163,13 @@ class Client:
         raise AssertionError("an exchange ends with a response")
 
     async def _exchange(
-        self, agent: str, operation: str, given: dict[str, Any], dispatch_id: str | None, stream: bool
+        self,
+        agent: str,
+        operation: str,
+        given: dict[str, Any],
+        dispatch_id: str | None,
+        stream: bool,
+        files: Iterable[File],
     ) -> AsyncGenerator[LiveEvent | Response]:
         dispatch = (dispatch_id or uuid.uuid4().hex).encode()
         if b"\r" in dispatch or b"\n" in dispatch:
@@ -157,19 +177,43 @@ class Client:
         # The correlation id would be the session of a call that names none, so it is unique to the dispatch.
         headers = [*self._headers, (wire.DISPATCH_ID, dispatch), (wire.CORRELATION_ID, dispatch)]
         headers += [(wire.STREAM, b"true")] * stream
+        timeout = self._timeout
+        if files:
+            try:
+                timeout -= await self._attach(given, files, dispatch.decode())
+            except OverLimit as error:
+                yield Response.model_validate_json(failure("invalid_request", str(error)))
+                return
 
         def body(seconds: float) -> bytes:
             return to_json(
                 {"target": agent, "operation": operation, "input": given, "deadline_ms": int(seconds * 1000)}
             )
 
-        async with aclosing(Exchange(self._route, headers, body, self._timeout).frames()) as frames:
+        async with aclosing(Exchange(self._route, headers, body, timeout).frames()) as frames:
             async for frame in frames:
                 if wire.EVENT.lower() in frame.headers:
                     yield LiveEvent.model_validate_json(frame.body)
                 else:
                     yield read_response(frame)
                     return
+
+    async def _attach(self, given: dict[str, Any], files: Iterable[File], dispatch_id: str) -> float:
+        """Returns the seconds that it took."""
+        link, clock = self._route.link, asyncio.get_running_loop().time
+        began, entries = clock(), await read_files(files)
+        named = given.get("session_id")
+        session = session_tag(
+            self._tenant, self._env, named if named and isinstance(named, str) else dispatch_id
+        )
+        try:
+            async with asyncio.timeout(self._timeout):
+                room = (await link.connected()).max_payload - len(to_json(given)) - _OVERHEAD
+                await place_files(entries, room, partial(upload, link, self._root, self._tenant, session))
+        except TimeoutError:
+            raise Unavailable(f"the attachments weren't stored in {self._timeout:g} s") from None
+        given["attachments"] = [*(given.get("attachments") or ()), *entries]
+        return clock() - began
 
 
 def reaching(client: Client, access: NatsAccess) -> Client:

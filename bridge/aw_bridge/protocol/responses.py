@@ -42,6 +42,8 @@ class Usage(_Wire):
     iterations: int = 0
     tool_calls: int = 0
     cost_usd: float | None = None
+    tokens_cached: int = 0
+    estimated: bool = False
 
 
 class Call(_Wire):
@@ -64,6 +66,7 @@ class Park(_Wire):
 
 class Output(_Wire):
     reply: str = ""
+    reply_truncated: bool = False
     terminated_by: str = ""
     run_id: str | None = None
     usage: Usage | None = None

@@ -45,10 +45,10 @@ class Bridge:
     def __init__(self, access: NatsAccess, topology: Topology, concurrency: int) -> None:
         self.slots = Slots(concurrency)
         self._topology = topology
-        self._link = Link(access)
-        self._outbox = Outbox(self._link, topology)
+        self.link = Link(access)
+        self._outbox = Outbox(self.link, topology)
         self._loop = asyncio.get_running_loop()
-        self._acks = Acks(self._link, topology)
+        self._acks = Acks(self.link, topology)
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._pull: Pull | None = None
         self._core: dict[str, int] = {}
@@ -78,7 +78,7 @@ class Bridge:
         """Stay connected until cancelled. Nothing is taken before `open`."""
         self._handler, self._standing, self._outbox.on_letter = handler, standing, on_letter
         try:
-            await self._link.run(self._serve)
+            await self.link.run(self._serve)
         finally:
             for task in self._tasks.values():
                 task.cancel()
@@ -90,11 +90,11 @@ class Bridge:
         """Take nothing more, unless opened again."""
         self._opened.clear()
         self._retake()
-        while self._core and (socket := self._link.socket):
+        while self._core and (socket := self.link.socket):
             socket.unsubscribe(self._core.popitem()[1])
 
     async def has_healthy_peer(self) -> bool:
-        if socket := self._link.socket:
+        if socket := self.link.socket:
             async with aclosing(call_roll(socket, self._topology.roll_call, 0.75)) as answers:
                 async for standing in answers:
                     if standing.healthy:
@@ -113,16 +113,16 @@ class Bridge:
             while self._tasks:
                 await asyncio.wait(self._tasks.values())
             await asyncio.sleep(0.01)  # The pull has to be withdrawn first.
-            if socket := self._link.socket:
+            if socket := self.link.socket:
                 await socket.confirm()
             if not self._tasks:
                 return
 
     async def faults(self) -> list[str]:
         """What keeps us from serving, found by a real round trip."""
-        socket = self._link.socket
+        socket = self.link.socket
         if not socket:
-            return [self._link.fault]
+            return [self.link.fault]
         try:
             if self._topology.jetstream:
                 if not (consumer := await find_consumer(socket, self._topology)):

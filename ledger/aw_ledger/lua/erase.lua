@@ -68,6 +68,8 @@ if not (repeated and session.erasing == '0') then
       local stored = redis.pcall('HMGET', key, 'position', 'effects')
       if failed(stored) then
         erase(key)
+      elseif stored[1] and stored[1] < position and string.find(key, '}:attachment:', 1, true) then
+        erase(key)
       elseif stored[1] and stored[1] < position then
         redis.call('HSET', key, 'body', tombstone, 'final', stored[2] or '1', 'through', position)
       end

@@ -108,7 +108,7 @@ local function write_journal(key, offset, data, lifetime)
   return true
 end
 
--- `records` lists the session's results and journals until they expire, so that it can be erased.
+-- `records` lists the session's results, journals and attachments until they expire, so that it can be erased.
 local function list_records(records, lifetime, first, second)
   local expires = string.format('%d', now / 1000 + lifetime)
   if failed(redis.pcall('ZREMRANGEBYSCORE', records, '0', clock[1] .. '000')) then

@@ -10,7 +10,8 @@ from pydantic_core import from_json
 
 from aw_runtime.core.events import FORMAT, Answered, Event, Intended, Parked, Started
 from aw_runtime.core.fold import fold
-from aw_runtime.core.messages import Message, ToolCall
+from aw_runtime.core.history import Fitted, Summary, Transcript
+from aw_runtime.core.messages import Attachment, Message, ToolCall
 from aw_runtime.core.state import State
 
 
@@ -26,6 +27,8 @@ class LaterRecord(Unreadable):
 class _StoredTurn:
     format: int
     messages: list[Message]
+    summary: Summary | None
+    fitted: Fitted | None
 
 
 _AnyEvent: Any = Annotated[Event, Field(discriminator="type")]
@@ -114,22 +117,33 @@ def decode_state(journal: bytes) -> State:
         raise Unreadable(f"its events don't fit together ({error})") from None
 
 
-def encode_turn(messages: list[Message]) -> bytes:
-    return _adapter(_StoredTurn).serializer.to_json(_StoredTurn(FORMAT, messages), exclude_none=True)
+def encode_turn(turn: list[Message]) -> bytes:
+    """A release that knows nothing of summaries loses nothing by them: the history stays whole."""
+    found = (turn.summary, turn.fitted) if isinstance(turn, Transcript) else (None, None)
+    stored = _StoredTurn(2 if any(message.attachments for message in turn) else 1, turn, *found)
+    return _adapter(_StoredTurn).serializer.to_json(stored, exclude_none=True)
 
 
-def decode_turn(stored: bytes) -> list[Message]:
+def decode_turn(stored: bytes) -> Transcript:
     """By hand, since each turn reads twenty of these and a validator takes three times as long."""
     try:
-        turn = from_json(stored)
-        _check_format(turn["format"])
-        return [Message(m["role"], m["content"]) if len(m) == 2 else _message(m) for m in turn["messages"]]
+        fields = from_json(stored)
+        _check_format(fields["format"])
+        turn = Transcript(
+            [Message(m["role"], m["content"]) if len(m) == 2 else _message(m) for m in fields["messages"]]
+        )
+        if summary := fields.get("summary"):
+            turn.summary = Summary(summary["text"], summary["keeps"])
+        if fitted := fields.get("fitted"):
+            turn.fitted = Fitted(fitted["origin"], fitted["turns"])
+        return turn
     except (ValueError, LookupError, TypeError) as error:
         raise Unreadable(f"a turn of the history can't be read ({type(error).__name__})") from None
 
 
 def _message(stored: dict[str, Any]) -> Message:
     calls, reasoning = stored.get("tool_calls"), stored.get("reasoning")
+    parts, files = stored.get("parts"), stored.get("attachments")
     return Message(
         stored["role"],
         stored["content"],
@@ -138,6 +152,9 @@ def _message(stored: dict[str, Any]) -> Message:
         stored.get("call_id"),
         stored.get("name"),
         stored.get("is_error"),
+        stored.get("origin"),
+        tuple(parts) if parts else None,
+        _adapter(tuple[Attachment, ...]).validate_python(files) if files else None,
     )
 
 

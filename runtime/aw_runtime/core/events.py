@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from aw_runtime.core.messages import ToolCall
-from aw_runtime.core.spec import AgentSpec, Effect
+from aw_runtime.core.history import Fitted, Summary
+from aw_runtime.core.messages import Attachment, ToolCall
+from aw_runtime.core.spec import AgentSpec, Effect, Llm
 
-FORMAT = 1
+FORMAT = 2
+"""The latest that this release reads. A record has the lowest that can hold it."""
 
 ParkReason = Literal["budget_exceeded", "approval_required", "needs_reconciliation"]
 StopReason = Literal[
@@ -18,6 +20,8 @@ StopReason = Literal[
     "cancelled",
     "token_budget_exceeded",
 ]
+ErrorCode = Literal["refused", "context_too_long"]
+"""Kinds of `error`. They are apart from StopReason, of which a reader of format 1 must know every value."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -29,7 +33,7 @@ class Timed:
 @dataclass(slots=True, kw_only=True)
 class Started(Timed):
     type: Literal["started"] = "started"
-    format: int = FORMAT
+    format: int = 1
     run_id: str
     tenant: str
     env: str
@@ -42,6 +46,9 @@ class Started(Timed):
     digest: str | None = None
     dispatch: str | None = None
     """Names the request, however often it is sent or delivered. Idempotency keys are made from it."""
+    compact: bool | None = None
+    """The history is to be summed up before the first model call."""
+    attachments: tuple[Attachment, ...] | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -58,6 +65,21 @@ class Usage:
     tokens_out: int = 0
     cost_usd: float | None = None
     duration_ms: int = 0
+    tokens_cached: int | None = None
+    estimated: bool | None = None
+    model: str | None = None
+    """Set if it was a fallback."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Compacted(Timed):
+    """Older turns were summed up, or else `detail` says why not. With `more`, another such step follows."""
+
+    type: Literal["compacted"] = "compacted"
+    summary: Summary | None = None
+    usage: Usage
+    more: bool = False
+    detail: str | None = None
 
 
 @dataclass(slots=True)
@@ -71,6 +93,8 @@ class CheckedCall:
     error: str | None = None
     schema: dict[str, Any] | None = None
     """Of the tool's parameters, if the call needs approval."""
+    cut: bool | None = None
+    """Its answer was cut off. It has an `error`, but no tool has failed."""
 
     @property
     def label(self) -> str:
@@ -92,6 +116,11 @@ class Answered(Timed):
     data: Any = None
     misfit: str | None = None
     """Why the text doesn't fit the output schema."""
+    cut: bool | None = None
+    """By the token limit."""
+    origin: str | None = None
+    parts: tuple[dict[str, Any], ...] | None = None
+    fitted: Fitted | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -124,6 +153,8 @@ class ToolEnded(Timed):
     result: Any = None
     duration_ms: int = 0
     detail: str | None = None
+    unsure: bool | None = None
+    """A write reported an error, and may have happened all the same."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -177,6 +208,8 @@ class Stopped(Timed):
     detail: str | None = None
     usage: Usage | None = None
     """Set if it happened during a model call."""
+    code: ErrorCode | None = None
+    reply: str | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -189,6 +222,7 @@ class Ended(Timed):
 Event = (
     Started
     | Admitted
+    | Compacted
     | Answered
     | Intended
     | Withdrawn
@@ -206,9 +240,11 @@ Event = (
 class Progress:
     """News for whoever watches a turn. It is not recorded."""
 
-    type: Literal["model.started", "model.delta", "tool.started"]
+    type: Literal["model.started", "model.delta", "model.retracted", "summary.started", "tool.started"]
+    """`model.retracted` takes back the deltas of this attempt."""
     text: str = ""
     call: ToolCall | None = None
+    llm: Llm | None = None
 
 
 class Stop(Exception):

@@ -6,6 +6,7 @@ from typing import Any
 from aw_runtime.core.events import (
     Admitted,
     Answered,
+    Compacted,
     Ended,
     Event,
     Intended,
@@ -75,46 +76,62 @@ def apply(state: State, event: Event) -> State:
             _resume(state, event)
         case Stopped():
             _stop(state, event)
+        case Compacted():
+            _compact(state, event)
     return state
 
 
 def _admit(state: State, text: str) -> None:
     state.phase = "working"
-    state.messages.append(Message("user", text))
+    state.compacting = bool(state.start.compact)
+    state.messages.append(Message("user", text, attachments=state.start.attachments))
     opening = state.start.spec.opening_message
-    if opening and state.start.first and not state.start.text.strip():
+    if opening and state.start.first and not (state.start.text.strip() or state.start.attachments):
         state.messages.append(Message("assistant", opening))
         state.ending = Ending("end_turn", opening)
 
 
 def _count(state: State, usage: Usage) -> None:
-    state.iterations += 1
     state.tokens_in += usage.tokens_in
     state.tokens_out += usage.tokens_out
+    state.tokens_cached += usage.tokens_cached or 0
+    state.estimated |= bool(usage.estimated)
     if usage.cost_usd is not None:
         state.cost_usd = round((state.cost_usd or 0) + usage.cost_usd, 9)
 
 
+def _trail_entry(kind: str, content: str, usage: Usage) -> dict[str, Any]:
+    entry = {"kind": kind, "content": content, "tokens_in": usage.tokens_in, "tokens_out": usage.tokens_out}
+    return entry | {"model": usage.model} if usage.model else entry
+
+
+def _compact(state: State, event: Compacted) -> None:
+    _count(state, event.usage)
+    state.compacting, state.compactions = event.more, state.compactions + 1
+    state.detail = event.detail or state.detail
+    if event.summary:
+        state.summary = event.summary
+        state.trail.append(_trail_entry("compaction", event.summary.text, event.usage))
+
+
 def _answer(state: State, event: Answered) -> None:
-    usage, spoke = event.usage, bool(event.text.strip())
-    _count(state, usage)
-    state.trail.append(
-        {
-            "kind": "llm_call",
-            "content": event.text,
-            "tokens_in": usage.tokens_in,
-            "tokens_out": usage.tokens_out,
-        }
-    )
+    spoke = bool(event.text.strip())
+    state.iterations += 1
+    _count(state, event.usage)
+    state.trail.append(_trail_entry("llm_call", event.text, event.usage))
+    if event.fitted:
+        state.fitted = event.fitted
     kept = event.text if spoke and not event.skip_push else ""
     if kept or event.calls:
         calls = tuple(checked.call for checked in event.calls) if event.calls else None
-        state.messages.append(Message("assistant", kept, calls, event.reasoning))
+        state.messages.append(
+            Message("assistant", kept, calls, event.reasoning, origin=event.origin, parts=event.parts)
+        )
 
     if event.calls:
         _open_batch(state, event)
     elif spoke and not event.follow_up and not event.misfit:
-        state.ending = Ending("end_turn", event.text, data=event.data)
+        state.ending = Ending("end_turn", event.text, data=event.data, truncated=bool(event.cut))
         return
 
     if state.iterations >= state.start.spec.limits.max_iter:
@@ -134,13 +151,18 @@ def _open_batch(state: State, event: Answered) -> None:
         reads = checked.effect == "read" and not checked.ends_turn
         wave += not (reads and after_a_read)
         after_a_read = reads
-        state.batch.append(PendingCall(checked, wave))
+        state.batch.append(PendingCall(checked, wave, checked.needs_approval))
 
 
 def _end_call(state: State, event: ToolEnded) -> None:
     ended = state.pending(event.call_id)
     ended.outcome = event
     state.tool_calls += event.status != "blocked"
+    if event.unsure:
+        state.unsure |= {ended.checked.call.name}
+        for pending in state.batch:
+            if pending.checked.call.name in state.unsure and not (pending.outcome or pending.refused):
+                pending.needs_approval, pending.approved = True, False
     if any(not pending.outcome and pending.wave == ended.wave for pending in state.batch):
         return
 
@@ -157,6 +179,7 @@ def _end_call(state: State, event: ToolEnded) -> None:
             state.messages.append(Message("assistant", state.ending.reply))
     elif all(pending.outcome for pending in state.batch):
         _close_batch(state)
+        failed = [(name, error) for name, error in failed if name not in state.unsure]
         if failed and spec.on_tool_error == "retry":
             prompt = spec.tool_error_prompt or TOOL_ERROR_PROMPT
             prompt = prompt.replace("{tool_names}", ", ".join(name for name, _ in failed))
@@ -218,8 +241,9 @@ def _resume(state: State, event: Resumed) -> None:
 def _stop(state: State, event: Stopped) -> None:
     state.detail = event.detail or state.detail
     if event.usage:
+        state.iterations += 1
         _count(state, event.usage)
     if state.in_doubt and not state.park:
         return  # Someone has to hear of that write: the run parks instead of ending.
     state.park = None
-    state.ending = Ending(event.reason, message=event.message, transient=event.transient)
+    state.ending = Ending(event.reason, event.reply or "", event.message, event.transient, code=event.code)

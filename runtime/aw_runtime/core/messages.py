@@ -15,8 +15,25 @@ class ToolCall:
 
 
 @dataclass(slots=True)
+class Attachment:
+    """A file that came with a user's message. `data` is there only in a model's request, and never for a `url`."""
+
+    media_type: str
+    name: str | None = None
+    url: str | None = None
+    object: str | None = None
+    digest: str | None = None
+    size: int = 0
+    data: bytes | None = None
+
+
+@dataclass(slots=True)
 class Message:
-    """One entry of a history. `reasoning` holds a provider's blocks, which only that provider reads."""
+    """One entry of a history.
+
+    `reasoning` holds a provider's blocks, and `parts` the order and ids in which its answer came. Only the
+    model that `origin` names reads them.
+    """
 
     role: Literal["user", "assistant", "tool"]
     content: str
@@ -25,6 +42,9 @@ class Message:
     call_id: str | None = None
     name: str | None = None
     is_error: bool | None = None
+    origin: str | None = None
+    parts: tuple[dict[str, Any], ...] | None = None
+    attachments: tuple[Attachment, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +56,10 @@ class ToolSchema:
 
 @dataclass(slots=True)
 class ModelRequest:
-    """One model call. `step` counts the turn's calls from 0. A `before_model` hook may edit it."""
+    """One model call. A `before_model` hook may edit it.
+
+    `step` counts the turn's calls from 0. It is -1 for the call that sums up a history.
+    """
 
     system_prompt: str
     messages: list[Message]
@@ -47,7 +70,10 @@ class ModelRequest:
 
 @dataclass(slots=True)
 class ModelAnswer:
-    """A model's answer. An `after_model` hook may edit it, and set `skip_push` or `follow_up`."""
+    """A model's answer. An `after_model` hook may edit it, and set `skip_push` or `follow_up`.
+
+    `tokens_in` includes the tokens that were read from the provider's cache, and those written to it.
+    """
 
     text: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -56,6 +82,11 @@ class ModelAnswer:
     reasoning: tuple[dict[str, Any], ...] | None = None
     skip_push: bool = False
     follow_up: str | None = None
+    stop: Literal["complete", "length", "refusal"] = "complete"
+    tokens_cached: int = 0
+    tokens_cache_written: int = 0
+    estimated: bool = False
+    parts: tuple[dict[str, Any], ...] | None = None
 
 
 class ModelError(Exception):
@@ -65,6 +96,18 @@ class ModelError(Exception):
         super().__init__(detail)
         self.retryable = retryable
         self.retry_after = retry_after
+
+
+class ContextTooLong(ModelError):
+    """The request is more than the model can read. The call is made again with less of the history."""
+
+
+class Overloaded(ModelError):
+    """The provider is busy, which lasts longer than other passing faults."""
+
+
+class BadRequest(ModelError):
+    """The provider refuses this request, and may well take others."""
 
 
 class Model(Protocol):

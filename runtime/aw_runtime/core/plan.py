@@ -21,6 +21,11 @@ class Admit:
 
 
 @dataclass(slots=True)
+class Compact:
+    """Have the model sum up older turns."""
+
+
+@dataclass(slots=True)
 class CallModel:
     pass
 
@@ -33,7 +38,7 @@ class RunTools:
 
 
 # A Parked or Ended event is an action too: record it.
-Action = Admit | CallModel | RunTools | Parked | Ended
+Action = Admit | Compact | CallModel | RunTools | Parked | Ended
 
 
 def plan(state: State) -> Action | None:
@@ -41,15 +46,15 @@ def plan(state: State) -> Action | None:
     if state.phase == "ended" or state.park:
         return None
     if state.ending:
-        return Ended(reason=state.ending.reason, reply=state.ending.reply)
+        return Ended(reason=state.ending.reason, reply="" if state.ending.code else state.ending.reply)
     if state.phase == "new":
         return Admit()
     if not state.batch:
-        return _over_budget(state) or CallModel()
+        return _over_budget(state) or (Compact() if state.compacting else CallModel())
     if doubted := state.in_doubt:
         return _park(state, "needs_reconciliation", {"call": doubted.shown})
     left = [pending for pending in state.batch if not pending.outcome]
-    if unapproved := [p for p in left if p.checked.needs_approval and not p.approved]:
+    if unapproved := [p for p in left if p.needs_approval and not p.approved]:
         return _park(state, "approval_required", {"calls": [p.shown for p in unapproved]})
     return RunTools([pending for pending in left if pending.wave == left[0].wave])
 

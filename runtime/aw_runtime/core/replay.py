@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from aw_runtime.core.events import (
     Admitted,
     Answered,
+    Compacted,
     Ended,
     Event,
     Intended,
@@ -19,7 +20,7 @@ from aw_runtime.core.events import (
     Withdrawn,
 )
 from aw_runtime.core.fold import apply, start
-from aw_runtime.core.plan import Action, Admit, CallModel, RunTools, plan
+from aw_runtime.core.plan import Action, Admit, CallModel, Compact, RunTools, plan
 from aw_runtime.core.state import State
 
 
@@ -50,6 +51,8 @@ def _follows(state: State, action: Action | None, event: Event) -> bool:
     match event:
         case Admitted():
             return isinstance(action, Admit)
+        case Compacted():
+            return isinstance(action, Compact)
         case Answered():
             return isinstance(action, CallModel)
         case Parked() | Ended():
@@ -84,6 +87,8 @@ def _name(step: Event | Action | None) -> str:
             return "no further step"
         case Admit():
             return "the user's message"
+        case Compact():
+            return "a summary of the history"
         case CallModel():
             return "a model call"
         case RunTools():

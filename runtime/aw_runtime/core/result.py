@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from aw_runtime.core.events import ParkReason, StopReason
+from aw_runtime.core.events import ErrorCode, ParkReason, StopReason
 from aw_runtime.core.fold import batch_trail
 from aw_runtime.core.state import State
 
@@ -24,7 +24,7 @@ class TurnResult:
 
     success: bool
     response: str
-    stop_reason: StopReason | ParkReason
+    stop_reason: StopReason | ErrorCode | ParkReason
     error: str | None
     detail: str | None
     iterations: int
@@ -36,17 +36,20 @@ class TurnResult:
     data: Any
     parked: dict[str, Any] | None
     run_id: str
+    reply_truncated: bool = False
+    tokens_cached: int = 0
+    estimated: bool = False
 
 
 def result_of(state: State) -> TurnResult:
     park, ending = state.park, state.ending
-    reason: StopReason | ParkReason
+    reason: StopReason | ErrorCode | ParkReason
     error: str | None
     if park:
         reason, error = park.reason, _PARK_MESSAGES[park.reason]
     else:
         assert ending
-        reason, error = ending.reason, None if state.completed else ending.message
+        reason, error = ending.code or ending.reason, None if state.completed else ending.message
     return TurnResult(
         success=state.completed,
         response=ending.reply if ending else "",
@@ -62,4 +65,7 @@ def result_of(state: State) -> TurnResult:
         data=ending.data if ending else None,
         parked={"id": park.id, "session_id": state.start.session_id, **park.details} if park else None,
         run_id=state.start.run_id,
+        reply_truncated=bool(ending and ending.truncated),
+        tokens_cached=state.tokens_cached,
+        estimated=state.estimated,
     )

@@ -1,5 +1,8 @@
 """The part of an agent that is plain data. A run's first event holds a copy, so it has no secret."""
 
+from fnmatch import fnmatchcase
+from functools import cached_property
+from hashlib import blake2b
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -10,6 +13,9 @@ Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Natural = Annotated[int, Field(ge=0)]
+
+MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
+TEXT_TYPES = ("text/plain", "text/markdown", "text/csv")
 
 
 class Strict(BaseModel):
@@ -28,6 +34,9 @@ class ScriptedAnswer(Strict):
     delay: NonNegative = 0
     tokens_in: Natural = 0
     tokens_out: Natural = 0
+    tokens_cached: Natural | None = None
+    reasoning: str | None = None
+    stop: Literal["length", "refusal"] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -44,6 +53,26 @@ class Llm(Strict):
     temperature: NonNegative | None = None
     reasoning: bool | Literal["minimal", "low", "medium", "high", "xhigh"] | None = None
     script: Annotated[list[ScriptedAnswer], Field(min_length=1)] | None = None
+    timeout: Annotated[float, Field(gt=0, le=604_800)] | None = None
+    cache: bool = True
+    fallbacks: Annotated[list["Llm"], Field(max_length=8)] | None = None
+
+    @cached_property
+    def origin(self) -> str:
+        """Tells one model from another, since none can read another's reasoning."""
+        return blake2b(repr((self.provider, self.model, self.base_url)).encode(), digest_size=4).hexdigest()
+
+    @property
+    def chain(self) -> list["Llm"]:
+        """This model, and then its fallbacks."""
+        return [self, *(self.fallbacks or ())]
+
+    @field_validator("fallbacks")
+    @classmethod
+    def _is_flat(cls, fallbacks: list["Llm"] | None) -> list["Llm"] | None:
+        if any(fallback.fallbacks for fallback in fallbacks or ()):
+            raise ValueError("a fallback has no fallbacks of its own; list them all here, in order")
+        return fallbacks
 
     @field_validator("base_url")
     @classmethod
@@ -76,6 +105,7 @@ class Limits(Strict):
     max_context_tokens: Count | None = None
     provider_failure_message: str | None = None
     daily_token_cap_per_tenant: Natural | None = None
+    compact_at_tokens: Count | None = None
 
 
 class Budgets(Strict):
@@ -88,6 +118,7 @@ class Budgets(Strict):
 class Pricing(Strict):
     input_per_mtok: NonNegative
     output_per_mtok: NonNegative
+    cached_input_per_mtok: NonNegative | None = None
 
 
 class AgentSpec(Strict):
@@ -101,6 +132,35 @@ class AgentSpec(Strict):
     limits: Limits = Field(default_factory=Limits)
     budgets: Budgets | None = None
     pricing: Pricing | None = None
+    attachments: bool | list[str] | None = None
+
+    @cached_property
+    def format(self) -> int:
+        """The lowest in which a run of this agent can be stored."""
+        llm = self.llm
+        later = (
+            self.attachments,
+            self.limits.compact_at_tokens,
+            self.pricing and self.pricing.cached_input_per_mtok is not None,
+            llm and (llm.timeout or llm.fallbacks or not llm.cache),
+            llm
+            and any(answer.stop or answer.tokens_cached or answer.reasoning for answer in llm.script or ()),
+        )
+        return 2 if any(later) else 1
+
+    @field_validator("attachments", mode="before")
+    @classmethod
+    def _names_media_types(cls, value: Any) -> Any:
+        if value is None or isinstance(value, bool):
+            return value
+        if not isinstance(value, list) or not all(isinstance(kind, str) for kind in value):
+            raise ValueError("make it true, or a list of media types such as [image/*, application/pdf]")
+        for kind in value:
+            if not any(fnmatchcase(known, kind.lower()) for known in (*MEDIA_TYPES, *TEXT_TYPES)):
+                raise ValueError(
+                    f"models can't read {kind!r}; choose from {', '.join(MEDIA_TYPES + TEXT_TYPES)}"
+                )
+        return value
 
     @field_validator("output_schema")
     @classmethod

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from aw_runtime.core.events import CheckedCall, Intended, Parked, Started, StopReason, ToolEnded
+from aw_runtime.core.events import CheckedCall, ErrorCode, Intended, Parked, Started, StopReason, ToolEnded
+from aw_runtime.core.history import Fitted, Summary, Transcript
 from aw_runtime.core.messages import Message
 
 
@@ -13,6 +14,7 @@ class PendingCall:
 
     checked: CheckedCall
     wave: int
+    needs_approval: bool = False
     approved: bool = False
     intended: bool = False
     intent: Intended | None = None
@@ -38,6 +40,8 @@ class Ending:
     message: str | None = None
     transient: bool = False
     data: Any = None
+    truncated: bool = False
+    code: ErrorCode | None = None
 
 
 @dataclass(slots=True)
@@ -46,10 +50,16 @@ class State:
     last_at: float
     phase: Literal["new", "working", "ended"] = "new"
     messages: list[Message] = field(default_factory=list)
+    summary: Summary | None = None
+    fitted: Fitted | None = None
     trail: list[dict[str, Any]] = field(default_factory=list)
     batch: list[PendingCall] = field(default_factory=list)
     made: dict[bytes, int] = field(default_factory=dict)
     """By signature, how many calls of earlier batches weren't refused."""
+    unsure: frozenset[str] = frozenset()
+    """The writes that reported an error and may have happened. Another call to one needs approval."""
+    compacting: bool = False
+    compactions: int = 0
     follow_up: str | None = None
     park: Parked | None = None
     ending: Ending | None = None
@@ -60,6 +70,8 @@ class State:
     tool_calls: int = 0
     tokens_in: int = 0
     tokens_out: int = 0
+    tokens_cached: int = 0
+    estimated: bool = False
     cost_usd: float | None = None
     elapsed: float = 0
     parks: int = 0
@@ -74,6 +86,13 @@ class State:
             if pending.intended and not pending.outcome and pending.checked.effect == "write":
                 return pending
         return None
+
+    @property
+    def transcript(self) -> Transcript:
+        """The turn as the history keeps it."""
+        turn = Transcript(self.messages)
+        turn.summary, turn.fitted = self.summary, self.fitted
+        return turn
 
     @property
     def at_rest(self) -> bool:
@@ -92,7 +111,7 @@ class State:
     @property
     def progress(self) -> int:
         """Grows with each step that a recovery won't have to take again."""
-        return 1 + self.iterations + self.tool_calls + self.parks
+        return 1 + self.compactions + self.iterations + self.tool_calls + self.parks
 
     def pending(self, call_id: str) -> PendingCall:
         for pending in self.batch:

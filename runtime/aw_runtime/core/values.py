@@ -1,13 +1,21 @@
 """Makes what models and user code hand us fit for the journal: it must always read back."""
 
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic_core import from_json, to_json
+
+_SALVAGE_DEPTH = 32
 
 
 def clean(text: str) -> str:
-    """Replace lone surrogates, which JSON can't carry."""
-    return text.encode(errors="replace").decode()
+    """Join the halves of a character that came apart, and replace lone ones, which JSON can't carry."""
+    if text.isascii():
+        return text
+    joined = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+    return joined.encode(errors="replace").decode()
 
 
 def jsonable(value: Any) -> Any:
@@ -25,11 +33,29 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else to_json(value).decode()
 
 
+def _salvage(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """Like `jsonable`, with a note in the place of each value that has no JSON form."""
+    with suppress(Exception):
+        return jsonable(value)
+    if isinstance(value, str):
+        return clean(value)
+    if isinstance(value, bytes | bytearray):
+        return f"[{len(value)} bytes left out]"
+    if id(value) not in within and len(within) < _SALVAGE_DEPTH:
+        within += (id(value),)
+        if isinstance(value, BaseModel):
+            value = dict(value)
+        elif is_dataclass(value):
+            value = {field.name: getattr(value, field.name, None) for field in fields(value)}
+        if isinstance(value, dict):
+            return {clean(str(key)): _salvage(item, within) for key, item in value.items()}
+        if isinstance(value, list | tuple | set | frozenset):
+            return [_salvage(item, within) for item in value]
+    return f"[a {type(value).__name__} that can't be written as JSON]"
+
+
 def cut(result: Any, limit: int) -> Any:
     """A tool's result as it is recorded: plain JSON, or the start of its text if that is too long."""
-    try:
-        result = jsonable(result)
-    except ValueError:
-        return f"The tool finished, but its result ({type(result).__name__}) can't be written as JSON."
+    result = _salvage(result)
     text = as_text(result)
     return result if len(text) <= limit else f"{text[:limit]}\n[cut: {limit} of {len(text)} characters shown]"

@@ -1,36 +1,25 @@
 """What a model call sees of the history, and what user code sees of the run."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from pydantic_core import to_json
-
+from aw_runtime.core.history import History, Window, since_summary, tokens, turns_that_fit
 from aw_runtime.core.keys import idempotency_key
-from aw_runtime.core.messages import Message, ToolCall, ToolSchema
+from aw_runtime.core.messages import ToolCall, ToolSchema
 from aw_runtime.core.state import State
-from aw_runtime.engine.tools import ToolContext
-
-History = Sequence[Sequence[Message]]
-"""A session's earlier turns, oldest first."""
-
-_BYTES_PER_TOKEN = 4
+from aw_runtime.engine.tool_types import ToolContext
 
 
-def visible_messages(state: State, history: History, tools: list[ToolSchema]) -> list[Message]:
-    """The newest whole turns that fit the limits, then this turn, which is never cut."""
-    spec = state.start.spec
-    turns = history[max(0, len(history) - spec.limits.max_history_turns) :]
-    if limit := spec.limits.max_context_tokens:
-        room = limit - _tokens([spec.system_prompt, tools, state.messages])
-        first = len(turns)
-        while first and (room := room - _tokens(turns[first - 1])) >= 0:
-            first -= 1
-        turns = turns[first:]
-    return [message for turn in turns for message in turn] + state.messages
-
-
-def _tokens(value: Any) -> int:
-    return len(to_json(value, exclude_none=True)) // _BYTES_PER_TOKEN
+def visible_history(state: State, history: History, tools: list[ToolSchema], origin: str) -> Window:
+    """The newest whole turns that fit the limits. This turn follows them, and is never cut."""
+    spec, limits = state.start.spec, state.start.spec.limits
+    if limits.compact_at_tokens:
+        window = since_summary(history, state.summary).within(limits.compact_at_tokens)
+    else:
+        window = Window(None, history)
+    window = window.newest(min(limits.max_history_turns, turns_that_fit(history, state.fitted, origin)))
+    if limit := limits.max_context_tokens:
+        window = window.within(limit - tokens([spec.system_prompt, tools, state.messages]))
+    return window
 
 
 def tool_context(state: State, deps: Any, call: ToolCall | None = None) -> ToolContext:

@@ -1,9 +1,11 @@
 """Runs middleware."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 from aw_runtime.core.events import Admitted, Stop, Stopped, Usage
+from aw_runtime.core.messages import ModelRequest
 from aw_runtime.core.state import State
 from aw_runtime.core.values import clean
 from aw_runtime.engine import usercode
@@ -24,6 +26,13 @@ async def admit(state: State, resources: Resources) -> Admitted:
     except Exception as error:
         raise hook_failed(error) from None
     return Admitted(text=None if text == state.start.text else text)
+
+
+async def before_model(request: ModelRequest, state: State, resources: Resources) -> ModelRequest:
+    request = deepcopy(request)
+    for hook in resources.toolkit.before_model:
+        request = await run_hook(hook, request, state, resources)
+    return request
 
 
 async def run_hook(hook: Callable[..., Any], value: Any, state: State, resources: Resources) -> Any:

@@ -24,8 +24,8 @@ class Live:
                 self._emit(event.type, state, text=event.text)
             case Progress(call=call) if call:
                 self._emit(event.type, state, name=call.name, call_id=call.id)
-            case Progress():
-                self._emit(event.type, state)
+            case Progress(type="model.started" | "model.retracted"):
+                self._emit("model.started", state)
             case Answered(usage=usage):
                 self._emit("model.completed", state, tokens_in=usage.tokens_in, tokens_out=usage.tokens_out)
             case ToolEnded():

@@ -1,80 +1,79 @@
-"""Makes one model call, with its hooks and retries. It returns the event to record, or raises Stop."""
+"""Makes one model call, with its hooks. It returns the event to record, or raises Stop."""
 
-import asyncio
-import random
-import re
-import time
-from collections.abc import Callable
-from copy import deepcopy
 from typing import Any
 
-from aw_runtime.core.events import Answered, CheckedCall, Progress, Stop, Stopped, Usage
-from aw_runtime.core.messages import ModelAnswer, ModelError, ModelRequest, ToolCall
+from aw_runtime.core.events import Answered, CheckedCall, Stop, Stopped, Usage
+from aw_runtime.core.history import Fitted, History
+from aw_runtime.core.messages import ContextTooLong, ModelAnswer, ModelRequest, ToolCall
 from aw_runtime.core.state import State
-from aw_runtime.core.values import clean, jsonable, parse_json
-from aw_runtime.engine import usercode
-from aw_runtime.engine.context import History, tool_context, visible_messages
-from aw_runtime.engine.faults import describe, scrub, text_of
-from aw_runtime.engine.hooks import hook_failed, run_hook
-from aw_runtime.engine.pricing import cost_usd
+from aw_runtime.core.values import clean, jsonable
+from aw_runtime.engine.attachments import Files, ask_with_files
+from aw_runtime.engine.attempts import Attempts
+from aw_runtime.engine.calls import check_calls, read_args
+from aw_runtime.engine.context import visible_history
+from aw_runtime.engine.faults import scrub
+from aw_runtime.engine.hooks import before_model, hook_failed, run_hook
 from aw_runtime.engine.resources import Resources
-from aw_runtime.engine.tools import Tool, ToolError, provider_name
 
-MAX_CALLS = 128
-MAX_BACKOFF = 30
-PROVIDER_FAILED = "The assistant is unavailable right now. Please try again later."
-_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+REFUSED = "The assistant declined to answer."
+TOO_LONG = "This request is too long for the assistant to read."
+NO_ANSWER = "The assistant ran out of room before it could answer."
 
 
 async def call_model(
     state: State,
     history: History,
     resources: Resources,
-    *,
+    attempts: Attempts,
+    files: Files | None,
     call_ids: set[str],
-    notify: Callable[[Progress], None],
-    stream: bool,
-    ends: float,
 ) -> Answered:
     """`call_ids` starts empty, and is kept from step to step so that none has to search the history."""
-    spec, toolkit = state.start.spec, resources.toolkit
-    schemas = [tool.schema for tool in toolkit.tools.values()]
-    messages = visible_messages(state, history, schemas)
-    request = ModelRequest(spec.system_prompt, messages, schemas, spec.output_schema, state.iterations)
-    usage = None
+    spec, toolkit, usage = state.start.spec, resources.toolkit, None
     try:
-        offered = toolkit.tools
-        if toolkit.before_model:
-            request = deepcopy(request)
-            for hook in toolkit.before_model:
-                request = await run_hook(hook, request, state, resources)
-            offered = {s.name: offered[s.name] for s in request.tools if s.name in offered}
-
-        began = time.monotonic()
-        answer = await _complete(state, resources, request, notify, stream and not toolkit.after_model, ends)
-        cost = cost_usd(spec, answer.tokens_in, answer.tokens_out)
-        usage = Usage(answer.tokens_in, answer.tokens_out, cost, int((time.monotonic() - began) * 1000))
-
-        if answer.tool_calls:
-            answer.tool_calls = [ToolCall(c.id, c.name, _read_args(c.args)) for c in answer.tool_calls]
-        for hook in toolkit.after_model:
-            answer = await run_hook(hook, answer, state, resources)
+        request, answer, fitted = await _ask(state, history, resources, attempts, files)
+        usage, stop = attempts.usage(answer), answer.stop
+        answer.tool_calls = [ToolCall(c.id, c.name, read_args(c.args)) for c in answer.tool_calls]
+        if stop == "length" and not (answer.text.strip() or answer.tool_calls):
+            detail = (
+                "the token limit was reached before any answer; raise llm.max_tokens, or lower llm.reasoning"
+            )
+            raise Stop(Stopped(reason="error", message=NO_ANSWER, detail=detail, usage=usage))
+        if stop == "refusal":
+            answer.tool_calls = []
+        if toolkit.after_model:
+            answer = await _after_model(answer, state, resources)
+        if "refusal" in (stop, answer.stop):
+            raise Stop(
+                Stopped(
+                    reason="error", code="refused", message=REFUSED, reply=clean(answer.text), usage=usage
+                )
+            )
 
         event = Answered(
             text=clean(answer.text),
             usage=usage,
-            reasoning=tuple(jsonable(answer.reasoning)) if answer.reasoning else None,
             skip_push=bool(answer.skip_push),
             follow_up=clean(answer.follow_up) if answer.follow_up else None,
+            cut=stop == "length" or None,
+            fitted=fitted,
         )
         if answer.tool_calls:
             if not call_ids:
                 call_ids.update(m.call_id for turn in (*history, state.messages) for m in turn if m.call_id)
-            event.calls = await _check_calls(answer.tool_calls, offered, state, call_ids, resources)
+            offered = {s.name: toolkit.tools[s.name] for s in request.tools if s.name in toolkit.tools}
+            event.calls = await check_calls(
+                answer.tool_calls, offered, state, resources.deps, call_ids, bool(event.cut)
+            )
         elif spec.output_schema is not None and not event.follow_up:
             from aw_runtime.core.output import read_output
 
-            event.data, event.misfit = read_output(event.text, spec.output_schema)
+            cut_off = None, "it was cut off at the token limit, so make it shorter"
+            event.data, event.misfit = cut_off if event.cut else read_output(event.text, spec.output_schema)
+        if answer.reasoning or answer.parts:
+            event.origin = attempts.origin or None
+            event.reasoning = _renamed(answer.reasoning, answer.tool_calls, event.calls)
+            event.parts = None if event.skip_push else _renamed(answer.parts, answer.tool_calls, event.calls)
     except Stop:
         raise
     except Exception as error:
@@ -82,77 +81,54 @@ async def call_model(
     return event
 
 
-async def _complete(
-    state: State,
-    resources: Resources,
-    request: ModelRequest,
-    notify: Callable[[Progress], None],
-    stream: bool,
-    ends: float,
-) -> ModelAnswer:
-    limits = state.start.spec.limits
-    on_text = (lambda text: notify(Progress("model.delta", clean(text)))) if stream else None
-    attempts, backoff = 0, limits.llm_retry_backoff / 1000
+async def _ask(
+    state: State, history: History, resources: Resources, attempts: Attempts, files: Files | None
+) -> tuple[ModelRequest, ModelAnswer, Fitted | None]:
+    """With less and less of the history, until the model has room for it."""
+    spec, schemas = state.start.spec, [tool.schema for tool in resources.toolkit.tools.values()]
+    window, fitted = visible_history(state, history, schemas, attempts.origin), None
     while True:
-        attempts += 1
-        notify(Progress("model.started"))
+        messages = window.messages + state.messages
+        request = ModelRequest(spec.system_prompt, messages, schemas, spec.output_schema, state.iterations)
+        if resources.toolkit.before_model:
+            request = await before_model(request, state, resources)
         try:
-            return await resources.model.complete(request, on_text)
-        except ModelError as error:
-            detail, retryable, retry_after = scrub(str(error)), error.retryable, error.retry_after
-        except Exception as error:
-            detail, retryable, retry_after = describe(error), False, None
-        delay = max(retry_after or 0, backoff * random.uniform(0.5, 1))
-        in_time = asyncio.get_running_loop().time() + delay < ends
-        if not (retryable and attempts < limits.llm_retry_attempts and in_time):
-            message = limits.provider_failure_message or PROVIDER_FAILED
-            detail += f" (attempt {attempts})"
-            raise Stop(
-                Stopped(reason="error", message=message, transient=retryable, detail=detail, usage=Usage())
-            )
-        await asyncio.sleep(delay)
-        backoff = min(backoff * 2, MAX_BACKOFF)
+            return request, await ask_with_files(attempts.answer, request, files), fitted
+        except ContextTooLong as error:
+            if (smaller := window.halved()) is None:
+                detail = scrub(str(error))
+                raise Stop(
+                    Stopped(
+                        reason="error",
+                        code="context_too_long",
+                        message=TOO_LONG,
+                        detail=detail,
+                        usage=Usage(),
+                    )
+                ) from None
+            window, fitted = smaller, Fitted(attempts.origin, len(smaller.turns))
 
 
-def _read_args(args: Any) -> Any:
-    """Plain JSON if it can be had, and otherwise text."""
-    try:
-        if isinstance(args, str):
-            return parse_json(args) if args.strip() else {}
-        return {} if args is None else jsonable(args)
-    except ValueError:
-        return args if isinstance(args, str) else "(unreadable)"
+async def _after_model(answer: ModelAnswer, state: State, resources: Resources) -> ModelAnswer:
+    before = (answer.text, [call.id for call in answer.tool_calls], answer.reasoning)
+    for hook in resources.toolkit.after_model:
+        answer = await run_hook(hook, answer, state, resources)
+    if (answer.text, [call.id for call in answer.tool_calls], answer.reasoning) != before:
+        answer.parts = None  # They describe another answer.
+    return answer
 
 
-async def _check_calls(
-    calls: list[ToolCall], offered: dict[str, Tool], state: State, taken: set[str], resources: Resources
-) -> tuple[CheckedCall, ...]:
-    """Give each call an id and a name that providers accept, and decide what will become of it."""
-    checked = []
-    for index, given in enumerate(calls):
-        call_id = given.id
-        if not _CALL_ID.fullmatch(call_id):
-            call_id = f"call_{state.start.run_id[-8:]}_{state.iterations}_{index}"
-        while call_id in taken:
-            call_id = f"call_{random.getrandbits(48):012x}"
-        taken.add(call_id)
-        args = _read_args(given.args)
-        call = ToolCall(call_id, provider_name(given.name), args if isinstance(args, dict) else {})
-        tool = offered.get(given.name)
-        try:
-            if index >= MAX_CALLS:
-                raise ToolError(f"not run: one answer may make at most {MAX_CALLS} calls")
-            if tool is None:
-                raise ToolError(f"there is no such tool; the tools are: {', '.join(offered) or 'none'}")
-            if not isinstance(args, dict):
-                raise ToolError(f"the arguments must be a JSON object, not: {args!s:.200}")
-            parsed = tool.parse(args)
-        except ToolError as error:
-            checked.append(CheckedCall(call, error=clean(text_of(error))))
-            continue
-        approval = tool.approval
-        if callable(approval):
-            approval = await usercode.call(approval, parsed, tool_context(state, resources.deps, call))
-        schema = tool.schema.parameters if approval else None
-        checked.append(CheckedCall(call, tool.effect, bool(approval), tool.ends_turn, schema=schema))
-    return tuple(checked)
+def _renamed(
+    blocks: tuple[dict[str, Any], ...] | None, given: list[ToolCall], checked: tuple[CheckedCall, ...]
+) -> tuple[dict[str, Any], ...] | None:
+    """What a provider hung on a call goes with it to its new id. Two calls may have come with the same one."""
+    ids: dict[str, list[str]] = {}
+    for call, ours in zip(given, checked, strict=True):
+        ids.setdefault(call.id, []).append(ours.call.id)
+    kept = []
+    for block in jsonable(blocks or ()):
+        if not (isinstance(block, dict) and "call_id" in block):
+            kept.append(block)
+        elif own := ids.get(block["call_id"]):
+            kept.append(block | {"call_id": own.pop(0)})
+    return tuple(kept) or None

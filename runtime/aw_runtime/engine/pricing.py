@@ -3,29 +3,64 @@
 import math
 import time
 from functools import lru_cache
+from typing import NamedTuple
 
-from aw_runtime.core.spec import AgentSpec
+from aw_runtime.core.messages import ModelAnswer
+from aw_runtime.core.spec import AgentSpec, Llm
 
 
-def cost_usd(spec: AgentSpec, tokens_in: int, tokens_out: int) -> float | None:
-    """By the agent's own prices, else by the model's list price. None if there is neither."""
-    if spec.pricing:
-        return (tokens_in * spec.pricing.input_per_mtok + tokens_out * spec.pricing.output_per_mtok) / 1e6
-    if spec.llm is None or spec.llm.provider == "mock":
-        return None
-    size = max(1, math.ceil(tokens_in / 1000)) * 1000
-    rates = _list_rates(spec.llm.provider, spec.llm.model, size, int(time.time() // 1800))
-    return tokens_in * rates[0] + tokens_out * rates[1] + rates[2] if rates else None
+class _Rates(NamedTuple):
+    """For a token of each kind and for a request."""
+
+    fresh: float
+    cached: float
+    cache_written: float
+    out: float
+    request: float = 0
+
+
+def cost_usd(spec: AgentSpec, llm: Llm | None, answer: ModelAnswer) -> float | None:
+    """None if the price isn't known. The agent's `pricing` is also for a fallback that has no list price."""
+    rates = None
+    if llm and llm.provider != "mock" and not (spec.pricing and llm is spec.llm):
+        size = max(1, math.ceil(answer.tokens_in / 1000)) * 1000
+        rates = _list_rates(llm.provider, llm.model, size, int(time.time() // 1800))
+    if rates is None and (own := spec.pricing):
+        fresh, cached = own.input_per_mtok, own.cached_input_per_mtok
+        return (
+            _cost(answer, _Rates(fresh, fresh if cached is None else cached, fresh, own.output_per_mtok))
+            / 1e6
+        )
+    return _cost(answer, rates) if rates else None
+
+
+def _cost(answer: ModelAnswer, rates: _Rates) -> float:
+    return (
+        max(0, answer.tokens_in - answer.tokens_cached - answer.tokens_cache_written) * rates.fresh
+        + answer.tokens_cached * rates.cached
+        + answer.tokens_cache_written * rates.cache_written
+        + answer.tokens_out * rates.out
+        + rates.request
+    )
 
 
 @lru_cache(maxsize=4096)
-def _list_rates(provider: str, model: str, size: int, _half_hour: int) -> tuple[float, float, float] | None:
-    """For a token in, a token out and a request. Some depend on the prompt's size, or on the time of day."""
+def _list_rates(provider: str, model: str, size: int, _half_hour: int) -> _Rates | None:
+    """Some depend on the prompt's size, or on the time of day."""
     from genai_prices import Usage, calc_price
 
+    provider = "openai" if provider.startswith("openai-") else provider
     try:
-        price = calc_price(Usage(input_tokens=size, output_tokens=1000), model, provider_id=provider)
+        fresh, cached, written = (
+            calc_price(Usage(input_tokens=size, output_tokens=1000, **kind), model, provider_id=provider)
+            for kind in ({}, {"cache_read_tokens": size}, {"cache_write_tokens": size})
+        )
     except LookupError:
         return None
-    fixed = price.total_price - price.input_price - price.output_price
-    return float(price.input_price / size), float(price.output_price / 1000), float(fixed)
+    return _Rates(
+        float(fresh.input_price / size),
+        float(cached.input_price / size),
+        float(written.input_price / size),
+        float(fresh.output_price / 1000),
+        float(fresh.total_price - fresh.input_price - fresh.output_price),
+    )

@@ -2,14 +2,14 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from aw_runtime.core.messages import Model
+from aw_runtime.core.messages import Model, ModelAnswer
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.engine.pricing import cost_usd
-from aw_runtime.engine.tools import Tool
+from aw_runtime.engine.tools import Tool, as_tool
 from aw_runtime.engine.usercode import check_parameters
 
 HOOKS = {"on_user_message": "text", "before_model": "request", "after_model": "answer"}
@@ -27,10 +27,8 @@ class Toolkit:
 
     @classmethod
     def build(cls, spec: AgentSpec, tools: Iterable[Tool], middleware: Iterable[object]) -> "Toolkit":
-        tools, middleware = list(tools), list(middleware)
-        for tool in tools:
-            if not isinstance(tool, Tool):
-                raise TypeError(f"tools: put @tool(effect=...) on {getattr(tool, '__name__', tool)}")
+        tools = [as_tool(tool, getattr(tool, "__name__", type(tool).__name__)) for tool in tools]
+        middleware = list(middleware)
         for name, count in Counter(tool.schema.name for tool in tools).items():
             if count > 1:
                 raise ValueError(f"tools: two are called {name}; remove or rename one")
@@ -46,8 +44,10 @@ class Toolkit:
             for hook, given in HOOKS.items():
                 if hasattr(item, hook):
                     check_parameters(getattr(item, hook), f"middleware: {hook}", given, "ctx")
-        if cost_usd(spec, 1, 1) is None and spec.budgets and spec.budgets.max_cost_usd:
-            raise ValueError("budgets.max_cost_usd: this model's price is not known; add `pricing`")
+        for llm in spec.llm.chain if spec.llm else [None]:
+            if cost_usd(spec, llm, ModelAnswer()) is None and spec.budgets and spec.budgets.max_cost_usd:
+                whose = f"the fallback {llm.model}'s" if llm and llm is not spec.llm else "this model's"
+                raise ValueError(f"budgets.max_cost_usd: {whose} price is not known; add `pricing`")
         hooks = {hook: [getattr(item, hook) for item in middleware if hasattr(item, hook)] for hook in HOOKS}
         return cls({tool.schema.name: tool for tool in tools}, **hooks, warnings=warnings)
 
@@ -68,3 +68,5 @@ class Resources:
     toolkit: Toolkit
     model: Model
     deps: Any = None
+    fallbacks: Sequence[Model] = ()
+    """One for each of the agent's, or none if `model` stands in for them all."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from typing import Literal
 
 from aw_runtime.core.events import CheckedCall, ToolEnded, ToolLost
 from aw_runtime.core.resume import Fit
@@ -12,7 +13,13 @@ from aw_runtime.engine.context import tool_context
 from aw_runtime.engine.faults import describe, text_of
 from aw_runtime.engine.resources import Resources, Toolkit
 from aw_runtime.engine.timers import Timeout
-from aw_runtime.engine.tools import Tool, ToolError
+from aw_runtime.engine.tool_types import ToolError, UnsureError
+from aw_runtime.engine.tools import Tool
+
+_UNSURE = (
+    "The action may have happened all the same. Find out before you try again: another call to this tool "
+    "will wait for a person's approval."
+)
 
 
 def fits(state: State | None, toolkit: Toolkit) -> dict[str, Fit]:
@@ -45,7 +52,8 @@ def refusal(pending: PendingCall, resources: Resources) -> ToolEnded | None:
     error, tool = pending.checked.error, resources.toolkit.tools.get(call.name)
     if not error and not (tool and _same_effect(pending, tool)):
         error = "not run: the tool was changed or removed after this call was planned"
-    return ToolEnded(call_id=call.id, status="error", result=error) if error else None
+    status: Literal["blocked", "error"] = "blocked" if pending.checked.cut else "error"
+    return ToolEnded(call_id=call.id, status=status, result=error) if error else None
 
 
 async def call_tool(checked: CheckedCall, state: State, resources: Resources) -> ToolEnded | ToolLost:
@@ -53,20 +61,24 @@ async def call_tool(checked: CheckedCall, state: State, resources: Resources) ->
     tool = resources.toolkit.tools[call.name]
     event: ToolEnded | ToolLost
     began, loop = time.monotonic(), asyncio.get_running_loop()
+    may_have_acted = [True]
     try:
         with Timeout(loop, loop.time() + limits.tool_timeout) as timer:
-            result = await tool.invoke(tool.parse(call.args), tool_context(state, resources.deps, call))
+            context = tool_context(state, resources.deps, call)
+            result = await tool.invoke(tool.parse(call.args), context, may_have_acted.append)
         with usercode.no_exit():
             event = ToolEnded(call_id=call.id, result=cut(result, limits.max_tool_output_chars))
     except ToolError as error:
         text = cut(clean(text_of(error)), limits.max_tool_output_chars)
-        event = ToolEnded(call_id=call.id, status="error", result=text)
+        unsure = isinstance(error, UnsureError) and checked.effect == "write"
+        text = f"{text}\n{_UNSURE}" if unsure else text
+        event = ToolEnded(call_id=call.id, status="error", result=text, unsure=unsure or None)
     except Exception as error:
         if timer.expired:
             shown = detail = f"timed out after {limits.tool_timeout:g} s"
         else:
             shown, detail = type(error).__name__, describe(error)
-        if checked.effect == "write":
+        if checked.effect == "write" and may_have_acted[-1]:
             event = ToolLost(call_id=call.id, detail=detail)
         else:
             event = ToolEnded(call_id=call.id, status="error", result=shown, detail=detail)

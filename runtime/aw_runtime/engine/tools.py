@@ -1,37 +1,19 @@
-"""`@tool`, and what a tool is given."""
+"""`@tool`."""
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Annotated, Any, get_args, get_type_hints
-
-from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
-from pydantic_core import to_json
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, get_args
 
 from aw_runtime.core.messages import ToolSchema
 from aw_runtime.core.spec import Effect
 from aw_runtime.engine import usercode
+from aw_runtime.engine.signatures import Signature, takes_self
+from aw_runtime.engine.tool_types import ToolContext
 
 MAX_NAME = 64
-
-
-@dataclass(slots=True, kw_only=True)
-class ToolContext:
-    """Given to middleware, to approval rules, and to a tool that has a parameter of this type."""
-
-    tenant: str = "default"
-    env: str = "default"
-    session_id: str = ""
-    run_id: str = ""
-    input: Any = None
-    deps: Any = None
-    idempotency_key: str = ""
-
-
-class ToolError(Exception):
-    """Raised by a tool to say that nothing happened. Its text goes to the model."""
-
 
 Approval = bool | Callable[[dict[str, Any], ToolContext], bool | Awaitable[bool]]
 
@@ -44,13 +26,45 @@ class Tool:
     effect: Effect
     parse: Callable[[dict[str, Any]], dict[str, Any]]
     """Turns a model's arguments into the tool's, or raises ToolError."""
-    invoke: Callable[[dict[str, Any], ToolContext], Awaitable[Any]]
+    invoke: Callable[[dict[str, Any], ToolContext, Callable[[bool], None]], Awaitable[Any]]
+    """The last argument may be told, as the call goes, whether the tool can have acted yet."""
     function: Callable[..., Any]
     approval: Approval = False
     ends_turn: bool = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
+
+
+class MethodTool:
+    """What `@tool` makes of a method. Taken from an instance, it is a Tool."""
+
+    def __init__(self, method: Any, make: Callable[[Callable[..., Any]], Tool], rule: Approval) -> None:
+        self._method, self._make, self._rule = method, make, rule
+        self.__name__ = method.__name__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> "Tool | MethodTool":
+        if instance is None and not isinstance(self._method, classmethod):
+            return self
+        made = self._make(self._method.__get__(instance, owner))
+        rule: Any = self._rule
+        return replace(made, approval=rule.__get__(instance, owner)) if takes_self(rule) else made
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._method(*args, **kwargs)
+
+
+def as_tool(found: Any, name: str) -> Tool:
+    """Or else a TypeError that says what to write."""
+    if inspect.ismethod(found) and isinstance(found.__func__, MethodTool):  # @classmethod, above @tool
+        found = found.__func__.__get__(found.__self__)
+    if isinstance(found, MethodTool):
+        raise TypeError(
+            f"tools: `{name}` is a method; make an instance, and name `INSTANCE.{found.__name__}`"
+        )
+    if not isinstance(found, Tool):
+        raise TypeError(f"tools: `{name}` is not a tool; put @tool(effect=...) on it")
+    return found
 
 
 def tool(
@@ -61,7 +75,7 @@ def tool(
     approval: Approval = False,
     ends_turn: bool = False,
 ) -> Callable[[Callable[..., Any]], Tool]:
-    """Make a function a tool. Its schema comes from its signature and docstring.
+    """Make a function, a method or any other callable a tool. Its schema comes from its signature and docstring.
 
     `effect` is required. After a crash a `read` or `idempotent` tool runs again; a `write` never does
     unless a person says so. With `ends_turn`, the tool's result is the reply.
@@ -70,82 +84,29 @@ def tool(
         raise TypeError('say what the tool does: @tool(effect="read"), "idempotent" or "write"')
 
     if not isinstance(approval, bool):
-        usercode.check_parameters(approval, "an approval rule", "args", "ctx")
+        usercode.check_parameters(
+            approval, "an approval rule", *["self"] * takes_self(approval), "args", "ctx"
+        )
 
-    def decorate(function: Callable[..., Any]) -> Tool:
-        schema, parse, context_name = _read_signature(function)
-
-        def invoke(args: dict[str, Any], context: ToolContext) -> Awaitable[Any]:
-            return usercode.call(function, **args, **({context_name: context} if context_name else {}))
-
+    def make(function: Callable[..., Any], scope: Mapping[str, Any]) -> Tool:
+        signature = Signature(function, scope)
         return Tool(
-            schema=schema,
+            schema=ToolSchema(provider_name(signature.name), signature.description, signature.parameters),
             effect=effect,
-            parse=parse,
-            invoke=invoke,
+            parse=signature.parse,
+            invoke=lambda args, context, _: signature.invoke(args, context),
             function=function,
             approval=approval,
             ends_turn=ends_turn,
         )
 
+    def decorate(function: Any) -> Any:
+        scope = dict(sys._getframe(1).f_locals)
+        if takes_self(function):
+            return MethodTool(function, lambda bound: make(bound, scope), approval)
+        return make(function.__func__ if isinstance(function, staticmethod) else function, scope)
+
     return decorate
-
-
-def _read_signature(
-    function: Callable[..., Any],
-) -> tuple[ToolSchema, Callable[[dict[str, Any]], dict[str, Any]], str | None]:
-    import docstring_parser
-
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise TypeError(f"the tool {function.__name__} must return its result, not yield it")
-    doc = docstring_parser.parse(inspect.getdoc(function) or "")
-    notes = {param.arg_name: param.description for param in doc.params}
-    hints = get_type_hints(function, include_extras=True)
-    fields: dict[str, Any] = {}
-    names: dict[str, str] = {}
-    context_name = None
-    for name, parameter in inspect.signature(function).parameters.items():
-        hint = hints.get(name, Any)
-        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise TypeError(f"the tool {function.__name__} may have only named parameters, not {parameter}")
-        if hint is ToolContext or hint == ToolContext | None:
-            context_name = name
-            continue
-        if name in ("ctx", "context") and name not in hints:
-            raise TypeError(
-                f"in the tool {function.__name__}, write `{name}: ToolContext`, or give it another type"
-            )
-        # Fields go by alias, so that a parameter may be called `json`, `schema` or `_id`.
-        names[key := f"field_{len(fields)}"] = name
-        field = Field(alias=name, description=notes[name]) if notes.get(name) else Field(alias=name)
-        fields[key] = (
-            Annotated[hint, field],
-            ... if parameter.default is parameter.empty else parameter.default,
-        )
-    config = ConfigDict(extra="forbid", allow_inf_nan=False)
-    try:
-        arguments = create_model(function.__name__, __config__=config, **fields)
-        parameters = arguments.model_json_schema()
-    except PydanticUserError as error:
-        problem = str(error).partition(". ")[0].splitlines()[0]
-        raise TypeError(
-            f"the parameters of the tool {function.__name__} must have JSON types: {problem}"
-        ) from None
-
-    def parse(args: dict[str, Any]) -> dict[str, Any]:
-        try:
-            with usercode.no_exit():
-                parsed = arguments.model_validate_json(to_json(args))
-        except ValidationError as error:
-            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:10])
-            raise ToolError(f"bad arguments: {'; '.join(faults)}") from None
-        except Exception as error:  # From a validator
-            raise ToolError(f"bad arguments: {type(error).__name__}") from None
-        return {names[key]: value for key, value in vars(parsed).items()}
-
-    description = (doc.description or "").strip()
-    schema = ToolSchema(provider_name(function.__name__), description, parameters)
-    return schema, parse, context_name
 
 
 def provider_name(name: str) -> str:

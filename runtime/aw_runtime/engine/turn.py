@@ -22,11 +22,14 @@ from aw_runtime.core.events import (
     Withdrawn,
 )
 from aw_runtime.core.fold import apply, start
+from aw_runtime.core.history import History
 from aw_runtime.core.keys import idempotency_key
-from aw_runtime.core.plan import Admit, CallModel, RunTools, plan
+from aw_runtime.core.plan import Admit, CallModel, Compact, RunTools, plan
 from aw_runtime.core.spec import Effect
 from aw_runtime.core.state import PendingCall, State
-from aw_runtime.engine.context import History
+from aw_runtime.engine.attachments import Files
+from aw_runtime.engine.attempts import Attempts
+from aw_runtime.engine.compaction import compact
 from aw_runtime.engine.hooks import admit
 from aw_runtime.engine.model_step import call_model
 from aw_runtime.engine.resources import Resources
@@ -61,7 +64,7 @@ def timed_out(detail: str | None = None) -> Stopped:
 
 
 def open_run(started: Started, journal: Journal) -> State:
-    started.at = time.time()
+    started.at, started.format = time.time(), started.spec.format
     journal.append(started)
     return start(started)
 
@@ -114,6 +117,7 @@ class Turn:
         *,
         deadline: float = math.inf,
         stream: bool = False,
+        files: Files | None = None,
     ) -> None:
         """Work until the run ends, parks or is interrupted. The last events are left for the caller to store.
 
@@ -124,7 +128,7 @@ class Turn:
         self._ends = min(deadline, self._loop.time() + self.state.start.spec.limits.timeout)
         try:
             with Timeout(self._loop, self._ends) as self._timer:
-                await self._work(history, equip, stream)
+                await self._work(history, equip, stream, files)
         except TimeoutError:
             if not (self._timer and self._timer.expired):
                 raise
@@ -135,9 +139,12 @@ class Turn:
         if not self.state.at_rest and (event := self._stop_with if self._interrupted else timed_out()):
             self.stop(event)
 
-    async def _work(self, history: History, equip: Callable[[], Awaitable[Resources]], stream: bool) -> None:
+    async def _work(
+        self, history: History, equip: Callable[[], Awaitable[Resources]], stream: bool, files: Files | None
+    ) -> None:
         state, resources = self.state, None
         call_ids: set[str] = set()
+        compact_by = (self._loop.time() + self._ends) / 2
         while action := plan(state):
             if isinstance(action, (Ended, Parked)):
                 self.record(action)
@@ -148,18 +155,16 @@ class Turn:
             elif isinstance(action, Admit):
                 self.record(await admit(state, resources))
             elif isinstance(action, CallModel):
-                if state.iterations:
+                if state.iterations or state.compactions:
                     await self._flush()
-                answered = await call_model(
-                    state,
-                    history,
-                    resources,
-                    call_ids=call_ids,
-                    notify=self._notify,
-                    stream=stream,
-                    ends=self._ends,
-                )
-                self.record(answered)
+                live = stream and not resources.toolkit.after_model
+                attempts = Attempts(state.start.spec, resources, self._notify, live, self._ends)
+                self.record(await call_model(state, history, resources, attempts, files, call_ids))
+            elif isinstance(action, Compact):
+                if state.compactions:
+                    await self._flush()
+                attempts = Attempts(state.start.spec, resources, self._notify, False, compact_by)
+                self.record(await compact(state, history, resources, attempts, compact_by))
             elif action.calls[0].checked.effect == "read":
                 await self._read(action, resources)
             else:

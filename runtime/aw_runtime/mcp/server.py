@@ -1,14 +1,15 @@
 """A connection to one MCP server, and its tools as ours."""
 
 import asyncio
+import contextvars
 import logging
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, cast
 
 import anyio
@@ -16,16 +17,20 @@ import httpx2
 from mcp import Client, MCPError, StdioServerParameters, types
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
-from mcp.shared.exceptions import SessionNotFoundError
 
 from aw_runtime.core.messages import ToolSchema
 from aw_runtime.core.output import misfit
 from aw_runtime.core.spec import Effect
-from aw_runtime.core.values import parse_json
+from aw_runtime.core.values import as_text
 from aw_runtime.engine.faults import describe
-from aw_runtime.engine.tools import Tool, ToolContext, ToolError, provider_name
+from aw_runtime.engine.tool_types import ToolContext, ToolError, UnsureError
+from aw_runtime.engine.tools import Tool, provider_name
+from aw_runtime.mcp import evidence
+from aw_runtime.mcp.results import value_of
 
 START_SECONDS = 30
+_LARGEST_RESULT = 64 * 2**20
+_POOL = httpx2.Limits(max_connections=None)  # A replica's concurrency is the cap.
 
 
 def find_command(name: str, folder: str | None) -> str | None:
@@ -46,7 +51,20 @@ class _Connection:
     def __init__(self, server: "McpServer") -> None:
         self.over = asyncio.Event()
         self.client: asyncio.Future[Client | str] = asyncio.get_running_loop().create_future()
-        self.task = asyncio.create_task(self._hold(server))
+        self.task = asyncio.create_task(self._hold(server), context=contextvars.Context())
+        self.retired = False
+        """No new call is to use it. Closing it at once would leave those in flight in doubt."""
+        self._calls = 0
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            if self.retired and not self._calls:
+                self.over.set()
 
     async def _hold(self, server: "McpServer") -> None:
         fault = "it was stopped"
@@ -88,14 +106,17 @@ class McpServer:
             tools += page.tools
         return {tool.name: tool for tool in tools}
 
-    def tool(self, listed: types.Tool, *, name: str, effect: Effect | None) -> Tool:
+    def tool(self, listed: types.Tool, *, name: str, effect: Effect | None, safe_errors: bool) -> Tool:
         hints = listed.annotations or types.ToolAnnotations()
         hinted: Effect = (
             "read" if hints.read_only_hint else "idempotent" if hints.idempotent_hint else "write"
         )
 
-        async def invoke(args: dict[str, Any], context: ToolContext) -> Any:
-            return _value_of(await self._call(listed.name, args, context))
+        async def invoke(args: dict[str, Any], context: ToolContext, sent: Callable[[bool], None]) -> Any:
+            result = await self._call(listed.name, args, context, sent)
+            if result.is_error:
+                raise (ToolError if safe_errors else UnsureError)(as_text(value_of(result)))
+            return value_of(result)
 
         def parse(args: dict[str, Any]) -> dict[str, Any]:
             fault = None
@@ -116,7 +137,7 @@ class McpServer:
         await asyncio.gather(*(connection.task for connection in self._connections), return_exceptions=True)
 
     async def _connect(self) -> tuple[Client, _Connection]:
-        if not self._connections or self._connections[-1].over.is_set():
+        if not self._connections or self._connections[-1].over.is_set() or self._connections[-1].retired:
             self._connections = [*(c for c in self._connections if not c.task.done()), _Connection(self)]
         connection = self._connections[-1]
         client = await asyncio.shield(connection.client)
@@ -124,32 +145,50 @@ class McpServer:
             raise McpUnavailable(client)
         return client, connection
 
-    async def _call(self, name: str, args: dict[str, Any], context: ToolContext) -> types.CallToolResult:
+    async def _call(
+        self, name: str, args: dict[str, Any], context: ToolContext, sent: Callable[[bool], None]
+    ) -> types.CallToolResult:
         """Raises ToolError only where the server is sure not to have acted."""
         meta = cast(Any, {"idempotency_key": context.idempotency_key})
-        for _ in range(2):
+        for last_try in (False, True):
+            sent(False)
             try:
                 client, connection = await self._connect()
-                return await client.call_tool(name, args, meta=meta)
-            except SessionNotFoundError:
-                connection.over.set()
             except McpUnavailable:
                 break
-            except MCPError as error:
-                if error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND):
-                    raise ToolError(error.message) from None
-                if not isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
+            sent(True)
+            token = evidence.current.set(seen := evidence.Evidence())
+            with connection.in_use():
+                try:
+                    return await client.call_tool(name, args, meta=meta)
+                except MCPError as error:
+                    connection.retired |= seen.lost_session
+                    if seen.lost_session and not last_try:
+                        continue
+                    if error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND):
+                        raise ToolError(error.message) from None
+                    if reason := seen.never_ran(error):
+                        raise ToolError(reason) from None
                     raise
-                break
-        raise ToolError("the tool's server can't be reached")
+                finally:
+                    evidence.current.reset(token)
+        raise ToolError(evidence.UNREACHABLE)
 
     @asynccontextmanager
     async def transport(self, over: asyncio.Event) -> AsyncIterator[Any]:
         if self._url:
             async with (
-                httpx2.AsyncClient(headers=self._headers, timeout=httpx2.Timeout(10, read=None)) as http,
+                httpx2.AsyncClient(
+                    headers=self._headers,
+                    timeout=httpx2.Timeout(10, read=None),
+                    limits=_POOL,
+                    event_hooks={"response": [evidence.note_response]},
+                ) as http,
                 streamable_http_client(
-                    self._url, http_client=http, keep_open_on_network_error=True
+                    self._url,
+                    http_client=http,
+                    keep_open_on_network_error=True,
+                    max_sse_event_size=_LARGEST_RESULT,
                 ) as streams,
             ):
                 yield streams
@@ -176,16 +215,3 @@ class McpServer:
             group.start_soon(relay)
             yield read, write
             group.cancel_scope.cancel()
-
-
-def _value_of(result: types.CallToolResult) -> Any:
-    blocks = (b.text if isinstance(b, types.TextContent) else f"[{b.type} left out]" for b in result.content)
-    text = "\n".join(blocks)
-    if result.is_error:
-        raise ToolError(text)
-    if result.structured_content is not None:
-        return result.structured_content
-    with suppress(ValueError):
-        if isinstance(value := parse_json(text), dict | list):
-            return value
-    return text

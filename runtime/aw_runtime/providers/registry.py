@@ -2,9 +2,9 @@
 
 import asyncio
 import inspect
-import os
+import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import httpx2
 from pydantic_ai.exceptions import UserError
@@ -15,25 +15,28 @@ from pydantic_ai.settings import ModelSettings
 
 from aw_runtime.core.messages import Message, ModelError, ModelRequest, ToolSchema
 from aw_runtime.core.spec import Llm
-from aw_runtime.engine.faults import keep_secret
-from aw_runtime.providers.library_model import ProviderModel
+from aw_runtime.engine.breaker import Breaker
+from aw_runtime.providers.access import Access, find_access
+from aw_runtime.providers.library.route import LibraryRoute
+from aw_runtime.providers.provider_model import ProviderModel, Route
 
 # The library would ask Anthropic for 64,000, all of which counts against the rate limit.
 _ANTHROPIC_MAX_TOKENS = 8192
 # No cap on connections: a replica's concurrency is the cap.
 _POOL = httpx2.Limits(max_connections=1_000_000, keepalive_expiry=15)
+_OPENAI = ("openai", "openai-chat", "openai-responses")
+_RESPONSES_ONLY = re.compile(r"(gpt-[\d.]+|o\d)(-mini)?-(pro|codex|deep-research)|codex-|computer-use")
+_MISTRAL = re.compile(r"(mi|mix|mini|magi|dev|code|pix)s?tral", re.IGNORECASE)
 _SHORTEST_ANSWERS: dict[str, dict[str, Any]] = {
-    "openai": {
-        "object": "chat.completion",
-        "created": 1,
-        "choices": [{"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "."}}],
-        "usage": {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2},
+    "OpenAIResponsesModel": {
+        "created_at": 1,
+        "status": "completed",
+        "output": [{"type": "message", "id": "0", "content": [{"type": "output_text", "text": "."}]}],
     },
-    "anthropic": {
+    "AnthropicModel": {
         "role": "assistant",
         "stop_reason": "end_turn",
         "content": [{"type": "text", "text": "."}],
-        "usage": {"input_tokens": 1, "output_tokens": 1},
     },
 }
 
@@ -50,8 +53,58 @@ def check_provider(name: str) -> type[Provider[Any]]:
         ) from None
 
 
-def open_model(llm: Llm) -> ProviderModel:
-    settings = ModelSettings()
+def open_model(llm: Llm, first: Llm | None = None, http: httpx2.AsyncClient | None = None) -> ProviderModel:
+    """`first` is the model whose fallback this is, if it is one."""
+    provider = check_provider(llm.provider)
+    access = find_access(llm, first or llm, provider.credential_env_vars)
+    if llm.provider in _OPENAI:
+        model = _openai(llm, access, http)
+    else:
+        model = (
+            _anthropic(llm, access, http) if llm.provider == "anthropic" else _other(llm, access, provider)
+        )
+    breaker = Breaker.of(model.base_url or llm.provider, llm.model, access.key)
+    return ProviderModel(_routes(llm, model), llm.origin, breaker, bool(_MISTRAL.search(llm.model)))
+
+
+def open_warm_model(llm: Llm, first: Llm) -> ProviderModel:
+    """Also makes one call that goes nowhere, since an SDK's first does imports and builds schemas.
+
+    Call it in a thread that has no event loop.
+    """
+    model = open_model(llm, first)
+    request = ModelRequest(".", [Message("user", ".")], [ToolSchema("tool", ".", {"type": "object"})])
+    route = model.route_for(request)
+    if isinstance(route, LibraryRoute) and llm.provider in (*_OPENAI, "anthropic"):
+        answer = {"id": "0", "model": llm.model, "usage": {"input_tokens": 1, "output_tokens": 1}}
+        answer |= _SHORTEST_ANSWERS[type(route.model).__name__]
+        nowhere = httpx2.AsyncClient(
+            transport=httpx2.MockTransport(lambda _: httpx2.Response(200, json=answer))
+        )
+        with suppress(ModelError):
+            asyncio.run(open_model(llm, first, nowhere).route_for(request).complete(request, None))
+    return model
+
+
+def _routes(llm: Llm, model: LibraryModel) -> list[Route]:
+    # The library's other subclasses of its chat model each add what one provider needs.
+    if type(model).__name__ not in ("OpenAIChatModel", "OllamaModel"):
+        return [LibraryRoute(model, _settings(llm, model))]
+    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+
+    from aw_runtime.providers.chat.route import ChatRoute
+
+    assert isinstance(model, OpenAIChatModel) and model.provider
+    chat = ChatRoute(model, _settings(llm, model))
+    if llm.provider not in ("openai", "azure"):
+        return [chat]
+    other = OpenAIResponsesModel(llm.model, provider=model.provider)
+    responses = LibraryRoute(other, _settings(llm, other))
+    return [responses] if _RESPONSES_ONLY.match(llm.model) else [chat, responses]
+
+
+def _settings(llm: Llm, model: LibraryModel) -> ModelSettings:
+    settings: dict[str, Any] = {"cache": llm.cache}
     if llm.max_tokens:
         settings["max_tokens"] = llm.max_tokens
     elif llm.provider == "anthropic" and not llm.reasoning:
@@ -60,86 +113,62 @@ def open_model(llm: Llm) -> ProviderModel:
         settings["temperature"] = llm.temperature
     if llm.reasoning is not None:
         settings["thinking"] = llm.reasoning
-    model = {"openai": _openai, "anthropic": _anthropic}.get(llm.provider, _other)(llm)
+    if type(model).__name__ == "OpenAIResponsesModel":
+        settings["openai_store"] = (
+            False  # As in Chat Completions. What it stored, `aw.forget` couldn't erase.
+        )
     if "max_retries" not in model.unsupported_settings:
         settings["max_retries"] = 0  # The turn does the retrying, and counts every attempt.
-    return ProviderModel(model, settings)
+    return cast(ModelSettings, settings)
 
 
-def open_warm_model(llm: Llm) -> ProviderModel:
-    """Also makes one call that goes nowhere, since an SDK's first does imports and builds schemas.
-
-    Call it in a thread that has no event loop.
-    """
-    model = open_model(llm)
-    if answer := _SHORTEST_ANSWERS.get(llm.provider):
-        nowhere = httpx2.MockTransport(
-            lambda _: httpx2.Response(200, json={"id": "0", "model": llm.model, **answer})
-        )
-        double = (_openai if llm.provider == "openai" else _anthropic)(
-            llm, httpx2.AsyncClient(transport=nowhere)
-        )
-        request = ModelRequest(".", [Message("user", ".")], [ToolSchema("tool", ".", {"type": "object"})])
-        with suppress(ModelError):
-            asyncio.run(ProviderModel(double, ModelSettings(max_tokens=1)).complete(request, None))
-    return model
+def _client_options(llm: Llm, access: Access) -> dict[str, Any]:
+    if not access.key and not access.url:
+        raise ValueError(f"llm: set the variable {llm.provider.partition('-')[0].upper()}_API_KEY")
+    return {"api_key": access.key or "none", "base_url": access.url, "max_retries": 0}
 
 
-def _access(llm: Llm) -> tuple[str | None, str | None]:
-    """The key and the address."""
-    prefix = llm.provider.upper().replace("-", "_")
-    url = llm.base_url or os.getenv(f"{prefix}_BASE_URL") or os.getenv("GREENTIC_LLM_BASE_URL") or None
-    if llm.api_key_env:
-        key = os.getenv(llm.api_key_env, "")
-        if not key.strip():
-            raise ValueError(f"llm.api_key_env: set the variable {llm.api_key_env}")
-    else:
-        key = os.getenv(f"{prefix}_API_KEY") or os.getenv("GREENTIC_LLM_API_KEY", "")
-    return keep_secret(key.strip()) or None, url
-
-
-def _client_options(llm: Llm) -> dict[str, Any]:
-    key, url = _access(llm)
-    if not key and not url:
-        raise ValueError(f"llm: set the variable {llm.provider.upper()}_API_KEY")
-    return {"api_key": key or "none", "base_url": url, "max_retries": 0}
-
-
-def _openai(llm: Llm, http: httpx2.AsyncClient | None = None) -> LibraryModel:
+def _openai(llm: Llm, access: Access, http: httpx2.AsyncClient | None) -> LibraryModel:
     from openai import AsyncOpenAI, DefaultAioHttpClient
-    from pydantic_ai.models.openai import OpenAIChatModel
-    from pydantic_ai.profiles.openai import OpenAIModelProfile
+    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
     from pydantic_ai.providers.openai import OpenAIProvider
 
-    client = AsyncOpenAI(**_client_options(llm), http_client=http or DefaultAioHttpClient(limits=_POOL))
-    # Without this, a stream that is cut halfway looks like a whole answer.
-    profile = OpenAIModelProfile(openai_chat_streaming_requires_finish_reason=True)
-    return OpenAIChatModel(llm.model, provider=OpenAIProvider(openai_client=client), profile=profile)
+    client = AsyncOpenAI(
+        **_client_options(llm, access), http_client=http or DefaultAioHttpClient(limits=_POOL)
+    )
+    kind = OpenAIResponsesModel if llm.provider == "openai-responses" else OpenAIChatModel
+    return kind(llm.model, provider=OpenAIProvider(openai_client=client))
 
 
-def _anthropic(llm: Llm, http: httpx2.AsyncClient | None = None) -> LibraryModel:
+def _anthropic(llm: Llm, access: Access, http: httpx2.AsyncClient | None) -> LibraryModel:
     from anthropic import AsyncAnthropic, DefaultAioHttpClient
     from pydantic_ai.models.anthropic import AnthropicModel
     from pydantic_ai.providers.anthropic import AnthropicProvider
 
-    client = AsyncAnthropic(**_client_options(llm), http_client=http or DefaultAioHttpClient(limits=_POOL))
+    # Its own spans would count each call a second time.
+    client = AsyncAnthropic(
+        **_client_options(llm, access),
+        open_telemetry=False,
+        http_client=http or DefaultAioHttpClient(limits=_POOL),
+    )
     return AnthropicModel(llm.model, provider=AnthropicProvider(anthropic_client=client))
 
 
-def _other(llm: Llm) -> LibraryModel:
-    provider = check_provider(llm.provider)
+def _other(llm: Llm, access: Access, provider: type[Provider[Any]]) -> LibraryModel:
     accepted = inspect.signature(provider).parameters
-    key, url = _access(llm)
+    address = "azure_endpoint" if "azure_endpoint" in accepted and llm.base_url else "base_url"
     for option, setting, value in (
         ("api_key", "api_key_env", llm.api_key_env),
-        ("base_url", "base_url", llm.base_url),
+        (address, "base_url", llm.base_url),
     ):
         if value and option not in accepted:
             raise ValueError(f"llm.{setting}: remove it, as the provider {llm.provider} has no such option")
-    options = {
-        name: value for name, value in (("api_key", key), ("base_url", url)) if value and name in accepted
-    }
+    given = {"api_key": access.key, address: access.url}
+    options = {name: value for name, value in given.items() if value and name in accepted}
     try:
-        return infer_model(f"{llm.provider}:{llm.model}", lambda _: provider(**options))
+        model = infer_model(f"{llm.provider}:{llm.model}", lambda _: provider(**options))
     except UserError as error:
         raise ValueError(f"llm: {error}") from None
+    # Without this, the library takes a chat stream that is cut halfway for a whole answer.
+    cast(dict[str, Any], model.profile)["openai_chat_streaming_requires_finish_reason"] = True
+    return model

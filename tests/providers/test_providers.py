@@ -7,43 +7,13 @@ from aw_mock import FakeProvider, ScriptedModel
 from aw_runtime import Agent, Session
 from aw_runtime.core.codec import decode_journal, decode_turn, encode_event, encode_turn
 from aw_runtime.core.fold import fold
-from tests.runtime.kit import ADD, add, calls
+from tests.providers.conftest import KEY
+from tests.runtime.kit import ADD, calls
 
 SCRIPT = [
     ADD | {"tokens_in": 30, "tokens_out": 3},
     {"text": "The answer is 4.", "tokens_in": 40, "tokens_out": 4},
 ]
-MODELS = {"openai": "gpt-4o-mini", "anthropic": "claude-sonnet-5-5"}
-KEY = "a-very-secret-value"
-
-
-@pytest.fixture(params=["openai", "anthropic"])
-def provider(request):
-    return request.param
-
-
-@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
-async def connect(request, provider, monkeypatch):
-    monkeypatch.setenv("MY_LLM", KEY)
-    agents = []
-
-    def connect(fake, llm=(), **settings):
-        url = fake.url + "/v1" * (provider == "openai")
-        llm = {
-            "provider": provider,
-            "model": MODELS[provider],
-            "base_url": url,
-            "api_key_env": "MY_LLM",
-            **dict(llm),
-        }
-        agents.append(Agent(llm=llm, tools=[add], limits={"llm_retry_backoff": 1}, **settings))
-        session = Session(agents[-1], observers=[(events := []).append] * request.param)
-        session.events, session.streams = events, request.param
-        return session
-
-    yield connect
-    for agent in agents:
-        await agent.aclose()
 
 
 async def test_two_turns_with_a_tool(connect):
@@ -55,7 +25,10 @@ async def test_two_turns_with_a_tool(connect):
         assert (result.trail[1]["result"], result.cost_usd > 0) == (4, True)
     last = fake.requests[-1]
     assert all(part in str(last) for part in ("Be exact.", "2 + 2?", "Add two numbers."))
-    assert (last.get("max_tokens") or last["max_completion_tokens"], bool(last.get("stream"))) == (
+    assert (
+        next(value for name, value in last.items() if name.startswith("max_")),
+        bool(last.get("stream")),
+    ) == (
         77,
         session.streams,
     )
@@ -116,8 +89,10 @@ async def test_reasoning_survives_storage_and_goes_back(connect, provider):
         stored = fold(decode_journal(b"".join(map(encode_event, session._journal))))
         session._turns = [decode_turn(encode_turn(stored.messages))]
         assert (await session.send("again")).success
-    earlier = fake.requests[-1]["messages"][1]
-    if provider == "anthropic":
+    earlier = fake.requests[-1]["input" if provider == "responses" else "messages"][1]
+    if provider == "responses":
+        assert (earlier["encrypted_content"], earlier["summary"][0]["text"]) == ("sealed", "Let me think.")
+    elif provider == "anthropic":
         assert earlier["content"][0] == {
             "type": "thinking",
             "thinking": "Let me think.",
@@ -131,10 +106,12 @@ async def test_the_output_schema_is_sent_as_the_response_format(connect, provide
     schema = {"type": "object", "properties": {"sum": {"type": "integer"}}, "required": ["sum"]}
     with FakeProvider(['{"sum": 4}']) as fake:
         assert (await connect(fake, output_schema=schema).send("go")).data == {"sum": 4}
-    assert "'sum'" in str(fake.requests[0]["response_format" if provider == "openai" else "output_config"])
+    assert "'sum'" in str(
+        fake.requests[0][{"chat": "response_format", "responses": "text"}.get(provider, "output_config")]
+    )
 
 
-@pytest.mark.parametrize("provider", ["openai"])
+@pytest.mark.parametrize("provider", ["chat", "responses"])
 async def test_broken_arguments_and_text_dont_spoil_the_history(connect):
     class Garbler(ScriptedModel):
         async def complete(self, request, on_text):

@@ -1,0 +1,113 @@
+"""Takes a request's attachments in, and gives their bytes to the turns of its session."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, replace
+from functools import partial
+from hashlib import sha256
+from typing import TypeVar
+
+from aw_bridge.connection.errors import Denied, Unavailable
+from aw_bridge.connection.link import Link
+from aw_bridge.jetstream.objects import BUCKET, Objects
+from aw_bridge.protocol.requests import Request
+from aw_ledger.ledger import LedgerDamaged, LedgerUnavailable, Ticket
+from aw_runtime.core.attachments import InvalidAttachment, check_content, read_attachments
+from aw_runtime.core.events import Stop, Stopped
+from aw_runtime.core.messages import Attachment
+from aw_runtime.core.spec import TEXT_TYPES, AgentSpec
+from aw_serve.attachments.room import Room
+from aw_serve.sessions.store import SessionStore
+
+T = TypeVar("T")
+UNREADABLE = "The attachments can't be read right now. Please try again later."
+PATIENCE_SECONDS = 20
+
+
+class AttachmentStore:
+    def __init__(self, store: SessionStore, link: Link) -> None:
+        self._ledger, self._retry, self._link = store.ledger, store.retry, link
+        self.room = Room()
+
+    async def receive(self, request: Request, spec: AgentSpec, until: float) -> list[Attachment]:
+        """Raises InvalidAttachment, or Unavailable if NATS can't tell before `until`, in loop time."""
+        files = read_attachments(request.input, spec)
+        for number, file in enumerate(files):
+            if file.object is not None:
+                try:
+                    await self._patiently(partial(self._find, file, request.tenant), until)
+                except ValueError as error:
+                    raise InvalidAttachment(str(error), number) from None
+        return files
+
+    async def keep(self, ticket: Ticket, files: list[Attachment]) -> None:
+        """Before any record names them."""
+        for file in files:
+            if file.data is not None:
+                await self._retry.call(partial(self._ledger.attach, ticket, file.digest or "", file.data))
+
+    async def read(self, session: str, file: Attachment) -> bytes | None:
+        try:
+            if name := file.object:
+                return await self._patiently(lambda objects: objects.get(name, file.size, file.digest))
+            data = await self._retry.call(
+                partial(self._ledger.attachment, session, file.digest or "", file.size)
+            )
+        except LedgerDamaged:
+            return None
+        except (Unavailable, LedgerUnavailable) as error:
+            raise Stop(
+                Stopped(reason="error", message=UNREADABLE, transient=True, detail=str(error))
+            ) from None
+        return data if data is not None and sha256(data).hexdigest() == file.digest else None
+
+    async def _find(self, file: Attachment, tenant: str, objects: Objects) -> None:
+        """Its name may have the tenant in front or not. Either way it is one of that tenant's."""
+        name = f"{tenant}/{(file.object or '').removeprefix(f'{tenant}/')}"
+        if not (record := await objects.describe(name)):
+            raise ValueError(f"the object store {BUCKET} has no {name[:200]!r}")
+        file.object, file.size, file.digest = name, record["size"], record.get("digest")
+        check_content(file, None)
+        if file.media_type in TEXT_TYPES:
+            async with self.room.hold(file.size):
+                check_content(file, await objects.get(name, file.size, file.digest))
+
+    async def _patiently(self, call: Callable[[Objects], Awaitable[T]], until: float = float("inf")) -> T:
+        loop, fault = asyncio.get_running_loop(), "NATS doesn't answer"
+        give_up = min(until, loop.time() + PATIENCE_SECONDS)
+        try:
+            async with asyncio.timeout_at(until):
+                while loop.time() < give_up:
+                    try:
+                        return await call(Objects(await self._link.connected()))
+                    except Denied:
+                        raise
+                    except Unavailable as error:
+                        fault = str(error)
+                    await asyncio.sleep(0.25)
+        except TimeoutError:
+            pass
+        raise Unavailable(fault)
+
+
+@dataclass(slots=True)
+class SessionFiles:
+    """For one turn. The bytes that came with its request needn't be read back."""
+
+    store: AttachmentStore
+    session: str
+    received: list[Attachment]
+
+    @property
+    def recorded(self) -> tuple[Attachment, ...] | None:
+        return tuple(replace(file, data=None) for file in self.received) if self.received else None
+
+    def room_for(self, size: int) -> AbstractAsyncContextManager[object]:
+        return self.store.room.hold(size)
+
+    async def read(self, attachment: Attachment) -> bytes | None:
+        for file in self.received:
+            if file.data is not None and file.digest == attachment.digest:
+                return file.data
+        return await self.store.read(self.session, attachment)

@@ -1,0 +1,70 @@
+"""Removes what `Client` put in the object store, when its session is forgotten or has expired."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable
+
+import structlog
+
+from aw_bridge.connection.errors import Denied, Unavailable
+from aw_bridge.connection.link import Link
+from aw_bridge.jetstream.objects import Objects
+from aw_bridge.jetstream.topology import Topology
+from aw_ledger.ledger import LaterFormat, Ledger, LedgerDamaged, LedgerUnavailable
+
+log = structlog.get_logger()
+
+
+class Uploads:
+    """`wanted` says whether any agent takes attachments. If none does, NATS needn't let us near the store."""
+
+    def __init__(
+        self,
+        link: Link,
+        topology: Topology,
+        ledger: Ledger,
+        session_seconds: float,
+        wanted: Callable[[], bool],
+    ) -> None:
+        self._link, self._topology, self._ledger = link, topology, ledger
+        self._session_seconds, self._wanted = session_seconds, wanted
+
+    async def forget(self, session: str, before: float) -> bool:
+        """Whether there were any. Raises Unavailable if some may be left."""
+        objects, removed = Objects(await self._link.connected()), False
+        try:
+            for root in self._topology.roots:
+                for upload in await objects.uploads(root, session):
+                    removed |= await objects.remove(upload, before)
+        except Unavailable as error:
+            if self._wanted() and (self._topology.jetstream or isinstance(error, Denied)):
+                raise
+        return removed
+
+    async def keep_sweeping(self) -> None:
+        every, pause = min(max(self._session_seconds / 4, 1), 3600), 0.0
+        while True:
+            await asyncio.sleep(pause)
+            try:
+                objects = Objects(await self._link.connected())
+                if self._wanted() and self._topology.jetstream:
+                    await objects.ensure(self._topology.replicas)
+                if pause or self._wanted():
+                    await self._sweep(objects)
+            except (Unavailable, LedgerUnavailable) as error:
+                if self._wanted() and self._topology.jetstream:
+                    log.warning("can't remove expired attachments", error=str(error))
+            pause = every * random.uniform(0.5, 1)
+
+    async def _sweep(self, objects: Objects) -> None:
+        for root in self._topology.roots:
+            for upload in await objects.uploads(root):
+                if not await self._lives(upload.session):
+                    await objects.remove(upload, time.time() - self._session_seconds)
+
+    async def _lives(self, session: str) -> bool:
+        try:
+            return bool((await self._ledger.status(session)).run or await self._ledger.history(session, 1))
+        except (LaterFormat, LedgerDamaged):
+            return True

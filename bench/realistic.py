@@ -1,0 +1,155 @@
+"""The turn that users really run, streamed: through the whole service, and through other clients alone."""
+
+import json
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from pathlib import Path
+from statistics import median, quantiles
+
+from bench import workload
+from bench.rig import HERE, QUIET, Rig, peers_python, rig
+
+CALLERS, ROUNDS = 8, 9
+PACED_CALLERS = 32
+BESIDE = {
+    "chat": ("sdk", "OpenAI's SDK alone"),
+    "responses": ("responses", "pydantic_ai.direct alone, Responses"),
+    "anthropic": ("anthropic", "pydantic_ai.direct alone, Anthropic"),
+}
+OURS = {"chat": "aw-serve", "responses": "aw-serve, Responses", "anthropic": "aw-serve, Anthropic"}
+TOOLS = f'''
+from aw_runtime import tool
+
+def make():
+    async def look_up(order: str, in_full: bool = False) -> dict:
+        """{workload.DESCRIPTION}
+
+        Args:
+            order: Its number.
+        """
+        return {workload.RESULT}
+    return tool(effect="read")(look_up)
+
+globals().update((name, make()) for name in {workload.TOOL_NAMES})
+'''
+
+
+async def realistic(scale: float) -> dict[str, float]:
+    """The clients take turns, round by round. Tokens come as fast as the provider can write them."""
+    count, cpu, redis = max(CALLERS, int(96 * scale)), defaultdict(list), []
+    async with AsyncExitStack() as stack:
+        bench, url = await _start(stack)
+        others = {name: _client(stack, client, f"{url}/burst") for client, name in BESIDE.values()}
+        others["Pydantic AI's Agent"] = _client(stack, "agent", f"{url}/burst")
+        for api in OURS:
+            await _fill(bench, f"{api}-burst", api, CALLERS, scale)
+        for _ in range(max(1, int(ROUNDS * scale))):
+            for api, name in OURS.items():
+                sample = await bench.load(
+                    f"{api}-burst", count, CALLERS, turns=10**6, sessions=api, stream=True
+                )
+                cpu[name].append(sample.cpu)
+                redis.append(sample.redis_cpu)
+                cpu[BESIDE[api][1]].append(others[BESIDE[api][1]](count, CALLERS))
+            cpu["Pydantic AI's Agent"].append(others["Pydantic AI's Agent"](count, CALLERS))
+    figures = {f"CPU, realistic: {name} (ms)": median(samples) / 1000 for name, samples in cpu.items()}
+    figures["Redis CPU, realistic (µs)"] = median(redis)
+    return figures | _ratios(cpu, "")
+
+
+async def paced(scale: float) -> dict[str, float]:
+    """The same, with a token every 10 ms, so that each arrives alone."""
+    cpu, callers = defaultdict(list), max(1, int(PACED_CALLERS * scale))
+    async with AsyncExitStack() as stack:
+        bench, url = await _start(stack)
+        for api, name in OURS.items():
+            other = _client(stack, BESIDE[api][0], f"{url}/paced")
+            await _fill(bench, f"{api}-burst", api, callers, scale)
+            for _ in range(max(1, int(5 * scale))):
+                sample = await bench.load(
+                    f"{api}-paced", callers, callers, turns=10**6, sessions=api, stream=True
+                )
+                cpu[name].append(sample.cpu)
+                cpu[BESIDE[api][1]].append(other(callers, callers))
+        figures = {f"CPU, paced: {name} (ms)": median(samples) / 1000 for name, samples in cpu.items()}
+        figures |= _ratios(cpu, ", paced")
+        for api, name in OURS.items():
+            lags = await _lags(bench, f"{api}-timed", max(1, int(4 * scale)))
+            figures[f"A lone delta, provider to caller, p50: {name} (ms)"] = median(lags)
+            figures[f"... {api}, p99 (ms)"] = quantiles(lags, n=100)[-1]
+    return figures
+
+
+async def langgraph(scale: float) -> dict[str, float]:
+    async with AsyncExitStack() as stack:
+        url = (await stack.enter_async_context(rig())).start_helper("streamer")
+        other = _client(stack, "langgraph", f"{url}/burst", peers_python())
+        samples = [other(max(CALLERS, int(48 * scale)), CALLERS) for _ in range(5)]
+    return {"CPU, realistic: LangGraph (ms)": median(samples) / 1000}
+
+
+def _ratios(cpu: dict[str, list[float]], case: str) -> dict[str, float]:
+    figures = {}
+    for api, name in OURS.items():
+        ratios = [ours / theirs for ours, theirs in zip(cpu[name], cpu[BESIDE[api][1]], strict=True)]
+        figures[f"Against {BESIDE[api][1]}{case}"] = median(ratios)
+        figures[f"... {api}{case}, highest round"] = max(ratios)
+    return figures
+
+
+async def _start(stack: AsyncExitStack) -> tuple[Rig, str]:
+    bench = await stack.enter_async_context(rig())
+    url = bench.start_helper("streamer")
+    (pack := bench.folder / "pack").mkdir()
+    (pack / "tools.py").write_text(TOOLS)
+    for api, model in workload.MODELS.items():
+        for pace in ("burst", "paced", "timed"):
+            provider, version = ("anthropic", "") if api == "anthropic" else ("openai", "/v1")
+            llm = {"provider": provider, "model": model, "base_url": f"{url}/{pace}{version}"}
+            agent = {"system_prompt": workload.SYSTEM_PROMPT, "llm": llm, "tools": workload.TOOL_NAMES}
+            (pack / f"{api}-{pace}.json").write_text(json.dumps(agent))
+    await bench.start(AW_SERVE_PACKS=str(pack), GREENTIC_AW_WARM_PACKS="*").ready()
+    return bench, url
+
+
+async def _fill(bench: Rig, agent: str, sessions: str, callers: int, scale: float) -> None:
+    """Give each caller's session its history."""
+    turns = max(1, int(workload.EARLIER_TURNS * min(1, scale * 10)))
+    await bench.load(agent, turns * callers, callers, turns=10**6, sessions=sessions, stream=True)
+
+
+async def _lags(bench: Rig, agent: str, turns: int) -> list[float]:
+    """In milliseconds, by a clock that all processes share."""
+    lags = []
+
+    def note(event: bytes) -> None:
+        now = time.monotonic_ns()
+        lags.extend(
+            (now - int(word.partition("-")[0])) / 1e6 for word in json.loads(event).get("text", "").split()
+        )
+
+    bench.on_event = note
+    await bench.load(agent, turns, 1, stream=True)
+    bench.on_event = None
+    return lags
+
+
+def _client(
+    stack: AsyncExitStack, name: str, url: str, python: str | Path = sys.executable
+) -> Callable[[int, int], float]:
+    command, pipe = [python, "-m", "bench.peers.clients", name, url], subprocess.PIPE
+    process = stack.enter_context(
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=HERE.parent, env=QUIET)
+    )
+    stack.callback(process.kill)
+
+    def cost(turns: int, at_once: int) -> float:
+        print(turns, at_once, file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
+    cost(CALLERS, CALLERS)
+    return cost

@@ -1,0 +1,7 @@
+"""A session's name wherever it is stored. It holds none of the caller's text."""
+
+from hashlib import blake2b
+
+
+def session_tag(tenant: str, env: str, session_id: str) -> str:
+    return blake2b(f"{tenant} {env} {session_id}".encode(), digest_size=12).hexdigest()

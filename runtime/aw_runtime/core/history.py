@@ -1,0 +1,129 @@
+"""A session's earlier turns, and the part of them that a model call is shown."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import to_json
+
+from aw_runtime.core.messages import Message
+from aw_runtime.core.spec import Limits
+
+BYTES_PER_TOKEN = 4
+_SUMMARY = "This is a summary of our conversation before the messages that follow:\n\n"
+_SUMMARY_NOTED = "Understood."
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """Stands for all the turns before the one that holds it, except the last `keeps` of them."""
+
+    text: str
+    keeps: int
+
+
+@dataclass(frozen=True, slots=True)
+class Fitted:
+    """A model refused a longer history, and took this many turns before the one that holds this."""
+
+    origin: str
+    turns: int
+
+
+class Transcript(list[Message]):
+    """One turn's messages, and what the turn found out about the history before it."""
+
+    summary: Summary | None = None
+    fitted: Fitted | None = None
+
+
+History = Sequence[Transcript]
+"""Oldest first."""
+
+
+def tokens(value: Any) -> int:
+    """An estimate."""
+    return len(to_json(value, exclude_none=True)) // BYTES_PER_TOKEN
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """Whole turns up to the present one, and perhaps a summary of those before them."""
+
+    summary: str | None
+    turns: History
+
+    @property
+    def messages(self) -> list[Message]:
+        messages = [message for turn in self.turns for message in turn]
+        if self.summary is None:
+            return messages
+        return [Message("user", _SUMMARY + self.summary), Message("assistant", _SUMMARY_NOTED), *messages]
+
+    def newest(self, count: int) -> "Window":
+        return (
+            self if count >= len(self.turns) else Window(self.summary, self.turns[len(self.turns) - count :])
+        )
+
+    def within(self, room: int) -> "Window":
+        """The newest turns that come to no more than this many tokens, with the summary."""
+        room -= len((self.summary or "").encode()) // BYTES_PER_TOKEN
+        count = 0
+        while count < len(self.turns) and (room := room - tokens(self.turns[-count - 1])) >= 0:
+            count += 1
+        return self.newest(count)
+
+    def halved(self) -> "Window | None":
+        """The newest turn is the last to go but for the summary. None if there is nothing left to leave out."""
+        if len(self.turns) > 1:
+            half = Window(None, self.turns).within(tokens(self.turns) // 2)
+            return self.newest(max(1, min(len(half.turns), len(self.turns) - 1)))
+        if self.turns:
+            return self.newest(0)
+        return None if self.summary is None else Window(None, [])
+
+
+def since_summary(history: History, own: Summary | None = None) -> Window:
+    """The latest summary, which may be the present turn's `own`, and every turn that it doesn't stand for."""
+    summary = own or _latest_summary(history)
+    return Window(summary.text, history).newest(summary.keeps) if summary else Window(None, history)
+
+
+def _latest_summary(history: History) -> Summary | None:
+    """Its `keeps` counts back from the present turn."""
+    for later, turn in enumerate(reversed(history), 1):
+        if turn.summary:
+            return Summary(turn.summary.text, turn.summary.keeps + later)
+    return None
+
+
+def needs_summary(history: History, limits: Limits) -> bool:
+    if not limits.compact_at_tokens:
+        return False
+    window = since_summary(history)
+    return len(window.newest(limits.max_history_turns).within(limits.compact_at_tokens).turns) < len(
+        window.turns
+    )
+
+
+def turns_to_load(limits: Limits) -> int:
+    """At least one, which tells whether the session has had any. One more tells whether a summary is due."""
+    return limits.max_history_turns + 1 if limits.compact_at_tokens else limits.max_history_turns or 1
+
+
+def lacks_turns(loaded: History, limits: Limits) -> bool:
+    """Whether there may be turns before these that no summary stands for."""
+    if not limits.compact_at_tokens or len(loaded) < turns_to_load(limits):
+        return False
+    summary = _latest_summary(loaded)
+    return summary is None or summary.keeps > len(loaded)
+
+
+def turns_that_fit(history: History, own: Fitted | None, origin: str) -> int:
+    """Turns that this model had no room for stay out. So it refuses seldom, and requests keep their front."""
+    if own and own.origin == origin:
+        return own.turns
+    for later, turn in enumerate(reversed(history), 1):
+        if turn.fitted and turn.fitted.origin == origin:
+            return later + turn.fitted.turns
+    return len(history)

@@ -1,0 +1,67 @@
+"""Puts attachments' bytes into a request, for as long as a model call lasts. Records hold only their names."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import replace
+from typing import Protocol
+
+from aw_runtime.core.messages import Attachment, Message, ModelAnswer, ModelRequest
+
+EARLIER_BYTES = 20 * 2**20
+"""Earlier messages' files are sent, newest first, while a request has no more than this."""
+EARLIER_FILES = 20
+
+Ask = Callable[[ModelRequest], Awaitable[ModelAnswer]]
+
+
+class Files(Protocol):
+    """Where a session's attachments are."""
+
+    def room_for(self, size: int) -> AbstractAsyncContextManager[object]:
+        """Waits until this many bytes may be held in memory."""
+
+    async def read(self, attachment: Attachment) -> bytes | None:
+        """None if it is gone, or is no longer what was sent."""
+
+
+def ask_with_files(ask: Ask, request: ModelRequest, files: Files | None) -> Awaitable[ModelAnswer]:
+    """With no `files`, the messages hold their own bytes."""
+    if any(message.attachments for message in request.messages):
+        return _ask_with_files(ask, request, files)
+    return ask(request)
+
+
+async def _ask_with_files(ask: Ask, request: ModelRequest, files: Files | None) -> ModelAnswer:
+    wanted = [file for file in _wanted(request.messages) if not file.url]
+    async with files.room_for(sum(file.size for file in wanted)) if files else nullcontext():
+        loaded = {id(f): await files.read(f) if files and f.data is None else f.data for f in wanted}
+        return await ask(
+            replace(request, messages=[_filled(message, loaded) for message in request.messages])
+        )
+
+
+def _wanted(messages: list[Message]) -> list[Attachment]:
+    """The latest message's go whatever their size."""
+    wanted: list[Attachment] = []
+    for message in reversed(messages):
+        more = [*wanted, *(message.attachments or ())]
+        if wanted and (len(more) > EARLIER_FILES or sum(file.size for file in more) > EARLIER_BYTES):
+            break
+        wanted = more
+    return wanted
+
+
+def _filled(message: Message, loaded: dict[int, bytes | None]) -> Message:
+    if not message.attachments:
+        return message
+    files = [replace(file, data=loaded.get(id(file))) for file in message.attachments]
+    notes = [left_out(file) for file in files if file.data is None and not file.url]
+    return replace(
+        message,
+        content="\n".join(filter(None, (message.content, *notes))),
+        attachments=tuple(file for file in files if file.data is not None or file.url) or None,
+    )
+
+
+def left_out(file: Attachment) -> str:
+    return f"[The attachment {file.name or file.media_type} is no longer available.]"

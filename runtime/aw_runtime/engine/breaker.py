@@ -1,0 +1,37 @@
+"""Remembers that an endpoint, model and key keep failing, so that turns go straight to a fallback."""
+
+import time
+from weakref import WeakValueDictionary
+
+FAILURES = 3
+FIRST_REST, LONGEST_REST = 5, 60
+
+
+class Breaker:
+    _shared: "WeakValueDictionary[object, Breaker]" = WeakValueDictionary()
+
+    @classmethod
+    def of(cls, endpoint: str, model: str, key: str | None) -> "Breaker":
+        """The one that all of this process's agents share."""
+        return cls._shared.setdefault((endpoint, model, key), cls())
+
+    def __init__(self) -> None:
+        self._failures = 0
+        self._rest: float = FIRST_REST
+        self._next_try = 0.0
+
+    def allows(self) -> bool:
+        """After each rest it lets one call through, and the next rest is longer."""
+        if self._failures < FAILURES:
+            return True
+        if time.monotonic() < self._next_try:
+            return False
+        self._rest = min(self._rest * 2, LONGEST_REST)
+        self._next_try = time.monotonic() + self._rest
+        return True
+
+    def note(self, worked: bool) -> None:
+        """The end of a model call, with all its attempts."""
+        self._failures = 0 if worked else self._failures + 1
+        if self._failures == FAILURES:
+            self._rest, self._next_try = FIRST_REST, time.monotonic() + FIRST_REST

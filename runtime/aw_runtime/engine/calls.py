@@ -1,0 +1,125 @@
+"""Makes a model's tool calls fit to record, and decides what will become of each."""
+
+import random
+import re
+import string
+from contextlib import suppress
+from typing import Any
+
+from aw_runtime.core.events import CheckedCall
+from aw_runtime.core.messages import ToolCall
+from aw_runtime.core.state import State
+from aw_runtime.core.values import clean, jsonable, parse_json
+from aw_runtime.engine import usercode
+from aw_runtime.engine.context import tool_context
+from aw_runtime.engine.faults import text_of
+from aw_runtime.engine.tool_types import ToolError
+from aw_runtime.engine.tools import Tool, provider_name
+
+MAX_CALLS = 128
+CUT = (
+    "not run: your answer was cut off at the token limit, so none of its calls was made. "
+    "Make them again, with less before them or fewer at a time"
+)
+_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+def read_args(args: Any) -> Any:
+    """Plain JSON if it can be had, and otherwise text."""
+    try:
+        if not isinstance(args, str):
+            return {} if args is None else jsonable(args)
+        value = parse_json(clean(args)) if args.strip() else None
+    except ValueError:
+        return args if isinstance(args, str) else "(unreadable)"
+    if isinstance(value, str) and value.lstrip().startswith("{"):  # Some servers encode them twice.
+        return read_args(value)
+    return {} if value is None else value
+
+
+async def check_calls(
+    calls: list[ToolCall], offered: dict[str, Tool], state: State, deps: Any, taken: set[str], cut: bool
+) -> tuple[CheckedCall, ...]:
+    """Each gets an id that isn't `taken`, and a name that providers accept."""
+    checked = []
+    for index, given in enumerate(calls):
+        args = read_args(given.args)
+        call = ToolCall(
+            _own_id(given.id, taken), provider_name(given.name), args if isinstance(args, dict) else {}
+        )
+        if cut:
+            checked.append(CheckedCall(call, error=CUT, cut=True))
+            continue
+        tool = offered.get(given.name)
+        try:
+            if index >= MAX_CALLS:
+                raise ToolError(f"not run: one answer may make at most {MAX_CALLS} calls")
+            if tool is None:
+                raise ToolError(f"there is no such tool; the tools are: {', '.join(offered) or 'none'}")
+            if not isinstance(args, dict):
+                raise ToolError(f"the arguments must be a JSON object, not: {args!s:.200}")
+            parsed = _parse(tool, call)
+        except ToolError as error:
+            checked.append(CheckedCall(call, error=clean(text_of(error))))
+            continue
+        approval = call.name in state.unsure or tool.approval
+        if callable(approval):
+            approval = await usercode.call(approval, parsed, tool_context(state, deps, call))
+        schema = tool.schema.parameters if approval else None
+        checked.append(CheckedCall(call, tool.effect, bool(approval), tool.ends_turn, schema=schema))
+    return tuple(checked)
+
+
+def _own_id(call_id: str, taken: set[str]) -> str:
+    while call_id in taken or not _CALL_ID.fullmatch(call_id):
+        call_id = "".join(
+            random.choices(string.ascii_letters + string.digits, k=9)
+        )  # Mistral takes no other.
+    taken.add(call_id)
+    return call_id
+
+
+def _parse(tool: Tool, call: ToolCall) -> dict[str, Any]:
+    """Arguments that fit the tool are never changed. Others are mended in the call, if that makes them fit."""
+    try:
+        return tool.parse(call.args)
+    except ToolError:
+        schema = tool.schema.parameters
+        if (mended := _decoded(call.args, schema, schema)) == call.args:
+            raise
+    parsed = tool.parse(mended)
+    call.args = mended
+    return parsed
+
+
+def _decoded(value: Any, schema: Any, root: dict[str, Any]) -> Any:
+    """Some servers send a list or an object as JSON text. Read it, wherever the schema has no place for text."""
+    forms = _forms(schema, root)
+    types = {kind for form in forms for kind in _types(form)}
+    if isinstance(value, str) and not types & {"string", None}:
+        with suppress(ValueError):
+            value = parse_json(value)
+    if isinstance(value, dict):
+        fields = {name: field for form in forms for name, field in form.get("properties", {}).items()}
+        return {name: _decoded(item, fields.get(name), root) for name, item in value.items()}
+    if isinstance(value, list):
+        items = next((form["items"] for form in forms if "items" in form), None)
+        return [_decoded(item, items, root) for item in value]
+    return value
+
+
+def _forms(schema: Any, root: dict[str, Any], depth: int = 0) -> list[dict[str, Any]]:
+    """The alternatives that a schema offers, with references followed."""
+    if not isinstance(schema, dict) or depth > 8:
+        return [{}]
+    if isinstance(ref := schema.get("$ref"), str):
+        section, _, name = ref.removeprefix("#/").partition("/")
+        return _forms(root.get(section, {}).get(name), root, depth + 1)
+    if choices := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
+        return [form for choice in choices for form in _forms(choice, root, depth + 1)]
+    return [schema]
+
+
+def _types(form: dict[str, Any]) -> list[str | None]:
+    kind = form.get("type")
+    return kind if isinstance(kind, list) else [kind]

@@ -1,0 +1,147 @@
+"""Reads a callable's parameters and docstring: what to tell the model, and how to call it with the answer."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import SimpleNamespace
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic_core import to_json
+
+from aw_runtime.engine import usercode
+from aw_runtime.engine.tool_types import ToolContext, ToolError
+
+_PARAMETER_NOTES = re.compile(
+    r"^(Args|Arguments|Parameters|Params):[ \t]*\n(\s*\n|[ \t]+.*\n?)*"  # Google's style
+    r"|^Parameters\n-{3,}\n((?!.+\n-{3,}$).*\n|.*\Z)*"  # NumPy's
+    r"|^[:@](param|type) .*\n?([ \t]+.*\n?)*",  # Sphinx's and Epydoc's
+    re.MULTILINE,
+)
+
+
+class Signature:
+    """`scope` has the names that were local where the tool was made, which its annotations may use."""
+
+    def __init__(self, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
+        self._function, source = function, _source_of(function)
+        self.name: str = getattr(source, "__name__", type(source).__name__)
+        code = source if inspect.isroutine(source) or inspect.isclass(source) else type(source).__call__
+        if inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code):
+            raise TypeError(f"the tool {self.name} must return its result, not yield it")
+        own = vars(function).get("__doc__") if isinstance(function, partial) else None
+        doc = own or (inspect.getdoc(code) if code.__doc__ else inspect.getdoc(source)) or ""
+        self.description, notes = _read_docstring(inspect.cleandoc(doc))
+        self._names: dict[str, str] = {}
+        self._contexts: list[str] = []
+        self._positional: list[str] = []
+        fields = self._read_parameters(code, notes, scope)
+        config = ConfigDict(extra="forbid", allow_inf_nan=False)
+        try:
+            self._model = create_model(self.name, __config__=config, **fields)
+            self.parameters = self._model.model_json_schema()
+        except PydanticUserError as error:
+            problem = str(error).partition(". ")[0].splitlines()[0]
+            raise TypeError(
+                f"the parameters of the tool {self.name} must have JSON types: {problem}"
+            ) from None
+
+    def parse(self, args: dict[str, Any]) -> dict[str, Any]:
+        try:
+            with usercode.no_exit():
+                parsed = self._model.model_validate_json(to_json(args))
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:10])
+            raise ToolError(f"bad arguments: {'; '.join(faults)}") from None
+        except ToolError:
+            raise
+        except Exception as error:  # From a validator
+            raise ToolError(f"bad arguments: {type(error).__name__}") from None
+        return {self._names[key]: value for key, value in vars(parsed).items()}
+
+    async def invoke(self, args: dict[str, Any], context: ToolContext) -> Any:
+        named = args | dict.fromkeys(self._contexts, context)
+        positional = [named.pop(name) for name in self._positional]
+        return await usercode.call(self._function, *positional, **named)
+
+    def _read_parameters(self, code: Any, notes: dict[str, str], scope: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            parameters = inspect.signature(self._function).parameters
+        except ValueError:
+            raise TypeError(
+                f"{self.name} doesn't say what its parameters are; call it from a function"
+            ) from None
+        fields: dict[str, Any] = {}
+        for name, parameter in parameters.items():
+            if name in _given_by_partial(self._function):
+                continue  # Its author chose that value, and the model may not.
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise TypeError(
+                    f"the tool {self.name} may have only named parameters, not {parameter}; "
+                    "if it is a decorator's wrapper, put @functools.wraps on that"
+                )
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                self._positional.append(name)
+            hint = self._hint(parameter, code, scope)
+            if _is_context(hint):
+                self._contexts.append(name)
+                continue
+            # Fields go by alias, so that a parameter may be called `json`, `schema` or `_id`.
+            self._names[key := f"field_{len(fields)}"] = name
+            field = Field(alias=name, description=notes[name]) if name in notes else Field(alias=name)
+            fields[key] = (
+                Annotated[hint, field],
+                ... if parameter.default is parameter.empty else parameter.default,
+            )
+        return fields
+
+    def _hint(self, parameter: inspect.Parameter, code: Any, scope: Mapping[str, Any]) -> Any:
+        name = parameter.name
+        if parameter.annotation is parameter.empty:
+            if name in ("ctx", "context"):
+                raise TypeError(
+                    f"in the tool {self.name}, write `{name}: ToolContext`, or give it another type"
+                )
+            return Any
+        module = getattr(inspect.unwrap(code), "__globals__", None) or vars(
+            inspect.getmodule(code) or inspect
+        )
+        holder = SimpleNamespace(__annotations__={name: parameter.annotation})
+        try:
+            return get_type_hints(holder, {"ToolContext": ToolContext, **module}, scope, include_extras=True)[
+                name
+            ]
+        except NameError as error:
+            raise TypeError(
+                f"in the tool {self.name}, the type of `{name}` uses `{error.name}`; "
+                "define or import that above the tool, and not under TYPE_CHECKING"
+            ) from None
+
+
+def takes_self(function: Any) -> bool:
+    """Whether it is a method that is not yet bound."""
+    if not inspect.isfunction(function):
+        return isinstance(function, classmethod)
+    return next(iter(inspect.signature(function).parameters), None) in ("self", "cls")
+
+
+def _source_of(function: Any) -> Any:
+    return _source_of(function.func) if isinstance(function, partial) else function
+
+
+def _given_by_partial(function: Any) -> set[str]:
+    return {*function.keywords, *_given_by_partial(function.func)} if isinstance(function, partial) else set()
+
+
+def _is_context(hint: Any) -> bool:
+    hint = get_args(hint)[0] if get_origin(hint) is Annotated else hint
+    return bool(hint is ToolContext or hint == ToolContext | None)
+
+
+def _read_docstring(doc: str) -> tuple[str, dict[str, str]]:
+    """All of it but the parameters' notes, and those by name."""
+    import docstring_parser
+
+    notes = {p.arg_name: p.description for p in docstring_parser.parse(doc).params if p.description}
+    return (_PARAMETER_NOTES.sub("", doc) if notes else doc).strip(), notes

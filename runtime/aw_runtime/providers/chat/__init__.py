@@ -1,0 +1,1 @@
+"""Chat Completions, spoken directly: most servers have it, and each has its own dialect."""

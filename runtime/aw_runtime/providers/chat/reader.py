@@ -1,0 +1,202 @@
+"""Reads an answer. A whole one is read as a stream of one chunk, so the two can't come out differently."""
+
+import json
+import re
+from typing import Any
+
+from aw_runtime.core.messages import ModelAnswer, ModelError, ToolCall
+from aw_runtime.providers.chat import thinking
+from aw_runtime.providers.chat.calls import Call, add_piece, read_piece
+from aw_runtime.providers.errors import ended_early, provider_error
+
+REASONING_FIELDS = ("reasoning", "reasoning_content")
+_LENGTH = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
+_FILTER = ("content_filter", "sensitive", "safety", "recitation", "refusal", "prohibited_content")
+_FAILED = ("error", "abort", "insufficient_system_resource", "network_error")
+_PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{0,64}")
+_decode = json.JSONDecoder(strict=False).decode
+
+
+class Reader:
+    def __init__(self, system: str, max_tokens: int | None, expects_thought: bool) -> None:
+        self.done = False
+        """The stream's last line has come."""
+        self.closed_a_thought = False
+        """The text had reasoning with only a closing tag."""
+        self.finish = ""
+        self._system, self._max_tokens = system, max_tokens
+        self._gate = thinking.Gate(expects_thought)
+        self._text: list[str] = []
+        self._refusal: list[str] = []
+        self._thoughts: dict[str, list[str]] = {}
+        self._details: list[dict[str, Any]] = []
+        self._calls: list[Call] = []
+        self._usage: dict[str, Any] = {}
+        self._rest, self._event, self._answered = bytearray(), "", False
+
+    def read_whole(self, body: bytes) -> None:
+        self._add(_decode(body.decode(errors="replace")))
+        self.done = True
+
+    def read_stream(self, data: bytes) -> str:
+        """Takes server-sent events, cut anywhere. Returns the text that they add to the answer."""
+        lines, _, rest = data.rpartition(b"\n")
+        if not _:
+            self._rest += rest
+            return ""
+        lines, self._rest, had = bytes(self._rest) + lines, bytearray(rest), len(self._text)
+        for line in lines.decode(errors="replace").split("\n"):
+            if line.startswith("data:"):
+                self._add_line(line[5:].strip())
+            elif self._event and not line.strip():
+                raise ValueError("an event is not JSON")
+            elif line.startswith(("error:", "{")):  # llama.cpp, and proxies that fail halfway
+                raise provider_error(None, line)
+        return self._gate.passes("".join(self._text[had:]))
+
+    def _add_line(self, line: str) -> None:
+        if line == "[DONE]":
+            self.done = True
+        elif line:
+            try:
+                chunk = _decode(self._event + line)
+            except ValueError:
+                self._event += line + "\n"  # An event may take several lines.
+                return
+            self._event = ""
+            self._add(chunk)
+
+    def _add(self, chunk: dict[str, Any]) -> None:
+        if error := chunk.get("error") or (chunk.get("object") == "error" and chunk):
+            code = error.get("code") if isinstance(error, dict) else None
+            raise provider_error(
+                code if isinstance(code, int) and 400 <= code < 600 else None, json.dumps(error)
+            )
+        if usage := chunk.get("usage"):
+            self._usage = usage
+        if not (choices := chunk.get("choices")):
+            return
+        choice, self._answered = choices[0], True
+        self.finish = choice.get("finish_reason") or self.finish
+        self._usage = choice.get("usage") or self._usage
+        if delta := choice.get("delta"):
+            self._add_message(delta, True)
+        elif (message := choice.get("message")) and not (self._text or self._calls):
+            self._add_message(message, False)
+
+    def _add_message(self, message: dict[str, Any], in_pieces: bool) -> None:
+        content = message.get("content")
+        if isinstance(content, str):
+            self._text.append(content)
+            if len(message) == 1:
+                return
+        elif content:
+            self._add_blocks(content)
+        if field := next((name for name in REASONING_FIELDS if message.get(name)), None):
+            self._add_thought(field, message[field])
+        if refusal := message.get("refusal"):
+            self._refusal.append(refusal)
+        self._details += message.get("reasoning_details") or ()
+        old_style = message.get("function_call")
+        for piece in message.get("tool_calls") or ([{"function": old_style}] if old_style else ()):
+            if in_pieces:
+                add_piece(self._calls, read_piece(piece))
+            else:
+                self._calls.append(read_piece(piece))
+
+    def _add_blocks(self, blocks: list[dict[str, Any]]) -> None:
+        for block in blocks:
+            if block.get("type") == "text":
+                self._text.append(block["text"])
+            elif block.get("type") == "thinking":
+                thought = block["thinking"]
+                self._add_thought("thinking", thought if isinstance(thought, str) else _texts(thought))
+
+    def _add_thought(self, field: str, text: Any) -> None:
+        if isinstance(text, str):
+            self._thoughts.setdefault(field, []).append(text)
+            self._gate.server_parts_them()
+
+    def answer(self) -> ModelAnswer:
+        finish = self.finish.lower()
+        unfinished = bool(self._calls) and not self._calls[-1].whole
+        if not self._answered:
+            raise ModelError("the provider's answer has no choices", retryable=True)
+        if not finish and (not self.done or unfinished):
+            raise ended_early()
+        if finish in _FAILED:
+            raise ModelError(f"the provider gave up on its answer ({finish})", retryable=True)
+        answer = ModelAnswer("".join(self._text))
+        self._count(answer)
+        if self._refusal or finish.startswith(_FILTER):
+            answer.stop, answer.text = "refusal", "".join(self._refusal)
+            return answer
+        # vLLM says `tool_calls` of any answer that has one, even if it was cut off.
+        at_limit = self._max_tokens is not None and answer.tokens_out >= self._max_tokens
+        if finish in _LENGTH or (unfinished and at_limit):
+            answer.stop = "length"
+        answer.tool_calls = [ToolCall(call.id, call.name, call.args) for call in self._calls]
+        given = ({"call_id": c.id, "given_id": c.id} for c in self._calls if not _PLAIN_ID.fullmatch(c.id))
+        answer.parts = tuple(given) or None
+        answer.reasoning = tuple(self._reasoning(answer)) or None
+        return answer
+
+    def _count(self, answer: ModelAnswer) -> None:
+        usage = self._usage
+        details = usage.get("prompt_tokens_details") or {}
+        answer.tokens_in = _number(usage.get("prompt_tokens"))
+        # Some leave reasoning out of `completion_tokens`, but not out of the total.
+        rest = _number(usage.get("total_tokens")) - answer.tokens_in if answer.tokens_in else 0
+        answer.tokens_out = max(_number(usage.get("completion_tokens")), rest)
+        cached = (
+            details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or usage.get("cached_tokens")
+        )
+        answer.tokens_cached = _number(cached)
+        answer.tokens_cache_written = _number(details.get("cache_write_tokens"))
+
+    def _reasoning(self, answer: ModelAnswer) -> list[dict[str, Any]]:
+        """In the blocks that Pydantic AI would make of it. Takes any that is in the answer's text out of that."""
+        thoughts = {field: "".join(pieces) for field, pieces in self._thoughts.items()}
+        if not thoughts and "think>" in answer.text:
+            opened = thinking.OPEN in answer.text
+            thought, answer.text = thinking.split(answer.text)
+            self.closed_a_thought = thought is not None and not opened
+            thoughts = {"content": thought} if thought else {}
+        ours = {"signature": None, "provider_name": self._system, "provider_details": None}
+        blocks: list[dict[str, Any]] = [
+            {"content": text, "id": field, **ours} for field, text in thoughts.items()
+        ]
+        if self._details:
+            details = {"reasoning_details": _joined(self._details)}
+            blocks.append({"content": "", "id": "reasoning_details", **ours, "provider_details": details})
+        return blocks + [
+            {
+                "call_id": call.id,
+                "provider_name": self._system,
+                "provider_details": {"extra_content": call.extra},
+            }
+            for call in self._calls
+            if call.extra
+        ]
+
+
+def _number(value: Any) -> int:
+    return int(value) if isinstance(value, int | float) and 0 < value < 1e12 else 0
+
+
+def _texts(blocks: list[dict[str, Any]]) -> str:
+    return "".join(block.get("text", "") for block in blocks)
+
+
+def _joined(pieces: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """OpenRouter streams each of its `reasoning_details` in pieces, and wants them back whole."""
+    whole: list[dict[str, Any]] = []
+    for piece in pieces:
+        last = whole[-1] if whole else {}
+        key = "summary" if "summary" in piece else "text"
+        if key in last and all(last.get(name) == piece.get(name) for name in ("type", "index")):
+            text = (last[key] or "") + (piece.get(key) or "")
+            last.update({name: value for name, value in piece.items() if value}, **{key: text})
+        else:
+            whole.append(dict(piece))
+    return whole

@@ -1,0 +1,62 @@
+"""Parts an answer from the reasoning that some servers leave in front of it, between tags."""
+
+import json
+import re
+from contextlib import suppress
+
+OPEN, CLOSE = "<think>", "</think>"
+_MENTION = re.compile(rf"""[`'"“‘«(]{CLOSE}|[^\n] {CLOSE}[ ,.;:?!]""")  # noqa: RUF001
+
+
+def split(text: str) -> tuple[str | None, str]:
+    """The reasoning and the answer. A template may have opened the tag in the prompt, so it may only be closed."""
+    thought, closed, answer = text.partition(CLOSE)
+    if thought.lstrip().startswith(OPEN):
+        return thought.lstrip().removeprefix(OPEN).strip(), answer.lstrip()
+    if not closed or _is_quoted(text, thought):
+        return None, text
+    return thought.strip(), answer.lstrip()
+
+
+def _is_quoted(text: str, before: str) -> bool:
+    if OPEN in before or before.count("```") % 2:
+        return True
+    with suppress(ValueError, RecursionError):
+        json.loads(text)
+        return True
+    return bool(_MENTION.search(text, max(0, len(before) - 2), len(before) + len(CLOSE) + 1))
+
+
+class Gate:
+    """Lets through the text of a stream that is sure, or very likely, to be the answer."""
+
+    def __init__(self, in_thought: bool) -> None:
+        self._held = ""
+        self._state = "thought" if in_thought else "start"
+
+    def server_parts_them(self) -> None:
+        """Reasoning came in a field of its own, so none is in the text."""
+        self._state = "answer"
+
+    def passes(self, text: str) -> str:
+        held = self._held = self._held + text
+        if self._state == "start":
+            if OPEN.startswith(held.lstrip()):
+                return ""
+            self._state = "thought" if held.lstrip().startswith(OPEN) else "unsure"
+        if self._state == "thought":
+            _, closed, held = held.partition(CLOSE)
+            self._held, self._state = (held, "gap") if closed else (self._held[-len(CLOSE) :], "thought")
+        if self._state == "gap" and (held := held.lstrip()):
+            self._state = "answer"
+        if self._state == "unsure" and CLOSE in held:
+            self._state = "shut"  # Only the whole text tells what that tag is.
+        if self._state == "answer":
+            self._held = ""
+            return held
+        if self._state != "unsure":
+            return ""
+        at = held.rfind("<")
+        at = at if at >= 0 and CLOSE.startswith(held[at:]) else len(held)
+        self._held = held[at:]
+        return held[:at]

@@ -1,0 +1,1 @@
+"""Every API but Chat Completions, through `pydantic_ai.direct`."""

@@ -1,0 +1,151 @@
+"""Our messages as Pydantic AI's, and its answers as ours."""
+
+from itertools import groupby
+from typing import Any
+
+from pydantic_ai import messages as parts
+
+from aw_runtime.core.messages import Attachment, Message, ModelAnswer, ModelRequest, ToolCall
+from aw_runtime.core.values import clean
+from aw_runtime.providers.files import in_words, is_text
+from aw_runtime.providers.shaping import NO_TEXT
+
+_REASONING_FIELDS = ("content", "id", "signature", "provider_name", "provider_details")
+_MARKS = ("id", "provider_name", "provider_details")
+_USUAL_ORDER = ("reasoning", "text", "call")
+
+
+class Translator:
+    """`linked`: each reasoning item must be followed by the item that followed it. `fetches`: it takes addresses."""
+
+    def __init__(self, system: str, *, linked: bool, fetches: bool, marks_errors: bool) -> None:
+        self._system, self._linked, self._fetches, self._marks_errors = system, linked, fetches, marks_errors
+
+    def messages(self, request: ModelRequest) -> list[parts.ModelMessage]:
+        asked: list[parts.ModelRequestPart] = []
+        if request.system_prompt:
+            asked.append(parts.SystemPromptPart(request.system_prompt))
+        messages: list[parts.ModelMessage] = []
+        for message in request.messages:
+            if message.role == "user":
+                text = message.content if message.content.strip() else NO_TEXT
+                files = [*map(self._file, message.attachments)] if message.attachments else None
+                asked.append(parts.UserPromptPart([*files, text] if files else text))
+            elif message.role == "tool":
+                result = parts.ToolReturnPart(message.name or "", message.content, message.call_id or "")
+                if message.is_error and self._marks_errors:
+                    result.outcome = "failed"
+                asked.append(result)
+            else:
+                if asked:
+                    messages.append(parts.ModelRequest(asked))
+                messages.append(parts.ModelResponse(self._answer(message), provider_name=self._system))
+                asked = []
+        return [*messages, parts.ModelRequest(asked)] if asked else messages
+
+    def _file(self, file: Attachment) -> parts.UserContent:
+        if is_text(file) or (file.url and not self._fetches):
+            return in_words(file)
+        if file.url:
+            kind = parts.ImageUrl if file.media_type.startswith("image/") else parts.DocumentUrl
+            return kind(file.url, media_type=file.media_type)
+        return parts.BinaryContent(file.data or b"", media_type=file.media_type)
+
+    def _answer(self, message: Message) -> list[parts.ModelResponsePart]:
+        blocks = message.reasoning or ()
+        thoughts = [
+            parts.ThinkingPart(**{name: block[name] for name in _REASONING_FIELDS})
+            for block in blocks
+            if "call_id" not in block
+        ]
+        calls = {
+            call.id: parts.ToolCallPart(call.name, call.args, call.id) for call in message.tool_calls or ()
+        }
+        for block in blocks:
+            if call := calls.get(block.get("call_id", "")):
+                call.provider_name, call.provider_details = block["provider_name"], block["provider_details"]
+        if message.parts and (answer := _as_it_came(message, thoughts, calls)):
+            while self._linked and isinstance(answer[-1], parts.ThinkingPart):
+                answer.pop()
+            return answer
+        text = [parts.TextPart(message.content)] if message.content else []
+        return [*(() if self._linked else thoughts), *text, *calls.values()]
+
+
+def _as_it_came(
+    message: Message, thoughts: list[parts.ThinkingPart], calls: dict[str, parts.ToolCallPart]
+) -> list[parts.ModelResponsePart] | None:
+    """None if the message is no longer the one that its `parts` describe."""
+    layout = [entry for entry in message.parts or () if "kind" in entry]
+    if (
+        sum(entry["kind"] == "reasoning" for entry in layout) != len(thoughts)
+        or sum(entry.get("length", 0) for entry in layout) != len(message.content)
+        or [entry["call_id"] for entry in layout if entry["kind"] == "call"] != list(calls)
+    ):
+        return None
+    answer: list[parts.ModelResponsePart] = []
+    left, at = iter(thoughts), 0
+    for entry in layout:
+        marks = {name: entry[name] for name in _MARKS if name in entry}
+        if entry["kind"] == "reasoning":
+            answer.append(next(left))
+        elif entry["kind"] == "text":
+            answer.append(parts.TextPart(message.content[at : (at := at + entry["length"])], **marks))
+        else:
+            answer.append(call := calls[entry["call_id"]])
+            call.id, call.provider_name = marks.get("id"), marks.get("provider_name")
+    return answer
+
+
+def answer_of(response: parts.ModelResponse) -> ModelAnswer:
+    usage = response.usage
+    answer = ModelAnswer(tokens_in=usage.input_tokens, tokens_out=usage.output_tokens)
+    answer.tokens_cached, answer.tokens_cache_written = usage.cache_read_tokens, usage.cache_write_tokens
+    reasoning: list[dict[str, Any]] = []
+    layout: list[dict[str, Any]] = []
+    for part in response.parts:
+        marks = {name: value for name in _MARKS if (value := getattr(part, name, None))}
+        if isinstance(part, parts.ThinkingPart):
+            reasoning.append({name: getattr(part, name) for name in _REASONING_FIELDS})
+            layout.append({"kind": "reasoning"})
+        elif isinstance(part, parts.TextPart) and part.content:
+            answer.text += (text := clean(part.content))
+            if not (marks or text.strip()) and layout and layout[-1]["kind"] == "text":
+                layout[-1]["length"] += len(text)  # Anthropic refuses a block that is blank.
+            else:
+                layout.append({"kind": "text", "length": len(text), **marks})
+        elif isinstance(part, parts.ToolCallPart):
+            answer.tool_calls.append(ToolCall(part.tool_call_id, part.tool_name, part.args))
+            if details := marks.pop(
+                "provider_details", None
+            ):  # Some hang their reasoning's signature on the call.
+                reasoning.append(
+                    {
+                        "call_id": part.tool_call_id,
+                        "provider_name": part.provider_name,
+                        "provider_details": details,
+                    }
+                )
+            layout.append({"kind": "call", "call_id": part.tool_call_id, **marks})
+    answer.reasoning = tuple(reasoning) or None
+    answer.parts = None if _is_usual(layout) else tuple(layout)
+    _read_stop(response, answer)
+    return answer
+
+
+def _is_usual(layout: list[dict[str, Any]]) -> bool:
+    """Then it needn't be stored."""
+    kinds = [entry["kind"] for entry in layout]
+    runs = [kind for kind, _ in groupby(kinds)]
+    marked = any("id" in entry or "provider_details" in entry for entry in layout)
+    return not marked and kinds.count("text") <= 1 and runs == [kind for kind in _USUAL_ORDER if kind in runs]
+
+
+def _read_stop(response: parts.ModelResponse, answer: ModelAnswer) -> None:
+    details = response.provider_details or {}
+    if response.finish_reason == "length":
+        answer.stop = "length"
+    elif response.finish_reason == "content_filter" or "refusal" in details:
+        # What a filter stopped is not a refusal's text.
+        own_words = answer.text if details.get("finish_reason") == "refusal" else ""
+        answer.stop, answer.text = "refusal", details.get("refusal") or own_words

@@ -1,0 +1,129 @@
+"""Sends a request with `pydantic_ai.direct`."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from typing import Any
+
+import aiohttp
+import httpx2
+from pydantic_ai import exceptions as errors
+from pydantic_ai import messages as parts
+from pydantic_ai.direct import model_request, model_request_stream
+from pydantic_ai.models import Model
+from pydantic_ai.settings import ModelSettings
+
+from aw_runtime.core.messages import BadRequest, ContextTooLong, ModelAnswer, ModelError, ModelRequest
+from aw_runtime.providers.errors import Filtered, ended_early, provider_error
+from aw_runtime.providers.library.messages import Translator, answer_of
+from aw_runtime.providers.parameters import PerToolset, parameters_of
+
+
+class LibraryRoute:
+    def __init__(self, model: Model, settings: ModelSettings) -> None:
+        self.model, self.system, self._settings = model, model.system, settings
+        # By name, since each class needs its own SDK to be installed.
+        kinds = {kind.__name__ for kind in type(model).__mro__}
+        responses, anthropic = "OpenAIResponsesModel" in kinds, "AnthropicModel" in kinds
+        self.alternates = not (responses or anthropic)
+        self._always_says_why = responses or anthropic
+        self._translator = Translator(
+            model.system,
+            linked=responses,
+            fetches=responses or (anthropic and model.system == "anthropic"),
+            marks_errors=anthropic or bool(kinds & {"GoogleModel", "BedrockConverseModel"}),
+        )
+        self._parameters = PerToolset(lambda request: parameters_of(request, model))
+        _ = model.profile  # It is built on first use, which is to be off the event loop.
+
+    def takes(self, request: ModelRequest) -> bool:
+        return True
+
+    async def complete(self, request: ModelRequest, on_text: Callable[[str], None] | None) -> ModelAnswer:
+        messages = self._translator.messages(request)
+        options: dict[str, Any] = {
+            "model_settings": self._settings,
+            "model_request_parameters": self._parameters.get(request),
+            "instrument": False,
+        }
+        try:
+            if on_text is None:
+                response = await model_request(self.model, messages, **options)
+            else:
+                with _Merger(on_text) as merger:
+                    async with model_request_stream(self.model, messages, **options) as stream:
+                        async for event in stream:
+                            merger.add(_text_of(event))
+                response = stream.get()
+        except errors.ModelAPIError as error:
+            raise _model_error(error) from None
+        except errors.ContentFilterError as error:
+            raise Filtered(str(error)) from None
+        except (errors.UnexpectedModelBehavior, httpx2.TransportError, aiohttp.ClientError, OSError) as error:
+            raise ModelError(f"{type(error).__name__}: {error}", retryable=True) from None
+        unfinished = (
+            on_text and self._always_says_why and not (response.finish_reason or response.provider_details)
+        )
+        if response.state != "complete" or response.finish_reason == "error" or unfinished:
+            raise ended_early()
+        return answer_of(response)
+
+    async def aclose(self) -> None:
+        if close := getattr(getattr(self.model, "client", None), "close", None):
+            closing = close()
+            if hasattr(closing, "__await__"):
+                await closing
+
+
+class _Merger:
+    """Passes on as one the deltas that come before the event loop next turns."""
+
+    def __init__(self, on_text: Callable[[str], None]) -> None:
+        self._on_text = on_text
+        self._texts: list[str] = []
+        self._soon: asyncio.Handle | None = None
+
+    def add(self, text: str) -> None:
+        self._texts.append(text)
+        self._soon = self._soon or asyncio.get_running_loop().call_soon(self._pass_on)
+
+    def _pass_on(self) -> None:
+        text, self._texts, self._soon = "".join(self._texts), [], None
+        self._on_text(text)
+
+    def __enter__(self) -> "_Merger":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._soon:
+            self._soon.cancel()
+            self._pass_on()
+
+
+def _model_error(error: errors.ModelAPIError) -> ModelError:
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, aiohttp.ClientConnectorError):
+        cause = cause.__cause__
+    if cause:  # The transport calls every failure to connect a timeout.
+        return ModelError(f"can't connect to the provider: {cause}", retryable=True)
+    body = error.body or f"{type(error).__name__}: {error} ({error.provider_error_code})"
+    body = body if isinstance(body, str) else json.dumps(body, default=str, ensure_ascii=False)
+    status = error.status_code if isinstance(error, errors.ModelHTTPError) else None
+    failure = provider_error(status, body, error.retry_after)
+    if isinstance(error, errors.ModelContextWindowExceededError):
+        return ContextTooLong(str(failure))
+    if isinstance(
+        error, errors.ModelQuotaExceededError | errors.ModelAuthenticationError | errors.ModelNotFoundError
+    ):
+        return ModelError(str(failure))
+    if failure.retryable and status is None and isinstance(error, errors.ModelRequestRejectedError):
+        return BadRequest(str(failure))
+    return failure
+
+
+def _text_of(event: parts.ModelResponseStreamEvent) -> str:
+    if isinstance(event, parts.PartDeltaEvent):
+        return event.delta.content_delta if isinstance(event.delta, parts.TextPartDelta) else ""
+    if isinstance(event, parts.PartStartEvent) and isinstance(event.part, parts.TextPart):
+        return event.part.content
+    return ""

@@ -1,0 +1,49 @@
+"""A request's tools and output schema, as Pydantic AI describes them."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.output import OutputObjectDefinition
+from pydantic_ai.tools import ToolDefinition
+
+from aw_runtime.core.messages import ModelRequest, ToolSchema
+
+T = TypeVar("T")
+_KEPT = 256
+
+
+def parameters_of(request: ModelRequest, model: Model) -> ModelRequestParameters:
+    tools = [
+        ToolDefinition(
+            name=t.name, description=t.description, parameters_json_schema=t.parameters, strict=False
+        )
+        for t in request.tools
+    ]
+    if request.output_schema is None:
+        return ModelRequestParameters(function_tools=tools)
+    return ModelRequestParameters(
+        function_tools=tools,
+        output_mode="native" if model.profile.get("supports_json_schema_output") else "prompted",
+        output_object=OutputObjectDefinition(json_schema=request.output_schema, name="reply"),
+    )
+
+
+class PerToolset(Generic[T]):
+    """Keeps what is made from a request's tools and output schema, which seldom change."""
+
+    def __init__(self, make: Callable[[ModelRequest], T]) -> None:
+        self._make = make
+        self._made: dict[tuple[str, ...], tuple[list[ToolSchema], dict[str, Any] | None, T]] = {}
+
+    def get(self, request: ModelRequest) -> T:
+        names = tuple([tool.name for tool in request.tools])
+        made = self._made.get(names)
+        if not made or made[0] != request.tools or made[1] != request.output_schema:
+            if len(self._made) >= _KEPT:
+                self._made.clear()
+            made = self._made[names] = (list(request.tools), request.output_schema, self._make(request))
+        return made[2]
+
+    def clear(self) -> None:
+        self._made.clear()

@@ -1,0 +1,211 @@
+import asyncio
+import json
+import random
+from base64 import b64encode
+
+import pytest
+
+from aw_bridge import Unavailable
+from aw_mock import FakeProvider
+from aw_runtime import ModelAnswer, ToolCall
+from aw_serve.attachments.room import Room
+from tests.harness.proxy import Proxy
+from tests.harness.waiting import until
+from tests.harness.world import EACH_SETUP
+
+MB = 10**6
+STREAM = "OBJ_aw-attachments"
+
+
+class Reader:
+    """Replies with the sizes of the files that it was shown. It pays first if it is asked to."""
+
+    async def complete(self, request, on_text):
+        self.files = [file.data for message in request.messages for file in message.attachments or ()]
+        if request.messages[-1].content == "pay":
+            return ModelAnswer(tool_calls=[ToolCall("", "pay", {})])
+        return ModelAnswer(json.dumps([*map(len, self.files)]))
+
+
+@pytest.fixture
+async def world(own_world):
+    """With a server of its own, as the object store's name is fixed."""
+    with FakeProvider(model := Reader()) as fake:
+        llm = {"provider": "openai", "model": "gpt-4o-mini", "base_url": f"{fake.url}/v1"}
+        own_world.serve_agents(
+            reader={"llm": llm, "attachments": True, "tools": ["pay"], "limits": {"max_history_turns": 200}},
+            blind={"llm": llm},
+        )
+        own_world.model = model
+        yield own_world
+
+
+def pdf(world, size, name="bill.pdf"):
+    (path := world.folder / name).write_bytes(b"%PDF-MARK" + random.randbytes(size - 9))
+    return path
+
+
+async def stored(world):
+    """In NATS's object store and in Redis, in whole hundreds of kilobytes."""
+    async with world.redis() as redis:
+        in_redis = sum([await redis.memory_usage(key) for key in await redis.keys()])
+    in_nats = sum(s.state.bytes for s in await world.js.streams_info() if s.config.name == STREAM)
+    return in_nats // 100_000, in_redis // 100_000
+
+
+@EACH_SETUP
+@pytest.mark.parametrize("size", [5 * MB, 210_000])
+async def test_a_pdf_reaches_the_provider_whole_is_stored_once_and_is_forgotten(world, setup, size):
+    await world.start(**setup)
+    path = pdf(world, size)
+    async with world.client() as client:
+        assert (await client.call("reader", "Read it.", session="s", attachments=[path])).reply == f"[{size}]"
+        assert (await client.call("reader", "Again.", session="s")).reply == f"[{size}]"
+        assert (await client.call("reader", "And this.", session="s", attachments=[path])).ok
+        assert world.model.files == [path.read_bytes()] * 2
+        assert await stored(world) == ((50, 0) if size > MB else (0, 2 * ("redis" not in setup)))
+        assert await client.forget("s")
+        assert (await client.call("reader", "And now?", session="s")).reply == "[]"
+    assert (await stored(world), "MARK" in await world.stored_text()) == ((0, 0), False)
+    assert not any(s.config.name == STREAM and s.state.messages for s in await world.js.streams_info())
+
+
+async def test_they_outlive_a_crash_and_a_park(world):
+    replica = await world.start()
+    files = [pdf(world, 2 * MB), pdf(world, 1000, "small.pdf")]
+    async with world.client() as client:
+        parked = await client.call("reader", "pay", session="s", attachments=files, input={"ask_first": True})
+        replica.kill()
+        await world.start()
+        done = await client.resume("s", parked.parked.id, approve=True)
+    assert (done.reply, world.model.files) == ("[2000000, 1000]", [path.read_bytes() for path in files])
+    assert (
+        'attaches "bill.pdf" (application/pdf, 2000000 bytes)'
+        in (await world.cli("runs", "show", done.output.run_id))[1]
+    )
+
+
+async def test_a_callers_own_object_is_its_tenants_and_is_left_alone(world):
+    await world.start()
+    store = await object_store(world)
+    await store.put("acme/scans/a b.pdf", data := pdf(world, MB).read_bytes())
+    async with world.client(tenant="acme") as acme, world.client(tenant="other") as other:
+        for name in ("acme/scans/a b.pdf", "scans/a b.pdf"):
+            files = [{"media_type": "application/pdf", "object": name}]
+            assert (await acme.call("reader", "go", session=name, attachments=files)).reply == f"[{MB}]"
+            assert (await other.call("reader", "go", attachments=files)).error.code == "invalid_request"
+        assert await acme.forget(name)
+        assert (await store.get("acme/scans/a b.pdf")).data == data
+        await store.put("acme/scans/a b.pdf", b"something else")
+        assert (await acme.call("reader", "again", session="acme/scans/a b.pdf")).reply == "[]"
+
+
+async def object_store(world):
+    """A replica makes it, if an agent takes attachments."""
+
+    async def made():
+        return any(stream.config.name == STREAM for stream in await world.js.streams_info())
+
+    await until(made)
+    return await world.js.object_store("aw-attachments")
+
+
+async def test_any_client_can_read_what_ours_stored_and_a_forget_takes_only_its_sessions(world):
+    await world.start()
+    path = pdf(world, 2 * MB)
+    async with world.client(tenant="a") as one, world.client(tenant="b") as two:
+        calls = [client.call("reader", "go", session="s", attachments=[path]) for client in (one, one, two)]
+        assert all(response.ok for response in await asyncio.gather(*calls))
+        assert await stored(world) == (40, 0)
+        await one.forget("s")
+    store = await world.js.object_store("aw-attachments")
+    (left,) = await store.list()
+    assert (left.name[:2], (await store.get(left.name)).data) == ("b/", path.read_bytes())
+
+
+async def test_they_expire_with_their_session_and_no_sooner(world):
+    await world.start(session_ttl_seconds=4, result_ttl_seconds=4)
+    files = [pdf(world, 2 * MB), pdf(world, 210_000, "small.pdf")]
+    async with world.client() as client:
+        for session in ("idle", "busy"):
+            await client.call("reader", "go", session=session, attachments=files)
+
+        async def only_the_busy_ones_are_left():
+            await asyncio.sleep(0.25)  # So that the first turn stays in the history.
+            assert (await client.call("reader", "go", session="busy")).reply == "[2000000, 210000]"
+            return (await stored(world))[0] == 20
+
+        await until(only_the_busy_ones_are_left)
+
+    async def none_are_left():
+        return await stored(world) == (0, 0)
+
+    await until(none_are_left)
+
+
+async def test_a_refusal_costs_a_parked_run_nothing(world):
+    await world.start()
+    parked = await world.ask("reader", "pay", session="s", ask_first=True)
+    entry = {"media_type": "image/png", "data": b64encode(b"png").decode()}
+    store = await object_store(world)
+    await store.put("default/huge", bytes(20 * 2**20 + 1))
+    await store.put("default/latin", "café".encode("latin-1"))
+    for files, message in (
+        ([entry] * 11, "at most 10"),
+        ([entry | {"media_type": "video/mp4"}], "doesn't take 'video/mp4'"),
+        ([{"media_type": "image/png", "object": "absent"}], "has no 'default/absent'"),
+        ([{"media_type": "image/png", "object": "huge"}], "over 20 MiB"),
+        ([{"media_type": "text/plain", "object": "latin"}], "not UTF-8"),
+    ):
+        refused = await world.ask("reader", session="s", attachments=files)
+        assert (refused.code, message in refused.body["error"]["message"]) == ("invalid_request", True)
+    assert (await world.resume(parked, approve=True)).code == "ok"
+    assert (await world.ask("blind", attachments=[entry] * 11)).output["reply"] == "[]"
+
+
+async def test_the_client_stores_nothing_that_would_be_refused(world):
+    async with world.client() as client:
+        for files in ([pdf(world, 20 * 2**20 + 1)], [pdf(world, 2 * MB, "b.pdf")] * 11):
+            assert (await client.call("reader", "go", attachments=files)).error.code == "invalid_request"
+    assert await stored(world) == (0, 0)
+
+
+async def test_an_upload_starts_again_after_a_lost_connection(world):
+    await world.start()
+    async with Proxy(world.nats_url) as proxy:
+        (path := pdf(world, 3 * MB)).write_bytes(bytes(2 * MB) + b"CUT HERE" * 10 + bytes(MB))
+        world.nats_url, proxy.cut_on = proxy.url, b"CUT HERE"
+        async with world.client() as client:
+            assert (await client.call("reader", "go", session="s", attachments=[path])).ok
+            assert (proxy.cuts, world.model.files) == (1, [path.read_bytes()])
+            await client.forget("s")
+    assert await stored(world) == (0, 0)
+
+
+async def test_a_full_store_says_so(world):
+    await world.js.create_object_store("aw-attachments", max_bytes=MB)
+    async with world.client() as client:
+        with pytest.raises(Unavailable, match="can't be stored: JetStream refused"):
+            await client.call("reader", "go", attachments=[pdf(world, 2 * MB)])
+    assert await stored(world) == (0, 0)
+
+
+async def test_the_command_attaches_files(world):
+    await world.start()
+    assert await world.cli("call", "reader", "go", "--attach", str(pdf(world, 500))) == (0, "[500]\n")
+
+
+async def test_a_replica_holds_only_so_many_bytes_at_once():
+    room, inside, go = Room(), [], asyncio.Event()
+
+    async def hold(mebibytes):
+        async with room.hold(mebibytes * 2**20):
+            inside.append(mebibytes)
+            await go.wait()
+
+    tasks = asyncio.gather(*map(hold, (40, 20, 200, 3, 1)))
+    await until(lambda: 1 in inside)
+    assert inside == [40, 20, 1]
+    go.set()
+    await tasks
+    assert inside[3:] == [200, 3]
