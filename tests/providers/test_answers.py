@@ -204,3 +204,11 @@ async def test_a_schema_whose_root_is_an_array(connect, text):
         result = await session.send("go")
     assert result.data == json.loads(result.response) == [{"n": 1, "more": []}], result.detail
     assert heard(session) == result.response * session.streams
+
+
+async def test_deltas_that_arrive_together_go_on_together(connect):
+    text = "".join(f"wörd {number} 👍\n\n" for number in range(300))
+    with FakeProvider([{"text": text, "reasoning": "Let me see now."}]) as fake:
+        session = connect(fake)
+        assert ((await session.send("go")).response, heard(session)) == (text, text * session.streams)
+    assert len(session.events) < 100

@@ -13,10 +13,11 @@ from pydantic_ai.models import infer_model
 from pydantic_ai.providers import Provider, infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
-from aw_runtime.core.messages import Message, ModelError, ModelRequest, ToolSchema
+from aw_runtime.core.messages import Message, ModelRequest, ToolSchema
 from aw_runtime.core.spec import Llm
 from aw_runtime.engine.breaker import Breaker
 from aw_runtime.providers.access import Access, find_access
+from aw_runtime.providers.library.deltas import join_deltas
 from aw_runtime.providers.library.route import LibraryRoute
 from aw_runtime.providers.provider_model import ProviderModel, Route
 
@@ -24,6 +25,7 @@ from aw_runtime.providers.provider_model import ProviderModel, Route
 _ANTHROPIC_MAX_TOKENS = 8192
 # No cap on connections: a replica's concurrency is the cap.
 _POOL = httpx2.Limits(max_connections=1_000_000, keepalive_expiry=15)
+_HTTP: dict[str, Any] = {"limits": _POOL, "event_hooks": {"response": [join_deltas]}}
 _OPENAI = ("openai", "openai-chat", "openai-responses")
 _RESPONSES_ONLY = re.compile(r"(gpt-[\d.]+|o\d)(-mini)?-(pro|codex|deep-research)|codex-|computer-use")
 _MISTRAL = re.compile(r"(mi|mix|mini|magi|dev|code|pix)s?tral", re.IGNORECASE)
@@ -31,7 +33,13 @@ _SHORTEST_ANSWERS: dict[str, dict[str, Any]] = {
     "OpenAIResponsesModel": {
         "created_at": 1,
         "status": "completed",
-        "output": [{"type": "message", "id": "0", "content": [{"type": "output_text", "text": "."}]}],
+        "output": [
+            {
+                "type": "message",
+                "id": "0",
+                "content": [{"type": "output_text", "text": ".", "annotations": []}],
+            }
+        ],
     },
     "AnthropicModel": {
         "role": "assistant",
@@ -81,7 +89,7 @@ def open_warm_model(llm: Llm, first: Llm) -> ProviderModel:
         nowhere = httpx2.AsyncClient(
             transport=httpx2.MockTransport(lambda _: httpx2.Response(200, json=answer))
         )
-        with suppress(ModelError):
+        with suppress(Exception):  # It only saves time.
             asyncio.run(open_model(llm, first, nowhere).route_for(request).complete(request, None))
     return model
 
@@ -117,8 +125,9 @@ def _settings(llm: Llm, model: LibraryModel) -> ModelSettings:
         settings["openai_store"] = (
             False  # As in Chat Completions. What it stored, `aw.forget` couldn't erase.
         )
-    if "max_retries" not in model.unsupported_settings:
-        settings["max_retries"] = 0  # The turn does the retrying, and counts every attempt.
+    # The turn does the retrying, and counts every attempt. The clients that we make know that already.
+    if llm.provider not in (*_OPENAI, "anthropic") and "max_retries" not in model.unsupported_settings:
+        settings["max_retries"] = 0
     return cast(ModelSettings, settings)
 
 
@@ -129,13 +138,13 @@ def _client_options(llm: Llm, access: Access) -> dict[str, Any]:
 
 
 def _openai(llm: Llm, access: Access, http: httpx2.AsyncClient | None) -> LibraryModel:
-    from openai import AsyncOpenAI, DefaultAioHttpClient
+    from openai import DefaultAioHttpClient
     from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
     from pydantic_ai.providers.openai import OpenAIProvider
 
-    client = AsyncOpenAI(
-        **_client_options(llm, access), http_client=http or DefaultAioHttpClient(limits=_POOL)
-    )
+    from aw_runtime.providers.library.responses import OpenAIClient
+
+    client = OpenAIClient(**_client_options(llm, access), http_client=http or DefaultAioHttpClient(**_HTTP))
     kind = OpenAIResponsesModel if llm.provider == "openai-responses" else OpenAIChatModel
     return kind(llm.model, provider=OpenAIProvider(openai_client=client))
 
@@ -149,7 +158,7 @@ def _anthropic(llm: Llm, access: Access, http: httpx2.AsyncClient | None) -> Lib
     client = AsyncAnthropic(
         **_client_options(llm, access),
         open_telemetry=False,
-        http_client=http or DefaultAioHttpClient(limits=_POOL),
+        http_client=http or DefaultAioHttpClient(**_HTTP),
     )
     return AnthropicModel(llm.model, provider=AnthropicProvider(anthropic_client=client))
 

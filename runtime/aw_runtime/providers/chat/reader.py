@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any
 
+from pydantic_core import from_json
+
 from aw_runtime.core.messages import ModelAnswer, ModelError, ToolCall
 from aw_runtime.providers.chat import thinking
 from aw_runtime.providers.chat.calls import Call, add_piece, read_piece
@@ -13,8 +15,8 @@ REASONING_FIELDS = ("reasoning", "reasoning_content")
 _LENGTH = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
 _FILTER = ("content_filter", "sensitive", "safety", "recitation", "refusal", "prohibited_content")
 _FAILED = ("error", "abort", "insufficient_system_resource", "network_error")
+_DONE = b"\n\ndata: [DONE]"
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{0,64}")
-_decode = json.JSONDecoder(strict=False).decode
 
 
 class Reader:
@@ -40,19 +42,37 @@ class Reader:
 
     def read_stream(self, data: bytes) -> str:
         """Takes server-sent events, cut anywhere. Returns the text that they add to the answer."""
-        lines, _, rest = data.rpartition(b"\n")
-        if not _:
+        lines, newline, rest = data.rpartition(b"\n")
+        if not newline:
             self._rest += rest
             return ""
         lines, self._rest, had = bytes(self._rest) + lines, bytearray(rest), len(self._text)
-        for line in lines.decode(errors="replace").split("\n"):
+        if self._event or not self._add_usual(lines):
+            self._add_lines(lines.decode(errors="replace"))
+        return self._gate.passes("".join(self._text[had:]))
+
+    def _add_usual(self, lines: bytes) -> bool:
+        """Parses the events at one go, if each is one line in the usual form."""
+        events = lines.strip().removesuffix(_DONE)
+        if not events.startswith(b"data: "):
+            return False
+        try:
+            chunks = from_json(b"[%b]" % events[6:].replace(b"\n\ndata: ", b","))
+        except ValueError:
+            return False
+        for chunk in chunks:
+            self._add(chunk)
+        self.done |= lines.rstrip().endswith(_DONE)
+        return True
+
+    def _add_lines(self, lines: str) -> None:
+        for line in lines.split("\n"):
             if line.startswith("data:"):
                 self._add_line(line[5:].strip())
             elif self._event and not line.strip():
                 raise ValueError("an event is not JSON")
             elif line.startswith(("error:", "{")):  # llama.cpp, and proxies that fail halfway
                 raise provider_error(None, line)
-        return self._gate.passes("".join(self._text[had:]))
 
     def _add_line(self, line: str) -> None:
         if line == "[DONE]":
@@ -178,6 +198,13 @@ class Reader:
             for call in self._calls
             if call.extra
         ]
+
+
+def _decode(text: str) -> Any:
+    try:
+        return from_json(text)
+    except ValueError:  # The quicker parser refuses half a character, which a delta may end with.
+        return json.loads(text, strict=False)
 
 
 def _number(value: Any) -> int:

@@ -1,6 +1,5 @@
 """Sends a request with `pydantic_ai.direct`."""
 
-import asyncio
 import json
 from collections.abc import Callable
 from typing import Any
@@ -50,10 +49,9 @@ class LibraryRoute:
             if on_text is None:
                 response = await model_request(self.model, messages, **options)
             else:
-                with _Merger(on_text) as merger:
-                    async with model_request_stream(self.model, messages, **options) as stream:
-                        async for event in stream:
-                            merger.add(_text_of(event))
+                async with model_request_stream(self.model, messages, **options) as stream:
+                    async for event in stream:
+                        on_text(_text_of(event))
                 response = stream.get()
         except errors.ModelAPIError as error:
             raise _model_error(error) from None
@@ -73,31 +71,6 @@ class LibraryRoute:
             closing = close()
             if hasattr(closing, "__await__"):
                 await closing
-
-
-class _Merger:
-    """Passes on as one the deltas that come before the event loop next turns."""
-
-    def __init__(self, on_text: Callable[[str], None]) -> None:
-        self._on_text = on_text
-        self._texts: list[str] = []
-        self._soon: asyncio.Handle | None = None
-
-    def add(self, text: str) -> None:
-        self._texts.append(text)
-        self._soon = self._soon or asyncio.get_running_loop().call_soon(self._pass_on)
-
-    def _pass_on(self) -> None:
-        text, self._texts, self._soon = "".join(self._texts), [], None
-        self._on_text(text)
-
-    def __enter__(self) -> "_Merger":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._soon:
-            self._soon.cancel()
-            self._pass_on()
 
 
 def _model_error(error: errors.ModelAPIError) -> ModelError:
