@@ -6,6 +6,7 @@ import binascii
 import json
 import os
 import re
+import shutil
 import ssl
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from redis.asyncio import Redis
 from aw_serve.local_servers import LocalServer, free_port
 from tests.harness.topologies import certificates, nats_cluster, needs_nats, redis_cluster, redis_sentinel
 from tests.harness.waiting import until
-from tests.harness.world import World
+from tests.harness.world import PACKS, World
 
 
 async def refused(world, **settings):
@@ -184,6 +185,9 @@ async def test_the_documented_permissions_are_enough(bare, more):
     world = bare(re.search(r"```hcl\n(.*?)```", page, re.DOTALL)[1] + more)
     world.root = "greentic.agentic"
     world.configure(subjects="", stream="", results_stream="outcomes")
+    packs = shutil.copytree(PACKS, world.folder / "packs")
+    (packs / "lab" / "reader.yaml").write_text("llm: {provider: mock, script: [ok]}\nattachments: true")
+    world.configure(packs=packs)
     replica = await world.start(nats_user="worker", nats_password="change-me")
     world = await world.open(user="caller", password="change-me")
     assert ((await world.ask("payer", pay=1.0)).code, (await world.ask(None)).code) == (
@@ -191,6 +195,10 @@ async def test_the_documented_permissions_are_enough(bare, more):
         "invalid_request",
     )
     assert await answers(world, user="caller", password="change-me")
+    async with world.client(user="caller", password="change-me") as client:
+        large = {"media_type": "image/png", "data": bytes(2 * 10**6)}
+        assert (await client.call("reader", "go", session="s", attachments=[large])).ok
+        assert await client.forget("s")
     operator = {"nats_user": "operator", "nats_password": "change-me"}
     for command in ("status", "dead list", "dead retry 1"):
         assert "NATS gave no answer" not in (await world.cli(*command.split(), **operator))[1]
