@@ -11,9 +11,11 @@ from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.roll_call import call_roll
 from aw_bridge.jetstream import topology as jetstream
 from aw_bridge.jetstream.dead_letters import DeadLetters
+from aw_bridge.jetstream.objects import BUCKET, Objects
 from aw_ledger.ledger import LedgerDamaged, LedgerUnavailable
 from aw_serve.cli import access
 from aw_serve.cli.terminal import env_option, json_option, print_json, run, safe, tenant_option
+from aw_serve.packs.folder import read_packs
 from aw_serve.sessions.queries import listed_runs
 from aw_serve.settings import Settings
 from aw_serve.telemetry import logs
@@ -39,11 +41,19 @@ def setup() -> None:
                     click.echo(f"They don't cover {subject}, which will be served in core mode.")
             else:
                 click.echo("Core mode needs no stream for its requests.")
+            if names.jetstream and _takes_attachments(settings):
+                await Objects(socket).ensure(names.replicas)
+                click.echo(f"The object store {BUCKET} is ready.")
             if names.results:
                 await jetstream.ensure_results(socket, names)
                 click.echo(f"The stream {names.results} is ready.")
 
     run(create())
+
+
+def _takes_attachments(settings: Settings) -> bool:
+    packs = read_packs(settings.packs) if settings.packs else []
+    return any(listing.spec and listing.spec.attachments for pack in packs for listing in pack.listings)
 
 
 @click.command()

@@ -122,6 +122,7 @@ async def test_calls_come_through_each_dialect(connect, quirks):
             result = await session.send("go")
             assert (result.response, results(result)) == ("Réglé 👍", [3, 7, None]), result.detail
     assert heard(session) == "Réglé 👍" * session.streams
+    assert "skip_thought" not in str(fake.requests)
     if "odd_call_ids" in quirks:
         assert fake.requests[1]["messages"][2]["tool_call_id"] == "functions.add:0"
 
@@ -212,3 +213,11 @@ async def test_deltas_that_arrive_together_go_on_together(connect):
         session = connect(fake)
         assert ((await session.send("go")).response, heard(session)) == (text, text * session.streams)
     assert len(session.events) < 100
+
+
+@pytest.mark.parametrize("provider", ["responses"])
+@pytest.mark.parametrize("quirks", [["no_item_ids"], ["no_item_ids", "trickle"]], ids="+".join)
+async def test_a_call_with_no_item_id_keeps_its_arguments(connect, quirks):
+    with FakeProvider([calls(call("purge", folder="spam")), "Done."], quirks=quirks) as fake:
+        session = connect(fake, tools=[purge])
+        assert ((await session.send("go")).response, session.done) == ("Done.", ["spam"])

@@ -21,7 +21,7 @@ async def test_a_provider_that_fails_after_a_refund_is_replaced_within_the_run(c
                 first.fail(503)
             return await super().complete(request, on_text)
 
-    with FakeProvider(Fails(PAYS)) as first, FakeProvider(PAYS) as second:
+    with FakeProvider(Fails(PAYS)) as first, FakeProvider(PAYS, quirks=["signed_calls"]) as second:
         llm = llm_at(second, other)
         pricing = {"input_per_mtok": 0, "output_per_mtok": 0}
         session = connect(first, {"fallbacks": [llm]}, tools=[refund], pricing=pricing)
@@ -31,7 +31,11 @@ async def test_a_provider_that_fails_after_a_refund_is_replaced_within_the_run(c
         None,
         llm["model"],
     ]
-    assert (len(first.requests), len(second.requests), result.cost_usd > 0) == (4, 1, True)
+    assert (len(first.requests), len(second.requests), result.cost_usd > 0) == (
+        4,
+        1 + (other == "chat"),
+        True,
+    )
     assert ("Pay it." in str(second.requests), heard(session)) == (False, "Refunded." * session.streams)
 
 

@@ -209,3 +209,8 @@ async def test_a_replica_holds_only_so_many_bytes_at_once():
     go.set()
     await tasks
     assert inside[3:] == [200, 3]
+
+
+async def test_setup_makes_the_store(world):
+    assert "The object store aw-attachments is ready." in (await world.cli("setup"))[1]
+    assert (await world.js.stream_info(STREAM)).config.allow_rollup_hdrs

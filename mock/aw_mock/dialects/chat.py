@@ -11,6 +11,7 @@ from aw_runtime import Attachment, Message, ModelAnswer, ModelRequest, ToolCall
 from aw_runtime.core.messages import ToolSchema
 
 _SIGNATURE = {"google": {"thought_signature": "signed"}}
+_SKIPPED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
 class Chat:
@@ -66,7 +67,9 @@ class Chat:
             (place for place, message in enumerate(messages) if message["role"] == "user"), default=0
         )
         firsts = (message["tool_calls"][0] for message in messages[latest:] if message.get("tool_calls"))
-        if "signed_calls" in self._quirks and any(call.get("extra_content") != _SIGNATURE for call in firsts):
+        if "signed_calls" in self._quirks and any(
+            call.get("extra_content") not in (_SIGNATURE, _SKIPPED) for call in firsts
+        ):
             raise Invalid("Function call is missing a thought_signature in functionCall parts.")
 
     def whole(self, answer: ModelAnswer) -> Json:

@@ -16,6 +16,7 @@ Quirk = Literal[
     "interleaved",
     "json_text_values",
     "no_call_ids",
+    "no_item_ids",
     "no_stream_options",
     "no_usage",
     "null_arguments",

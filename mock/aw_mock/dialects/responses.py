@@ -77,7 +77,8 @@ class Responses:
                 )
             else:
                 call = {"call_id": part.id, "name": part.name, "arguments": arguments(part, self._quirks)}
-                items.append({"type": "function_call", "id": f"fc_{number}", **call})
+                own = {} if "no_item_ids" in self._quirks else {"id": f"fc_{number}"}
+                items.append({"type": "function_call", **own, **call})
             items[-1]["status"] = "completed"
         if why and items:
             items[-1]["status"] = "incomplete"
@@ -111,7 +112,7 @@ def _events(whole: Json) -> Iterator[tuple[str, Json]]:
         empty = {name: type(item[name])() for name in ("summary", "content", "arguments") if name in item}
         yield "output_item.added", {"output_index": index, "item": item | empty | {"status": "in_progress"}}
         for kind, fields in _item_events(item):
-            yield kind, {"item_id": item["id"], "output_index": index, **fields}
+            yield kind, {"item_id": item.get("id") or item["call_id"], "output_index": index, **fields}
         yield "output_item.done", {"output_index": index, "item": item}
     yield whole["status"], {"response": whole}
 

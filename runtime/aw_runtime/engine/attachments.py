@@ -24,14 +24,8 @@ class Files(Protocol):
         """None if it is gone, or is no longer what was sent."""
 
 
-def ask_with_files(ask: Ask, request: ModelRequest, files: Files | None) -> Awaitable[ModelAnswer]:
+async def ask_with_files(ask: Ask, request: ModelRequest, files: Files | None) -> ModelAnswer:
     """With no `files`, the messages hold their own bytes."""
-    if any(message.attachments for message in request.messages):
-        return _ask_with_files(ask, request, files)
-    return ask(request)
-
-
-async def _ask_with_files(ask: Ask, request: ModelRequest, files: Files | None) -> ModelAnswer:
     wanted = [file for file in _wanted(request.messages) if not file.url]
     async with files.room_for(sum(file.size for file in wanted)) if files else nullcontext():
         loaded = {id(f): await files.read(f) if files and f.data is None else f.data for f in wanted}

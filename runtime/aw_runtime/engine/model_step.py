@@ -93,7 +93,9 @@ async def _ask(
         if resources.toolkit.before_model:
             request = await before_model(request, state, resources)
         try:
-            return request, await ask_with_files(attempts.answer, request, files), fitted
+            if state.start.attachments or any(turn[0].attachments for turn in window.turns):
+                return request, await ask_with_files(attempts.answer, request, files), fitted
+            return request, await attempts.answer(request), fitted
         except ContextTooLong as error:
             if (smaller := window.halved()) is None:
                 detail = scrub(str(error))

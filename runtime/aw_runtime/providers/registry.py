@@ -17,7 +17,7 @@ from aw_runtime.core.messages import Message, ModelRequest, ToolSchema
 from aw_runtime.core.spec import Llm
 from aw_runtime.engine.breaker import Breaker
 from aw_runtime.providers.access import Access, find_access
-from aw_runtime.providers.library.deltas import join_deltas
+from aw_runtime.providers.library.events import tidy_events
 from aw_runtime.providers.library.route import LibraryRoute
 from aw_runtime.providers.provider_model import ProviderModel, Route
 
@@ -25,7 +25,7 @@ from aw_runtime.providers.provider_model import ProviderModel, Route
 _ANTHROPIC_MAX_TOKENS = 8192
 # No cap on connections: a replica's concurrency is the cap.
 _POOL = httpx2.Limits(max_connections=1_000_000, keepalive_expiry=15)
-_HTTP: dict[str, Any] = {"limits": _POOL, "event_hooks": {"response": [join_deltas]}}
+_HTTP: dict[str, Any] = {"limits": _POOL, "event_hooks": {"response": [tidy_events]}}
 _OPENAI = ("openai", "openai-chat", "openai-responses")
 _RESPONSES_ONLY = re.compile(r"(gpt-[\d.]+|o\d)(-mini)?-(pro|codex|deep-research)|codex-|computer-use")
 _MISTRAL = re.compile(r"(mi|mix|mini|magi|dev|code|pix)s?tral", re.IGNORECASE)

@@ -17,6 +17,8 @@ from aw_runtime.providers.parameters import PerToolset, parameters_of
 from aw_runtime.providers.shaping import NO_TEXT
 
 Json = dict[str, Any]
+_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+"""What Gemini takes on a call that another model made."""
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
 
 
@@ -32,7 +34,7 @@ class Writer:
         self._model, self._settings = model, settings
         self._profile = profile = cast(Json, model.profile)
         self._heads = PerToolset(self._head)
-        self._asks_for_usage = True
+        self._asks_for_usage, self._signs_calls = True, False
         newer = profile.get("openai_chat_supports_max_completion_tokens", True) and model.system != "ollama"
         self._limit_field = "max_completion_tokens" if newer else "max_tokens"
         # A server may take a chat template's special tokens in a user's text for the template's own.
@@ -49,6 +51,9 @@ class Writer:
         head = self._heads.get(request)
         messages = [*map(self._message, request.messages)]
         self._fill_in_reasoning(messages)
+        for message in messages if self._signs_calls else ():
+            if calls := message.get("tool_calls"):
+                calls[0].setdefault("extra_content", _UNSIGNED)
         if prompt := "\n\n".join(filter(None, (request.system_prompt, head.instructions))):
             messages.insert(
                 0, {"role": self._profile.get("openai_system_prompt_role") or "system", "content": prompt}
@@ -58,7 +63,10 @@ class Writer:
         return b"".join((head.fields, b',"messages":', to_json(messages), tail))
 
     def adapt(self, sent: bytes, refusal: str) -> bool:
-        """Whether the server refused a field that we can do without. It isn't sent again."""
+        """Whether the refusal was for something that later requests will do otherwise."""
+        if "missing a thought_signature" in refusal and not self._signs_calls:
+            self._signs_calls = True
+            return True
         if "stream_options" in refusal and sent.endswith(b'"include_usage":true}}'):
             self._asks_for_usage = False
             return True

@@ -1,11 +1,12 @@
-"""Joins the text deltas that arrive in one read, before the SDK sees them.
+"""Tidies a stream's events before the SDK sees them.
 
-An event costs the SDK and Pydantic AI far more than its length does. A replica that is behind finds more
-events in each read, so this is what lets it catch up.
+Text deltas that arrive in one read are joined, since an event costs the SDK and Pydantic AI far more than its
+length does. A replica that is behind finds more of them in each read, so this is what lets it catch up.
 """
 
 import json
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
@@ -13,39 +14,54 @@ import httpx2
 from pydantic_core import from_json
 
 _DELTAS = (b"event: content_block_delta\ndata: ", b"event: response.output_text.delta\ndata: ")
+_ITEMS = b"event: response.output_item."
 _EACH_ITS_OWN = ("sequence_number", "obfuscation")
 
 
-async def join_deltas(response: httpx2.Response) -> None:
+async def tidy_events(response: httpx2.Response) -> None:
     """A response hook, for Anthropic's Messages and OpenAI's Responses."""
     headers = response.headers
     if headers.get("content-type", "").startswith("text/event-stream") and "content-encoding" not in headers:
         assert isinstance(response.stream, httpx2.AsyncByteStream)
-        response.stream = _Joining(response.stream)
+        response.stream = _Tidied(response.stream)
 
 
-class _Joining(httpx2.AsyncByteStream):
+class _Tidied(httpx2.AsyncByteStream):
     def __init__(self, stream: httpx2.AsyncByteStream) -> None:
         self._stream = stream
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        rest = b""
         async for data in self._stream:
-            yield joined(data)
+            *events, rest = (rest + data).replace(b"\r\n", b"\n").split(b"\n\n")
+            if events:
+                yield b"\n\n".join([*map(_with_id, _joined(events)), b""])
+        yield rest
 
     async def aclose(self) -> None:
         await self._stream.aclose()
 
 
-def joined(data: bytes) -> bytes:
-    """What comes before the first blank line, or after the last, may be part of an event, and is left as it is."""
-    events = data.split(b"\n\n")
-    if len(events) < 4:
-        return data
-    kept = [events[0]]
-    for rest, group in groupby(map(_read, events[1:-1]), lambda read: read[0]):
+def _with_id(event: bytes) -> bytes:
+    """llama.cpp gives a call no `id`, and its arguments its `call_id` as theirs. The library would drop them."""
+    if event.startswith(_ITEMS) and b'"call_id"' in event:
+        head, _, body = event.partition(b"data: ")
+        with suppress(ValueError, LookupError, TypeError):
+            fields = json.loads(body)
+            if "id" not in fields["item"]:
+                fields["item"]["id"] = fields["item"]["call_id"]
+                return b"%bdata: %b" % (head, json.dumps(fields).encode())
+    return event
+
+
+def _joined(events: list[bytes]) -> list[bytes]:
+    if len(events) == 1:
+        return events
+    kept = []
+    for rest, group in groupby(map(_read, events), lambda read: read[0]):
         run = list(group)
         kept += [event for _, _, event in run] if rest is None or len(run) == 1 else [_one(run)]
-    return b"\n\n".join([*kept, events[-1]])
+    return kept
 
 
 def _read(event: bytes) -> tuple[dict[str, Any] | None, str, bytes]:
