@@ -348,3 +348,18 @@ async def test_memory_is_bounded_but_keeps_parked_runs(monkeypatch):
     kept = [place for place in range(20) if await desk.ledger.journal(f"s{place}", f"r{place}")]
     assert kept == [0, 15, 16, 17, 18, 19]
     assert await desk.ledger.history("s1", 1) == []
+
+
+async def test_an_attachment_is_erased_unless_it_came_after_the_forget(desk):
+    ledger = desk.ledger
+
+    async def kept():
+        return [await ledger.attachment(desk.session, digest, 1) for digest in ("old", "both", "new", "late")]
+
+    for place, digest in ((1, "old"), (3, "both"), (1, "both"), (3, "new")):
+        await ledger.attach(desk.ticket(place), digest, digest.encode())
+    assert await kept() == [b"old", b"both", b"new", None]
+    assert await ledger.erase(desk.ticket(2), b"gone") is True
+    await ledger.attach(desk.ticket(1), "late", b"from a holder that had stalled")
+    assert await kept() == [None, b"both", b"new", None]
+    assert await ledger.attachment("another session", "new", 1) is None

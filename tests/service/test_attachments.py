@@ -214,3 +214,11 @@ async def test_a_replica_holds_only_so_many_bytes_at_once():
 async def test_setup_makes_the_store(world):
     assert "The object store aw-attachments is ready." in (await world.cli("setup"))[1]
     assert (await world.js.stream_info(STREAM)).config.allow_rollup_hdrs
+
+
+async def test_a_turn_that_goes_on_without_redis_still_has_its_files(world):
+    await world.start(on_ledger_error="proceed")
+    world.redis_server.stop()
+    async with world.client() as client:
+        files = [pdf(world, 2 * MB), pdf(world, 1000, "small.pdf")]
+        assert (await client.call("reader", "go", attachments=files)).reply == "[2000000, 1000]"
