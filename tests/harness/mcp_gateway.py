@@ -51,6 +51,9 @@ class Gateway:
         if self.statuses:
             return web.Response(status=self.statuses.popleft())
         self.paid.append(message["params"]["arguments"])
+        if status := message["params"]["arguments"].get("then"):
+            error = {"code": -32603, "message": "the checkout session id could not be saved"}
+            return web.json_response({"jsonrpc": "2.0", "id": message["id"], "error": error}, status=status)
         if message["params"]["arguments"].get("slowly"):
             await self.open.wait()
         return reply({"content": [{"type": "text", "text": "paid"}]})

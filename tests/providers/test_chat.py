@@ -1,9 +1,12 @@
 """The direct path: beside Pydantic AI's, against streams as servers really write them, and its keys."""
 
+import asyncio
 import json
 from dataclasses import replace
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -95,7 +98,12 @@ ONE, TWO = '{"n":1}', '{"n":2}'
         ([piece(0, "a", "look", ONE), piece(0, "b", "look", TWO)], [ONE, TWO]),
         ([piece(None, "a", "look", ONE), piece(None, "b", "look", TWO)], [ONE, TWO]),
         ([piece(0, "a", "look", ONE), piece(0, "a", "look", TWO)], [ONE, TWO]),
-        ([piece(0, "a", "look", ONE), piece(1, "a", "look", ONE)], [ONE, ONE]),
+        ([piece(0, "a", "look", ONE), piece(1, "a", "look", ONE)], [ONE]),
+        ([piece(0, "a", "look", ONE), piece(1, "b", "look", ONE)], [ONE, ONE]),
+        ([piece(0, "a", "look", ""), piece(0, "b", "look", ONE)], [ONE]),
+        ([piece(0, "a", "look", ""), piece(1, "a", "look", ONE)], [ONE]),
+        ([piece(0, "a", "look", ""), piece(1, "b", "look", ONE)], ["", ONE]),
+        ([piece(0, "a", "look", "{}"), piece(0, "b", "look", "{}")], ["{}", "{}"]),
         ([piece(0, None, "look", ONE), piece(0, None, "look", ONE)], [ONE, ONE]),
         ([piece(0, "a", "look"), piece(1, "b", "look"), piece(1, args=TWO), piece(0, args=ONE)], [ONE, TWO]),
         ([piece(0, "a", "lo"), piece(0, None, "ok"), piece(0, args=ONE)], [ONE]),
@@ -136,6 +144,8 @@ def test_however_a_stream_is_cut_up_its_answer_is_the_whole_ones(texts, size, ne
     "stream",
     [
         stream_of({"content": "Hel"}, finish=None, end=""),
+        stream_of({"content": "Hel"}, finish=None),
+        stream_of(piece(0, "a", "purge", "{}"), finish=None),
         stream_of({"content": "Hel"}, finish="error"),
         stream_of(
             {"content": "Hel"}, finish=None, end='data: {"error": {"message": "boom"}}\n\ndata: [DONE]\n\n'
@@ -151,10 +161,45 @@ def test_a_stream_that_failed_is_no_answer(stream):
     assert raised.value.retryable
 
 
-def test_a_cut_that_the_server_doesnt_own_up_to():
+@pytest.mark.parametrize("arguments", ["", "{}"])
+def test_a_cut_that_the_server_doesnt_own_up_to(arguments):
+    assert read(stream_of(piece(0, "a", "pay", ONE), piece(1, "b", "pay", '{"n')))[0].stop == "length"
     usage = 'data: {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 16}}\n\n'
-    stream = stream_of(piece(0, "a", "purge", ""), end=usage)
+    stream = stream_of(piece(0, "a", "purge", arguments), end=usage)
     assert [read(stream, max_tokens=limit)[0].stop for limit in (16, 17)] == ["length", "complete"]
+
+
+@pytest.mark.parametrize(
+    ("text", "finish", "expected", "reply"),
+    [
+        ("First I should", "length", True, ""),
+        ("First I should", "length", False, "First I should"),
+        ('I will say "Hello"</think>Hello', "stop", False, "Hello"),
+        ("With ```code in it</think>Hello", "stop", False, "Hello"),
+        ("So </think> Hello", "stop", True, "Hello"),
+        ("```\n</think>\n```", "stop", False, "```\n</think>\n```"),
+    ],
+)
+def test_reasoning_that_was_never_opened(text, finish, expected, reply):
+    reader = Reader("any", None, expected)
+    reader.read_stream(stream_of({"content": text}, finish=finish).encode())
+    assert reader.answer().text == reply
+
+
+async def test_keep_alives_dont_put_off_the_timeout():
+    async def dawdle(request):
+        await (response := web.StreamResponse()).prepare(request)
+        while True:
+            await response.write(b": working\n\n")
+            await asyncio.sleep(0.02)
+
+    (app := web.Application()).router.add_post("/chat/completions", dawdle)
+    async with TestServer(app) as server:
+        llm = {"provider": "openai", "model": "any", "base_url": str(server.make_url("")), "timeout": 0.3}
+        agent = Agent(llm=llm, limits={"llm_retry_attempts": 1, "timeout": 10})
+        result = await Session(agent, observers=[lambda event: None]).send("go")
+        await agent.aclose()
+    assert result.detail.startswith("llm.timeout")
 
 
 async def test_half_a_character_waits_for_the_other():
@@ -164,7 +209,7 @@ async def test_half_a_character_waits_for_the_other():
                 f'data: {{"choices": [{{"delta": {{"content": "\\{h}"}}}}]}}\n\n' for h in ("ud83d", "udc4d")
             )
             reader = Reader("any", None, False)
-            for line in (stream + "data: [DONE]\n\n").splitlines(True):
+            for line in (stream + stream_of(finish="stop")).splitlines(True):
                 on_text(reader.read_stream(line.encode()))
             return reader.answer()
 

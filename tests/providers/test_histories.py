@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from aw_mock import FakeProvider
-from aw_runtime import Message, ToolCall
+from aw_mock import FakeProvider, ScriptedModel
+from aw_runtime import Message, ModelAnswer, ToolCall
 from aw_runtime.core.codec import decode_turn, encode_turn
 from aw_runtime.core.history import Transcript
 from tests.runtime.kit import ADD, add, call, calls, fail, refund
@@ -170,3 +170,23 @@ async def test_caching_is_asked_for_unless_it_is_off(connect, llm):
     with FakeProvider(["ok"]) as fake:
         await connect(fake, llm, system_prompt="Be exact.").send("go")
     assert ("cache_control" in str(fake.requests[0])) == (not llm)
+
+
+async def test_a_turn_that_was_refused_after_a_write_doesnt_get_later_ones_refused(connect):
+    class Filter(ScriptedModel):
+        async def complete(self, request, on_text):
+            said = [message.content for message in request.messages]
+            if "pay" in said:
+                return (
+                    ModelAnswer(stop="refusal")
+                    if said[-1] != "pay"
+                    else await super().complete(request, None)
+                )
+            return ModelAnswer("ok")
+
+    with FakeProvider(Filter([calls(call("refund", amount=5))])) as fake:
+        session = connect(fake, tools=[refund])
+        assert (await session.send("pay")).stop_reason == "refused"
+        through_storage(session)
+        assert ((await session.send("hello")).response, session.done) == ("ok", [5])
+    assert ("refund (done)" in str(fake.requests[-1]), session.history[0].content) == (True, "pay")

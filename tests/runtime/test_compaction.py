@@ -115,3 +115,18 @@ async def test_what_a_hook_hides_from_the_model_stays_hidden():
     await chat.send("my card is 4111")
     await until_summary(chat)
     assert "my card is ****" in chat.model.summaries[0]
+
+
+async def test_a_turn_that_is_too_long_for_the_model_is_summed_up_from_its_start():
+    class Small(Rememberer):
+        async def complete(self, request, on_text):
+            if sum(len(message.content) for message in request.messages) > 8000:
+                raise ContextTooLong("long")
+            return await super().complete(request, on_text)
+
+    plain = Chat(Rememberer())
+    for text in ("FACT-a", "FACT-b " + FILLER * 500, "FACT-c"):
+        await plain.send(text)
+    chat = Chat(Small(), limits={"compact_at_tokens": 1000})
+    chat._turns = plain._turns
+    assert (await chat.send("Well?")).response == "I know FACT-a FACT-b FACT-c."

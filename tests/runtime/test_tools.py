@@ -170,3 +170,9 @@ def test_all_of_a_docstring_reaches_the_model_once(doc):
         0,
     ]
     assert schema.parameters["properties"]["n"]["description"] == "The number,\nin full."
+
+
+def test_a_function_may_have_a_parameter_called_cls():
+    def fares(cls: str): ...
+
+    assert list(read(fares).schema.parameters["properties"]) == ["cls"]

@@ -198,6 +198,12 @@ async def test_one_that_may_have_got_through_parks(gateway, status):
 
 
 @pytest.mark.parametrize("status", [400, 404])
+async def test_so_does_one_whose_handlers_error_comes_with_a_4xx(gateway, status):
+    result = await gateway.session.send(f'pay {{"then": {status}}}')
+    assert (result.stop_reason, len(gateway.paid)) == ("needs_reconciliation", 1)
+
+
+@pytest.mark.parametrize("status", [400, 404])
 async def test_a_lost_session_is_made_again_and_calls_in_flight_are_left_to_end(gateway, status):
     gateway.open.clear()
     slow = asyncio.create_task(result_of(another(gateway.session), 'pay {"slowly": true}'))

@@ -29,6 +29,7 @@ class _StoredTurn:
     messages: list[Message]
     summary: Summary | None
     fitted: Fitted | None
+    refused: bool | None
 
 
 _AnyEvent: Any = Annotated[Event, Field(discriminator="type")]
@@ -119,7 +120,7 @@ def decode_state(journal: bytes) -> State:
 
 def encode_turn(turn: list[Message]) -> bytes:
     """A release that knows nothing of summaries loses nothing by them: the history stays whole."""
-    found = (turn.summary, turn.fitted) if isinstance(turn, Transcript) else (None, None)
+    found = (turn.summary, turn.fitted, turn.refused) if isinstance(turn, Transcript) else (None, None, None)
     stored = _StoredTurn(2 if any(message.attachments for message in turn) else 1, turn, *found)
     return _adapter(_StoredTurn).serializer.to_json(stored, exclude_none=True)
 
@@ -136,6 +137,8 @@ def decode_turn(stored: bytes) -> Transcript:
             turn.summary = Summary(summary["text"], summary["keeps"])
         if fitted := fields.get("fitted"):
             turn.fitted = Fitted(fitted["origin"], fitted["turns"])
+        if fields.get("refused"):
+            turn.refused = True
         return turn
     except (ValueError, LookupError, TypeError) as error:
         raise Unreadable(f"a turn of the history can't be read ({type(error).__name__})") from None

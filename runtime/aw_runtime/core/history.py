@@ -35,6 +35,18 @@ class Transcript(list[Message]):
 
     summary: Summary | None = None
     fitted: Fitted | None = None
+    refused: bool | None = None
+
+    @property
+    def shown(self) -> list[Message]:
+        """What made a provider refuse would make it refuse each later turn. But the model must know what was done."""
+        if not self.refused:
+            return self
+        calls = (
+            f"{m.name} ({'failed or not run' if m.is_error else 'done'})" for m in self if m.role == "tool"
+        )
+        note = f"I stopped before replying. My tool calls were: {', '.join(calls) or 'none'}."
+        return [Message("user", "(A message that can't be shown.)"), Message("assistant", note)]
 
 
 History = Sequence[Transcript]
@@ -55,7 +67,7 @@ class Window:
 
     @property
     def messages(self) -> list[Message]:
-        messages = [message for turn in self.turns for message in turn]
+        messages = [message for turn in self.turns for message in turn.shown]
         if self.summary is None:
             return messages
         return [Message("user", _SUMMARY + self.summary), Message("assistant", _SUMMARY_NOTED), *messages]

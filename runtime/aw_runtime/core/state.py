@@ -92,6 +92,8 @@ class State:
         """The turn as the history keeps it."""
         turn = Transcript(self.messages)
         turn.summary, turn.fitted = self.summary, self.fitted
+        if self.ending and self.ending.code == "refused":
+            turn.refused = True
         return turn
 
     @property

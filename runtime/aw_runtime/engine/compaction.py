@@ -1,6 +1,7 @@
 """Has the agent's model sum up the older turns of a history. Whatever goes wrong, the turn goes on."""
 
 import asyncio
+import sys
 
 from aw_runtime.core.events import Compacted, Stop, Usage
 from aw_runtime.core.history import BYTES_PER_TOKEN, History, Summary, Window, since_summary, tokens
@@ -17,6 +18,7 @@ RECENT, SUMMARY_ASKED, SUMMARY_MOST = 0.4, 0.2, 0.5
 MAX_STEPS = 4
 """In one turn. A long history that has never been summed up is taken a piece at a time."""
 _PIECE_TOKENS = 32_000
+_SHORTEST_LINE = 300
 _PROMPT = (
     "You write the summary that will replace the start of a conversation between a user and an assistant. "
     "The assistant will carry on with nothing of it but your summary. Keep every fact that may matter later: "
@@ -51,13 +53,18 @@ async def _sum_up(state: State, history: History, resources: Resources, attempts
     recent = Window(None, window.turns).newest(limits.max_history_turns // 2).within(int(limit * RECENT))
     older = window.turns[: len(window.turns) - len(recent.turns)]
     count = _oldest_within(older, max(2 * limit, _PIECE_TOKENS))
+    longest, shortest = sys.maxsize, len(window.summary or "") + _SHORTEST_LINE
     while True:
         try:
-            request = await _request(Window(window.summary, older[:count]), limit, state, resources)
+            request = await _request(Window(window.summary, older[:count]), limit, longest, state, resources)
             answer = await attempts.answer(request)
             break
         except ContextTooLong:
-            if (count := count // 2) == 0:
+            if count > 1:
+                count //= 2
+            elif longest > shortest:  # Otherwise no summary would ever get past that turn.
+                longest = max(shortest, min(longest, tokens(older[0]) * BYTES_PER_TOKEN) // 4)
+            else:
                 raise
     usage = attempts.usage(answer)
     if fault := _fault(answer, limit):
@@ -75,12 +82,14 @@ def _oldest_within(turns: History, room: int) -> int:
     return max(1, count)
 
 
-async def _request(window: Window, limit: int, state: State, resources: Resources) -> ModelRequest:
+async def _request(
+    window: Window, limit: int, longest: int, state: State, resources: Resources
+) -> ModelRequest:
     """Hooks get the messages as they always do, so that what they hide from the model stays hidden."""
     request = ModelRequest(state.start.spec.system_prompt, window.messages, [], step=-1)
     if resources.toolkit.before_model:
         request = await before_model(request, state, resources)
-    conversation = "\n".join(map(_line, request.messages))
+    conversation = "\n".join(_line(message)[:longest] for message in request.messages)
     prompt = _PROMPT.format(words=min(1500, max(20, int(limit * SUMMARY_ASKED * 0.7))))
     return ModelRequest(prompt, [Message("user", f"{conversation}\n\nNow write the summary.")], [], step=-1)
 

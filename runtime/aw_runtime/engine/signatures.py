@@ -123,7 +123,11 @@ def takes_self(function: Any) -> bool:
     """Whether it is a method that is not yet bound."""
     if not inspect.isfunction(function):
         return isinstance(function, classmethod)
-    return next(iter(inspect.signature(function).parameters), None) in ("self", "cls")
+    first = next(iter(inspect.signature(function).parameters.values()), None)
+    if first is None or first.name not in ("self", "cls"):
+        return False
+    in_class = function.__qualname__.split(".")[-2:-1] not in ([], ["<locals>"])
+    return in_class or (first.name == "self" and first.annotation is first.empty)
 
 
 def _source_of(function: Any) -> Any:

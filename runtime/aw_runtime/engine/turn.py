@@ -243,7 +243,8 @@ class Turn:
             raise
         finally:
             self._writing = False
-        if not self._must_return():
+        # After an unsure write, the park is stored with it. An older release wouldn't know to make one.
+        if not (self._must_return() or (self.state.unsure and isinstance(plan(self.state), Parked))):
             await self._flush()
         return None
 

@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic_core import from_json
+
 
 @dataclass(slots=True)
 class Call:
@@ -22,6 +24,15 @@ class Call:
         except (ValueError, RecursionError):
             return False
         return True
+
+    @property
+    def cut_short(self) -> bool:
+        """Its arguments are the start of some JSON."""
+        try:
+            from_json(self.args, allow_partial=True)
+        except ValueError:
+            return False
+        return not self.whole
 
 
 def read_piece(piece: dict[str, Any]) -> Call:
@@ -71,3 +82,18 @@ def _begins_another(call: Call, piece: Call) -> bool:
     if piece.id:
         return opens and call.args not in ("{}", piece.args) and piece.args != "{}" and call.whole
     return opens and not call.id and call.whole
+
+
+def without_echoes(calls: list[Call], streamed: bool) -> list[Call]:
+    """Where two may be one call, they are taken for one: the other might be a write, with default arguments."""
+    kept: list[Call] = []
+    for call in calls:
+        same = [other for other in kept if other.name == call.name]
+        if call.id and any((other.id, other.args) == (call.id, call.args) for other in same):
+            continue
+        if streamed and call.args:
+            heads = [o for o in same if not o.args and (o.index == call.index or (o.id and o.id == call.id))]
+            call.extra = call.extra or next((head.extra for head in heads if head.extra), None)
+            kept = [other for other in kept if not any(other is head for head in heads)]
+        kept.append(call)
+    return kept

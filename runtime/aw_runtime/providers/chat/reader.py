@@ -1,6 +1,7 @@
 """Reads an answer. A whole one is read as a stream of one chunk, so the two can't come out differently."""
 
 import json
+import math
 import re
 from typing import Any
 
@@ -8,7 +9,7 @@ from pydantic_core import from_json
 
 from aw_runtime.core.messages import ModelAnswer, ModelError, ToolCall
 from aw_runtime.providers.chat import thinking
-from aw_runtime.providers.chat.calls import Call, add_piece, read_piece
+from aw_runtime.providers.chat.calls import Call, add_piece, read_piece, without_echoes
 from aw_runtime.providers.errors import ended_early, provider_error
 
 REASONING_FIELDS = ("reasoning", "reasoning_content")
@@ -26,6 +27,8 @@ class Reader:
         self.closed_a_thought = False
         """The text had reasoning with only a closing tag."""
         self.finish = ""
+        self.chunks = 0
+        self._streamed, self._expects_thought = True, expects_thought
         self._system, self._max_tokens = system, max_tokens
         self._gate = thinking.Gate(expects_thought)
         self._text: list[str] = []
@@ -38,7 +41,7 @@ class Reader:
 
     def read_whole(self, body: bytes) -> None:
         self._add(_decode(body.decode(errors="replace")))
-        self.done = True
+        self._streamed = False
 
     def read_stream(self, data: bytes) -> str:
         """Takes server-sent events, cut anywhere. Returns the text that they add to the answer."""
@@ -92,6 +95,7 @@ class Reader:
             raise provider_error(
                 code if isinstance(code, int) and 400 <= code < 600 else None, json.dumps(error)
             )
+        self.chunks += 1
         if usage := chunk.get("usage"):
             self._usage = usage
         if not (choices := chunk.get("choices")):
@@ -139,10 +143,11 @@ class Reader:
 
     def answer(self) -> ModelAnswer:
         finish = self.finish.lower()
-        unfinished = bool(self._calls) and not self._calls[-1].whole
+        self._calls = without_echoes(self._calls, self._streamed)
         if not self._answered:
             raise ModelError("the provider's answer has no choices", retryable=True)
-        if not finish and (not self.done or unfinished):
+        # A proxy may add the last line to a stream that broke, but not the usage.
+        if self._streamed and not (finish or (self.done and self._usage)):
             raise ended_early()
         if finish in _FAILED:
             raise ModelError(f"the provider gave up on its answer ({finish})", retryable=True)
@@ -151,15 +156,22 @@ class Reader:
         if self._refusal or finish.startswith(_FILTER):
             answer.stop, answer.text = "refusal", "".join(self._refusal)
             return answer
-        # vLLM says `tool_calls` of any answer that has one, even if it was cut off.
-        at_limit = self._max_tokens is not None and answer.tokens_out >= self._max_tokens
-        if finish in _LENGTH or (unfinished and at_limit):
+        if finish in _LENGTH or (self._calls and self._calls_are_cut(answer.tokens_out)):
             answer.stop = "length"
         answer.tool_calls = [ToolCall(call.id, call.name, call.args) for call in self._calls]
         given = ({"call_id": c.id, "given_id": c.id} for c in self._calls if not _PLAIN_ID.fullmatch(c.id))
         answer.parts = tuple(given) or None
         answer.reasoning = tuple(self._reasoning(answer)) or None
         return answer
+
+    def _calls_are_cut(self, tokens_out: int) -> bool:
+        """vLLM says `tool_calls` of any answer that has one, even if it was cut off."""
+        last, limit = self._calls[-1], self._max_tokens or math.inf
+        return (
+            tokens_out == limit
+            or (tokens_out > limit and not last.whole)
+            or (len(self._calls) > 1 and last.cut_short)
+        )
 
     def _count(self, answer: ModelAnswer) -> None:
         usage = self._usage
@@ -177,9 +189,12 @@ class Reader:
     def _reasoning(self, answer: ModelAnswer) -> list[dict[str, Any]]:
         """In the blocks that Pydantic AI would make of it. Takes any that is in the answer's text out of that."""
         thoughts = {field: "".join(pieces) for field, pieces in self._thoughts.items()}
-        if not thoughts and "think>" in answer.text:
+        cut_in_thought = self._expects_thought and answer.stop == "length" and not answer.tool_calls
+        if not thoughts and cut_in_thought and thinking.CLOSE not in answer.text:
+            thoughts, answer.text = {"content": answer.text}, ""
+        elif not thoughts and "think>" in answer.text:
             opened = thinking.OPEN in answer.text
-            thought, answer.text = thinking.split(answer.text)
+            thought, answer.text = thinking.split(answer.text, self._expects_thought)
             self.closed_a_thought = thought is not None and not opened
             thoughts = {"content": thought} if thought else {}
         ours = {"signature": None, "provider_name": self._system, "provider_details": None}

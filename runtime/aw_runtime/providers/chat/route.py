@@ -113,8 +113,10 @@ class ChatRoute:
             return reader.read_whole(data + await content.read())
         try:
             while data:
-                text = reader.read_stream(data)
-                if on_text:
+                had, text = reader.chunks, reader.read_stream(data)
+                if (
+                    on_text and reader.chunks > had
+                ):  # A comment that keeps the connection open is no sign of life.
                     on_text(self._writer.unguard(text))
                 if reader.done:
                     return await _linger(content)

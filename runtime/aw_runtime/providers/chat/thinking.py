@@ -5,26 +5,30 @@ import re
 from contextlib import suppress
 
 OPEN, CLOSE = "<think>", "</think>"
-_MENTION = re.compile(rf"""[`'"“‘«(]{CLOSE}|[^\n] {CLOSE}[ ,.;:?!]""")  # noqa: RUF001
+_MENTION = re.compile(rf"""[`'"“‘«(]{CLOSE}[`'"”’»)]|[^\n] {CLOSE}[ ,.;:?!]""")  # noqa: RUF001
 
 
-def split(text: str) -> tuple[str | None, str]:
+def split(text: str, expected: bool) -> tuple[str | None, str]:
     """The reasoning and the answer. A template may have opened the tag in the prompt, so it may only be closed."""
     thought, closed, answer = text.partition(CLOSE)
     if thought.lstrip().startswith(OPEN):
         return thought.lstrip().removeprefix(OPEN).strip(), answer.lstrip()
-    if not closed or _is_quoted(text, thought):
+    if not closed or _is_json(text) or (not expected and _is_quoted(text, thought)):
         return None, text
     return thought.strip(), answer.lstrip()
 
 
-def _is_quoted(text: str, before: str) -> bool:
-    if OPEN in before or before.count("```") % 2:
-        return True
+def _is_json(text: str) -> bool:
     with suppress(ValueError, RecursionError):
         json.loads(text)
         return True
-    return bool(_MENTION.search(text, max(0, len(before) - 2), len(before) + len(CLOSE) + 1))
+    return False
+
+
+def _is_quoted(text: str, before: str) -> bool:
+    in_code = before.count("```") % 2 and "```" in text[len(before) :]
+    mention = _MENTION.search(text, max(0, len(before) - 2), len(before) + len(CLOSE) + 1)
+    return bool(OPEN in before or in_code or mention)
 
 
 class Gate:
