@@ -38,7 +38,7 @@ class AttachmentStore:
                 try:
                     await self._patiently(partial(self._find, file, request.tenant), until)
                 except ValueError as error:
-                    raise InvalidAttachment(str(error), number) from None
+                    raise InvalidAttachment(str(error), number, file.name) from None
         return files
 
     async def keep(self, ticket: Ticket, files: list[Attachment]) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from aw_runtime.core.spec import about_model
 from aw_serve.cli.terminal import safe
 from aw_serve.packs.code import build_toolkit, import_tools
 from aw_serve.packs.fault import PackFault
@@ -20,7 +21,7 @@ packs_option = click.option(
 @click.command()
 @packs_option
 def check(packs: Path | None) -> None:
-    """Load every pack, and list each agent or its fault."""
+    """Load every pack, and list each agent or its fault. It looks for no key, and starts no MCP server."""
     settings = Settings(packs=packs) if packs else Settings()
     if not settings.packs:
         raise SettingsError("AW_SERVE_PACKS: set it to the packs folder, or pass --packs")
@@ -57,13 +58,15 @@ def _check(pack: PackFiles) -> list[tuple[str, str]]:
 def _summary(listing: Listing) -> str:
     file = listing.file
     assert file
-    for provider in sorted({llm.provider for llm in file.llm.chain} - {"mock", "openai", "anthropic"}):
+    for place, llm in enumerate(file.llm.chain):
+        if llm.provider in ("mock", "openai", "anthropic"):
+            continue
         from aw_runtime.providers.registry import check_provider
 
         try:
-            check_provider(provider)
+            check_provider(llm.provider)
         except ValueError as error:
-            raise PackFault(f"{listing.path}: {error}") from None
+            raise PackFault(f"{listing.path}: {about_model(error, place)}") from None
     if file.mcp_servers:
         from aw_serve.packs.mcp import check_commands
 

@@ -147,7 +147,7 @@ def _status_lines(found: dict[str, Any]) -> list[tuple[str, str]]:
 @tenant_option
 @env_option
 def forget(session: str, tenant: str, env: str) -> None:
-    """Cancel SESSION's turn, and erase its history, journals, results and dead letters."""
+    """Cancel SESSION's turn, and erase its history, journals, results, attachments and dead letters."""
     settings = Settings()
     client = access.client(settings, tenant, env, timeout=60)
 

@@ -37,6 +37,8 @@ class Printer:
         shown = self._end_line()
         if response.reply and response.reply != shown:
             click.echo(safe(response.reply, lines=True))
+        if response.output and response.output.reply_truncated:
+            click.secho("The reply was cut off by the token limit.", fg="yellow", err=True)
         if response.error:
             click.secho(f"{safe(response.error.code)}: {safe(response.error.message)}", fg="red", err=True)
         return None
@@ -62,7 +64,7 @@ def describe_park(park: Park) -> list[str]:
     if park.budget:
         return [f"  {safe(park.budget)}: {park.observed} used, and the limit is {park.limit}"]
     return [
-        f"  {safe(c.call_id)}: {safe(c.name)}({compact(c.args)})"
+        f"  {safe(c.call_id)}: {safe(c.name)}({compact(c.args)}) {safe(c.warning or '')}".rstrip()
         for c in ([park.call] if park.call else park.calls)
     ]
 

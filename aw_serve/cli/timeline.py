@@ -80,6 +80,8 @@ def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
             yield "hook", f"rewrote it as {compact(event.text, _WIDTH)}"
         case e.Answered():
             yield "model", f"{event.usage.duration_ms} ms, {_tokens(event.usage)}"
+            if event.detail:
+                yield "", f"after {safe(event.detail)}"
             if event.text:
                 yield "", f"says {compact(event.text, _WIDTH)}"
             for checked in event.calls:

@@ -12,7 +12,7 @@ import structlog
 
 from aw_mock.scripted import ScriptedModel
 from aw_runtime.core.messages import Model
-from aw_runtime.core.spec import AgentSpec, Llm
+from aw_runtime.core.spec import AgentSpec, Llm, about_model
 from aw_runtime.engine.faults import describe
 from aw_runtime.engine.resources import Resources, Toolkit
 from aw_runtime.engine.usercode import guard_tasks, in_thread
@@ -123,7 +123,13 @@ class Pack:
 
     async def _chain(self, llm: Llm) -> list[Model]:
         """The model, and then its fallbacks."""
-        return [await self._model(each, llm) for each in llm.chain]
+        models: list[Model] = []
+        try:
+            for each in llm.chain:
+                models.append(await self._model(each, llm))
+        except ValueError as error:
+            raise ValueError(about_model(error, len(models))) from None
+        return models
 
     async def _model(self, llm: Llm, first: Llm) -> Model:
         if llm.provider == "mock":

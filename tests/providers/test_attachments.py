@@ -22,7 +22,9 @@ class Seeing(ScriptedModel):
 
 async def test_each_kind_reaches_the_model_on_later_turns_too(connect, provider):
     with FakeProvider(model := Seeing(["ok"])) as fake:
-        session = connect(fake, attachments=True, opening_message="Hello!")
+        session = connect(
+            fake, attachments=True, opening_message="Hello!", limits={"max_context_tokens": 20_000}
+        )
         for given in ({"attachments": FILES}, None):
             result = await session.send("", input=given)
             assert result.response == "ok", result.detail

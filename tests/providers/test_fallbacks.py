@@ -136,3 +136,16 @@ async def test_the_default_retries_outlast_an_overload(connect, monkeypatch, sta
         fake.fail(status)
         assert (await connect(fake, limits={"llm_retry_backoff": 250}).send("go")).success
     assert least <= sum(NoWaiting.waits) <= most
+
+
+async def test_silent_attempts_leave_time_for_the_fallback(connect):
+    with FakeProvider(["first"]) as first, FakeProvider(["second"]) as second:
+        for _ in range(3):
+            first.stall()
+        llm = {"timeout": 1.5, "fallbacks": [llm_at(second, "chat")]}
+        result = await connect(first, llm, limits={"timeout": 4.5}).send("go")
+    assert (result.response, len(first.requests), result.detail.startswith("llm.timeout")) == (
+        "second",
+        1,
+        True,
+    )

@@ -10,6 +10,7 @@ from aw_mock import FakeProvider
 from aw_runtime import ModelAnswer, ToolCall
 from aw_serve.attachments.room import Room
 from tests.harness.proxy import Proxy
+from tests.harness.rememberer import Rememberer
 from tests.harness.waiting import until
 from tests.harness.world import EACH_SETUP
 
@@ -222,3 +223,15 @@ async def test_a_turn_that_goes_on_without_redis_still_has_its_files(world):
     async with world.client() as client:
         files = [pdf(world, 2 * MB), pdf(world, 1000, "small.pdf")]
         assert (await client.call("reader", "go", attachments=files)).reply == "[2000000, 1000]"
+
+
+async def test_a_text_counts_towards_compaction_and_is_summed_up_with_its_turn(world):
+    with FakeProvider(model := Rememberer()) as fake:
+        llm = {"provider": "openai", "model": "any", "base_url": f"{fake.url}/v1"}
+        world.serve_agents(long={"llm": llm, "attachments": True, "limits": {"compact_at_tokens": 8000}})
+        await world.start()
+        (path := world.folder / "notes.txt").write_text("word " * 30_000 + "FACT-a")
+        async with world.client() as client:
+            await client.call("long", "Read it.", session="s", attachments=[path])
+            assert (await client.call("long", "Well?", session="s")).reply == "I know FACT-a."
+    assert model.sizes[-1] < 100

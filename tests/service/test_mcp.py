@@ -118,6 +118,7 @@ async def test_after_a_write_that_reported_an_error_another_waits_for_approval(t
     async with open_session(tmp_path, "a", script=[*script, calls(call("payments")), "ok"]) as session:
         parked = await session.send("go")
         assert (parked.stop_reason, len(parked.parked["calls"])) == ("approval_required", 1)
+        assert "may have happened" in parked.parked["calls"][0]["warning"]
         assert "may have happened" in parked.trail[1]["result"]["error"]
         done = await session.resume(parked.parked["id"], approve=False)
         assert (done.trail[-3]["result"], first_divergence(session._journal)) == ({"result": [5]}, None)

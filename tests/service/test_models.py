@@ -28,6 +28,7 @@ async def test_what_a_caller_is_told(world):
         await world.start()
         async with world.client() as client:
             cut, refused, small = [await client.call(agent, "go") for agent in ("cut", "prim", "small")]
+            assert "cut off by the token limit" in (await world.cli("call", "cut", "go"))[1]
             long = await client.call("small", "word " * 1000)
     assert (cut.ok, cut.output.reply_truncated, cut.output.usage.tokens_cached) == (True, True, 4)
     assert (refused.error.code, refused.output.terminated_by, refused.reply) == (
@@ -70,6 +71,7 @@ async def test_a_provider_that_fails_after_a_refund(world, killed):
             await world.start()
         answer = await world.answer(sent)
         assert (await world.ask("payer", id="one")).body == answer.body
+    assert "after HTTP 500" in (await world.cli("runs", "show", answer.output["run_id"]))[1]
     assert (answer.output["reply"], len(world.effects("pay"))) == ("Refunded.", 1)
     assert [entry.get("model") for entry in answer.output["trail"]] == [None, None, "claude-sonnet-5-5", None]
 

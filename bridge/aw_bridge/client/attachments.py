@@ -37,7 +37,11 @@ async def read_files(files: Iterable[File]) -> list[dict[str, Any]]:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    kind = _TYPES.get(path.suffix.lower()) or mimetypes.guess_type(path.name)[0] or "application/octet-stream"
+    kind = (
+        _TYPES.get(path.suffix.lower())
+        or mimetypes.types_map.get(path.suffix.lower())
+        or "application/octet-stream"
+    )
     with path.open("rb") as file:
         return {
             "media_type": kind,

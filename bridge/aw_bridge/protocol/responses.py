@@ -50,6 +50,7 @@ class Call(_Wire):
     call_id: str
     name: str
     args: dict[str, Any]
+    warning: str | None = None
 
 
 class Park(_Wire):

@@ -15,8 +15,9 @@ _SOURCES = ("data", "url", "object")
 
 
 class InvalidAttachment(ValueError):
-    def __init__(self, problem: str, number: int | None = None) -> None:
-        super().__init__(f"input.attachments{'' if number is None else f'[{number}]'}: {problem}.")
+    def __init__(self, problem: str, number: int | None = None, name: Any = None) -> None:
+        named = f" (in {name[:255]!r})" if isinstance(name, str) else ""
+        super().__init__(f"input.attachments{'' if number is None else f'[{number}]'}: {problem}{named}.")
 
 
 def read_attachments(given: Any, spec: AgentSpec) -> list[Attachment]:
@@ -35,7 +36,9 @@ def read_attachments(given: Any, spec: AgentSpec) -> list[Attachment]:
         try:
             files.append(_read(entry, taken))
         except ValueError as error:
-            raise InvalidAttachment(str(error), number) from None
+            raise InvalidAttachment(
+                str(error), number, isinstance(entry, dict) and entry.get("name")
+            ) from None
     return files
 
 

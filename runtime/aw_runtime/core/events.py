@@ -121,6 +121,8 @@ class Answered(Timed):
     origin: str | None = None
     parts: tuple[dict[str, Any], ...] | None = None
     fitted: Fitted | None = None
+    detail: str | None = None
+    """Why a fallback was asked."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -119,6 +119,7 @@ def _answer(state: State, event: Answered) -> None:
     state.iterations += 1
     _count(state, event.usage)
     state.trail.append(_trail_entry("llm_call", event.text, event.usage))
+    state.detail = event.detail or state.detail
     if event.fitted:
         state.fitted = event.fitted
     kept = event.text if spoke and not event.skip_push else ""

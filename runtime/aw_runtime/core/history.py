@@ -1,15 +1,16 @@
 """A session's earlier turns, and the part of them that a model call is shown."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic_core import to_json
 
 from aw_runtime.core.messages import Message
-from aw_runtime.core.spec import Limits
+from aw_runtime.core.spec import TEXT_TYPES, Limits
 
 BYTES_PER_TOKEN = 4
+_TOKENS_FOR_A_FILE = 1500
 _SUMMARY = "This is a summary of our conversation before the messages that follow:\n\n"
 _SUMMARY_NOTED = "Understood."
 
@@ -58,6 +59,17 @@ def tokens(value: Any) -> int:
     return len(to_json(value, exclude_none=True)) // BYTES_PER_TOKEN
 
 
+def tokens_in(messages: Sequence[Message]) -> int:
+    """An estimate that counts attachments too."""
+    files = [file for message in messages if message.attachments for file in message.attachments]
+    if not files:
+        return tokens(messages)
+    bare = tokens([replace(message, attachments=None) for message in messages])
+    return bare + sum(
+        f.size // BYTES_PER_TOKEN if f.media_type in TEXT_TYPES else _TOKENS_FOR_A_FILE for f in files
+    )
+
+
 @dataclass(frozen=True, slots=True)
 class Window:
     """Whole turns up to the present one, and perhaps a summary of those before them."""
@@ -81,14 +93,14 @@ class Window:
         """The newest turns that come to no more than this many tokens, with the summary."""
         room -= len((self.summary or "").encode()) // BYTES_PER_TOKEN
         count = 0
-        while count < len(self.turns) and (room := room - tokens(self.turns[-count - 1])) >= 0:
+        while count < len(self.turns) and (room := room - tokens_in(self.turns[-count - 1])) >= 0:
             count += 1
         return self.newest(count)
 
     def halved(self) -> "Window | None":
         """The newest turn is the last to go but for the summary. None if there is nothing left to leave out."""
         if len(self.turns) > 1:
-            half = Window(None, self.turns).within(tokens(self.turns) // 2)
+            half = Window(None, self.turns).within(sum(map(tokens_in, self.turns)) // 2)
             return self.newest(max(1, min(len(half.turns), len(self.turns) - 1)))
         if self.turns:
             return self.newest(0)

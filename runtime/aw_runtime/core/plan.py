@@ -55,8 +55,16 @@ def plan(state: State) -> Action | None:
         return _park(state, "needs_reconciliation", {"call": doubted.shown})
     left = [pending for pending in state.batch if not pending.outcome]
     if unapproved := [p for p in left if p.needs_approval and not p.approved]:
-        return _park(state, "approval_required", {"calls": [p.shown for p in unapproved]})
+        return _park(state, "approval_required", {"calls": [_for_approver(state, p) for p in unapproved]})
     return RunTools([pending for pending in left if pending.wave == left[0].wave])
+
+
+def _for_approver(state: State, pending: PendingCall) -> dict[str, Any]:
+    if pending.checked.call.name not in state.unsure:
+        return pending.shown
+    return pending.shown | {
+        "warning": "An earlier call to this tool reported an error, and may have happened."
+    }
 
 
 def _over_budget(state: State) -> Parked | None:

@@ -48,7 +48,7 @@ class Llm(Strict):
     provider: str
     model: str = ""
     base_url: str | None = None
-    api_key_env: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
+    api_key_env: str | None = None
     max_tokens: Count | None = None
     temperature: NonNegative | None = None
     reasoning: bool | Literal["minimal", "low", "medium", "high", "xhigh"] | None = None
@@ -74,6 +74,13 @@ class Llm(Strict):
             raise ValueError("a fallback has no fallbacks of its own; list them all here, in order")
         return fallbacks
 
+    @field_validator("api_key_env")
+    @classmethod
+    def _is_a_name(cls, name: str | None) -> str | None:
+        if name is not None and not (name.isascii() and name.isidentifier()):
+            raise ValueError("write the name of the variable that holds the key, such as OPENAI_API_KEY")
+        return name
+
     @field_validator("base_url")
     @classmethod
     def _holds_no_secret(cls, url: str | None) -> str | None:
@@ -92,6 +99,11 @@ class Llm(Strict):
         if self.provider != "mock" and not self.model:
             raise ValueError("add `model`, the provider's name for the model")
         return self
+
+
+def about_model(fault: ValueError, place: int) -> str:
+    """Has a fault in `llm` name the fallback that it is in. `place` is in the chain."""
+    return str(fault).replace("llm", f"llm.fallbacks[{place - 1}]", 1) if place else str(fault)
 
 
 class Limits(Strict):

@@ -42,16 +42,22 @@ class _Choice:
         return getattr(self.model, "breaker", None)
 
 
+class _Silence(ModelError):
+    pass
+
+
 class Attempts:
     """Those of one model call. `ends` is in loop time."""
 
-    __slots__ = ("_began", "_choice", "_choices", "_ends", "_left", "_notify", "_spec", "_stream")
+    __slots__ = ("_began", "_choice", "_choices", "_ends", "_left", "_notify", "_spec", "_stream", "failures")
 
     def __init__(
         self, spec: AgentSpec, resources: Resources, notify: Notify, stream: bool, ends: float
     ) -> None:
         self._spec, self._notify, self._stream, self._ends = spec, notify, stream, ends
         self._began, self._left = time.monotonic(), len(resources.fallbacks)
+        self.failures: list[str] = []
+        """Of each model that was given up on."""
         self._choice = _Choice(spec.llm, resources.model)
         if resources.fallbacks and spec.llm:
             fallbacks = map(_Choice, spec.llm.fallbacks or (), resources.fallbacks)
@@ -77,8 +83,7 @@ class Attempts:
 
     async def answer(self, request: ModelRequest) -> ModelAnswer:
         """Raises Stop, or ContextTooLong: after that, the same model can be asked something shorter."""
-        details: list[str] = []
-        transient = False
+        details, transient = self.failures, False
         while isinstance(outcome := await self._ask(request), ModelError):
             llm = self._choice.llm
             details.append(f"{outcome} from {llm.model}" if llm and (details or self._left) else str(outcome))
@@ -127,7 +132,11 @@ class Attempts:
             backoff = max(backoff, min(backoff * OVERLOAD_FACTOR, time_left / 3))
         backoff = min(backoff, max(MAX_BACKOFF, limits.llm_retry_backoff / 1000))
         delay = max(failure.retry_after or 0, backoff * random.uniform(0.5, 1))
-        return delay if delay < time_left / (4 if self._left else 1) else None
+        llm = self._choice.llm
+        if not self._left:
+            return delay if delay < time_left else None
+        another_silence = llm.timeout or 0 if llm and isinstance(failure, _Silence) else 0
+        return delay if delay + another_silence < time_left / 4 else None  # The rest is for the fallbacks.
 
     async def _attempt(self, request: ModelRequest) -> ModelAnswer:
         llm, model = self._choice.llm, self._choice.model
@@ -148,7 +157,7 @@ class Attempts:
         except TimeoutError:
             if not timer.expired:
                 raise
-            raise ModelError(f"llm.timeout: nothing came for {seconds:g} s", retryable=True) from None
+            raise _Silence(f"llm.timeout: nothing came for {seconds:g} s", retryable=True) from None
         if self._stream:
             deltas.finish(answer)
         return answer

@@ -4,10 +4,12 @@ import asyncio
 import sys
 
 from aw_runtime.core.events import Compacted, Stop, Usage
-from aw_runtime.core.history import BYTES_PER_TOKEN, History, Summary, Window, since_summary, tokens
+from aw_runtime.core.history import BYTES_PER_TOKEN, History, Summary, Window, since_summary, tokens_in
 from aw_runtime.core.messages import ContextTooLong, Message, ModelAnswer, ModelRequest
+from aw_runtime.core.spec import TEXT_TYPES
 from aw_runtime.core.state import State
 from aw_runtime.core.values import as_text, clean
+from aw_runtime.engine.attachments import Files, ask_with_files
 from aw_runtime.engine.attempts import Attempts
 from aw_runtime.engine.hooks import before_model, hook_failed
 from aw_runtime.engine.resources import Resources
@@ -30,12 +32,12 @@ _PROMPT = (
 
 
 async def compact(
-    state: State, history: History, resources: Resources, attempts: Attempts, ends: float
+    state: State, history: History, resources: Resources, attempts: Attempts, files: Files | None, ends: float
 ) -> Compacted:
     loop = asyncio.get_running_loop()
     try:
         with Timeout(loop, ends):
-            return await _sum_up(state, history, resources, attempts)
+            return await _sum_up(state, history, resources, attempts, files)
     except TimeoutError:
         detail = "it took half of the turn's time"
     except Stop as stop:
@@ -47,7 +49,9 @@ async def compact(
     return Compacted(usage=Usage(), detail=f"no summary: {detail}")
 
 
-async def _sum_up(state: State, history: History, resources: Resources, attempts: Attempts) -> Compacted:
+async def _sum_up(
+    state: State, history: History, resources: Resources, attempts: Attempts, files: Files | None
+) -> Compacted:
     limits = state.start.spec.limits
     limit, window = limits.compact_at_tokens or 0, since_summary(history, state.summary)
     recent = Window(None, window.turns).newest(limits.max_history_turns // 2).within(int(limit * RECENT))
@@ -57,13 +61,13 @@ async def _sum_up(state: State, history: History, resources: Resources, attempts
     while True:
         try:
             request = await _request(Window(window.summary, older[:count]), limit, longest, state, resources)
-            answer = await attempts.answer(request)
+            answer = await ask_with_files(attempts.answer, request, files)
             break
         except ContextTooLong:
             if count > 1:
                 count //= 2
             elif longest > shortest:  # Otherwise no summary would ever get past that turn.
-                longest = max(shortest, min(longest, tokens(older[0]) * BYTES_PER_TOKEN) // 4)
+                longest = max(shortest, min(longest, tokens_in(older[0]) * BYTES_PER_TOKEN) // 4)
             else:
                 raise
     usage = attempts.usage(answer)
@@ -77,7 +81,7 @@ async def _sum_up(state: State, history: History, resources: Resources, attempts
 
 def _oldest_within(turns: History, room: int) -> int:
     count = 0
-    while count < len(turns) and (room := room - tokens(turns[count])) >= 0:
+    while count < len(turns) and (room := room - tokens_in(turns[count])) >= 0:
         count += 1
     return max(1, count)
 
@@ -91,7 +95,10 @@ async def _request(
         request = await before_model(request, state, resources)
     conversation = "\n".join(_line(message)[:longest] for message in request.messages)
     prompt = _PROMPT.format(words=min(1500, max(20, int(limit * SUMMARY_ASKED * 0.7))))
-    return ModelRequest(prompt, [Message("user", f"{conversation}\n\nNow write the summary.")], [], step=-1)
+    texts = tuple(f for m in request.messages for f in m.attachments or () if f.media_type in TEXT_TYPES)
+    asked = Message("user", f"{conversation}\n\nNow write the summary.")
+    asked.attachments = texts if texts and longest == sys.maxsize else None
+    return ModelRequest(prompt, [asked], [], step=-1)
 
 
 def _line(message: Message) -> str:

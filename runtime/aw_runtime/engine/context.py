@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from aw_runtime.core.history import History, Window, since_summary, tokens, turns_that_fit
+from aw_runtime.core.history import History, Window, since_summary, tokens, tokens_in, turns_that_fit
 from aw_runtime.core.keys import idempotency_key
 from aw_runtime.core.messages import ToolCall, ToolSchema
 from aw_runtime.core.state import State
@@ -18,7 +18,7 @@ def visible_history(state: State, history: History, tools: list[ToolSchema], ori
         window = Window(None, history)
     window = window.newest(min(limits.max_history_turns, turns_that_fit(history, state.fitted, origin)))
     if limit := limits.max_context_tokens:
-        window = window.within(limit - tokens([spec.system_prompt, tools, state.messages]))
+        window = window.within(limit - tokens([spec.system_prompt, tools]) - tokens_in(state.messages))
     return window
 
 

@@ -57,6 +57,7 @@ async def call_model(
             follow_up=clean(answer.follow_up) if answer.follow_up else None,
             cut=stop == "length" or None,
             fitted=fitted,
+            detail="; then ".join(attempts.failures) or None,
         )
         if answer.tool_calls:
             if not call_ids:

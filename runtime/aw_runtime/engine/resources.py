@@ -33,6 +33,8 @@ class Toolkit:
             if count > 1:
                 raise ValueError(f"tools: two are called {name}; remove or rename one")
         warnings = []
+        if spec.llm and spec.llm.fallbacks and (spec.llm.timeout or 0) >= spec.limits.timeout:
+            warnings.append("llm.timeout: it leaves the fallbacks no time; make it less than limits.timeout")
         for item in middleware:
             if isinstance(item, type):
                 raise TypeError(f"middleware: {item.__name__} is a class; give an instance of it")

@@ -17,7 +17,7 @@ from aw_runtime.engine.tool_types import ToolError, UnsureError
 from aw_runtime.engine.tools import Tool
 
 _UNSURE = (
-    "The action may have happened all the same. Find out before you try again: another call to this tool "
+    "The action may have happened all the same. Find out before you try again: another call to this tool in this turn "
     "will wait for a person's approval."
 )
 

@@ -63,7 +63,9 @@ def as_tool(found: Any, name: str) -> Tool:
             f"tools: `{name}` is a method; make an instance, and name `INSTANCE.{found.__name__}`"
         )
     if not isinstance(found, Tool):
-        raise TypeError(f"tools: `{name}` is not a tool; put @tool(effect=...) on it")
+        raise TypeError(
+            f"tools: `{name}` is not a tool; put @tool(effect=...) on it, above any other decorator"
+        )
     return found
 
 

@@ -164,7 +164,7 @@ class Turn:
                 if state.compactions:
                     await self._flush()
                 attempts = Attempts(state.start.spec, resources, self._notify, False, compact_by)
-                self.record(await compact(state, history, resources, attempts, compact_by))
+                self.record(await compact(state, history, resources, attempts, files, compact_by))
             elif action.calls[0].checked.effect == "read":
                 await self._read(action, resources)
             else:

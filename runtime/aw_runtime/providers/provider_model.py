@@ -4,16 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
-from aw_runtime.core.history import BYTES_PER_TOKEN, tokens
+from aw_runtime.core.history import BYTES_PER_TOKEN, tokens, tokens_in
 from aw_runtime.core.messages import BadRequest, Message, ModelAnswer, ModelError, ModelRequest
 from aw_runtime.core.values import clean
 from aw_runtime.engine.breaker import Breaker
 from aw_runtime.providers import output_root
 from aw_runtime.providers.errors import Filtered
-from aw_runtime.providers.files import is_text
 from aw_runtime.providers.shaping import alternating, only_own, plainer, with_accepted_ids
-
-_TOKENS_FOR_A_FILE = 1500
 
 
 class Route(Protocol):
@@ -83,11 +80,8 @@ def _silent(on_text: Callable[[str], None]) -> Callable[[str], None]:
 
 
 def _estimate(request: ModelRequest, answer: ModelAnswer) -> None:
-    said = [(message.content, message.tool_calls) for message in request.messages]
-    files = [file for message in request.messages for file in message.attachments or ()]
-    answer.tokens_in = tokens([request.system_prompt, request.tools, request.output_schema, said]) + sum(
-        file.size // BYTES_PER_TOKEN if is_text(file) else _TOKENS_FOR_A_FILE for file in files
-    )
+    said = [replace(message, reasoning=None, parts=None) for message in request.messages]
+    answer.tokens_in = tokens([request.system_prompt, request.tools, request.output_schema]) + tokens_in(said)
     thought = "".join(block.get("content") or "" for block in answer.reasoning or ())
     calls = "".join(f"{call.name}{call.args}" for call in answer.tool_calls)
     answer.tokens_out = len(clean(thought + answer.text + calls).encode()) // BYTES_PER_TOKEN + 1
