@@ -49,7 +49,7 @@ def pdf(world, size, name="bill.pdf"):
 async def stored(world):
     """In NATS's object store and in Redis, in whole hundreds of kilobytes."""
     async with world.redis() as redis:
-        in_redis = sum([await redis.memory_usage(key) for key in await redis.keys()])
+        in_redis = sum([await redis.memory_usage(key) or 0 for key in await redis.keys()])
     in_nats = sum(s.state.bytes for s in await world.js.streams_info() if s.config.name == STREAM)
     return in_nats // 100_000, in_redis // 100_000
 
