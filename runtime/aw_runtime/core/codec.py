@@ -121,7 +121,7 @@ def decode_state(journal: bytes) -> State:
 def encode_turn(turn: list[Message]) -> bytes:
     """A release that knows nothing of summaries loses nothing by them: the history stays whole."""
     found = (turn.summary, turn.fitted, turn.refused) if isinstance(turn, Transcript) else (None, None, None)
-    stored = _StoredTurn(2 if any(message.attachments for message in turn) else 1, turn, *found)
+    stored = _StoredTurn(2 if turn and turn[0].attachments else 1, turn, *found)
     return _adapter(_StoredTurn).serializer.to_json(stored, exclude_none=True)
 
 

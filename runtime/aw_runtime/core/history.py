@@ -70,7 +70,7 @@ def tokens_in(messages: Sequence[Message]) -> int:
     )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Window:
     """Whole turns up to the present one, and perhaps a summary of those before them."""
 
