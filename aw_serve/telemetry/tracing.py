@@ -24,6 +24,7 @@ _PROVIDER_NAMES = {
     "bedrock-mantle": "aws.bedrock",
     "google": "gcp.gemini",
     "google-cloud": "gcp.vertex_ai",
+    "google-interactions": "gcp.gemini",
     "mistral": "mistral_ai",
     "openai-chat": "openai",
     "openai-responses": "openai",

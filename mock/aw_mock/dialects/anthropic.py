@@ -58,7 +58,7 @@ class Anthropic:
             "model": "fake",
             "content": blocks,
             "stop_reason": _STOPS.get(answer.stop, "tool_use" if answer.tool_calls else "end_turn"),
-            "usage": dict.fromkeys(usage, 0) if "no_usage" in self._quirks else usage,
+            "usage": None if "no_usage" in self._quirks else usage,
         }
 
     def stream(self, answer: ModelAnswer, body: Json) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Tidies a stream's events before the SDK sees them.
+"""Tidies an answer before the SDK sees it.
 
 Text deltas that arrive in one read are joined, since an event costs the SDK and Pydantic AI far more than its
 length does. A replica that is behind finds more of them in each read, so this is what lets it catch up.
@@ -14,32 +14,54 @@ import httpx2
 from pydantic_core import from_json
 
 _DELTAS = (b"event: content_block_delta\ndata: ", b"event: response.output_text.delta\ndata: ")
+_COUNTED = (b"event: message_start\n", b"event: message_delta\n")
 _ITEMS = b"event: response.output_item."
 _EACH_ITS_OWN = ("sequence_number", "obfuscation")
 
 
 async def tidy_events(response: httpx2.Response) -> None:
     """A response hook, for Anthropic's Messages and OpenAI's Responses."""
-    headers = response.headers
-    if headers.get("content-type", "").startswith("text/event-stream") and "content-encoding" not in headers:
+    if "content-encoding" not in response.headers and response.is_success:
         assert isinstance(response.stream, httpx2.AsyncByteStream)
-        response.stream = _Tidied(response.stream)
+        streamed = response.headers.get("content-type", "").startswith("text/event-stream")
+        if streamed or response.url.path.endswith("/messages"):
+            response.stream = _Tidied(response.stream, streamed)
 
 
 class _Tidied(httpx2.AsyncByteStream):
-    def __init__(self, stream: httpx2.AsyncByteStream) -> None:
-        self._stream = stream
+    def __init__(self, stream: httpx2.AsyncByteStream, streamed: bool) -> None:
+        self._stream, self._streamed = stream, streamed
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        if not self._streamed:
+            yield _with_usage(b"".join([data async for data in self._stream]))
+            return
         rest = b""
         async for data in self._stream:
             *events, rest = (rest + data).replace(b"\r\n", b"\n").split(b"\n\n")
             if events:
-                yield b"\n\n".join([*map(_with_id, _joined(events)), b""])
+                yield b"\n\n".join([*map(_mended, _joined(events)), b""])
         yield rest
 
     async def aclose(self) -> None:
         await self._stream.aclose()
+
+
+def _mended(event: bytes) -> bytes:
+    if event.startswith(_COUNTED):
+        head, _, body = event.partition(b"data: ")
+        return b"%bdata: %b" % (head, _with_usage(body))
+    return _with_id(event)
+
+
+def _with_usage(body: bytes) -> bytes:
+    """Anthropic always counts, but a gateway may not, and the library then fails. Nothing counted is estimated."""
+    with suppress(ValueError, AttributeError):
+        fields = json.loads(body)
+        if not (message := fields.get("message", fields)).get("usage"):
+            message["usage"] = {"input_tokens": 0, "output_tokens": 0}
+            return json.dumps(fields).encode()
+    return body
 
 
 def _with_id(event: bytes) -> bytes:
