@@ -9,7 +9,7 @@ import structlog
 
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.worker.delivery import Delivery, Outcome, Redeliver, Reply
-from aw_ledger.ledger import LaterFormat, LeaseLost, LedgerDamaged, LedgerUnavailable
+from aw_ledger.ledger import MAX_HISTORY, LaterFormat, LeaseLost, LedgerDamaged, LedgerUnavailable
 from aw_runtime.core.codec import Unreadable, decode_turn
 from aw_runtime.core.history import History, lacks_turns, turns_to_load
 from aw_runtime.core.spec import AgentSpec
@@ -50,7 +50,6 @@ if TYPE_CHECKING:
     from aw_serve.telemetry.tracing import Tracing
 
 log = structlog.get_logger()
-_ALL_TURNS = 1_000_000
 _AWAY = Refuse(
     "invoke_failed", "The service can't reach its records right now. Please try again later.", True
 )
@@ -218,7 +217,7 @@ class Handler:
         else:
             history = await self._read_history(dispatch, turns_to_load(spec.limits), given)
         return (
-            await self._read_history(dispatch, _ALL_TURNS) if lacks_turns(history, spec.limits) else history
+            await self._read_history(dispatch, MAX_HISTORY) if lacks_turns(history, spec.limits) else history
         )
 
     async def _read_history(self, dispatch: Dispatch, turns: int, size: int = 0) -> History:

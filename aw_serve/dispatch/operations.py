@@ -72,7 +72,5 @@ class Operations:
             else:
                 output = {"forgotten": await self._control.forget(ticket, TOMBSTONE, barrier.close)}
                 barrier.close()
-                output["forgotten"] |= await self._uploads.forget(
-                    ticket.session, int(ticket.position[:19]) / 1e9
-                )
+                output["forgotten"] |= await self._uploads.forget(ticket.session, ticket.sent_at)
         return await self._settler.settle_operation(ticket, output)

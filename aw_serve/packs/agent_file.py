@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from aw_runtime.core.spec import AgentSpec, Effect, Llm, Strict
+from aw_runtime.core.spec import AgentSpec, Effect, Llm, Strict, about_model
 from aw_serve.packs.fault import PackFault
 
 MAX_BYTES = 2**20
@@ -67,8 +67,7 @@ class AgentFile(AgentSpec):
     def _hangs_together(self) -> Self:
         for place, llm in enumerate(self.llm.chain):
             if llm.provider == "mock" and not llm.script:
-                key = f"llm.fallbacks[{place - 1}]" if place else "llm"
-                raise ValueError(f"{key}.script: add the answers that the mock is to give")
+                raise ValueError(about_model("llm.script: add the answers that the mock is to give", place))
         for ref in self.tools:
             if ref.errors and ref.mcp_server is None:
                 raise ValueError(

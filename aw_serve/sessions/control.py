@@ -110,4 +110,4 @@ def _has_news(ticket: Ticket, asked: Asked, run: Run, state: State | None) -> bo
     """It has parked for a write since the cancel was sent. Ending it would hide that, so its resume ends it."""
     if not (state and state.in_doubt and state.park):
         return False
-    return run.park != asked.first_park or state.park.at > int(ticket.position[:19]) / 1e9
+    return run.park != asked.first_park or state.park.at > ticket.sent_at

@@ -72,6 +72,11 @@ class Ticket:
     since: int = 0
     """When the ledger first made it wait, by the ledger's clock."""
 
+    @property
+    def sent_at(self) -> float:
+        """When its message was stored, in seconds since the epoch."""
+        return int(self.position[:19]) / 1e9
+
 
 @dataclass(slots=True)
 class Stored:

@@ -1,6 +1,6 @@
 """A session's earlier turns, and the part of them that a model call is shown."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,6 +59,10 @@ def tokens(value: Any) -> int:
     return len(to_json(value, exclude_none=True)) // BYTES_PER_TOKEN
 
 
+def tokens_of(text: str) -> int:
+    return len(text.encode()) // BYTES_PER_TOKEN
+
+
 def tokens_in(messages: Sequence[Message]) -> int:
     """An estimate that counts attachments too."""
     files = [file for message in messages if message.attachments for file in message.attachments]
@@ -68,6 +72,16 @@ def tokens_in(messages: Sequence[Message]) -> int:
     return bare + sum(
         f.size // BYTES_PER_TOKEN if f.media_type in TEXT_TYPES else _TOKENS_FOR_A_FILE for f in files
     )
+
+
+def how_many_fit(turns: Iterable[Transcript], room: int) -> int:
+    """Taken in the order given, in no more than this many tokens."""
+    count = 0
+    for turn in turns:
+        if (room := room - tokens_in(turn)) < 0:
+            break
+        count += 1
+    return count
 
 
 @dataclass(slots=True)
@@ -91,17 +105,13 @@ class Window:
 
     def within(self, room: int) -> "Window":
         """The newest turns that come to no more than this many tokens, with the summary."""
-        room -= len((self.summary or "").encode()) // BYTES_PER_TOKEN
-        count = 0
-        while count < len(self.turns) and (room := room - tokens_in(self.turns[-count - 1])) >= 0:
-            count += 1
-        return self.newest(count)
+        return self.newest(how_many_fit(reversed(self.turns), room - tokens_of(self.summary or "")))
 
     def halved(self) -> "Window | None":
         """The newest turn is the last to go but for the summary. None if there is nothing left to leave out."""
         if len(self.turns) > 1:
-            half = Window(None, self.turns).within(sum(map(tokens_in, self.turns)) // 2)
-            return self.newest(max(1, min(len(half.turns), len(self.turns) - 1)))
+            half = how_many_fit(reversed(self.turns), sum(map(tokens_in, self.turns)) // 2)
+            return self.newest(max(1, min(half, len(self.turns) - 1)))
         if self.turns:
             return self.newest(0)
         return None if self.summary is None else Window(None, [])

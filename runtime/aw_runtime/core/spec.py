@@ -101,7 +101,7 @@ class Llm(Strict):
         return self
 
 
-def about_model(fault: ValueError, place: int) -> str:
+def about_model(fault: ValueError | str, place: int) -> str:
     """Has a fault in `llm` name the fallback that it is in. `place` is in the chain."""
     return str(fault).replace("llm", f"llm.fallbacks[{place - 1}]", 1) if place else str(fault)
 

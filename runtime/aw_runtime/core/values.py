@@ -1,5 +1,6 @@
 """Makes what models and user code hand us fit for the journal: it must always read back."""
 
+import json
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -27,6 +28,14 @@ def jsonable(value: Any) -> Any:
 
 def parse_json(text: str) -> Any:
     return jsonable(from_json(clean(text), allow_inf_nan=False))
+
+
+def is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def as_text(value: Any) -> str:

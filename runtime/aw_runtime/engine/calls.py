@@ -21,7 +21,7 @@ CUT = (
     "not run: your answer was cut off at the token limit, so none of its calls was made. "
     "Make them again, with less before them or fewer at a time"
 )
-_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 def read_args(args: Any) -> Any:
@@ -71,10 +71,9 @@ async def check_calls(
 
 
 def _own_id(call_id: str, taken: set[str]) -> str:
-    while call_id in taken or not _CALL_ID.fullmatch(call_id):
-        call_id = "".join(
-            random.choices(string.ascii_letters + string.digits, k=9)
-        )  # Mistral takes no other.
+    while call_id in taken or not CALL_ID.fullmatch(call_id):
+        # Mistral takes no other form.
+        call_id = "".join(random.choices(string.ascii_letters + string.digits, k=9))
     taken.add(call_id)
     return call_id
 

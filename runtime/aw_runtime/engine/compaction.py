@@ -4,7 +4,16 @@ import asyncio
 import sys
 
 from aw_runtime.core.events import Compacted, Stop, Usage
-from aw_runtime.core.history import BYTES_PER_TOKEN, History, Summary, Window, since_summary, tokens_in
+from aw_runtime.core.history import (
+    BYTES_PER_TOKEN,
+    History,
+    Summary,
+    Window,
+    how_many_fit,
+    since_summary,
+    tokens_in,
+    tokens_of,
+)
 from aw_runtime.core.messages import ContextTooLong, Message, ModelAnswer, ModelRequest
 from aw_runtime.core.spec import TEXT_TYPES
 from aw_runtime.core.state import State
@@ -56,7 +65,7 @@ async def _sum_up(
     limit, window = limits.compact_at_tokens or 0, since_summary(history, state.summary)
     recent = Window(None, window.turns).newest(limits.max_history_turns // 2).within(int(limit * RECENT))
     older = window.turns[: len(window.turns) - len(recent.turns)]
-    count = _oldest_within(older, max(2 * limit, _PIECE_TOKENS))
+    count = max(1, how_many_fit(older, max(2 * limit, _PIECE_TOKENS)))
     longest, shortest = sys.maxsize, len(window.summary or "") + _SHORTEST_LINE
     while True:
         try:
@@ -77,13 +86,6 @@ async def _sum_up(
     return Compacted(
         summary=summary, usage=usage, more=count < len(older) and state.compactions + 1 < MAX_STEPS
     )
-
-
-def _oldest_within(turns: History, room: int) -> int:
-    count = 0
-    while count < len(turns) and (room := room - tokens_in(turns[count])) >= 0:
-        count += 1
-    return max(1, count)
 
 
 async def _request(
@@ -118,6 +120,6 @@ def _fault(answer: ModelAnswer, limit: int) -> str | None:
         return "the model refused" if answer.stop == "refusal" else "it was cut off; raise llm.max_tokens"
     if not answer.text.strip():
         return "the model wrote none"
-    if len(clean(answer.text).encode()) // BYTES_PER_TOKEN > limit * SUMMARY_MOST:
+    if tokens_of(clean(answer.text)) > limit * SUMMARY_MOST:
         return "it was over half of limits.compact_at_tokens"
     return None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
-from aw_runtime.core.history import BYTES_PER_TOKEN, tokens, tokens_in
+from aw_runtime.core.history import tokens, tokens_in, tokens_of
 from aw_runtime.core.messages import BadRequest, Message, ModelAnswer, ModelError, ModelRequest
 from aw_runtime.core.values import clean
 from aw_runtime.engine.breaker import Breaker
@@ -84,5 +84,5 @@ def _estimate(request: ModelRequest, answer: ModelAnswer) -> None:
     answer.tokens_in = tokens([request.system_prompt, request.tools, request.output_schema]) + tokens_in(said)
     thought = "".join(block.get("content") or "" for block in answer.reasoning or ())
     calls = "".join(f"{call.name}{call.args}" for call in answer.tool_calls)
-    answer.tokens_out = len(clean(thought + answer.text + calls).encode()) // BYTES_PER_TOKEN + 1
+    answer.tokens_out = tokens_of(clean(thought + answer.text + calls)) + 1
     answer.estimated = True

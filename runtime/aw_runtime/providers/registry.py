@@ -122,9 +122,8 @@ def _settings(llm: Llm, model: LibraryModel) -> ModelSettings:
     if llm.reasoning is not None:
         settings["thinking"] = llm.reasoning
     if type(model).__name__ == "OpenAIResponsesModel":
-        settings["openai_store"] = (
-            False  # As in Chat Completions. What it stored, `aw.forget` couldn't erase.
-        )
+        # As in Chat Completions. What it stored, `aw.forget` couldn't erase.
+        settings["openai_store"] = False
     # The turn does the retrying, and counts every attempt. The clients that we make know that already.
     if llm.provider not in (*_OPENAI, "anthropic") and "max_retries" not in model.unsupported_settings:
         settings["max_retries"] = 0

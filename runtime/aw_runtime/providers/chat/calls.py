@@ -6,6 +6,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from aw_runtime.core.values import is_json
+
 
 @dataclass(slots=True)
 class Call:
@@ -19,11 +21,7 @@ class Call:
 
     @property
     def whole(self) -> bool:
-        try:
-            json.loads(self.args)
-        except (ValueError, RecursionError):
-            return False
-        return True
+        return is_json(self.args)
 
     @property
     def cut_short(self) -> bool:

@@ -2,12 +2,12 @@
 
 import json
 import math
-import re
 from typing import Any
 
 from pydantic_core import from_json
 
 from aw_runtime.core.messages import ModelAnswer, ModelError, ToolCall
+from aw_runtime.engine.calls import CALL_ID
 from aw_runtime.providers.chat import thinking
 from aw_runtime.providers.chat.calls import Call, add_piece, read_piece, without_echoes
 from aw_runtime.providers.errors import ended_early, provider_error
@@ -17,7 +17,6 @@ _LENGTH = ("length", "model_length", "max_tokens", "model_context_window_exceede
 _FILTER = ("content_filter", "sensitive", "safety", "recitation", "refusal", "prohibited_content")
 _FAILED = ("error", "abort", "insufficient_system_resource", "network_error")
 _DONE = b"\n\ndata: [DONE]"
-_PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{0,64}")
 
 
 class Reader:
@@ -159,7 +158,9 @@ class Reader:
         if finish in _LENGTH or (self._calls and self._calls_are_cut(answer.tokens_out)):
             answer.stop = "length"
         answer.tool_calls = [ToolCall(call.id, call.name, call.args) for call in self._calls]
-        given = ({"call_id": c.id, "given_id": c.id} for c in self._calls if not _PLAIN_ID.fullmatch(c.id))
+        given = (
+            {"call_id": c.id, "given_id": c.id} for c in self._calls if c.id and not CALL_ID.fullmatch(c.id)
+        )
         answer.parts = tuple(given) or None
         answer.reasoning = tuple(self._reasoning(answer)) or None
         return answer

@@ -63,9 +63,8 @@ class ChatRoute:
             try:
                 return await self._send(body, on_text)
             except ModelError as error:
-                if not error.retryable and _USE_RESPONSES.search(
-                    str(error)
-                ):  # A deployment may have any name.
+                # A deployment may have any name.
+                if not error.retryable and _USE_RESPONSES.search(str(error)):
                     self._refused["tools" if request.tools else "text"] = True
                 if not (isinstance(error, BadRequest) and self._writer.adapt(body, str(error))):
                     raise
@@ -114,9 +113,8 @@ class ChatRoute:
         try:
             while data:
                 had, text = reader.chunks, reader.read_stream(data)
-                if (
-                    on_text and reader.chunks > had
-                ):  # A comment that keeps the connection open is no sign of life.
+                # A comment that keeps the connection open is no sign of life.
+                if on_text and reader.chunks > had:
                     on_text(self._writer.unguard(text))
                 if reader.done:
                     return await _linger(content)

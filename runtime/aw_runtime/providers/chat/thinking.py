@@ -1,8 +1,8 @@
 """Parts an answer from the reasoning that some servers leave in front of it, between tags."""
 
-import json
 import re
-from contextlib import suppress
+
+from aw_runtime.core.values import is_json
 
 OPEN, CLOSE = "<think>", "</think>"
 _MENTION = re.compile(rf"""[`'"“‘«(]{CLOSE}[`'"”’»)]|[^\n] {CLOSE}[ ,.;:?!]""")  # noqa: RUF001
@@ -13,16 +13,9 @@ def split(text: str, expected: bool) -> tuple[str | None, str]:
     thought, closed, answer = text.partition(CLOSE)
     if thought.lstrip().startswith(OPEN):
         return thought.lstrip().removeprefix(OPEN).strip(), answer.lstrip()
-    if not closed or _is_json(text) or (not expected and _is_quoted(text, thought)):
+    if not closed or is_json(text) or (not expected and _is_quoted(text, thought)):
         return None, text
     return thought.strip(), answer.lstrip()
-
-
-def _is_json(text: str) -> bool:
-    with suppress(ValueError, RecursionError):
-        json.loads(text)
-        return True
-    return False
 
 
 def _is_quoted(text: str, before: str) -> bool:

@@ -116,9 +116,8 @@ def answer_of(response: parts.ModelResponse) -> ModelAnswer:
                 layout.append({"kind": "text", "length": len(text), **marks})
         elif isinstance(part, parts.ToolCallPart):
             answer.tool_calls.append(ToolCall(part.tool_call_id, part.tool_name, part.args))
-            if details := marks.pop(
-                "provider_details", None
-            ):  # Some hang their reasoning's signature on the call.
+            # Some hang their reasoning's signature on the call.
+            if details := marks.pop("provider_details", None):
                 reasoning.append(
                     {
                         "call_id": part.tool_call_id,
