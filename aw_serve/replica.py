@@ -14,12 +14,15 @@ from aw_ledger.ledger import LedgerRefused, LedgerUnavailable
 from aw_serve.attachments.store import AttachmentStore
 from aw_serve.attachments.uploads import Uploads
 from aw_serve.dispatch.handler import Handler
+from aw_serve.dispatch.sharing import Sharing
+from aw_serve.dispatch.slot_line import SlotLine
 from aw_serve.packs.catalog import Catalog
 from aw_serve.readiness import Readiness
 from aw_serve.sessions.retry import LedgerRetry
 from aw_serve.settings import Settings, SettingsError
 from aw_serve.telemetry import logs
 from aw_serve.telemetry.metrics import Metrics
+from aw_serve.tenants.tenants import Tenants
 from aw_serve.wiring import nats_access, open_store, topology
 
 if TYPE_CHECKING:
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 _LAST_WORDS_SECONDS = 5
+_COUNT_SECONDS = 2
 
 
 async def serve(settings: Settings | None = None, *, stop: asyncio.Event | None = None) -> None:
@@ -54,7 +58,8 @@ class Replica:
         self._catalog = Catalog(
             settings.packs, settings.warm_packs, settings.require_warm, (settings.agent_id, settings.reply)
         )
-        self._metrics = Metrics(self._bridge.slots)
+        self._tenants, slots = Tenants(settings.tenants), self._bridge.slots
+        self._metrics = Metrics(slots, self._tenants.label)
         retry = LedgerRetry(wait=settings.on_ledger_error == "wait", on_error=self._metrics.ledger_errors.inc)
         self._store = open_store(settings, retry)
         self._ledger = self._store.ledger
@@ -63,12 +68,18 @@ class Replica:
         self._uploads = Uploads(
             link, topology(settings), self._ledger, lifetime, self._catalog.takes_attachments
         )
+        self._sharing = Sharing(self._store, self._tenants, slots, self._bridge.aside)
+        self._slot_line = SlotLine(slots, self._tenants, settings.fair)
+        slots.on_spare = self._on_spare
         self._handler = Handler(
             self._store,
             AttachmentStore(self._store, link),
             self._uploads,
             self._bridge,
+            self._slot_line,
+            self._sharing,
             self._catalog,
+            self._tenants,
             self._metrics,
             self._tracing,
             settings.dedup,
@@ -95,12 +106,18 @@ class Replica:
             async with anyio.create_task_group() as group:
                 group.start_soon(self._connect)
                 group.start_soon(self._store.run)
+                group.start_soon(self._sharing.run)
                 group.start_soon(self._get_ready)
                 await stop.wait()
                 await self._drain()
                 await self._store.finish()
                 group.cancel_scope.cancel()
         log.info("stopped")
+
+    def _on_spare(self) -> None:
+        """Requests that are held here come before those that are set aside."""
+        self._slot_line.serve()
+        self._sharing.on_spare()
 
     def _catch_signals(self, stop: asyncio.Event, stack: AsyncExitStack) -> None:
         """A second signal cuts the drain short."""
@@ -130,6 +147,14 @@ class Replica:
             group.start_soon(self._readiness.take_requests)
             group.start_soon(self._catalog.keep_reloading)
             group.start_soon(self._uploads.keep_sweeping)
+            group.start_soon(self._tenants.keep_reloading)
+            if self._settings.tenants:
+                group.start_soon(self._count_backlog)
+
+    async def _count_backlog(self) -> None:
+        while True:
+            self._metrics.set_aside = await self._store.retry.try_once(self._ledger.backlog.queued()) or {}
+            await asyncio.sleep(_COUNT_SECONDS)
 
     async def _drain(self) -> None:
         self._readiness.drain()
@@ -139,6 +164,7 @@ class Replica:
         for task in waits:
             task.cancel()
         await self._handler.hand_over()
+        await self._sharing.finish()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._bridge.settled(), _LAST_WORDS_SECONDS)
 

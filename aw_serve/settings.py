@@ -124,6 +124,8 @@ class Settings(BaseSettings):
 
     http: Annotated[str, Lowered, AfterValidator(_http)] = DEFAULT_HTTP
     concurrency: int = Field(256, ge=1, le=100_000)
+    fair: Switch = True
+    tenants: FilePath | None = None
     lease_seconds: float = Field(15, ge=0.5, le=3600)
     drain_seconds: float = Field(25, ge=0, le=86_400)
     dedup: Annotated[Literal["auto", "key", "message"], Lowered] = "auto"

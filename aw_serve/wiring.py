@@ -59,6 +59,7 @@ def topology(settings: Settings) -> Topology:
         replicas=settings.stream_replicas,
         ack_wait=settings.lease_seconds,
         results=settings.results_stream,
+        fair=settings.fair,
     )
 
 
@@ -84,7 +85,7 @@ def open_ledger(settings: Settings) -> Ledger:
         min_replicas=settings.redis_min_replicas,
     )
     try:
-        return RedisLedger(access, lifetimes, settings.redis_prefix)
+        return RedisLedger(access, lifetimes, settings.redis_prefix, f"{settings.stream}.{settings.consumer}")
     except ValueError as error:
         raise SettingsError(f"GREENTIC_AW_REDIS_URL: {error}") from None
 

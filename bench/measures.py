@@ -11,6 +11,7 @@ from statistics import median
 
 from redis.asyncio import Redis
 
+from bench.fairness import backlog_size, fairness
 from bench.realistic import langgraph, paced, realistic
 from bench.rig import HERE, PATIENCE, QUIET, Sample, cpu_seconds, megabytes, peers_python, rig
 from tests.harness.proxy import Proxy
@@ -211,6 +212,18 @@ async def peers(_: float) -> Figures:
 
 MEASURES = {
     measure.__name__: measure
-    for measure in (realistic, paced, turns, in_flight, growth, large, soak, start, provider)
+    for measure in (
+        realistic,
+        paced,
+        turns,
+        in_flight,
+        growth,
+        large,
+        soak,
+        start,
+        provider,
+        fairness,
+        backlog_size,
+    )
 }
 PEERS = [langgraph, peers]

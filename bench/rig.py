@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,8 @@ from pathlib import Path
 from aw_bridge.connection.access import NatsAccess
 from aw_bridge.connection.link import connect
 from aw_bridge.connection.socket import Socket
-from aw_bridge.jetstream.topology import Topology, ensure_queue
+from aw_bridge.jetstream.api import Json, api
+from aw_bridge.jetstream.topology import Topology, ensure_queue, find_consumer
 from aw_bridge.protocol.frames import Frame, head_of
 from aw_serve.local_servers import nats_server, redis_server
 from bench.workload import QUESTION
@@ -60,18 +61,24 @@ def peers_python() -> Path:
 
 class Rig:
     def __init__(
-        self, stack: AsyncExitStack, folder: Path, env: dict[str, str], redis_pid: int, socket: Socket
+        self,
+        stack: AsyncExitStack,
+        folder: Path,
+        env: dict[str, str],
+        redis_pid: int,
+        nats_pid: int,
+        socket: Socket,
     ):
-        self.folder, self.env, self.redis_pid = folder, env, redis_pid
+        self.folder, self.env, self.redis_pid, self.nats_pid = folder, env, redis_pid, nats_pid
         self._stack, self._socket = stack, socket
         self._waiting: dict[bytes, asyncio.Future[bytes]] = {}
-        self._numbers = itertools.count()
+        self._numbers, self._sent = itertools.count(), 0
         self._inbox = socket.listen(self.hear)
         self.on_event: Callable[[bytes], None] | None = None
 
     def start(self, worker: str = "aw-serve", **env: str) -> Replica:
         command = [AW_SERVE] if worker == "aw-serve" else [sys.executable, HERE / "workers" / f"{worker}.py"]
-        self.worker = Replica(self.env | env, self.folder / "worker.log", command)
+        self.worker = Replica(self.env | env, self.folder / f"worker-{next(self._numbers)}.log", command)
         self._stack.callback(self.worker.kill)
         return self.worker
 
@@ -91,7 +98,13 @@ class Rig:
             answer.set_result(frame.body)
 
     def send(
-        self, agent: str, session: str | None = None, text: str = QUESTION, stream: bool = False
+        self,
+        agent: str,
+        session: str | None = None,
+        text: str = QUESTION,
+        stream: bool = False,
+        tenant: str = "acme",
+        **fields: object,
     ) -> asyncio.Future[bytes]:
         """A request as the flow runner makes it."""
         dispatch = b"%032x" % next(self._numbers)
@@ -100,7 +113,7 @@ class Rig:
             b"Greentic-Correlation-Id": key,
             b"Greentic-Idempotency-Key": key,
             b"Greentic-Dispatch-Id": dispatch,
-            b"Greentic-Tenant": b"acme",
+            b"Greentic-Tenant": tenant.encode(),
             b"Greentic-Env": b"prod",
         }
         if stream:
@@ -111,10 +124,32 @@ class Rig:
             "mode": "await",
             "input": {"user_text": text},
             "deadline_ms": 300_000,
+            **fields,
         }
         self._socket.send(b"greentic.agentic.request.v1", json.dumps(body).encode(), head_of(headers.items()))
+        self._sent += 1
         self._waiting[dispatch] = asyncio.get_running_loop().create_future()
         return self._waiting[dispatch]
+
+    async def flood(
+        self, agent: str, tenants: Iterable[str], **fields: object
+    ) -> list[asyncio.Future[bytes]]:
+        """One request for each, in a session of its own. Returns once the stream has them all."""
+        answers = []
+        for tenant in tenants:
+            await self._socket.drain()
+            answers.append(self.send(agent, tenant=tenant, **fields))
+            if len(answers) % 2000 == 0:
+                await self._stored()
+        await self._stored()
+        return answers
+
+    async def _stored(self) -> None:
+        while (await api(self._socket, f"STREAM.INFO.{Topology().stream}"))["state"]["last_seq"] < self._sent:
+            await asyncio.sleep(0.005)
+
+    async def consumer(self) -> Json:
+        return await find_consumer(self._socket, Topology())
 
     async def send_large(self, agent: str, session: str | None, size: int) -> asyncio.Future[bytes]:
         await self._socket.drain()
@@ -163,6 +198,6 @@ async def rig() -> AsyncIterator[Rig]:
             "GREENTIC_AW_REDIS_URL": redis.url,
             "AW_SERVE_PACKS": str(HERE / "pack"),
         }
-        made = Rig(stack, folder, env, redis.process.pid, socket)
+        made = Rig(stack, folder, env, redis.process.pid, nats.process.pid, socket)
         await socket.subscribe("greentic.agentic.response.v1", made.hear)
         yield made

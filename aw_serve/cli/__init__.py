@@ -19,6 +19,7 @@ _MODULES = {
     "check": "check",
     "setup": "operate",
     "status": "operate",
+    "usage": "usage",
     "runs": "runs",
     "dead": "dead",
     "forget": "operate",

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
@@ -20,6 +21,8 @@ from aw_serve.sessions.queries import listed_runs
 from aw_serve.settings import Settings
 from aw_serve.telemetry import logs
 from aw_serve.wiring import nats_access, topology
+
+_TENANTS_SHOWN = 10
 
 
 @click.command()
@@ -59,13 +62,16 @@ def _takes_attachments(settings: Settings) -> bool:
 @click.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Show the backlog, parked runs, dead letters and the servers' health. Exits 1 if a server fails."""
+    """Show the backlog by tenant, parked runs, dead letters and the servers' health. Exits 1 if a server fails."""
     settings = Settings()
     nats_access(settings)
 
     async def gather() -> dict[str, Any]:
         nats, redis = await asyncio.gather(_nats_status(settings), _redis_status(settings))
         found = nats | redis
+        if "waiting" in found:  # NATS counts a request that is set aside as in progress.
+            aside = min(sum(found.get("tenants", {}).values()), found["in_progress"])
+            found["waiting"], found["in_progress"] = found["waiting"] + aside, found["in_progress"] - aside
         for replica in found.get("replicas", ()):  # A server that works for us may not work for them.
             for server in ("nats", "redis"):
                 if replica[server] and found[server] in ("ok", "not set"):
@@ -117,9 +123,24 @@ async def _redis_status(settings: Settings) -> dict[str, Any]:
         async with access.redis(settings) as store:
             await store.ledger.check()
             parked = len([run_id async for run_id in listed_runs(store.ledger, "parked")])
-            return {"redis": "ok", "parked": parked, "warnings": await store.ledger.warnings()}
+            queued = Counter(await store.ledger.backlog.queued())
+            warnings = await store.ledger.warnings()
+            return {
+                "redis": "ok",
+                "parked": parked,
+                "tenants": dict(queued.most_common()),
+                "warnings": warnings,
+            }
     except (LedgerUnavailable, LedgerDamaged) as error:
         return {"redis": f"can't use Redis: {error}"}
+
+
+def _tenant_lines(tenants: dict[str, int]) -> list[tuple[str, str]]:
+    """They come with the longest backlog first."""
+    counts = [*tenants.items()]
+    if rest := counts[_TENANTS_SHOWN:]:
+        counts[_TENANTS_SHOWN:] = [(f"{len(rest)} more (see --json)", sum(count for _, count in rest))]
+    return [("", f"{tenant}: {count} waiting") for tenant, count in counts]
 
 
 def _status_lines(found: dict[str, Any]) -> list[tuple[str, str]]:
@@ -131,6 +152,7 @@ def _status_lines(found: dict[str, Any]) -> list[tuple[str, str]]:
         dead = ", ".join(f"{count} {reason}" for reason, count in found["dead_letters"].items())
         lines += [
             ("Backlog", f"{found['waiting']} waiting, {found['in_progress']} in progress{age}"),
+            *_tenant_lines(found.get("tenants", {})),
             (
                 "Replicas",
                 "asking for work" if found["pulls"] else "none is asking for work: all are down or full",

@@ -41,6 +41,7 @@ from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.store import SessionStore
 from aw_serve.telemetry.metrics import Metrics
+from aw_serve.tenants.tenants import Tenants
 
 _NO_JOURNAL = "blocked: this request was delivered before, and the record of what it did then is gone"
 _LOAD_SECONDS = 10
@@ -73,10 +74,11 @@ class TurnExecutor:
         catalog: Catalog,
         store: SessionStore,
         attachments: AttachmentStore,
+        tenants: Tenants,
         metrics: Metrics,
         clock: Callable[[], float],
     ) -> None:
-        self._catalog, self._metrics, self._clock = catalog, metrics, clock
+        self._catalog, self._tenants, self._metrics, self._clock = catalog, tenants, metrics, clock
         self._usage, self._index, self._attachments = store.usage, store.index, attachments
         self._running: set[Turn] = set()
         self._closing = False
@@ -239,16 +241,21 @@ class TurnExecutor:
         finally:
             self._running.discard(turn)
         if not dispatch.delivery.redeliverable and not turn.state.at_rest:
-            turn.stop(cancelled("the replica stopped, and in core mode nobody takes over"))
+            turn.stop(cancelled("the replica stopped, and the request won't be delivered again"))
         self._metrics.count_turn(turn.state.start.spec.agent_id, self._clock() - began)
 
     async def _equip(self, state: State) -> Resources:
-        cap = state.start.spec.limits.daily_token_cap_per_tenant
-        if cap is not None and state.phase == "new" and await self._usage.tokens_today(state.start) >= cap:
+        if state.phase == "new" and await self._is_past_a_cap(state.start):
             raise Stop(
                 Stopped(reason="token_budget_exceeded", message="Today's usage limit has been reached.")
             )
         return await self._resources(state)
+
+    async def _is_past_a_cap(self, start: Started) -> bool:
+        tokens, cost = start.spec.limits.daily_token_cap_per_tenant, self._tenants.daily_cost(start.tenant)
+        if tokens is not None and await self._usage.tokens_today(start) >= tokens:
+            return True
+        return cost is not None and await self._usage.cost_today(start.tenant) >= cost
 
     async def _resources(self, state: State) -> Resources:
         start = state.start
@@ -266,5 +273,5 @@ class TurnExecutor:
         if not isinstance(event, (Answered, Compacted, Stopped)):
             self._metrics.watch(event, state)
         elif event.usage:
-            self._metrics.count_usage(state.start.spec.agent_id, event.usage)
+            self._metrics.count_usage(state.start.spec.agent_id, state.start.tenant, event.usage)
             self._usage.add(state.start, event.usage)

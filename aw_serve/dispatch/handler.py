@@ -37,6 +37,8 @@ from aw_serve.dispatch.identity import CONTROL_OPERATIONS, Dispatch, identify
 from aw_serve.dispatch.operations import Operations
 from aw_serve.dispatch.scheduler import Place, Scheduler
 from aw_serve.dispatch.settle import Settled, Settler
+from aw_serve.dispatch.sharing import Sharing
+from aw_serve.dispatch.slot_line import SlotLine
 from aw_serve.dispatch.verdicts import UNAVAILABLE, PassOn, Refuse, unreadable
 from aw_serve.packs.catalog import Catalog
 from aw_serve.sessions.journal import RunJournal
@@ -45,6 +47,7 @@ from aw_serve.sessions.queries import is_forgotten
 from aw_serve.sessions.store import SessionStore
 from aw_serve.telemetry.metrics import Metrics
 from aw_serve.telemetry.report import Reporter
+from aw_serve.tenants.tenants import Tenants
 
 if TYPE_CHECKING:
     from aw_serve.telemetry.tracing import Tracing
@@ -62,20 +65,23 @@ class Handler:
         attachments: AttachmentStore,
         uploads: Uploads,
         queue: Queue,
+        slot_line: SlotLine,
+        sharing: Sharing,
         catalog: Catalog,
+        tenants: Tenants,
         metrics: Metrics,
         tracing: "Tracing | None",
         dedup: str,
         clock: Callable[[], float],
     ) -> None:
         self._store, self._tracing, self._dedup, self._clock = store, tracing, dedup, clock
-        self._scheduler = Scheduler(store.ledger.durable)
-        self._admission = Admission(store, self._scheduler, queue, clock)
-        self._executor = TurnExecutor(catalog, store, attachments, metrics, clock)
-        self._settler = Settler(store, clock, [metrics.watch])
+        self._scheduler = Scheduler(store.ledger.durable, slot_line)
+        self._admission = Admission(store, self._scheduler, sharing, queue, clock)
+        self._executor = TurnExecutor(catalog, store, attachments, tenants, metrics, clock)
+        self._settler = Settler(store, clock, [metrics.watch], tenants)
         self._operations = Operations(store, uploads, self._scheduler, self._settler, clock)
         self._reporter = Reporter(metrics)
-        self._attachments, self._active = attachments, 0
+        self._attachments, self._sharing, self._active = attachments, sharing, 0
 
     async def hand_over(self) -> None:
         """Start no new write, wait for those that are running, and hand the rest back."""
@@ -103,11 +109,13 @@ class Handler:
                 outcome, report = await self._route(dispatch, [])
         finally:
             self._active -= 1
+            self._sharing.end(delivery.slot)
         if isinstance(outcome, Reply) and outcome.letter:
             outcome.letter.session_id = dispatch.session_id
             if await is_forgotten(self._store.ledger, dispatch.session, delivery.position):
                 outcome.letter = None  # It would keep the request's text.
-        self._scheduler.note_put_back(dispatch, isinstance(outcome, Redeliver) and not report.agent)
+        untouched = report.outcome == "set_aside" or (isinstance(outcome, Redeliver) and not report.agent)
+        self._scheduler.note_put_back(dispatch, untouched)
         self._reporter.report(delivery, outcome, report, self._clock() - dispatch.arrived)
         return outcome
 
@@ -133,16 +141,31 @@ class Handler:
         if fault := dispatch.request.fault:
             letter = Letter("invalid_request", fault)
             return settle.refusal(Refuse("invalid_request", fault, letter=letter, detail=fault))
+        delivery = dispatch.delivery
         try:
             if dispatch.request.operation in CONTROL_OPERATIONS:
-                return await self._operations.perform(dispatch)
-            with self._scheduler.schedule(dispatch, dispatch.ticket(self._store.new_token())) as place:
-                return await self._serve(place, watchers)
+                if self._sharing.sets_aside or not delivery.in_stream:
+                    delivery.slot.give_back()
+                settled = await self._operations.perform(dispatch)
+                return (
+                    settled if dispatch.request.operation == "aw.status" else self._move_on(dispatch, settled)
+                )
+            ticket = dispatch.ticket(self._store.new_token())
+            with self._scheduler.schedule(dispatch, ticket, self._sharing.permit_for(dispatch)) as place:
+                settled = await self._serve(place, watchers)
+            had_place = place.known or delivery.recalled or delivery.count > 1
+            return self._move_on(dispatch, settled) if had_place and ticket.followed is not False else settled
         except LaterFormat as error:
             may_have_run = dispatch.request.operation not in CONTROL_OPERATIONS
             return await self._settler.pass_on(
                 dispatch, PassOn(Letter("unreadable", str(error), wrote=may_have_run))
             )
+
+    def _move_on(self, dispatch: Dispatch, settled: Settled) -> Settled:
+        """Once it is answered, its session's next request may be recalled."""
+        if isinstance(reply := settled[0], Reply) and dispatch.delivery.in_stream:
+            reply.before_ack = partial(self._sharing.move_on, dispatch.request.tenant, dispatch.session)
+        return settled
 
     async def _serve(self, place: Place, watchers: list[Watcher]) -> Settled:
         wanted = self._executor.history_wanted(place.dispatch)

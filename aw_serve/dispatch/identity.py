@@ -40,7 +40,15 @@ class Dispatch:
     def ticket(self, token: str) -> Ticket:
         position = self.delivery.position
         run_id = f"{self.session}-{digest(position, 6)}"
-        return Ticket(self.session, self.id, position, self.delivery.count, token, run_id)
+        return Ticket(
+            self.session,
+            self.id,
+            position,
+            self.delivery.count,
+            token,
+            run_id,
+            recalled=self.delivery.recalled,
+        )
 
 
 def identify(delivery: Delivery, dedup: str, now: float) -> Dispatch:

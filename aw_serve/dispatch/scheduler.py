@@ -1,37 +1,48 @@
 """The dispatches that wait in this replica: their order, their slots and how many there may be."""
 
 import asyncio
+import math
 from collections import Counter
 from typing import Self
 
+from aw_bridge.worker.delivery import Delivery
+from aw_bridge.worker.slots import MAX_WAITING, MAX_WAITING_BYTES
 from aw_ledger.ledger import Claim, LedgerUnavailable, Ticket
 from aw_serve.dispatch.identity import Dispatch
+from aw_serve.dispatch.permits import Permit
+from aw_serve.dispatch.slot_line import SlotLine
 
-MAX_WAITING = 1000
-MAX_WAITING_BYTES = 64 * 2**20
+_FEW = MAX_WAITING // 10
 
 
 class Scheduler:
-    def __init__(self, durable: bool) -> None:
+    def __init__(self, durable: bool, slot_line: SlotLine) -> None:
         """`durable` says that the ledger outlives a replica, and so counts crashes itself."""
         self.closing = False
         self.lines: dict[str, list[Place]] = {}
         self.waiters: set[Place] = set()
         self.waiting_bytes = 0
+        self.shares: Counter[str] = Counter()
+        """Each tenant's waiters. A large one counts as several."""
+        self.slot_line = slot_line
         self.suspect: Place | None = None
         """The one request that may run here although it has crashed replicas before."""
         self._durable = durable
-        self._put_back: Counter[str] = Counter()
+        self._put_back: dict[str, tuple[int, int]] = {}
 
-    def schedule(self, dispatch: Dispatch, ticket: Ticket) -> "Place":
+    def schedule(self, dispatch: Dispatch, ticket: Ticket, permit: Permit | None = None) -> "Place":
+        return Place(self, dispatch, ticket, self._lost(dispatch.delivery), permit)
+
+    def _lost(self, delivery: Delivery) -> int:
         """Only a ledger in memory can have lost earlier deliveries: it died with their replica."""
-        earlier = dispatch.delivery.count - 1
-        lost = 0 if self._durable or not earlier else earlier - self._put_back[ticket.position]
-        return Place(self, dispatch, ticket, lost)
+        if self._durable:
+            return 0
+        last_seen, lost = self._put_back.get(delivery.position, (0, 0))
+        return lost + max(0, delivery.count - last_seen - 1)
 
     def barrier(self, dispatch: Dispatch, ticket: Ticket) -> "Place":
         """For a cancel or forget. It waits for nobody, and later requests wait for it."""
-        place = Place(self, dispatch, ticket, 0)
+        place = Place(self, dispatch, ticket, 0, None)
         place.barrier = True
         return place
 
@@ -41,7 +52,10 @@ class Scheduler:
         elif not self._durable:
             if len(self._put_back) > 1_000_000:  # Only those that other replicas took are left to pile up.
                 self._put_back.clear()
-            self._put_back[dispatch.delivery.position] += 1
+            self._put_back[dispatch.delivery.position] = (
+                dispatch.delivery.count,
+                self._lost(dispatch.delivery),
+            )
 
     def close(self) -> None:
         self.closing = True
@@ -64,15 +78,25 @@ class Place:
         "dispatch",
         "known",
         "lost_deliveries",
+        "permit",
         "stalled",
         "ticket",
+        "urgent",
         "writes",
     )
 
     def __init__(
-        self, scheduler: Scheduler, dispatch: Dispatch, ticket: Ticket, lost_deliveries: int
+        self,
+        scheduler: Scheduler,
+        dispatch: Dispatch,
+        ticket: Ticket,
+        lost_deliveries: int,
+        permit: Permit | None,
     ) -> None:
         self.dispatch, self.ticket, self.lost_deliveries = dispatch, ticket, lost_deliveries
+        self.permit = permit
+        self.urgent = dispatch.request.operation == "aw.resume"
+        """It goes ahead of its tenant's other requests."""
         self.known = False
         """The ledger has it in the session's queue."""
         self.stalled = False
@@ -87,6 +111,13 @@ class Place:
         self._line = self._scheduler.lines.setdefault(self.ticket.session, [])
         self._line.append(self)
         self._line.sort(key=lambda place: place.ticket.position)
+        if self.permit:
+            self.permit.wake = self.wake
+        if self.urgent:
+            for earlier in self._line[: self._line.index(self)]:
+                earlier.urgent = True
+                if earlier.ticket.position in self._scheduler.slot_line:
+                    earlier.wake()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -94,6 +125,7 @@ class Place:
         line.remove(self)
         self.clear_suspect()
         self.stop_waiting()
+        self._scheduler.slot_line.leave(self.ticket.position)
         if not line:
             del self._scheduler.lines[self.ticket.session]
         for other in line:
@@ -129,29 +161,55 @@ class Place:
             for other in self._line[self._line.index(self) + 1 :][:1]:
                 other.wake()
 
+    @property
+    def permitted(self) -> bool:
+        """Its tenant's limits let it run."""
+        return not self.permit or self.permit.may_run
+
     def may_wait(self) -> bool:
         return self.dispatch.delivery.slot.held or self._join_waiters()
+
+    def give_up_slot(self) -> None:
+        self._scheduler.slot_line.leave(self.ticket.position)
+        self.dispatch.delivery.slot.give_back()
 
     def stop_waiting(self) -> None:
         if self in self._scheduler.waiters:
             self._scheduler.waiters.remove(self)
-            self._scheduler.waiting_bytes -= self.dispatch.delivery.slot.size
+            self._count_waiting(-1)
+        if self.permit:
+            self.permit.stop_waiting()
 
     def _join_waiters(self) -> bool:
-        """Counts those that have been let in, not all that have arrived, so a burst loses only its tail."""
-        scheduler = self._scheduler
-        room = len(scheduler.waiters) < MAX_WAITING and scheduler.waiting_bytes < MAX_WAITING_BYTES
-        if room and self not in scheduler.waiters:
+        """Counts those that have been let in, not all that have arrived, so a burst loses only its tail.
+
+        There is as much room again for tenants that have few there, and for messages whose deliveries are counted.
+        """
+        scheduler, delivery = self._scheduler, self.dispatch.delivery
+        if self not in scheduler.waiters:
+            full = max(len(scheduler.waiters) / MAX_WAITING, scheduler.waiting_bytes / MAX_WAITING_BYTES)
+            favoured = scheduler.shares[delivery.slot.tenant] < _FEW or delivery.max_count < math.inf
+            if full >= (2 if favoured else 1):
+                return False
             scheduler.waiters.add(self)
-            scheduler.waiting_bytes += self.dispatch.delivery.slot.size
-        return self in scheduler.waiters
+            self._count_waiting(1)
+        return True
+
+    def _count_waiting(self, sign: int) -> None:
+        scheduler, slot = self._scheduler, self.dispatch.delivery.slot
+        scheduler.waiting_bytes += sign * slot.size
+        scheduler.shares[slot.tenant] += sign * max(1, slot.size * MAX_WAITING // MAX_WAITING_BYTES)
+        if not scheduler.shares[slot.tenant]:
+            del scheduler.shares[slot.tenant]
 
     def vacate(self, error: LedgerUnavailable) -> None:
         """While Redis is full, or one shard is away, other requests can use the slot."""
         if error.partial and self._join_waiters():
-            self.dispatch.delivery.slot.give_back()
+            self.give_up_slot()
+            self.dispatch.delivery.slot.rest()
 
     async def regain(self) -> None:
+        self.urgent = True
         while self in self._scheduler.waiters and not self.dispatch.delivery.slot.held:
             await self.sleep(1, want_slot=True)
         self.stop_waiting()
@@ -174,10 +232,10 @@ class Place:
         woken, slot = self._woken or asyncio.Event(), self.dispatch.delivery.slot
         self._woken = woken
         if want_slot:
-            slot.want(woken.set)
+            self._scheduler.slot_line.join(self.ticket.position, slot, woken.set, urgent=self.urgent)
         timer = asyncio.get_running_loop().call_later(seconds, woken.set)
         await woken.wait()
         woken.clear()
         timer.cancel()
-        if self.first and self.known:
+        if self.first and self.known and self.permitted:
             slot.try_take()

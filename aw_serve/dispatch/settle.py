@@ -35,6 +35,7 @@ from aw_serve.dispatch.verdicts import (
     FORGOTTEN,
     UNAVAILABLE,
     UNREADABLE,
+    LeftAside,
     OutOfTime,
     PassOn,
     PutBack,
@@ -46,6 +47,7 @@ from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.queries import run_state
 from aw_serve.sessions.store import SessionStore
 from aw_serve.telemetry.report import Report
+from aw_serve.tenants.tenants import Tenants
 
 log = structlog.get_logger()
 Settled = tuple[Outcome, Report]
@@ -54,6 +56,7 @@ TOMBSTONE = responses.failure("cancelled", FORGOTTEN)
 PASS_ON_SECONDS = 1
 _TIMEOUT = "The request's turn didn't come in time."
 _UNFINISHED = "The request is taking longer than its deadline, and may yet take effect."
+_EXHAUSTED = "it couldn't be served on the last delivery that the consumer's max_deliver allows"
 _OVERLOADED = Refuse("overloaded", "The service is busy. Please try again.", retryable=True)
 
 
@@ -69,8 +72,12 @@ def success(output: dict[str, Any]) -> Answered:
 
 
 def put_back(dispatch: Dispatch, delay: float = 0, otherwise: Refuse = _OVERLOADED) -> Settled:
-    """In core mode nothing comes again, so it is refused."""
-    return (Redeliver(delay), Report("put_back")) if dispatch.delivery.redeliverable else refusal(otherwise)
+    """It is refused if it wouldn't come again: in core mode, or at the consumer's `max_deliver`."""
+    if dispatch.delivery.redeliverable:
+        return Redeliver(delay), Report("put_back")
+    if dispatch.delivery.in_stream and not otherwise.letter:
+        otherwise = replace(otherwise, letter=Letter("exhausted", _EXHAUSTED, wrote=True))
+    return refusal(otherwise)
 
 
 def _result(ticket: Ticket, body: bytes, *, final: bool = False, effects: bool = False) -> Result:
@@ -86,10 +93,14 @@ class Settler:
     """`watchers` see the events that close other dispatches' runs."""
 
     def __init__(
-        self, store: SessionStore, clock: Callable[[], float], watchers: Sequence[Watcher] = ()
+        self,
+        store: SessionStore,
+        clock: Callable[[], float],
+        watchers: Sequence[Watcher] = (),
+        tenants: Tenants | None = None,
     ) -> None:
         self._store, self._ledger, self._retry = store, store.ledger, store.retry
-        self._clock, self._watchers = clock, watchers
+        self._clock, self._watchers, self._tenants = clock, watchers, tenants or Tenants(None)
         self._loop = asyncio.get_running_loop()
 
     async def settle_turn(self, execution: Execution, journal: RunJournal) -> Settled:
@@ -132,6 +143,7 @@ class Settler:
             execution.live.close(state)
         code, body = response_of(state)
         self.leave_later(place, body)
+        self._store.usage.add_turn(state)
         return Reply(body), Report.of(code, state)
 
     async def settle_verdict(self, place: Place, verdict: Verdict, *, leased: bool = False) -> Settled:
@@ -145,6 +157,8 @@ class Settler:
                 return await self.replay(dispatch, verdict)
             case Abandon():
                 return verdict, Report("abandoned")
+            case LeftAside():
+                return Abandon(), Report("set_aside")
             case OutOfTime():
                 return await self._out_of_time(place, verdict)
             case PutBack():
@@ -178,7 +192,7 @@ class Settler:
         if holder:
             await self._release(holder, keep_place=again)
         if not again:
-            retryable, kept = not letter.wrote, letter if delivery.redeliverable else None
+            retryable, kept = not letter.wrote, letter if delivery.in_stream else None
             return refusal(Refuse("invoke_failed", UNAVAILABLE, retryable, letter=kept, detail=letter.detail))
         left = dispatch.cutoff - self._clock()
         delay = PASS_ON_SECONDS if dispatch.expired else min(PASS_ON_SECONDS, left / 4)
@@ -271,12 +285,18 @@ class Settler:
         store = self._store
         if state and state.park:
             await store.index.add_parked(state)
-        if state and state.start.spec.limits.daily_token_cap_per_tenant is not None:
-            await store.usage.write()  # A capped agent's tokens count at once.
+        if state and self._is_capped(state):
+            await store.usage.write()  # So that the next turn sees it, on any replica.
         kept = await journal.commit(state, result)
+        if state and not journal.parked_before:
+            store.usage.add_turn(state)
         if state and state.parks and not (state.park and kept):
             store.index.remove_parked(state.start)
         return kept
+
+    def _is_capped(self, state: State) -> bool:
+        tokens = state.start.spec.limits.daily_token_cap_per_tenant
+        return tokens is not None or self._tenants.daily_cost(state.start.tenant) is not None
 
     async def _release(self, ticket: Ticket, keep_place: bool = True) -> None:
         await self._retry.call(partial(self._ledger.release, ticket, keep_place))

@@ -41,6 +41,11 @@ class PutBack:
 
 
 @dataclass(frozen=True, slots=True)
+class LeftAside:
+    """It is set aside, and keeps its place in its session."""
+
+
+@dataclass(frozen=True, slots=True)
 class OutOfTime:
     """Its turn didn't come in time. `maybe_ran` says that an earlier delivery may have begun it."""
 
@@ -54,7 +59,7 @@ class PassOn:
     letter: Letter
 
 
-Verdict = Stored | Refuse | RepeatPark | PutBack | PassOn | OutOfTime | Abandon
+Verdict = Stored | Refuse | RepeatPark | PutBack | LeftAside | PassOn | OutOfTime | Abandon
 
 
 def unreadable(why: str, run_id: str = "", *, wrote: bool = True) -> Refuse:

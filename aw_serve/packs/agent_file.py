@@ -17,6 +17,7 @@ from aw_serve.packs.fault import PackFault
 
 MAX_BYTES = 2**20
 _JSON_ADVICE = "; JSON has no comments, and no comma before a closing bracket"
+_ONE_AGENT = "one agent as keys and values, such as `llm` and `system_prompt`"
 _LACKING = ("guardrails", "memory", "knowledge", "conversational")
 
 
@@ -83,7 +84,7 @@ class AgentFile(AgentSpec):
         return AgentSpec(**{name: getattr(self, name) for name in AgentSpec.model_fields})
 
 
-def parse(path: Path, content: bytes) -> dict[str, Any]:
+def parse(path: Path, content: bytes, wanted: str = _ONE_AGENT) -> dict[str, Any]:
     if len(content) > MAX_BYTES:
         raise PackFault(f"{path}: it is over 1 MiB; make it smaller")
     try:
@@ -112,7 +113,7 @@ def parse(path: Path, content: bytes) -> dict[str, Any]:
     except (YAMLError, ValueError, RecursionError) as error:
         raise PackFault(f"{path}: {str(error).splitlines()[0]}") from None
     if not isinstance(found, dict):
-        raise PackFault(f"{path}: write one agent as keys and values, such as `llm` and `system_prompt`")
+        raise PackFault(f"{path}: write {wanted}")
     if _too_large(found):
         raise PackFault(f"{path}: its aliases expand to over 1 MiB; make it smaller")
     return found

@@ -33,6 +33,7 @@ class RunJournal:
         "_stored",
         "_writes_stored",
         "lease",
+        "parked_before",
     )
 
     def __init__(
@@ -42,6 +43,7 @@ class RunJournal:
         self._ledger, self._retry, self._lease_seconds = ledger, retry, lease_seconds
         self._bytes = bytearray()
         self._stored = self._writes_stored = 0
+        self.parked_before = False
 
     async def load(self) -> State | None:
         """The run so far. None if it has no journal yet, or is parked and its journal has expired."""
@@ -54,7 +56,7 @@ class RunJournal:
             raise Unreadable(str(error)) from None
         self._bytes, self._stored = bytearray(stored), len(stored)
         state = decode_state(stored) if stored or not run.park else None
-        self._writes_stored = _finished_writes(state)
+        self._writes_stored, self.parked_before = _finished_writes(state), bool(state and state.parks)
         return state
 
     def append(self, event: Event) -> None:

@@ -22,7 +22,7 @@ class SessionStore:
     ) -> None:
         self.ledger, self.retry, self.lease_seconds, self.new_token = ledger, retry, lease_seconds, new_token
         self.renewer = LeaseRenewer(ledger, retry, lease_seconds)
-        self.usage, self.index = UsageCounter(ledger, retry), RunIndex(ledger, retry)
+        self.usage, self.index = UsageCounter(ledger, retry, new_token()), RunIndex(ledger, retry)
 
     def journal(self, lease: Lease, seat: Seat | None = None) -> RunJournal:
         return RunJournal(self.ledger, self.retry, lease, self.lease_seconds, seat)

@@ -1,33 +1,77 @@
-"""Each tenant's tokens for the day. The count is best-effort."""
+"""Counts what each tenant uses. A killed replica's last counts are lost."""
 
+import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
 from aw_ledger.ledger import Ledger
+from aw_ledger.usage import Account, Amounts
 from aw_runtime.core.events import Started, Usage
+from aw_runtime.core.state import State
 from aw_serve.sessions.retry import LedgerRetry
 
 
+def today() -> int:
+    return int(time.time() // 86_400)
+
+
 def _counter(start: Started) -> str:
-    return f"{start.tenant}:{start.env}:{int(time.time() // 86_400)}"
+    return f"{start.tenant}:{start.env}:{today()}"
+
+
+def _account(start: Started, fallback: str | None = None) -> Account:
+    llm = start.spec.llm
+    model = fallback or (llm.model or llm.provider if llm else "")
+    return Account(today(), start.tenant, start.spec.agent_id, model)
 
 
 class UsageCounter:
-    """Writes in batches, so that a turn pays no round trip for it."""
+    """Writes in batches, so that a turn pays no round trip for it. One that fails is sent again as it was."""
 
-    def __init__(self, ledger: Ledger, retry: LedgerRetry) -> None:
-        self._ledger, self._retry = ledger, retry
+    def __init__(self, ledger: Ledger, retry: LedgerRetry, writer: str) -> None:
+        self._ledger, self._retry, self._writer = ledger, retry, writer
         self._tokens: Counter[str] = Counter()
+        self._next: defaultdict[Account, Amounts] = defaultdict(Amounts)
+        self._sent: dict[Account, Amounts] = {}
+        self._number = 0
+        self._writing = asyncio.Lock()
 
     def add(self, start: Started, usage: Usage) -> None:
         self._tokens[_counter(start)] += usage.tokens_in + usage.tokens_out
+        amounts = self._next[_account(start, usage.model)]
+        amounts.tokens_in += max(0, usage.tokens_in)
+        amounts.tokens_out += max(0, usage.tokens_out)
+        amounts.cost_usd += max(0, usage.cost_usd or 0)
+
+    def add_turn(self, state: State) -> None:
+        if state.iterations or state.tokens_in:
+            self._next[_account(state.start)].turns += 1
 
     async def tokens_today(self, start: Started) -> int:
         counter = _counter(start)
         unwritten = self._tokens[counter]
         return unwritten + (await self._retry.try_once(self._ledger.tokens(counter)) or 0)
 
+    async def cost_today(self, tenant: str) -> float:
+        unwritten = sum(
+            used.cost_usd for account, used in self._next.items() if account[:2] == (today(), tenant)
+        )
+        return unwritten + (await self._retry.try_once(self._ledger.usage.cost(tenant, today())) or 0)
+
     async def write(self) -> None:
         tokens, self._tokens = +self._tokens, Counter()
         if tokens:
             await self._retry.try_once(self._ledger.add_tokens(tokens))
+        await self._retry.try_once(self._write_batches())
+
+    async def _write_batches(self) -> None:
+        async with self._writing:
+            await self._send()
+            self._sent, self._next = self._next, defaultdict(Amounts)
+            self._number += 1
+            await self._send()
+
+    async def _send(self) -> None:
+        if self._sent:
+            await self._ledger.usage.add(self._writer, self._number, self._sent)
+            self._sent = {}

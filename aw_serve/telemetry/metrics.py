@@ -1,5 +1,6 @@
-"""Prometheus metrics. Label values come from our own code and from agent files, never from callers."""
+"""Prometheus metrics. Label values come from our own code, agent files and the tenants file, never from callers."""
 
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import get_args
 
@@ -11,6 +12,7 @@ from prometheus_client import (
     ProcessCollector,
     disable_created_metrics,
 )
+from prometheus_client.core import GaugeMetricFamily
 
 from aw_bridge.jetstream.dead_letters import Letter, Reason
 from aw_bridge.worker.slots import Slots
@@ -21,7 +23,10 @@ _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class Metrics:
-    def __init__(self, slots: Slots) -> None:
+    def __init__(self, slots: Slots, label: Callable[[str], str | None] = lambda _: None) -> None:
+        """`label` gives a tenant's, or None if tenants have none."""
+        self._slots, self._label = slots, label
+        self.set_aside: Mapping[str, int] = {}
         disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -49,8 +54,12 @@ class Metrics:
         self._parks = counter("aw_parks", "Runs parked", ["reason"]).labels
         self._dead_letters = counter("aw_dead_letters", "Requests given up on", ["reason"]).labels
         self.ledger_errors = counter("aw_ledger_errors", "Ledger calls that failed")
-        count = slots.free
-        gauge("aw_in_flight", "Turns running").set_function(lambda: count - slots.free)
+        self._tenant_dispatches = cache(
+            counter("aw_tenant_dispatches", "Dispatches handled, by tenant", ["tenant", "outcome"]).labels
+        )
+        self._tenant_cost = cache(counter("aw_tenant_cost_usd", "Cost, by tenant", ["tenant"]).labels)
+        registry.register(self)
+        gauge("aw_in_flight", "Turns running").set_function(lambda: slots.count - slots.free)
         gauge("aw_waiting", "Requests held with no slot").set_function(lambda: slots.waiting)
 
         # These start at 0, so that an alert sees their first rise.
@@ -63,8 +72,23 @@ class Metrics:
             for value in values:
                 series(value)
 
-    def count_dispatch(self, outcome: str) -> None:
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        for name, meaning, counts in (
+            ("aw_tenant_in_flight", "Turns running, by tenant", self._slots.by_tenant),
+            ("aw_tenant_set_aside", "Requests set aside in the whole fleet, by tenant", self.set_aside),
+        ):
+            family, sums = GaugeMetricFamily(name, meaning, labels=["tenant"]), dict[str, int]()
+            for tenant, count in counts.items():
+                if label := self._label(tenant):
+                    sums[label] = sums.get(label, 0) + count
+            for label, count in sums.items():
+                family.add_metric([label], count)
+            yield family
+
+    def count_dispatch(self, tenant: str, outcome: str) -> None:
         self._dispatches(outcome).inc()
+        if label := self._label(tenant):
+            self._tenant_dispatches(label, outcome).inc()
 
     def count_letter(self, letter: Letter) -> None:
         self._dead_letters(letter.reason).inc()
@@ -72,12 +96,14 @@ class Metrics:
     def count_turn(self, agent: str, seconds: float) -> None:
         self._turn_time(agent).observe(seconds)
 
-    def count_usage(self, agent: str, usage: Usage) -> None:
+    def count_usage(self, agent: str, tenant: str, usage: Usage) -> None:
         self._model_time(agent).observe(usage.duration_ms / 1000)
         self._tokens(agent, "in").inc(max(0, usage.tokens_in))
         self._tokens(agent, "out").inc(max(0, usage.tokens_out))
         if usage.cost_usd and usage.cost_usd > 0:
             self._cost(agent).inc(usage.cost_usd)
+            if label := self._label(tenant):
+                self._tenant_cost(label).inc(usage.cost_usd)
 
     def watch(self, event: Event | Progress, state: State) -> None:
         if isinstance(event, (ToolEnded, ToolLost)):

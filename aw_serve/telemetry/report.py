@@ -42,12 +42,12 @@ class Reporter:
                 metrics.replays.inc()
             if outcome.letter:
                 more["dead_letter"] = outcome.letter.reason
-        metrics.count_dispatch(report.outcome)
+        metrics.count_dispatch(request.tenant, report.outcome)
         if request.operation.startswith("aw.") and not request.fault:
             more["operation"] = request.operation
         if report.detail:
             more["detail"] = report.detail
-        self._log.info(
+        (self._log.debug if report.outcome == "set_aside" else self._log.info)(
             "dispatch",
             outcome=report.outcome,
             correlation_id=request.correlation_id,

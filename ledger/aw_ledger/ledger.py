@@ -5,8 +5,11 @@ Every call is safe to repeat, and raises LedgerUnavailable if its outcome is unk
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
+
+from aw_ledger.backlog import Backlog, Hint
+from aw_ledger.usage import UsageBook
 
 FORMAT = 1
 MAX_WAITING = 100
@@ -15,6 +18,9 @@ MAX_INDEXED = 100_000
 MAX_INLINE = 2**16
 """Bytes of history that come with a claim."""
 MAX_PASSED_SECONDS = 600
+MAX_ASIDE_SECONDS = 595
+ASIDE_GAP_MS = 300
+"""Between the times at which a session's requests are due, so that they come back in order with no ledger."""
 
 Index = Literal["runs", "parked"]
 
@@ -71,6 +77,10 @@ class Ticket:
     """For the run, should it be a new one."""
     since: int = 0
     """When the ledger first made it wait, by the ledger's clock."""
+    recalled: bool = False
+    """It was taken back by a hint. The next `begin` checks that it is still set aside."""
+    followed: bool | None = None
+    """Whether its commit left requests set aside in the session. None if it has made none."""
 
     @property
     def sent_at(self) -> float:
@@ -114,6 +124,29 @@ class Wait:
 
     ready: bool
     ahead: int
+    joined: bool = field(default=False, compare=False)
+    """The dispatch wasn't waiting before."""
+    behind_aside: bool = field(default=False, compare=False)
+    """A request that it waits for is set aside."""
+    recovers: bool = field(default=False, compare=False)
+    """It has had the lease before."""
+
+
+@dataclass(frozen=True, slots=True)
+class Aside:
+    """Keep its place while nobody holds its message, which is due in about `seconds`, and within `latest`."""
+
+    reference: str
+    seconds: float
+    latest: float
+    kind: Literal["turn", "exempt", "resume"] = "turn"
+
+
+@dataclass(slots=True)
+class SetAside:
+    """Its own hint comes first. Then those of its session whose rank or time this has changed."""
+
+    hints: list[Hint]
 
 
 @dataclass(slots=True)
@@ -124,10 +157,10 @@ class Held:
 
 
 Refusal = Literal["stale", "full", "nothing", "forgotten"]
-"""A later delivery has been here; the queue is full; `own_run_only` found no such run; a forget came after it."""
+"""Another delivery has it; the queue is full; `own_run_only` found no such run; a forget came after it."""
 
-Begun = Stored | Claim | Wait | Held | Refusal
-Mode = Literal["take", "queue", "own_run_only"]
+Begun = Stored | Claim | Wait | Held | SetAside | Refusal
+Mode = Literal["take", "queue", "own_run_only"] | Aside
 
 
 @dataclass(slots=True)
@@ -182,6 +215,8 @@ class Ledger(Protocol):
     durable: bool
     replicates: bool
     """What isn't plain waits for Redis's replicas."""
+    backlog: Backlog
+    usage: UsageBook
 
     async def begin(self, ticket: Ticket, mode: Mode, turns: int, ack_wait: float, behind: float) -> Begun:
         """Return the stored result, or join the queue and, at its head, take the lease.
@@ -189,7 +224,11 @@ class Ledger(Protocol):
         A claim comes with the last `turns` turns. What is ahead and has lapsed is waited for, for `ack_wait`
         and a lease, which must have passed when the replica last caught up, `behind` seconds ago. A lease
         that has lapsed goes at once to a redelivery, and to anyone else a lease after that was noticed.
+        A request is set aside even if the queue is full.
         """
+
+    async def next_aside(self, session: str, gone: str = "") -> Hint | None:
+        """The first request that is set aside, if nothing is ahead of it. The one at position `gone` is dropped."""
 
     async def flush(self, ticket: Ticket, entries: Entries) -> bool:
         """Write to the journal. Returns whether the run has been asked to cancel."""

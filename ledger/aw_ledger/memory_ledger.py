@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
+from aw_ledger.backlog import Backlog, Hint, Rank
 from aw_ledger.ledger import (
     MAX_HISTORY,
     MAX_INLINE,
     MAX_PASSED_SECONDS,
     MAX_WAITING,
+    Aside,
     Asked,
     Begun,
     Cancelled,
@@ -22,13 +24,18 @@ from aw_ledger.ledger import (
     Mode,
     Result,
     Run,
+    SetAside,
     Status,
     Stored,
     Ticket,
     Wait,
 )
+from aw_ledger.memory_aside import Item
+from aw_ledger.memory_backlog import MemoryBacklog
 from aw_ledger.memory_records import Entry, Forget, Kept, Session
 from aw_ledger.memory_store import BoundedStore
+from aw_ledger.memory_usage import MemoryUsage
+from aw_ledger.usage import UsageBook
 
 MAX_RECORDS = 10_000
 MAX_BYTES = 64 * 2**20
@@ -62,12 +69,21 @@ class MemoryLedger:
         self._passed = BoundedStore[int](MAX_RECORDS, MAX_BYTES)
         self._tokens = BoundedStore[int](MAX_RECORDS, MAX_BYTES)
         self._indexes: dict[Index, dict[str, float]] = {"runs": {}, "parked": {}}
+        self._with_aside: dict[str, Session] = {}
+        """Kept apart, so that a long backlog doesn't push out other sessions' histories."""
+        self.backlog: Backlog = MemoryBacklog(lifetimes.lease, now)
+        self.usage: UsageBook = MemoryUsage()
 
     def _session(self, name: str) -> Session:
-        return self._sessions.get(name) or Session()
+        return self._with_aside.get(name) or self._sessions.get(name) or Session()
 
     def _keep(self, name: str, session: Session) -> None:
-        self._sessions.put(name, session, session.size, self._lifetimes.sessions)
+        if session.aside:
+            self._with_aside[name] = session
+            self._sessions.pop(name)
+        else:
+            self._with_aside.pop(name, None)
+            self._sessions.put(name, session, session.size, self._lifetimes.sessions)
 
     def _holding(self, ticket: Ticket) -> Session:
         session = self._session(ticket.session)
@@ -82,14 +98,40 @@ class MemoryLedger:
         self._results.put(key, kept, len(result.body), lifetime)
 
     async def begin(self, ticket: Ticket, mode: Mode, turns: int, ack_wait: float, behind: float) -> Begun:
+        session = self._session(ticket.session)
+        was_aside = session.aside.find(ticket.position) if session.aside else None
+        recalled, ticket.recalled, ticket.followed = ticket.recalled, False, None
+        if recalled and not was_aside:
+            return "stale"
+        expected = recalled or ticket.delivery > 1
+        since = was_aside.since if was_aside and expected else ticket.since
+        begun = self._begin(session, ticket, mode, turns, ack_wait, behind, since, was_aside)
+        stays = (
+            begun == "stale" or isinstance(begun, SetAside) or (isinstance(begun, Stored) and not expected)
+        )
+        if was_aside and not stays:
+            session.aside.remove(was_aside)
+            self._keep(ticket.session, session)
+        return begun
+
+    def _begin(
+        self,
+        session: Session,
+        ticket: Ticket,
+        mode: Mode,
+        turns: int,
+        ack_wait: float,
+        behind: float,
+        since: int,
+        was_aside: Item | None,
+    ) -> Begun:
         now, dispatch = self._now(), ticket.dispatch
         if kept := self._results.get(f"{ticket.session}:{dispatch}"):
             result = kept.result
-            if kept.answers(ticket.position) or 0 < ticket.since <= kept.at:
+            if kept.answers(ticket.position) or 0 < since <= kept.at:
                 stale = ticket.position == result.position and ticket.delivery < result.delivery
                 return "stale" if stale else Stored(result.body, result.position)
 
-        session = self._session(ticket.session)
         holder, leased, mine = session.holder, session.expires > now, session.queue.get(dispatch)
         if holder.token == ticket.token and leased and mine and session.run:
             return _claim(session, mine, turns)
@@ -115,23 +157,40 @@ class MemoryLedger:
         if mode == "own_run_only" and (taken or not resuming):
             return "nothing"
 
+        joined, overflow = not (mine or was_aside or resuming), False
         if not mine:
             waiting = len(session.queue) - (leased and holder.dispatch in session.queue)
-            if waiting >= MAX_WAITING and not resuming:
+            overflow = waiting >= MAX_WAITING and not resuming
+            if overflow and joined and not isinstance(mode, Aside):
                 return "full"
-            mine = session.queue[dispatch] = Entry(ticket.position)
+            mine = Entry(ticket.position)
+            if not (overflow and isinstance(mode, Aside)):
+                session.queue[dispatch] = mine
         if ticket.position < mine.position or mine.position < forgotten:
             mine.position = ticket.position
-        mine.expires = now + self._lease
+        mine.expires = max(now + self._lease, mine.expires if mine.position != ticket.position else 0)
         self._keep(ticket.session, session)
 
         ahead = (
             0 if resuming else self._count_ahead(session, mine, now, int(ack_wait * 1e6), int(behind * 1e6))
         )
-        ready = not ahead and not taken
+        behind_aside = False
+        if session.aside and not resuming:
+            horizon = now // 1000 - int(behind * 1000) - int(ack_wait * 1000) - self._lease // 500
+            first = session.aside.first(ticket.position, horizon, now // 1000)
+            behind_aside = first is not None and first.position <= mine.position
+        ready = not ahead and not behind_aside and not taken
+        recovers = resuming or (holder.dispatch, holder.position) == (dispatch, ticket.position)
+        if isinstance(mode, Aside):
+            delay = mode.seconds if ready or behind_aside else min(mode.seconds, ack_wait)
+            due, latest = (now // 1000 + int(min(seconds, 10**8) * 1000) for seconds in (delay, mode.latest))
+            kind = "exempt" if recovers and mode.kind == "turn" else mode.kind
+            session.aside.remove(was_aside)
+            item = Item(ticket.position, dispatch, due, latest, since or now, kind, overflow, mode.reference)
+            return self._set_aside(ticket.session, session, item, ready)
         if not ready or mode == "queue":
-            ticket.since = ticket.since or now
-            return Wait(ready, ahead)
+            ticket.since = since or now
+            return Wait(ready, max(ahead, int(behind_aside)), joined, behind_aside, recovers)
 
         if session.progress != mine.progress:
             mine.crashes = 0
@@ -144,6 +203,59 @@ class MemoryLedger:
             session.run = Run(ticket.run_id, dispatch, ticket.position, cancel=cancel)
         session.holder, session.expires = replace(ticket), mine.expires
         return _claim(session, mine, turns)
+
+    def _set_aside(self, name: str, session: Session, item: Item, ready: bool) -> SetAside:
+        ms, hints = self._now() // 1000, []
+        owner = session.run.dispatch if session.run and session.unfinished_by(session.run.dispatch) else ""
+        for moved in session.aside.add(item, ms, owner):
+            if entry := session.queue.get(moved.dispatch):
+                entry.expires = max(entry.expires, moved.due * 1000 + self._lease)
+            rank = self._rank(name, session, item) if ready and moved is item else Rank.BLOCKED
+            hints.append(
+                Hint(name, moved.position, moved.reference, moved.due, rank, (moved.due - ms) / 1000)
+            )
+        if item.kind == "resume" and item.position > session.aside.hurry:
+            session.aside.hurry = item.position
+            if not ready and (first := self._next_aside(name, session)):
+                hints.append(first)
+        self._keep(name, session)
+        return SetAside(hints)
+
+    def _rank(self, name: str, session: Session, item: Item) -> Rank:
+        key = f"{name}:{item.dispatch}"
+        kept = self._results.get(key)
+        answered = kept and (kept.answers(item.position) or item.since <= kept.at)
+        ended = item.position < session.forget.position or item.position <= (self._cancelled.get(key) or "")
+        if item.kind != "turn" or answered or ended:
+            return Rank.EXEMPT
+        return Rank.HURRIED if item.position < session.aside.hurry else Rank.ORDINARY
+
+    async def next_aside(self, session: str, gone: str = "") -> Hint | None:
+        if not (found := self._with_aside.get(session)):
+            return None
+        if dropped := found.aside.find(gone):
+            found.aside.remove(dropped)
+            entry = found.queue.get(dropped.dispatch)
+            at_work = found.expires > self._now() and found.holder.dispatch == dropped.dispatch
+            if entry and entry.position == gone and not at_work:
+                found.leave(dropped.dispatch)
+        hint = self._next_aside(session, found)
+        self._keep(session, found)
+        return hint
+
+    def _next_aside(self, name: str, session: Session) -> Hint | None:
+        now, run = self._now(), session.run
+        if not (first := session.aside.first("", 0, now // 1000)):
+            return None
+        rank = self._rank(name, session, first)
+        if run and session.unfinished_by(first.dispatch) and run.position == first.position:
+            rank = Rank.EXEMPT
+        elif session.expires > now or any(
+            entry.position < first.position or session.unfinished_by(other)
+            for other, entry in session.queue.items()
+        ):
+            return None
+        return Hint(name, first.position, first.reference, first.due, rank)
 
     def _count_ahead(self, session: Session, mine: Entry, now: int, ack_wait: int, behind: int) -> int:
         lapses = {
@@ -175,7 +287,9 @@ class MemoryLedger:
         session, run = self._session(ticket.session), entries.run
         kept = result and self._results.get(f"{ticket.session}:{result.dispatch}")
         repeated = session.holder.token != ticket.token and kept and kept.token == ticket.token
-        if repeated or not self._holding(ticket).expires:
+        done = repeated or not self._holding(ticket).expires
+        ticket.followed = bool(session.aside)
+        if done:
             return run.position >= session.forget.position
         if erased := run.position < session.forget.position:
             result = result and replace(result, body=session.forget.tombstone, final=result.effects)
@@ -267,6 +381,9 @@ class MemoryLedger:
 
     def _next_in_line(self, session: Session, ticket: Ticket, held: Ticket | None) -> str | None:
         line = [(entry.position, dispatch) for dispatch, entry in session.queue.items()]
+        first = session.aside.first("", 0, self._now() // 1000)
+        if first and first.overflow and first.position >= session.forget.position:
+            line.append((first.position, first.dispatch))
         if held:
             kept = self._results.get(f"{ticket.session}:{held.dispatch}")
             line += [] if kept and kept.answers(held.position) else [(held.position, held.dispatch)]

@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from aw_ledger.ledger import Result, Run, Ticket
+from aw_ledger.memory_aside import AsideLine
 
 
 @dataclass(slots=True)
@@ -45,6 +46,7 @@ class Session:
     heeded: str | None = None
     noticed: int = 0
     forget: Forget = field(default_factory=Forget)
+    aside: AsideLine = field(default_factory=AsideLine)
 
     @property
     def progress(self) -> int:

@@ -1,20 +1,15 @@
 """The ledger in Redis. Each script in `lua/` is behind one method."""
 
 import asyncio
-import hashlib
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from importlib.resources import files
 from typing import Any
 
+from aw_ledger.backlog import Backlog, Hint, Rank
 from aw_ledger.ledger import (
-    FORMAT,
-    MAX_HISTORY,
     MAX_INDEXED,
-    MAX_INLINE,
-    MAX_PASSED_SECONDS,
-    MAX_WAITING,
+    Aside,
     Asked,
     Begun,
     Cancelled,
@@ -31,93 +26,69 @@ from aw_ledger.ledger import (
     Mode,
     Result,
     Run,
+    SetAside,
     Status,
     Stored,
     Ticket,
     Wait,
 )
+from aw_ledger.redis_backlog import RedisBacklog
+from aw_ledger.redis_usage import RedisUsage
+from aw_ledger.scripts import Argument, Scripts
 from aw_ledger.transport.access import RedisAccess
-from aw_ledger.transport.cluster import ClusterLink
-from aw_ledger.transport.link import Link, ServerLink
-from aw_ledger.transport.node import Traffic
-from aw_ledger.transport.sentinel import SentinelLink
+from aw_ledger.usage import UsageBook
 
-_SCRIPTS = "begin flush commit renew release leave cancel seize erase status attach attachment pass_on probe"
 _NO_RESULT = Result("", "", 0, b"", False)
 _TOKENS_LIFE_MS = 2 * 86_400_000
 _HISTORY_GUESS = 2**18
-_LONG_CALM = 86_400
 _RISKS = {
     b"maxmemory_policy:noeviction": "Redis may evict leases and journals: set maxmemory-policy noeviction",
     b"aof_enabled:1": "Redis forgets recent writes when it restarts: set appendonly yes",
 }
 
-Argument = str | bytes | int | float
-
-
-def _source(name: str) -> str:
-    folder = files("aw_ledger") / "lua"
-    return (folder / "session.lua").read_text() + (folder / f"{name}.lua").read_text()
-
 
 class RedisLedger:
     durable = True
 
-    def __init__(self, access: RedisAccess, lifetimes: Lifetimes, prefix: str = "aw") -> None:
+    def __init__(
+        self, access: RedisAccess, lifetimes: Lifetimes, prefix: str = "aw", queue: str = ""
+    ) -> None:
+        """Replicas that take requests from the same `queue` share a backlog."""
         self._prefix = prefix
         self._result_life, self._session_life = int(lifetimes.results * 1000), int(lifetimes.sessions * 1000)
-        constants = (
-            f"local FORMAT, MAX_WAITING, MAX_HISTORY = '{FORMAT}', {MAX_WAITING}, {MAX_HISTORY}\n"
-            f"local MAX_INLINE, MAX_PASSED = {MAX_INLINE}, {MAX_PASSED_SECONDS * 1000}\n"
-            f"local LEASE = {int(lifetimes.lease * 1000)}\n"
-            f"local RESULT_LIFE, SESSION_LIFE = '{self._result_life}', '{self._session_life}'\n"
-        )
-        sources = {name: constants + _source(name) for name in _SCRIPTS.split()}
-        self._digests = {
-            name: hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
-            for name, source in sources.items()
-        }
-        route = ClusterLink if access.cluster else SentinelLink if access.sentinels else ServerLink
-        self._link: Link = route(access, {self._digests[name]: source for name, source in sources.items()})
-        self.replicates = route is not ServerLink if access.min_replicas is None else access.min_replicas > 0
-        self._safe: Traffic = "replicated" if self.replicates else "small"
+        scripts = Scripts(access, lifetimes)
+        self._link, self._script, self._command = scripts.link, scripts.run, scripts.command
+        self._traffic, self._calm_ms = scripts.traffic, scripts.calm_ms
+        self.replicates = scripts.replicates
+        self._safe = scripts.traffic(0, replicate=True)
+        self.backlog: Backlog = RedisBacklog(scripts, self._key(f"backlog.{queue}"))
+        self.usage: UsageBook = RedisUsage(scripts, self._key("usage"))
 
     def _key(self, session: str) -> str:
         """The session's own key. Its others add to it, so that all have one hash tag."""
         return f"{self._prefix}:{{{session}}}"
-
-    def _script(
-        self, name: str, keys: Sequence[str], *args: Argument, traffic: Traffic = "small"
-    ) -> Awaitable[Any]:
-        return self._link.call(keys[0], ("EVALSHA", self._digests[name], len(keys), *keys, *args), traffic, 0)
-
-    def _command(self, name: str, key: str, *args: Argument, reply_bytes: int = 0) -> Awaitable[Any]:
-        return self._link.call(key, (name, key, *args), self._traffic(reply_bytes), reply_bytes)
-
-    def _traffic(self, size: int, replicate: bool = False) -> Traffic:
-        return "replicated" if replicate and self.replicates else "large" if size > MAX_INLINE else "small"
-
-    def _calm_ms(self, key: str) -> int:
-        return int(min(self._link.calm(key), _LONG_CALM) * 1000)
 
     async def begin(self, ticket: Ticket, mode: Mode, turns: int, ack_wait: float, behind: float) -> Begun:
         key = self._key(ticket.session)
         keys = (key, f"{key}:result:{ticket.dispatch}", f"{key}:history")
         args = (
             *(ticket.dispatch, ticket.position, ticket.delivery, ticket.token, ticket.run_id, ticket.since),
-            *(mode, turns, int(ack_wait * 1000), int(behind * 1000), self._calm_ms(key)),
+            *(turns, int(ack_wait * 1000), int(behind * 1000), self._calm_ms(key), *_mode(mode)),
         )
-        reply = await self._script("begin", keys, *args)
+        recalled, ticket.recalled, ticket.followed = ticket.recalled, False, None
+        reply = await self._script("begin", keys, int(recalled), *args)
         if self.replicates and reply[0] == b"stored" and not reply[3]:
-            reply = await self._script("begin", keys, *args, traffic="replicated")
+            reply = await self._script("begin", keys, 0, *args, traffic="replicated")
         match reply:
             case [b"claim", run, crashes, history]:
                 return Claim(_run(run), crashes, history)
             case [b"stored", body, position, _]:
                 return Stored(body, _text(position))
-            case [b"wait", ready, ahead, since]:
+            case [b"wait", ready, ahead, since, *flags]:
                 ticket.since = since
-                return Wait(bool(ready), ahead)
+                return Wait(bool(ready), ahead, *map(bool, flags))
+            case [b"aside", *hints]:
+                return SetAside([_hint(ticket.session, hint) for hint in hints])
             case [b"held", microseconds]:
                 return Held(microseconds / 1e6)
         refusal: Begun = _checked(reply[0]).decode()
@@ -144,7 +115,13 @@ class RedisLedger:
             *_fields(result),
             traffic=self._traffic(len(entries.data) + len(turn) + len(result.body), entries.replicate),
         )
-        return bool(_checked(reply) != b"forgotten")
+        erased, followed = _checked(reply)
+        ticket.followed = bool(followed)
+        return not erased
+
+    async def next_aside(self, session: str, gone: str = "") -> Hint | None:
+        found = await self._script("next_aside", [self._key(session)], gone)
+        return _hint(session, found) if found else None
 
     async def renew(self, ticket: Ticket, heeded: bool = False) -> bool:
         keys = [self._key(ticket.session)]
@@ -219,8 +196,9 @@ class RedisLedger:
 
     async def attachment(self, session: str, digest: str, size: int) -> bytes | None:
         keys = self._attachment_keys(session, digest)
-        command = ("EVALSHA", self._digests["attachment"], len(keys), *keys)
-        data: bytes | None = await self._link.call(keys[0], command, self._traffic(size), size)
+        data: bytes | None = await self._script(
+            "attachment", keys, traffic=self._traffic(size), reply_bytes=size
+        )
         return data
 
     def _attachment_keys(self, session: str, digest: str) -> tuple[str, str, str]:
@@ -303,6 +281,18 @@ async def _all(calls: list[Awaitable[Any]]) -> None:
 def _fields(result: Result) -> tuple[Argument, ...]:
     flags = (result.final, result.effects, result.plain)
     return (result.dispatch, result.position, result.delivery, result.body, *map(int, flags))
+
+
+def _mode(mode: Mode) -> tuple[Argument, ...]:
+    if not isinstance(mode, Aside):
+        return (mode,)
+    delay, latest = (int(min(seconds, 10**8) * 1000) for seconds in (mode.seconds, mode.latest))
+    return "aside", mode.reference, delay, latest, mode.kind
+
+
+def _hint(session: str, fields: list[Any]) -> Hint:
+    position, reference, due, rank, delay = fields
+    return Hint(session, _text(position), _text(reference), due, Rank(rank), delay / 1000)
 
 
 def _text(stored: bytes | None) -> str:

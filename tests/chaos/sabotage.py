@@ -2,15 +2,15 @@
 
 import sys
 
-from aw_ledger import redis_ledger
+from aw_ledger import scripts
 from aw_runtime.core.events import Intended, Withdrawn
 from aw_serve.__main__ import main
 from aw_serve.sessions.journal import RunJournal
 
 if sys.argv.pop() == "fencing":
-    source, check = redis_ledger._source, "if lease[1] ~= token then return 'lost' end"
+    source, check = scripts._source, "if lease[1] ~= token then return 'lost' end"
     assert check in source("flush")
-    redis_ledger._source = lambda name: source(name).replace(
+    scripts._source = lambda name: source(name).replace(
         check, "if lease[1] ~= token then return 'held', 0 end"
     )
 else:

@@ -3,15 +3,15 @@
 import asyncio
 import uuid
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 from hypothesis import HealthCheck, event, given, settings
 from hypothesis import strategies as st
 from redis.asyncio import Redis
 
-from aw_ledger import redis_ledger
-from aw_ledger.ledger import Claim, Entries, LeaseLost, Lifetimes, Result, Ticket, Wait
+from aw_ledger import redis_ledger, scripts
+from aw_ledger.ledger import Aside, Claim, Entries, LeaseLost, Lifetimes, Result, Ticket, Wait
 from aw_ledger.memory_ledger import MemoryLedger
 from aw_ledger.transport.access import RedisAccess
 
@@ -25,6 +25,14 @@ STEPS = {
         st.sampled_from(["take", "take", "queue", "own_run_only"]),
         st.sampled_from([0, 0, 30]),
     ),
+    "set_aside": (
+        recent,
+        st.sampled_from([5, 30]),
+        st.sampled_from([8, 100]),
+        st.sampled_from(["turn", "resume"]),
+    ),
+    "recall": (recent,),
+    "next_aside": (recent, flag),
     "flush": (recent,),
     "commit": (recent, flag, flag, st.sampled_from([0, 1, 1, 40_000])),
     "renew": (recent, flag),
@@ -36,7 +44,7 @@ STEPS = {
     "pass_on": (recent,),
     "tick": (st.sampled_from([1, 6, 11, 21]),),
 }
-steps = st.sampled_from([*STEPS, "publish", "begin", "flush", "commit", "tick"]).flatmap(
+steps = st.sampled_from([*STEPS, "publish", "begin", "flush", "commit", "tick", "set_aside"]).flatmap(
     lambda name: st.tuples(st.just(name), *STEPS[name])
 )
 
@@ -59,8 +67,10 @@ class Twins:
                 answers.append(("lost", given))
         assert answers[0] == answers[1], method
         answer, given = answers[0]
+        if isinstance(answer, Wait):
+            assert astuple(answer) == astuple(answers[1][0])
         if method == "begin":
-            args[0].since = given[0].since
+            args[0].since, args[0].recalled = given[0].since, False
         if isinstance(args[0], Ticket):
             event(f"{method}: {answer if isinstance(answer, str | bool | None) else type(answer).__name__}")
         return answer
@@ -100,6 +110,18 @@ class Twins:
                 await self.hold(ticket, begun)
             if not isinstance(begun, Wait):
                 ticket.token = self.ticket("").token
+
+    async def set_aside(self, which, seconds, latest, kind):
+        await self.begin(which, Aside("ack", seconds, latest, kind), 0)
+
+    async def recall(self, which):
+        for ticket in self.tickets[which : which + 1]:
+            ticket.recalled, ticket.since = True, 0
+            await self.begin(which, "take", 0)
+
+    async def next_aside(self, which, gone):
+        for ticket in self.tickets[which : which + 1]:
+            await self.both("next_aside", self.session, ticket.position * gone)
 
     async def flush(self, which):
         for holder in self.holders[which : which + 1]:
@@ -175,10 +197,10 @@ class Twins:
 @pytest.fixture
 def play(redis_url, monkeypatch):
     """Redis's scripts read the time from a key, so that the test can turn it."""
-    source, clock = redis_ledger._source, "redis.call('TIME')"
+    source, clock = scripts._source, "redis.call('TIME')"
     assert clock in source("begin")
     monkeypatch.setattr(
-        redis_ledger,
+        scripts,
         "_source",
         lambda name: source(name).replace(clock, "redis.call('HMGET', 'clock', 's', 'u')"),
     )

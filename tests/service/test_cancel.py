@@ -9,12 +9,14 @@ from tests.harness.waiting import until
 from tests.harness.world import EACH_SETUP
 
 CANCEL = {"operation": "aw.cancel"}
+ONE_AT_A_TIME = {"concurrency": 1, "fair": "off"}
+"""While it runs a turn, it pulls nothing."""
 
 
 async def test_it_isnt_true_while_a_write_that_it_cant_stop_is_about_to_begin(world):
     world.configure(lease_seconds=30)
     async with Proxy(world.redis_url) as proxy:
-        holder = await world.start(redis=proxy.url, concurrency=1)
+        holder = await world.start(redis=proxy.url, **ONE_AT_A_TIME)
         await world.ask("looker")  # So that Redis has the scripts.
         proxy.deaf_after = b'"type":"intended"'
         running = await world.send("repayer", session="s")
@@ -34,7 +36,7 @@ async def test_it_isnt_true_while_a_write_that_it_cant_stop_is_about_to_begin(wo
 async def test_a_holder_that_stalls_past_its_lease_looks_again_before_it_writes(world):
     await world.cli("setup", lease_seconds=60)
     async with Proxy(world.redis_url) as proxy:
-        holder = await world.start(redis=proxy.url, concurrency=1, lease_seconds=1)
+        holder = await world.start(redis=proxy.url, lease_seconds=1, **ONE_AT_A_TIME)
         await world.ask("looker")  # So that Redis has the scripts.
         proxy.deaf_after = b'"type":"intended"'
         running = await world.send("payer", session="s")
@@ -94,7 +96,7 @@ async def hold_next(world):
 
 async def test_a_duplicate_that_was_sent_before_it_and_comes_after_it_runs_nothing(world):
     await world.cli("setup", lease_seconds=300)
-    await world.start(concurrency=1)
+    await world.start(**ONE_AT_A_TIME)
     running = await world.send("busy", session="s", id="one", look="gate")
     await world.running("look")
     duplicate = await world.send("busy", session="s", id="one")
@@ -150,7 +152,7 @@ async def test_an_approval_sent_just_after_it_doesnt_overtake_it(world, setup, o
 
 async def test_one_that_is_delivered_late_doesnt_end_a_park_that_its_sender_hadnt_heard_of(world):
     await world.cli("setup", lease_seconds=1)
-    holder = await world.start(concurrency=1, lease_seconds=1)
+    holder = await world.start(lease_seconds=1, **ONE_AT_A_TIME)
     running = await world.send("payer", session="s", pay="gate")
     await world.running("pay")
     cancel = await world.send("any", session="s", fields=CANCEL)

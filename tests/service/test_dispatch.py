@@ -153,8 +153,8 @@ async def test_a_tool_that_outlasts_ack_wait_runs_once(world):
     assert (len(world.effects()), len(world.answers), delivered) == (1, 1, 1)
 
 
-async def test_a_replica_pulls_only_what_it_can_run(world):
-    await world.start(concurrency=3)
+async def test_in_stream_order_a_replica_pulls_only_what_it_can_run(world):
+    await world.start(concurrency=3, fair="off")
     sent = [await world.send("looker", look="gate") for _ in range(10)]
     await world.running("look", 3)
     consumer = await world.js.consumer_info(world.stream, "agentic-workers")
@@ -174,7 +174,7 @@ async def test_the_101st_waiter_is_told_that_the_session_is_busy(world):
 
 @pytest.mark.parametrize(("mode", "ledger"), [("on", {}), ("on", {"redis": ""}), ("off", {})])
 async def test_past_a_thousand_waiters(world, mode, ledger):
-    replica = await world.start(jetstream=mode, lease_seconds=10, **ledger)
+    replica = await world.start(jetstream=mode, fair="off", lease_seconds=10, **ledger)
     sent = [await world.send("plain", session=f"s{number % 20}", look="gate") for number in range(1100)]
 
     def turned_away():

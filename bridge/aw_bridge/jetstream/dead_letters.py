@@ -16,7 +16,14 @@ from aw_bridge.protocol.requests import Request
 
 FORMAT = 1
 Reason = Literal[
-    "invalid_request", "expired", "crashed", "unreadable", "agent_missing", "uncommitted", "result_refused"
+    "invalid_request",
+    "expired",
+    "crashed",
+    "unreadable",
+    "agent_missing",
+    "uncommitted",
+    "result_refused",
+    "exhausted",
 ]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import structlog
 
-from aw_bridge.connection.errors import Unavailable
+from aw_bridge.connection.errors import Denied, Unavailable
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.api import ApiError, Json, api, find
 
@@ -29,6 +29,7 @@ class Topology:
     replicas: int = 1
     ack_wait: float = 15
     results: str | None = None
+    fair: bool = False
 
     @property
     def subjects(self) -> list[str]:
@@ -52,6 +53,11 @@ class Topology:
         """Under `_INBOX`, where replicas may publish and subscribe already."""
         return f"_INBOX.aw-serve.{self.stream}.{self.consumer}.{self.roots[0]}"
 
+    @property
+    def backlog_news(self) -> str:
+        """Where replicas tell each other that there are requests to recall."""
+        return f"{self.roll_call}.set-aside"
+
 
 @dataclass(frozen=True, slots=True)
 class Queue:
@@ -62,6 +68,8 @@ class Queue:
     uncovered: list[str]
     max_batch: int | None
     max_expires: float | None
+    max_deliver: int | None
+    sets_aside: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +127,8 @@ async def ensure_queue(socket: Socket, topology: Topology) -> Queue:
     )
     config = await _ensure_consumer(socket, topology)
     filters = config.get("filter_subjects") or [config.get("filter_subject") or ">"]
+    if hindrance := topology.fair and await _hindrance(socket, topology, config):
+        log.warning("tenants can't share fairly, so requests are served in stream order", why=hindrance)
     captured = stream["config"].get("subjects", [])
     return Queue(
         created=stream["created"],
@@ -126,7 +136,21 @@ async def ensure_queue(socket: Socket, topology: Topology) -> Queue:
         uncovered=[s for s in topology.subjects if not (_matches(captured, s) and _matches(filters, s))],
         max_batch=config.get("max_batch"),
         max_expires=config.get("max_expires", 0) / _SECOND or None,
+        max_deliver=config["max_deliver"] if config.get("max_deliver", -1) > 0 else None,
+        sets_aside=topology.fair and not hindrance,
     )
+
+
+async def _hindrance(socket: Socket, topology: Topology, config: Json) -> str | None:
+    """Why requests can't be set aside."""
+    for limit in ("max_deliver", "max_ack_pending", "backoff"):
+        if config.get(limit, -1) != -1:
+            return f"the consumer {topology.consumer} keeps its {limit}"
+    try:
+        await stored_message(socket, topology, 1)
+    except Denied as error:
+        return str(error)
+    return None
 
 
 async def _ensure_consumer(socket: Socket, topology: Topology) -> Json:
@@ -174,6 +198,11 @@ def consumer_fault(consumer: Json) -> str | None:
     if consumer.get("paused"):
         return f"the consumer {consumer['name']} is paused until {consumer['config'].get('pause_until')}"
     return None
+
+
+async def stored_message(socket: Socket, topology: Topology, sequence: int) -> Json | None:
+    found = await find(socket, f"STREAM.MSG.GET.{topology.stream}", {"seq": sequence})
+    return found["message"] if found else None
 
 
 async def next_message(socket: Socket, topology: Topology, sequence: int) -> Json | None:

@@ -1,6 +1,7 @@
 """The messages that a replica holds, and what it tells the stream about them."""
 
 import asyncio
+from collections.abc import Callable, Iterable
 from datetime import datetime
 
 from aw_bridge.connection.errors import Unavailable
@@ -11,6 +12,17 @@ from aw_bridge.jetstream.topology import Topology, find_consumer
 from aw_bridge.worker.delivery import Delivery
 
 _TRUST_SECONDS = 0.5
+
+
+def nak(delay: float) -> bytes:
+    return b'-NAK {"delay":%d}' % (delay * 1e9) if delay > 0 else b"-NAK"
+
+
+def read_ack_subject(subject: bytes) -> tuple[str, int]:
+    """The message's position, and how often it has been delivered."""
+    tokens = subject.split(b".")
+    count, sequence, _, stored = tokens[4:8] if len(tokens) == 9 else tokens[6:10]
+    return f"{int(stored):019}-{int(sequence):012}", int(count)
 
 
 class Acks:
@@ -28,6 +40,7 @@ class Acks:
         self._withdrawn = 0
         self._clock = asyncio.get_running_loop().time
         self._created: str | None = None
+        self._born = ""
         self._seen_on: Socket | None = None
         self._seen_at = 0.0
         self._looking = asyncio.Lock()
@@ -35,6 +48,7 @@ class Acks:
     def saw_stream(self, socket: Socket, created: str | None) -> None:
         if created != self._created:
             born = f"{int(datetime.fromisoformat(created).timestamp() * 1e9):019}" if created else "never"
+            self._born = born if self._created else ""
             for delivery in self.held.values():
                 if delivery.position < born:
                     delivery.ack_subject = b""
@@ -72,6 +86,14 @@ class Acks:
                 delivery.ack_subject = b""  # A heartbeat after a nak would undo its delay.
             else:
                 await self.look()
+
+    async def send_all(self, words: Callable[[], Iterable[tuple[str, bytes, bytes]]]) -> None:
+        """For messages that aren't held: each one's position, its ack subject and the word."""
+        while not (socket := self._trusted()):
+            await self.look()
+        for position, subject, word in words():
+            if position >= self._born:
+                socket.send(subject, word)
 
     def _trusted(self) -> Socket | None:
         socket = self._link.socket

@@ -28,11 +28,12 @@ from aw_bridge.jetstream.topology import (
 from aw_bridge.protocol import responses
 from aw_bridge.protocol.frames import Frame
 from aw_bridge.protocol.requests import Request, read_request
-from aw_bridge.worker.acks import Acks
+from aw_bridge.worker.acks import Acks, nak, read_ack_subject
+from aw_bridge.worker.aside import AsideMessages
 from aw_bridge.worker.delivery import Delivery, Handler, Outcome, Redeliver, Reply
 from aw_bridge.worker.outbox import REQUEST_SUFFIX, Outbox
 from aw_bridge.worker.pull import Pull
-from aw_bridge.worker.slots import Slot, Slots
+from aw_bridge.worker.slots import MAX_BYTES, Slot, Slots
 from aw_bridge.worker.stale_acks import clear_stale_acks
 
 log = structlog.get_logger()
@@ -49,6 +50,8 @@ class Bridge:
         self._outbox = Outbox(self.link, topology)
         self._loop = asyncio.get_running_loop()
         self._acks = Acks(self.link, topology)
+        self.aside = AsideMessages(self.link, topology, self._acks, self.slots, self._on_recalled)
+        self._max_count = math.inf
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._pull: Pull | None = None
         self._core: dict[str, int] = {}
@@ -85,10 +88,12 @@ class Bridge:
 
     def open(self) -> None:
         self._opened.set()
+        self.aside.open = True
 
     def close(self) -> None:
         """Take nothing more, unless opened again."""
         self._opened.clear()
+        self.aside.open = False
         self._retake()
         while self._core and (socket := self.link.socket):
             socket.unsubscribe(self._core.popitem()[1])
@@ -114,8 +119,9 @@ class Bridge:
                 await asyncio.wait(self._tasks.values())
             await asyncio.sleep(0.01)  # The pull has to be withdrawn first.
             if socket := self.link.socket:
+                await self.aside.send_naks()
                 await socket.confirm()
-            if not self._tasks:
+            if not self._tasks and not self.aside.recalling:
                 return
 
     async def faults(self) -> list[str]:
@@ -143,6 +149,8 @@ class Bridge:
         async with anyio.create_task_group() as group:
             group.start_soon(self._acks.heartbeat, socket)
             group.start_soon(self._answer_roll_calls, socket)
+            if self._topology.fair and self._topology.jetstream:
+                group.start_soon(self.aside.serve, socket)
             while not socket.closed.is_set():
                 try:
                     await self._take(socket, await self._prepare(socket))
@@ -169,7 +177,8 @@ class Bridge:
         await ensure_results(socket, self._topology)
         if not queue:
             return None
-        self._acks.ack_wait = queue.ack_wait
+        self._acks.ack_wait, self._max_count = queue.ack_wait, queue.max_deliver or math.inf
+        self.aside.possible = queue.sets_aside
         self._acks.saw_stream(socket, queue.created)
         if self._acks.last_subject and (fault := await self._acks.denied(socket)):
             await asyncio.sleep(1)
@@ -211,6 +220,7 @@ class Bridge:
                 self._catch_up,
                 self._acks.pull_withdrawn,
             )
+            self.aside.on_news()
             clearing = asyncio.create_task(clear_stale_acks(socket, self._topology))
             try:
                 await self._pull.run()
@@ -222,22 +232,27 @@ class Bridge:
         self._caught_up = self._loop.time()
 
     def _on_pulled(self, frame: Frame) -> None:
-        tokens = frame.reply.split(b".")
-        count, sequence, _, stored = tokens[4:8] if len(tokens) == 9 else tokens[6:10]
-        position = f"{int(stored):019}-{int(sequence):012}"
+        position, count = read_ack_subject(frame.reply)
         self._acks.last_subject = frame.reply
-        if count == b"1":
+        if count == 1:
             self._catch_up()
-        if held := self._acks.held.get(position):
+        if not (held := self._acks.held.get(position)):
+            self._hold(frame, position, count, frame.reply)
+        elif not held.leaving:
             held.ack_subject = frame.reply  # Our heartbeats were missed, but the work is in hand.
-        else:
-            self._hold(frame, position, int(count), max(0, time.time() - int(stored) / 1e9), frame.reply)
+
+    def _on_recalled(self, frame: Frame, slot: Slot) -> None:
+        slot.resize(len(frame.body))
+        self._hold(frame, *read_ack_subject(frame.reply), frame.reply, slot)
 
     def _on_core(self, frame: Frame) -> None:
         self._last_arrival = max(time.time_ns(), self._last_arrival + 1)
-        self._hold(frame, f"{self._last_arrival:019}-{self._suffix}", 1, 0, b"")
+        self._hold(frame, f"{self._last_arrival:019}-{self._suffix}", 1, b"")
 
-    def _hold(self, frame: Frame, position: str, count: int, age: float, ack_subject: bytes) -> None:
+    def _hold(
+        self, frame: Frame, position: str, count: int, ack_subject: bytes, recalled: Slot | None = None
+    ) -> None:
+        age = max(0, time.time() - int(position[:19]) / 1e9) if ack_subject else 0
         try:
             request = read_request(frame, b"" if ack_subject else frame.reply)
         except Exception as error:
@@ -247,18 +262,22 @@ class Bridge:
         deadline = math.inf
         if request.deadline_ms is not None:
             deadline = self._loop.time() - age + request.deadline_ms / 1000
-        slot = Slot(self.slots, len(frame.body))
+        slot = recalled or Slot(self.slots, request.tenant, len(frame.body))
+        if self.slots.bytes < MAX_BYTES or not self.aside.possible:
+            slot.try_take()
         delivery = Delivery(
             request,
             frame,
             position,
             count,
             bool(ack_subject),
+            self._max_count,
             age,
             deadline,
             slot,
             ack_subject,
             self._outbox,
+            recalled is not None,
         )
         self._acks.held[position] = delivery
         self._tasks[position] = self._loop.create_task(self._handle(delivery))
@@ -284,9 +303,10 @@ class Bridge:
     async def _conclude(self, delivery: Delivery, outcome: Outcome) -> None:
         if isinstance(outcome, Reply):
             await self._outbox.send(delivery, outcome)
+            if outcome.before_ack:
+                await outcome.before_ack()
             await self._acks.send(delivery, b"+ACK")
         elif isinstance(outcome, Redeliver):
-            delay = b' {"delay":%d}' % (outcome.delay * 1e9) if outcome.delay else b""
             with suppress(TimeoutError):  # By then it has been redelivered anyway.
                 async with asyncio.timeout(self.ack_wait):
-                    await self._acks.send(delivery, b"-NAK" + delay)
+                    await self._acks.send(delivery, nak(outcome.delay))

@@ -1,6 +1,6 @@
 """The seam between the bridge and whatever runs requests."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,7 +18,9 @@ class Delivery:
     """The message's time in nanoseconds, then its sequence. Positions sort as text."""
     count: int
     """1 for a first delivery."""
-    redeliverable: bool
+    in_stream: bool
+    max_count: float
+    """How often the consumer delivers a message. It is infinite unless that limit couldn't be lifted."""
     age: float
     """Seconds from the stream's storing it to its arrival here."""
     deadline: float
@@ -27,7 +29,15 @@ class Delivery:
     ack_subject: bytes
     """Empty if there is no message in a stream to acknowledge."""
     sender: "Sender"
+    recalled: bool = False
+    """It was set aside, and has been taken back before it was due."""
+    leaving: bool = False
+    """It is being set aside."""
     early: "Early | None" = None
+
+    @property
+    def redeliverable(self) -> bool:
+        return self.in_stream and self.count < self.max_count
 
     def emit(self, event: dict[str, Any]) -> None:
         """Send a live event."""
@@ -61,6 +71,8 @@ class Reply:
     duplicate: bool = False
     """It is another message's outcome, so the results stream gets it from that one."""
     letter: Letter | None = None
+    before_ack: Callable[[], Awaitable[None]] | None = None
+    """What a redelivery would see to, were the replica to die first."""
 
 
 @dataclass(slots=True)
@@ -70,7 +82,7 @@ class Redeliver:
 
 @dataclass(slots=True)
 class Abandon:
-    """Someone else has the request: publish, ack and nak nothing."""
+    """Someone else has the request, or it is set aside: publish, ack and nak nothing."""
 
 
 Outcome = Reply | Redeliver | Abandon

@@ -78,7 +78,7 @@ class Outbox:
     async def _bury(self, delivery: Delivery, letter: Letter) -> None:
         request, fault, attempts = delivery.request, "core mode has no dead letters", 0
         self.on_letter(letter)
-        while delivery.redeliverable and attempts < _LETTER_ATTEMPTS:
+        while delivery.in_stream and attempts < _LETTER_ATTEMPTS:
             socket = await self._link.connected()
             try:
                 return await dead_letters.store(

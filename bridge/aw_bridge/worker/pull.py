@@ -1,4 +1,4 @@
-"""A standing pull on the consumer, sized to the free slots and to the bytes in hand."""
+"""A standing pull on the consumer, sized to the free slots and to the bytes in hand, or reaching past them."""
 
 import asyncio
 import math
@@ -8,12 +8,12 @@ from contextlib import suppress
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.topology import Queue, Topology
 from aw_bridge.protocol.frames import Frame
-from aw_bridge.worker.slots import Slots
+from aw_bridge.worker.slots import MAX_BYTES, Slots
 
 EXPIRES = 10
 HEARTBEAT = 0.5
 SILENCE = 2
-MAX_BYTES = 32 * 2**20
+LOOK_AHEAD = 128
 
 
 class Pull:
@@ -44,7 +44,7 @@ class Pull:
 
     async def run(self) -> None:
         self._sid = await self._socket.subscribe(self._inbox, self._on_frame)
-        self._slots.on_free = self._schedule
+        self._slots.on_room = self._schedule
         self._schedule()
         try:
             # A deleted consumer, or one with a new leader, may just fall silent.
@@ -52,6 +52,8 @@ class Pull:
                 self._heard = not self._owed
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._over.wait(), SILENCE)
+                if self._pauses() and self._slots.free and not self._owed:
+                    self._ask(1)  # All that are waiting may be waiting for it.
         finally:
             self.stop()
 
@@ -63,9 +65,17 @@ class Pull:
             self._loop.call_later(60, self._socket.forget, sid)
             self._on_withdrawn()
 
+    def _pauses(self) -> bool:
+        """Where deliveries are counted, a request that there is no room for is better left in the stream."""
+        return bool(self._queue.max_deliver) and self._slots.crowded
+
     def _room(self) -> int:
         """Any message that is asked for may be as large as the server allows."""
-        return min(self._slots.free, math.ceil((MAX_BYTES - self._slots.bytes) / self._socket.max_payload))
+        slots, largest = self._slots, self._socket.max_payload
+        if self._queue.sets_aside:
+            most = math.ceil((MAX_BYTES - slots.unsorted_bytes) / largest)
+            return min(slots.free + LOOK_AHEAD - slots.unsorted, most)
+        return 0 if self._pauses() else min(slots.free, math.ceil((MAX_BYTES - slots.bytes) / largest))
 
     def _schedule(self) -> None:
         if not self._due and self._room() >= max(1, 2 * self._owed):
@@ -74,7 +84,9 @@ class Pull:
 
     def _top_up(self) -> None:
         self._due = False
-        batch = self._room() - self._owed
+        self._ask(self._room() - self._owed)
+
+    def _ask(self, batch: int) -> None:
         batch = min(batch, self._queue.max_batch or batch)
         if batch > 0 and not self._over.is_set():
             self._owed += batch

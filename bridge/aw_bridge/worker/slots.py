@@ -1,59 +1,104 @@
-"""Counts the turns that a replica is running, and the bytes of their requests."""
+"""Counts the turns that a replica is running, the requests that it holds beside them, and their bytes."""
 
 from collections.abc import Callable
+
+MAX_BYTES = 32 * 2**20
+"""Of the requests that are running, and again of those that are unsorted."""
+MAX_WAITING = 1000
+MAX_WAITING_BYTES = 64 * 2**20
 
 
 class Slots:
     def __init__(self, count: int) -> None:
-        self.free = count
+        self.count = self.free = count
         self.bytes = 0
-        self.waiting = 0
+        self.by_tenant: dict[str, int] = {}
+        self.kept = 0
+        """So many of the free ones are for requests that were set aside."""
+        self.waiting = self.waiting_bytes = 0
         """Requests that are held and have no slot."""
-        self.on_free: Callable[[], None] = lambda: None
-        self.wanted: dict[Slot, Callable[[], None]] = {}
+        self.unsorted = self.unsorted_bytes = 0
+        """Those of them that may be gone in a moment. They bound how far a replica looks ahead."""
+        self.on_spare: Callable[[], None] = lambda: None
+        """A slot has come free. This is called before anything new is pulled for it."""
+        self.on_room: Callable[[], None] = lambda: None
+
+    @property
+    def crowded(self) -> bool:
+        return self.waiting >= MAX_WAITING or self.waiting_bytes >= MAX_WAITING_BYTES
 
 
 class Slot:
-    """One request's share. Those that want a slot get one in turn, and before anything new is pulled."""
+    """One request's share, which starts as none."""
 
-    __slots__ = ("_slots", "held", "size")
+    __slots__ = ("_slots", "_unsorted", "held", "size", "tenant")
 
-    def __init__(self, slots: Slots, size: int) -> None:
-        self._slots, self.size = slots, size
-        self.held = False
-        slots.waiting += 1
-        self.try_take()
+    def __init__(self, slots: Slots, tenant: str, size: int = 0) -> None:
+        self._slots, self.tenant, self.size = slots, tenant, size
+        self.held = self._unsorted = False
+        self._wait()
 
     def try_take(self) -> bool:
-        if not self.held and self._slots.free:
-            self._slots.free -= 1
-            self._slots.bytes += self.size
-            self._slots.waiting -= 1
+        return self.held or (self._slots.free > self._slots.kept and self.take())
+
+    def take(self) -> bool:
+        """Even one that is kept."""
+        slots = self._slots
+        if not self.held and slots.free:
+            self._stop_waiting()
+            slots.free -= 1
+            slots.bytes += self.size
+            slots.by_tenant[self.tenant] = slots.by_tenant.get(self.tenant, 0) + 1
             self.held = True
         return self.held
 
-    def want(self, granted: Callable[[], None]) -> None:
-        """Have `granted` called once the slot is held."""
-        if self.try_take():
-            granted()
-        else:
-            self._slots.wanted[self] = granted
+    def resize(self, size: int) -> None:
+        slots, more, self.size = self._slots, size - self.size, size
+        slots.bytes += more * self.held
+        slots.waiting_bytes += more * (not self.held)
+        slots.unsorted_bytes += more * self._unsorted
 
     def give_back(self) -> None:
-        slots = self._slots
-        slots.wanted.pop(self, None)
-        if not self.held:
-            return
-        self.held = False
-        slots.free += 1
-        slots.bytes -= self.size
-        slots.waiting += 1
-        if slots.wanted:
-            first = next(iter(slots.wanted))
-            first.want(slots.wanted.pop(first))
-        else:
-            slots.on_free()
+        if self.held:
+            self._wait()
+            self._free()
+
+    def rest(self) -> None:
+        """It may wait here for long, so the replica is to look past it."""
+        if self._unsorted:
+            self._sort()
+            self._slots.on_room()
 
     def close(self) -> None:
-        self.give_back()
+        if self.held:
+            self._free()
+        else:
+            self._stop_waiting()
+            self._slots.on_room()
+
+    def _free(self) -> None:
+        slots, self.held = self._slots, False
+        slots.free += 1
+        slots.bytes -= self.size
+        if left := slots.by_tenant.pop(self.tenant) - 1:
+            slots.by_tenant[self.tenant] = left
+        slots.on_spare()
+        slots.on_room()
+
+    def _wait(self) -> None:
+        slots, self._unsorted = self._slots, True
+        slots.waiting += 1
+        slots.waiting_bytes += self.size
+        slots.unsorted += 1
+        slots.unsorted_bytes += self.size
+
+    def _stop_waiting(self) -> None:
         self._slots.waiting -= 1
+        self._slots.waiting_bytes -= self.size
+        if self._unsorted:
+            self._sort()
+
+    def _sort(self) -> None:
+        self._unsorted = False
+        self._slots.unsorted -= 1
+        self._slots.unsorted_bytes -= self.size

@@ -6,13 +6,14 @@ with a hundred or so, nats-server 2.9 delivers nothing else.
 
 import asyncio
 from contextlib import suppress
+from itertools import chain
 
 import structlog
 
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.api import find
-from aw_bridge.jetstream.topology import Topology, find_consumer, next_message
+from aw_bridge.jetstream.topology import Topology, find_consumer
 
 log = structlog.get_logger()
 _PERIOD = 1
@@ -41,18 +42,16 @@ async def clear_stale_acks(socket: Socket, topology: Topology) -> None:
 
 async def _ack_what_is_gone(socket: Socket, topology: Topology, first: int, end: int) -> None:
     """Only numbers in the gaps between the stream's messages are acked, so no request can be harmed."""
-    prefix, count = f"$JS.ACK.{topology.stream}.{topology.consumer}.1".encode(), 0
-    while first < end:
-        if message := await next_message(socket, topology, first):
-            present = message["seq"]
-        else:  # Unless the stream has been made again, there is nothing from here on.
-            stream = await find(socket, f"STREAM.INFO.{topology.stream}")
-            if not stream or stream["state"]["last_seq"] + 1 < end:
-                return
-            present = end
-        gone = range(first, min(present, end, first + _AT_ONCE))
-        for sequence in gone:
+    stream = await find(socket, f"STREAM.INFO.{topology.stream}", {"deleted_details": True})
+    if not stream or stream["state"]["last_seq"] + 1 < end:
+        return  # It has been made again.
+    state, prefix = stream["state"], f"$JS.ACK.{topology.stream}.{topology.consumer}.1".encode()
+    oldest = state["first_seq"] if state["messages"] else end
+    count = 0
+    for sequence in chain(range(first, min(oldest, end)), state.get("deleted") or ()):
+        if first <= sequence < end:
             socket.send(b"%b.%d.0.0.0" % (prefix, sequence), b"+ACK")
-        count += len(gone)
-        first = gone.stop + (gone.stop == present)
+            count += 1
+            if count % _AT_ONCE == 0:
+                await socket.confirm()
     log.info("acked messages that the stream no longer has", count=count)

@@ -1,37 +1,52 @@
 local session_key, result_key, history_key = unpack(KEYS)
-local dispatch, position, delivery, token, run_id, since, mode, turns, ack_wait, behind, calm = unpack(ARGV)
+local recalled, dispatch, position, delivery, token, run_id, since, turns, ack_wait, behind, calm,
+  mode, reference, delay, latest_ms, kind = unpack(ARGV)
 delivery, since, calm = tonumber(delivery), tonumber(since), tonumber(calm)
+
+local was_aside = (recalled == '1' or delivery > 1) and find_aside(position)
+if recalled == '1' and not was_aside then return {'stale'} end
+if was_aside then since = was_aside.since end
+
+-- It is in hand, whatever comes of it. This is done last, since a full Redis is to refuse the first write.
+local function reply(answer)
+  if was_aside then
+    redis.call('ZREM', ASIDE, was_aside.member)
+    if redis.call('EXISTS', ASIDE) == 0 then redis.call('HDEL', session_key, 'aside') end
+  end
+  return answer
+end
 
 local body, stored_position, stored_delivery, final, through, stored_at, plain, cancelled, format =
   unpack(redis.call('HMGET', result_key, 'body', 'position', 'delivery', 'final', 'through', 'at', 'plain', 'cancelled', 'format'))
 if is_newer(format) then return {'newer'} end
 if body and (final == '1' or position <= through or (since > 0 and since <= tonumber(stored_at))) then
   if position == stored_position and delivery < tonumber(stored_delivery) then return {'stale'} end
-  return {'stored', body, stored_position, plain == '1' and 1 or 0}
+  return reply({'stored', body, stored_position, plain == '1' and 1 or 0})
 end
 
 local session, queue = load(session_key)
 if session.newer then return {'newer'} end
 local mine = queue[dispatch]
+if session.aside and not was_aside then was_aside = find_aside(position) end
 
 -- A long history is left for a call of its own, and only its size is given.
 local function claim()
   local history, size = redis.pcall('LRANGE', history_key, '-' .. turns, '-1'), 0
   for _, turn in ipairs(history) do size = size + #turn end
-  return {'claim', run_of(session), mine.crashes, (failed(history) or size > MAX_INLINE) and size or history}
+  return reply({'claim', run_of(session), mine.crashes, (failed(history) or size > MAX_INLINE) and size or history})
 end
 
 if session.token == token and session.leased and mine then return claim() end
 if session.position == position and session.token ~= token then
   if delivery < tonumber(session.delivery) then return {'stale'} end
-  if session.leased then return {'held', session.expires - now} end
+  if session.leased then return reply({'held', session.expires - now}) end
 end
 local resuming = session.unfinished and session.owner == dispatch
 if position < session.forgotten and not resuming then
   if mine and mine.position < session.forgotten and not (session.leased and session.holder == dispatch) then
     leave_queue(session_key, session, dispatch)
   end
-  return {'forgotten'}
+  return reply({'forgotten'})
 end
 
 -- A lease that has lapsed may have a live holder, which couldn't reach Redis. That is in no doubt if its own
@@ -44,21 +59,23 @@ if not taken and session.expires > 0 and session.token ~= token then
     taken = not is_gone(session_key, session, session.expires, calm)
   end
 end
-if mode == 'own_run_only' and (taken or not resuming) then return {'nothing'} end
+if mode == 'own_run_only' and (taken or not resuming) then return reply({'nothing'}) end
 
+local joined, overflow = not mine and not was_aside and not resuming, false
 if not mine then
   local waiting = 0
   for other in pairs(queue) do
     if not (session.leased and other == session.holder) then waiting = waiting + 1 end
   end
-  if waiting >= MAX_WAITING and not resuming then return {'full'} end
+  overflow = waiting >= MAX_WAITING and not resuming
+  if overflow and joined and mode ~= 'aside' then return {'full'} end
   mine = {position = position, crashes = 0, progress = 0}
 end
 if position < mine.position or mine.position < session.forgotten then mine.position = position end
-mine.expires = now + LEASE * 1000
+mine.expires = math.max(now + LEASE * 1000, mine.position ~= position and mine.expires or 0)
 if since == 0 then since = now end
 
-local ahead = 0
+local ahead, behind_aside = 0, false
 if not resuming then
   local grace, latest, orphans = ack_wait * 1000 + LEASE * 1000, 0, {}
   for other, entry in pairs(queue) do
@@ -73,13 +90,29 @@ if not resuming then
     for _, other in ipairs(orphans) do redis.call('HDEL', session_key, 'q:' .. other) end
     ahead = ahead - #orphans
   end
+  local first = session.aside and first_aside(position, ms - behind - ack_wait - 2 * LEASE)
+  behind_aside = first and first.position <= mine.position
+  if behind_aside then ahead = math.max(ahead, 1) end
 end
 
 local ready = ahead == 0 and not taken
+local recovers = resuming or (session.holder == dispatch and session.position == position)
+if mode == 'aside' then
+  queue[dispatch] = not overflow and mine or nil
+  local item = {
+    member = was_aside and was_aside.member, position = position, dispatch = dispatch, latest = ms + latest_ms,
+    since = since, kind = recovers and kind == 'turn' and 'exempt' or kind, overflow = overflow, reference = reference,
+  }
+  -- Whoever holds the one ahead of it may be of the first release, or dead, and then won't list it.
+  delay = (ready or behind_aside) and delay or math.min(delay, ack_wait)
+  local answer = set_aside(item, delay, not ready and BLOCKED or nil, session, queue)
+  redis.call('PEXPIRE', session_key, SESSION_LIFE)
+  return answer
+end
 if not ready or mode == 'queue' then
   redis.call('HSET', session_key, 'q:' .. dispatch, packed(mine))
   redis.call('PEXPIRE', session_key, SESSION_LIFE)
-  return {'wait', ready and 1 or 0, ahead, since}
+  return reply({'wait', ready and 1 or 0, ahead, since, joined and 1 or 0, behind_aside and 1 or 0, recovers and 1 or 0})
 end
 
 if session.progress ~= mine.progress then mine.crashes = 0 end
@@ -96,7 +129,7 @@ if session.progress == 0 then
   session.run, session.owner, session.asked = run_id, dispatch, position
 end
 redis.call('HSET', session_key, 'format', FORMAT, 'q:' .. dispatch, packed(mine),
-  'token', token, 'expires', string.format('%d', mine.expires), 'holder', dispatch, 'position', position, 'delivery', ARGV[3],
+  'token', token, 'expires', string.format('%d', mine.expires), 'holder', dispatch, 'position', position, 'delivery', ARGV[4],
   'run', session.run, 'owner', session.owner, 'asked', session.asked)
 redis.call('PEXPIRE', session_key, SESSION_LIFE)
 return claim()

@@ -28,6 +28,10 @@ local function next_in_line()
   for dispatch, entry in pairs(queue) do
     if entry.position < first_position then first, first_position = dispatch, entry.position end
   end
+  local aside = session.aside and first_aside('', 0)
+  if aside and aside.overflow and aside.position < first_position and aside.position >= session.forgotten then
+    first, first_position = aside.dispatch, aside.position
+  end
   if held_dispatch ~= '' and held_position < first_position then
     local stored = redis.pcall('HMGET', session_key .. ':result:' .. held_dispatch, 'final', 'through')
     if stored[1] ~= '1' and not (stored[2] and held_position <= stored[2]) then first = held_dispatch end

@@ -3,10 +3,11 @@ local token, run_id, asked, park, progress, offset, data, turn,
   dispatch, position, delivery, body, final, effects, plain = unpack(ARGV)
 
 local standing, cancel = fence(session_key, token)
-local forgotten = redis.call('HGET', session_key, 'forgotten')
+local forgotten, aside = unpack(redis.call('HMGET', session_key, 'forgotten', 'aside'))
 local erased = forgotten and asked < forgotten
+local reply = {erased and 1 or 0, aside and redis.call('EXISTS', session_key .. ':aside') or 0}
 if standing == 'lost' and redis.call('HGET', result_key, 'token') ~= token then return 'lost' end
-if standing == 'lost' or standing == 'released' then return erased and 'forgotten' or 0 end
+if standing == 'lost' or standing == 'released' then return reply end
 
 allow_when_full()
 local lifetime = (park == '' or erased) and RESULT_LIFE or SESSION_LIFE
@@ -32,4 +33,4 @@ if park ~= '' then
 end
 redis.call('HSET', session_key, 'token', token, 'expires', '0')
 redis.call('PEXPIRE', session_key, SESSION_LIFE)
-return erased and 'forgotten' or 0
+return reply

@@ -10,6 +10,7 @@
 --   forgotten, tombstone                         what was requested before that position ends with that body
 --   erased, erasing                              that forget found something; it is waiting for a holder
 --   unlisted                                     `records` was damaged, so it lacks some keys
+--   aside, hurry                                 it has requests set aside; the position of a resume among them
 --   q:<dispatch>                                 a queue entry: "position expires crashes progress"
 
 local clock = redis.call('TIME')

@@ -1,0 +1,130 @@
+"""What this replica holds of the tenants that have limits, and what it is asking the fleet for."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+
+from aw_ledger.backlog import NO_LIMIT, Ask, Holding, Leave, Terms
+
+Asked = list[tuple[Ask, list["Permit"]]]
+
+
+class Permits:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self.on_change = on_change
+        self.running: Counter[str] = Counter()
+        self.waiting: Counter[str] = Counter()
+        self.asking: dict[tuple[str, Leave], dict[Permit, None]] = {}
+        self.ended: set[str] = set()
+
+    def holdings(self) -> dict[str, Holding]:
+        self.running, self.waiting = +self.running, +self.waiting
+        since = {
+            tenant: next(iter(line)).sent_at
+            for (tenant, leave), line in self.asking.items()
+            if leave == "start"
+        }
+        return {
+            tenant: Holding(self.running[tenant], self.waiting[tenant], since.get(tenant, 0))
+            for tenant in {*self.running, *self.waiting, *since}
+        }
+
+    def asks(self) -> Asked:
+        """What isn't a new turn comes first."""
+        lines = sorted(self.asking.items(), key=lambda item: item[0][1] == "start")
+        return [(Ask(tenant, leave, len(line)), [*line]) for (tenant, leave), line in lines]
+
+    def answer(self, asked: Asked, granted: list[int]) -> None:
+        for (ask, permits), count in zip(asked, granted, strict=True):
+            for number, permit in enumerate(permits):
+                if permit in self.asking.get((ask.tenant, ask.leave), ()):
+                    permit.hear(ask.leave, number < count)
+                elif number < count:
+                    self.release(ask.tenant)
+
+    def release(self, tenant: str) -> None:
+        self.ended.add(tenant)
+        self.on_change()
+
+
+class Permit:
+    """One request's standing under its tenant's limits."""
+
+    def __init__(self, permits: Permits, tenant: str, terms: Terms, sent_at: int) -> None:
+        self._permits, self._tenant, self._terms, self.sent_at = permits, tenant, terms, sent_at
+        self.paid = False
+        """It has been counted against the rate."""
+        self.wake: Callable[[], None] = lambda: None
+        self._running = self._waiting = False
+        self._asking: Leave | None = None
+        self._heard = asyncio.Event()
+
+    @property
+    def may_run(self) -> bool:
+        return self._running or not self._terms.needs_leave_to_run
+
+    async def ask_to_run(self, *, new: bool) -> None:
+        """Returns with the fleet's first answer. After a no it goes on asking, and wakes its request at a yes."""
+        if not self._asking:
+            await self._ask("start" if new and not self.paid else "continue")
+
+    async def ask_to_wait(self) -> bool:
+        if self._terms.max_queued == NO_LIMIT:
+            return True
+        asked = self._asking
+        await self._ask("queue")
+        self._withdraw()
+        if asked and self._waiting:
+            self._join(asked)
+        return self._waiting
+
+    def hear(self, leave: Leave, granted: bool) -> None:
+        self._heard.set()
+        if granted:
+            self._withdraw()
+            self.count_waiting() if leave == "queue" else self.count_running()
+            self.wake()
+
+    def count_running(self) -> None:
+        self._running = self.paid = True
+        self._permits.running[self._tenant] += 1
+
+    def count_waiting(self) -> None:
+        if not self._waiting and self._terms.max_queued != NO_LIMIT:
+            self._waiting = True
+            self._permits.waiting[self._tenant] += 1
+
+    def stop_running(self) -> None:
+        self._withdraw()
+        if self._running:
+            self._running = False
+            self._permits.running[self._tenant] -= 1
+            self._permits.release(self._tenant)
+
+    def stop_waiting(self) -> None:
+        if self._waiting:
+            self._waiting = False
+            self._permits.waiting[self._tenant] -= 1
+            self._permits.on_change()
+
+    def close(self) -> None:
+        self.stop_running()
+        self.stop_waiting()
+
+    async def _ask(self, leave: Leave) -> None:
+        self._withdraw()
+        self._join(leave)
+        self._heard.clear()
+        self._permits.on_change()
+        await self._heard.wait()
+
+    def _join(self, leave: Leave) -> None:
+        self._asking = leave
+        self._permits.asking.setdefault((self._tenant, leave), {})[self] = None
+
+    def _withdraw(self) -> None:
+        if self._asking:
+            key, self._asking = (self._tenant, self._asking), None
+            del self._permits.asking[key][self]
+            if not self._permits.asking[key]:
+                del self._permits.asking[key]

@@ -1,0 +1,57 @@
+"""The tenants file as it was last read. With no file, all have a weight of 1 and no limit."""
+
+import asyncio
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import structlog
+
+from aw_ledger.backlog import Table
+from aw_runtime.engine.usercode import in_thread
+from aw_serve.packs.fault import PackFault
+from aw_serve.settings import SettingsError
+
+log = structlog.get_logger()
+RELOAD_SECONDS = 1
+OTHERS = "(other)"
+"""The metrics' label for tenants that the file doesn't name. No tenant can be called that."""
+
+
+class Tenants:
+    def __init__(self, path: Path | None) -> None:
+        self._path, self._content = path, b""
+        self.table = Table()
+        self._daily_costs: Mapping[str, float | None] = {}
+        if path:
+            try:
+                self._adopt(path, path.read_bytes())
+            except (OSError, PackFault) as error:
+                raise SettingsError(f"AW_SERVE_TENANTS: {error}") from None
+
+    def daily_cost(self, tenant: str) -> float | None:
+        return self._daily_costs.get(tenant, self._daily_costs.get(""))
+
+    def label(self, tenant: str) -> str | None:
+        """None if there is no file."""
+        return (tenant if tenant in self.table.named else OTHERS) if self._path else None
+
+    async def keep_reloading(self) -> None:
+        fault = None
+        while path := self._path:
+            await asyncio.sleep(RELOAD_SECONDS)
+            try:
+                if (content := await in_thread(path.read_bytes)) != self._content:
+                    await in_thread(partial(self._adopt, path, content))
+                    log.info("read the tenants file", tenants=len(self.table.named))
+                    fault = None
+            except (OSError, PackFault) as error:
+                if str(error) != fault:
+                    log.error("the tenants file was refused, so the last good one stays", error=str(error))
+                fault = str(error)
+
+    def _adopt(self, path: Path, content: bytes) -> None:
+        from aw_serve.tenants.file import read_rules  # It loads the YAML library.
+
+        self._content = content
+        self.table, self._daily_costs = read_rules(path, content)

@@ -1,0 +1,187 @@
+"""Two replicas of 32 slots, shared by tenants whose turns take 0.2 s."""
+
+import asyncio
+import json
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
+from statistics import quantiles
+
+from bench.rig import PATIENCE, Rig, cpu_seconds, megabytes, rig
+from tests.harness.replica import Replica
+from tests.harness.waiting import until
+
+Figures = dict[str, float]
+SLOTS = 32
+SETTLE_SECONDS = 10
+
+
+@asynccontextmanager
+async def fleet(tenants: dict | None = None, **env: str) -> AsyncIterator[tuple[Rig, list[Replica]]]:
+    async with rig() as bench:
+        if tenants:
+            (path := bench.folder / "tenants.json").write_text(json.dumps({"tenants": tenants}))
+            env["AW_SERVE_TENANTS"] = str(path)
+        env |= {"AW_SERVE_CONCURRENCY": str(SLOTS), "GREENTIC_AW_WARM_PACKS": "default"}
+        yield bench, [await replica.ready() for replica in [bench.start(**env), bench.start(**env)]]
+
+
+async def timed(answer: Awaitable[bytes], expected: bytes = b'"ok":true') -> float:
+    began = time.perf_counter()
+    body = await asyncio.wait_for(answer, PATIENCE)
+    assert expected in body, body
+    return (time.perf_counter() - began) * 1000
+
+
+async def quiet_p99(bench: Rig, seconds: float) -> float:
+    """Tenant B sends ten requests a second."""
+    times = []
+    for _ in range(max(2, int(seconds * 10))):
+        times.append(asyncio.create_task(timed(bench.send("fifth", tenant="b"))))
+        await asyncio.sleep(0.1)
+    return quantiles(await asyncio.gather(*times), n=100, method="inclusive")[-1]
+
+
+async def operations(bench: Rig, count: int) -> float:
+    """The slowest status or cancel. Each is for a turn of B's that is waiting, or is 2 s from its write."""
+    times = []
+    for number in range(count):
+        turn = bench.send("late_write", session := f"cancelled-{number}", tenant="b")
+        await asyncio.sleep(0.3)
+        times.append(await timed(bench.send("any", session, tenant="b", operation="aw.status")))
+        cancel = bench.send("any", session, tenant="b", operation="aw.cancel")
+        times.append(await timed(cancel, b'"cancelled":true'))
+        outcome = json.loads(await asyncio.wait_for(turn, PATIENCE))
+        assert (outcome["error"]["code"], outcome["output"]["usage"]["tool_calls"]) == ("cancelled", 0)
+    return max(times)
+
+
+async def sorted_out(bench: Rig) -> None:
+    async def none_left() -> bool:
+        return (await bench.consumer())["num_pending"] == 0
+
+    await until(none_left, PATIENCE)
+
+
+async def behind_a_backlog(scale: float) -> Figures:
+    count = int(20_000 * scale)
+    async with fleet() as (bench, _):
+        figures = {"B's p99 alone (ms)": await quiet_p99(bench, 10 * scale)}
+        began = time.perf_counter()
+        backlog = await bench.flood("fifth", ["a"] * count)
+        published = time.perf_counter()
+        await sorted_out(bench)
+        figures[f"Time to look past {count:,} (s)"] = time.perf_counter() - began
+        await asyncio.sleep(published + SETTLE_SECONDS * scale - time.perf_counter())
+        figures[f"B's p99 behind {count:,} (ms)"] = await quiet_p99(bench, 20 * scale)
+        figures["... slowest cancel or status (ms)"] = await operations(bench, max(1, int(20 * scale)))
+        figures["... A's requests still waiting by then"] = sum(not answer.done() for answer in backlog)
+    async with fleet() as (bench, _):
+        await bench.flood("slow", ["a"] * 2 * SLOTS)
+        await sorted_out(bench)
+        figures["Every slot busy: slowest cancel or status (ms)"] = await busy_operations(bench)
+    return figures
+
+
+async def busy_operations(bench: Rig) -> float:
+    times = []
+    for number in range(20):
+        bench.send("late_write", session := f"waiting-{number}", tenant="b")
+        await asyncio.sleep(0.05)
+        times.append(await timed(bench.send("any", session, tenant="b", operation="aw.status")))
+        times.append(
+            await timed(bench.send("any", session, tenant="b", operation="aw.cancel"), b'"cancelled":true')
+        )
+    return max(times)
+
+
+async def by_weight(scale: float) -> Figures:
+    count = max(400, int(5000 * scale))
+    async with fleet({"a": {"weight": 3}}) as (bench, _):
+        backlogs = {tenant: await bench.flood("fifth", [tenant] * count) for tenant in "ab"}
+        await sorted_out(bench)
+        await asyncio.sleep(0.4)
+
+        def done() -> Counter[str]:
+            return Counter({tenant: sum(answer.done() for answer in backlogs[tenant]) for tenant in "ab"})
+
+        before = done()
+        await backlogs["a"][-SLOTS * 4]
+        during = done() - before
+        return {"Completed with weights 3 and 1": during["a"] / max(1, during["b"])}
+
+
+async def alone(scale: float) -> Figures:
+    count, rates = int(10_000 * scale), {}
+    for fair in ("on", "off"):
+        async with fleet(AW_SERVE_FAIR=fair) as (bench, _):
+            began = time.perf_counter()
+            await asyncio.gather(*map(timed, await bench.flood("fifth", ["a"] * count)))
+            rates[fair] = count / (time.perf_counter() - began)
+    figures = {f"A alone, turns a second, AW_SERVE_FAIR={fair}": rate for fair, rate in rates.items()}
+    return figures | {"... on against off": rates["on"] / rates["off"]}
+
+
+async def backlog_size(scale: float) -> Figures:
+    """CPU is counted while the backlog is set aside, and then over the next 3,000 turns."""
+    figures = {}
+    for tenants, count in (
+        (1, int(20_000 * scale)),
+        (1000, int(20_000 * scale)),
+        (1000, int(200_000 * scale)),
+    ):
+        async with fleet() as (bench, replicas):
+            pids = {
+                "replicas": [r.pid for r in replicas],
+                "Redis": [bench.redis_pid],
+                "NATS": [bench.nats_pid],
+            }
+
+            def cpu(pids: dict[str, list[int]] = pids) -> Counter[str]:
+                return Counter({name: sum(map(cpu_seconds, own)) for name, own in pids.items()})
+
+            began = cpu()
+            names = (f"t{number % tenants}" for number in range(count))
+            finished = []
+            for answer in await bench.flood("fifth", names, deadline_ms=None):
+                answer.add_done_callback(finished.append)
+            await sorted_out(bench)
+            await asyncio.sleep(0.5)
+            sorted_at, first = cpu(), len(finished)
+            await until(
+                lambda finished=finished, first=first: len(finished) >= min(count, first + 3000 * scale),
+                PATIENCE,
+            )
+            running, turns = cpu() - sorted_at, max(1, len(finished) - first)
+            case = f"{count:,} waiting, {tenants:,} tenant{'s' * (tenants > 1)}"
+            figures[f"{case}: a replica's peak memory (MB)"] = max(
+                megabytes(r.pid, "VmHWM") for r in replicas
+            )
+            for name in pids:
+                figures[f"{case}: {name}, to set one aside (µs)"] = (sorted_at - began)[name] / count * 1e6
+                figures[f"{case}: {name}, for a turn (µs)"] = running[name] / turns * 1e6
+    return figures
+
+
+async def long_sessions(scale: float) -> Figures:
+    length = max(2, int(100 * scale))
+    async with fleet() as (bench, _):
+        began, redis = time.perf_counter(), cpu_seconds(bench.redis_pid)
+        answers = [bench.send("fifth", f"long-{n}", tenant="a") for _ in range(length) for n in range(40)]
+        p99 = await quiet_p99(bench, length * 0.18)
+        await asyncio.gather(*map(timed, answers))
+        seconds, delivered = time.perf_counter() - began, (await bench.consumer())["delivered"]
+        return {
+            f"40 sessions of {length}: seconds": seconds,
+            "... deliveries for each request": delivered["consumer_seq"] / delivered["stream_seq"],
+            "... B's p99 meanwhile (ms)": p99,
+            "... Redis's use of a core (%)": (cpu_seconds(bench.redis_pid) - redis) / seconds * 100,
+        }
+
+
+async def fairness(scale: float) -> Figures:
+    figures: Figures = {}
+    for measure in (behind_a_backlog, by_weight, alone, long_sessions):
+        figures |= await measure(scale)
+    return figures
