@@ -68,7 +68,9 @@ class Replica:
         self._uploads = Uploads(
             link, topology(settings), self._ledger, lifetime, self._catalog.takes_attachments
         )
-        self._sharing = Sharing(self._store, self._tenants, slots, self._bridge.aside)
+        news, renewer = self._bridge.news, self._store.renewer
+        news.on_cancel, renewer.tell_others = renewer.look, news.tell_cancel
+        self._sharing = Sharing(self._store, self._tenants, slots, self._bridge.aside, news)
         self._slot_line = SlotLine(slots, self._tenants, settings.fair)
         slots.on_spare = self._on_spare
         self._handler = Handler(

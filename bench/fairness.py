@@ -124,44 +124,34 @@ async def alone(scale: float) -> Figures:
 
 
 async def backlog_size(scale: float) -> Figures:
-    """CPU is counted while the backlog is set aside, and then over the next 3,000 turns."""
-    figures = {}
-    for tenants, count in (
-        (1, int(20_000 * scale)),
-        (1000, int(20_000 * scale)),
-        (1000, int(200_000 * scale)),
-    ):
-        async with fleet() as (bench, replicas):
-            pids = {
-                "replicas": [r.pid for r in replicas],
-                "Redis": [bench.redis_pid],
-                "NATS": [bench.nats_pid],
-            }
-
-            def cpu(pids: dict[str, list[int]] = pids) -> Counter[str]:
-                return Counter({name: sum(map(cpu_seconds, own)) for name, own in pids.items()})
-
-            began = cpu()
-            names = (f"t{number % tenants}" for number in range(count))
-            finished = []
-            for answer in await bench.flood("fifth", names, deadline_ms=None):
-                answer.add_done_callback(finished.append)
-            await sorted_out(bench)
-            await asyncio.sleep(0.5)
-            sorted_at, first = cpu(), len(finished)
-            await until(
-                lambda finished=finished, first=first: len(finished) >= min(count, first + 3000 * scale),
-                PATIENCE,
-            )
-            running, turns = cpu() - sorted_at, max(1, len(finished) - first)
-            case = f"{count:,} waiting, {tenants:,} tenant{'s' * (tenants > 1)}"
-            figures[f"{case}: a replica's peak memory (MB)"] = max(
-                megabytes(r.pid, "VmHWM") for r in replicas
-            )
-            for name in pids:
-                figures[f"{case}: {name}, to set one aside (µs)"] = (sorted_at - began)[name] / count * 1e6
-                figures[f"{case}: {name}, for a turn (µs)"] = running[name] / turns * 1e6
+    figures: Figures = {}
+    for tenants, count in ((1, 20_000), (1000, 20_000), (1000, 200_000)):
+        figures |= await _at_size(tenants, int(count * scale), int(3000 * scale))
     return figures
+
+
+async def _at_size(tenants: int, count: int, turns: int) -> Figures:
+    """CPU is counted while the backlog is set aside, and then over so many turns."""
+    async with fleet() as (bench, replicas):
+        pids = {"replicas": [r.pid for r in replicas], "Redis": [bench.redis_pid], "NATS": [bench.nats_pid]}
+
+        def cpu() -> Counter[str]:
+            return Counter({name: sum(map(cpu_seconds, own)) for name, own in pids.items()})
+
+        began, finished = cpu(), []
+        for answer in await bench.flood("fifth", (f"t{n % tenants}" for n in range(count)), deadline_ms=None):
+            answer.add_done_callback(finished.append)
+        await sorted_out(bench)
+        await asyncio.sleep(0.5)
+        sorted_at, first = cpu(), len(finished)
+        await until(lambda: len(finished) >= min(count, first + turns), PATIENCE)
+        running, turns = cpu() - sorted_at, max(1, len(finished) - first)
+        case = f"{count:,} waiting, {tenants:,} tenant{'s' * (tenants > 1)}"
+        figures = {f"{case}: a replica's peak memory (MB)": max(megabytes(r.pid, "VmHWM") for r in replicas)}
+        for name in pids:
+            figures[f"{case}: {name}, to set one aside (µs)"] = (sorted_at - began)[name] / count * 1e6
+            figures[f"{case}: {name}, for a turn (µs)"] = running[name] / turns * 1e6
+        return figures
 
 
 async def long_sessions(scale: float) -> Figures:
@@ -169,13 +159,15 @@ async def long_sessions(scale: float) -> Figures:
     async with fleet() as (bench, _):
         began, redis = time.perf_counter(), cpu_seconds(bench.redis_pid)
         answers = [bench.send("fifth", f"long-{n}", tenant="a") for _ in range(length) for n in range(40)]
-        p99 = await quiet_p99(bench, length * 0.18)
+        first = await timed(bench.send("fifth", tenant="b"))
+        p99 = await quiet_p99(bench, length * 0.17)
         await asyncio.gather(*map(timed, answers))
         seconds, delivered = time.perf_counter() - began, (await bench.consumer())["delivered"]
         return {
             f"40 sessions of {length}: seconds": seconds,
             "... deliveries for each request": delivered["consumer_seq"] / delivered["stream_seq"],
-            "... B's p99 meanwhile (ms)": p99,
+            "... B's request, sent just behind them all (ms)": first,
+            "... B's p99 from then on (ms)": p99,
             "... Redis's use of a core (%)": (cpu_seconds(bench.redis_pid) - redis) / seconds * 100,
         }
 

@@ -34,7 +34,7 @@ async def test_the_files_in_the_docs_work_together(world, monkeypatch):
     for name, content in blocks:
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(content)
-    assert (await world.cli("check", "--packs", "packs"))[0] == 0
+    assert (await world.cli("check", "--packs", "packs", tenants="tenants.yaml"))[0] == 0
     tests = Replica({}, Path("pytest.log"), [sys.executable, "-m", "pytest", "test_desk.py"])
     assert (await tests.exited(), "1 passed" in tests.text) == (0, True)
 

@@ -33,7 +33,7 @@ from aw_serve.attachments.store import UNREADABLE, AttachmentStore, SessionFiles
 from aw_serve.dispatch.decide import CRASHED, MAX_CRASHES, Agent, Recover, Resume, Start
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.scheduler import Place
-from aw_serve.dispatch.verdicts import EXPIRED, UNAVAILABLE, Refuse
+from aw_serve.dispatch.verdicts import EXHAUSTED, EXPIRED, UNAVAILABLE, Refuse
 from aw_serve.packs.catalog import Catalog
 from aw_serve.packs.pack import PackUnavailable
 from aw_serve.sessions.control import ASKED
@@ -242,6 +242,10 @@ class TurnExecutor:
             self._running.discard(turn)
         if not dispatch.delivery.redeliverable and not turn.state.at_rest:
             turn.stop(cancelled("the replica stopped, and the request won't be delivered again"))
+            if dispatch.delivery.in_stream:
+                execution.letter = Letter(
+                    "exhausted", EXHAUSTED, turn.state.start.run_id, turn.state.writes > 0
+                )
         self._metrics.count_turn(turn.state.start.spec.agent_id, self._clock() - began)
 
     async def _equip(self, state: State) -> Resources:

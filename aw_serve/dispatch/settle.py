@@ -31,6 +31,7 @@ from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.responses import response_of, run_id_in
 from aw_serve.dispatch.scheduler import Place
 from aw_serve.dispatch.verdicts import (
+    EXHAUSTED,
     EXPIRED,
     FORGOTTEN,
     UNAVAILABLE,
@@ -56,7 +57,6 @@ TOMBSTONE = responses.failure("cancelled", FORGOTTEN)
 PASS_ON_SECONDS = 1
 _TIMEOUT = "The request's turn didn't come in time."
 _UNFINISHED = "The request is taking longer than its deadline, and may yet take effect."
-_EXHAUSTED = "it couldn't be served on the last delivery that the consumer's max_deliver allows"
 _OVERLOADED = Refuse("overloaded", "The service is busy. Please try again.", retryable=True)
 
 
@@ -76,7 +76,7 @@ def put_back(dispatch: Dispatch, delay: float = 0, otherwise: Refuse = _OVERLOAD
     if dispatch.delivery.redeliverable:
         return Redeliver(delay), Report("put_back")
     if dispatch.delivery.in_stream and not otherwise.letter:
-        otherwise = replace(otherwise, letter=Letter("exhausted", _EXHAUSTED, wrote=True))
+        otherwise = replace(otherwise, letter=Letter("exhausted", EXHAUSTED, wrote=True))
     return refusal(otherwise)
 
 

@@ -14,6 +14,7 @@ from anyio.abc import TaskGroup
 
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.worker.aside import AsideMessages
+from aw_bridge.worker.news import News
 from aw_bridge.worker.slots import Slot, Slots
 from aw_ledger.backlog import NO_LIMIT, Answer, Hint, Offer, Rank
 from aw_ledger.ledger import LedgerDamaged, LedgerUnavailable
@@ -30,7 +31,9 @@ _MAX_DEPTHS = 10_000
 
 
 class Sharing:
-    def __init__(self, store: SessionStore, tenants: Tenants, slots: Slots, aside: AsideMessages) -> None:
+    def __init__(
+        self, store: SessionStore, tenants: Tenants, slots: Slots, aside: AsideMessages, news: News
+    ) -> None:
         self._store, self._backlog, self._retry = store, store.ledger.backlog, store.retry
         self._tenants, self._slots, self._aside = tenants, slots, aside
         self._name, self._due = store.new_token(), asyncio.Event()
@@ -44,7 +47,7 @@ class Sharing:
         self._news = self._holding = False
         self._fault: LedgerUnavailable | LedgerDamaged | None = None
         self._loop = asyncio.get_running_loop()
-        aside.on_news = self._hear_news
+        news.on_backlog, self._tell_others = self._hear_news, news.tell_backlog
 
     @property
     def sets_aside(self) -> bool:
@@ -160,7 +163,8 @@ class Sharing:
     def _offer(self, asked: Asked) -> Offer:
         slots, permits, room = self._slots, self._permits, self._aside.room
         # Only as many slots as may be needed are kept from new requests. Otherwise those would be set aside too.
-        slots.kept = slots.count if self._contenders else min(slots.count, self._expected + self._news)
+        needed = slots.count if self._contenders else min(slots.count, self._expected + self._news)
+        slots.kept = needed if self._aside.possible else 0
         wanted = min(room, slots.kept)
         offer = Offer(
             self._name,
@@ -196,7 +200,7 @@ class Sharing:
             group.start_soon(self._recall, tenant, hint, slot)
         self._slots.kept = self._slots.count if self._contenders else 0
         if answer.news:
-            self._aside.announce()
+            self._tell_others()
         if self._contenders and self._aside.room:
             self._due.set()
 

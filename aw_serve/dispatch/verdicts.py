@@ -8,6 +8,7 @@ from aw_ledger.ledger import Stored
 from aw_runtime.core.state import State
 
 EXPIRED = "It was delivered after its deadline."
+EXHAUSTED = "It couldn't be served on the last delivery that the consumer's max_deliver allows."
 UNAVAILABLE = "The agent is unavailable right now. Please try again later."
 UNREADABLE = "This conversation's record can't be read."
 FORGOTTEN = "The conversation was erased."

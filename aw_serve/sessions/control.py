@@ -14,7 +14,7 @@ from aw_serve.sessions.queries import check_format, run_state
 from aw_serve.sessions.store import SessionStore
 
 POLL_SECONDS = 0.03
-PATIENCE_SECONDS = 1.5
+PATIENCE_SECONDS = 0.6
 """How long a cancel that is sure to hold waits for the run to end, so that its sender finds it ended."""
 ASKED = "asked by aw.cancel"
 

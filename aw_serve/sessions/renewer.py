@@ -1,6 +1,7 @@
 """Renews every lease that the replica holds, and notices cancels."""
 
 import asyncio
+from collections.abc import Callable
 
 import anyio
 
@@ -20,27 +21,44 @@ class LeaseRenewer:
         self._ledger, self._retry = ledger, retry
         self._period = min(lease_seconds / 4, 1)
         self._due = asyncio.Event()
+        self._asked: set[Lease] = set()
+        self.tell_others: Callable[[str], None] = lambda _: None
 
     def lease(self, ticket: Ticket, claim: Claim) -> Lease:
         return Lease(ticket, claim, self._leases)
 
     def cancel(self, run_id: str) -> None:
-        """Tell the run at once, if this replica has it."""
-        for lease in self._leases:
-            if lease.run.id == run_id and not lease.run.cancel:
+        """The ledger has the cancel. Tell the run at once, wherever it is."""
+        if not (held := self._of(run_id)):
+            self.tell_others(run_id)
+        for lease in held:
+            if not lease.run.cancel:
                 lease.cancel()
-                self._due.set()
+        self.look(run_id)
+
+    def look(self, run_id: str) -> None:
+        """Renew the run's lease now, if this replica has it."""
+        if held := self._of(run_id):
+            self._asked.update(held)
+            self._due.set()
+
+    def _of(self, run_id: str) -> list[Lease]:
+        return [lease for lease in self._leases if lease.run.id == run_id]
 
     async def run(self) -> None:
         async with anyio.create_task_group() as group:
+            next_round = 0.0
             while True:
                 self._due.clear()
-                for number, lease in enumerate(self._leases - self._renewing, 1):
+                due, self._asked = self._asked, set()
+                if not due or anyio.current_time() >= next_round:
+                    due, next_round = self._leases, anyio.current_time() + self._period
+                for number, lease in enumerate(due - self._renewing, 1):
                     self._renewing.add(lease)
                     group.start_soon(self._renew, lease)
                     if number % _AT_ONCE == 0:
                         await asyncio.sleep(0)
-                with anyio.move_on_after(self._period):
+                with anyio.CancelScope(deadline=next_round):
                     await self._due.wait()
 
     async def _renew(self, lease: Lease) -> None:

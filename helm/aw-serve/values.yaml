@@ -13,6 +13,8 @@ image:
 replicas: 1
 # Turns running at once in one replica.
 concurrency: 256
+# Tenants share the slots by weight. Off is plain stream order.
+fair: true
 # How soon a dead replica's work moves.
 leaseSeconds: 15
 # A pod's grace period is these two and 20 s more, for handing work back and closing.
@@ -69,6 +71,13 @@ packs:
   warm: ["*"]
   # A warm pack that won't load keeps the pod unready, so a bad release never replaces a good one.
   requireWarm: true
+
+# Weights and limits, from one of these. Running pods read a change, so they don't roll.
+tenants:
+  # The file's content, such as {tenants: {acme: {weight: 3}}}.
+  inline: {}
+  # An existing ConfigMap with the key tenants.yaml.
+  configMap: ""
 
 # Other variables, as name -> value.
 env: {}

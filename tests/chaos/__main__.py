@@ -16,6 +16,13 @@ from tests.chaos.storm import storm
 @click.option(
     "--seed", default=1, show_default=True, help="Fixes the load and the faults, though not their timing."
 )
+@click.option(
+    "--slots",
+    type=click.IntRange(1),
+    default=256,
+    show_default=True,
+    help="For each replica. With 4, a backlog forms.",
+)
 @click.option("--sabotage", type=click.Choice(["fencing", "intent"]), help="Switch a safeguard off.")
 @click.option("--kill-nats", is_flag=True, help="Also stop NATS with SIGKILL, not only with SIGTERM.")
 def main(kill_nats, **options):

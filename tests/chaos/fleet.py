@@ -17,9 +17,9 @@ FAULTS = ("kill", "stall", "terminate", "cut_nats", "cut_redis", "restart_nats",
 
 
 class Fleet(AsyncExitStack):
-    def __init__(self, folder, rng, sabotage):
+    def __init__(self, folder, rng, sabotage, slots):
         super().__init__()
-        self.folder, self.rng = folder, rng
+        self.folder, self.rng, self.slots = folder, rng, slots
         self.command = [sys.executable, HERE / "sabotage.py", sabotage] if sabotage else [AW_SERVE]
         self.replicas, self.proxies, self.started = {}, {}, []
 
@@ -43,6 +43,7 @@ class Fleet(AsyncExitStack):
             "AW_SERVE_RESULTS_STREAM": "outcomes",
             "AW_SERVE_LEASE_SECONDS": str(LEASE),
             "AW_SERVE_DRAIN_SECONDS": "0.05",
+            "AW_SERVE_CONCURRENCY": str(self.slots),
             "LAB": str(self.folder),
         }
         replica = self.replicas[place] = Replica(

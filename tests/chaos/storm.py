@@ -90,7 +90,9 @@ class Caller:
         return len(parks), sum(any(body["ok"] for body in self.answers[park]) for park in parks)
 
 
-async def storm(folder, *, dispatches, faults, seed, kinds=FAULTS, sabotage=None, tell=lambda _: None):
+async def storm(
+    folder, *, dispatches, faults, seed, kinds=FAULTS, sabotage=None, slots=256, tell=lambda _: None
+):
     rng = random.Random(seed)
     caller, inflicted, began = Caller(random.Random(seed)), Counter(), time.monotonic()
 
@@ -105,7 +107,7 @@ async def storm(folder, *, dispatches, faults, seed, kinds=FAULTS, sabotage=None
             await asyncio.sleep(0.004 * size)
         await asyncio.gather(*conversations)
 
-    async with Fleet(folder, random.Random(seed), sabotage) as fleet:
+    async with Fleet(folder, random.Random(seed), sabotage, slots) as fleet:
         await fleet.open()
         await caller.open(fleet.nats.url)
         fleet.push_async_callback(caller.nc.close)

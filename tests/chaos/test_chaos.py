@@ -4,8 +4,9 @@ from tests.chaos.checker import check
 from tests.chaos.storm import storm
 
 
-async def test_a_short_storm_breaks_no_promise(tmp_path):
-    figures, violations = await storm(tmp_path, dispatches=700, faults=7, seed=1)
+@pytest.mark.parametrize("slots", [256, 3])
+async def test_a_short_storm_breaks_no_promise(tmp_path, slots):
+    figures, violations = await storm(tmp_path, dispatches=700, faults=7, seed=1, slots=slots)
     assert {name: count for name, count in violations.items() if count != 0} == {}
     assert figures["writes"] > 700
 

@@ -36,6 +36,10 @@ packs:
         system_prompt: You greet.
         llm: {provider: mock, script: [{text: Hello}]}
   configMaps: {calculator: calculator-pack}
+tenants:
+  inline:
+    default: {max_queued: 1000000}
+    tenants: {acme: {weight: 2.5, max_concurrency: 50, max_queued: null}}
 env: {AW_SERVE_SESSION_TTL_SECONDS: 2592000, AW_SERVE_TRACING: false, AW_SERVE_DEDUP: key}
 secretEnv:
   OPENAI_API_KEY: {name: providers, key: openai}

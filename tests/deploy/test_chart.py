@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
+from aw_ledger.backlog import Terms
 from aw_serve.packs.folder import read_packs
 from aw_serve.settings import Settings, variable_of
+from aw_serve.tenants.tenants import Tenants
 
 ROOT = Path(__file__).parents[2]
 REDIS = {"redis": {"url": "redis://redis:6379/0"}}
@@ -289,3 +291,21 @@ def test_compose_has_real_settings_and_only_loopback_ports():
         if not any(listing.file.mcp_servers for listing in pack.listings)
     }
     assert set(environment["GREENTIC_AW_WARM_PACKS"].split(",")) <= loadable
+
+
+def test_the_tenants_file_is_mounted_and_a_change_rolls_no_pod(chart, everything, tmp_path):
+    (path := tmp_path / "tenants.yaml").write_text(
+        mounted(everything)[variables(everything)["AW_SERVE_TENANTS"]]
+    )
+    table = Tenants(path).table
+    assert (table["acme"], table["other"]) == (Terms(2.5, 50), Terms(max_queued=1_000_000))
+    assert "AW_SERVE_TENANTS" not in variables(everything, "Job")
+    changed = chart.render(chart.everything | {"tenants": {"inline": {"default": {"weight": 2}}}})
+    assert template(changed) == template(everything)
+    own = chart.render({"tenants": {"configMap": "ours"}})
+    assert {"name": "tenants", "configMap": {"name": "ours"}} in template(own)["spec"]["volumes"]
+    for bad in (
+        {"inline": {"default": {"wieght": 2}}},
+        {"inline": {"default": {"weight": 2}}, "configMap": "x"},
+    ):
+        assert chart.helm({"tenants": bad}, "template", "chat").returncode

@@ -139,13 +139,16 @@ class World:
     def redis(self):
         return Redis.from_url(self.redis_url)
 
-    async def send(self, target, text="hi", *, session=None, id=None, headers=None, fields=None, **input):
+    async def send(
+        self, target, text="hi", *, session=None, id=None, tenant=None, headers=None, fields=None, **input
+    ):
         """Publish a request under a new correlation id, which is returned."""
         correlation = uuid.uuid4().hex
         headers = {
             "Greentic-Correlation-Id": correlation,
             "Greentic-Idempotency-Key": session or id or correlation,
             "Greentic-Dispatch-Id": correlation if id is None else id,
+            **({"Greentic-Tenant": tenant} if tenant else {}),
         } | (headers or {})
         body = {"target": target, "input": {"user_text": text, **input}, **(fields or {})}
         await self.nc.publish(f"{self.root}.request.v1", json.dumps(body).encode(), headers=headers)
@@ -161,10 +164,7 @@ class World:
         return await self.answer(await self.send(*args, **kwargs))
 
     async def operate(self, operation, session, **input):
-        headers = input.pop("headers", None)
-        return await self.ask(
-            "any", session=session, headers=headers, fields={"operation": f"aw.{operation}"}, **input
-        )
+        return await self.ask("any", session=session, fields={"operation": f"aw.{operation}"}, **input)
 
     async def resume(self, parked, **input):
         park = parked.output["parked"]
@@ -193,6 +193,22 @@ class World:
     async def queued(self):
         return (await self.js.stream_info(self.stream)).state.messages
 
+    async def looked_past(self, count):
+        """Return once the running replicas have set that many aside."""
+
+        async def enough():
+            alive = [replica for replica in self.replicas if replica.process.poll() is None]
+            return sum([await r.metric('aw_dispatches_total{outcome="set_aside"}') for r in alive]) >= count
+
+        await until(enough)
+
+    def limit(self, default=None, **tenants):
+        """Write the tenants file."""
+        (draft := self.folder / "tenants.new").write_text(
+            json.dumps({"default": default, "tenants": tenants})
+        )
+        self.configure(tenants=draft.rename(self.folder / "tenants.yaml"))
+
     async def drained(self):
         """Return once every request is acked, and so every response has been sent and has arrived."""
 
@@ -210,6 +226,10 @@ class World:
         path = self.folder / "effects"
         lines = map(json.loads, path.read_text().split("\n")[:-1]) if path.exists() else ()
         return [line for line in lines if line["phase"] == phase and tool in (None, line["tool"])]
+
+    def began(self, tool=None):
+        """The text of each request that has started the tool, in order."""
+        return [effect["text"] for effect in self.effects(tool)]
 
     async def running(self, tool, count=1):
         """Wait for that many starts of the tool, and return the replica that made the last."""

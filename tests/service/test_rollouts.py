@@ -2,9 +2,6 @@
 
 import shutil
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -14,32 +11,11 @@ from tests.harness.waiting import until
 from tests.harness.world import PACKS
 from tests.runtime.kit import call, calls
 
-PREVIOUS = "b990d3e"
 LATER = {
     "format": lambda journal: journal.replace(b'"format":1', b'"format":99'),
     "event": lambda journal: journal + b'{"at":1,"type":"handed_off"}\n',
     "value": lambda journal: journal.replace(b'"effect":"write"', b'"effect":"wait"'),
 }
-
-
-@pytest.fixture(scope="session")
-def previous(tmp_path_factory):
-    """The setting that has a replica run the previous release."""
-    git = shutil.which("git") and subprocess.run(
-        ["git", "archive", PREVIOUS], cwd=Path(__file__).parents[2], capture_output=True
-    )
-    if not git or git.returncode:
-        pytest.skip(f"this checkout has no history back to {PREVIOUS}, the previous release")
-    folder = tmp_path_factory.mktemp("previous")
-    subprocess.run(["tar", "-x", "-C", folder], input=git.stdout, check=True)
-    paths = ":".join(str(folder / part) for part in ("", "bridge", "ledger", "runtime", "mock"))
-    found = subprocess.check_output(
-        [sys.executable, "-c", "import aw_serve.invoker as old; print(old.__file__)"],
-        env={"PYTHONPATH": paths},
-        cwd="/",
-    )
-    assert str(folder) in found.decode()
-    return {"PYTHONPATH": paths}
 
 
 @pytest.fixture(params=["upgrade", "rollback"])

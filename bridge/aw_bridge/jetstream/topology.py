@@ -54,9 +54,8 @@ class Topology:
         return f"_INBOX.aw-serve.{self.stream}.{self.consumer}.{self.roots[0]}"
 
     @property
-    def backlog_news(self) -> str:
-        """Where replicas tell each other that there are requests to recall."""
-        return f"{self.roll_call}.set-aside"
+    def news(self) -> str:
+        return f"{self.roll_call}.news"
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,12 +9,10 @@ import math
 import time
 from base64 import b64decode
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link
-from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.topology import Topology, stored_message
 from aw_bridge.protocol.frames import Frame
 from aw_bridge.worker.acks import Acks, nak
@@ -33,7 +31,6 @@ class AsideMessages:
         self.open = False
         """The replica is taking requests."""
         self.recalling = 0
-        self.on_news: Callable[[], None] = lambda: None
         self._link, self._topology, self._acks, self._slots, self._hold = link, topology, acks, slots, hold
         self._loop = asyncio.get_running_loop()
         self._naks: dict[str, tuple[bytes, float]] = {}
@@ -47,22 +44,16 @@ class AsideMessages:
         most = math.ceil((MAX_BYTES - self._slots.bytes) / socket.max_payload) - self.recalling
         return max(0, min(self._slots.free, most))
 
-    async def serve(self, socket: Socket) -> None:
+    async def keep_sending_naks(self) -> None:
         """Until cancelled.
 
         After each delayed nak, nats-server puts off all redeliveries for 10 ms, and then looks at every unacked
         message. So those naks go in pulses, which the replicas' clocks keep in step.
         """
-        with suppress(Unavailable):
-            await socket.subscribe(self._topology.backlog_news, lambda _: self.on_news())
         while await self._has_naks.wait():
             period = min(PULSE_SECONDS, self._acks.ack_wait / 4)
             await asyncio.sleep(period - time.time() % period)
             await self.send_naks()
-
-    def announce(self) -> None:
-        if socket := self._link.socket:
-            socket.send(self._topology.backlog_news.encode())
 
     def postpone(self, position: str, reference: str, seconds: float) -> None:
         """Have the message come back in that time. If this is lost, it only comes back sooner."""

@@ -31,6 +31,7 @@ from aw_bridge.protocol.requests import Request, read_request
 from aw_bridge.worker.acks import Acks, nak, read_ack_subject
 from aw_bridge.worker.aside import AsideMessages
 from aw_bridge.worker.delivery import Delivery, Handler, Outcome, Redeliver, Reply
+from aw_bridge.worker.news import News
 from aw_bridge.worker.outbox import REQUEST_SUFFIX, Outbox
 from aw_bridge.worker.pull import Pull
 from aw_bridge.worker.slots import MAX_BYTES, Slot, Slots
@@ -47,6 +48,7 @@ class Bridge:
         self.slots = Slots(concurrency)
         self._topology = topology
         self.link = Link(access)
+        self.news = News(self.link, topology.news)
         self._outbox = Outbox(self.link, topology)
         self._loop = asyncio.get_running_loop()
         self._acks = Acks(self.link, topology)
@@ -149,8 +151,8 @@ class Bridge:
         async with anyio.create_task_group() as group:
             group.start_soon(self._acks.heartbeat, socket)
             group.start_soon(self._answer_roll_calls, socket)
-            if self._topology.fair and self._topology.jetstream:
-                group.start_soon(self.aside.serve, socket)
+            group.start_soon(self.news.listen, socket)
+            group.start_soon(self.aside.keep_sending_naks)
             while not socket.closed.is_set():
                 try:
                     await self._take(socket, await self._prepare(socket))
@@ -220,7 +222,7 @@ class Bridge:
                 self._catch_up,
                 self._acks.pull_withdrawn,
             )
-            self.aside.on_news()
+            self.news.on_backlog()
             clearing = asyncio.create_task(clear_stale_acks(socket, self._topology))
             try:
                 await self._pull.run()

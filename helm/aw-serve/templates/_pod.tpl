@@ -11,7 +11,11 @@
 {{- toJson $files -}}
 {{- end }}
 
-{{/* Takes `root` and `packs`, the packs folder or nothing. */}}
+{{- define "aw-serve.tenantsConfigMap" -}}
+{{- if .Values.tenants.inline }}{{ include "aw-serve.name" . }}-tenants{{ else }}{{ .Values.tenants.configMap }}{{ end -}}
+{{- end }}
+
+{{/* Takes `root`, and `packs` and `tenants`: each a path or nothing. */}}
 {{- define "aw-serve.env" -}}
 {{- $values := .root.Values -}}
 {{- $nats := $values.nats -}}
@@ -34,6 +38,8 @@
   "AW_SERVE_REQUIRE_WARM" (ternary "on" "off" $values.packs.requireWarm)
   "AW_SERVE_HTTP" "0.0.0.0:9464"
   "AW_SERVE_CONCURRENCY" (toString $values.concurrency)
+  "AW_SERVE_FAIR" (ternary "on" "off" $values.fair)
+  "AW_SERVE_TENANTS" .tenants
   "AW_SERVE_LEASE_SECONDS" (toString $values.leaseSeconds)
   "AW_SERVE_DRAIN_SECONDS" (toString $values.drainSeconds)
 -}}
@@ -73,11 +79,12 @@
 {{- end }}
 {{- end }}
 
-{{/* A pod's spec, ending inside its container. Takes `root`, and `withPacks`: a hook runs before the packs' ConfigMaps exist. */}}
+{{/* A pod's spec, ending inside its container. Takes `root`, and `withPacks`: a hook runs before the ConfigMaps exist. */}}
 {{- define "aw-serve.pod" -}}
 {{- $values := .root.Values -}}
 {{- $folder := ternary (include "aw-serve.packsFolder" .root) "" .withPacks -}}
 {{- $packs := ternary (include "aw-serve.packConfigMaps" .root | fromJson) dict .withPacks -}}
+{{- $tenants := ternary (include "aw-serve.tenantsConfigMap" .root) "" .withPacks -}}
 {{- $files := include "aw-serve.secretFiles" .root | fromJson -}}
 # Always named: the API server keeps the last name when the field is dropped, as a rollback would do.
 serviceAccountName: {{ default "default" $values.serviceAccountName | quote }}
@@ -117,6 +124,11 @@ volumes:
     configMap:
       name: {{ quote $name }}
   {{- end }}
+  {{- with $tenants }}
+  - name: tenants
+    configMap:
+      name: {{ quote . }}
+  {{- end }}
   {{- with $values.extraVolumes }}{{ toYaml . | nindent 2 }}{{ end }}
 containers:
   - name: aw-serve
@@ -125,7 +137,7 @@ containers:
     securityContext: {{- toYaml $values.securityContext | nindent 6 }}
     resources: {{- toYaml $values.resources | nindent 6 }}
     terminationMessagePolicy: FallbackToLogsOnError
-    env: {{- include "aw-serve.env" (dict "root" .root "packs" $folder) | trim | nindent 6 }}
+    env: {{- include "aw-serve.env" (dict "root" .root "packs" $folder "tenants" (and $tenants "/etc/aw-serve-tenants/tenants.yaml")) | trim | nindent 6 }}
     {{- with $values.envFrom }}
     envFrom: {{- toYaml . | nindent 6 }}
     {{- end }}
@@ -140,6 +152,12 @@ containers:
       {{- range $pack, $_ := $packs }}
       - name: pack-{{ $pack }}
         mountPath: {{ printf "%s/%s" $folder $pack | quote }}
+        readOnly: true
+      {{- end }}
+      {{- if $tenants }}
+      # The whole folder, since a file that is mounted by subPath never changes.
+      - name: tenants
+        mountPath: /etc/aw-serve-tenants
         readOnly: true
       {{- end }}
       {{- with $values.extraVolumeMounts }}{{ toYaml . | nindent 6 }}{{ end }}

@@ -30,7 +30,7 @@ spec:
         - alert: AwServeFailures
           expr: >-
             sum by (namespace, job) (rate(aw_dispatches_total{ {{- $ours }}, outcome=~"invoke_failed|invalid_output|timeout|overloaded"}[5m]))
-            / sum by (namespace, job) (rate(aw_dispatches_total{ {{- $ours -}} }[5m]))
+            / sum by (namespace, job) (rate(aw_dispatches_total{ {{- $ours }}, outcome!="set_aside"}[5m]))
             > {{ .Values.alerts.failureRatio }}
           for: 10m
           labels: {severity: warning}
@@ -45,7 +45,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: One request in 20 waits over {{ .Values.alerts.queueWaitSeconds }} s for its turn to start.
-            description: Add replicas, or raise the concurrency.
+            description: Run `aw-serve status`. Unless a tenant is at its limit, add replicas or raise the concurrency.
         - alert: AwServeDeadLetters
           expr: sum by (namespace, job, reason) (increase(aw_dead_letters_total{ {{- $ours -}} }[15m])) > 0
           labels: {severity: warning}

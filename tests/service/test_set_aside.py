@@ -1,0 +1,254 @@
+"""Whatever befalls the fleet, requests that were set aside are answered, once each and in their sessions' order."""
+
+import asyncio
+import json
+import time
+
+import pytest
+from nats.js.api import ConsumerConfig
+
+from aw_serve.local_servers import nats_server, redis_server
+from tests.harness.waiting import until
+from tests.harness.world import World
+
+SESSIONS, LENGTH = 12, 5
+UNFAIR = "tenants can't share fairly, so requests are served in stream order"
+USERS = """
+no_auth_user: admin
+authorization {users: [
+  {user: admin, password: pw}
+  {user: worker, password: pw, permissions: {publish: {deny: ["$JS.API.CONSUMER.DURABLE.CREATE.>"]}}}
+  {user: blind, password: pw, permissions: {publish: {deny: ["$JS.API.STREAM.MSG.GET.>"]}}}
+]}
+"""
+
+
+async def backlog(world, replicas=2, **fields):
+    """Every slot is held by a turn that waits at the gate."""
+    world.configure(concurrency=2)
+    started = await world.start_many(replicas)
+    for _ in range(2 * replicas):
+        await world.send("looker", look="gate")
+    await world.running("look", 2 * replicas)
+    sent = {}
+    for number in range(LENGTH):
+        for session in range(SESSIONS):
+            options = {"session": f"s{session}", "tenant": f"t{session % 3}", "fields": fields}
+            sent[await world.send("payer", f"{session} {number}", **options)] = session
+        await world.looked_past(len(sent))
+    return started, sent
+
+
+async def check(world, sent):
+    await until(lambda: all(map(world.answers_to, sent)), 90)
+    await world.drained()
+    assert [[answer.code for answer in world.answers_to(one)] for one in sent] == [["ok"]] * len(sent)
+    for session in range(SESSIONS):
+        own = [text for text in world.began("pay") if text.startswith(f"{session} ")]
+        assert own == [f"{session} {number}" for number in range(LENGTH)]
+
+
+@pytest.mark.parametrize("how", ["kill", "terminate"])
+async def test_after_every_replica_has_gone(world, how):
+    world.configure(drain_seconds=0)
+    replicas, sent = await backlog(world)
+    for replica in replicas:
+        replica.kill() if how == "kill" else await replica.terminate()
+    world.open_gate()
+    replacements = await world.start_many(2)
+    await check(world, sent)
+    assert sum([await one.metric('aw_recoveries_total{cause="crash"}') for one in replacements]) <= 4
+
+
+@pytest.mark.parametrize("how", ["terminate", "kill"])
+async def test_after_nats_restarts(own_world, how):
+    world = own_world
+    replicas, sent = await backlog(world)
+    getattr(world.nats_server.process, how)()
+    await asyncio.to_thread(world.nats_server.process.wait)
+    await until(lambda: not world.nc.is_connected)
+    world.nats_server.start()
+    await until(lambda: world.nc.is_connected)
+    await world.nc.flush()
+    for replica in replicas:
+        await replica.ready()
+    world.open_gate()
+    await check(world, sent)
+
+
+@pytest.mark.parametrize("lost", ["{backlog*", "*:aside", "*"])
+async def test_after_redis_loses_the_hints(world, lost):
+    _, sent = await backlog(world)
+    async with world.redis() as redis:
+        assert await redis.delete(*await redis.keys(f"{world.name}:{lost}"))
+    world.open_gate()
+    await check(world, sent)
+
+
+async def test_after_redis_loses_everything_once_they_have_been_set_aside_again(world):
+    _, sent = await backlog(world)
+    await world.looked_past(len(sent) + SESSIONS)
+    async with world.redis() as redis:
+        assert await redis.delete(*await redis.keys(f"{world.name}:*"))
+    world.open_gate()
+    await check(world, sent)
+
+
+@pytest.mark.parametrize("damaged", ["{backlog*:rota", "*:aside"])
+async def test_after_the_hints_are_damaged(world, damaged):
+    _, sent = await backlog(world)
+    async with world.redis() as redis:
+        await redis.mset(dict.fromkeys(await redis.keys(f"{world.name}:{damaged}"), "rubbish"))
+    world.open_gate()
+    await check(world, sent)
+
+
+@pytest.mark.parametrize("left", ["the previous release", "fairness off"])
+async def test_when_nobody_is_left_to_recall_them(world, previous, left):
+    replicas, sent = await backlog(world, deadline_ms=60_000)
+    for replica in replicas:
+        replica.kill()
+    world.open_gate()
+    await world.start_many(2, **previous if left == "the previous release" else {"fair": "off"})
+    later = await world.send("echo", "last", session="s0", tenant="t0")
+    await check(world, sent)
+    assert (await world.answer(later)).seen == [*(f"0 {number}" for number in range(LENGTH)), "last"]
+
+
+async def test_behind_a_turn_that_the_previous_release_is_running(world, previous):
+    await world.start(concurrency=1, **previous)
+    first = await world.send("looker", "first", session="s", look="gate")
+    await world.running("look")
+    await world.start(concurrency=1)
+    await world.send("looker", look="second gate")
+    await world.running("look", 2)
+    second = await world.send("echo", "second", session="s")
+    await world.looked_past(1)
+    world.open_gate("second gate")
+    world.open_gate()
+    assert ((await world.answer(first)).code, (await world.answer(second)).seen) == (
+        "ok",
+        ["first", "second"],
+    )
+
+
+@pytest.mark.parametrize("ledger", [{}, {"redis": ""}], ids=["redis", "memory"])
+async def test_they_are_not_taken_for_crashes_however_often_they_come_back(world, ledger):
+    world.configure(lease_seconds=0.5, **ledger)
+    replica = await world.start(concurrency=1)
+    await world.send("looker", look="gate")
+    await world.running("look")
+    sent = await world.send("payer")
+    await world.looked_past(3)
+    world.open_gate()
+    assert ((await world.answer(sent)).code, len(world.effects("pay"))) == ("ok", 1)
+    assert await replica.metric('aw_recoveries_total{cause="crash"}') == 0
+
+
+async def test_a_replica_with_the_ledger_in_memory_hands_them_back_when_it_stops(world):
+    world.configure(redis="", lease_seconds=300, drain_seconds=0, concurrency=1)
+    replica = await world.start()
+    await world.send("looker", look="gate")
+    await world.running("look")
+    sent = [await world.send("echo", str(number), session="s") for number in range(5)]
+    await world.looked_past(5)
+    assert await replica.terminate() == 0
+    world.open_gate()
+    await world.start()
+    assert (await world.answer(sent[-1])).seen == [*"01234"]
+
+
+@pytest.mark.parametrize("left", ["this release", "the previous release"])
+async def test_their_deadlines_hold(world, previous, left):
+    world.configure(lease_seconds=60, concurrency=1, drain_seconds=0)
+    replica = await world.start()
+    await world.send("looker", look="gate")
+    await world.running("look")
+    first = await world.send("echo", session="s")
+    deadlines = [600, 2500, 4000] if left == "this release" else [9000]
+    began = time.monotonic()
+    sent = [
+        await world.send("payer", session=s, fields={"deadline_ms": ms}) for ms in deadlines for s in "sst"
+    ]
+    await world.looked_past(1 + len(sent))
+    if left != "this release":
+        await replica.terminate()
+        await world.start(concurrency=2, **previous)
+    # A response on the shared subject is sent only before the deadline.
+    answers = [await world.answer(one) for one in sent]
+    assert time.monotonic() - began > deadlines[-1] / 1000 - 0.5
+    codes = ["timeout"] * 9 if left == "this release" else ["timeout", "timeout", "ok"]
+    assert ([answer.code for answer in answers], await world.dead_letters()) == (codes, [])
+    if left == "this release":
+        world.open_gate()
+        assert (await world.answer(first)).code == "ok"
+        assert ((await world.ask("echo", session="s")).code, world.effects("pay")) == ("ok", [])
+
+
+@pytest.mark.parametrize("how", ["purged", "deleted"])
+async def test_a_session_goes_on_when_the_stream_has_lost_its_requests(world, how):
+    replica = await world.start(concurrency=1, lease_seconds=300)
+    await world.send("looker", look="gate")
+    await world.running("look")
+    for _ in range(3):
+        await world.send("payer", session="s")
+    await world.looked_past(3)
+    await (world.js.purge_stream if how == "purged" else world.js.delete_stream)(world.stream)
+    await world.cli("setup")
+    await replica.ready()
+    sent = [await world.send("echo", str(number), session="s") for number in range(5)]
+    world.open_gate()
+    assert ((await world.answer(sent[-1])).seen, world.effects("pay")) == ([*"01234"], [])
+
+
+async def keep_max_deliver(world, count):
+    """Where the server would let it be lifted, the replica's user may not."""
+    await world.js.add_stream(name=world.stream, subjects=[f"{world.root}.request.v1"], retention="workqueue")
+    config = ConsumerConfig(
+        durable_name="agentic-workers", max_deliver=count, max_ack_pending=-1, ack_wait=30
+    )
+    await world.js.add_consumer(world.stream, config)
+    return world.nats_url.replace("//", "//worker:pw@")
+
+
+@pytest.fixture
+async def strict_world(tmp_path):
+    (config := tmp_path / "nats.conf").write_text(USERS)
+    with nats_server(tmp_path, "-c", str(config)) as nats, redis_server(tmp_path) as redis:
+        world = await World(nats.url, redis.url, tmp_path).open()
+        yield world
+        await world.close()
+
+
+async def test_none_is_lost_on_a_consumer_that_keeps_its_max_deliver(strict_world):
+    world = strict_world
+    replica = await world.start(nats=await keep_max_deliver(world, 1), concurrency=32, lease_seconds=30)
+    assert "max_deliver" in replica.logged(UNFAIR)[0]["why"]
+    sent = [await world.send("plain", session=f"s{number % 20}", look="gate") for number in range(1300)]
+    await replica.reaches("aw_waiting", 1000)
+    world.open_gate()
+    await until(lambda: len(world.answers) == len(sent), 90)
+    assert {answer.code for answer in world.answers} == {"ok"}
+
+
+async def test_one_that_cant_be_served_on_its_last_delivery_is_answered_and_kept(strict_world):
+    world = strict_world
+    replica = await world.start(nats=await keep_max_deliver(world, 1), drain_seconds=0)
+    sent = [await world.send("looker", session="s", look="gate") for _ in range(2)]
+    await replica.reaches("aw_waiting", 1)
+    await world.running("look")
+    assert await replica.terminate() == 0
+    errors = [(await world.answer(one)).body["error"] for one in sent]
+    assert [(error["code"], error["retryable"]) for error in errors] == [
+        ("cancelled", True),
+        ("overloaded", True),
+    ]
+    assert [letter["reason"] for letter in await world.dead_letters()] == ["exhausted"] * 2
+
+
+async def test_a_replica_that_may_not_read_the_stream_serves_in_stream_order(strict_world):
+    world = strict_world
+    replica = await world.start(nats=world.nats_url.replace("//", "//blind:pw@"), concurrency=1)
+    assert "MSG.GET" in json.dumps(replica.logged(UNFAIR))
+    sent = [await world.send("looker", look=0.01) for _ in range(5)]
+    assert {(await world.answer(one)).code for one in sent} == {"ok"}
