@@ -221,7 +221,9 @@ def test_the_hook_sets_up_the_replicas_queue_and_needs_no_pack(everything):
     assert "pre-install" in everything["Job"][0]["metadata"]["annotations"]["helm.sh/hook"].split(",")
     assert container(everything, "Job")["args"] == ["setup"]
     assert variables(everything, "Job") == {
-        name: value for name, value in variables(everything).items() if name != "AW_SERVE_PACKS"
+        name: value
+        for name, value in variables(everything).items()
+        if name not in ("AW_SERVE_PACKS", "AW_SERVE_TENANTS")
     }
     assert not any("configMap" in volume for volume in template(everything, "Job")["spec"]["volumes"])
 
