@@ -13,9 +13,12 @@ from aw_bridge.worker.bridge import Bridge
 from aw_ledger.ledger import LedgerRefused, LedgerUnavailable
 from aw_serve.attachments.store import AttachmentStore
 from aw_serve.attachments.uploads import Uploads
+from aw_serve.dispatch.commit import Telling
 from aw_serve.dispatch.handler import Handler
+from aw_serve.dispatch.notices import Notifier
 from aw_serve.dispatch.sharing import Sharing
 from aw_serve.dispatch.slot_line import SlotLine
+from aw_serve.dispatch.timer_source import TimerSource
 from aw_serve.packs.catalog import Catalog
 from aw_serve.readiness import Readiness
 from aw_serve.sessions.retry import LedgerRetry
@@ -59,7 +62,7 @@ class Replica:
             settings.packs, settings.warm_packs, settings.require_warm, (settings.agent_id, settings.reply)
         )
         self._tenants, slots = Tenants(settings.tenants), self._bridge.slots
-        self._metrics = Metrics(slots, self._tenants.label)
+        self._metrics = Metrics(slots, self._tenants)
         retry = LedgerRetry(wait=settings.on_ledger_error == "wait", on_error=self._metrics.ledger_errors.inc)
         self._store = open_store(settings, retry)
         self._ledger = self._store.ledger
@@ -73,6 +76,9 @@ class Replica:
         self._sharing = Sharing(self._store, self._tenants, slots, self._bridge.aside, news)
         self._slot_line = SlotLine(slots, self._tenants, settings.fair)
         slots.on_spare = self._on_spare
+        notifier = Notifier(self._store, self._bridge, settings.subjects[0])
+        self._timers = TimerSource(self._store, self._bridge, notifier, settings.subjects[0])
+        self._line_is_next = True
         self._handler = Handler(
             self._store,
             AttachmentStore(self._store, link),
@@ -80,6 +86,8 @@ class Replica:
             self._bridge,
             self._slot_line,
             self._sharing,
+            notifier,
+            Telling(bool(settings.results_stream), bool(settings.audit_stream), sends=True),
             self._catalog,
             self._tenants,
             self._metrics,
@@ -109,16 +117,20 @@ class Replica:
                 group.start_soon(self._connect)
                 group.start_soon(self._store.run)
                 group.start_soon(self._sharing.run)
+                group.start_soon(self._timers.run)
                 group.start_soon(self._get_ready)
                 await stop.wait()
                 await self._drain()
+                await self._timers.finish()
                 await self._store.finish()
                 group.cancel_scope.cancel()
         log.info("stopped")
 
     def _on_spare(self) -> None:
-        """Requests that are held here come before those that are set aside."""
-        self._slot_line.serve()
+        """What waits here, timers included, takes turns with what is set aside."""
+        self._line_is_next = not self._line_is_next or not self._sharing.contended
+        if self._line_is_next:
+            self._slot_line.serve()
         self._sharing.on_spare()
 
     def _catch_signals(self, stop: asyncio.Event, stack: AsyncExitStack) -> None:
@@ -155,7 +167,8 @@ class Replica:
 
     async def _count_backlog(self) -> None:
         while True:
-            self._metrics.set_aside = await self._store.retry.try_once(self._ledger.backlog.queued()) or {}
+            queued = await self._store.retry.try_once(self._ledger.backlog.queued()) or {}
+            self._metrics.set_aside = {tenant: found.requests for tenant, found in queued.items()}
             await asyncio.sleep(_COUNT_SECONDS)
 
     async def _drain(self) -> None:

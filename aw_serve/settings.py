@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
@@ -121,11 +122,13 @@ class Settings(BaseSettings):
     consumer: Name = "agentic-workers"
     stream_replicas: int = Field(1, ge=1, le=5)
     results_stream: Name | None = None
+    audit_stream: Name | None = None
+    audit_days: int = Field(400, ge=1, le=36_500)
 
     http: Annotated[str, Lowered, AfterValidator(_http)] = DEFAULT_HTTP
     concurrency: int = Field(256, ge=1, le=100_000)
     fair: Switch = True
-    tenants: FilePath | None = None
+    tenants: Path | None = None
     lease_seconds: float = Field(15, ge=0.5, le=3600)
     drain_seconds: float = Field(25, ge=0, le=86_400)
     dedup: Annotated[Literal["auto", "key", "message"], Lowered] = "auto"
@@ -164,6 +167,12 @@ class Settings(BaseSettings):
             name = str(first["loc"][0]).lower().removeprefix("aw_serve_")
             variable = variable_of(name) if name in type(self).model_fields else first["loc"][0]
             raise SettingsError(f"{variable}: {first['msg'].removeprefix('Value error, ')}") from None
+        if self.audit_stream and self.audit_stream in (
+            self.stream,
+            f"{self.stream}-dead",
+            self.results_stream,
+        ):
+            raise SettingsError("AW_SERVE_AUDIT_STREAM: give it a name that no other stream has")
 
 
 def variable_of(field: str) -> str:

@@ -1,6 +1,7 @@
 """Builds the parts that a replica and the commands share, from the settings."""
 
 import ssl
+from typing import Any
 
 from pydantic import SecretStr
 
@@ -60,6 +61,8 @@ def topology(settings: Settings) -> Topology:
         ack_wait=settings.lease_seconds,
         results=settings.results_stream,
         fair=settings.fair,
+        audit=settings.audit_stream,
+        audit_days=settings.audit_days,
     )
 
 
@@ -91,9 +94,11 @@ def open_ledger(settings: Settings) -> Ledger:
 
 
 def open_store(settings: Settings, retry: LedgerRetry) -> SessionStore:
-    return SessionStore(open_ledger(settings), retry, settings.lease_seconds, token_source())
+    return SessionStore(
+        open_ledger(settings), retry, settings.lease_seconds, settings.session_ttl_seconds, token_source()
+    )
 
 
-def open_client(settings: Settings, tenant: str, env: str, timeout: float) -> Client:
-    client = Client(tenant=tenant, env=env, root=settings.subjects[0], timeout=timeout)
+def open_client(settings: Settings, tenant: str, env: str, timeout: float, **options: Any) -> Client:
+    client = Client(tenant=tenant, env=env, root=settings.subjects[0], timeout=timeout, **options)
     return reaching(client, nats_access(settings))

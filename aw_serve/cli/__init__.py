@@ -16,6 +16,8 @@ _MODULES = {
     "dev": "dev",
     "call": "talk",
     "chat": "talk",
+    "history": "sessions",
+    "complete": "sessions",
     "check": "check",
     "setup": "operate",
     "status": "operate",

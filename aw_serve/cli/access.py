@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from typing import Any
 
 import click
 
@@ -14,9 +15,11 @@ from aw_serve.settings import Settings, SettingsError
 from aw_serve.wiring import nats_access, open_client, open_store
 
 
-def client(settings: Settings, tenant: str = "default", env: str = "default", timeout: float = 120) -> Client:
+def client(
+    settings: Settings, tenant: str = "default", env: str = "default", timeout: float = 120, **options: Any
+) -> Client:
     try:
-        return open_client(settings, tenant, env, timeout)
+        return open_client(settings, tenant, env, timeout, **options)
     except SettingsError:
         raise
     except ValueError as error:

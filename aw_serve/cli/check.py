@@ -12,7 +12,7 @@ from aw_serve.packs.fault import PackFault
 from aw_serve.packs.folder import Listing, PackFiles, read_packs
 from aw_serve.packs.modules import PackModules
 from aw_serve.settings import Settings, SettingsError
-from aw_serve.tenants.tenants import Tenants
+from aw_serve.tenants.tenants import OTHERS, Tenants
 
 packs_option = click.option(
     "--packs", type=click.Path(exists=True, file_okay=False, path_type=Path), help="Default: AW_SERVE_PACKS."
@@ -27,8 +27,10 @@ def check(packs: Path | None) -> None:
     if not settings.packs:
         raise SettingsError("AW_SERVE_PACKS: set it to the packs folder, or pass --packs")
     if settings.tenants:
-        named = len(Tenants(settings.tenants).table.named)
-        click.echo(f"{safe(settings.tenants)}\n  ok     tenants named: {named}")
+        tenants = Tenants(settings.tenants)
+        click.echo(safe(settings.tenants))
+        for name in (*tenants.table.named, OTHERS):
+            click.echo(f"  ok     {name}: {tenants.describe(name)}")
     found = read_packs(settings.packs)
     faults = 0
     for pack in found:

@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
@@ -18,8 +17,9 @@ from aw_serve.cli import access
 from aw_serve.cli.terminal import env_option, json_option, print_json, run, safe, tenant_option
 from aw_serve.packs.folder import read_packs
 from aw_serve.sessions.queries import listed_runs
-from aw_serve.settings import Settings
+from aw_serve.settings import Settings, SettingsError
 from aw_serve.telemetry import logs
+from aw_serve.tenants.tenants import Tenants
 from aw_serve.wiring import nats_access, topology
 
 _TENANTS_SHOWN = 10
@@ -47,9 +47,13 @@ def setup() -> None:
             if names.jetstream and _takes_attachments(settings):
                 await Objects(socket).ensure(names.replicas)
                 click.echo(f"The object store {BUCKET} is ready.")
-            if names.results:
-                await jetstream.ensure_results(socket, names)
-                click.echo(f"The stream {names.results} is ready.")
+            for stream, ensure in (
+                (names.results, jetstream.ensure_results),
+                (names.audit, jetstream.ensure_audit),
+            ):
+                if stream:
+                    await ensure(socket, names)
+                    click.echo(f"The stream {stream} is ready.")
 
     run(create())
 
@@ -69,9 +73,8 @@ def status(as_json: bool) -> None:
     async def gather() -> dict[str, Any]:
         nats, redis = await asyncio.gather(_nats_status(settings), _redis_status(settings))
         found = nats | redis
-        if "waiting" in found:  # NATS counts a request that is set aside as in progress.
-            aside = min(sum(found.get("tenants", {}).values()), found["in_progress"])
-            found["waiting"], found["in_progress"] = found["waiting"] + aside, found["in_progress"] - aside
+        if "waiting" in found and found["redis"] == "ok":
+            await _add_tenants(settings, found)
         for replica in found.get("replicas", ()):  # A server that works for us may not work for them.
             for server in ("nats", "redis"):
                 if replica[server] and found[server] in ("ok", "not set"):
@@ -123,24 +126,44 @@ async def _redis_status(settings: Settings) -> dict[str, Any]:
         async with access.redis(settings) as store:
             await store.ledger.check()
             parked = len([run_id async for run_id in listed_runs(store.ledger, "parked")])
-            queued = Counter(await store.ledger.backlog.queued())
-            warnings = await store.ledger.warnings()
-            return {
-                "redis": "ok",
-                "parked": parked,
-                "tenants": dict(queued.most_common()),
-                "warnings": warnings,
-            }
+            return {"redis": "ok", "parked": parked, "warnings": await store.ledger.warnings()}
     except (LedgerUnavailable, LedgerDamaged) as error:
         return {"redis": f"can't use Redis: {error}"}
 
 
-def _tenant_lines(tenants: dict[str, int]) -> list[tuple[str, str]]:
-    """They come with the longest backlog first."""
-    counts = [*tenants.items()]
+async def _add_tenants(settings: Settings, found: dict[str, Any]) -> None:
+    """NATS counts a request that is set aside as in progress. The two servers are asked together, so as to agree."""
+    try:
+        async with access.nats(settings) as socket, access.redis(settings) as store:
+            backlog, queued = await asyncio.gather(
+                jetstream.backlog(socket, topology(settings)), store.ledger.backlog.queued()
+            )
+    except (Unavailable, LedgerUnavailable, LedgerDamaged) as error:
+        found["warnings"].append(f"can't read the backlog by tenant: {error}")
+        return
+    longest_first = sorted(queued.items(), key=lambda item: -item[1].requests)
+    found["tenants"] = {tenant: waiting.requests for tenant, waiting in longest_first}
+    found["at_limit"] = {tenant: "" for tenant, waiting in longest_first if waiting.at_limit}
+    if backlog:
+        aside = min(sum(found["tenants"].values()), backlog.in_progress)
+        found["waiting"], found["in_progress"] = backlog.waiting + aside, backlog.in_progress - aside
+    try:
+        if settings.tenants:
+            tenants = Tenants(settings.tenants)
+            found["at_limit"] = {tenant: tenants.describe(tenant) for tenant in found["at_limit"]}
+    except SettingsError as error:
+        found["warnings"].append(f"{error}. No replica can start with it")
+
+
+def _tenant_lines(found: dict[str, Any]) -> list[tuple[str, str]]:
+    counts, lines = [*found.get("tenants", {}).items()], []
+    for tenant, count in counts[:_TENANTS_SHOWN]:
+        terms = found["at_limit"].get(tenant)
+        limit = "" if terms is None else f", at a limit ({terms})".removesuffix(" ()")
+        lines.append(f"{tenant}: {count} waiting{limit}")
     if rest := counts[_TENANTS_SHOWN:]:
-        counts[_TENANTS_SHOWN:] = [(f"{len(rest)} more (see --json)", sum(count for _, count in rest))]
-    return [("", f"{tenant}: {count} waiting") for tenant, count in counts]
+        lines.append(f"{len(rest)} more (see --json): {sum(count for _, count in rest)} waiting")
+    return [("", line) for line in lines]
 
 
 def _status_lines(found: dict[str, Any]) -> list[tuple[str, str]]:
@@ -152,7 +175,7 @@ def _status_lines(found: dict[str, Any]) -> list[tuple[str, str]]:
         dead = ", ".join(f"{count} {reason}" for reason, count in found["dead_letters"].items())
         lines += [
             ("Backlog", f"{found['waiting']} waiting, {found['in_progress']} in progress{age}"),
-            *_tenant_lines(found.get("tenants", {})),
+            *_tenant_lines(found),
             (
                 "Replicas",
                 "asking for work" if found["pulls"] else "none is asking for work: all are down or full",

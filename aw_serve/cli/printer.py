@@ -49,7 +49,8 @@ class Printer:
         run_id = response.output and response.output.run_id
         if run_id and not response.ok and not self._as_json:
             park = response.parked
-            advice = [*describe_park(park), *resume_advice(run_id, park)] if park else []
+            advice = describe_park(park) if park else []
+            advice += resume_advice(run_id, park) if park and not is_waiting(response) else []
             click.echo("\n".join(advice or [f"See: aw-serve runs show {safe(run_id)}"]), err=True)
         sys.exit(0 if response.ok else 1)
 
@@ -58,6 +59,11 @@ class Printer:
         if shown:
             click.echo()
         return shown
+
+
+def is_waiting(response: Response) -> bool:
+    """For a call's result, which no person has to give."""
+    return bool(response.error and response.error.code == "waiting")
 
 
 def describe_park(park: Park) -> list[str]:
@@ -76,5 +82,6 @@ def resume_advice(run_id: str, park: Park) -> list[str]:
         choices = {"If it happened": "--result '\"done\"'", "If it didn't, and no longer can": "--retry"}
     else:
         choices = {"To approve": "--approve", "To deny": "--deny"}
+        choices["To approve with a change"] = "--approve --edit ARGUMENT=VALUE"
     command = f"aw-serve runs resume {shlex.quote(run_id)} --park {shlex.quote(park.id)}"
     return [safe(line) for case, flag in choices.items() for line in (f"{case}:", f"  {command} {flag}")]

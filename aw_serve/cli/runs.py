@@ -15,6 +15,7 @@ from aw_runtime.core.replay import first_divergence
 from aw_runtime.core.result import result_of
 from aw_runtime.core.state import State
 from aw_serve.cli import access
+from aw_serve.cli.deciding import by_option, read_edits
 from aw_serve.cli.printer import Printer
 from aw_serve.cli.terminal import json_option, print_json, print_table, run, safe, timeout_option, when
 from aw_serve.cli.timeline import status_of, timeline
@@ -62,7 +63,7 @@ def _summary(state: State) -> dict[str, Any]:
 
 
 @runs.command("list")
-@click.option("--parked", is_flag=True, help="Only runs that are waiting for a person.")
+@click.option("--parked", is_flag=True, help="Only runs that are waiting.")
 @click.option("--tenant")
 @click.option("--session")
 @click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
@@ -115,7 +116,9 @@ def show(run_id: str, as_json: bool) -> None:
     """Show what a run did, step by step. Only --json shows long texts whole."""
     state, journal = _read(run_id, lambda journal: (decode_state(journal), journal))
     if as_json:
-        print_json(_summary(state) | {"events": [json.loads(line) for line in journal.splitlines()]})
+        events = [json.loads(line) for line in journal.splitlines()]
+        shown = [{name: value for name, value in event.items() if name != "secret"} for event in events]
+        print_json(_summary(state) | {"events": shown})
     else:
         click.echo("\n".join(timeline(decode_journal(journal))))
 
@@ -148,6 +151,10 @@ def replay(run_id: str, as_json: bool) -> None:
 @click.option(
     "--only", multiple=True, metavar="CALL_ID", help="With --approve: approve these, and deny the rest."
 )
+@click.option(
+    "--edit", multiple=True, metavar="[CALL_ID.]ARGUMENT=VALUE", help="With --approve: change an argument."
+)
+@by_option
 @click.option("--reason", help="Told to the model with a denial, and kept in the journal.")
 @click.option("--extend", multiple=True, metavar="BUDGET=AMOUNT", help="Add to a budget, as in steps=2.")
 @click.option("--result", metavar="JSON", help="The write happened, and this is its result.")
@@ -160,6 +167,8 @@ def resume(
     approve: bool,
     deny: bool,
     only: tuple[str, ...],
+    edit: tuple[str, ...],
+    by: str,
     reason: str | None,
     extend: tuple[str, ...],
     result: str | None,
@@ -168,11 +177,17 @@ def resume(
     as_json: bool,
 ) -> None:
     """Carry on a parked run. A replica runs it, and the response comes here."""
-    if sum(map(bool, (approve, deny, extend, result is not None, retry))) != 1 or (only and not approve):
+    if sum(map(bool, (approve, deny, extend, result is not None, retry))) != 1:
         raise click.UsageError("give one of --approve, --deny, --extend, --result and --retry")
+    if (only or edit) and not approve:
+        raise click.UsageError("--only and --edit go with --approve")
     state, printer = _read(run_id, decode_state), Printer(as_json)
     if not state.park:
         raise click.ClickException(f"the run is not parked; its status is {status_of(state)}")
+    if state.park.reason == "waiting":
+        raise click.ClickException(
+            "the run is waiting for a call's result: use `aw-serve complete`, or cancel it"
+        )
     fits, flags = {
         "budget_exceeded": (extend, "--extend"),
         "approval_required": (approve or deny, "--approve or --deny"),
@@ -183,13 +198,17 @@ def resume(
     waiting = [call["call_id"] for call in state.park.details.get("calls", ())]
     if not set(only) <= set(waiting):
         raise click.UsageError(f"--only takes a waiting call's id: {', '.join(waiting)}")
-    answer: dict[str, Any] = {"reason": reason}
+    answer: dict[str, Any] = {"reason": reason, "by": by}
     try:
         if extend:
             pairs = (part.partition("=") for part in extend)
             answer["extend"] = {name: json.loads(amount) for name, _, amount in pairs}
         elif waiting:
             answer["approve"] = {call: approve and (call in only or not only) for call in waiting}
+            approved = {
+                call: state.pending(call).checked.call.args for call in waiting if answer["approve"][call]
+            }
+            answer["edit"] = read_edits(edit, approved) or None
         else:
             answer["resolve"] = {"retry": True} if result is None else {"result": json.loads(result)}
     except ValueError:

@@ -10,13 +10,15 @@ from typing import Any
 import click
 
 from aw_bridge import Client, Response
-from aw_bridge.protocol.responses import Park
+from aw_bridge.protocol.responses import Call, Park
 from aw_runtime.engine.usercode import in_thread
 from aw_serve.cli import access
-from aw_serve.cli.printer import Printer, describe_park
-from aw_serve.cli.terminal import env_option, json_option, run, safe, tenant_option, timeout_option
+from aw_serve.cli.deciding import by_option, read_value
+from aw_serve.cli.printer import Printer, describe_park, is_waiting
+from aw_serve.cli.terminal import compact, env_option, json_option, run, safe, tenant_option, timeout_option
 from aw_serve.settings import Settings
 
+_CHOICES = ("y", "yes", "n", "no", "", "e", "edit", "l", "leave", "leave it")
 session_option = click.option("--session", help="The conversation to continue. Default: a new one.")
 
 
@@ -30,6 +32,13 @@ session_option = click.option("--session", help="The conversation to continue. D
     type=click.Path(exists=True, dir_okay=False),
     help="A file to send with it. May be repeated.",
 )
+@click.option(
+    "--on-park",
+    type=click.Choice(["answer", "wait"]),
+    default="answer",
+    help="With wait, return only when the run has ended.",
+)
+@click.option("--on-busy", type=click.Choice(["queue", "interrupt"]), help="Default: the agent's.")
 @session_option
 @tenant_option
 @env_option
@@ -39,6 +48,8 @@ def call(
     agent: str,
     text: str,
     files: tuple[str, ...],
+    on_park: str,
+    on_busy: str | None,
     session: str | None,
     tenant: str,
     env: str,
@@ -49,7 +60,9 @@ def call(
     printer = Printer(as_json)
 
     async def ask() -> Response:
-        async with access.client(Settings(), tenant, env, timeout) as client:
+        async with access.client(
+            Settings(), tenant, env, timeout, on_park=on_park, on_busy=on_busy
+        ) as client:
             return await client.call(
                 agent, text, session=session, on_event=printer.on_event, attachments=files
             )
@@ -66,20 +79,25 @@ def call(
 @tenant_option
 @env_option
 @timeout_option
+@by_option
 @json_option
-def chat(agent: str, session: str | None, tenant: str, env: str, timeout: float, as_json: bool) -> None:
+def chat(
+    agent: str, by: str, session: str | None, tenant: str, env: str, timeout: float, as_json: bool
+) -> None:
     """Talk with AGENT, a line at a time. It asks you when a run parks."""
     client = access.client(Settings(), tenant, env, timeout)
     sys.exit(
-        0 if run(_chat(client, agent, session or f"chat-{uuid.uuid4().hex[:12]}", Printer(as_json))) else 1
+        0
+        if run(_chat(client, agent, session or f"chat-{uuid.uuid4().hex[:12]}", by, Printer(as_json)))
+        else 1
     )
 
 
-async def _chat(client: Client, agent: str, session: str, printer: Printer) -> bool:
+async def _chat(client: Client, agent: str, session: str, by: str, printer: Printer) -> bool:
     """Whether the last response was ok."""
     ok = True
 
-    async def show(turn: Awaitable[Response]) -> Park | None:
+    async def show(turn: Awaitable[Response], edited: bool = False) -> Park | None:
         nonlocal ok
         try:
             response = await turn
@@ -89,6 +107,14 @@ async def _chat(client: Client, agent: str, session: str, printer: Printer) -> b
             raise
         printer.finish(response)
         ok = response.ok
+        if response.error and response.error.code == "invalid_resume" and edited:
+            return (await client.status(session)).parked
+        if response.parked and is_waiting(response):
+            click.echo(
+                f"{describe_park(response.parked)[0]}\nIt goes on by itself, and you can talk meanwhile.",
+                err=True,
+            )
+            return None
         return response.parked
 
     async with client:
@@ -101,7 +127,8 @@ async def _chat(client: Client, agent: str, session: str, printer: Printer) -> b
                     continue
                 park = await show(client.call(agent, text, session=session, on_event=printer.on_event))
                 while park and (answer := await _decide(park)):
-                    park = await show(client.resume(session, park.id, **answer, on_event=printer.on_event))
+                    resume = client.resume(session, park.id, **answer, by=by, on_event=printer.on_event)
+                    park = await show(resume, edited="edit" in answer)
                 if park:
                     click.echo("It stays parked.", err=True)
         except EOFError:
@@ -127,11 +154,30 @@ async def _agrees(question: str) -> bool:
 async def _decide(park: Park) -> dict[str, Any] | None:
     lines = describe_park(park)
     if park.calls:
-        verdicts = zip(park.calls, lines, strict=True)
-        return {"approve": {call.call_id: await _agrees(f"{line}\nApprove?") for call, line in verdicts}}
+        return await _decide_calls(park.calls, lines)
     click.echo(lines[0], err=True)
     if park.budget:
         return {"extend": {park.budget: park.limit}} if await _agrees(f"Allow {park.limit} more?") else None
     answer = (await _ask("Did it happen? [yes/no/Leave it] ")).lower()
     resolution = {"yes": {"result": "done"}, "no": {"retry": True}}.get(answer)
     return {"resolve": resolution} if resolution else None
+
+
+async def _decide_calls(calls: list[Call], lines: list[str]) -> dict[str, Any] | None:
+    approve: dict[str, Any] = {}
+    edit: dict[str, Any] = {}
+    for call, line in zip(calls, lines, strict=True):
+        question = f"{line}\nApprove?"
+        while (answer := (await _ask(f"{question} [y/N/edit/leave it] ")).lower()) not in _CHOICES:
+            question = "Please answer y or n, e to edit, or l to leave it."
+        if answer.startswith("l"):
+            return None
+        approve[call.call_id] = answer[:1] in ("y", "e")
+        if answer.startswith("e"):
+            typed = {
+                name: await _ask(f"  {safe(name)} [{compact(was)}]: ") for name, was in call.args.items()
+            }
+            edit[call.call_id] = {
+                name: read_value(text, call.args[name]) for name, text in typed.items() if text
+            }
+    return {"approve": approve} | ({"edit": edit} if edit else {})

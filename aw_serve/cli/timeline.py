@@ -33,6 +33,10 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
     yield f"Pack     {first.digest}"
     yield f"Session  {safe(first.session_id)} (tenant {first.tenant}, env {first.env})"
     yield f"Started  {when(first.at)}"
+    if first.beside:
+        yield f"Beside   {safe(first.beside.run_id)}, which was parked"
+    if first.requester and first.requester.waits:
+        yield f"Answers  {compact(first.requester.correlation_id)}, when it ends"
     yield ""
     for event in events:
         for number, (label, text) in enumerate(_lines(event, state)):
@@ -50,7 +54,7 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
         call = doubted.checked.call
         yield f"In doubt {call.name} ({call.id}) may or may not have happened"
         yield f"         Its idempotency key is {idempotency_key(state, call)}"
-    if state.park:
+    if state.park and state.park.reason != "waiting":
         yield ""
         yield from resume_advice(first.run_id, Park.model_validate(result_of(state).parked))
 
@@ -91,13 +95,13 @@ def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
                 yield "", "and is cut off by the token limit"
             if event.misfit:
                 yield "", f"which doesn't fit the schema: {safe(event.misfit)}"
-        case e.Intended() | e.Withdrawn() | e.ToolEnded() | e.ToolLost():
+        case e.Intended() | e.Withdrawn() | e.ToolEnded() | e.ToolLost() | e.Waiting() | e.Completed():
             yield (
                 "tool",
                 f"{state.pending(event.call_id).checked.call.name} ({event.call_id}) {_tool_news(event)}",
             )
         case e.Parked():
-            yield "parked", event.reason
+            yield "parked", event.reason + (f", until {safe(event.expires_at)}" if event.expires_at else "")
             for line in describe_park(Park(id=event.id, session_id="", **event.details)):
                 yield "", line.strip()
         case e.Resumed():
@@ -110,6 +114,10 @@ def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
                 else resolved
             )
             yield "resumed", how + (f", because {compact(event.reason, _WIDTH)}" if event.reason else "")
+            if event.by:
+                yield "", f"by {compact(event.by)}"
+            if isinstance(event, e.Edited):
+                yield "", f"with the arguments changed to {compact(event.edit, _WIDTH)}"
             if event.other:
                 yield "", f"with the other fields {compact(event.other, _WIDTH)}"
         case e.Recovered():
@@ -126,7 +134,7 @@ def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
             )
 
 
-def _tool_news(event: e.Intended | e.Withdrawn | e.ToolEnded | e.ToolLost) -> str:
+def _tool_news(event: e.Intended | e.Withdrawn | e.ToolEnded | e.ToolLost | e.Waiting | e.Completed) -> str:
     match event:
         case e.Intended():
             return f"begins at {when(event.at)} on {safe(event.replica)}"
@@ -134,6 +142,13 @@ def _tool_news(event: e.Intended | e.Withdrawn | e.ToolEnded | e.ToolLost) -> st
             return "was not called after all"
         case e.ToolLost():
             return f"has an unknown outcome after {event.duration_ms} ms: {safe(event.detail)}"
+        case e.Waiting():
+            return f"waits for its result until {when(event.at + event.timeout)}"
+        case e.Completed(timed_out=True):
+            return "timed out"
+        case e.Completed():
+            given = "result" if event.error is None else "error"
+            return f"was given the {given} {compact(getattr(event, given), _WIDTH)}"
         case e.ToolEnded(status="ok"):
             return f"returned {compact(event.result, _WIDTH)} in {event.duration_ms} ms"
     return f"{event.status} after {event.duration_ms} ms: {compact(event.detail or event.result, _WIDTH)}"

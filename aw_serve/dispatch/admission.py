@@ -8,7 +8,7 @@ from typing import Protocol
 from aw_bridge.worker.delivery import Abandon
 from aw_ledger.ledger import Begun, Claim, Held, LedgerUnavailable, Mode, SetAside, Stored, Wait
 from aw_runtime.engine.timers import Timeout
-from aw_serve.dispatch.due import aside_for, has_time
+from aw_serve.dispatch.due import aside_for, has_time, latest_return
 from aw_serve.dispatch.scheduler import Place, Scheduler
 from aw_serve.dispatch.sharing import Sharing
 from aw_serve.dispatch.verdicts import FORGOTTEN, LeftAside, OutOfTime, PutBack, Refuse, Verdict
@@ -18,6 +18,7 @@ from aw_serve.sessions.store import SessionStore
 
 SUSPECT_CRASHES = 2
 PUT_BACK_SECONDS = 1
+LIMITED_SECONDS = 10
 FEW_WAITERS = 128
 """Up to so many wait here for their sessions. Each polls the ledger, so more are set aside."""
 _RATE_LIMITED = Refuse(
@@ -96,6 +97,10 @@ class Admission:
                     admitted = await self._act_on(place, wait, begun)
             if admitted:
                 return admitted
+            if (
+                not place.permit and place.dispatch.needs_slot
+            ):  # Its tenant may have been given a limit meanwhile.
+                place.adopt(self._sharing.permit_for(place.dispatch))
         return PutBack()
 
     def _mode(self, place: Place, wait: _Wait) -> Mode:
@@ -104,7 +109,7 @@ class Admission:
         if dispatch.delivery.leaving:
             ahead, paid = self._sharing.ahead_of(dispatch.request.tenant), bool(permit and permit.paid)
             return aside_for(dispatch, self._clock(), ahead, self._queue.ack_wait, paid=paid)
-        may_run = dispatch.delivery.slot.held and place.permitted
+        may_run = (dispatch.delivery.slot.held or not dispatch.needs_slot) and place.permitted
         return "take" if may_run and (not wait.suspect or place.become_suspect()) else "queue"
 
     def _may_leave(self, place: Place) -> bool:
@@ -127,23 +132,32 @@ class Admission:
         if isinstance(begun, SetAside):
             place.known = True
             place.stop_waiting()
-            listed = await self._sharing.enlist(place.dispatch.request.tenant, begun.hints)
+            listed = await self._sharing.set_aside(delivery, begun.hints)
             return LeftAside() if listed else None
         delivery.leaving = False
         if isinstance(begun, Wait):
             place.known = True
+            if begun.interrupted:
+                self._store.renewer.interrupt(begun.interrupted)
             return await self._wait_for_turn(place, wait, begun)
+        if begun == "full" and delivery.timer:
+            return PutBack(PUT_BACK_SECONDS)
         if begun == "full" and not delivery.slot.held and self._may_leave(place):
             return await self._wait_for_turn(place, wait, Wait(False, 1, joined=True, behind_aside=True))
         if isinstance(begun, Held) and not delivery.redeliverable:
             await place.sleep(min(begun.seconds, 1))
             return None
+        if (
+            begun == "stale" and delivery.recalled
+        ):  # Its delay is now `ack_wait`, which may be past its deadline.
+            left = latest_return(place.dispatch, self._clock())
+            return PutBack(max(left, 0.01)) if left < self._queue.ack_wait else Abandon()
         return self._verdict(begun)
 
     async def _wait_for_turn(self, place: Place, wait: _Wait, begun: Wait) -> Admitted | None:
         """It waits for its session, its tenant's limits or a slot: set aside if that may be long, or else here."""
         slot, permit = place.dispatch.delivery.slot, place.permit
-        new = not begun.recovers and place.dispatch.request.operation != "aw.resume"
+        new = not begun.recovers and not place.dispatch.resumes
         place.clear_suspect()
         place.urgent |= not new
         ready = begun.ready and not (wait.suspect and self._scheduler.suspect)
@@ -151,7 +165,7 @@ class Admission:
             permit.stop_running()
         elif permit and not permit.may_run and (slot.try_take() or not self._may_leave(place)):
             await permit.ask_to_run(new=new)
-        if ready and place.permitted and slot.try_take():
+        if ready and place.permitted and place.take_slot():
             return None
         if not (ready and place.permitted):
             place.give_up_slot()
@@ -160,6 +174,8 @@ class Admission:
         if permit:
             permit.count_waiting()
 
+        if place.dispatch.delivery.timer and (begun.behind_aside or (ready and not place.permitted)):
+            return PutBack(PUT_BACK_SECONDS)  # A replica has room for only so many timers.
         waiters = self._scheduler.waiters
         lengthy = ready or begun.behind_aside or (len(waiters) >= FEW_WAITERS and place not in waiters)
         if lengthy and self._may_leave(place):
@@ -170,8 +186,13 @@ class Admission:
             return None
         if not place.may_wait():
             in_time = has_time(place.dispatch, self._clock()) or not place.dispatch.delivery.in_stream
-            return PutBack(PUT_BACK_SECONDS) if in_time else OutOfTime(place.lost_deliveries > 0)
-        if not (ready and self._sharing.hindered):
+            delay = (
+                PUT_BACK_SECONDS
+                if place.permitted
+                else min(LIMITED_SECONDS, latest_return(place.dispatch, self._clock()))
+            )
+            return PutBack(delay) if in_time else OutOfTime(place.lost_deliveries > 0)
+        if not (ready and place.permitted and self._sharing.hindered):
             slot.rest()
         await place.sleep(self._pause(place, wait, begun, ready), want_slot=ready and self._may_want(place))
         return None
@@ -206,7 +227,9 @@ class Admission:
         if error.partial and waits:
             place.give_up_slot()
             delivery.slot.rest()
-        if not place.may_wait():
+            if place.permit:
+                place.permit.stop_running()
+        if delivery.timer or not place.may_wait():
             return PutBack(PUT_BACK_SECONDS)
         if delivery.slot.held and not waits:
             return Unrecorded()

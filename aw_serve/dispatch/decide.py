@@ -6,12 +6,24 @@ from typing import Literal
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_ledger.ledger import Run
 from aw_runtime.core.codec import LaterRecord, Unreadable
-from aw_runtime.core.events import Resumed
+from aw_runtime.core.events import Beside, Completed, Resumed, Stopped
 from aw_runtime.core.messages import Attachment
-from aw_runtime.core.resume import Fit, InvalidResume, check_resume
+from aw_runtime.core.resume import Fit, InvalidResume, check_completion, check_resume
+from aw_runtime.core.side_turn import beside
 from aw_runtime.core.state import State
-from aw_serve.dispatch.identity import Dispatch
-from aw_serve.dispatch.verdicts import UNAVAILABLE, PassOn, Refuse, RepeatPark, unreadable
+from aw_runtime.engine.expiry import at_expiry, expiry_of
+from aw_runtime.engine.turn import cancelled, timed_out
+from aw_serve.dispatch.identity import RESUMES, TIMER, Dispatch
+from aw_serve.dispatch.verdicts import (
+    NEVER_CAME_BACK,
+    UNAVAILABLE,
+    NothingDue,
+    PassOn,
+    Refuse,
+    RepeatPark,
+    unreadable,
+)
+from aw_serve.sessions.timers import deadline_of
 
 MAX_CRASHES = 5
 CRASHED = "The request kept crashing the service, so it was given up on."
@@ -38,11 +50,16 @@ class Situation:
     """The dispatch has no time left."""
     files: list[Attachment] | Refuse = field(default_factory=list)
     """The attachments of the run that it would start, or why it can't have them."""
+    now: float = 0
+    sent_at: float = 0
+    """Of the dispatch's message. Both are in seconds since the epoch."""
 
 
 @dataclass(frozen=True, slots=True)
 class Start:
     files: list[Attachment] = field(default_factory=list)
+    beside: Beside | None = None
+    """Set for a side turn."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,14 +72,14 @@ class Recover:
 @dataclass(frozen=True, slots=True)
 class Resume:
     state: State
-    event: Resumed
+    event: Resumed | Completed
 
 
 @dataclass(frozen=True, slots=True)
 class CloseOther:
     """End the run that is in the way, then ask for the lease again."""
 
-    why: str
+    event: Stopped
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,13 +89,14 @@ class Discard:
     refusal: Refuse
 
 
-Decision = Start | Recover | Resume | CloseOther | Discard | Refuse | RepeatPark | PassOn
+Decision = Start | Recover | Resume | CloseOther | Discard | Refuse | RepeatPark | PassOn | NothingDue
 
 
 def carries_on(dispatch: Dispatch, run: Run) -> bool:
     """Whether the dispatch is for the session's open run, and not for a new one."""
     if run.park:
-        return dispatch.request.operation == "aw.resume"
+        request = dispatch.request
+        return request.input.kind == "wait" if request.operation == TIMER else request.operation in RESUMES
     return run.progress > 0 and run.dispatch == dispatch.id
 
 
@@ -95,20 +113,45 @@ def decide(dispatch: Dispatch, found: Situation) -> Decision:
         refusal = unreadable(str(found.unreadable), run.id, wrote=run.progress > 0)
         return refusal if run.park else Discard(refusal)  # Only a person may end a park.
     if not run.park and run.dispatch != dispatch.id:
-        return CloseOther("its request never came back")
+        return CloseOther(cancelled(NEVER_CAME_BACK))
     if state and not run.park:
         return (
             Recover(state) if found.agent == "ready" or only_to_close(found) else _lacking(state, found.agent)
         )
-    if dispatch.request.operation == "aw.resume":
+    is_timer = dispatch.request.operation == TIMER
+    if state and (overdue := _overdue(state, found, found.now if is_timer else found.sent_at)):
+        return CloseOther(overdue)
+    if is_timer:
+        return _timer(dispatch, found)
+    if dispatch.request.operation in RESUMES:
         return _resume(dispatch, found)
-    if state and state.in_doubt:
+    side = beside(state) if state and state.takes_side_turns and not run.cancel else None
+    if state and state.in_doubt and not side:
         return RepeatPark(state)
     if refused := refuse_agent(dispatch.request.target, found.agent):
         return refused
     if isinstance(found.files, Refuse):
         return found.files
-    return CloseOther("a new message came") if run.park else Start(found.files)
+    return CloseOther(cancelled("a new message came")) if run.park and not side else Start(found.files, side)
+
+
+def _overdue(parked: State, found: Situation, sent_at: float) -> Stopped | None:
+    """Whoever comes first ends a run whose time is up. What was sent before its expiry is in time."""
+    if found.now >= deadline_of(parked) and not parked.in_doubt:
+        return timed_out("its requester's deadline came")
+    event = at_expiry(parked) if sent_at >= expiry_of(parked) else None
+    return event if isinstance(event, Stopped) else None
+
+
+def _timer(dispatch: Dispatch, found: Situation) -> Decision:
+    if not (state := found.state):
+        return NothingDue()
+    if found.run.cancel and not state.in_doubt:
+        return CloseOther(cancelled("it was cancelled as it parked"))
+    if found.now >= deadline_of(state):
+        return NothingDue(tell=state)
+    event = at_expiry(state) if found.now >= expiry_of(state) and carries_on(dispatch, found.run) else None
+    return _carry_on(state, event, found) if isinstance(event, Completed) else NothingDue()
 
 
 def refuse_agent(agent_id: str, agent: Agent) -> Refuse | None:
@@ -121,12 +164,16 @@ def refuse_agent(agent_id: str, agent: Agent) -> Refuse | None:
 
 def _resume(dispatch: Dispatch, found: Situation) -> Decision:
     """Whatever can be known to fail is refused here, since a resumed run's failure is final."""
-    state = found.state
+    state, given, completes = found.state, dispatch.request.input, dispatch.request.operation == "aw.complete"
     try:
-        event = check_resume(state, dispatch.request.input, found.fits)
+        event = check_completion(state, given) if completes else check_resume(state, given, found.fits)
     except InvalidResume as error:
         return Refuse("invalid_resume", str(error), remembered=False)
     assert state
+    return _carry_on(state, event, found)
+
+
+def _carry_on(state: State, event: Resumed | Completed, found: Situation) -> Decision:
     if found.crashes >= MAX_CRASHES:
         letter = Letter("crashed", CRASHED, state.start.run_id, state.writes > 0)
         return Refuse("invoke_failed", CRASHED, letter=letter)

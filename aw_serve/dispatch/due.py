@@ -31,4 +31,4 @@ def aside_for(dispatch: Dispatch, now: float, ahead: int, ack_wait: float, *, pa
     if latest > _LAST_STRETCH:  # With no hint, it is still to have time to run.
         seconds = min(seconds, latest * 0.7 * spread)
     aside = partial(Aside, delivery.ack_subject.decode(), min(seconds, latest), latest)
-    return aside("resume" if dispatch.request.operation == "aw.resume" else "exempt" if paid else "turn")
+    return aside("resume" if dispatch.resumes else "exempt" if paid else "turn")

@@ -1,6 +1,7 @@
 """Runs the turn that was decided on: with which agent, and under whose eyes."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,7 @@ from aw_runtime.core.attachments import InvalidAttachment, without_data
 from aw_runtime.core.events import (
     Admitted,
     Answered,
+    Beside,
     Compacted,
     Ended,
     Event,
@@ -28,10 +30,20 @@ from aw_runtime.core.state import State
 from aw_runtime.engine.live import Live
 from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.tool_step import fits
-from aw_runtime.engine.turn import Journal, Turn, Watcher, cancelled, open_run, this_replica, timed_out
+from aw_runtime.engine.turn import (
+    Journal,
+    Turn,
+    Watcher,
+    cancelled,
+    interrupted,
+    open_run,
+    this_replica,
+    timed_out,
+)
 from aw_serve.attachments.store import UNREADABLE, AttachmentStore, SessionFiles
 from aw_serve.dispatch.decide import CRASHED, MAX_CRASHES, Agent, Recover, Resume, Start
 from aw_serve.dispatch.identity import Dispatch
+from aw_serve.dispatch.requesters import requester_of
 from aw_serve.dispatch.scheduler import Place
 from aw_serve.dispatch.verdicts import EXHAUSTED, EXPIRED, UNAVAILABLE, Refuse
 from aw_serve.packs.catalog import Catalog
@@ -40,6 +52,7 @@ from aw_serve.sessions.control import ASKED
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.store import SessionStore
+from aw_serve.sessions.timers import deadline_of
 from aw_serve.telemetry.metrics import Metrics
 from aw_serve.tenants.tenants import Tenants
 
@@ -80,6 +93,7 @@ class TurnExecutor:
     ) -> None:
         self._catalog, self._tenants, self._metrics, self._clock = catalog, tenants, metrics, clock
         self._usage, self._index, self._attachments = store.usage, store.index, attachments
+        self._park_seconds = store.session_seconds
         self._running: set[Turn] = set()
         self._closing = False
 
@@ -91,6 +105,10 @@ class TurnExecutor:
 
     def history_wanted(self, dispatch: Dispatch) -> int:
         return turns_to_load(spec.limits) if (spec := self.spec_for(dispatch)) else 1
+
+    def interrupts(self, dispatch: Dispatch) -> bool:
+        spec = None if dispatch.resumes else self.spec_for(dispatch)
+        return spec is not None and (dispatch.request.on_busy or spec.on_busy) == "interrupt"
 
     def spec_for(self, dispatch: Dispatch) -> AgentSpec | None:
         """Of the agent that a new run would have."""
@@ -140,7 +158,7 @@ class TurnExecutor:
         files = SessionFiles(self._attachments, dispatch.session, [])
         if isinstance(decision, Start):
             files.received = decision.files
-            state = self._open(dispatch, journal, lease.run.id, history, files)
+            state = self._open(dispatch, journal, journal.run.id, history, files, decision.beside)
         else:
             state = decision.state
         execution = self._attend(dispatch, journal, state, files, watchers)
@@ -156,10 +174,10 @@ class TurnExecutor:
             turn.forbid(("write",), _NO_JOURNAL)
         if dispatch.expired:
             turn.stop(timed_out(EXPIRED))
-            execution.letter = Letter("expired", EXPIRED, lease.run.id, lost or state.writes > 0)
+            execution.letter = Letter("expired", EXPIRED, journal.run.id, lost or state.writes > 0)
         elif crashes >= MAX_CRASHES:
             turn.stop(Stopped(reason="error", message=CRASHED, detail=f"{crashes} crashes with no progress"))
-            execution.letter = Letter("crashed", CRASHED, lease.run.id, lost or state.writes > 0)
+            execution.letter = Letter("crashed", CRASHED, journal.run.id, lost or state.writes > 0)
         return execution
 
     async def execute(self, execution: Execution, history: History, lease: Lease) -> None:
@@ -169,6 +187,8 @@ class TurnExecutor:
         def heed() -> None:
             if lease.run.cancel or lease.lost:
                 turn.interrupt(cancelled(ASKED) if lease.run.cancel else None)
+            elif lease.ticket.interrupted:
+                turn.interrupt(interrupted())
 
         heed()
         lease.on_news = heed
@@ -192,7 +212,13 @@ class TurnExecutor:
         return execution
 
     def _open(
-        self, dispatch: Dispatch, journal: Journal, run_id: str, history: History, files: SessionFiles
+        self,
+        dispatch: Dispatch,
+        journal: Journal,
+        run_id: str,
+        history: History,
+        files: SessionFiles,
+        beside: Beside | None = None,
     ) -> State:
         request = dispatch.request
         found = self._catalog.find(request.tenant, request.target)
@@ -205,11 +231,13 @@ class TurnExecutor:
             text=request.text,
             input=without_data(request.input) if files.received else request.input,
             attachments=files.recorded,
-            first=not history,
+            first=not history and not beside,
             spec=found[1].spec,
             digest=found[0].files.digest,
             dispatch=f"{dispatch.session}-{dispatch.id}",
-            compact=needs_summary(history, found[1].spec.limits) or None,
+            compact=(not beside and needs_summary(history, found[1].spec.limits)) or None,
+            requester=requester_of(dispatch, found[1].spec, self._clock()),
+            beside=beside,
         )
         return open_run(started, journal)
 
@@ -222,7 +250,7 @@ class TurnExecutor:
             live = Live(dispatch.delivery.emit)
             live.open(state)
             watchers.append(live.watch)
-        return Execution(dispatch, Turn(state, journal, watchers), live, files)
+        return Execution(dispatch, Turn(state, journal, watchers, self._park_seconds), live, files)
 
     async def _run(self, execution: Execution, history: History) -> None:
         dispatch, turn, began = execution.dispatch, execution.turn, self._clock()
@@ -234,7 +262,7 @@ class TurnExecutor:
             await turn.run(
                 history,
                 partial(self._equip, turn.state),
-                deadline=dispatch.cutoff,
+                deadline=min(dispatch.cutoff, began + deadline_of(turn.state) - time.time()),
                 stream=bool(execution.live),
                 files=execution.files,
             )

@@ -1,6 +1,7 @@
 """Takes each delivery through the stages, and reports what became of it."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from aw_bridge.worker.delivery import Delivery, Outcome, Redeliver, Reply
 from aw_ledger.ledger import MAX_HISTORY, LaterFormat, LeaseLost, LedgerDamaged, LedgerUnavailable
 from aw_runtime.core.codec import Unreadable, decode_turn
 from aw_runtime.core.history import History, lacks_turns, turns_to_load
+from aw_runtime.core.resume import NOTHING_WAITS
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.engine.faults import locate
 from aw_runtime.engine.turn import Watcher
@@ -19,6 +21,7 @@ from aw_serve.attachments.store import AttachmentStore
 from aw_serve.attachments.uploads import Uploads
 from aw_serve.dispatch import settle
 from aw_serve.dispatch.admission import Admission, Queue, Unrecorded
+from aw_serve.dispatch.commit import Committer, Telling
 from aw_serve.dispatch.decide import (
     MAX_CRASHES,
     CloseOther,
@@ -33,7 +36,8 @@ from aw_serve.dispatch.decide import (
     refuse_agent,
 )
 from aw_serve.dispatch.execute import Execution, TurnExecutor
-from aw_serve.dispatch.identity import CONTROL_OPERATIONS, Dispatch, identify
+from aw_serve.dispatch.identity import CONTROL_OPERATIONS, Dispatch, identify, named_run
+from aw_serve.dispatch.notices import Notifier
 from aw_serve.dispatch.operations import Operations
 from aw_serve.dispatch.scheduler import Place, Scheduler
 from aw_serve.dispatch.settle import Settled, Settler
@@ -67,6 +71,8 @@ class Handler:
         queue: Queue,
         slot_line: SlotLine,
         sharing: Sharing,
+        notifier: Notifier,
+        telling: Telling,
         catalog: Catalog,
         tenants: Tenants,
         metrics: Metrics,
@@ -78,7 +84,9 @@ class Handler:
         self._scheduler = Scheduler(store.ledger.durable, slot_line)
         self._admission = Admission(store, self._scheduler, sharing, queue, clock)
         self._executor = TurnExecutor(catalog, store, attachments, tenants, metrics, clock)
-        self._settler = Settler(store, clock, [metrics.watch], tenants)
+        self._settler = Settler(store, clock, [metrics.watch], Committer(store, telling, tenants))
+        self._settler.after_leaving = sharing.move_on
+        self._notifier, self._audits = notifier, telling.audit
         self._operations = Operations(store, uploads, self._scheduler, self._settler, clock)
         self._reporter = Reporter(metrics)
         self._attachments, self._sharing, self._active = attachments, sharing, 0
@@ -100,7 +108,7 @@ class Handler:
 
     async def handle(self, delivery: Delivery) -> Outcome:
         dispatch = identify(delivery, self._dedup, self._clock())
-        self._active += 1
+        self._active, report = self._active + 1, None
         try:
             if self._tracing:
                 with self._tracing.span(delivery.request) as span:
@@ -109,7 +117,11 @@ class Handler:
                 outcome, report = await self._route(dispatch, [])
         finally:
             self._active -= 1
-            self._sharing.end(delivery.slot)
+            self._sharing.end(
+                delivery.slot, refund=bool(report and not report.agent and report.outcome != "set_aside")
+            )
+        if isinstance(outcome, Reply) and delivery.timer and not report.agent and not outcome.headers:
+            outcome.duplicate = True  # It is no run's outcome, so the results stream isn't to have it.
         if isinstance(outcome, Reply) and outcome.letter:
             outcome.letter.session_id = dispatch.session_id
             if await is_forgotten(self._store.ledger, dispatch.session, delivery.position):
@@ -126,7 +138,8 @@ class Handler:
         except LedgerDamaged as error:
             return settle.refusal(unreadable(str(error)))
         except LedgerUnavailable:
-            return settle.put_back(dispatch, 0, _AWAY) if self._store.retry.waits else settle.refusal(_AWAY)
+            comes_again = self._store.retry.waits or dispatch.delivery.timer
+            return settle.put_back(dispatch, 0, _AWAY) if comes_again else settle.refusal(_AWAY)
         except Exception as error:
             # A fault of our own is treated as a crash: the lease runs out, and the journal is carried on.
             detail = locate(error)
@@ -141,30 +154,52 @@ class Handler:
         if fault := dispatch.request.fault:
             letter = Letter("invalid_request", fault)
             return settle.refusal(Refuse("invalid_request", fault, letter=letter, detail=fault))
-        delivery = dispatch.delivery
+        delivery, operation = dispatch.delivery, dispatch.request.operation
+        if operation == "aw.complete" and not named_run(delivery):
+            return settle.refusal(Refuse("invalid_resume", NOTHING_WAITS))
         try:
-            if dispatch.request.operation in CONTROL_OPERATIONS:
-                if self._sharing.sets_aside or not delivery.in_stream:
+            if operation in CONTROL_OPERATIONS:
+                if self._sharing.looks_ahead or not delivery.in_stream:
                     delivery.slot.give_back()
-                settled = await self._operations.perform(dispatch)
-                return (
-                    settled if dispatch.request.operation == "aw.status" else self._move_on(dispatch, settled)
+                settled, changes = (
+                    await self._operations.perform(dispatch),
+                    operation in ("aw.cancel", "aw.forget"),
                 )
+                return self._follow_up(dispatch, settled, moves_on=changes, tells=changes)
+            if not dispatch.needs_slot:
+                delivery.slot.give_back()
+                delivery.slot.rest()
             ticket = dispatch.ticket(self._store.new_token())
-            with self._scheduler.schedule(dispatch, ticket, self._sharing.permit_for(dispatch)) as place:
+            ticket.interrupts = self._executor.interrupts(dispatch)
+            permit = self._sharing.permit_for(dispatch) if dispatch.needs_slot else None
+            with self._scheduler.schedule(dispatch, ticket, permit) as place:
                 settled = await self._serve(place, watchers)
-            had_place = place.known or delivery.recalled or delivery.count > 1
-            return self._move_on(dispatch, settled) if had_place and ticket.followed is not False else settled
+            moves_on = (place.known or delivery.again) and ticket.followed is not False
+            tells = place.told or delivery.count > 1 or delivery.timer or (self._audits and place.known)
+            return self._follow_up(dispatch, settled, moves_on=moves_on, tells=tells)
         except LaterFormat as error:
             may_have_run = dispatch.request.operation not in CONTROL_OPERATIONS
             return await self._settler.pass_on(
                 dispatch, PassOn(Letter("unreadable", str(error), wrote=may_have_run))
             )
 
-    def _move_on(self, dispatch: Dispatch, settled: Settled) -> Settled:
-        """Once it is answered, its session's next request may be recalled."""
-        if isinstance(reply := settled[0], Reply) and dispatch.delivery.in_stream:
-            reply.before_ack = partial(self._sharing.move_on, dispatch.request.tenant, dispatch.session)
+    def _follow_up(self, dispatch: Dispatch, settled: Settled, *, moves_on: bool, tells: bool) -> Settled:
+        """Once it is answered, its session's next request may be recalled, and its notices are sent."""
+
+        async def before_ack() -> bool:
+            if moves_on and (dispatch.delivery.in_stream or dispatch.delivery.timer):
+                await self._sharing.move_on(dispatch.request.tenant, dispatch.session)
+            try:
+                if tells:
+                    await self._notifier.send(dispatch.session)
+            except LedgerDamaged:
+                pass
+            except LedgerUnavailable:
+                return not self._store.retry.waits and not dispatch.delivery.timer
+            return True
+
+        if (moves_on or tells) and isinstance(reply := settled[0], Reply):
+            reply.before_ack = before_ack
         return settled
 
     async def _serve(self, place: Place, watchers: list[Watcher]) -> Settled:
@@ -190,18 +225,35 @@ class Handler:
         found, history = await self._look(place, journal)
         match decision := decide(place.dispatch, found):
             case Start() | Recover() | Resume():
+                if isinstance(decision, Start) and decision.beside:
+                    journal, decision = await self._side_turn(place, journal.lease, decision)
+                place.told |= journal.parked_before
                 if isinstance(decision, Start) and decision.files:
                     await self._attachments.keep(place.ticket, decision.files)
                 execution = self._executor.prepare(place, decision, journal, history, watchers)
                 await self._execute(place, execution, history, journal.lease)
                 return await self._settler.settle_turn(execution, journal)
             case Discard():
+                place.told = True
                 return await self._settler.discard(place, decision, journal)
-            case CloseOther(why):
-                await self._settler.close_run(journal, found.state, why)
+            case CloseOther(event):
+                place.told = True
+                await self._settler.close_run(journal, found.state, event)
+                if not place.dispatch.delivery.timer:  # Its own turn may be long.
+                    self._store.retry.in_background(partial(self._notifier.send, place.ticket.session))
                 return None
             case _:
                 return await self._settler.settle_verdict(place, decision, leased=True)
+
+    async def _side_turn(
+        self, place: Place, lease: Lease, start: Start
+    ) -> tuple[RunJournal, Start | Recover]:
+        journal = self._store.journal(lease, place, side=True)
+        try:
+            begun = await journal.load() if place.dispatch.delivery.again else None
+        except Unreadable as error:
+            raise LedgerDamaged(str(error)) from None
+        return journal, Recover(begun) if begun else start
 
     async def _execute(self, place: Place, execution: Execution, history: History, lease: Lease) -> None:
         timer = self._settler.answer_if_overdue(execution)
@@ -214,9 +266,11 @@ class Handler:
     async def _look(self, place: Place, journal: RunJournal) -> tuple[Situation, History]:
         """Read all that `decide` goes by, and the history that the turn would have."""
         dispatch, claim = place.dispatch, journal.lease.claim
-        found = Situation(claim.run, crashes=place.crashes(claim))
+        found = Situation(claim.run, crashes=place.crashes(claim), now=time.time())
         try:
             state = found.state = await journal.load()
+            if state:
+                found.sent_at = place.ticket.sent_at
             if state and carries_on(dispatch, claim.run):
                 if claim.run.park or not only_to_close(found):
                     found.agent, found.fits = await self._executor.agent_of(state, dispatch.cutoff)
@@ -224,11 +278,14 @@ class Handler:
                 if state.in_doubt and not claim.run.park:
                     return found, []  # It will only park.
                 return found, await self._history(dispatch, state.start.spec)
+            if dispatch.resumes:
+                return found, []
             found.agent = self._executor.agent(dispatch.request.tenant, dispatch.request.target)
             spec = self._executor.spec_for(dispatch)
             if spec and spec.attachments:
                 found.files = await self._executor.receive_files(dispatch, spec)
-            return found, await self._history(dispatch, spec, claim.history) if spec and not state else []
+            starts = not state or state.takes_side_turns
+            return found, await self._history(dispatch, spec, claim.history) if spec and starts else []
         except Unreadable as error:
             found.unreadable = error
             return found, []
@@ -253,7 +310,7 @@ class Handler:
     async def _proceed(self, place: Place, watchers: list[Watcher]) -> Settled:
         request = place.dispatch.request
         refused = refuse_agent(request.target, self._executor.agent(request.tenant, request.target))
-        if request.operation == "aw.resume":
+        if place.dispatch.resumes:
             refused = Refuse("invoke_failed", UNAVAILABLE, retryable=True)
         spec = self._executor.spec_for(place.dispatch)
         files = refused or (await self._executor.receive_files(place.dispatch, spec) if spec else [])

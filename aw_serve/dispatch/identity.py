@@ -1,17 +1,23 @@
 """Gives a request its identity, which says what it duplicates and which session it is in."""
 
 import json
+import re
 from dataclasses import dataclass
 
 from aw_bridge.protocol.requests import MAX_ID, Request
 from aw_bridge.protocol.sessions import session_tag
 from aw_bridge.worker.delivery import Delivery
 from aw_ledger.ledger import Ticket
-from aw_serve.sessions.names import digest
+from aw_runtime.core.tokens import read_token
+from aw_serve.sessions.names import digest, tag_of
 
-CONTROL_OPERATIONS = ("aw.cancel", "aw.status", "aw.forget")
+CONTROL_OPERATIONS = ("aw.cancel", "aw.status", "aw.forget", "aw.result", "aw.history")
+TIMER = "aw.timer"
+"""No request on the wire can have it."""
+RESUMES = ("aw.resume", "aw.complete", TIMER)
 _ANONYMOUS = "agentic-dispatch:"
 _MARGIN = 0.1
+RUN_ID = re.compile(r"[0-9a-f]{24}-[0-9a-z]{1,32}")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -33,22 +39,39 @@ class Dispatch:
         """It was delivered past its deadline."""
         return self.arrived >= self.delivery.deadline
 
+    @property
+    def resumes(self) -> bool:
+        """It is for a run that has parked, and never starts one."""
+        return self.request.operation in RESUMES
+
+    @property
+    def needs_slot(self) -> bool:
+        return not self.delivery.timer or self.request.input.kind == "wait"
+
     def time_to_answer(self, now: float) -> float:
         """How long a last call to the ledger may take, once work has stopped."""
         return 3 if self.expired else max(0.02, self.delivery.deadline - 0.03 - now)
 
     def ticket(self, token: str) -> Ticket:
         position = self.delivery.position
-        run_id = f"{self.session}-{digest(position, 6)}"
-        return Ticket(
-            self.session,
-            self.id,
-            position,
-            self.delivery.count,
-            token,
-            run_id,
-            recalled=self.delivery.recalled,
+        run_id, delivery, request = f"{self.session}-{digest(position, 6)}", self.delivery, self.request
+        ticket = Ticket(
+            self.session, self.id, position, delivery.count, token, run_id, recalled=delivery.recalled
         )
+        ticket.scope = f"{request.tenant} {request.env}"
+        if shared := delivery.shared_subject:
+            ticket.route_key = digest(f"{shared!r} {request.correlation_id}", 8)
+        return ticket
+
+
+def named_run(delivery: Delivery) -> str | None:
+    """The run that a timer is for, or that a completion's token names, if that is in its own tenant and env."""
+    request = delivery.request
+    if delivery.timer:
+        return str(request.input.run_id)
+    named = read_token(request.input.get("token")) if isinstance(request.input, dict) else None
+    ours = named and request.operation == "aw.complete" and named[:2] == (request.tenant, request.env)
+    return named.run_id if named and ours and RUN_ID.fullmatch(named.run_id) else None
 
 
 def identify(delivery: Delivery, dedup: str, now: float) -> Dispatch:
@@ -68,5 +91,7 @@ def identify(delivery: Delivery, dedup: str, now: float) -> Dispatch:
         own = request.dispatch_id or position
         session_id = _ANONYMOUS + (own if len(own.encode()) + len(_ANONYMOUS) <= MAX_ID else digest(own))
     session = session_tag(request.tenant, request.env, session_id)
+    if request.operation in RESUMES and (run_id := named_run(delivery)):
+        session = tag_of(run_id)
     cutoff = delivery.deadline - min(_MARGIN, (request.deadline_ms or 0) / 5000)
     return Dispatch(delivery, request, digest(identity), session_id, session, now, cutoff)

@@ -1,4 +1,4 @@
-"""`aw.status`, `aw.cancel` and `aw.forget`, which run no turn and wait for none."""
+"""The operations that run no turn and wait for none."""
 
 import asyncio
 from collections.abc import Callable
@@ -13,12 +13,17 @@ from aw_runtime.engine.timers import Timeout
 from aw_serve.attachments.uploads import Uploads
 from aw_serve.dispatch import settle
 from aw_serve.dispatch.identity import Dispatch
+from aw_serve.dispatch.lookups import look_up
 from aw_serve.dispatch.scheduler import Scheduler
 from aw_serve.dispatch.settle import TOMBSTONE, Settled, Settler
 from aw_serve.dispatch.verdicts import EXPIRED, Refuse
 from aw_serve.sessions.control import Control
 from aw_serve.sessions.queries import session_status
 from aw_serve.sessions.store import SessionStore
+from aw_serve.sessions.timers import RunTimer
+
+SLOW_SECONDS = 0.05
+MAX_SLOW, MAX_SLOW_FOR_A_TENANT = 2000, 250
 
 
 class Operations:
@@ -31,10 +36,32 @@ class Operations:
         clock: Callable[[], float],
     ) -> None:
         self._scheduler, self._uploads = scheduler, uploads
+        self._timers = store.timers
+        self._slow: dict[str, set[Dispatch]] = {}
         self._ledger, self._retry, self._new_token = store.ledger, store.retry, store.new_token
         self._settler, self._control = settler, Control(store, settler.close_run, clock)
 
     async def perform(self, dispatch: Dispatch) -> Settled:
+        """One that is slow, as behind a write, mustn't keep the replica from looking ahead. So many may be."""
+        tenant, slot = dispatch.request.tenant, dispatch.delivery.slot
+        if len(self._slow.get(tenant, ())) >= MAX_SLOW_FOR_A_TENANT:
+            return settle.put_back(dispatch, 1)
+
+        def rest() -> None:
+            if sum(map(len, self._slow.values())) < MAX_SLOW:
+                self._slow.setdefault(tenant, set()).add(dispatch)
+                slot.rest()
+
+        timer = asyncio.get_running_loop().call_later(SLOW_SECONDS, rest)
+        try:
+            return await self._perform_in_time(dispatch)
+        finally:
+            timer.cancel()
+            self._slow.get(tenant, set()).discard(dispatch)
+            if not self._slow.get(tenant, True):
+                del self._slow[tenant]
+
+    async def _perform_in_time(self, dispatch: Dispatch) -> Settled:
         operation, ticket = dispatch.request.operation, dispatch.ticket(self._new_token())
         late = Refuse("timeout", f"{operation} didn't finish in time.", retryable=True)
         if operation == "aw.forget":  # It is carried out however late that is.
@@ -62,6 +89,9 @@ class Operations:
         ledger, call, operation = self._ledger, self._retry.call, dispatch.request.operation
         if operation == "aw.status":
             return settle.success(await call(partial(session_status, ledger, ticket.session)))
+        if operation in ("aw.result", "aw.history"):
+            found = await call(partial(look_up, ledger, dispatch))
+            return settle.refusal(found) if isinstance(found, Refuse) else settle.success(found)
         with ExitStack() as barrier:
             place = barrier.enter_context(self._scheduler.barrier(dispatch, ticket))
             if stored := await call(partial(ledger.result, ticket.session, ticket.dispatch)):
@@ -70,7 +100,9 @@ class Operations:
                 held = place.first_request_ahead()
                 output = {"cancelled": await self._control.cancel(ticket, held=held, marked=barrier.close)}
             else:
-                output = {"forgotten": await self._control.forget(ticket, TOMBSTONE, barrier.close)}
+                notice = partial(self._settler.committer.notice_of_forget, ticket, timers := set[RunTimer]())
+                output = {"forgotten": await self._control.forget(ticket, TOMBSTONE, barrier.close, notice)}
+                self._timers.disarm(timers)
                 barrier.close()
                 output["forgotten"] |= await self._uploads.forget(ticket.session, ticket.sent_at)
         return await self._settler.settle_operation(ticket, output)

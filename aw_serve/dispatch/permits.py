@@ -5,13 +5,15 @@ from collections import Counter
 from collections.abc import Callable
 
 from aw_ledger.backlog import NO_LIMIT, Ask, Holding, Leave, Terms
+from aw_serve.tenants.tenants import Tenants
 
 Asked = list[tuple[Ask, list["Permit"]]]
 
 
 class Permits:
-    def __init__(self, on_change: Callable[[], None]) -> None:
-        self.on_change = on_change
+    def __init__(self, tenants: Tenants, on_change: Callable[[], None]) -> None:
+        self.tenants, self.on_change = tenants, on_change
+        self.refunds: list[str] = []
         self.running: Counter[str] = Counter()
         self.waiting: Counter[str] = Counter()
         self.asking: dict[tuple[str, Leave], dict[Permit, None]] = {}
@@ -40,6 +42,7 @@ class Permits:
                 if permit in self.asking.get((ask.tenant, ask.leave), ()):
                     permit.hear(ask.leave, number < count)
                 elif number < count:
+                    self.refunds += [ask.tenant] * (ask.leave == "start")
                     self.release(ask.tenant)
 
     def release(self, tenant: str) -> None:
@@ -50,14 +53,18 @@ class Permits:
 class Permit:
     """One request's standing under its tenant's limits."""
 
-    def __init__(self, permits: Permits, tenant: str, terms: Terms, sent_at: int) -> None:
-        self._permits, self._tenant, self._terms, self.sent_at = permits, tenant, terms, sent_at
+    def __init__(self, permits: Permits, tenant: str, sent_at: int) -> None:
+        self._permits, self._tenant, self.sent_at = permits, tenant, sent_at
         self.paid = False
         """It has been counted against the rate."""
         self.wake: Callable[[], None] = lambda: None
-        self._running = self._waiting = False
+        self._running = self._waiting = self._charged = False
         self._asking: Leave | None = None
         self._heard = asyncio.Event()
+
+    @property
+    def _terms(self) -> Terms:
+        return self._permits.tenants.table[self._tenant]
 
     @property
     def may_run(self) -> bool:
@@ -69,7 +76,7 @@ class Permit:
             await self._ask("start" if new and not self.paid else "continue")
 
     async def ask_to_wait(self) -> bool:
-        if self._terms.max_queued == NO_LIMIT:
+        if self._waiting or self._terms.max_queued == NO_LIMIT:
             return True
         asked = self._asking
         await self._ask("queue")
@@ -82,10 +89,11 @@ class Permit:
         self._heard.set()
         if granted:
             self._withdraw()
-            self.count_waiting() if leave == "queue" else self.count_running()
+            self.count_waiting() if leave == "queue" else self.count_running(charged=leave == "start")
             self.wake()
 
-    def count_running(self) -> None:
+    def count_running(self, *, charged: bool) -> None:
+        self._charged |= charged
         self._running = self.paid = True
         self._permits.running[self._tenant] += 1
 
@@ -107,7 +115,9 @@ class Permit:
             self._permits.waiting[self._tenant] -= 1
             self._permits.on_change()
 
-    def close(self) -> None:
+    def close(self, *, refund: bool) -> None:
+        if refund and self._charged:
+            self._permits.refunds.append(self._tenant)
         self.stop_running()
         self.stop_waiting()
 

@@ -81,6 +81,7 @@ class Place:
         "permit",
         "stalled",
         "ticket",
+        "told",
         "urgent",
         "writes",
     )
@@ -94,14 +95,16 @@ class Place:
         permit: Permit | None,
     ) -> None:
         self.dispatch, self.ticket, self.lost_deliveries = dispatch, ticket, lost_deliveries
-        self.permit = permit
-        self.urgent = dispatch.request.operation == "aw.resume"
+        self.adopt(permit)
+        self.urgent = dispatch.resumes
         """It goes ahead of its tenant's other requests."""
         self.known = False
         """The ledger has it in the session's queue."""
         self.stalled = False
         """The ledger was away when it tried to join that queue."""
         self.barrier = False
+        self.told = False
+        """It may have left notices to send."""
         self.writes = 0
         """How many its run had begun when it last held the lease."""
         self._scheduler = scheduler
@@ -111,8 +114,6 @@ class Place:
         self._line = self._scheduler.lines.setdefault(self.ticket.session, [])
         self._line.append(self)
         self._line.sort(key=lambda place: place.ticket.position)
-        if self.permit:
-            self.permit.wake = self.wake
         if self.urgent:
             for earlier in self._line[: self._line.index(self)]:
                 earlier.urgent = True
@@ -165,6 +166,15 @@ class Place:
     def permitted(self) -> bool:
         """Its tenant's limits let it run."""
         return not self.permit or self.permit.may_run
+
+    def adopt(self, permit: Permit | None) -> None:
+        self.permit = permit
+        if permit:
+            permit.wake = self.wake
+
+    def take_slot(self) -> bool:
+        """Whether it has one now, or needs none."""
+        return not self.dispatch.needs_slot or self.dispatch.delivery.slot.try_take()
 
     def may_wait(self) -> bool:
         return self.dispatch.delivery.slot.held or self._join_waiters()
@@ -238,4 +248,4 @@ class Place:
         woken.clear()
         timer.cancel()
         if self.first and self.known and self.permitted:
-            slot.try_take()
+            self.take_slot()

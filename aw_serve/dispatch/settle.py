@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -18,25 +18,34 @@ from aw_ledger.ledger import (
     LeaseLost,
     LedgerDamaged,
     LedgerUnavailable,
+    Notice,
     Result,
+    Sequel,
     Stored,
     Ticket,
 )
+from aw_runtime.core.events import Stopped
 from aw_runtime.core.state import Ending, State
 from aw_runtime.engine.timers import Timeout, Timer
 from aw_runtime.engine.turn import Turn, Watcher, cancelled
+from aw_serve.dispatch.commit import Committer, Telling
 from aw_serve.dispatch.decide import Discard
 from aw_serve.dispatch.execute import Execution
 from aw_serve.dispatch.identity import Dispatch
+from aw_serve.dispatch.notices import for_dead_letters, for_results
+from aw_serve.dispatch.requesters import Headers, has_heard, ids_of, origin_of, route_of, waits
 from aw_serve.dispatch.responses import response_of, run_id_in
 from aw_serve.dispatch.scheduler import Place
 from aw_serve.dispatch.verdicts import (
     EXHAUSTED,
     EXPIRED,
     FORGOTTEN,
+    NEVER_CAME_BACK,
     UNAVAILABLE,
+    UNFINISHED,
     UNREADABLE,
     LeftAside,
+    NothingDue,
     OutOfTime,
     PassOn,
     PutBack,
@@ -47,6 +56,7 @@ from aw_serve.dispatch.verdicts import (
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.queries import run_state
 from aw_serve.sessions.store import SessionStore
+from aw_serve.sessions.timers import deadline_of
 from aw_serve.telemetry.report import Report
 from aw_serve.tenants.tenants import Tenants
 
@@ -56,7 +66,6 @@ Answered = tuple[Reply, Report]
 TOMBSTONE = responses.failure("cancelled", FORGOTTEN)
 PASS_ON_SECONDS = 1
 _TIMEOUT = "The request's turn didn't come in time."
-_UNFINISHED = "The request is taking longer than its deadline, and may yet take effect."
 _OVERLOADED = Refuse("overloaded", "The service is busy. Please try again.", retryable=True)
 
 
@@ -97,10 +106,12 @@ class Settler:
         store: SessionStore,
         clock: Callable[[], float],
         watchers: Sequence[Watcher] = (),
-        tenants: Tenants | None = None,
+        committer: Committer | None = None,
     ) -> None:
         self._store, self._ledger, self._retry = store, store.ledger, store.retry
-        self._clock, self._watchers, self._tenants = clock, watchers, tenants or Tenants(None)
+        self._clock, self._watchers = clock, watchers
+        self.committer = committer or Committer(store, Telling(), Tenants(None))
+        self.after_leaving: Callable[[str, str], Awaitable[None]] | None = None
         self._loop = asyncio.get_running_loop()
 
     async def settle_turn(self, execution: Execution, journal: RunJournal) -> Settled:
@@ -112,13 +123,27 @@ class Settler:
             await self._release(lease.ticket)
             return Redeliver(), Report.of("put_back", state)
         code, body = response_of(state)
-        settled: Answered = Reply(body, letter=execution.letter), Report.of(code, state)
+        dispatch, reply, sequel = execution.dispatch, Reply(body, letter=execution.letter), None
+        if journal.parked_before:
+            reply.headers = self._headers_after_park(dispatch, state)
+        elif waits(state.start):
+            reply.silent = bool(state.park) and self._can_wait(dispatch, state)
+            route = route_of(dispatch, state.start, self._clock())
+            sequel = Sequel(hold="held", route=route) if reply.silent else Sequel(hold="once")
+        result = _outcome(lease.ticket, body, state)
         settled = await self._conclude(
-            execution.dispatch, journal, state, _outcome(lease.ticket, body, state), settled
+            dispatch, journal, state, result, (reply, Report.of(code, state)), sequel
         )
-        if execution.live:
+        if execution.live and not settled[0].silent:
             execution.live.close(state)
         return settled
+
+    def _can_wait(self, dispatch: Dispatch, state: State) -> bool:
+        has_time = dispatch.delivery.deadline == math.inf or deadline_of(state) < math.inf
+        return has_time and not dispatch.delivery.early
+
+    def _headers_after_park(self, dispatch: Dispatch, state: State) -> Headers:
+        return [*(ids_of(state.start) if dispatch.delivery.timer else ()), *origin_of(state.start)]
 
     def answer_if_overdue(self, execution: Execution) -> Timer:
         """Unless cancelled first. At its deadline a turn may still be in a write, or in code that is slow to stop."""
@@ -132,7 +157,7 @@ class Settler:
         return Timer(self._loop, math.inf if dispatch.expired else dispatch.cutoff, answer)
 
     def _answer_overdue(self, execution: Execution) -> None:
-        ending = Ending("timeout", message=_UNFINISHED)
+        ending = Ending("timeout", message=UNFINISHED)
         execution.dispatch.delivery.answer_early(response_of(replace(execution.turn.state, ending=ending))[1])
 
     def settle_unrecorded(self, place: Place, execution: Execution) -> Settled:
@@ -150,13 +175,22 @@ class Settler:
         dispatch, ticket = place.dispatch, place.ticket
         if isinstance(verdict, PassOn):
             return await self.pass_on(dispatch, verdict, ticket if leased else None)
+        if isinstance(verdict, NothingDue) and (state := verdict.tell):
+            await self._retry.call(
+                partial(self._ledger.tell, ticket.session, state.start.run_id, response_of(state)[1])
+            )
         if leased:
-            await self._release(ticket, keep_place=not isinstance(verdict, Refuse) or verdict.remembered)
+            leaves = isinstance(verdict, NothingDue) or (
+                isinstance(verdict, Refuse) and not verdict.remembered
+            )
+            await self._release(ticket, keep_place=not leaves)
         match verdict:
             case Stored():
                 return await self.replay(dispatch, verdict)
             case Abandon():
                 return verdict, Report("abandoned")
+            case NothingDue():
+                return Reply(b""), Report("timer")
             case LeftAside():
                 return Abandon(), Report("set_aside")
             case OutOfTime():
@@ -188,7 +222,7 @@ class Settler:
         """Leave the session as it is, and the message to another replica. `holder` has the lease, if anyone has."""
         delivery, letter = dispatch.delivery, verdict.letter
         passed = await self._retry.call(partial(self._ledger.pass_on, dispatch.ticket("")))
-        again = delivery.redeliverable and passed < MAX_PASSED_SECONDS
+        again = delivery.timer or (delivery.redeliverable and passed < MAX_PASSED_SECONDS)
         if holder:
             await self._release(holder, keep_place=again)
         if not again:
@@ -202,33 +236,65 @@ class Settler:
         return Redeliver(delay), Report("put_back", run_id=letter.run_id, detail=letter.detail)
 
     async def replay(self, dispatch: Dispatch, stored: Stored) -> Settled:
-        run_id, letter = run_id_in(stored.body), None
-        if dispatch.expired:
-            state = await self._retry.call(partial(run_state, self._ledger, run_id)) if run_id else None
-            letter = Letter("expired", EXPIRED, run_id, state.writes > 0 if state else bool(run_id))
-        duplicate = stored.position != dispatch.delivery.position
-        return Reply(stored.body, True, duplicate, letter), Report("replayed", run_id=run_id)
+        run_id, state = run_id_in(stored.body), None
+        reply = Reply(
+            stored.body,
+            True,
+            duplicate=stored.position != dispatch.delivery.position or stored.hold == "told",
+        )
+        if run_id and (dispatch.expired or dispatch.resumes or stored.hold == "held"):
+            state = await self._retry.call(partial(run_state, self._ledger, run_id))
+        if state and dispatch.resumes:
+            reply.headers = self._headers_after_park(dispatch, state)
+        if stored.hold:
+            await self._wait_for_end(dispatch, stored, state, reply)
+        if dispatch.expired and not reply.silent:
+            reply.letter = Letter("expired", EXPIRED, run_id, state.writes > 0 if state else bool(run_id))
+        return reply, Report("replayed", run_id=run_id)
+
+    async def _wait_for_end(
+        self, dispatch: Dispatch, stored: Stored, state: State | None, reply: Reply
+    ) -> None:
+        """A copy of a request that waits is answered only if the one response doesn't reach it."""
+        if stored.hold == "held" and dispatch.request.on_park == "answer" and reply.duplicate:
+            return
+        reply.silent = has_heard(dispatch, stored)
+        route = route_of(dispatch, state.start if state else None, self._clock())
+        if stored.hold == "held" and not reply.silent and route:
+            ended = await self._retry.call(partial(self._ledger.await_end, dispatch.ticket(""), route))
+            reply.body, reply.silent = ended or reply.body, not ended
 
     async def discard(self, place: Place, decision: Discard, journal: RunJournal) -> Settled:
-        run, wrote = journal.lease.run, journal.lease.run.progress > 0
+        run, wrote = journal.run, journal.run.progress > 0
         if run.dispatch != place.ticket.dispatch:
-            await self.close_run(journal, None, "")
+            await self.close_run(journal, None, cancelled())
             return await self.settle_verdict(place, decision.refusal)
         reply, report = refusal(decision.refusal)
         result = _result(place.ticket, reply.body, final=wrote, effects=wrote)
         return await self._conclude(place.dispatch, journal, None, result, (reply, report))
 
-    async def close_run(self, journal: RunJournal, state: State | None, why: str) -> None:
+    async def close_run(self, journal: RunJournal, state: State | None, event: Stopped) -> None:
         """End a run that nobody is running, or park it if a write is in doubt."""
-        run = journal.lease.run
-        owner = Ticket(journal.lease.ticket.session, run.dispatch, run.position, 0, "")
+        run, told = journal.run, {}
+        owner, was_parked = (
+            Ticket(journal.lease.ticket.session, run.dispatch, run.position, 0, ""),
+            bool(run.park),
+        )
         if state:
-            Turn(state, journal, self._watchers).stop(cancelled(why))
+            told = for_dead_letters(state) if event.code == "park_expired" and state.in_doubt else {}
+            Turn(state, journal, self._watchers, self._store.session_seconds).stop(event)
             result = _outcome(owner, response_of(state)[1], state)
+            # A message that may yet come back stores its own outcome.
+            if self.committer.telling.results and (was_parked or event.detail == NEVER_CAME_BACK):
+                id_ = f"{run.id} ended" if was_parked else run.position
+                told |= for_results(state.start, id_, parked=journal.parked_before)
         else:
             result = _result(owner, responses.failure("invoke_failed", UNREADABLE), final=True, effects=True)
+        sequel = Sequel(notice=Notice("", b"", result.body))
         # A parked run's dispatch has had its answer.
-        await self._retry.call(partial(self._commit, journal, state, None if run.park else result))
+        await self._retry.call(
+            partial(self.committer.commit, journal, state, None if was_parked else result, sequel, told)
+        )
 
     def leave_later(self, place: Place, body: bytes) -> None:
         """Once the ledger is back, give up the place and the lease, lest the session wait for an orphan."""
@@ -238,8 +304,10 @@ class Settler:
             with suppress(LeaseLost):
                 await self._ledger.release(ticket, True)
             await self._ledger.leave(ticket, _result(ticket, body))
+            if self.after_leaving and place.dispatch.delivery.in_stream:
+                await self.after_leaving(place.dispatch.request.tenant, ticket.session)
 
-        if place.known:
+        if place.known or place.dispatch.delivery.again:
             self._retry.in_background(leave)
 
     async def _out_of_time(self, place: Place, verdict: OutOfTime) -> Settled:
@@ -256,10 +324,16 @@ class Settler:
         return refusal(Refuse("timeout", _TIMEOUT, untouched, letter=letter if dispatch.expired else None))
 
     async def _conclude(
-        self, dispatch: Dispatch, journal: RunJournal, state: State | None, result: Result, settled: Answered
+        self,
+        dispatch: Dispatch,
+        journal: RunJournal,
+        state: State | None,
+        result: Result,
+        settled: Answered,
+        sequel: Sequel | None = None,
     ) -> Answered:
         """Commit. If the ledger is away, answer at the deadline, and hold the message until the commit is made."""
-        commit, delivery = partial(self._commit, journal, state, result), dispatch.delivery
+        commit, delivery = partial(self.committer.commit, journal, state, result, sequel), dispatch.delivery
         unsafe = self._ledger.replicates and not result.plain
         try:
             with Timeout(self._loop, max(delivery.deadline - 0.03, self._clock() + 0.05)):
@@ -267,36 +341,23 @@ class Settler:
         except (LedgerUnavailable, TimeoutError) as error:
             if isinstance(error, LedgerUnavailable) and self._retry.waits and delivery.redeliverable:
                 raise  # The replica is closing or is cut off, and another will carry the run on.
-            delivery.answer_early(responses.failure("timeout", _UNFINISHED) if unsafe else result.body)
+            if isinstance(error, TimeoutError) or not settled[0].silent:
+                unsure = unsafe or settled[0].silent
+                delivery.answer_early(responses.failure("timeout", UNFINISHED) if unsure else result.body)
             delivery.slot.give_back()
             try:
                 kept = await self._retry.call(commit, always=True)
             except (LedgerUnavailable, LedgerDamaged, LeaseLost) as cause:
                 return self._uncommitted(journal, settled, cause)
-        return settled if kept else (Reply(TOMBSTONE), Report("cancelled", run_id=journal.lease.run.id))
+        return settled if kept else (Reply(TOMBSTONE), Report("cancelled", run_id=journal.run.id))
 
     def _uncommitted(self, journal: RunJournal, settled: Answered, cause: Exception) -> Answered:
         why = "another holder took the session" if isinstance(cause, LeaseLost) else f"Redis failed ({cause})"
-        run_id, detail = journal.lease.run.id, f"it was answered, but its outcome was not stored, since {why}"
+        run_id, detail = journal.run.id, f"it was answered, but its outcome was not stored, since {why}"
         log.error("an answered turn was not committed", run_id=run_id, detail=detail)
-        return replace(settled[0], letter=Letter("uncommitted", detail, run_id, wrote=True)), settled[1]
-
-    async def _commit(self, journal: RunJournal, state: State | None, result: Result | None) -> bool:
-        store = self._store
-        if state and state.park:
-            await store.index.add_parked(state)
-        if state and self._is_capped(state):
-            await store.usage.write()  # So that the next turn sees it, on any replica.
-        kept = await journal.commit(state, result)
-        if state and not journal.parked_before:
-            store.usage.add_turn(state)
-        if state and state.parks and not (state.park and kept):
-            store.index.remove_parked(state.start)
-        return kept
-
-    def _is_capped(self, state: State) -> bool:
-        tokens = state.start.spec.limits.daily_token_cap_per_tenant
-        return tokens is not None or self._tenants.daily_cost(state.start.tenant) is not None
+        return replace(
+            settled[0], letter=Letter("uncommitted", detail, run_id, wrote=True), silent=False
+        ), settled[1]
 
     async def _release(self, ticket: Ticket, keep_place: bool = True) -> None:
         await self._retry.call(partial(self._ledger.release, ticket, keep_place))

@@ -6,6 +6,7 @@ All of that goes to the ledger in one exchange at a time, so each serves whateve
 import asyncio
 import math
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import anyio
@@ -14,6 +15,7 @@ from anyio.abc import TaskGroup
 
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.worker.aside import AsideMessages
+from aw_bridge.worker.delivery import Delivery
 from aw_bridge.worker.news import News
 from aw_bridge.worker.slots import Slot, Slots
 from aw_ledger.backlog import NO_LIMIT, Answer, Hint, Offer, Rank
@@ -37,10 +39,11 @@ class Sharing:
         self._store, self._backlog, self._retry = store, store.ledger.backlog, store.retry
         self._tenants, self._slots, self._aside = tenants, slots, aside
         self._name, self._due = store.new_token(), asyncio.Event()
-        self._permits = Permits(self._due.set)
+        self._permits = Permits(tenants, self._due.set)
         self._permit_of: dict[Slot, Permit] = {}
         self._hints: list[tuple[str, Hint]] = []
         self._received: list[tuple[str, Hint]] = []
+        self._unlisted: list[tuple[str, str]] = []
         self._listed: list[asyncio.Future[bool]] = []
         self._depths: dict[str, int] = {}
         self._contenders = self._expected = 0
@@ -48,6 +51,10 @@ class Sharing:
         self._fault: LedgerUnavailable | LedgerDamaged | None = None
         self._loop = asyncio.get_running_loop()
         news.on_backlog, self._tell_others = self._hear_news, news.tell_backlog
+
+    @property
+    def looks_ahead(self) -> bool:
+        return self._aside.possible
 
     @property
     def sets_aside(self) -> bool:
@@ -71,29 +78,35 @@ class Sharing:
         slot, terms = dispatch.delivery.slot, self._tenants.table[dispatch.request.tenant]
         if slot not in self._permit_of and (terms.needs_leave_to_run or terms.max_queued != NO_LIMIT):
             sent_at = int(dispatch.delivery.position[:10])
-            self._permit_of[slot] = Permit(self._permits, dispatch.request.tenant, terms, sent_at)
+            self._permit_of[slot] = Permit(self._permits, dispatch.request.tenant, sent_at)
         return self._permit_of.get(slot)
 
-    def end(self, slot: Slot) -> None:
+    def end(self, slot: Slot, *, refund: bool) -> None:
+        """With `refund`, no turn came of it, so it isn't to count against the rate."""
         if permit := self._permit_of.pop(slot, None):
-            permit.close()
+            permit.close(refund=refund)
 
     def on_spare(self) -> None:
         if self._slots.kept:
             self._due.set()
 
-    async def enlist(self, tenant: str, hints: list[Hint]) -> bool:
-        """Whether the fleet has them. Then the stream is told when they are due."""
-        self._hints += [(tenant, hint) for hint in hints]
-        self._expected += sum(hint.rank != Rank.BLOCKED for hint in hints)
-        self._listed.append(listed := self._loop.create_future())
-        self._due.set()
-        if not await listed:
+    async def set_aside(self, delivery: Delivery, hints: list[Hint]) -> bool:
+        """Whether the fleet has the hints. Then the stream is told when each is due, and the delivery is over."""
+        if not await self._enlist(delivery.request.tenant, hints):
             return False
+        delivery.ack_subject = b""
         for hint in hints:
             if hint.seconds:
                 self._aside.postpone(hint.position, hint.reference, hint.seconds)
         return True
+
+    async def _enlist(self, tenant: str, hints: list[Hint]) -> bool:
+        self._hints += [(tenant, replace(h, rank=Rank.EXEMPT) if h.rank == Rank.OVER else h) for h in hints]
+        self._expected += sum(hint.rank != Rank.BLOCKED for hint in hints)
+        listed: asyncio.Future[bool] = self._loop.create_future()
+        self._listed.append(listed)
+        self._due.set()
+        return await listed
 
     async def move_on(self, tenant: str, session: str, gone: str = "") -> None:
         """List the session's next request that is set aside. With the ledger away, that is done later."""
@@ -107,10 +120,29 @@ class Sharing:
             pass  # Each of them is refused when it is due.
 
     async def _list_next(self, tenant: str, session: str, gone: str) -> None:
-        if (hint := await self._store.ledger.next_aside(session, gone)) and not await self.enlist(
-            tenant, [hint]
-        ):
-            raise LedgerUnavailable("the backlog can't be reached", partial=True)
+        while hint := await self._store.ledger.next_aside(session, gone):
+            found = await self._recall_unasked(tenant, hint) if hint.rank == Rank.OVER else None
+            if found is None and not await self._enlist(tenant, [hint]):
+                raise LedgerUnavailable("the backlog can't be reached", partial=True)
+            if found is not False:
+                return
+            gone = hint.position
+
+    async def _recall_unasked(self, tenant: str, hint: Hint) -> bool | None:
+        """It is only to be answered, so it takes no slot. None if it must be listed after all."""
+        if not (self._aside.possible and self._aside.open):
+            return None
+        slot, found = Slot(self._slots, tenant), None
+        try:
+            with suppress(Unavailable):
+                found = await self._aside.recall(hint.position, hint.reference, slot)
+        finally:
+            if not found:
+                slot.close()
+        if found is not None:
+            self._unlisted.append((tenant, hint.position))
+            self._due.set()
+        return found
 
     async def run(self) -> None:
         """Until cancelled. An exchange each second renews our holdings, and finds what no news told of."""
@@ -173,6 +205,8 @@ class Sharing:
             [*permits.ended],
             self._hints,
             self._received,
+            self._unlisted,
+            permits.refunds,
             [ask for ask, _ in asked],
             self._aside.possible,
             wanted,
@@ -180,6 +214,7 @@ class Sharing:
             dict(slots.by_tenant) if wanted else {},
         )
         self._hints, self._received, self._expected, self._news = [], [], 0, False
+        self._unlisted, permits.refunds = [], []
         permits.ended.clear()
         return offer
 
@@ -192,9 +227,9 @@ class Sharing:
         self._depths |= answer.depths
         for tenant, hint in answer.recalled:
             (slot := Slot(self._slots, tenant)).take()
-            if (terms := offer.table[tenant]).needs_leave_to_run:
-                self._permit_of[slot] = permit = Permit(self._permits, tenant, terms, 0)
-                permit.count_running()
+            if offer.table[tenant].needs_leave_to_run:
+                self._permit_of[slot] = permit = Permit(self._permits, tenant, 0)
+                permit.count_running(charged=hint.rank != Rank.EXEMPT)
             if self._depths.get(tenant):
                 self._depths[tenant] -= 1
             group.start_soon(self._recall, tenant, hint, slot)
@@ -231,5 +266,5 @@ class Sharing:
             self._hear_news()
         finally:
             if not found:
-                self.end(slot)
+                self.end(slot, refund=True)
                 slot.close()

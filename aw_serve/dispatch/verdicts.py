@@ -10,7 +10,9 @@ from aw_runtime.core.state import State
 EXPIRED = "It was delivered after its deadline."
 EXHAUSTED = "It couldn't be served on the last delivery that the consumer's max_deliver allows."
 UNAVAILABLE = "The agent is unavailable right now. Please try again later."
+UNFINISHED = "The request is taking longer than its deadline, and may yet take effect."
 UNREADABLE = "This conversation's record can't be read."
+NEVER_CAME_BACK = "its request never came back"
 FORGOTTEN = "The conversation was erased."
 
 
@@ -47,6 +49,13 @@ class LeftAside:
 
 
 @dataclass(frozen=True, slots=True)
+class NothingDue:
+    """For a timer. `tell` is a run with a write in doubt, whose requester can wait no longer."""
+
+    tell: State | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class OutOfTime:
     """Its turn didn't come in time. `maybe_ran` says that an earlier delivery may have begun it."""
 
@@ -60,7 +69,7 @@ class PassOn:
     letter: Letter
 
 
-Verdict = Stored | Refuse | RepeatPark | PutBack | LeftAside | PassOn | OutOfTime | Abandon
+Verdict = Stored | Refuse | RepeatPark | PutBack | LeftAside | NothingDue | PassOn | OutOfTime | Abandon
 
 
 def unreadable(why: str, run_id: str = "", *, wrote: bool = True) -> Refuse:

@@ -62,7 +62,6 @@ class AgentFile(AgentSpec):
     tools: list[Annotated[ToolRef, BeforeValidator(_by_name)]] = []
     mcp_servers: dict[str, McpServerRef] = {}
     middleware: list[str] = []
-    on_text_while_parked: Literal["cancel"] = "cancel"
 
     @model_validator(mode="after")
     def _hangs_together(self) -> Self:

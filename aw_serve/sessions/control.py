@@ -6,9 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from aw_ledger.ledger import Asked, LeaseLost, Run, Ticket
+from aw_ledger.ledger import Asked, LeaseLost, Notice, Run, Ticket
 from aw_runtime.core.codec import Unreadable
+from aw_runtime.core.events import Stopped
 from aw_runtime.core.state import State
+from aw_runtime.engine.turn import cancelled
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.queries import check_format, run_state
 from aw_serve.sessions.store import SessionStore
@@ -18,7 +20,7 @@ PATIENCE_SECONDS = 0.6
 """How long a cancel that is sure to hold waits for the run to end, so that its sender finds it ended."""
 ASKED = "asked by aw.cancel"
 
-CloseRun = Callable[[RunJournal, State | None, str], Awaitable[None]]
+CloseRun = Callable[[RunJournal, State | None, Stopped], Awaitable[None]]
 """Ends a run that nobody is running, for a reason, and commits it."""
 
 
@@ -46,22 +48,40 @@ class Control:
             waited = self._clock() - began
             if not asked.leased and await self._close(ticket, asked, why):
                 return True
-            if (asked.heeded or waited > PATIENCE_SECONDS) and await self._holds(asked, waited):
+            # A parked run's holder may be a side turn, which ends without closing it.
+            if (
+                not asked.run.park
+                and (asked.heeded or waited > PATIENCE_SECONDS)
+                and await self._holds(asked, waited)
+            ):
                 return True
             await asyncio.sleep(max(POLL_SECONDS, min(waited / 10, 0.25)))
         return asked == "ended"
 
-    async def forget(self, ticket: Ticket, tombstone: bytes, marked: Callable[[], None]) -> bool:
-        """Whether there was anything. A write that is running is left to end first."""
+    async def forget(
+        self,
+        ticket: Ticket,
+        tombstone: bytes,
+        marked: Callable[[], None],
+        notice: Callable[[], Awaitable[Notice]],
+    ) -> bool:
+        """Whether there was anything. A write that is running is left to end first.
+
+        `notice` says what is to be told of the session's run, should the forget close it.
+        """
         await self._check_format(ticket)
         began = self._clock()
-        while (erased := await self._retry.call(partial(self._ledger.erase, ticket, tombstone))) is None:
+        while True:
+            erase = partial(self._ledger.erase, ticket, tombstone, await self._retry.call(notice))
+            if isinstance(erased := await self._retry.call(erase), bool):
+                return erased
+            if erased == "changed":
+                continue
             marked()
             run = (await self._retry.call(partial(self._ledger.status, ticket.session))).run
             if run and run.cancel:
                 self._store.renewer.cancel(run.id)
             await asyncio.sleep(max(POLL_SECONDS, min((self._clock() - began) / 10, 0.25)))
-        return erased
 
     async def _check_format(self, ticket: Ticket) -> None:
         await self._retry.call(partial(check_format, self._ledger, ticket.session))
@@ -69,9 +89,7 @@ class Control:
     async def _holds(self, asked: Asked, waited: float) -> bool:
         """Each intent that is stored from now on is told of the cancel. One stored earlier may be about to run."""
         state = await self._state(asked)
-        in_flight = state is not None and any(
-            pending.intended and not pending.outcome for pending in state.batch
-        )
+        in_flight = state is not None and any(pending.under_way for pending in state.batch)
         if asked.heeded:
             return bool(state and state.in_doubt) or waited > PATIENCE_SECONDS
         return not (in_flight and asked.leased)
@@ -98,7 +116,7 @@ class Control:
             if _has_news(ticket, asked, claim.run, state):
                 await self._retry.call(partial(self._ledger.release, ticket, False))
             else:
-                await self._close_run(journal, state, why)
+                await self._close_run(journal, state, cancelled(why))
             return True
         return False
 

@@ -2,17 +2,35 @@
 
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Set
 from typing import Protocol, TypeVar
 
-from aw_ledger.ledger import Entries, JournalGap, Ledger, LedgerDamaged, LedgerUnavailable, Result
-from aw_runtime.core.codec import Unreadable, decode_state, encode_event, encode_turn, guard_keys
+from aw_ledger.ledger import (
+    Entries,
+    JournalGap,
+    Ledger,
+    LedgerDamaged,
+    LedgerUnavailable,
+    Result,
+    Run,
+    Sequel,
+)
+from aw_runtime.core.codec import (
+    Unreadable,
+    decode_journal,
+    decode_state,
+    encode_event,
+    encode_turn,
+    guard_keys,
+)
 from aw_runtime.core.events import Event
 from aw_runtime.core.state import State
 from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.retry import LedgerRetry
+from aw_serve.sessions.timers import RunTimer, timers_of
 
 T = TypeVar("T")
+_NONE = frozenset[RunTimer]()
 
 
 class Seat(Protocol):
@@ -34,12 +52,26 @@ class RunJournal:
         "_writes_stored",
         "lease",
         "parked_before",
+        "run",
+        "side",
+        "timers",
     )
 
     def __init__(
-        self, ledger: Ledger, retry: LedgerRetry, lease: Lease, lease_seconds: float, seat: Seat | None
+        self,
+        ledger: Ledger,
+        retry: LedgerRetry,
+        lease: Lease,
+        lease_seconds: float,
+        seat: Seat | None,
+        side: bool = False,
     ) -> None:
-        self.lease, self._seat = lease, seat
+        """A `side` turn has a run of its own, while the lease's stays parked."""
+        self.lease, self._seat, self.side = lease, seat, side
+        ticket = lease.ticket
+        self.run = Run(f"{ticket.run_id}s", ticket.dispatch, ticket.position) if side else lease.run
+        self.timers: Set[RunTimer] = _NONE
+        """Those of the park in which it was found."""
         self._ledger, self._retry, self._lease_seconds = ledger, retry, lease_seconds
         self._bytes = bytearray()
         self._stored = self._writes_stored = 0
@@ -47,17 +79,22 @@ class RunJournal:
 
     async def load(self) -> State | None:
         """The run so far. None if it has no journal yet, or is parked and its journal has expired."""
-        ticket, run = self.lease.ticket, self.lease.run
-        if not run.progress:
+        ticket, run = self.lease.ticket, self.run
+        if not run.progress and not self.side:
             return None
         try:
             stored = await self._retry.call(lambda: self._ledger.journal(ticket.session, run.id))
         except LedgerDamaged as error:
             raise Unreadable(str(error)) from None
         self._bytes, self._stored = bytearray(stored), len(stored)
-        state = decode_state(stored) if stored or not run.park else None
+        state = decode_state(stored) if stored or not (run.park or self.side) else None
         self._writes_stored, self.parked_before = _finished_writes(state), bool(state and state.parks)
+        if self.parked_before:
+            self.timers = timers_of(state)
         return state
+
+    def events(self) -> list[Event]:
+        return decode_journal(bytes(self._bytes))
 
     def append(self, event: Event) -> None:
         self._bytes += encode_event(event)
@@ -81,7 +118,7 @@ class RunJournal:
         return self._retry.call(write, always=always, patience=patience, on_error=vacate)
 
     async def _flush(self, state: State) -> None:
-        intends = any(pending.intended and not pending.outcome for pending in state.batch)
+        intends = any(pending.under_way for pending in state.batch)
         ticket, entries, sent = self.lease.ticket, self._entries(state, intends), time.monotonic()
         try:
             asked_to_cancel = await self._ledger.flush(ticket, entries)
@@ -96,27 +133,27 @@ class RunJournal:
             sent = time.monotonic()
             asked_to_cancel = await self._ledger.renew(ticket)
         self._stored = entries.offset + len(entries.data)
-        return self.lease.cancel() if asked_to_cancel else None
+        return self.lease.hear(asked_to_cancel)
 
-    async def commit(self, state: State | None, result: Result | None) -> bool:
+    async def commit(self, state: State | None, result: Result | None, sequel: Sequel | None = None) -> bool:
         """One attempt, safe to repeat. With no state, the run is closed as it stands. False if it is forgotten."""
-        self.lease.run.park = state.park.id if state and state.park else ""
+        self.run.park = state.park.id if state and state.park else ""
         kept = state and state.final and not state.park and state.transcript
         entries = self._entries(state, not (result and result.plain))
         try:
             return await self._ledger.commit(
-                self.lease.ticket, entries, result, encode_turn(kept) if kept else b""
+                self.lease.ticket, entries, result, encode_turn(kept) if kept else b"", sequel
             )
         except JournalGap:
             self._stored = 0
-            return await self.commit(state, result)
+            return await self.commit(state, result, sequel)
 
     def _entries(self, state: State | None, replicate: bool) -> Entries:
         if state:
-            self.lease.run.progress = state.progress
+            self.run.progress = state.progress
             if state.batch:
                 self._stored = min(self._stored, guard_keys(self._bytes, state))
-        return Entries(self.lease.run, self._stored, bytes(self._bytes[self._stored :]), replicate)
+        return Entries(self.run, self._stored, bytes(self._bytes[self._stored :]), replicate, self.side)
 
 
 def _finished_writes(state: State | None) -> int:

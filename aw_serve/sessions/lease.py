@@ -9,7 +9,7 @@ from aw_ledger.ledger import Claim, Ticket
 class Lease:
     """It is renewed for the length of a `with` block.
 
-    `on_news` is called when its run is asked to cancel, and when another holder has taken it.
+    `on_news` is called when its run is asked to cancel or is interrupted, and when another holder has taken it.
     """
 
     __slots__ = ("_renewed", "claim", "lost", "on_news", "run", "ticket")
@@ -30,6 +30,13 @@ class Lease:
     def cancel(self) -> None:
         self.run.cancel = True
         if self.on_news:
+            self.on_news()
+
+    def hear(self, cancelled: bool) -> None:
+        """What a call to the ledger found."""
+        if cancelled:
+            self.cancel()
+        elif self.ticket.interrupted and self.on_news:
             self.on_news()
 
     def lose(self) -> None:

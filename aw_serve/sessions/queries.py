@@ -12,6 +12,7 @@ from aw_runtime.core.codec import LaterRecord, Unreadable, decode_state
 from aw_runtime.core.events import Started
 from aw_runtime.core.result import result_of
 from aw_runtime.core.state import State
+from aw_runtime.engine.expiry import expiry_of
 from aw_serve.sessions.names import tag_of
 from aw_serve.sessions.retry import LedgerRetry
 
@@ -38,9 +39,10 @@ class RunIndex:
     def add(self, start: Started) -> None:
         self._runs[_label(start)] = time.time()
 
-    async def add_parked(self, state: State) -> None:
-        """At once, so that a crash just after the commit can't hide the park."""
-        await self._retry.try_once(self._ledger.index("parked", {_label(state.start): state.last_at}))
+    async def add_parked(self, state: State, session_seconds: float) -> None:
+        """At once, so that a crash just after the commit can't hide the park. A long park is listed as a later one."""
+        listed_at = max(state.last_at, expiry_of(state) - session_seconds + 60)
+        await self._retry.try_once(self._ledger.index("parked", {_label(state.start): listed_at}))
 
     def remove_parked(self, start: Started) -> None:
         self._unparked.append(_label(start))

@@ -36,6 +36,10 @@ class LeaseRenewer:
                 lease.cancel()
         self.look(run_id)
 
+    def interrupt(self, run_id: str) -> None:
+        """The ledger has the interruption. Have the run's holder look, wherever it is."""
+        self.look(run_id) if self._of(run_id) else self.tell_others(run_id)
+
     def look(self, run_id: str) -> None:
         """Renew the run's lease now, if this replica has it."""
         if held := self._of(run_id):
@@ -64,9 +68,10 @@ class LeaseRenewer:
     async def _renew(self, lease: Lease) -> None:
         try:
             heeded = lease.run.cancel
-            if lease in self._leases and await self._ledger.renew(lease.ticket, heeded) and not heeded:
-                lease.cancel()
-                await self._ledger.renew(lease.ticket, heeded=True)
+            if lease in self._leases:
+                lease.hear(cancelled := await self._ledger.renew(lease.ticket, heeded))
+                if cancelled and not heeded:
+                    await self._ledger.renew(lease.ticket, heeded=True)
         except (LeaseLost, LedgerDamaged):
             lease.lose()
         except LedgerUnavailable as error:

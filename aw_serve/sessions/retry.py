@@ -29,11 +29,12 @@ class LedgerRetry:
         self._closing = False
         self._logged_at: dict[str, float] = {}
         self._background = anyio.create_task_group()
-        self._unfinished = 0
+        self._unfinished, self._running = 0, False
 
     async def run(self) -> None:
         """Own the background calls, until cancelled."""
         async with self._background:
+            self._running = True
             await anyio.sleep_forever()
 
     def close(self) -> None:
@@ -82,8 +83,9 @@ class LedgerRetry:
                 await self.call(attempt, always=True)
             self._unfinished -= 1
 
-        self._unfinished += 1
-        self._background.start_soon(persist)
+        if self._running:
+            self._unfinished += 1
+            self._background.start_soon(persist)
 
     async def finish(self) -> None:
         """Give the background calls a last second."""

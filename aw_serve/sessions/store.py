@@ -11,6 +11,7 @@ from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.queries import RunIndex
 from aw_serve.sessions.renewer import LeaseRenewer
 from aw_serve.sessions.retry import LedgerRetry
+from aw_serve.sessions.timers import TimerBook
 from aw_serve.sessions.usage import UsageCounter
 
 WRITE_SECONDS = 0.25
@@ -18,14 +19,21 @@ WRITE_SECONDS = 0.25
 
 class SessionStore:
     def __init__(
-        self, ledger: Ledger, retry: LedgerRetry, lease_seconds: float, new_token: Callable[[], str]
+        self,
+        ledger: Ledger,
+        retry: LedgerRetry,
+        lease_seconds: float,
+        session_seconds: float,
+        new_token: Callable[[], str],
     ) -> None:
         self.ledger, self.retry, self.lease_seconds, self.new_token = ledger, retry, lease_seconds, new_token
+        self.session_seconds = session_seconds
+        self.timers = TimerBook(ledger, retry)
         self.renewer = LeaseRenewer(ledger, retry, lease_seconds)
         self.usage, self.index = UsageCounter(ledger, retry, new_token()), RunIndex(ledger, retry)
 
-    def journal(self, lease: Lease, seat: Seat | None = None) -> RunJournal:
-        return RunJournal(self.ledger, self.retry, lease, self.lease_seconds, seat)
+    def journal(self, lease: Lease, seat: Seat | None = None, *, side: bool = False) -> RunJournal:
+        return RunJournal(self.ledger, self.retry, lease, self.lease_seconds, seat, side)
 
     async def run(self) -> None:
         """Renew leases, make background calls and write the batches, until cancelled."""
@@ -44,3 +52,4 @@ class SessionStore:
     async def _write(self) -> None:
         await self.usage.write()
         await self.index.write()
+        await self.timers.write()

@@ -1,8 +1,8 @@
 """Prometheus metrics. Label values come from our own code, agent files and the tenants file, never from callers."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache, partial
-from typing import get_args
+from typing import Protocol, get_args
 
 from prometheus_client import (
     CollectorRegistry,
@@ -16,16 +16,35 @@ from prometheus_client.core import GaugeMetricFamily
 
 from aw_bridge.jetstream.dead_letters import Letter, Reason
 from aw_bridge.worker.slots import Slots
-from aw_runtime.core.events import Event, Parked, ParkReason, Progress, Recovered, ToolEnded, ToolLost, Usage
+from aw_runtime.core.events import (
+    Event,
+    Parked,
+    ParkReason,
+    Progress,
+    Recovered,
+    ToolEnded,
+    ToolLost,
+    Usage,
+    Waiting,
+)
 from aw_runtime.core.state import State
 
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
+class TenantLabels(Protocol):
+    fault: str | None
+
+    def label(self, tenant: str) -> str | None:
+        """None if tenants have no labels."""
+
+    def labels(self) -> list[str]: ...
+
+
 class Metrics:
-    def __init__(self, slots: Slots, label: Callable[[str], str | None] = lambda _: None) -> None:
-        """`label` gives a tenant's, or None if tenants have none."""
-        self._slots, self._label = slots, label
+    def __init__(self, slots: Slots, tenants: TenantLabels | None = None) -> None:
+        self._slots, self._tenants = slots, tenants
+        self._label = tenants.label if tenants else lambda _: None
         self.set_aside: Mapping[str, int] = {}
         disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = self.registry = CollectorRegistry()
@@ -73,11 +92,16 @@ class Metrics:
                 series(value)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
+        labels = self._tenants.labels() if self._tenants else []
+        refused = bool(self._tenants and self._tenants.fault)
+        yield GaugeMetricFamily(
+            "aw_tenants_file_refused", "1 while the last good file stands in", int(refused)
+        )
         for name, meaning, counts in (
             ("aw_tenant_in_flight", "Turns running, by tenant", self._slots.by_tenant),
             ("aw_tenant_set_aside", "Requests set aside in the whole fleet, by tenant", self.set_aside),
         ):
-            family, sums = GaugeMetricFamily(name, meaning, labels=["tenant"]), dict[str, int]()
+            family, sums = GaugeMetricFamily(name, meaning, labels=["tenant"]), dict.fromkeys(labels, 0)
             for tenant, count in counts.items():
                 if label := self._label(tenant):
                     sums[label] = sums.get(label, 0) + count
@@ -106,9 +130,9 @@ class Metrics:
                 self._tenant_cost(label).inc(usage.cost_usd)
 
     def watch(self, event: Event | Progress, state: State) -> None:
-        if isinstance(event, (ToolEnded, ToolLost)):
+        if isinstance(event, (ToolEnded, ToolLost, Waiting)):
             tool = state.pending(event.call_id).checked.label
-            status = event.status if isinstance(event, ToolEnded) else "unknown"
+            status = "waiting" if isinstance(event, Waiting) else getattr(event, "status", "unknown")
             self._tool_time(state.start.spec.agent_id, tool, status).observe(event.duration_ms / 1000)
         elif isinstance(event, Parked):
             self._parks(event.reason).inc()

@@ -47,7 +47,7 @@ class Reporter:
             more["operation"] = request.operation
         if report.detail:
             more["detail"] = report.detail
-        (self._log.debug if report.outcome == "set_aside" else self._log.info)(
+        (self._log.debug if report.outcome in ("set_aside", "timer") else self._log.info)(
             "dispatch",
             outcome=report.outcome,
             correlation_id=request.correlation_id,

@@ -12,7 +12,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from aw_bridge.protocol.requests import Request
-from aw_runtime.core.events import Answered, Compacted, Event, Progress, Stopped, ToolEnded, ToolLost
+from aw_runtime.core.events import Answered, Compacted, Event, Progress, Stopped, ToolEnded, ToolLost, Waiting
 from aw_runtime.core.state import State
 from aw_serve.telemetry.report import Report
 
@@ -124,6 +124,8 @@ class DispatchSpan:
                 _end(steps.pop(_MODEL, None), event.code or event.reason)
             case ToolEnded():
                 _end(steps.pop(event.call_id, None), None if event.status == "ok" else "tool_error")
+            case Waiting():
+                _end(steps.pop(event.call_id, None), None)
             case ToolLost():
                 _end(steps.pop(event.call_id, None), "outcome_unknown")
 

@@ -65,6 +65,10 @@ def _explain(error: ErrorDetails) -> str:
     elif error["type"] == "extra_forbidden":
         known = (TenantsFile if len(where) == 1 else Tenant).model_fields
         advice = f"unknown key; the keys here are {', '.join(known)}"
+    elif error["type"] == "invalid_key":
+        return f"{'.'.join(where[:-1])}: write numbers with no commas in them"
+    elif isinstance(error["input"], str) and error["input"].lower() in ("none", "off", "unlimited"):
+        advice = "for no limit, write null"
     elif error["type"] in ("model_type", "dict_type"):
         advice = (
             "should be a mapping, such as {weight: 2}"

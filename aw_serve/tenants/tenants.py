@@ -7,7 +7,7 @@ from pathlib import Path
 
 import structlog
 
-from aw_ledger.backlog import Table
+from aw_ledger.backlog import NO_LIMIT, Table
 from aw_runtime.engine.usercode import in_thread
 from aw_serve.packs.fault import PackFault
 from aw_serve.settings import SettingsError
@@ -20,8 +20,11 @@ OTHERS = "(other)"
 
 class Tenants:
     def __init__(self, path: Path | None) -> None:
-        self._path, self._content = path, b""
+        self._path = path
+        self._content: bytes | None = None
         self.table = Table()
+        self.fault: str | None = None
+        """Why the file as it stands was refused."""
         self._daily_costs: Mapping[str, float | None] = {}
         if path:
             try:
@@ -32,23 +35,33 @@ class Tenants:
     def daily_cost(self, tenant: str) -> float | None:
         return self._daily_costs.get(tenant, self._daily_costs.get(""))
 
+    def describe(self, tenant: str) -> str:
+        """Its terms, as the file would have them."""
+        terms = self.table[tenant]._asdict() | {"daily_cost_usd": self.daily_cost(tenant)}
+        return ", ".join(
+            f"{name} {value:g}" for name, value in terms.items() if value not in (None, NO_LIMIT)
+        )
+
     def label(self, tenant: str) -> str | None:
         """None if there is no file."""
         return (tenant if tenant in self.table.named else OTHERS) if self._path else None
 
+    def labels(self) -> list[str]:
+        return [*self.table.named, OTHERS] if self._path else []
+
     async def keep_reloading(self) -> None:
-        fault = None
         while path := self._path:
             await asyncio.sleep(RELOAD_SECONDS)
             try:
                 if (content := await in_thread(path.read_bytes)) != self._content:
                     await in_thread(partial(self._adopt, path, content))
                     log.info("read the tenants file", tenants=len(self.table.named))
-                    fault = None
+                    self.fault = None
             except (OSError, PackFault) as error:
-                if str(error) != fault:
+                if str(error) != self.fault:
                     log.error("the tenants file was refused, so the last good one stays", error=str(error))
-                fault = str(error)
+                self.fault = str(error)
+                self._content = None if isinstance(error, OSError) else self._content
 
     def _adopt(self, path: Path, content: bytes) -> None:
         from aw_serve.tenants.file import read_rules  # It loads the YAML library.

@@ -1,4 +1,6 @@
-from aw_runtime import tool
+import time
+
+from aw_runtime import ToolContext, Wait, tool
 
 
 @tool(effect="read")
@@ -11,3 +13,9 @@ async def find(order: str) -> dict[str, str]:
 async def refund(order: str) -> dict[str, str]:
     """Refund an order."""
     return {"status": "refunded"}
+
+
+@tool(effect="read")
+async def nap(ctx: ToolContext) -> Wait:
+    """Sleep until the time that the request gives."""
+    return Wait(timeout=max(0, ctx.input["until"] - time.time()))

@@ -24,6 +24,8 @@ class Rank(IntEnum):
     ORDINARY = 2
     BLOCKED = 3
     """It waits for its session, and isn't recalled until it is listed again with another rank."""
+    OVER = 4
+    """It would run nothing, so it needs no slot and is recalled at once. The backlog never has this rank."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +97,10 @@ class Offer:
     """To list, each with its tenant."""
     received: list[tuple[str, Hint]] = field(default_factory=list)
     """Those that it was given and has dealt with. Any other is listed again after a lease."""
+    unlisted: list[tuple[str, str]] = field(default_factory=list)
+    """The tenant and position of each that it has recalled unasked."""
+    refunds: list[str] = field(default_factory=list)
+    """A tenant for each start that was counted against its rate, and never came."""
     asks: list[Ask] = field(default_factory=list)
     recalls: bool = True
     """It takes hints, so its new turns wait behind those of their tenant."""
@@ -120,12 +126,17 @@ class Answer:
     """Until a tenant that is at a limit may be past it."""
 
 
+class Queued(NamedTuple):
+    requests: int
+    at_limit: bool = False
+
+
 class Backlog(Protocol):
     async def exchange(self, offer: Offer) -> Answer:
         """Safe to repeat, though each grant counts against its tenant's rate."""
 
-    async def queued(self) -> dict[str, int]:
-        """How many requests each tenant has set aside."""
+    async def queued(self) -> dict[str, Queued]:
+        """For each tenant that has requests set aside."""
 
     def hand_back(self) -> list[Hint]:
         """The hints that would be lost with this process."""

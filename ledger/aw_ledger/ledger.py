@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from aw_ledger.backlog import Backlog, Hint
+from aw_ledger.timers import Timers
 from aw_ledger.usage import UsageBook
 
 FORMAT = 1
@@ -77,15 +78,28 @@ class Ticket:
     """For the run, should it be a new one."""
     since: int = 0
     """When the ledger first made it wait, by the ledger's clock."""
+    scope: str = ""
+    """Its tenant and env."""
+    route_key: str = ""
+    """Where it is to be answered. A parked run's requester that waits there is no longer answered there."""
+    interrupts: bool = False
     recalled: bool = False
     """It was taken back by a hint. The next `begin` checks that it is still set aside."""
     followed: bool | None = None
     """Whether its commit left requests set aside in the session. None if it has made none."""
+    interrupted: bool = False
+    """A later message has asked that its turn end. Set by each call that is made with the lease."""
+    cancelled: bool = False
+    """Its commit found that the session's run had been asked to cancel."""
 
     @property
     def sent_at(self) -> float:
         """When its message was stored, in seconds since the epoch."""
         return int(self.position[:19]) / 1e9
+
+
+Hold = Literal["", "once", "held", "told"]
+"""For a requester that waits for a run's end: it came with no park; it is still to come; it has been owed since."""
 
 
 @dataclass(slots=True)
@@ -94,6 +108,9 @@ class Stored:
 
     body: bytes
     position: str
+    hold: Hold = ""
+    at: float = field(default=0, compare=False)
+    """In seconds since the epoch."""
 
 
 @dataclass(slots=True)
@@ -130,6 +147,8 @@ class Wait:
     """A request that it waits for is set aside."""
     recovers: bool = field(default=False, compare=False)
     """It has had the lease before."""
+    interrupted: str = field(default="", compare=False)
+    """The id of the run whose holder it has just interrupted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,6 +191,45 @@ class Entries:
     data: bytes
     replicate: bool = False
     """Something depends on them that a failover must not make us repeat, or go back on."""
+    side: bool = False
+    """They are a side turn's, and the session's run stays the parked one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """Where a requester waits."""
+
+    key: str
+    data: bytes
+    """One line."""
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """Something to tell, kept until it has been. A forget replaces its `outcome` with the tombstone."""
+
+    id: str
+    data: bytes
+    outcome: bytes = b""
+    ours: bool = True
+    """False while another replica is sending it."""
+
+    @property
+    def owed(self) -> bool:
+        """It is a requester's one response, and `data` has a line for each route."""
+        return self.id.startswith("owed ")
+
+
+@dataclass(frozen=True, slots=True)
+class Sequel:
+    """What a commit does beyond storing a turn."""
+
+    park_seconds: float = 0
+    """The keys last that long, and then a session's lifetime."""
+    hold: Hold = ""
+    route: Route | None = None
+    notice: Notice | None = None
+    """With no id, it only gives the outcome for a requester that waits."""
 
 
 @dataclass(slots=True)
@@ -195,6 +253,7 @@ class Status:
     leased: bool
     forgotten: str = ""
     """The position of the latest forget."""
+    scope: str = field(default="", compare=False)
 
 
 @dataclass(slots=True)
@@ -217,6 +276,7 @@ class Ledger(Protocol):
     """What isn't plain waits for Redis's replicas."""
     backlog: Backlog
     usage: UsageBook
+    timers: Timers
 
     async def begin(self, ticket: Ticket, mode: Mode, turns: int, ack_wait: float, behind: float) -> Begun:
         """Return the stored result, or join the queue and, at its head, take the lease.
@@ -233,11 +293,30 @@ class Ledger(Protocol):
     async def flush(self, ticket: Ticket, entries: Entries) -> bool:
         """Write to the journal. Returns whether the run has been asked to cancel."""
 
-    async def commit(self, ticket: Ticket, entries: Entries, result: Result | None, turn: bytes) -> bool:
+    async def commit(
+        self,
+        ticket: Ticket,
+        entries: Entries,
+        result: Result | None,
+        turn: bytes,
+        sequel: Sequel | None = None,
+    ) -> bool:
         """Store it all, close the run unless it has a park, and release the lease.
 
         False if the run has been forgotten meanwhile: it is closed, and only a tombstone is stored.
+        A requester that waits for a run which it closes is owed the result's body, or else the notice's outcome.
         """
+
+    async def await_end(self, ticket: Ticket, route: Route) -> bytes:
+        """Have a duplicate answered when its run ends. If it can't be, returns the body to answer it with now."""
+
+    async def tell(self, session: str, run_id: str, body: bytes) -> None:
+        """Owe the run's requester this response, if it is still waiting, and leave the run as it is."""
+
+    async def notices(self, session: str, token: str) -> list[Notice]:
+        """Those that are owed become the token's for a lease."""
+
+    async def clear_notices(self, session: str, ids: Sequence[str]) -> None: ...
 
     async def renew(self, ticket: Ticket, heeded: bool = False) -> bool:
         """Extend the lease. Returns whether the run has been asked to cancel, and `heeded` says that we know."""
@@ -258,11 +337,14 @@ class Ledger(Protocol):
     async def seize(self, ticket: Ticket, run_id: str, patient: bool) -> Claim | None:
         """Take the lease of a run that nobody is running, to close it. If `patient`, as `begin` would."""
 
-    async def erase(self, ticket: Ticket, tombstone: bytes) -> bool | None:
+    async def erase(
+        self, ticket: Ticket, tombstone: bytes, notice: Notice | None = None
+    ) -> bool | Literal["changed"] | None:
         """Erase the history, journals, results and attachments, and refuse all that was requested before the ticket.
 
         The tombstone stands in for each result. Returns whether there was anything, or None while such a
         run has a holder, which has been asked to cancel.
+        A `notice` is for the run that it closes, and has the id "RUN PROGRESS". If that isn't so, nothing is done.
         """
 
     async def result(self, session: str, dispatch: str) -> Stored | None:
@@ -274,6 +356,9 @@ class Ledger(Protocol):
 
     async def history(self, session: str, turns: int, size: int = 0) -> list[bytes]:
         """`size` is what the claim said of it."""
+
+    async def history_page(self, session: str, before: int, count: int) -> tuple[int, list[bytes]]:
+        """The last turns whose numbers are below `before`, and the number of the first. A session's first is 1."""
 
     async def attach(self, ticket: Ticket, digest: str, data: bytes) -> None:
         """Keep an attachment's bytes for the session, unless the ticket's request has been forgotten."""

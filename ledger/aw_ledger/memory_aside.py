@@ -32,6 +32,9 @@ class AsideLine:
     def __bool__(self) -> bool:
         return bool(self._items)
 
+    def __iter__(self) -> Iterator[Item]:
+        return iter(self._items)
+
     def _index(self, position: str) -> int:
         return bisect_left(self._items, position, key=lambda item: item.position)
 

@@ -4,7 +4,17 @@ import heapq
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 
-from aw_ledger.backlog import LAST_CALL_MS, RATE_WINDOW_SECONDS, Answer, Hint, Leave, Offer, Rank, Terms
+from aw_ledger.backlog import (
+    LAST_CALL_MS,
+    RATE_WINDOW_SECONDS,
+    Answer,
+    Hint,
+    Leave,
+    Offer,
+    Queued,
+    Rank,
+    Terms,
+)
 from aw_ledger.rota import Rota
 
 _WINDOW = RATE_WINDOW_SECONDS * 1000
@@ -31,6 +41,12 @@ class MemoryBacklog:
         self._waiting = Counter({tenant: held.waiting for tenant, held in offer.holdings.items()})
         was_idle = not self._rota
         self._expire()
+        for tenant in offer.refunds:
+            if starts := self._starts.get(tenant):
+                starts.pop()
+        for tenant, position in offer.unlisted:
+            if position in self._aside.get(tenant, ()):
+                self._unlist(tenant, position)
         for out in offer.received:
             self._out.pop(out, None)
         again = [out for out, lapses in self._out.items() if lapses <= self._ms]
@@ -56,10 +72,10 @@ class MemoryBacklog:
         retry = (min(self._held.values()) - self._ms) / 1000 if self._held else None
         return Answer(recalled, granted, depths, len(self._rota), was_idle and bool(self._rota), retry)
 
-    async def queued(self) -> dict[str, int]:
+    async def queued(self) -> dict[str, Queued]:
         self._ms = self._now() // 1000
         self._expire()
-        return {tenant: len(hints) for tenant, hints in self._aside.items()}
+        return {tenant: Queued(len(hints), tenant in self._held) for tenant, hints in self._aside.items()}
 
     def hand_back(self) -> list[Hint]:
         hints = [hint for listed in self._aside.values() for hint in listed.values()]
@@ -72,7 +88,8 @@ class MemoryBacklog:
                 self._unlist(tenant, position)
         while self._start_order and self._start_order[0][0] + _WINDOW <= self._ms:
             starts = self._starts[tenant := self._start_order.popleft()[1]]
-            starts.popleft()
+            while starts and starts[0] + _WINDOW <= self._ms:
+                starts.popleft()
             if not starts:
                 del self._starts[tenant]
 

@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import Literal
 
 from aw_ledger.backlog import Backlog, Hint, Rank
 from aw_ledger.ledger import (
-    MAX_HISTORY,
+    MAX_ASIDE_SECONDS,
     MAX_INLINE,
     MAX_PASSED_SECONDS,
     MAX_WAITING,
@@ -18,12 +19,16 @@ from aw_ledger.ledger import (
     Claim,
     Entries,
     Held,
+    Hold,
     Index,
     LeaseLost,
     Lifetimes,
     Mode,
+    Notice,
     Result,
+    Route,
     Run,
+    Sequel,
     SetAside,
     Status,
     Stored,
@@ -34,19 +39,23 @@ from aw_ledger.memory_aside import Item
 from aw_ledger.memory_backlog import MemoryBacklog
 from aw_ledger.memory_records import Entry, Forget, Kept, Session
 from aw_ledger.memory_store import BoundedStore
+from aw_ledger.memory_timers import MemoryTimers
 from aw_ledger.memory_usage import MemoryUsage
+from aw_ledger.timers import Timers
 from aw_ledger.usage import UsageBook
 
 MAX_RECORDS = 10_000
 MAX_BYTES = 64 * 2**20
+_NO_SEQUEL = Sequel()
 
 
 def _microseconds() -> int:
     return time.monotonic_ns() // 1000
 
 
-def _claim(session: Session, mine: Entry, turns: int) -> Claim:
+def _claim(session: Session, ticket: Ticket, mine: Entry, turns: int) -> Claim:
     assert session.run
+    ticket.interrupted = ticket.position < session.interrupt
     history = session.last_turns(turns)
     size = sum(map(len, history))
     return Claim(replace(session.run), mine.crashes, size if size > MAX_INLINE else history)
@@ -60,12 +69,15 @@ class MemoryLedger:
     def __init__(self, lifetimes: Lifetimes, now: Callable[[], int] = _microseconds) -> None:
         self._lifetimes, self._now = lifetimes, now
         self._lease = int(lifetimes.lease * 1e6)
-        self._sessions = BoundedStore[Session](MAX_RECORDS, MAX_BYTES, lambda s: bool(s.progress or s.queue))
-        self._results = BoundedStore[Kept](MAX_RECORDS, MAX_BYTES)
+        self._sessions = BoundedStore[Session](
+            MAX_RECORDS, MAX_BYTES, lambda s: bool(s.progress or s.queue or s.outbox)
+        )
+        self._results = BoundedStore[Kept](MAX_RECORDS, MAX_BYTES, lambda kept: kept.hold == "held")
         self._journals = BoundedStore[bytes](MAX_RECORDS, MAX_BYTES)
         self._attachments = BoundedStore[tuple[str, bytes]](MAX_RECORDS, MAX_BYTES)
         self._cancels = BoundedStore[tuple[str, str]](MAX_RECORDS, MAX_BYTES)
         self._cancelled = BoundedStore[str](MAX_RECORDS, MAX_BYTES)
+        self._overflow = BoundedStore[bool](MAX_RECORDS, MAX_BYTES)
         self._passed = BoundedStore[int](MAX_RECORDS, MAX_BYTES)
         self._tokens = BoundedStore[int](MAX_RECORDS, MAX_BYTES)
         self._indexes: dict[Index, dict[str, float]] = {"runs": {}, "parked": {}}
@@ -73,6 +85,7 @@ class MemoryLedger:
         """Kept apart, so that a long backlog doesn't push out other sessions' histories."""
         self.backlog: Backlog = MemoryBacklog(lifetimes.lease, now)
         self.usage: UsageBook = MemoryUsage()
+        self.timers: Timers = MemoryTimers(lifetimes.lease, now)
 
     def _session(self, name: str) -> Session:
         return self._with_aside.get(name) or self._sessions.get(name) or Session()
@@ -83,7 +96,10 @@ class MemoryLedger:
             self._sessions.pop(name)
         else:
             self._with_aside.pop(name, None)
-            self._sessions.put(name, session, session.size, self._lifetimes.sessions)
+            self._sessions.put(name, session, session.size, self._life(session))
+
+    def _life(self, session: Session) -> float:
+        return max(self._lifetimes.sessions, (session.keep - self._now()) / 1e6)
 
     def _holding(self, ticket: Ticket) -> Session:
         session = self._session(ticket.session)
@@ -91,10 +107,13 @@ class MemoryLedger:
             raise LeaseLost
         return session
 
-    def _store(self, ticket: Ticket, result: Result, lifetime: float) -> None:
+    def _store(self, ticket: Ticket, result: Result, lifetime: float, hold: Hold = "") -> None:
         key = f"{ticket.session}:{result.dispatch}"
-        kept = Kept(result, ticket.token, self._now(), max(result.position, self._cancelled.get(key) or ""))
+        kept = Kept(
+            result, ticket.token, self._now(), max(result.position, self._cancelled.get(key) or ""), hold
+        )
         self._cancelled.pop(key)
+        self._overflow.pop(key)
         self._results.put(key, kept, len(result.body), lifetime)
 
     async def begin(self, ticket: Ticket, mode: Mode, turns: int, ack_wait: float, behind: float) -> Begun:
@@ -130,11 +149,11 @@ class MemoryLedger:
             result = kept.result
             if kept.answers(ticket.position) or 0 < since <= kept.at:
                 stale = ticket.position == result.position and ticket.delivery < result.delivery
-                return "stale" if stale else Stored(result.body, result.position)
+                return "stale" if stale else Stored(result.body, result.position, kept.hold, kept.wall_at)
 
         holder, leased, mine = session.holder, session.expires > now, session.queue.get(dispatch)
         if holder.token == ticket.token and leased and mine and session.run:
-            return _claim(session, mine, turns)
+            return _claim(session, ticket, mine, turns)
         if holder.position == ticket.position and holder.token != ticket.token:
             if ticket.delivery < holder.delivery:
                 return "stale"
@@ -157,19 +176,27 @@ class MemoryLedger:
         if mode == "own_run_only" and (taken or not resuming):
             return "nothing"
 
-        joined, overflow = not (mine or was_aside or resuming), False
+        queued = mine is not None
+        key = f"{ticket.session}:{dispatch}"
+        joined, overflow = not (mine or was_aside or resuming or self._overflow.get(key)), False
         if not mine:
             waiting = len(session.queue) - (leased and holder.dispatch in session.queue)
             overflow = waiting >= MAX_WAITING and not resuming
-            if overflow and joined and not isinstance(mode, Aside):
+            first = session.aside.first("", 0, now // 1000) if overflow else None
+            if overflow and joined and not isinstance(mode, Aside) and not first:
                 return "full"
             mine = Entry(ticket.position)
-            if not (overflow and isinstance(mode, Aside)):
+            if not (overflow and (isinstance(mode, Aside) or (first and first.position < ticket.position))):
                 session.queue[dispatch] = mine
         if ticket.position < mine.position or mine.position < forgotten:
             mine.position = ticket.position
         mine.expires = max(now + self._lease, mine.expires if mine.position != ticket.position else 0)
         self._keep(ticket.session, session)
+        session.routes.pop(ticket.route_key, None)
+        interrupted, others = "", len(session.queue) > (dispatch in session.queue and not queued)
+        fresh = mine.position == ticket.position > session.interrupt and not resuming
+        if ticket.interrupts and fresh and others:
+            session.interrupt, interrupted = ticket.position, session.run.id if leased and session.run else ""
 
         ahead = (
             0 if resuming else self._count_ahead(session, mine, now, int(ack_wait * 1e6), int(behind * 1e6))
@@ -181,7 +208,14 @@ class MemoryLedger:
             behind_aside = first is not None and first.position <= mine.position
         ready = not ahead and not behind_aside and not taken
         recovers = resuming or (holder.dispatch, holder.position) == (dispatch, ticket.position)
+        cancelled = self._cancelled.get(key) or ""
+        if ready and ticket.position <= cancelled and not session.progress and not mine.crashes:
+            mode = "take"
         if isinstance(mode, Aside):
+            if overflow:
+                self._overflow.put(key, True, 0, 2 * MAX_ASIDE_SECONDS)
+            if cancelled:
+                self._cancelled.put(key, cancelled, 0, max(self._lifetimes.results, 2 * MAX_ASIDE_SECONDS))
             delay = mode.seconds if ready or behind_aside else min(mode.seconds, ack_wait)
             due, latest = (now // 1000 + int(min(seconds, 10**8) * 1000) for seconds in (delay, mode.latest))
             kind = "exempt" if recovers and mode.kind == "turn" else mode.kind
@@ -190,7 +224,7 @@ class MemoryLedger:
             return self._set_aside(ticket.session, session, item, ready)
         if not ready or mode == "queue":
             ticket.since = since or now
-            return Wait(ready, max(ahead, int(behind_aside)), joined, behind_aside, recovers)
+            return Wait(ready, max(ahead, int(behind_aside)), joined, behind_aside, recovers, interrupted)
 
         if session.progress != mine.progress:
             mine.crashes = 0
@@ -198,11 +232,10 @@ class MemoryLedger:
         mine.progress = session.progress
         run = session.run
         if not run or not run.progress:
-            cancelled = self._cancelled.get(f"{ticket.session}:{dispatch}") or ""
             cancel = ticket.position <= cancelled or bool(run and run.cancel and run.dispatch == dispatch)
             session.run = Run(ticket.run_id, dispatch, ticket.position, cancel=cancel)
-        session.holder, session.expires = replace(ticket), mine.expires
-        return _claim(session, mine, turns)
+        session.holder, session.expires, session.scope = replace(ticket), mine.expires, ticket.scope
+        return _claim(session, ticket, mine, turns)
 
     def _set_aside(self, name: str, session: Session, item: Item, ready: bool) -> SetAside:
         ms, hints = self._now() // 1000, []
@@ -210,7 +243,9 @@ class MemoryLedger:
         for moved in session.aside.add(item, ms, owner):
             if entry := session.queue.get(moved.dispatch):
                 entry.expires = max(entry.expires, moved.due * 1000 + self._lease)
-            rank = self._rank(name, session, item) if ready and moved is item else Rank.BLOCKED
+            rank = (
+                Rank(self._rank(name, session, item) % Rank.OVER) if ready and moved is item else Rank.BLOCKED
+            )
             hints.append(
                 Hint(name, moved.position, moved.reference, moved.due, rank, (moved.due - ms) / 1000)
             )
@@ -225,8 +260,10 @@ class MemoryLedger:
         key = f"{name}:{item.dispatch}"
         kept = self._results.get(key)
         answered = kept and (kept.answers(item.position) or item.since <= kept.at)
-        ended = item.position < session.forget.position or item.position <= (self._cancelled.get(key) or "")
-        if item.kind != "turn" or answered or ended:
+        cancelled = not session.progress and item.position <= (self._cancelled.get(key) or "")
+        if answered or cancelled or item.position < session.forget.position:
+            return Rank.OVER
+        if item.kind != "turn":
             return Rank.EXEMPT
         return Rank.HURRIED if item.position < session.aside.hurry else Rank.ORDINARY
 
@@ -277,51 +314,132 @@ class MemoryLedger:
         session = self._holding(ticket)
         if not session.expires:
             raise LeaseLost
-        session.journal[entries.offset : entries.offset + len(entries.data)] = entries.data
-        cancel = bool(session.run and session.run.cancel)
-        session.run = Run(entries.run.id, ticket.dispatch, ticket.position, "", entries.run.progress, cancel)
-        session.expires = self._now() + self._lease
+        cancel, session.expires = session.is_cancelled(ticket), self._now() + self._lease
+        self._write(ticket.session, session, entries)
+        if not entries.side:
+            session.run = Run(
+                entries.run.id, ticket.dispatch, ticket.position, "", entries.run.progress, cancel
+            )
         return cancel
 
-    async def commit(self, ticket: Ticket, entries: Entries, result: Result | None, turn: bytes) -> bool:
-        session, run = self._session(ticket.session), entries.run
-        kept = result and self._results.get(f"{ticket.session}:{result.dispatch}")
+    def _write(self, name: str, session: Session, entries: Entries) -> None:
+        key = f"{name}:{entries.run.id}"
+        journal = bytearray(self._journals.get(key) or b"") if entries.side else session.journal
+        journal[entries.offset : entries.offset + len(entries.data)] = entries.data
+        if entries.side:
+            self._journals.put(key, bytes(journal), len(journal), self._lifetimes.results)
+
+    async def commit(
+        self,
+        ticket: Ticket,
+        entries: Entries,
+        result: Result | None,
+        turn: bytes,
+        sequel: Sequel | None = None,
+    ) -> bool:
+        name, session, run, sequel = (
+            ticket.session,
+            self._session(ticket.session),
+            entries.run,
+            sequel or _NO_SEQUEL,
+        )
+        kept = result and self._results.get(f"{name}:{result.dispatch}")
         repeated = session.holder.token != ticket.token and kept and kept.token == ticket.token
         done = repeated or not self._holding(ticket).expires
         ticket.followed = bool(session.aside)
+        ticket.cancelled = not repeated and bool(session.run and session.run.cancel)
         if done:
             return run.position >= session.forget.position
+        notice, hold = sequel.notice or Notice("", b""), sequel.hold
         if erased := run.position < session.forget.position:
-            result = result and replace(result, body=session.forget.tombstone, final=result.effects)
+            tombstone = session.forget.tombstone
+            result = result and replace(result, body=tombstone, final=result.effects)
             run, turn, session.forget.erasing = replace(run, park=""), b"", False
-        session.journal[entries.offset : entries.offset + len(entries.data)] = entries.data
-        if result:
-            self._store(ticket, result, self._lifetimes.sessions if run.park else self._lifetimes.results)
-        if turn:
-            session.history.append(turn)
-            session.size += len(turn)
-            if len(session.history) > MAX_HISTORY:
-                session.size -= len(session.history.popleft())
-        cancel = bool(session.run and session.run.cancel)
-        session.close_run(dispatch := result.dispatch if result else "")
-        if run.park:
-            session.run = replace(run, dispatch=dispatch, cancel=cancel)
+            notice = replace(notice, outcome=tombstone if notice.outcome or session.requester else b"")
+            hold = "once" if hold == "held" else hold
+            self._journals.pop(f"{name}:{run.id}")
         else:
+            self._write(name, session, entries)
+        life = self._lifetimes.sessions + sequel.park_seconds
+        if result:
+            self._store(ticket, result, life if run.park else self._lifetimes.results, hold)
+        if turn:
+            session.add_turn(turn)
+        if notice.id:
+            session.outbox[notice.id] = notice
+        dispatch = result.dispatch if result else ""
+        if entries.side:
+            session.queue.pop(dispatch, None)
+            session.heeded = None
+        elif run.park:
+            self._park(name, session, replace(run, dispatch=dispatch, cancel=ticket.cancelled), life)
+            if hold == "held":
+                session.requester = dispatch
+                session.routes = {sequel.route.key: sequel.route.data} if sequel.route else {}
+        else:
+            self._tell(name, session, run.id, result.body if result else notice.outcome)
+            session.close_run(dispatch)
             journal, session.journal = bytes(session.journal), bytearray()
             if not erased:
-                self._journals.put(
-                    f"{ticket.session}:{run.id}", journal, len(journal), self._lifetimes.results
-                )
+                self._journals.put(f"{name}:{run.id}", journal, len(journal), self._lifetimes.results)
         session.expires = 0
-        self._keep(ticket.session, session)
+        self._keep(name, session)
         return not erased
+
+    def _park(self, name: str, session: Session, run: Run, life: float) -> None:
+        session.close_run(run.dispatch)
+        session.run, session.keep = run, self._now() + int(life * 1e6)
+        for key, kept in self._attachments.prefixed(f"{name}:").items():
+            self._attachments.put(key, kept, len(kept[1]), life)
+        if held := self._results.get(key := f"{name}:{session.requester}"):
+            self._results.put(key, held, len(held.result.body), life)
+
+    def _tell(self, name: str, session: Session, run_id: str, body: bytes) -> None:
+        if session.routes:
+            routes = b"\n".join(sorted(session.routes.values()))
+            session.outbox[f"owed {run_id}"] = Notice(f"owed {run_id}", routes, body)
+        if session.requester and (kept := self._results.get(f"{name}:{session.requester}")):
+            kept.result, kept.hold, kept.at, kept.wall_at = (
+                replace(kept.result, body=body),
+                "told",
+                self._now(),
+                time.time(),
+            )
+        session.requester, session.routes = "", {}
+
+    async def await_end(self, ticket: Ticket, route: Route) -> bytes:
+        session = self._session(ticket.session)
+        if session.requester != ticket.dispatch or len(session.routes) >= MAX_WAITING:
+            kept = self._results.get(f"{ticket.session}:{ticket.dispatch}")
+            return kept.result.body if kept else b""
+        session.routes[route.key] = route.data
+        return b""
+
+    async def tell(self, session: str, run_id: str, body: bytes) -> None:
+        if (found := self._session(session)).run and found.run.id == run_id:
+            self._tell(session, found, run_id, body)
+
+    async def notices(self, session: str, token: str) -> list[Notice]:
+        found, now, notices = self._session(session), self._now(), []
+        for id_, notice in sorted(found.outbox.items()):
+            holder, lapses = found.claims.get(id_, (token, 0))
+            if (ours := holder == token or lapses <= now) and notice.owed:
+                found.claims[id_] = token, now + self._lease
+            notices.append(replace(notice, ours=ours))
+        return notices
+
+    async def clear_notices(self, session: str, ids: Sequence[str]) -> None:
+        found = self._session(session)
+        for id_ in ids:
+            found.outbox.pop(id_, None)
+            found.claims.pop(id_, None)
 
     async def renew(self, ticket: Ticket, heeded: bool = False) -> bool:
         session = self._holding(ticket)
         if session.expires:
             session.expires = self._now() + self._lease
             session.heeded = ticket.token if heeded else session.heeded
-        return bool(session.run and session.run.cancel)
+        return session.is_cancelled(ticket)
 
     async def release(self, ticket: Ticket, keep_place: bool) -> None:
         session = self._holding(ticket)
@@ -358,17 +476,21 @@ class MemoryLedger:
             if session.run and (session.progress or session.run.dispatch in session.queue)
             else None
         )
+        wanted = not only and (not run or run.position >= ticket.position or (run.cancel and not run.park))
         if found := self._cancels.get(own):
             if not run or run.id != found[0]:
                 return "ended"
-        elif run and (run.id == only if only else run.position < ticket.position):
-            self._cancels.put(own, found := (run.id, run.park), 0, self._lifetimes.results)
-            if not run.park:
-                self._mark(ticket.session, run.dispatch, max(ticket.position, run.position))
-        elif not only and (dispatch := self._next_in_line(session, ticket, held)):
+        elif wanted and (dispatch := self._next_in_line(session, ticket, held)):
             self._cancels.put(own, ("none", ""), 0, self._lifetimes.results)
             self._mark(ticket.session, dispatch, ticket.position)
             return "ended"
+        elif run and (run.id == only if only else run.position < ticket.position):
+            self._cancels.put(own, found := (run.id, run.park), 0, self._lifetimes.results)
+            holder = session.holder
+            if not run.park:
+                self._mark(ticket.session, run.dispatch, max(ticket.position, run.position))
+            elif session.expires and holder.dispatch in session.queue and holder.position < ticket.position:
+                self._mark(ticket.session, holder.dispatch, ticket.position)
         else:
             return "nothing"
         run.cancel = True
@@ -381,13 +503,15 @@ class MemoryLedger:
 
     def _next_in_line(self, session: Session, ticket: Ticket, held: Ticket | None) -> str | None:
         line = [(entry.position, dispatch) for dispatch, entry in session.queue.items()]
-        first = session.aside.first("", 0, self._now() // 1000)
-        if first and first.overflow and first.position >= session.forget.position:
-            line.append((first.position, first.dispatch))
-        if held:
-            kept = self._results.get(f"{ticket.session}:{held.dispatch}")
-            line += [] if kept and kept.answers(held.position) else [(held.position, held.dispatch)]
-        return min(line)[1] if line and min(line)[0] < ticket.position else None
+        line += [
+            (item.position, item.dispatch) for item in islice(session.aside, 2 * MAX_WAITING) if item.overflow
+        ]
+        for position, dispatch in sorted([*line, (held.position, held.dispatch)] if held else line):
+            kept = self._results.get(key := f"{ticket.session}:{dispatch}")
+            ended = (kept and kept.answers(position)) or position <= (self._cancelled.get(key) or "")
+            if session.forget.position <= position < ticket.position and not ended:
+                return dispatch
+        return None
 
     async def seize(self, ticket: Ticket, run_id: str, patient: bool) -> Claim | None:
         session, now = self._session(ticket.session), self._now()
@@ -402,19 +526,28 @@ class MemoryLedger:
         session.expires = now + self._lease
         return Claim(replace(session.run), 0, [])
 
-    async def erase(self, ticket: Ticket, tombstone: bytes) -> bool | None:
+    async def erase(
+        self, ticket: Ticket, tombstone: bytes, notice: Notice | None = None
+    ) -> bool | Literal["changed"] | None:
         session = self._session(ticket.session)
         position = max(ticket.position, session.forget.position)
+        run, leased = session.run, session.expires > self._now()
+        earlier = run is not None and run.position < position
+        closes = f"{run.id} {run.progress}" if run and earlier and run.progress and not leased else ""
+        if closes and notice and notice.id != closes:
+            return "changed"
         if session.forget.position != position:
             session.forget = Forget(position, tombstone, erasing=True)
-        forget, run, leased = session.forget, session.run, session.expires > self._now()
-        earlier = run is not None and run.position < position
+        forget = session.forget
         if run and earlier and leased:
             run.cancel = True
         elif run and earlier:
             if session.unfinished_by(run.dispatch):
                 result = Result(run.dispatch, run.position, 0, tombstone, True, True)
                 self._store(ticket, result, self._lifetimes.results)
+            if closes and notice and notice.data:
+                session.outbox[closes] = Notice(closes, notice.data, tombstone)
+            self._tell(ticket.session, session, run.id, tombstone)
             session.close_run(run.dispatch)
             session.holder, session.expires = replace(session.holder, token=ticket.token), 0
             session.journal = bytearray()
@@ -438,7 +571,10 @@ class MemoryLedger:
         for key, (attached, _) in self._attachments.prefixed(prefix).items():
             erased += attached < position and self._attachments.pop(key)
         session.history.clear()
-        session.size = 0
+        session.size = session.trimmed = 0
+        session.outbox = {
+            id_: replace(n, outcome=session.forget.tombstone) for id_, n in session.outbox.items()
+        }
         return erased > 0
 
     async def result(self, session: str, dispatch: str) -> Stored | None:
@@ -447,7 +583,9 @@ class MemoryLedger:
 
     async def status(self, session: str) -> Status:
         found = self._session(session)
-        return Status(found.run and replace(found.run), found.expires > self._now(), found.forget.position)
+        return Status(
+            found.run and replace(found.run), found.expires > self._now(), found.forget.position, found.scope
+        )
 
     async def journal(self, session: str, run_id: str) -> bytes:
         found = self._session(session)
@@ -458,15 +596,21 @@ class MemoryLedger:
     async def history(self, session: str, turns: int, size: int = 0) -> list[bytes]:
         return self._session(session).last_turns(turns)
 
+    async def history_page(self, session: str, before: int, count: int) -> tuple[int, list[bytes]]:
+        found = self._session(session)
+        last = max(0, min(before - found.trimmed - 1, len(found.history)))
+        first = max(0, last - count)
+        return found.trimmed + first + 1, [*islice(found.history, first, last)]
+
     async def attach(self, ticket: Ticket, digest: str, data: bytes) -> None:
         key = f"{ticket.session}:{digest}"
         if ticket.position >= self._session(ticket.session).forget.position:
             latest = max(ticket.position, (self._attachments.get(key) or [""])[0])
-            self._attachments.put(key, (latest, data), len(data), self._lifetimes.sessions)
+            self._attachments.put(key, (latest, data), len(data), self._life(self._session(ticket.session)))
 
     async def attachment(self, session: str, digest: str, size: int) -> bytes | None:
         if kept := self._attachments.get(key := f"{session}:{digest}"):
-            self._attachments.put(key, kept, len(kept[1]), self._lifetimes.sessions)
+            self._attachments.put(key, kept, len(kept[1]), self._life(self._session(session)))
         return kept[1] if kept else None
 
     async def pass_on(self, ticket: Ticket) -> float:

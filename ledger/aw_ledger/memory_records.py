@@ -1,9 +1,10 @@
 """What the ledger in memory keeps. `lua/session.lua` explains the fields."""
 
+import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from aw_ledger.ledger import Result, Run, Ticket
+from aw_ledger.ledger import MAX_HISTORY, Hold, Notice, Result, Run, Ticket
 from aw_ledger.memory_aside import AsideLine
 
 
@@ -21,6 +22,8 @@ class Kept:
     token: str
     at: int
     through: str
+    hold: Hold = ""
+    wall_at: float = field(default_factory=time.time)
 
     def answers(self, position: str) -> bool:
         return self.result.final or position <= self.through
@@ -47,6 +50,14 @@ class Session:
     noticed: int = 0
     forget: Forget = field(default_factory=Forget)
     aside: AsideLine = field(default_factory=AsideLine)
+    scope: str = ""
+    keep: int = 0
+    requester: str = ""
+    interrupt: str = ""
+    trimmed: int = 0
+    routes: dict[str, bytes] = field(default_factory=dict)
+    outbox: dict[str, Notice] = field(default_factory=dict)
+    claims: dict[str, tuple[str, int]] = field(default_factory=dict)
 
     @property
     def progress(self) -> int:
@@ -62,7 +73,12 @@ class Session:
 
     def close_run(self, dispatch: str) -> None:
         self.queue.pop(dispatch, None)
-        self.run, self.heeded = None, None
+        self.run, self.heeded, self.keep = None, None, 0
+
+    def is_cancelled(self, ticket: Ticket) -> bool:
+        cancel = bool(self.run and self.run.cancel)
+        ticket.interrupted = not cancel and self.holder.position < self.interrupt
+        return cancel
 
     def is_gone(self, lapsed: int, now: int, lease: int) -> bool:
         if lapsed > now:
@@ -70,6 +86,13 @@ class Session:
         if self.noticed < lapsed:
             self.noticed = now
         return now >= self.noticed + lease
+
+    def add_turn(self, turn: bytes) -> None:
+        self.history.append(turn)
+        self.size += len(turn)
+        if len(self.history) > MAX_HISTORY:
+            self.size -= len(self.history.popleft())
+            self.trimmed += 1
 
     def last_turns(self, turns: int) -> list[bytes]:
         return [self.history[-i] for i in range(min(turns, len(self.history)), 0, -1)]

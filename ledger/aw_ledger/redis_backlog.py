@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from aw_ledger.backlog import Answer, Hint, Offer, Rank
+from aw_ledger.backlog import Answer, Hint, Offer, Queued, Rank
 from aw_ledger.scripts import Scripts
 
 
@@ -31,6 +31,8 @@ class RedisBacklog:
             "ended": offer.ended,
             "hints": [_written(*listed) for listed in offer.hints],
             "received": [_written(*listed) for listed in offer.received],
+            "unlisted": offer.unlisted,
+            "refunds": offer.refunds,
             "asks": offer.asks,
             "recalls": offer.recalls,
             "wanted": offer.wanted,
@@ -43,14 +45,18 @@ class RedisBacklog:
         self._digest = offer.table.digest
         recalled, granted, depths, contenders, news, retry_ms = reply
         retry = None if retry_ms < 0 else retry_ms / 1000
-        return Answer([*map(_read, recalled)], granted, _counts(depths), contenders, bool(news), retry)
+        return Answer(
+            [*map(_read, recalled)],
+            granted,
+            {t.decode(): depth for t, depth in depths},
+            contenders,
+            bool(news),
+            retry,
+        )
 
-    async def queued(self) -> dict[str, int]:
-        return _counts(await self._scripts.run("queued", [self._key]))
+    async def queued(self) -> dict[str, Queued]:
+        found = await self._scripts.run("queued", [self._key])
+        return {tenant.decode(): Queued(count, bool(held)) for tenant, count, held in found}
 
     def hand_back(self) -> list[Hint]:
         return []
-
-
-def _counts(pairs: list[tuple[bytes, int]]) -> dict[str, int]:
-    return {tenant.decode(): count for tenant, count in pairs}

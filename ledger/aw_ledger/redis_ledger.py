@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from aw_ledger.backlog import Backlog, Hint, Rank
 from aw_ledger.ledger import (
@@ -24,8 +24,11 @@ from aw_ledger.ledger import (
     LedgerUnavailable,
     Lifetimes,
     Mode,
+    Notice,
     Result,
+    Route,
     Run,
+    Sequel,
     SetAside,
     Status,
     Stored,
@@ -33,13 +36,16 @@ from aw_ledger.ledger import (
     Wait,
 )
 from aw_ledger.redis_backlog import RedisBacklog
+from aw_ledger.redis_timers import RedisTimers
 from aw_ledger.redis_usage import RedisUsage
 from aw_ledger.scripts import Argument, Scripts
+from aw_ledger.timers import Timers
 from aw_ledger.transport.access import RedisAccess
 from aw_ledger.usage import UsageBook
 
 _NO_RESULT = Result("", "", 0, b"", False)
 _TOKENS_LIFE_MS = 2 * 86_400_000
+_LONGEST_PARK_MS = 400 * 86_400_000
 _HISTORY_GUESS = 2**18
 _RISKS = {
     b"maxmemory_policy:noeviction": "Redis may evict leases and journals: set maxmemory-policy noeviction",
@@ -63,6 +69,7 @@ class RedisLedger:
         self._safe = scripts.traffic(0, replicate=True)
         self.backlog: Backlog = RedisBacklog(scripts, self._key(f"backlog.{queue}"))
         self.usage: UsageBook = RedisUsage(scripts, self._key("usage"))
+        self.timers: Timers = RedisTimers(scripts, self._key(f"timers.{queue}"))
 
     def _key(self, session: str) -> str:
         """The session's own key. Its others add to it, so that all have one hash tag."""
@@ -73,20 +80,24 @@ class RedisLedger:
         keys = (key, f"{key}:result:{ticket.dispatch}", f"{key}:history")
         args = (
             *(ticket.dispatch, ticket.position, ticket.delivery, ticket.token, ticket.run_id, ticket.since),
-            *(turns, int(ack_wait * 1000), int(behind * 1000), self._calm_ms(key), *_mode(mode)),
+            *(turns, int(ack_wait * 1000), int(behind * 1000), self._calm_ms(key)),
+            *(ticket.scope, ticket.route_key, int(ticket.interrupts), *_mode(mode)),
         )
         recalled, ticket.recalled, ticket.followed = ticket.recalled, False, None
         reply = await self._script("begin", keys, int(recalled), *args)
         if self.replicates and reply[0] == b"stored" and not reply[3]:
             reply = await self._script("begin", keys, 0, *args, traffic="replicated")
         match reply:
-            case [b"claim", run, crashes, history]:
+            case [b"claim", run, crashes, history, interrupted]:
+                ticket.interrupted = bool(interrupted)
                 return Claim(_run(run), crashes, history)
-            case [b"stored", body, position, _]:
-                return Stored(body, _text(position))
-            case [b"wait", ready, ahead, since, *flags]:
+            case [b"stored", body, position, _, hold, at]:
+                return Stored(body, _text(position), hold.decode(), int(at) / 1e6)
+            case [b"wait", ready, ahead, since, joined, behind_aside, recovers, interrupted]:
                 ticket.since = since
-                return Wait(bool(ready), ahead, *map(bool, flags))
+                return Wait(
+                    bool(ready), ahead, bool(joined), bool(behind_aside), bool(recovers), _text(interrupted)
+                )
             case [b"aside", *hints]:
                 return SetAside([_hint(ticket.session, hint) for hint in hints])
             case [b"held", microseconds]:
@@ -98,14 +109,21 @@ class RedisLedger:
         key, run = self._key(ticket.session), entries.run
         reply = await self._script(
             "flush",
-            (key, f"{key}:journal:{run.id}"),
+            (key, f"{key}:journal:{run.id}", f"{key}:records"),
             *(ticket.token, ticket.dispatch, ticket.position, ticket.delivery),
-            *(run.id, run.progress, entries.offset, entries.data),
+            *(run.id, run.progress, entries.offset, entries.data, int(entries.side)),
             traffic=self._traffic(len(entries.data), entries.replicate),
         )
-        return bool(_checked(reply))
+        return _is_cancelled(ticket, reply)
 
-    async def commit(self, ticket: Ticket, entries: Entries, result: Result | None, turn: bytes) -> bool:
+    async def commit(
+        self,
+        ticket: Ticket,
+        entries: Entries,
+        result: Result | None,
+        turn: bytes,
+        sequel: Sequel | None = None,
+    ) -> bool:
         key, run, result = self._key(ticket.session), entries.run, result or _NO_RESULT
         keys = (key, f"{key}:journal:{run.id}", f"{key}:result:{result.dispatch}", f"{key}:history")
         reply = await self._script(
@@ -113,11 +131,32 @@ class RedisLedger:
             (*keys, f"{key}:records"),
             *(ticket.token, run.id, run.position, run.park, run.progress, entries.offset, entries.data, turn),
             *_fields(result),
+            *(_sequel(entries.side, sequel or Sequel()) if sequel or entries.side else ()),
             traffic=self._traffic(len(entries.data) + len(turn) + len(result.body), entries.replicate),
         )
-        erased, followed = _checked(reply)
-        ticket.followed = bool(followed)
+        erased, ticket.followed, ticket.cancelled = map(bool, _checked(reply))
         return not erased
+
+    async def await_end(self, ticket: Ticket, route: Route) -> bytes:
+        keys = (key := self._key(ticket.session), f"{key}:result:{ticket.dispatch}")
+        body: bytes = await self._script(
+            "await_end", keys, ticket.dispatch, route.key, route.data, traffic=self._safe
+        )
+        return body
+
+    async def tell(self, session: str, run_id: str, body: bytes) -> None:
+        await self._script("tell", [self._key(session)], run_id, body, traffic=self._safe)
+
+    async def notices(self, session: str, token: str) -> list[Notice]:
+        key = self._key(session)
+        found = await self._script("outbox", [key], token, self._calm_ms(key), traffic=self._safe)
+        return sorted(
+            (Notice(_text(id_), data, body, bool(ours)) for id_, data, body, ours in found),
+            key=lambda n: n.id,
+        )
+
+    async def clear_notices(self, session: str, ids: Sequence[str]) -> None:
+        await self._script("outbox", [self._key(session)], "", 0, *ids, traffic=self._safe)
 
     async def next_aside(self, session: str, gone: str = "") -> Hint | None:
         found = await self._script("next_aside", [self._key(session)], gone)
@@ -125,7 +164,9 @@ class RedisLedger:
 
     async def renew(self, ticket: Ticket, heeded: bool = False) -> bool:
         keys = [self._key(ticket.session)]
-        return bool(_checked(await self._script("renew", keys, ticket.token, int(heeded), traffic="leases")))
+        return _is_cancelled(
+            ticket, await self._script("renew", keys, ticket.token, int(heeded), traffic="leases")
+        )
 
     async def release(self, ticket: Ticket, keep_place: bool) -> None:
         keys = [self._key(ticket.session)]
@@ -151,14 +192,25 @@ class RedisLedger:
         run = await self._script("seize", [key], ticket.token, run_id, int(patient), self._calm_ms(key))
         return Claim(_run(run), 0, []) if run else None
 
-    async def erase(self, ticket: Ticket, tombstone: bytes) -> bool | None:
+    async def erase(
+        self, ticket: Ticket, tombstone: bytes, notice: Notice | None = None
+    ) -> bool | Literal["changed"] | None:
         key = self._key(ticket.session)
         keys = (key, f"{key}:history", f"{key}:records")
         erase = partial(
-            self._script, "erase", keys, ticket.token, ticket.position, tombstone, traffic=self._safe
+            self._script,
+            "erase",
+            keys,
+            ticket.token,
+            ticket.position,
+            tombstone,
+            *((notice.id, notice.data) if notice else ("", "")),
+            traffic=self._safe,
         )
         if (reply := await erase(0)) == b"scan":
             reply = await erase(1, *await self._scan_records(key))
+        if reply == b"changed":
+            return "changed"
         return None if reply == b"at work" else bool(_checked(reply))
 
     async def _scan_records(self, key: str) -> set[bytes]:
@@ -176,8 +228,8 @@ class RedisLedger:
         return Stored(body, _text(position)) if final == b"1" else None
 
     async def status(self, session: str) -> Status:
-        run, leased, forgotten = _checked(await self._script("status", [self._key(session)]))
-        return Status(_run(run) if run else None, bool(leased), _text(forgotten))
+        run, leased, forgotten, scope = _checked(await self._script("status", [self._key(session)]))
+        return Status(_run(run) if run else None, bool(leased), _text(forgotten), _text(scope))
 
     async def journal(self, session: str, run_id: str) -> bytes:
         key = f"{self._key(session)}:journal:{run_id}"
@@ -189,6 +241,13 @@ class RedisLedger:
             "LRANGE", key, -turns, -1, reply_bytes=size or _HISTORY_GUESS
         )
         return stored
+
+    async def history_page(self, session: str, before: int, count: int) -> tuple[int, list[bytes]]:
+        keys = (key := self._key(session), f"{key}:history")
+        first, turns = await self._script(
+            "page", keys, before, count, traffic="large", reply_bytes=_HISTORY_GUESS
+        )
+        return first, turns
 
     async def attach(self, ticket: Ticket, digest: str, data: bytes) -> None:
         keys = self._attachment_keys(ticket.session, digest)
@@ -230,7 +289,7 @@ class RedisLedger:
                 self._command("ZADD", key, *(part for label, at in labels.items() for part in (at, label))),
                 self._command("ZREMRANGEBYSCORE", key, 0, time.time() - life / 1000),
                 self._command("ZREMRANGEBYRANK", key, 0, -MAX_INDEXED - 1),
-                self._command("PEXPIRE", key, life),
+                self._command("PEXPIRE", key, life if name == "runs" else life + _LONGEST_PARK_MS),
             ]
         )
 
@@ -281,6 +340,17 @@ async def _all(calls: list[Awaitable[Any]]) -> None:
 def _fields(result: Result) -> tuple[Argument, ...]:
     flags = (result.final, result.effects, result.plain)
     return (result.dispatch, result.position, result.delivery, result.body, *map(int, flags))
+
+
+def _sequel(side: bool, sequel: Sequel) -> tuple[Argument, ...]:
+    route, notice = sequel.route or Route("", b""), sequel.notice or Notice("", b"")
+    park_ms = int(sequel.park_seconds * 1000)
+    return int(side), park_ms, sequel.hold, route.key, route.data, notice.id, notice.data, notice.outcome
+
+
+def _is_cancelled(ticket: Ticket, news: Any) -> bool:
+    ticket.interrupted = _checked(news) == 2
+    return bool(news == 1)
 
 
 def _mode(mode: Mode) -> tuple[Argument, ...]:

@@ -24,9 +24,13 @@ from aw_ledger.transport.sentinel import SentinelLink
 
 _SCRIPTS = (
     "begin flush commit renew release leave cancel seize erase status attach attachment pass_on probe"
-    " next_aside exchange queued usage"
+    " next_aside exchange queued usage await_end tell outbox page timers"
 )
-_HELPERS = {"begin": ["aside"], "cancel": ["aside"], "next_aside": ["aside"], "exchange": ["rota", "limits"]}
+_HELPERS = {
+    **{name: ["aside"] for name in ("begin", "cancel", "next_aside")},
+    **{name: ["notices"] for name in ("commit", "erase", "await_end", "tell", "outbox")},
+    "exchange": ["rota", "limits"],
+}
 _LONG_CALM = 86_400
 
 Argument = str | bytes | int | float

@@ -14,7 +14,7 @@ from aw_runtime.core.messages import (
 from aw_runtime.core.result import TurnResult
 from aw_runtime.core.resume import InvalidResume
 from aw_runtime.engine.hooks import Rejected
-from aw_runtime.engine.tool_types import ToolContext, ToolError
+from aw_runtime.engine.tool_types import ToolContext, ToolError, Wait
 from aw_runtime.engine.tools import tool
 from aw_runtime.session import Session
 
@@ -34,5 +34,6 @@ __all__ = [
     "ToolContext",
     "ToolError",
     "TurnResult",
+    "Wait",
     "tool",
 ]

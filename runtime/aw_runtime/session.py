@@ -2,23 +2,27 @@
 
 import asyncio
 import logging
+import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
 from typing import Any
 
 from aw_runtime.agent import Agent
 from aw_runtime.core.attachments import InvalidAttachment, read_attachments, without_data
-from aw_runtime.core.events import Event, Started
+from aw_runtime.core.events import Completed, Event, Resumed, Started, Stopped
 from aw_runtime.core.history import Transcript, needs_summary
 from aw_runtime.core.messages import Message
 from aw_runtime.core.result import TurnResult, result_of
-from aw_runtime.core.resume import check_resume
+from aw_runtime.core.resume import InvalidResume, check_completion, check_resume
+from aw_runtime.core.side_turn import beside
 from aw_runtime.core.state import State
 from aw_runtime.core.values import clean
+from aw_runtime.engine.expiry import at_expiry, expiry_of
 from aw_runtime.engine.live import Live, Observer
 from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.tool_step import fits
-from aw_runtime.engine.turn import Turn, cancelled, open_run
+from aw_runtime.engine.turn import Turn, cancelled, interrupted, open_run
 
 
 class _Journal(list[Event]):
@@ -51,23 +55,28 @@ class Session:
         self._turns: list[Transcript] = []
         self._journal = _Journal()
         self._parked: State | None = None
+        self._running: Turn | None = None
+        self._interrupting = 0
 
     @property
     def history(self) -> list[Message]:
         return [message for turn in self._turns for message in turn]
 
     async def send(self, text: str, *, input: Any = None) -> TurnResult:
-        """Run a turn. It cancels a budget or approval park, and gets a reconciliation park as its answer.
+        """Run a turn. With a run parked, that is a side turn, or cancels it, or gets its write in doubt as the answer.
 
         Raises ValueError for `input["attachments"]` that the agent doesn't take. Their `data` may be bytes.
         """
         files = read_attachments(input, self._spec)
         if any(file.object is not None for file in files):
             raise InvalidAttachment("only the service can read an `object`; give its `data`")
-        async with self._lock:
-            if self._parked and self._parked.in_doubt:
+        async with self._next_turn():
+            self._expire()
+            side = beside(self._parked) if self._parked and self._parked.takes_side_turns else None
+            if self._parked and self._parked.in_doubt and not side:
                 return result_of(self._parked)
-            self.cancel()
+            if not side:
+                self.cancel()
             started = Started(
                 run_id=uuid.uuid4().hex,
                 tenant=self._tenant,
@@ -76,12 +85,14 @@ class Session:
                 text=clean(text),
                 input={"user_text": text} if input is None else without_data(input) if files else input,
                 attachments=tuple(files) or None,
-                first=not self._turns,
+                first=not self._turns and not side,
                 spec=self._spec,
-                compact=needs_summary(self._turns, self._spec.limits) or None,
+                compact=(not side and needs_summary(self._turns, self._spec.limits)) or None,
+                beside=side,
             )
-            self._journal, live = _Journal(), Live(self._observe)
-            return await self._run(Turn(open_run(started, self._journal), self._journal, [live.watch]), live)
+            journal = _Journal()
+            self._journal = self._journal if side else journal
+            return await self._run(open_run(started, journal), journal)
 
     async def resume(
         self,
@@ -91,6 +102,8 @@ class Session:
         reason: str | None = None,
         extend: Mapping[str, float] | None = None,
         resolve: Mapping[str, Any] | None = None,
+        by: str | None = None,
+        edit: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> TurnResult:
         """Carry on the parked run, or raise InvalidResume."""
         given = {
@@ -99,39 +112,92 @@ class Session:
             "reason": reason,
             "extend": extend,
             "resolve": resolve,
-        }
+            "edit": edit,
+        } | ({"by": by} if by else {})
         async with self._lock:
-            event = check_resume(self._parked, given, fits(self._parked, self._resources.toolkit))
-            assert self._parked
-            live = Live(self._observe)
-            turn, self._parked = Turn(self._parked, self._journal, [live.watch]), None
-            turn.record(event)
-            return await self._run(turn, live)
+            self._expire()
+            return await self._carry_on(
+                check_resume(self._parked, given, fits(self._parked, self._resources.toolkit))
+            )
+
+    async def complete(self, token: str, result: Any = None, *, error: str | None = None) -> TurnResult:
+        """Give a call that is waiting its result, and carry the run on. Raises InvalidResume if none is."""
+        async with self._lock:
+            self._expire()
+            return await self._carry_on(
+                check_completion(self._parked, {"token": token, "result": result, "error": error})
+            )
+
+    async def time_out(self) -> TurnResult:
+        """Act as if the park's `expires_at` had come: a session has no timers. Raises InvalidResume with no park."""
+        async with self._lock:
+            if not self._parked:
+                raise InvalidResume("Nothing is parked.")
+            return await self._carry_on(at_expiry(self._parked))
 
     def cancel(self) -> bool:
-        """End the parked run, if there is one. To end a running turn, cancel its task."""
+        """End the parked run, if there is one, and any side turn. To end another running turn, cancel its task."""
+        if self._running and self._running.state.start.beside:
+            self._running.interrupt(cancelled())
+        return self._end_park(cancelled())
+
+    def _expire(self) -> None:
+        if self._parked and time.time() >= expiry_of(self._parked):
+            event = at_expiry(self._parked)
+            if isinstance(event, Stopped):
+                self._end_park(event)
+
+    def _end_park(self, event: Stopped) -> bool:
         if state := self._parked:
-            Turn(state, self._journal).stop(cancelled())
+            Turn(state, self._journal).stop(event)
             self._keep(state)
         return state is not None
 
-    async def _run(self, turn: Turn, live: Live) -> TurnResult:
-        live.open(turn.state)
+    @asynccontextmanager
+    async def _next_turn(self) -> AsyncIterator[None]:
+        interrupts = self._spec.on_busy == "interrupt"
+        if interrupts and self._running:
+            self._running.interrupt(interrupted())
+        self._interrupting += interrupts
+        try:
+            await self._lock.acquire()
+        finally:
+            self._interrupting -= interrupts
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    async def _carry_on(self, event: Resumed | Completed | Stopped) -> TurnResult:
+        assert self._parked
+        state, self._parked = self._parked, None
+        return await self._run(state, self._journal, event)
+
+    async def _run(self, state: State, journal: _Journal, first: Event | None = None) -> TurnResult:
+        live = Live(self._observe)
+        turn = self._running = Turn(state, journal, [live.watch])
+        live.open(state)
+        if first:
+            turn.record(first)
+        if self._interrupting:
+            turn.interrupt(interrupted())
         try:
             await turn.run(self._turns, self._equip, stream=bool(self._observers))
         except BaseException:
             turn.stop(cancelled())
             raise
         finally:
-            self._keep(turn.state)
-            live.close(turn.state)
-        return result_of(turn.state)
+            self._running = None
+            self._keep(state)
+            live.close(state)
+        return result_of(state)
 
     async def _equip(self) -> Resources:
         return self._resources
 
     def _keep(self, state: State) -> None:
-        self._parked = state if state.park else None
+        if not state.start.beside:
+            self._parked = state if state.park else None
         if state.final and not state.park:
             self._turns.append(state.transcript)
 

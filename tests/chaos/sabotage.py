@@ -11,7 +11,7 @@ if sys.argv.pop() == "fencing":
     source, check = scripts._source, "if lease[1] ~= token then return 'lost' end"
     assert check in source("flush")
     scripts._source = lambda name: source(name).replace(
-        check, "if lease[1] ~= token then return 'held', 0 end"
+        check, "if lease[1] ~= token then return 'held', 0, SESSION_LIFE end"
     )
 else:
     append = RunJournal.append

@@ -1,4 +1,4 @@
-"""One suite for the backlog in memory and in Redis, with a clock that the tests turn."""
+"""One suite for the backlog, usage and timers, in memory and in Redis, with a clock that the tests turn."""
 
 import uuid
 from collections import Counter
@@ -11,6 +11,7 @@ from aw_ledger.backlog import Ask, Hint, Holding, Offer, Rank, Table, Terms
 from aw_ledger.ledger import Lifetimes
 from aw_ledger.memory_ledger import MemoryLedger
 from aw_ledger.redis_ledger import RedisLedger
+from aw_ledger.timers import Alarm, Changes, Wanted
 from aw_ledger.transport.access import RedisAccess
 from aw_ledger.usage import Account, Amounts
 
@@ -75,7 +76,7 @@ async def test_a_tenants_requests_come_by_rank_then_in_stream_order(desk):
     answer = await desk.exchange(hints=[*reversed(ordinary), *blocked, *hurried, *exempt])
     assert (answer.depths, answer.contenders, answer.news) == ({"a": 6}, 1, True)
     assert await desk.recall(10) == [*exempt, *hurried, *ordinary]
-    assert await desk.ledger.backlog.queued() == {"a": 1}
+    assert await desk.ledger.backlog.queued() == {"a": (1, False)}
     assert (await desk.exchange()).contenders == 0
 
 
@@ -206,3 +207,21 @@ async def test_a_batch_of_usage_counts_once(desk):
         0,
         0,
     ]
+
+
+async def test_timers_are_given_out_once_when_due_and_again_if_their_holder_falls_silent(desk):
+    async def take(most=9, lane="turn", **changes):
+        return (await desk.ledger.timers.exchange(Changes(wanted=[Wanted(lane, most, 100)], **changes)))[0]
+
+    early, late, later, dropped = (
+        Alarm("turn", name, due) for name, due in zip("abcd", (5, 100, 101, 7), strict=True)
+    )
+    assert await take(1, arm=[later, late, early, dropped, Alarm("chore", "e", 1)]) == ["a"]
+    assert [await take(disarm=[dropped]), await take(), await take(lane="chore")] == [["b"], [], ["e"]]
+    await desk.tick(LEASE - 1)
+    assert await take(held=[early]) == []
+    await desk.tick(1)
+    assert await take() == ["b"]
+    assert await take(done=[late], returned=[early]) == ["a"]
+    await desk.tick(LEASE)
+    assert await take(done=[early], arm=[late]) == ["b"]

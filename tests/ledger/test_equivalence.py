@@ -11,14 +11,27 @@ from hypothesis import strategies as st
 from redis.asyncio import Redis
 
 from aw_ledger import redis_ledger, scripts
-from aw_ledger.ledger import Aside, Claim, Entries, LeaseLost, Lifetimes, Result, Ticket, Wait
+from aw_ledger.ledger import (
+    Aside,
+    Claim,
+    Entries,
+    LeaseLost,
+    Lifetimes,
+    Notice,
+    Result,
+    Route,
+    Run,
+    Sequel,
+    Ticket,
+    Wait,
+)
 from aw_ledger.memory_ledger import MemoryLedger
 from aw_ledger.transport.access import RedisAccess
 
 LIFETIMES, ACK_WAIT = Lifetimes(lease=10), 10
 recent, flag = st.sampled_from([0, 0, 0, 1, 1, 2, 3]), st.booleans()
 STEPS = {
-    "publish": (st.sampled_from("abc"),),
+    "publish": (st.sampled_from("abc"), flag, st.sampled_from(["", "", "shared"])),
     "redeliver": (recent,),
     "begin": (
         recent,
@@ -34,7 +47,11 @@ STEPS = {
     "recall": (recent,),
     "next_aside": (recent, flag),
     "flush": (recent,),
-    "commit": (recent, flag, flag, st.sampled_from([0, 1, 1, 40_000])),
+    "commit": (recent, flag, flag, st.sampled_from([0, 1, 1, 40_000]), flag),
+    "side_turn": (recent, flag),
+    "await_end": (recent,),
+    "tell": (),
+    "notices": (flag, flag),
     "renew": (recent, flag),
     "release": (recent, flag),
     "leave": (recent,),
@@ -93,8 +110,8 @@ class Twins:
         self.now += int(seconds * 10**6)
         await self.redis.hset("clock", mapping=dict(zip("su", divmod(self.now, 10**6), strict=True)))
 
-    async def publish(self, dispatch):
-        self.tickets.insert(0, self.ticket(dispatch))
+    async def publish(self, dispatch, interrupts, route_key):
+        self.tickets.insert(0, replace(self.ticket(dispatch), interrupts=interrupts, route_key=route_key))
         await self.begin(0, "take", 0)
 
     async def redeliver(self, which):
@@ -137,7 +154,7 @@ class Twins:
                 if await self.both("flush", ticket, Entries(after, length, b"event;")) != "lost":
                     holder[1:] = after, length + 6
 
-    async def commit(self, which, park, effects, turn):
+    async def commit(self, which, park, effects, turn, waits):
         for ticket, run, length in self.holders[which : which + 1]:
             final = effects or park
             result = (
@@ -146,7 +163,40 @@ class Twins:
                 else Result(run.dispatch, run.position, ticket.delivery, b"done", final, effects)
             )
             closed = replace(run, park="p" * bool(park and result), progress=run.progress + 1)
-            await self.both("commit", ticket, Entries(closed, length, b"end;"), result, b"t" * turn)
+            hold = "held" if closed.park else "once"
+            sequel = (
+                Sequel(5, hold, Route("shared", b"there"), Notice(f"{run.id} n", b"news", b"outcome"))
+                if waits
+                else None
+            )
+            await self.both("commit", ticket, Entries(closed, length, b"end;"), result, b"t" * turn, sequel)
+
+    async def side_turn(self, which, ends):
+        for ticket, run, _ in self.holders[which : which + 1]:
+            if run.park and ticket.dispatch in "abc":
+                entries = Entries(
+                    Run(f"{ticket.run_id}s", ticket.dispatch, ticket.position), 0, b"side;", side=True
+                )
+                result = Result(ticket.dispatch, ticket.position, ticket.delivery, b"beside", True)
+                await (
+                    self.both("commit", ticket, entries, result, b"s")
+                    if ends
+                    else self.both("flush", ticket, entries)
+                )
+                await self.both("journal", self.session, entries.run.id)
+
+    async def await_end(self, which):
+        for ticket in self.tickets[which : which + 1]:
+            await self.both("await_end", ticket, Route(ticket.position, ticket.position.encode()))
+
+    async def tell(self):
+        if run := (await self.both("status", self.session)).run:
+            await self.both("tell", self.session, run.id, b"told")
+
+    async def notices(self, other, clears):
+        found = await self.both("notices", self.session, f"sender{other}")
+        if clears and found:
+            await self.both("clear_notices", self.session, [found[0].id])
 
     async def renew(self, which, heeded):
         for ticket, *_ in self.holders[which : which + 1]:
@@ -175,8 +225,9 @@ class Twins:
             await self.hold(ticket, claim)
 
     async def erase(self, again, which):
-        ticket = self.control(f"erase{which}", again)
-        await self.both("erase", replace(ticket, token=self.ticket("").token), b"gone")
+        ticket, run = self.control(f"erase{which}", again), (await self.both("status", self.session)).run
+        notice = Notice(f"{run.id} {run.progress + (which and not again)}", b"news") if run else None
+        await self.both("erase", replace(ticket, token=self.ticket("").token), b"gone", notice)
 
     async def pass_on(self, which):
         for ticket in self.tickets[which : which + 1]:
@@ -188,6 +239,8 @@ class Twins:
             await getattr(self, name)(*args)
             await self.both("status", self.session)
         await self.both("history", self.session, 100)
+        await self.both("history_page", self.session, 3, 1)
+        await self.notices(False, False)
         for dispatch in "abc":
             await self.both("result", self.session, dispatch)
         for run_id in {run.id for _, run, _ in self.holders}:

@@ -363,3 +363,14 @@ async def test_an_attachment_is_erased_unless_it_came_after_the_forget(desk):
     await ledger.attach(desk.ticket(1), "late", b"from a holder that had stalled")
     assert await kept() == [None, b"both", b"new", None]
     assert await ledger.attachment("another session", "new", 1) is None
+
+
+async def test_a_turn_keeps_its_number_when_older_ones_are_dropped(access):
+    desk = Desk(access)
+    for number in range(1, 1004):
+        ticket = await desk.take(number)
+        result = Result(ticket.dispatch, ticket.position, 1, b"ok", True)
+        await desk.ledger.commit(ticket, desk.entries(ticket), result, b"%d" % number)
+    pages = [await desk.ledger.history_page(desk.session, before, 2) for before in (10**12, 5, 4)]
+    assert [(first, turns) for first, turns in pages if turns] == [(1002, [b"1002", b"1003"]), (4, [b"4"])]
+    await desk.ledger.aclose()

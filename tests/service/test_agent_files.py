@@ -104,7 +104,7 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n + 1} [*a{n}, *a{n}]\n" for n in 
         (MOCK + "opening_message: 2026-01-01", "opening_message: make it a string, by putting it in quotes"),
         (MOCK + "guardrails: [{cap_id: pii}]", "guardrails: aw-serve lacks"),
         (MOCK + "conversational: true", "conversational: aw-serve lacks"),
-        (MOCK + "on_text_while_parked: queue", "on_text_while_parked: make it 'cancel'"),
+        (MOCK + "on_text_while_parked: queue", "on_text_while_parked: make it 'cancel' or 'side_turn'"),
         (MOCK + "output_schema: {type: thing}", "output_schema: correct the JSON Schema"),
         (MOCK + "tools: [{extension_id: 'mcp:t', tool_name: x}]", "add it to mcp_servers"),
         (MOCK + "limits:\n\tmax_iter: 2", "line 3: YAML allows no tab"),

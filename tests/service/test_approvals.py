@@ -32,7 +32,7 @@ async def test_a_resume_that_looks_like_an_edit_is_refused_and_other_fields_are_
     for edit in (
         {"args": less},
         {"Arguments": less},
-        {"edit": {"c1": less}},
+        {"edit": less},
         less,
         {"AMOUNT": 80},
         {"orderId": "7"},

@@ -29,6 +29,18 @@ async def test_the_support_agent_hides_card_numbers():
     assert session.history[0].content == "It is [card]."
 
 
+async def test_the_support_agent_waits_for_a_return_and_then_for_a_supervisor():
+    shop = SimpleNamespace(totals={"B-1": 200}, refunds={}, returns={})
+    script = [{"tool_calls": [{"name": "await_return", "args": {"order_id": "B-1"}}]}, *refund(150)]
+    async with open_session(EXAMPLES / "packs", "support", script=script, deps=shop) as session:
+        assert (await session.send("Refund B-1.")).stop_reason == "waiting"
+        park = (await session.complete(shop.returns["B-1"], {"arrived": True})).parked
+        assert (await session.send("Any news?")).success
+        edit = {park["calls"][0]["call_id"]: {"amount": 80}}
+        assert (await session.resume(park["id"], approve=True, by="Sam", edit=edit)).success
+    assert [*shop.refunds.values()] == [("B-1", 80, "Sam")]
+
+
 def test_the_library_example():
     printed = subprocess.run(
         [sys.executable, EXAMPLES / "library.py"], capture_output=True, text=True, check=True

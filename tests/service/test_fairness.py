@@ -252,3 +252,39 @@ async def test_status_shows_the_backlog_by_tenant_and_metrics_label_only_named_t
     )
     assert await replica.metric('aw_tenant_cost_usd_total{tenant="a"}') == pytest.approx(5 * 36e-6)
     assert 'tenant="b"' not in (await replica.get("/metrics"))[1]
+
+
+@EACH_SETUP
+async def test_each_cancel_ends_another_request_and_they_are_answered_with_no_slot(world, setup):
+    await world.start(concurrency=1, lease_seconds=60, **setup)
+    await fill(world, 1)
+    sent = [await world.send("payer", str(number), session="s") for number in range(3)]
+    await all_held(world, setup, 3)
+    cancels = [await world.send("any", session="s", fields={"operation": "aw.cancel"}) for _ in range(2)]
+    assert [(await world.answer(one)).output for one in cancels] == [{"cancelled": True}] * 2
+    assert [(await world.answer(one)).code for one in sent[:2]] == ["cancelled"] * 2
+    world.open_gate()
+    assert ((await world.answer(sent[2])).code, world.began("pay")) == ("ok", ["2"])
+
+
+async def test_slow_operations_dont_keep_a_replica_from_other_tenants(world):
+    await world.start(concurrency=8, lease_seconds=60)
+    await world.send("payer", session="s", tenant="a", pay="gate")
+    await world.running("pay")
+    for _ in range(600):
+        await world.send("any", session="s", tenant="a", fields={"operation": "aw.forget"})
+    assert (await world.ask("echo", tenant="b")).code == "ok"
+    world.open_gate()
+    await until(lambda: len(world.answers) == 602)
+
+
+async def test_a_burst_in_one_session_is_served_whole_once_any_of_it_is_set_aside(world):
+    await world.start(concurrency=4, lease_seconds=60)
+    await fill(world, 3)
+    sent = [await world.send("looker", str(number), session="s", look="gate") for number in range(10)]
+    await world.looked_past(9)
+    sent += [await world.send("looker", str(number), session="s") for number in range(10, 300)]
+    await world.looked_past(299)
+    world.open_gate()
+    assert {(await world.answer(one)).code for one in sent} == {"ok"}
+    assert world.began()[3:] == [str(number) for number in range(300)]

@@ -179,6 +179,8 @@ async def test_a_bad_edit_is_logged_once_and_the_last_good_file_stays(world):
     )
     path.write_text("tenants: {a: {max_concurency: 5}}")
     await until(lambda: any("max_concurrency" in line["error"] for line in replica.logged(refusal)))
+    assert await replica.metric("aw_tenants_file_refused") == 1
+    assert "No replica can start with it" in (await world.cli("status"))[1]
     path.unlink()
     await until(lambda: "No such file" in replica.logged(refusal)[-1]["error"])
     await waiting(world, 1)
@@ -186,4 +188,72 @@ async def test_a_bad_edit_is_logged_once_and_the_last_good_file_stays(world):
     world.limit(a={"max_concurrency": 1})
     assert (await world.answer(paused)).code == "ok"
     errors = [line["error"] for line in replica.logged(refusal)]
-    assert len(errors) == len(set(errors))
+    assert (len(errors), await replica.metric("aw_tenants_file_refused")) == (len(set(errors)), 0)
+
+
+@EACH_WAY
+async def test_a_paused_tenants_cancelled_requests_are_answered_and_leave_its_queue(world, setup):
+    world.limit(a={"max_concurrency": 0, "max_queued": 2})
+    world.configure(lease_seconds=60)
+    await fleet(world, setup)
+    sent = [await world.send("payer", session=session, tenant="a") for session in "xy"]
+    await waiting(world, 2)
+    await world.operate("cancel", "x", tenant="a")
+    await world.operate("forget", "y", tenant="a")
+    assert [(await world.answer(one)).code for one in sent] == ["cancelled"] * 2
+
+    async def has_room():
+        return (await world.ask("payer", tenant="a", fields={"deadline_ms": 300})).code == "timeout"
+
+    await until(has_room)
+
+
+async def test_a_new_limit_holds_requests_that_were_waiting_already(world):
+    world.limit()
+    replica = await world.start(lease_seconds=60)
+    await world.send("looker", session="s", tenant="a", look="gate")
+    await world.running("look")
+    for _ in range(5):
+        await world.send("payer", session="s", tenant="a")
+    await replica.reaches("aw_waiting", 5)
+    world.limit(a={"max_concurrency": 0})
+    await until(lambda: replica.logged("read the tenants file"))
+    world.open_gate()
+    await world.looked_past(5)
+    assert world.effects("pay") == []
+    assert "a: 5 waiting, at a limit (weight 1, max_concurrency 0)" in (await world.cli("status"))[1]
+
+
+async def test_a_duplicate_of_a_sessions_101st_request_is_not_refused(world):
+    world.limit(a={"max_queued": 101, "max_concurrency": 1})
+    await world.start(concurrency=1, lease_seconds=60)
+    await world.send("looker", tenant="a", look="gate")
+    await world.running("look")
+    sent = [await world.send("echo", session="s", id=str(number), tenant="a") for number in range(101)]
+    await world.looked_past(101)
+    sent.append(await world.send("echo", session="s", id="100", tenant="a"))
+    await world.looked_past(102)
+    world.open_gate()
+    assert {(await world.answer(one)).code for one in sent} == {"ok"}
+
+
+async def test_requests_that_the_stream_has_lost_spend_no_rate(world):
+    world.limit(a={"max_concurrency": 0})
+    await world.start(lease_seconds=300)
+    for _ in range(20):
+        await world.send("echo", tenant="a")
+    await world.looked_past(20)
+    await world.js.purge_stream(world.stream)
+    world.limit(a={"requests_per_minute": 1})
+    assert (await world.ask("echo", tenant="a", fields={"deadline_ms": 30_000})).code == "ok"
+
+
+async def test_a_limit_that_cant_be_checked_holds_only_its_own_tenant(world):
+    world.limit(a={"max_concurrency": 2})
+    replica = await world.start(concurrency=8, lease_seconds=60)
+    async with world.redis() as redis:
+        await redis.set(f"{world.name}:{{backlog.{world.stream}.agentic-workers}}:strides", "rubbish")
+    await until(lambda: "keys in Redis are damaged" in replica.text)
+    for _ in range(200):
+        await world.send("echo", tenant="a")
+    assert ((await world.ask("echo", tenant="b")).code, len(world.answers)) == ("ok", 1)

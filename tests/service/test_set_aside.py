@@ -8,6 +8,7 @@ import pytest
 from nats.js.api import ConsumerConfig
 
 from aw_serve.local_servers import nats_server, redis_server
+from tests.harness.proxy import Proxy
 from tests.harness.waiting import until
 from tests.harness.world import World
 
@@ -199,6 +200,41 @@ async def test_a_session_goes_on_when_the_stream_has_lost_its_requests(world, ho
     sent = [await world.send("echo", str(number), session="s") for number in range(5)]
     world.open_gate()
     assert ((await world.answer(sent[-1])).seen, world.effects("pay")) == ([*"01234"], [])
+
+
+async def test_after_the_consumer_is_deleted(world):
+    _, sent = await backlog(world)
+    await world.js.delete_consumer(world.stream, "agentic-workers")
+    world.open_gate()
+    await check(world, sent)
+
+
+async def test_a_deadline_holds_when_only_the_sessions_hint_is_lost(world):
+    await world.start(concurrency=1, lease_seconds=300)
+    await world.send("looker", look="gate")
+    await world.running("look")
+    sent = await world.send("echo", session="s", fields={"deadline_ms": 4000})
+    await world.looked_past(1)
+    async with world.redis() as redis:
+        assert await redis.delete(await world.key("aside"))
+    world.open_gate()
+    assert (await world.answer(sent)).code == "ok"
+
+
+async def test_one_that_times_out_while_redis_is_away_leaves_its_session_free(world):
+    async with Proxy(world.redis_url) as proxy:
+        await world.start(redis=proxy.url, concurrency=1, lease_seconds=300)
+        await world.send("looker", look="gate")
+        await world.running("look")
+        sent = [
+            await world.send("echo", session="s", fields=fields) for fields in ({"deadline_ms": 2500}, {})
+        ]
+        await world.looked_past(2)
+        proxy.close()
+        assert (await world.answer(sent[0])).code == "timeout"
+        proxy.open = True
+        world.open_gate()
+        assert (await world.answer(sent[1])).code == "ok"
 
 
 async def keep_max_deliver(world, count):

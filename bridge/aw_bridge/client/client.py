@@ -8,7 +8,7 @@ import uuid
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import aclosing
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic_core import to_json
 
@@ -19,7 +19,7 @@ from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link, connect
 from aw_bridge.protocol import requests as wire
 from aw_bridge.protocol.frames import Frame
-from aw_bridge.protocol.responses import LiveEvent, Response, SessionStatus, failure
+from aw_bridge.protocol.responses import HistoryTurn, LiveEvent, Response, RunResult, SessionStatus, failure
 from aw_bridge.protocol.sessions import session_tag
 
 _OVERHEAD = 32 * 1024
@@ -32,6 +32,8 @@ class Client:
     A failed turn is a `Response` whose `ok` is false. No response within `timeout` seconds is a
     TimeoutError, and the turn may yet run. Unavailable means that nothing took the request, and ValueError
     that it is too large for the server or the stream.
+
+    With `on_park="wait"` a call returns only when its run has ended, and `timeout` is the run's deadline.
     """
 
     def __init__(
@@ -48,7 +50,11 @@ class Client:
         nkey_file: str | None = None,
         creds_file: str | None = None,
         tls: ssl.SSLContext | None = None,
+        on_park: Literal["answer", "wait"] = "answer",
+        on_busy: Literal["queue", "interrupt"] | None = None,
     ) -> None:
+        if on_park not in ("answer", "wait") or on_busy not in ("queue", "interrupt", None):
+            raise ValueError("on_park must be answer or wait, and on_busy queue or interrupt")
         for name, value in (("tenant", tenant), ("env", env)):
             if not wire.NAME.fullmatch(value.encode()):
                 raise ValueError(f"{name} must be 1 to 128 letters, digits, dots, dashes or underscores")
@@ -58,6 +64,10 @@ class Client:
             raise ValueError("timeout must be a positive number of seconds")
         self._access = NatsAccess(server_urls(url), user, password, token, nkey_file, creds_file, tls)
         self._headers = [(wire.TENANT, tenant.encode()), (wire.ENV, env.encode())]
+        self._headers += [
+            (wire.ON_PARK, on_park.encode()),
+            *([(wire.ON_BUSY, on_busy.encode())] if on_busy else ()),
+        ]
         self._subject = f"{root}.request.v1".encode()
         self._timeout, self._root, self._tenant, self._env = timeout, root, tenant, env
 
@@ -113,29 +123,66 @@ class Client:
         reason: str | None = None,
         extend: Mapping[str, float] | None = None,
         resolve: Mapping[str, Any] | None = None,
+        by: str | None = None,
+        edit: Mapping[str, Mapping[str, Any]] | None = None,
         dispatch_id: str | None = None,
         on_event: Callable[[LiveEvent], None] | None = None,
     ) -> Response:
-        """Carry on a parked run, with whichever of `approve`, `extend` and `resolve` its park asks for."""
-        answers = {"approve": approve, "reason": reason, "extend": extend, "resolve": resolve}
+        """Carry on a parked run, with whichever of `approve`, `extend` and `resolve` its park asks for.
+
+        `by` says who decided. `edit` changes approved calls' arguments: {call_id: {argument: value}}.
+        """
+        answers = {
+            "approve": approve,
+            "reason": reason,
+            "extend": extend,
+            "resolve": resolve,
+            "by": by,
+            "edit": edit,
+        }
         given = {"session_id": session, "park_id": park_id} | {
             k: v for k, v in answers.items() if v is not None
         }
         return await self._ask("-", "aw.resume", given, dispatch_id, on_event)
 
+    async def complete(
+        self,
+        token: str,
+        result: Any = None,
+        *,
+        error: str | None = None,
+        dispatch_id: str | None = None,
+        on_event: Callable[[LiveEvent], None] | None = None,
+    ) -> Response:
+        """Give the call that waits under `token` its result or its error, and get the run's next outcome."""
+        given = {"token": token} | ({"result": result} if error is None else {"error": error})
+        return await self._ask("-", "aw.complete", given, dispatch_id, on_event)
+
+    async def result(self, run_id: str) -> RunResult | None:
+        """None if this tenant and env have no such run."""
+        found = await self._operate("aw.result", run_id=run_id)
+        return RunResult.model_validate(found) if found else None
+
+    async def history(self, session: str, *, limit: int = 50, before: int | None = None) -> list[HistoryTurn]:
+        """The session's last turns, oldest first. For earlier ones, pass the first one's number as `before`."""
+        found = await self._operate("aw.history", session_id=session, limit=limit, before=before)
+        return [*map(HistoryTurn.model_validate, found["turns"])]
+
     async def cancel(self, session: str) -> bool:
         """End the session's running or parked turn. False if there was none."""
-        return bool((await self._operate("aw.cancel", session))["cancelled"])
+        return bool((await self._operate("aw.cancel", session_id=session))["cancelled"])
 
     async def status(self, session: str) -> SessionStatus:
-        return SessionStatus.model_validate(await self._operate("aw.status", session))
+        return SessionStatus.model_validate(await self._operate("aw.status", session_id=session))
 
     async def forget(self, session: str) -> bool:
         """Cancel, then erase the session's history, journals and results. False if there were none."""
-        return bool((await self._operate("aw.forget", session))["forgotten"])
+        return bool((await self._operate("aw.forget", session_id=session))["forgotten"])
 
-    async def _operate(self, operation: str, session: str) -> dict[str, Any]:
-        response = await self._ask("-", operation, {"session_id": session}, None, None)
+    async def _operate(self, operation: str, **given: Any) -> dict[str, Any]:
+        response = await self._ask("-", operation, given, None, None)
+        if response.error and response.error.code == "not_found":
+            return {}
         if response.error:
             raise (ValueError if response.error.code == "invalid_request" else Unavailable)(
                 response.error.message
@@ -237,7 +284,7 @@ async def resend(client: Client, request: Frame, dispatch_id: str) -> Response:
     """Publish a stored request as it was, but as a new dispatch that is answered to this client."""
     replaced = (wire.DISPATCH_ID.lower(), b"aw-", b"nats-")
     headers = [(name, value) for name, value in request.headers.items() if not name.startswith(replaced)]
-    headers.append((wire.DISPATCH_ID, dispatch_id.encode()))
+    headers += [(wire.DISPATCH_ID, dispatch_id.encode()), (wire.ON_PARK, b"answer")]
     async with aclosing(
         Exchange(client._route, headers, lambda _: request.body, client._timeout).frames()
     ) as frames:

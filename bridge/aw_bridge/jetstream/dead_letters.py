@@ -1,9 +1,10 @@
-"""Dead letters. Each is a line of JSON, then the request's header block and body, byte for byte."""
+"""Dead letters. Each is a line of JSON, then the request's header block and body, byte for byte but for wait tokens."""
 
 import json
+import re
 from base64 import b64decode
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
@@ -15,6 +16,7 @@ from aw_bridge.protocol.frames import Frame, head_of
 from aw_bridge.protocol.requests import Request
 
 FORMAT = 1
+_WAIT_TOKEN = re.compile(rb"awt_[\w-]{41,}")
 Reason = Literal[
     "invalid_request",
     "expired",
@@ -24,6 +26,7 @@ Reason = Literal[
     "uncommitted",
     "result_refused",
     "exhausted",
+    "in_doubt",
 ]
 
 
@@ -55,6 +58,7 @@ class DeadLetter:
 async def store(
     socket: Socket, topology: Topology, letter: Letter, request: Request, frame: Frame, position: str
 ) -> None:
+    frame = replace(frame, body=_WAIT_TOKEN.sub(b"awt_***", frame.body))
     summary = {
         "format": FORMAT,
         "reason": letter.reason,

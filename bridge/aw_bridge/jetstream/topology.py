@@ -30,6 +30,8 @@ class Topology:
     ack_wait: float = 15
     results: str | None = None
     fair: bool = False
+    audit: str | None = None
+    audit_days: int = 400
 
     @property
     def subjects(self) -> list[str]:
@@ -118,6 +120,13 @@ async def ensure_results(socket: Socket, topology: Topology) -> None:
     if name := topology.results:
         limits = {"max_age": _WEEK, "duplicate_window": 1800 * _SECOND}
         await _ensure_stream(socket, topology, name, subjects=[f"{name}.results"], **limits)
+
+
+async def ensure_audit(socket: Socket, topology: Topology) -> None:
+    if name := topology.audit:
+        limits = {"max_age": topology.audit_days * 86_400 * _SECOND, "duplicate_window": 1800 * _SECOND}
+        subjects = [f"{name}.{kind}" for kind in ("parked", "resumed", "write", "guardrail", "ended")]
+        await _ensure_stream(socket, topology, name, subjects=subjects, **limits)
 
 
 async def ensure_queue(socket: Socket, topology: Topology) -> Queue:

@@ -19,8 +19,12 @@ REPLY_TO = b"Aw-Reply-To"
 STREAM = b"Aw-Stream"
 EVENT = b"Aw-Event"
 REPLAYED = b"Aw-Replayed"
+ON_PARK = b"Aw-On-Park"
+ON_BUSY = b"Aw-On-Busy"
+ORIGIN = b"Aw-Origin-Correlation-Id"
 
-OPERATIONS = ("aw.resume", "aw.cancel", "aw.status", "aw.forget")
+OPERATIONS = ("aw.resume", "aw.complete", "aw.cancel", "aw.status", "aw.forget", "aw.result", "aw.history")
+REQUEST_SUFFIX = b".request.v1"
 MAX_ID = 4096
 MAX_REPLY_TO = 1024
 _FOR_EVER_MS = 10**11
@@ -66,6 +70,8 @@ class Request:
     reply_to: bytes = b""
     stream: bool = False
     trace: dict[str, str] | None = None
+    on_park: str = ""
+    on_busy: str = ""
 
     @property
     def text(self) -> str:
@@ -119,9 +125,20 @@ def _read_headers(request: Request, headers: dict[bytes, bytes], native_reply: b
             request.stream = headers.get(b"aw-stream", b"").lower() == b"true"
         else:
             request.fault = f"Aw-Reply-To must be a subject under _INBOX., of at most {MAX_REPLY_TO} bytes."
+    if given := headers.get(b"aw-on-park"):
+        request.on_park = _read_choice(request, ON_PARK, given, ("answer", "wait"))
+    if given := headers.get(b"aw-on-busy"):
+        request.on_busy = _read_choice(request, ON_BUSY, given, ("queue", "interrupt"))
     if b"traceparent" in headers:
         names = (b"traceparent", b"tracestate")
         request.trace = {name.decode(): headers[name].decode("latin-1") for name in names if name in headers}
+
+
+def _read_choice(request: Request, name: bytes, value: bytes, choices: tuple[str, str]) -> str:
+    if (choice := value.decode("latin-1").lower()) in choices:
+        return choice
+    request.fault = f"{name.decode()} must be {' or '.join(choices)}."
+    return ""
 
 
 def _read_id(request: Request, name: bytes, value: bytes | None) -> str:

@@ -54,7 +54,7 @@ class Call(_Wire):
 
 
 class Park(_Wire):
-    """Has `calls` for an approval, `call` for a reconciliation, and the rest for a budget."""
+    """Has `calls` for an approval, `call` for a reconciliation or a wait, and the rest for a budget."""
 
     id: str
     session_id: str
@@ -63,6 +63,7 @@ class Park(_Wire):
     budget: str | None = None
     limit: int | float | None = None
     observed: int | float | None = None
+    expires_at: str | None = None
 
 
 class Output(_Wire):
@@ -104,6 +105,20 @@ class SessionStatus(_Wire):
     state: str
     run_id: str | None = None
     parked: Park | None = None
+
+
+class RunResult(_Wire):
+    """`response` is the run's latest outcome."""
+
+    state: str
+    response: Response | None = None
+
+
+class HistoryTurn(_Wire):
+    number: int
+    run_id: str | None
+    user: str
+    reply: str
 
 
 class LiveEvent(_Wire):

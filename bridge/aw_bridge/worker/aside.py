@@ -57,10 +57,8 @@ class AsideMessages:
 
     def postpone(self, position: str, reference: str, seconds: float) -> None:
         """Have the message come back in that time. If this is lost, it only comes back sooner."""
-        if held := self._acks.held.get(position):
-            if not held.leaving:
-                return
-            held.ack_subject = b""
+        if (held := self._acks.held.get(position)) and held.ack_subject:
+            return
         if abs(seconds - self._acks.ack_wait) < 0.002 and (socket := self._link.socket):
             self._naks.pop(position, None)
             socket.send(reference.encode(), b"+WPI")
@@ -100,8 +98,10 @@ class AsideMessages:
         if not (socket := self._link.socket):
             raise Unavailable("the connection to NATS was lost")
         self._naks.pop(position, None)
-        socket.send(ack_subject, b"+WPI")
         stored_at, _, sequence = position.partition("-")
+        await socket.request(
+            ack_subject, b"+WPI"
+        )  # With no consumer nothing answers, and no ack would count.
         if not (message := await stored_message(socket, self._topology, int(sequence))):
             return None
         microseconds = (datetime.fromisoformat(message["time"]) - _EPOCH) // timedelta(microseconds=1)

@@ -20,6 +20,7 @@ from aw_bridge.jetstream.topology import (
     Queue,
     Topology,
     consumer_fault,
+    ensure_audit,
     ensure_dead_letters,
     ensure_queue,
     ensure_results,
@@ -27,12 +28,12 @@ from aw_bridge.jetstream.topology import (
 )
 from aw_bridge.protocol import responses
 from aw_bridge.protocol.frames import Frame
-from aw_bridge.protocol.requests import Request, read_request
+from aw_bridge.protocol.requests import REQUEST_SUFFIX, Request, read_request
 from aw_bridge.worker.acks import Acks, nak, read_ack_subject
 from aw_bridge.worker.aside import AsideMessages
 from aw_bridge.worker.delivery import Delivery, Handler, Outcome, Redeliver, Reply
 from aw_bridge.worker.news import News
-from aw_bridge.worker.outbox import REQUEST_SUFFIX, Outbox
+from aw_bridge.worker.outbox import Outbox
 from aw_bridge.worker.pull import Pull
 from aw_bridge.worker.slots import MAX_BYTES, Slot, Slots
 from aw_bridge.worker.stale_acks import clear_stale_acks
@@ -49,19 +50,19 @@ class Bridge:
         self._topology = topology
         self.link = Link(access)
         self.news = News(self.link, topology.news)
-        self._outbox = Outbox(self.link, topology)
+        self.outbox = Outbox(self.link, topology)
         self._loop = asyncio.get_running_loop()
         self._acks = Acks(self.link, topology)
         self.aside = AsideMessages(self.link, topology, self._acks, self.slots, self._on_recalled)
         self._max_count = math.inf
-        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._tasks: dict[str, asyncio.Task[bool]] = {}
         self._pull: Pull | None = None
         self._core: dict[str, int] = {}
         self._fault: str | None = "not yet subscribed"
         self._denial, self._denial_until = "", 0.0
         self._opened = asyncio.Event()
         self._interrupted = asyncio.Event()
-        self._caught_up = 0.0
+        self._caught_up = self._seen_until = 0.0
         self._last_arrival = 0
         self._suffix = secrets.token_hex(4)
 
@@ -74,6 +75,15 @@ class Bridge:
         """Seconds since the queue was last seen to hold no redelivery."""
         return self._loop.time() - self._caught_up if self._topology.jetstream else 0
 
+    @property
+    def seen_until(self) -> float:
+        """Requests that were stored before this time, in seconds since the epoch, have been delivered."""
+        return self._seen_until if self._topology.jetstream else math.inf
+
+    @property
+    def taking(self) -> bool:
+        return self._opened.is_set() and self.link.socket is not None
+
     async def run(
         self,
         handler: Handler,
@@ -81,7 +91,7 @@ class Bridge:
         on_letter: Callable[[Letter], None],
     ) -> None:
         """Stay connected until cancelled. Nothing is taken before `open`."""
-        self._handler, self._standing, self._outbox.on_letter = handler, standing, on_letter
+        self._handler, self._standing, self.outbox.on_letter = handler, standing, on_letter
         try:
             await self.link.run(self._serve)
         finally:
@@ -143,7 +153,11 @@ class Bridge:
         except (Unavailable, TimeoutError) as error:
             return [self._fault or str(error) or "NATS doesn't answer"]
         denial = self._denial if self._loop.time() < self._denial_until else None
-        return [fault for fault in (self._fault, denial, self._outbox.results.fault) if fault]
+        return [
+            fault
+            for fault in (self._fault, denial, self.outbox.results.fault, self.outbox.audit.fault)
+            if fault
+        ]
 
     async def _serve(self, socket: Socket) -> None:
         self._core, self._fault = {}, "not yet subscribed"
@@ -177,6 +191,7 @@ class Bridge:
     async def _prepare(self, socket: Socket) -> Queue | None:
         queue = await ensure_queue(socket, self._topology) if self._topology.jetstream else None
         await ensure_results(socket, self._topology)
+        await ensure_audit(socket, self._topology)
         if not queue:
             return None
         self._acks.ack_wait, self._max_count = queue.ack_wait, queue.max_deliver or math.inf
@@ -230,14 +245,14 @@ class Bridge:
                 clearing.cancel()
             await self._acks.look()
 
-    def _catch_up(self) -> None:
-        self._caught_up = self._loop.time()
+    def _catch_up(self, until: float | None = None) -> None:
+        self._caught_up, self._seen_until = self._loop.time(), until or time.time()
 
     def _on_pulled(self, frame: Frame) -> None:
         position, count = read_ack_subject(frame.reply)
         self._acks.last_subject = frame.reply
         if count == 1:
-            self._catch_up()
+            self._catch_up(int(position[:19]) / 1e9)
         if not (held := self._acks.held.get(position)):
             self._hold(frame, position, count, frame.reply)
         elif not held.leaving:
@@ -278,17 +293,29 @@ class Bridge:
             deadline,
             slot,
             ack_subject,
-            self._outbox,
+            self.outbox,
             recalled is not None,
         )
-        self._acks.held[position] = delivery
-        self._tasks[position] = self._loop.create_task(self._handle(delivery))
+        self._start(delivery)
 
-    async def _handle(self, delivery: Delivery) -> None:
+    def hold_timer(self, request: Request, frame: Frame, position: str) -> tuple[Slot, asyncio.Task[bool]]:
+        """Have it handled as a delivery. The task says whether it has been dealt with."""
+        (slot := Slot(self.slots, request.tenant)).try_take()
+        delivery = Delivery(
+            request, frame, position, 1, False, math.inf, 0, math.inf, slot, b"", self.outbox, timer=True
+        )
+        return slot, self._start(delivery)
+
+    def _start(self, delivery: Delivery) -> asyncio.Task[bool]:
+        self._acks.held[delivery.position] = delivery
+        task = self._tasks[delivery.position] = self._loop.create_task(self._handle(delivery))
+        return task
+
+    async def _handle(self, delivery: Delivery) -> bool:
         """The slot is kept until the ack, so that a slow server can't make answered requests pile up here."""
         try:
             try:
-                await self._conclude(delivery, await self._handler.handle(delivery))
+                return await self._conclude(delivery, await self._handler.handle(delivery))
             except GeneratorExit:
                 raise
             except BaseException as error:
@@ -297,18 +324,22 @@ class Bridge:
                 # Left alone, the message would come back and fail again for ever.
                 detail = type(error).__name__
                 log.error("unexpected error", error=detail, correlation_id=delivery.request.correlation_id)
-                await self._conclude(delivery, Reply(_FAILED, letter=Letter("crashed", detail, wrote=True)))
+                return await self._conclude(
+                    delivery, Reply(_FAILED, letter=Letter("crashed", detail, wrote=True))
+                )
         finally:
             delivery.slot.close()
             del self._acks.held[delivery.position], self._tasks[delivery.position]
 
-    async def _conclude(self, delivery: Delivery, outcome: Outcome) -> None:
+    async def _conclude(self, delivery: Delivery, outcome: Outcome) -> bool:
         if isinstance(outcome, Reply):
-            await self._outbox.send(delivery, outcome)
-            if outcome.before_ack:
-                await outcome.before_ack()
+            await self.outbox.send(delivery, outcome)
+            if outcome.before_ack and not await outcome.before_ack():
+                return False
             await self._acks.send(delivery, b"+ACK")
-        elif isinstance(outcome, Redeliver):
+            return True
+        if isinstance(outcome, Redeliver):
             with suppress(TimeoutError):  # By then it has been redelivered anyway.
                 async with asyncio.timeout(self.ack_wait):
                     await self._acks.send(delivery, nak(outcome.delay))
+        return False

@@ -1,12 +1,12 @@
 """The seam between the bridge and whatever runs requests."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.protocol.frames import Frame
-from aw_bridge.protocol.requests import Request
+from aw_bridge.protocol.requests import REQUEST_SUFFIX, Request
 from aw_bridge.worker.slots import Slot
 
 
@@ -31,13 +31,28 @@ class Delivery:
     sender: "Sender"
     recalled: bool = False
     """It was set aside, and has been taken back before it was due."""
+    timer: bool = False
+    """It comes from a timer, which fires again until it is dealt with, and has nobody to answer."""
     leaving: bool = False
     """It is being set aside."""
     early: "Early | None" = None
 
     @property
     def redeliverable(self) -> bool:
-        return self.in_stream and self.count < self.max_count
+        return self.timer or (self.in_stream and self.count < self.max_count)
+
+    @property
+    def again(self) -> bool:
+        """Some replica may have had it before."""
+        return self.count > 1 or self.recalled or self.timer
+
+    @property
+    def shared_subject(self) -> bytes:
+        """Where it is answered if it waits and names no subject of its own. Otherwise empty."""
+        request, subject = self.request, self.frame.subject
+        if request.reply_to or not request.awaited or not subject.endswith(REQUEST_SUFFIX):
+            return b""
+        return subject.removesuffix(REQUEST_SUFFIX) + b".response.v1"
 
     def emit(self, event: dict[str, Any]) -> None:
         """Send a live event."""
@@ -71,8 +86,12 @@ class Reply:
     duplicate: bool = False
     """It is another message's outcome, so the results stream gets it from that one."""
     letter: Letter | None = None
-    before_ack: Callable[[], Awaitable[None]] | None = None
-    """What a redelivery would see to, were the replica to die first."""
+    silent: bool = False
+    """Its requester isn't to hear it."""
+    headers: Sequence[tuple[bytes, bytes]] = ()
+    """Beyond the request's own."""
+    before_ack: Callable[[], Awaitable[bool]] | None = None
+    """What a redelivery would see to, were the replica to die first. If it gives false, there is no ack."""
 
 
 @dataclass(slots=True)

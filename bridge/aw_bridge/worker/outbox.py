@@ -1,7 +1,8 @@
 """Sends an outcome on its way: dead letter, response, results stream, and only then the ack."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import structlog
@@ -12,21 +13,21 @@ from aw_bridge.connection.link import Link
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream import dead_letters
 from aw_bridge.jetstream.dead_letters import Letter
-from aw_bridge.jetstream.topology import Topology
-from aw_bridge.protocol.frames import head_of
-from aw_bridge.protocol.requests import EVENT, REPLAYED
+from aw_bridge.jetstream.topology import Topology, ensure_audit, ensure_results
+from aw_bridge.protocol.frames import Frame, head_of
+from aw_bridge.protocol.requests import EVENT, REPLAYED, Request
 from aw_bridge.protocol.responses import fit
 from aw_bridge.worker.delivery import Delivery, Reply
-from aw_bridge.worker.results import Results
+from aw_bridge.worker.keeper import Keeper
 
 log = structlog.get_logger()
-REQUEST_SUFFIX = b".request.v1"
 _LETTER_ATTEMPTS = 5
 
 
 class Outbox:
     def __init__(self, link: Link, topology: Topology) -> None:
-        self.results = Results(link, topology)
+        self.results = Keeper(link, topology.results, "results", partial(ensure_results, topology=topology))
+        self.audit = Keeper(link, topology.audit, "audit", partial(ensure_audit, topology=topology))
         self.on_letter: Callable[[Letter], None] = lambda _: None
         self._link, self._topology = link, topology
         self._clock = asyncio.get_running_loop().time
@@ -48,13 +49,25 @@ class Outbox:
         confirmed = delivery.early and delivery.early.confirmed
         confirmed = confirmed or self._respond(await self._clear_socket(), delivery, response)
         if self._topology.results and not reply.duplicate:
-            refusal = await self.results.keep(delivery, reply.body)
+            headers = [*delivery.request.echo, *reply.headers]
+            refusal = await self.results.keep("results", delivery.position, headers, partial(fit, reply.body))
             if refusal and not reply.letter:
                 await self._bury(
                     delivery, Letter("result_refused", f"it was answered, but {refusal}", wrote=True)
                 )
         while not await confirmed:
             confirmed = self._respond(await self._clear_socket(), delivery, response)
+
+    async def respond_at(
+        self, routes: Iterable[tuple[bytes, Sequence[tuple[bytes, bytes]]]], body: bytes
+    ) -> bool:
+        """To each subject, with its headers, at once. Whether the server has them."""
+        if not (socket := self._link.socket):
+            return False
+        for subject, headers in routes:
+            head = head_of(headers)
+            socket.send(subject, fit(body, socket.max_payload - len(head)), head)
+        return await socket.confirm()
 
     async def _clear_socket(self) -> Socket:
         socket = self._link.socket or await self._link.connected()
@@ -64,11 +77,10 @@ class Outbox:
     def _respond(self, socket: Socket, delivery: Delivery, reply: Reply) -> asyncio.Future[bool]:
         request, subject = delivery.request, delivery.request.reply_to
         # The runner would take a response that it isn't waiting for as the answer to something else.
-        waited_for = request.awaited and self._clock() < delivery.deadline
-        if not subject and waited_for and delivery.frame.subject.endswith(REQUEST_SUFFIX):
-            subject = delivery.frame.subject.removesuffix(REQUEST_SUFFIX) + b".response.v1"
-        if subject:
-            head = head_of([*request.echo, (REPLAYED, b"true")] if reply.replayed else request.echo)
+        if not subject and self._clock() < delivery.deadline:
+            subject = delivery.shared_subject
+        if subject and not reply.silent:
+            head = head_of([*request.echo, *reply.headers, *[(REPLAYED, b"true")] * reply.replayed])
             if not socket.send(subject, fit(reply.body, socket.max_payload - len(head)), head):
                 log.error(
                     "the response's headers leave no room for it", correlation_id=request.correlation_id
@@ -76,14 +88,18 @@ class Outbox:
         return socket.confirm()
 
     async def _bury(self, delivery: Delivery, letter: Letter) -> None:
-        request, fault, attempts = delivery.request, "core mode has no dead letters", 0
+        possible = delivery.in_stream or delivery.timer
+        await self.bury(letter, delivery.request, delivery.frame, delivery.position, possible=possible)
+
+    async def bury(
+        self, letter: Letter, request: Request, frame: Frame, id_: str, *, possible: bool = True
+    ) -> None:
+        fault, attempts = "core mode has no dead letters", 0
         self.on_letter(letter)
-        while delivery.in_stream and attempts < _LETTER_ATTEMPTS:
+        while possible and self._topology.jetstream and attempts < _LETTER_ATTEMPTS:
             socket = await self._link.connected()
             try:
-                return await dead_letters.store(
-                    socket, self._topology, letter, request, delivery.frame, delivery.position
-                )
+                return await dead_letters.store(socket, self._topology, letter, request, frame, id_)
             except Unavailable as error:
                 fault = str(error)
                 attempts += not socket.closed.is_set()

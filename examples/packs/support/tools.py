@@ -2,7 +2,7 @@ import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from aw_runtime import ToolContext, ToolError, tool
+from aw_runtime import ToolContext, ToolError, Wait, tool
 
 from .shop import Shop
 
@@ -29,8 +29,15 @@ async def refund(ctx: ToolContext, order_id: str, amount: float) -> dict[str, fl
     """Refund an order, in whole or in part."""
     if not 0 < amount <= ctx.deps.totals.get(order_id, 0):
         raise ToolError("The amount must be above 0, and at most the order's total.")
-    ctx.deps.refunds[ctx.idempotency_key] = (order_id, amount)
+    ctx.deps.refunds[ctx.idempotency_key] = (order_id, amount, ctx.approval and ctx.approval.by)
     return {"refunded": amount}
+
+
+@tool(effect="idempotent")
+async def await_return(ctx: ToolContext, order_id: str) -> Wait:
+    """Wait for up to two weeks until the warehouse has an order's goods back."""
+    ctx.deps.returns[order_id] = ctx.wait_token
+    return Wait(timeout=14 * 86_400)
 
 
 class HideCards:

@@ -30,7 +30,7 @@ spec:
         - alert: AwServeFailures
           expr: >-
             sum by (namespace, job) (rate(aw_dispatches_total{ {{- $ours }}, outcome=~"invoke_failed|invalid_output|timeout|overloaded"}[5m]))
-            / sum by (namespace, job) (rate(aw_dispatches_total{ {{- $ours }}, outcome!="set_aside"}[5m]))
+            / sum by (namespace, job) (rate(aw_dispatches_total{ {{- $ours }}, outcome!~"set_aside|timer"}[5m]))
             > {{ .Values.alerts.failureRatio }}
           for: 10m
           labels: {severity: warning}
@@ -46,6 +46,13 @@ spec:
           annotations:
             summary: One request in 20 waits over {{ .Values.alerts.queueWaitSeconds }} s for its turn to start.
             description: Run `aw-serve status`. Unless a tenant is at its limit, add replicas or raise the concurrency.
+        - alert: AwServeTenantsFileRefused
+          expr: max by (namespace, job) (aw_tenants_file_refused{ {{- $ours -}} }) > 0
+          for: 2m
+          labels: {severity: warning}
+          annotations:
+            summary: The tenants file was refused. Running replicas keep the last good one, but none can start.
+            description: The replicas' logs have the fault, and so has `aw-serve check`.
         - alert: AwServeDeadLetters
           expr: sum by (namespace, job, reason) (increase(aw_dead_letters_total{ {{- $ours -}} }[15m])) > 0
           labels: {severity: warning}

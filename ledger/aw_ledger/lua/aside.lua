@@ -4,7 +4,7 @@
 -- the queue full has none, and has `overflow` instead.
 
 local ASIDE, ms = KEYS[1] .. ':aside', math.floor(now / 1000)
-local EXEMPT, HURRIED, ORDINARY, BLOCKED = 0, 1, 2, 3
+local EXEMPT, HURRIED, ORDINARY, BLOCKED, OVER = 0, 1, 2, 3, 4
 
 -- Those after a position, or before it if `reversed`. They are only hints, so damage is dropped.
 local function list_aside(bound, count, reversed)
@@ -54,10 +54,11 @@ local function store_aside(item, queue)
 end
 
 local function rank_of(item, session)
-  if item.kind ~= 'turn' or item.position < session.forgotten then return EXEMPT end
+  if item.position < session.forgotten then return OVER end
   local result = redis.pcall('HMGET', KEYS[1] .. ':result:' .. item.dispatch, 'final', 'through', 'cancelled', 'at')
   local answered = result[1] == '1' or item.position <= (result[2] or '') or item.since <= (tonumber(result[4]) or 0)
-  if answered or item.position <= (result[3] or '') then return EXEMPT end
+  if answered or (session.progress == 0 and item.position <= (result[3] or '')) then return OVER end
+  if item.kind ~= 'turn' then return EXEMPT end
   return item.position < (session.hurry or '') and HURRIED or ORDINARY
 end
 
@@ -87,7 +88,7 @@ local function set_aside(item, delay, rank, session, queue)
   redis.call('HSET', KEYS[1], 'aside', 1)
   store_aside(item, queue)
   redis.call('PEXPIRE', ASIDE, HINT_LIFE)
-  local reply, last = {'aside', hint_of(item, rank or rank_of(item, session), true)}, item
+  local reply, last = {'aside', hint_of(item, rank or rank_of(item, session) % OVER, true)}, item
   for _, later in ipairs(list_aside('(' .. item.member, MAX_WAITING)) do
     if later.due > last.due then break end
     local due = math.min(last.due + ASIDE_GAP, later.latest, ms + MAX_ASIDE)

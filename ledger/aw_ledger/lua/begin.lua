@@ -1,6 +1,6 @@
 local session_key, result_key, history_key = unpack(KEYS)
 local recalled, dispatch, position, delivery, token, run_id, since, turns, ack_wait, behind, calm,
-  mode, reference, delay, latest_ms, kind = unpack(ARGV)
+  scope, route_key, interrupts, mode, reference, delay, latest_ms, kind = unpack(ARGV)
 delivery, since, calm = tonumber(delivery), tonumber(since), tonumber(calm)
 
 local was_aside = (recalled == '1' or delivery > 1) and find_aside(position)
@@ -16,12 +16,12 @@ local function reply(answer)
   return answer
 end
 
-local body, stored_position, stored_delivery, final, through, stored_at, plain, cancelled, format =
-  unpack(redis.call('HMGET', result_key, 'body', 'position', 'delivery', 'final', 'through', 'at', 'plain', 'cancelled', 'format'))
+local body, stored_position, stored_delivery, final, through, stored_at, plain, cancelled, format, hold, queued =
+  unpack(redis.call('HMGET', result_key, 'body', 'position', 'delivery', 'final', 'through', 'at', 'plain', 'cancelled', 'format', 'hold', 'queued'))
 if is_newer(format) then return {'newer'} end
 if body and (final == '1' or position <= through or (since > 0 and since <= tonumber(stored_at))) then
   if position == stored_position and delivery < tonumber(stored_delivery) then return {'stale'} end
-  return reply({'stored', body, stored_position, plain == '1' and 1 or 0})
+  return reply({'stored', body, stored_position, plain == '1' and 1 or 0, hold or '', stored_at or '0'})
 end
 
 local session, queue = load(session_key)
@@ -33,7 +33,8 @@ if session.aside and not was_aside then was_aside = find_aside(position) end
 local function claim()
   local history, size = redis.pcall('LRANGE', history_key, '-' .. turns, '-1'), 0
   for _, turn in ipairs(history) do size = size + #turn end
-  return reply({'claim', run_of(session), mine.crashes, (failed(history) or size > MAX_INLINE) and size or history})
+  return reply({'claim', run_of(session), mine.crashes, (failed(history) or size > MAX_INLINE) and size or history,
+    position < (session.interrupt or '') and 1 or 0})
 end
 
 if session.token == token and session.leased and mine then return claim() end
@@ -61,19 +62,26 @@ if not taken and session.expires > 0 and session.token ~= token then
 end
 if mode == 'own_run_only' and (taken or not resuming) then return reply({'nothing'}) end
 
-local joined, overflow = not mine and not was_aside and not resuming, false
+local joined, overflow = not mine and not was_aside and not resuming and not queued, false
 if not mine then
   local waiting = 0
   for other in pairs(queue) do
     if not (session.leased and other == session.holder) then waiting = waiting + 1 end
   end
   overflow = waiting >= MAX_WAITING and not resuming
-  if overflow and joined and mode ~= 'aside' then return {'full'} end
+  if overflow and joined and mode ~= 'aside' and not (session.aside and first_aside('', 0)) then return {'full'} end
   mine = {position = position, crashes = 0, progress = 0}
 end
 if position < mine.position or mine.position < session.forgotten then mine.position = position end
 mine.expires = math.max(now + LEASE * 1000, mine.position ~= position and mine.expires or 0)
 if since == 0 then since = now end
+
+if session.requester and route_key ~= '' then redis.pcall('HDEL', session_key .. ':routes', route_key) end
+local interrupted = ''
+if interrupts == '1' and mine.position == position and not resuming and next(queue) and position > (session.interrupt or '') then
+  session.interrupt, interrupted = position, session.leased and session.run or ''
+  redis.call('HSET', session_key, 'interrupt', position)
+end
 
 local ahead, behind_aside = 0, false
 if not resuming then
@@ -97,7 +105,12 @@ end
 
 local ready = ahead == 0 and not taken
 local recovers = resuming or (session.holder == dispatch and session.position == position)
+-- One that has been cancelled runs nothing, so it waits for no slot and no limit.
+if ready and cancelled and position <= cancelled and session.progress == 0 and mine.crashes == 0 then mode = 'take' end
 if mode == 'aside' then
+  -- With no queue entry, this is how its duplicates are known. Nor may a cancel be forgotten while it waits.
+  if overflow and not queued then redis.call('HSET', result_key, 'queued', position) end
+  if (overflow or cancelled) and redis.call('PTTL', result_key) < HINT_LIFE then redis.call('PEXPIRE', result_key, HINT_LIFE) end
   queue[dispatch] = not overflow and mine or nil
   local item = {
     member = was_aside and was_aside.member, position = position, dispatch = dispatch, latest = ms + latest_ms,
@@ -106,13 +119,13 @@ if mode == 'aside' then
   -- Whoever holds the one ahead of it may be of the first release, or dead, and then won't list it.
   delay = (ready or behind_aside) and delay or math.min(delay, ack_wait)
   local answer = set_aside(item, delay, not ready and BLOCKED or nil, session, queue)
-  redis.call('PEXPIRE', session_key, SESSION_LIFE)
+  redis.call('PEXPIRE', session_key, life(session.keep))
   return answer
 end
 if not ready or mode == 'queue' then
-  redis.call('HSET', session_key, 'q:' .. dispatch, packed(mine))
-  redis.call('PEXPIRE', session_key, SESSION_LIFE)
-  return reply({'wait', ready and 1 or 0, ahead, since, joined and 1 or 0, behind_aside and 1 or 0, recovers and 1 or 0})
+  if not (overflow and behind_aside) then redis.call('HSET', session_key, 'q:' .. dispatch, packed(mine)) end
+  redis.call('PEXPIRE', session_key, life(session.keep))
+  return reply({'wait', ready and 1 or 0, ahead, since, joined and 1 or 0, behind_aside and 1 or 0, recovers and 1 or 0, interrupted})
 end
 
 if session.progress ~= mine.progress then mine.crashes = 0 end
@@ -130,6 +143,6 @@ if session.progress == 0 then
 end
 redis.call('HSET', session_key, 'format', FORMAT, 'q:' .. dispatch, packed(mine),
   'token', token, 'expires', string.format('%d', mine.expires), 'holder', dispatch, 'position', position, 'delivery', ARGV[4],
-  'run', session.run, 'owner', session.owner, 'asked', session.asked)
-redis.call('PEXPIRE', session_key, SESSION_LIFE)
+  'scope', scope, 'run', session.run, 'owner', session.owner, 'asked', session.asked)
+redis.call('PEXPIRE', session_key, life(session.keep))
 return claim()

@@ -22,35 +22,44 @@ local function mark(dispatch, asked)
   end
 end
 
--- The first of those that came before the cancel and have yet to begin.
+local function is_ended(dispatch, asked)
+  local stored = redis.pcall('HMGET', session_key .. ':result:' .. dispatch, 'final', 'through', 'cancelled')
+  return stored[1] == '1' or asked <= (stored[2] or '') or asked <= (stored[3] or '')
+end
+
+-- The first of those that came before the cancel, have yet to begin, and have had no cancel of their own.
 local function next_in_line()
   local first, first_position = nil, position
-  for dispatch, entry in pairs(queue) do
-    if entry.position < first_position then first, first_position = dispatch, entry.position end
+  local function consider(dispatch, asked)
+    if asked < first_position and asked >= session.forgotten and not is_ended(dispatch, asked) then
+      first, first_position = dispatch, asked
+    end
   end
-  local aside = session.aside and first_aside('', 0)
-  if aside and aside.overflow and aside.position < first_position and aside.position >= session.forgotten then
-    first, first_position = aside.dispatch, aside.position
+  for dispatch, entry in pairs(queue) do consider(dispatch, entry.position) end
+  for _, item in ipairs(session.aside and list_aside('-', 2 * MAX_WAITING) or {}) do
+    if item.overflow then consider(item.dispatch, item.position) end
   end
-  if held_dispatch ~= '' and held_position < first_position then
-    local stored = redis.pcall('HMGET', session_key .. ':result:' .. held_dispatch, 'final', 'through')
-    if stored[1] ~= '1' and not (stored[2] and held_position <= stored[2]) then first = held_dispatch end
-  end
+  if held_dispatch ~= '' then consider(held_dispatch, held_position) end
   return first
 end
 
 if not found then
   if only ~= '' and not (open and only == session.run) then return {'nothing'} end
-  if only == '' and not (open and session.asked < position) then
-    local dispatch = next_in_line()
-    if not dispatch then return {'nothing'} end
+  local earlier = open and session.asked < position
+  local dispatch = only == '' and (not earlier or (session.cancel and not session.park)) and next_in_line()
+  if only == '' and not earlier and not dispatch then return {'nothing'} end
+  if dispatch then
     note('none', '')
     mark(dispatch, position)
     return {'ended'}
   end
   first_park = session.park or ''
   note(session.run, first_park)
-  if not session.park then mark(session.owner, session.asked) end
+  if not session.park then
+    mark(session.owner, session.asked)
+  elseif session.expires > 0 and queue[session.holder or ''] and session.position < position then
+    mark(session.holder, session.position)  -- A side turn, which is to end even if its replica has died
+  end
 end
 allow_when_full()
 session.cancel = 1

@@ -1,7 +1,7 @@
 -- The other keys carry this session's hash tag, so they are on this node of a cluster. The session's hash
 -- stays: it has no user's text, and it fences a stalled holder.
 local session_key, history_key, records_key = unpack(KEYS)
-local token, position, tombstone, scanned = unpack(ARGV, 1, 4)
+local token, position, tombstone, expected, notice, scanned = unpack(ARGV, 1, 6)
 
 allow_when_full()
 local readable, session, queue = pcall(load, session_key)
@@ -13,7 +13,7 @@ local damaged = not readable or failed(records) or session.unlisted
 if damaged and scanned == '0' then return 'scan' end
 if damaged then
   if failed(records) then records = {} end
-  for i = 5, #ARGV do records[#records + 1] = ARGV[i] end
+  for i = 7, #ARGV do records[#records + 1] = ARGV[i] end
   for _, field in ipairs(redis.pcall('HKEYS', session_key)) do
     if string.sub(field, 1, 2) == 'q:' and not unpacked(redis.call('HGET', session_key, field)) then
       redis.call('HDEL', session_key, field)
@@ -27,6 +27,9 @@ if not readable then
   session, queue = load(session_key)
 end
 if session.forgotten > position then position = session.forgotten end
+local earlier = session.run and session.asked < position
+local closes = earlier and not session.leased and session.progress > 0 and session.run .. ' ' .. session.progress
+if closes and expected ~= '' and expected ~= closes then return 'changed' end
 local repeated = session.forgotten == position
 local erased = (repeated and session.erased == '1') or damaged
 
@@ -34,7 +37,6 @@ local function erase(key)
   if redis.call('UNLINK', key) > 0 then erased = true end
 end
 
-local earlier = session.run and session.asked < position
 local at_work = earlier and session.leased
 if at_work then
   erased = true
@@ -47,7 +49,10 @@ elseif earlier then
     store_result(result_key, RESULT_LIFE, tombstone, session.asked, 0, '1', '1', '0', token)
     list_records(records_key, RESULT_LIFE, result_key)
   end
+  if closes and notice ~= '' then post(closes, notice, tombstone) end
+  if session.requester then tell(session.requester, session.run, tombstone, true) end
   close_run(session_key, session.owner)
+  session.keep = nil
   redis.call('HSET', session_key, 'token', token, 'expires', '0')
 end
 
@@ -61,6 +66,10 @@ end
 -- Once it has been through with nobody at work, what is stored came after it.
 if not (repeated and session.erasing == '0') then
   erase(history_key)
+  redis.call('HDEL', session_key, 'trimmed')
+  for _, field in ipairs(redis.pcall('HKEYS', OUTBOX)) do
+    if string.sub(field, 1, 2) == 'b:' then redis.call('HSET', OUTBOX, field, tombstone) end
+  end
   for _, key in ipairs(records) do
     if string.find(key, '}:journal:', 1, true) then
       if key ~= session_key .. ':journal:' .. (session.run or '') then erase(key) end
@@ -83,5 +92,5 @@ end
 
 redis.call('HSET', session_key, 'forgotten', position, 'tombstone', tombstone, 'erased', erased and 1 or 0,
   'erasing', at_work and 1 or 0)
-redis.call('PEXPIRE', session_key, SESSION_LIFE)
+redis.call('PEXPIRE', session_key, life(session.keep))
 return at_work and 'at work' or erased and 1 or 0

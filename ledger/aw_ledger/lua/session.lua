@@ -11,6 +11,11 @@
 --   erased, erasing                              that forget found something; it is waiting for a holder
 --   unlisted                                     `records` was damaged, so it lacks some keys
 --   aside, hurry                                 it has requests set aside; the position of a resume among them
+--   scope                                        the tenant and env
+--   keep                                         a park's keys last until then, in milliseconds
+--   requester                                    the dispatch that is owed the open run's end: see `notices.lua`
+--   interrupt                                    turns from before that position are to end
+--   trimmed                                      how many turns the history has dropped
 --   q:<dispatch>                                 a queue entry: "position expires crashes progress"
 
 local clock = redis.call('TIME')
@@ -24,6 +29,11 @@ end
 -- end work or erase it.
 local function allow_when_full()
   redis.call('DEL', KEYS[1] .. ':mark')
+end
+
+local function life(keep)
+  local left = (tonumber(keep) or 0) - now / 1000
+  return left > tonumber(SESSION_LIFE) and string.format('%d', left) or SESSION_LIFE
 end
 
 local function failed(reply)
@@ -85,15 +95,17 @@ local function leave_queue(key, session, dispatch)
 end
 
 local function close_run(key, dispatch)
-  redis.call('HDEL', key, 'q:' .. dispatch, 'run', 'owner', 'asked', 'progress', 'park', 'cancel', 'heeded')
+  redis.call('HDEL', key, 'q:' .. dispatch, 'run', 'owner', 'asked', 'progress', 'park', 'cancel', 'heeded', 'keep')
 end
 
 -- A session with no token at all means that Redis has lost its data, not that the lease has moved.
+-- It also gives the news, which is 1 for a cancel and 2 for an interruption, and how long the keys are to last.
 local function fence(key, token)
-  local lease = redis.call('HMGET', key, 'token', 'expires', 'cancel')
-  if not lease[1] then return 'vacant' end
+  local lease = redis.call('HMGET', key, 'token', 'expires', 'cancel', 'position', 'interrupt', 'keep')
+  if not lease[1] then return 'vacant', 0, SESSION_LIFE end
   if lease[1] ~= token then return 'lost' end
-  return lease[2] == '0' and 'released' or 'held', lease[3] and 1 or 0
+  local news = lease[3] and 1 or (lease[4] and lease[4] < (lease[5] or '')) and 2 or 0
+  return lease[2] == '0' and 'released' or 'held', news, life(lease[6])
 end
 
 local function write_journal(key, offset, data, lifetime)
@@ -117,7 +129,8 @@ local function list_records(records, lifetime, first, second)
     redis.call('HSET', KEYS[1], 'unlisted', 1)
   end
   redis.call('ZADD', records, expires, first, expires, second or first)
-  redis.call('PEXPIRE', records, tonumber(RESULT_LIFE) > tonumber(SESSION_LIFE) and RESULT_LIFE or SESSION_LIFE)
+  local longest = math.max(RESULT_LIFE, SESSION_LIFE, lifetime)
+  if redis.call('PTTL', records) < longest then redis.call('PEXPIRE', records, string.format('%d', longest)) end
 end
 
 -- A result that isn't final is for the messages up to `through`, and for those that were waiting at `at`.

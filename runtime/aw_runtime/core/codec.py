@@ -30,6 +30,9 @@ class _StoredTurn:
     summary: Summary | None
     fitted: Fitted | None
     refused: bool | None
+    run_id: str | None
+    side: bool | None
+    reply: str | None
 
 
 _AnyEvent: Any = Annotated[Event, Field(discriminator="type")]
@@ -120,8 +123,9 @@ def decode_state(journal: bytes) -> State:
 
 def encode_turn(turn: list[Message]) -> bytes:
     """A release that knows nothing of summaries loses nothing by them: the history stays whole."""
-    found = (turn.summary, turn.fitted, turn.refused) if isinstance(turn, Transcript) else (None, None, None)
-    stored = _StoredTurn(2 if turn and turn[0].attachments else 1, turn, *found)
+    t = turn if isinstance(turn, Transcript) else Transcript(turn)
+    version = 2 if t and t[0].attachments else 1
+    stored = _StoredTurn(version, t, t.summary, t.fitted, t.refused, t.run_id, t.side, t.own_reply)
     return _adapter(_StoredTurn).serializer.to_json(stored, exclude_none=True)
 
 
@@ -137,8 +141,9 @@ def decode_turn(stored: bytes) -> Transcript:
             turn.summary = Summary(summary["text"], summary["keeps"])
         if fitted := fields.get("fitted"):
             turn.fitted = Fitted(fitted["origin"], fitted["turns"])
-        if fields.get("refused"):
-            turn.refused = True
+        turn.run_id = fields.get("run_id")
+        if len(fields) > 2 + bool(turn.run_id):
+            turn.refused, turn.side, turn.own_reply = map(fields.get, ("refused", "side", "reply"))
         return turn
     except (ValueError, LookupError, TypeError) as error:
         raise Unreadable(f"a turn of the history can't be read ({type(error).__name__})") from None

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from aw_runtime.core.history import Fitted, Summary
-from aw_runtime.core.messages import Attachment, ToolCall
+from aw_runtime.core.messages import Attachment, Message, ToolCall
 from aw_runtime.core.spec import AgentSpec, Effect, Llm
 
-FORMAT = 2
+FORMAT = 3
 """The latest that this release reads. A record has the lowest that can hold it."""
 
-ParkReason = Literal["budget_exceeded", "approval_required", "needs_reconciliation"]
+ParkReason = Literal["budget_exceeded", "approval_required", "needs_reconciliation", "waiting"]
 StopReason = Literal[
     "end_turn",
     "max_turn_requests",
@@ -20,14 +20,33 @@ StopReason = Literal[
     "cancelled",
     "token_budget_exceeded",
 ]
-ErrorCode = Literal["refused", "context_too_long"]
-"""Kinds of `error`. They are apart from StopReason, of which a reader of format 1 must know every value."""
+ErrorCode = Literal["refused", "context_too_long", "park_expired"]
+"""Finer reasons. They are apart from StopReason, of which a reader of format 1 must know every value."""
 
 
 @dataclass(slots=True, kw_only=True)
 class Timed:
     at: float = 0
     """Seconds since the epoch, set when the event is recorded."""
+
+
+@dataclass(slots=True)
+class Requester:
+    """Who asked for the run. One that `waits` is answered at its end, or at `deadline` (seconds since the epoch)."""
+
+    correlation_id: str | None = None
+    dispatch_id: str | None = None
+    waits: bool | None = None
+    deadline: float | None = None
+
+
+@dataclass(slots=True)
+class Beside:
+    """What a side turn is shown of the run that is parked, and the ids that that one's calls have taken."""
+
+    run_id: str
+    messages: tuple[Message, ...]
+    call_ids: tuple[str, ...]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -49,6 +68,8 @@ class Started(Timed):
     compact: bool | None = None
     """The history is to be summed up before the first model call."""
     attachments: tuple[Attachment, ...] | None = None
+    requester: Requester | None = None
+    beside: Beside | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -95,6 +116,8 @@ class CheckedCall:
     """Of the tool's parameters, if the call needs approval."""
     cut: bool | None = None
     """Its answer was cut off. It has an `error`, but no tool has failed."""
+    blocked: bool | None = None
+    """Likewise, since a side turn may not make it."""
 
     @property
     def label(self) -> str:
@@ -123,6 +146,8 @@ class Answered(Timed):
     fitted: Fitted | None = None
     detail: str | None = None
     """Why a fallback was asked."""
+    secret: str | None = None
+    """The run's wait tokens are made from it. It comes with the first calls, or with the first event after them."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -170,11 +195,34 @@ class ToolLost(Timed):
 
 
 @dataclass(slots=True, kw_only=True)
+class Waiting(Timed):
+    """A tool has returned, and its result is to come within `timeout` seconds."""
+
+    type: Literal["waiting"] = "waiting"
+    call_id: str
+    timeout: float
+    duration_ms: int = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class Completed(Timed):
+    """A call that was waiting, or in doubt, has its result or its `error`. It ends the park."""
+
+    type: Literal["completed"] = "completed"
+    call_id: str
+    result: Any = None
+    error: str | None = None
+    timed_out: bool | None = None
+
+
+@dataclass(slots=True, kw_only=True)
 class Parked(Timed):
     type: Literal["parked"] = "parked"
     id: str
     reason: ParkReason
     details: dict[str, Any]
+    expires_at: str | None = None
+    """In ISO 8601. It is set when the event is recorded."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -188,6 +236,16 @@ class Resumed(Timed):
     result: Any = None
     other: Any = None
     """The input's other fields, for the record."""
+    by: str | None = None
+    secret: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Edited(Resumed):
+    """An approval that changes arguments: by call id, their new values."""
+
+    type: Literal["edited"] = "edited"  # type: ignore[assignment]
+    edit: dict[str, dict[str, Any]]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -197,6 +255,7 @@ class Recovered(Timed):
     type: Literal["recovered"] = "recovered"
     cause: Literal["crash", "handover"]
     replica: str = ""
+    secret: str | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -212,6 +271,8 @@ class Stopped(Timed):
     """Set if it happened during a model call."""
     code: ErrorCode | None = None
     reply: str | None = None
+    interrupted: bool | None = None
+    """By a new message, which is to see this turn in the history."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -230,8 +291,11 @@ Event = (
     | Withdrawn
     | ToolEnded
     | ToolLost
+    | Waiting
+    | Completed
     | Parked
     | Resumed
+    | Edited
     | Recovered
     | Stopped
     | Ended

@@ -1,22 +1,27 @@
 """What each event does to a run's state."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from aw_runtime.core.events import (
     Admitted,
     Answered,
     Compacted,
+    Completed,
+    Edited,
     Ended,
     Event,
     Intended,
     Parked,
+    Recovered,
     Resumed,
     Started,
     Stopped,
     ToolEnded,
     ToolLost,
     Usage,
+    Waiting,
     Withdrawn,
 )
 from aw_runtime.core.keys import signature
@@ -27,6 +32,8 @@ from aw_runtime.core.values import as_text
 APOLOGY = "Sorry, I couldn't finish that. Please try again, or ask in another way."
 NOT_RUN = "not run: the turn ended first"
 OUTCOME_UNKNOWN = "outcome unknown: the turn ended while this call was running"
+NEVER_CAME = "outcome unknown: the turn ended while this call's result was still to come"
+EDITED = "The approver changed the arguments, so the call was made with:"
 ASK_AGAIN = "Your answer was empty. Please answer."
 TOOL_ERROR_PROMPT = "The call to {tool_names} failed: {error}\nCorrect the call and try again."
 
@@ -69,6 +76,12 @@ def apply(state: State, event: Event) -> State:
             _end_call(state, event)
         case ToolLost():
             state.detail = event.detail
+        case Waiting():
+            state.pending(event.call_id).waits_until = event.at + event.timeout
+        case Completed():
+            _complete(state, event)
+        case Recovered():
+            state.secret = state.secret or event.secret
         case Parked():
             state.park = event
             state.parks += 1
@@ -146,7 +159,7 @@ def _answer(state: State, event: Answered) -> None:
 
 
 def _open_batch(state: State, event: Answered) -> None:
-    state.follow_up = event.follow_up
+    state.follow_up, state.secret = event.follow_up, state.secret or event.secret
     wave, after_a_read = 0, False
     for checked in event.calls:
         reads = checked.effect == "read" and not checked.ends_turn
@@ -155,7 +168,7 @@ def _open_batch(state: State, event: Answered) -> None:
         state.batch.append(PendingCall(checked, wave, checked.needs_approval))
 
 
-def _end_call(state: State, event: ToolEnded) -> None:
+def _end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
     ended = state.pending(event.call_id)
     ended.outcome = event
     state.tool_calls += event.status != "blocked"
@@ -173,7 +186,7 @@ def _end_call(state: State, event: ToolEnded) -> None:
     ]
     if failed and spec.on_tool_error == "stop":
         state.ending = Ending("error", message="A tool failed, so the agent stopped.")
-    elif ended.checked.ends_turn and event.status == "ok":
+    elif ended.checked.ends_turn and event.status == "ok" and not timed_out:
         state.ending = Ending("end_turn", as_text(event.result))
         _close_batch(state)
         if state.ending.reply.strip():
@@ -193,12 +206,15 @@ def _close_batch(state: State) -> None:
     """Give every call a result, in call order: providers refuse a history that lacks one."""
     for pending in state.batch:
         call = pending.checked.call
-        if pending.intended and not pending.outcome:
-            pending.outcome = ToolEnded(call_id=call.id, status="error", result=OUTCOME_UNKNOWN)
+        if not pending.outcome and (pending.intended or pending.waits_until is not None):
+            unknown = OUTCOME_UNKNOWN if pending.under_way else NEVER_CAME
+            pending.outcome = ToolEnded(call_id=call.id, status="error", result=unknown)
         if pending.outcome and pending.outcome.status == "ok":
             content, failed = as_text(pending.outcome.result), None
         else:
             content, failed = as_text({"error": pending.outcome.result if pending.outcome else NOT_RUN}), True
+        if pending.edited and pending.outcome:
+            content += f"\n\n{EDITED} {as_text(call.args)}"
         state.messages.append(Message("tool", content, call_id=call.id, name=call.name, is_error=failed))
         if not pending.refused:
             made = signature(call)
@@ -224,11 +240,15 @@ def batch_trail(state: State) -> list[dict[str, Any]]:
 
 
 def _resume(state: State, event: Resumed) -> None:
-    state.park = None
+    state.park, state.resumed_at, state.secret = None, event.at, state.secret or event.secret
+    for call_id, changes in event.edit.items() if isinstance(event, Edited) else ():
+        pending = state.pending(call_id)
+        call = replace(pending.checked.call, args=pending.checked.call.args | changes)
+        pending.checked, pending.edited = replace(pending.checked, call=call), True
     for name, amount in (event.extend or {}).items():
         state.extensions[name] = state.extensions.get(name, 0) + amount
     for call_id, approved in (event.approve or {}).items():
-        state.pending(call_id).approved = approved
+        state.pending(call_id).approved, state.pending(call_id).decided = approved, event
         if not approved:
             denial = f"denied: {event.reason}" if event.reason else "denied"
             _end_call(state, ToolEnded(call_id=call_id, status="blocked", result=denial))
@@ -237,6 +257,15 @@ def _resume(state: State, event: Resumed) -> None:
             doubted.intended = False
         else:
             _end_call(state, ToolEnded(call_id=doubted.checked.call.id, result=event.result))
+
+
+def _complete(state: State, event: Completed) -> None:
+    state.park, state.resumed_at = None, event.at
+    if event.error is None:
+        result = {"timed_out": True} if event.timed_out else event.result
+        _end_call(state, ToolEnded(call_id=event.call_id, result=result), bool(event.timed_out))
+    else:
+        _end_call(state, ToolEnded(call_id=event.call_id, status="error", result=event.error))
 
 
 def _stop(state: State, event: Stopped) -> None:
@@ -248,3 +277,4 @@ def _stop(state: State, event: Stopped) -> None:
         return  # Someone has to hear of that write: the run parks instead of ending.
     state.park = None
     state.ending = Ending(event.reason, event.reply or "", event.message, event.transient, code=event.code)
+    state.ending.interrupted = bool(event.interrupted)

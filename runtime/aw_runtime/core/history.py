@@ -37,6 +37,17 @@ class Transcript(list[Message]):
     summary: Summary | None = None
     fitted: Fitted | None = None
     refused: bool | None = None
+    run_id: str | None = None
+    side: bool | None = None
+    """It was answered while an earlier run was parked, and so comes before that one."""
+    own_reply: str | None = None
+    """Set if its reply isn't its last message."""
+
+    @property
+    def reply(self) -> str:
+        if self.own_reply is not None:
+            return self.own_reply
+        return self[-1].content if self and self[-1].role == "assistant" else ""
 
     @property
     def shown(self) -> list[Message]:
@@ -119,7 +130,7 @@ class Window:
 
 def since_summary(history: History, own: Summary | None = None) -> Window:
     """The latest summary, which may be the present turn's `own`, and every turn that it doesn't stand for."""
-    summary = own or _latest_summary(history)
+    summary = Summary(own.text, own.keeps + _side_turns(history)) if own else _latest_summary(history)
     return Window(summary.text, history).newest(summary.keeps) if summary else Window(None, history)
 
 
@@ -127,8 +138,13 @@ def _latest_summary(history: History) -> Summary | None:
     """Its `keeps` counts back from the present turn."""
     for later, turn in enumerate(reversed(history), 1):
         if turn.summary:
-            return Summary(turn.summary.text, turn.summary.keeps + later)
+            return Summary(turn.summary.text, turn.summary.keeps + _side_turns(history[:-later]) + later)
     return None
+
+
+def _side_turns(before: History) -> int:
+    """How many came between a run's summary and its end."""
+    return next((count for count, turn in enumerate(reversed(before)) if not turn.side), len(before))
 
 
 def needs_summary(history: History, limits: Limits) -> bool:

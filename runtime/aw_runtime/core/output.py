@@ -1,4 +1,4 @@
-"""Checks data against a JSON Schema. Imported only by agents that have an `output_schema` or an MCP tool."""
+"""Checks data against a JSON Schema. Imported only for an `output_schema`, an MCP tool or an edit."""
 
 import re
 from typing import Any

@@ -11,8 +11,11 @@ from aw_runtime.core.events import (
     Ended,
     Parked,
     ParkReason,
+    Stopped,
 )
 from aw_runtime.core.state import PendingCall, State
+
+OVER_BUDGET = "This request has used up its budget."
 
 
 @dataclass(slots=True)
@@ -37,8 +40,8 @@ class RunTools:
     calls: list[PendingCall]
 
 
-# A Parked or Ended event is an action too: record it.
-Action = Admit | Compact | CallModel | RunTools | Parked | Ended
+# A Parked, Stopped or Ended event is an action too: record it.
+Action = Admit | Compact | CallModel | RunTools | Parked | Stopped | Ended
 
 
 def plan(state: State) -> Action | None:
@@ -54,6 +57,9 @@ def plan(state: State) -> Action | None:
     if doubted := state.in_doubt:
         return _park(state, "needs_reconciliation", {"call": doubted.shown})
     left = [pending for pending in state.batch if not pending.outcome]
+    if waiting := state.waiting:
+        wave = [p for p in left if p.wave == waiting[0].wave and p.waits_until is None]
+        return RunTools(wave) if wave else _park(state, "waiting", {"call": waiting[0].shown})
     if unapproved := [p for p in left if p.needs_approval and not p.approved]:
         return _park(state, "approval_required", {"calls": [_for_approver(state, p) for p in unapproved]})
     return RunTools([pending for pending in left if pending.wave == left[0].wave])
@@ -67,7 +73,7 @@ def _for_approver(state: State, pending: PendingCall) -> dict[str, Any]:
     }
 
 
-def _over_budget(state: State) -> Parked | None:
+def _over_budget(state: State) -> Parked | Stopped | None:
     budgets = state.start.spec.budgets
     if budgets is None:
         return None
@@ -78,6 +84,9 @@ def _over_budget(state: State) -> Parked | None:
         ("wall_time_seconds", budgets.max_wall_time_seconds, round(state.elapsed, 3)),
     ):
         if limit is not None and observed >= (extended := round(limit + state.extensions.get(name, 0), 9)):
+            if state.start.beside:
+                detail = f"a side turn can't park, and it has used its budget of {name}"
+                return Stopped(reason="token_budget_exceeded", message=OVER_BUDGET, detail=detail)
             return _park(state, "budget_exceeded", {"budget": name, "limit": extended, "observed": observed})
     return None
 

@@ -7,6 +7,8 @@ from aw_runtime.core.events import (
     Admitted,
     Answered,
     Compacted,
+    Completed,
+    Edited,
     Ended,
     Event,
     Intended,
@@ -17,6 +19,7 @@ from aw_runtime.core.events import (
     Stopped,
     ToolEnded,
     ToolLost,
+    Waiting,
     Withdrawn,
 )
 from aw_runtime.core.fold import apply, start
@@ -55,10 +58,19 @@ def _follows(state: State, action: Action | None, event: Event) -> bool:
             return isinstance(action, Compact)
         case Answered():
             return isinstance(action, CallModel)
-        case Parked() | Ended():
+        case Parked():
+            return replace(event, at=0, expires_at=None) == action
+        case Ended():
             return replace(event, at=0) == action
+        case Completed():
+            open_calls = (
+                state.waiting if event.timed_out else [*state.waiting, *filter(None, [state.in_doubt])]
+            )
+            return bool(state.park) and any(p.checked.call.id == event.call_id for p in open_calls)
         case Resumed():
-            if not state.park or event.park_id != state.park.id:
+            if not state.park or event.park_id != state.park.id or state.park.reason == "waiting":
+                return False
+            if isinstance(event, Edited) and not all(map((event.approve or {}).get, event.edit)):
                 return False
             return set(event.approve or ()) == {
                 call["call_id"] for call in state.park.details.get("calls", ())
@@ -77,6 +89,8 @@ def _follows(state: State, action: Action | None, event: Event) -> bool:
             return pending.checked.effect != "read" and not pending.intended
         case Withdrawn() | ToolLost():
             return pending.intended
+        case Waiting():
+            return pending.intended or pending.checked.effect == "read"
         case ToolEnded():
             return pending.intended or pending.checked.effect == "read" or event.status != "ok"
 
@@ -99,6 +113,6 @@ def _name(step: Event | Action | None) -> str:
             return f"a park for {step.reason} with {step.details}"
         case Ended():
             return f"an end by {step.reason} with the reply {step.reply!r}"
-        case Intended() | Withdrawn() | ToolEnded() | ToolLost():
+        case Intended() | Withdrawn() | ToolEnded() | ToolLost() | Waiting() | Completed():
             return f"`{step.type}` for call {step.call_id}"
     return f"`{step.type}`"

@@ -3,14 +3,27 @@
 from dataclasses import dataclass
 from typing import Any
 
-from aw_runtime.core.events import ErrorCode, ParkReason, StopReason
+from aw_runtime.core.events import ErrorCode, Parked, ParkReason, StopReason
 from aw_runtime.core.fold import batch_trail
 from aw_runtime.core.state import State
 
+_CODE_AND_TERMINATION = {
+    "end_turn": ("ok", "final_reply"),
+    "max_turn_requests": ("max_iterations", "max_iterations"),
+    "invalid_output": ("invalid_output", "error"),
+    "error": ("invoke_failed", "error"),
+    "refused": ("refused", "refused"),
+    "context_too_long": ("context_too_long", "error"),
+    "timeout": ("timeout", "timeout"),
+    "park_expired": ("park_expired", "timeout"),
+    "cancelled": ("cancelled", "cancelled"),
+    "token_budget_exceeded": ("token_budget_exceeded", "token_budget_exceeded"),
+}
 _PARK_MESSAGES = {
     "budget_exceeded": "This request has used up its budget, and is waiting for more.",
     "approval_required": "This request is waiting for approval.",
     "needs_reconciliation": "An action may or may not have happened, and is waiting to be checked.",
+    "waiting": "This request is waiting for something to finish.",
 }
 
 
@@ -63,9 +76,38 @@ def result_of(state: State) -> TurnResult:
         cost_usd=state.cost_usd,
         trail=state.trail + batch_trail(state),
         data=ending.data if ending else None,
-        parked={"id": park.id, "session_id": state.start.session_id, **park.details} if park else None,
+        parked=_shown(park, state) if park else None,
         run_id=state.start.run_id,
         reply_truncated=bool(ending and ending.truncated),
         tokens_cached=state.tokens_cached,
         estimated=state.estimated,
     )
+
+
+def outcome_of(state: State) -> tuple[str, str]:
+    """As a response has them: `ok` or the error's code, and `terminated_by`."""
+    if state.park:
+        return state.park.reason, "parked"
+    assert state.ending
+    return _CODE_AND_TERMINATION[state.ending.code or state.ending.reason]
+
+
+def usage_of(state: State) -> dict[str, Any]:
+    usage: dict[str, Any] = {
+        "tokens_in": state.tokens_in,
+        "tokens_out": state.tokens_out,
+        "iterations": state.iterations,
+        "tool_calls": state.tool_calls,
+    }
+    if state.cost_usd is not None:
+        usage["cost_usd"] = state.cost_usd
+    if state.tokens_cached:
+        usage["tokens_cached"] = state.tokens_cached
+    if state.estimated:
+        usage["estimated"] = True
+    return usage
+
+
+def _shown(park: Parked, state: State) -> dict[str, Any]:
+    shown = {"id": park.id, "session_id": state.start.session_id, **park.details}
+    return shown | {"expires_at": park.expires_at} if park.expires_at else shown

@@ -1,12 +1,16 @@
-"""Checks a resume's input against the park that it names."""
+"""Checks a resume's input against the park that it names, and a completion's against its call."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import hmac
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from aw_runtime.core.events import CheckedCall, Resumed
+from pydantic_core import to_json
+
+from aw_runtime.core.events import CheckedCall, Completed, Edited, Resumed
 from aw_runtime.core.state import State
-from aw_runtime.core.values import clean, cut
+from aw_runtime.core.tokens import read_token, wait_token, without_tokens
+from aw_runtime.core.values import as_text, clean, cut, jsonable, parse_json
 
 _BUDGETS: dict[str, tuple[type, ...]] = {
     "steps": (int,),
@@ -14,9 +18,11 @@ _BUDGETS: dict[str, tuple[type, ...]] = {
     "cost_usd": (int, float),
     "wall_time_seconds": (int, float),
 }
-_OWN_FIELDS = ("session_id", "park_id", "approve", "reason", "extend", "resolve")
+_OWN_FIELDS = ("session_id", "park_id", "approve", "reason", "extend", "resolve", "edit")
 _EDITS = ("args", "arguments", "edit")
 _ARGUMENTS = (*_EDITS, "edits", "params", "parameters")
+_MAX_BY = 256
+NOTHING_WAITS = "Nothing is waiting for that token."
 NOTHING_PARKED = "Nothing is parked under that park_id in this session."
 
 
@@ -30,13 +36,21 @@ class Fit:
 
     parameters: tuple[str, ...] = ()
     fault: str | None = None
+    refuses: Callable[[dict[str, Any]], str | None] = field(default=lambda _: None, repr=False)
+    """Why the tool wouldn't take these arguments instead."""
 
 
 def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None = None) -> Resumed:
     """`fits` is by call id."""
     if not (state and state.park and isinstance(given, Mapping) and given.get("park_id") == state.park.id):
         raise InvalidResume(NOTHING_PARKED)
-    event = Resumed(park_id=state.park.id)
+    if state.park.reason == "waiting":
+        raise InvalidResume("The run is waiting for a call's result, which only aw.complete gives.")
+    event = (
+        Edited(park_id=state.park.id, edit={})
+        if given.get("edit") not in (None, {})
+        else Resumed(park_id=state.park.id)
+    )
     if (reason := given.get("reason")) is not None:
         if not isinstance(reason, str):
             raise InvalidResume("`reason` must be a string.")
@@ -46,6 +60,8 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
         call["call_id"] for call in ([details["call"]] if "call" in details else details.get("calls", ()))
     ]
     other = {name: value for name, value in given.items() if name not in _OWN_FIELDS}
+    if isinstance(by := other.get("by"), str) and len(by) <= _MAX_BY:
+        event.by = clean(other.pop("by"))
     shown = [state.pending(call_id).checked.call.args for call_id in waiting]
     for call_id in waiting:
         _refuse_edits(other, state.pending(call_id).checked, fits.get(call_id, Fit()), shown)
@@ -63,12 +79,56 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
                     event.retry = True
                 case _:
                     raise InvalidResume('`resolve` must be {"result": ...} or {"retry": true}.')
+    if isinstance(event, Edited):
+        event.edit = _edits(given["edit"], event.approve or {}, state, fits)
     for call_id in waiting:
         to_run = event.retry or (event.approve or {}).get(call_id)
         if to_run and (fault := fits.get(call_id, Fit()).fault):
             name = state.pending(call_id).checked.call.name
             raise InvalidResume(f"The call to {name} can't be made: {fault}. The run is still parked.")
     return event
+
+
+def check_completion(state: State | None, given: Any) -> Completed:
+    token = given.get("token") if isinstance(given, Mapping) else None
+    named = read_token(token)
+    if not (
+        state and state.park and named and hmac.compare_digest(wait_token(state, named.call_id), str(token))
+    ):
+        raise InvalidResume(NOTHING_WAITS)
+    if not any(p and p.checked.call.id == named.call_id for p in (*state.waiting, state.in_doubt)):
+        raise InvalidResume(NOTHING_WAITS)
+    limit, error = state.start.spec.limits.max_tool_output_chars, given.get("error")
+    if error is None and "result" in given:
+        result = parse_json(without_tokens(to_json(cut(given["result"], limit)).decode()))
+        return Completed(call_id=named.call_id, result=result)
+    if error is None or given.get("result") is not None:
+        raise InvalidResume("Give either `result` or `error`.")
+    return Completed(call_id=named.call_id, error=without_tokens(as_text(cut(error, limit))))
+
+
+def _edits(
+    edit: Any, approved: dict[str, bool], state: State, fits: Mapping[str, Fit]
+) -> dict[str, dict[str, Any]]:
+    if not (isinstance(edit, Mapping) and all(isinstance(changes, Mapping) for changes in edit.values())):
+        raise InvalidResume('`edit` must be like {"CALL_ID": {"ARGUMENT": VALUE}}.')
+    edits: dict[str, dict[str, Any]] = jsonable(edit)
+    for call_id, changes in edits.items():
+        if not approved.get(call_id):
+            ids = ", ".join(name for name, verdict in approved.items() if verdict) or "none"
+            raise InvalidResume(f"`edit` may name only calls that this resume approves: {ids}.")
+        checked, fit = state.pending(call_id).checked, fits.get(call_id, Fit())
+        schema, args = checked.schema or {}, checked.call.args | changes
+        known = {*checked.call.args, *schema.get("properties", ()), *fit.parameters}
+        if (unknown := changes.keys() - known) and not schema.get("additionalProperties"):
+            raise InvalidResume(f"`edit`: {checked.call.name} has no argument `{min(unknown)[:64]}`.")
+        from aw_runtime.core.output import misfit
+
+        # What the model wrote was taken by the tool, though the schema may be stricter.
+        by_schema = None if misfit(checked.call.args, schema) else misfit(args, schema)
+        if fault := by_schema or fit.refuses(args):
+            raise InvalidResume(f"`edit` doesn't fit {checked.call.name}: {fault}. The run is still parked.")
+    return {call_id: changes for call_id, changes in edits.items() if changes}
 
 
 def _refuse_edits(other: Mapping[str, Any], checked: CheckedCall, fit: Fit, shown: list[Any]) -> None:
@@ -78,8 +138,8 @@ def _refuse_edits(other: Mapping[str, Any], checked: CheckedCall, fit: Fit, show
     for name, value in other.items():
         if (_plain(name) in taken and name != "by") or _holds_edit(name, value, checked, shown):
             raise InvalidResume(
-                f"A resume can't change a call's arguments, so it can't have `{clean(name)[:64]}`. "
-                "Leave that out, or deny the call and give what you want as the `reason`."
+                f"A resume can't have `{clean(name)[:64]}`, since that wouldn't change the call. "
+                'To change an argument, approve with "edit": {"CALL_ID": {"ARGUMENT": VALUE}}.'
             )
 
 

@@ -14,6 +14,7 @@ Count = Annotated[int, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Natural = Annotated[int, Field(ge=0)]
 
+MAX_PARK_SECONDS = 400 * 86_400
 MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 TEXT_TYPES = ("text/plain", "text/markdown", "text/csv")
 
@@ -145,10 +146,16 @@ class AgentSpec(Strict):
     budgets: Budgets | None = None
     pricing: Pricing | None = None
     attachments: bool | list[str] | None = None
+    on_park: Literal["answer", "wait"] | None = None
+    on_text_while_parked: Literal["cancel", "side_turn"] | None = None
+    on_busy: Literal["queue", "interrupt"] | None = None
+    park_timeout: Annotated[float, Field(gt=0, le=MAX_PARK_SECONDS)] | None = None
 
     @cached_property
     def format(self) -> int:
         """The lowest in which a run of this agent can be stored."""
+        if self.on_text_while_parked == "side_turn" or self.park_timeout:
+            return 3
         llm = self.llm
         later = (
             self.attachments,

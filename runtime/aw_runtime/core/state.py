@@ -3,7 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from aw_runtime.core.events import CheckedCall, ErrorCode, Intended, Parked, Started, StopReason, ToolEnded
+from aw_runtime.core.events import (
+    CheckedCall,
+    ErrorCode,
+    Intended,
+    Parked,
+    Resumed,
+    Started,
+    StopReason,
+    ToolEnded,
+)
 from aw_runtime.core.history import Fitted, Summary, Transcript
 from aw_runtime.core.messages import Message
 
@@ -20,6 +29,15 @@ class PendingCall:
     intent: Intended | None = None
     """The latest, even if it was withdrawn or a person had the call retried."""
     outcome: ToolEnded | None = None
+    decided: Resumed | None = None
+    """The resume that approved it."""
+    edited: bool = False
+    waits_until: float | None = None
+
+    @property
+    def under_way(self) -> bool:
+        """It has an effect, was begun, and hasn't been heard to return."""
+        return self.intended and not self.outcome and self.waits_until is None
 
     @property
     def refused(self) -> bool:
@@ -42,6 +60,7 @@ class Ending:
     data: Any = None
     truncated: bool = False
     code: ErrorCode | None = None
+    interrupted: bool = False
 
 
 @dataclass(slots=True)
@@ -78,22 +97,38 @@ class State:
     effects: int = 0
     """Calls begun to tools that aren't reads."""
     writes: int = 0
+    secret: str | None = None
+    resumed_at: float = 0
 
     @property
     def in_doubt(self) -> PendingCall | None:
         """The write that was begun and has no outcome."""
         for pending in self.batch:
-            if pending.intended and not pending.outcome and pending.checked.effect == "write":
+            if pending.under_way and pending.checked.effect == "write":
                 return pending
         return None
+
+    @property
+    def waiting(self) -> list[PendingCall]:
+        """The calls whose results are to come, the first to time out first."""
+        found = [pending for pending in self.batch if pending.waits_until is not None and not pending.outcome]
+        return sorted(found, key=lambda pending: pending.waits_until or 0)
+
+    @property
+    def takes_side_turns(self) -> bool:
+        chosen = self.start.spec.on_text_while_parked
+        return chosen == "side_turn" if chosen else bool(self.waiting)
 
     @property
     def transcript(self) -> Transcript:
         """The turn as the history keeps it."""
         turn = Transcript(self.messages)
-        turn.summary, turn.fitted = self.summary, self.fitted
-        if self.ending and self.ending.code == "refused":
-            turn.refused = True
+        turn.summary, turn.fitted, turn.run_id = self.summary, self.fitted, self.start.run_id
+        if self.start.beside:
+            turn.side = True
+        if ending := self.ending:
+            turn.refused = ending.code == "refused" or None
+            turn.own_reply = ending.reply if ending.reply != turn.reply else None
         return turn
 
     @property
@@ -108,7 +143,12 @@ class State:
     @property
     def final(self) -> bool:
         """The outcome stands for good, and the turn belongs in the history."""
-        return self.completed or self.effects > 0 or self.parks > 0
+        return (
+            self.completed
+            or self.effects > 0
+            or self.parks > 0
+            or bool(self.ending and self.ending.interrupted)
+        )
 
     @property
     def progress(self) -> int:

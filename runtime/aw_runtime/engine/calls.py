@@ -8,6 +8,7 @@ from typing import Any
 
 from aw_runtime.core.events import CheckedCall
 from aw_runtime.core.messages import ToolCall
+from aw_runtime.core.side_turn import ONLY_READS
 from aw_runtime.core.state import State
 from aw_runtime.core.values import clean, jsonable, parse_json
 from aw_runtime.engine import usercode
@@ -63,8 +64,12 @@ async def check_calls(
             checked.append(CheckedCall(call, error=clean(text_of(error))))
             continue
         approval = call.name in state.unsure or tool.approval
-        if callable(approval):
+        barred = bool(state.start.beside) and tool.effect != "read"
+        if callable(approval) and not barred:
             approval = await usercode.call(approval, parsed, tool_context(state, deps, call))
+        if barred or (approval and state.start.beside):
+            checked.append(CheckedCall(call, error=ONLY_READS, blocked=True))
+            continue
         schema = tool.schema.parameters if approval else None
         checked.append(CheckedCall(call, tool.effect, bool(approval), tool.ends_turn, schema=schema))
     return tuple(checked)

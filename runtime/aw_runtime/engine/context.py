@@ -4,9 +4,10 @@ from typing import Any
 
 from aw_runtime.core.history import History, Window, since_summary, tokens, tokens_in, turns_that_fit
 from aw_runtime.core.keys import idempotency_key
-from aw_runtime.core.messages import ToolCall, ToolSchema
+from aw_runtime.core.messages import Message, ToolCall, ToolSchema
 from aw_runtime.core.state import State
-from aw_runtime.engine.tool_types import ToolContext
+from aw_runtime.core.tokens import wait_token
+from aw_runtime.engine.tool_types import Approval, ToolContext
 
 
 def visible_history(state: State, history: History, tools: list[ToolSchema], origin: str) -> Window:
@@ -18,12 +19,18 @@ def visible_history(state: State, history: History, tools: list[ToolSchema], ori
         window = Window(None, history)
     window = window.newest(min(limits.max_history_turns, turns_that_fit(history, state.fitted, origin)))
     if limit := limits.max_context_tokens:
-        window = window.within(limit - tokens([spec.system_prompt, tools]) - tokens_in(state.messages))
+        window = window.within(limit - tokens([spec.system_prompt, tools]) - tokens_in(own_messages(state)))
     return window
+
+
+def own_messages(state: State) -> list[Message]:
+    return [*state.start.beside.messages, *state.messages] if state.start.beside else state.messages
 
 
 def tool_context(state: State, deps: Any, call: ToolCall | None = None) -> ToolContext:
     start = state.start
+    pending = next((pending for pending in state.batch if pending.checked.call is call), None)
+    decided = pending.decided if pending else None
     return ToolContext(
         tenant=start.tenant,
         env=start.env,
@@ -32,4 +39,6 @@ def tool_context(state: State, deps: Any, call: ToolCall | None = None) -> ToolC
         input=start.input,
         deps=deps,
         idempotency_key=idempotency_key(state, call) if call else start.run_id,
+        approval=Approval(decided.by, decided.reason) if decided else None,
+        wait_token=wait_token(state, pending.checked.call.id) if pending else "",
     )

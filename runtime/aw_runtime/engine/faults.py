@@ -5,6 +5,7 @@ import re
 import traceback
 from pathlib import Path
 
+from aw_runtime.core.tokens import without_tokens
 from aw_runtime.core.values import clean
 
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
@@ -27,7 +28,7 @@ def scrub(text: str) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= 6:
             text = text.replace(secret, "***")
-    return clean(_SECRET_SHAPE.sub("***", text[:2000]))
+    return clean(_SECRET_SHAPE.sub("***", without_tokens(text[:3000])[:2000]))
 
 
 def locate(error: BaseException) -> str:

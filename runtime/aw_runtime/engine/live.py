@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from aw_runtime.core.events import Answered, Event, Progress, ToolEnded
+from aw_runtime.core.events import Answered, Completed, Event, Progress, ToolEnded
 from aw_runtime.core.state import State
 
 Observer = Callable[[dict[str, Any]], None]
@@ -28,6 +28,9 @@ class Live:
                 self._emit("model.started", state)
             case Answered(usage=usage):
                 self._emit("model.completed", state, tokens_in=usage.tokens_in, tokens_out=usage.tokens_out)
+            case Completed():
+                name = state.pending(event.call_id).checked.call.name
+                self._emit("tool.completed", state, name=name, call_id=event.call_id, ok=event.error is None)
             case ToolEnded():
                 name = state.pending(event.call_id).checked.call.name
                 self._emit("tool.completed", state, name=name, call_id=event.call_id, ok=event.status == "ok")

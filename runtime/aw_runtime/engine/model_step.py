@@ -10,7 +10,7 @@ from aw_runtime.core.values import clean, jsonable
 from aw_runtime.engine.attachments import Files, ask_with_files
 from aw_runtime.engine.attempts import Attempts
 from aw_runtime.engine.calls import check_calls, read_args
-from aw_runtime.engine.context import visible_history
+from aw_runtime.engine.context import own_messages, visible_history
 from aw_runtime.engine.faults import scrub
 from aw_runtime.engine.hooks import before_model, hook_failed, run_hook
 from aw_runtime.engine.resources import Resources
@@ -62,7 +62,10 @@ async def call_model(
         if answer.tool_calls:
             if not call_ids:
                 call_ids.update(m.call_id for turn in (*history, state.messages) for m in turn if m.call_id)
+                call_ids.update(state.start.beside.call_ids if state.start.beside else ())
             offered = {s.name: toolkit.tools[s.name] for s in request.tools if s.name in toolkit.tools}
+            if state.start.beside:  # So that a call to one is blocked, and isn't taken for a mistake.
+                offered |= {name: tool for name, tool in toolkit.tools.items() if tool.effect != "read"}
             event.calls = await check_calls(
                 answer.tool_calls, offered, state, resources.deps, call_ids, bool(event.cut)
             )
@@ -86,10 +89,11 @@ async def _ask(
     state: State, history: History, resources: Resources, attempts: Attempts, files: Files | None
 ) -> tuple[ModelRequest, ModelAnswer, Fitted | None]:
     """With less and less of the history, until the model has room for it."""
-    spec, schemas = state.start.spec, [tool.schema for tool in resources.toolkit.tools.values()]
+    spec, tools = state.start.spec, resources.toolkit.tools.values()
+    schemas = [tool.schema for tool in tools if tool.effect == "read" or not state.start.beside]
     window, fitted = visible_history(state, history, schemas, attempts.origin), None
     while True:
-        messages = window.messages + state.messages
+        messages = window.messages + own_messages(state)
         request = ModelRequest(spec.system_prompt, messages, schemas, spec.output_schema, state.iterations)
         if resources.toolkit.before_model:
             request = await before_model(request, state, resources)

@@ -2,18 +2,21 @@
 
 import asyncio
 import time
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
-from aw_runtime.core.events import CheckedCall, ToolEnded, ToolLost
+from aw_runtime.core.events import CheckedCall, ToolEnded, ToolLost, Waiting
 from aw_runtime.core.resume import Fit
+from aw_runtime.core.side_turn import ONLY_READS
 from aw_runtime.core.state import PendingCall, State
+from aw_runtime.core.tokens import without_tokens
 from aw_runtime.core.values import clean, cut
 from aw_runtime.engine import usercode
 from aw_runtime.engine.context import tool_context
 from aw_runtime.engine.faults import describe, text_of
 from aw_runtime.engine.resources import Resources, Toolkit
 from aw_runtime.engine.timers import Timeout
-from aw_runtime.engine.tool_types import ToolError, UnsureError
+from aw_runtime.engine.tool_types import ToolError, UnsureError, Wait
 from aw_runtime.engine.tools import Tool
 
 _UNSURE = (
@@ -31,13 +34,19 @@ def _fit(pending: PendingCall, toolkit: Toolkit) -> Fit:
     tool, fault = toolkit.tools.get(pending.checked.call.name), None
     if tool is None:
         return Fit(fault="the agent no longer has that tool")
-    try:
-        tool.parse(pending.checked.call.args)
-    except ToolError:
+    if _refuses(tool, pending.checked.call.args):
         fault = "the tool no longer takes those arguments"
     if not _same_effect(pending, tool):
         fault = f"the tool's effect was `{pending.checked.effect}`, and is now `{tool.effect}`"
-    return Fit(tuple(tool.schema.parameters.get("properties", ())), fault)
+    return Fit(tuple(tool.schema.parameters.get("properties", ())), fault, partial(_refuses, tool))
+
+
+def _refuses(tool: Tool, args: dict[str, Any]) -> str | None:
+    try:
+        tool.parse(args)
+    except ToolError as error:
+        return clean(text_of(error))
+    return None
 
 
 def _same_effect(pending: PendingCall, tool: Tool) -> bool:
@@ -52,24 +61,33 @@ def refusal(pending: PendingCall, resources: Resources) -> ToolEnded | None:
     error, tool = pending.checked.error, resources.toolkit.tools.get(call.name)
     if not error and not (tool and _same_effect(pending, tool)):
         error = "not run: the tool was changed or removed after this call was planned"
-    status: Literal["blocked", "error"] = "blocked" if pending.checked.cut else "error"
+    status: Literal["blocked", "error"] = (
+        "blocked" if pending.checked.cut or pending.checked.blocked else "error"
+    )
     return ToolEnded(call_id=call.id, status=status, result=error) if error else None
 
 
-async def call_tool(checked: CheckedCall, state: State, resources: Resources) -> ToolEnded | ToolLost:
+async def call_tool(
+    checked: CheckedCall, state: State, resources: Resources
+) -> ToolEnded | ToolLost | Waiting:
     call, limits = checked.call, state.start.spec.limits
     tool = resources.toolkit.tools[call.name]
-    event: ToolEnded | ToolLost
+    event: ToolEnded | ToolLost | Waiting
     began, loop = time.monotonic(), asyncio.get_running_loop()
     may_have_acted = [True]
     try:
         with Timeout(loop, loop.time() + limits.tool_timeout) as timer:
             context = tool_context(state, resources.deps, call)
             result = await tool.invoke(tool.parse(call.args), context, may_have_acted.append)
-        with usercode.no_exit():
-            event = ToolEnded(call_id=call.id, result=cut(result, limits.max_tool_output_chars))
+        if not isinstance(result, Wait):
+            with usercode.no_exit():
+                event = ToolEnded(call_id=call.id, result=cut(result, limits.max_tool_output_chars))
+        elif state.start.beside:
+            event = ToolEnded(call_id=call.id, status="blocked", result=ONLY_READS)
+        else:
+            event = Waiting(call_id=call.id, timeout=result.timeout)
     except ToolError as error:
-        text = cut(clean(text_of(error)), limits.max_tool_output_chars)
+        text = cut(without_tokens(clean(text_of(error))), limits.max_tool_output_chars)
         unsure = isinstance(error, UnsureError) and checked.effect == "write"
         text = f"{text}\n{_UNSURE}" if unsure else text
         event = ToolEnded(call_id=call.id, status="error", result=text, unsure=unsure or None)

@@ -1,7 +1,29 @@
-"""What a tool is given, and what it may raise."""
+"""What a tool is given, and what it may return or raise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+MAX_WAIT_SECONDS = 90 * 86_400
+
+
+@dataclass(frozen=True, slots=True)
+class Approval:
+    by: str | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Returned by a tool whose result comes later, under `ctx.wait_token`.
+
+    After `timeout` seconds the result is `{"timed_out": true}`.
+    """
+
+    timeout: float
+
+    def __post_init__(self) -> None:
+        if type(self.timeout) not in (int, float) or not 0 <= self.timeout <= MAX_WAIT_SECONDS:
+            raise ValueError("Wait: timeout must be a number of seconds, from 0 to 90 days")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -15,6 +37,9 @@ class ToolContext:
     input: Any = None
     deps: Any = None
     idempotency_key: str = ""
+    approval: Approval | None = None
+    """Set if a person approved this call."""
+    wait_token: str = field(default="", repr=False)
 
 
 class ToolError(Exception):

@@ -15,7 +15,7 @@ from aw_runtime.engine.tool_types import ToolContext
 
 MAX_NAME = 64
 
-Approval = bool | Callable[[dict[str, Any], ToolContext], bool | Awaitable[bool]]
+ApprovalRule = bool | Callable[[dict[str, Any], ToolContext], bool | Awaitable[bool]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,7 +29,7 @@ class Tool:
     invoke: Callable[[dict[str, Any], ToolContext, Callable[[bool], None]], Awaitable[Any]]
     """The last argument may be told, as the call goes, whether the tool can have acted yet."""
     function: Callable[..., Any]
-    approval: Approval = False
+    approval: ApprovalRule = False
     ends_turn: bool = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -39,7 +39,7 @@ class Tool:
 class MethodTool:
     """What `@tool` makes of a method. Taken from an instance, it is a Tool."""
 
-    def __init__(self, method: Any, make: Callable[[Callable[..., Any]], Tool], rule: Approval) -> None:
+    def __init__(self, method: Any, make: Callable[[Callable[..., Any]], Tool], rule: ApprovalRule) -> None:
         self._method, self._make, self._rule = method, make, rule
         self.__name__ = method.__name__
 
@@ -74,7 +74,7 @@ def tool(
     /,
     *,
     effect: Effect | None = None,
-    approval: Approval = False,
+    approval: ApprovalRule = False,
     ends_turn: bool = False,
 ) -> Callable[[Callable[..., Any]], Tool]:
     """Make a function, a method or any other callable a tool. Its schema comes from its signature and docstring.

@@ -3,17 +3,21 @@
 import asyncio
 import math
 import os
+import secrets
 import socket
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
 from aw_runtime.core.events import (
+    Answered,
     Ended,
     Event,
     Intended,
     Parked,
     Progress,
+    Recovered,
+    Resumed,
     Started,
     Stop,
     Stopped,
@@ -30,6 +34,7 @@ from aw_runtime.core.state import PendingCall, State
 from aw_runtime.engine.attachments import Files
 from aw_runtime.engine.attempts import Attempts
 from aw_runtime.engine.compaction import compact
+from aw_runtime.engine.expiry import expires_at
 from aw_runtime.engine.hooks import admit
 from aw_runtime.engine.model_step import call_model
 from aw_runtime.engine.resources import Resources
@@ -37,6 +42,7 @@ from aw_runtime.engine.timers import Timeout
 from aw_runtime.engine.tool_step import call_tool, refusal
 
 _HOST = socket.gethostname()
+_MAY_HAVE_SECRET = (Answered, Resumed, Recovered)
 _NO_LEDGER = "blocked: the ledger is away, so only tools that read may run"
 
 Watcher = Callable[[Event | Progress, State], None]
@@ -59,21 +65,37 @@ def cancelled(detail: str | None = None) -> Stopped:
     return Stopped(reason="cancelled", message="The request was cancelled.", transient=True, detail=detail)
 
 
+def interrupted() -> Stopped:
+    return Stopped(
+        reason="cancelled", message="A new message came.", detail="by a new message", interrupted=True
+    )
+
+
 def timed_out(detail: str | None = None) -> Stopped:
     return Stopped(reason="timeout", message="The agent ran out of time.", transient=True, detail=detail)
 
 
 def open_run(started: Started, journal: Journal) -> State:
-    started.at, started.format = time.time(), started.spec.format
+    later = started.beside or (started.requester and started.requester.waits)
+    started.at, started.format = time.time(), 3 if later else started.spec.format
     journal.append(started)
     return start(started)
 
 
 class Turn:
-    """Carries a run on from its state, whether that is new or was folded from a journal."""
+    """Carries a run on from its state, whether that is new or was folded from a journal.
 
-    def __init__(self, state: State, journal: Journal, watchers: Sequence[Watcher] = ()) -> None:
-        self.state = state
+    `park_seconds` is how long a park lasts if the agent doesn't say.
+    """
+
+    def __init__(
+        self,
+        state: State,
+        journal: Journal,
+        watchers: Sequence[Watcher] = (),
+        park_seconds: float | None = None,
+    ) -> None:
+        self.state, self._park_seconds = state, park_seconds
         self._journal = journal
         self._watchers = watchers
         self._forbidden: dict[Effect, str] = {}
@@ -83,9 +105,15 @@ class Turn:
         self._writing = self._flushed = False
         self._interrupted = False
         self._stop_with: Stopped | None = None
+        self._once_admitted: Stopped | None = None
 
     def record(self, event: Event) -> None:
         event.at = time.time()
+        if isinstance(event, Parked):
+            event.expires_at = expires_at(self.state, event.at, self._park_seconds)
+        elif not self.state.secret and isinstance(event, _MAY_HAVE_SECRET):
+            calls = event.calls if isinstance(event, Answered) else self.state.batch
+            event.secret = secrets.token_hex(16) if calls else None
         self._journal.append(event)
         self._flushed = False
         for watch in self._watchers:
@@ -98,8 +126,12 @@ class Turn:
 
     def interrupt(self, stop_with: Stopped | None = None) -> None:
         """Have `run` return as soon as no write is running. With no event, the run is left unfinished."""
+        if stop_with and stop_with.interrupted and self.state.phase == "new":
+            self._once_admitted = stop_with  # The history is to have the user's message.
+            return
         self._interrupted = True
-        self._stop_with = self._stop_with or stop_with
+        if stop_with and (not self._stop_with or self._stop_with.interrupted):
+            self._stop_with = stop_with
         if not self._writing:
             self._stop_at(0)
 
@@ -146,7 +178,9 @@ class Turn:
         call_ids: set[str] = set()
         compact_by = (self._loop.time() + self._ends) / 2
         while action := plan(state):
-            if isinstance(action, (Ended, Parked)):
+            if isinstance(action, Parked) and state.waiting and self._is_cancelled():
+                return
+            if isinstance(action, (Ended, Parked, Stopped)):
                 self.record(action)
             elif self._must_return():
                 return
@@ -154,9 +188,13 @@ class Turn:
                 resources = await equip()
             elif isinstance(action, Admit):
                 self.record(await admit(state, resources))
+                if self._once_admitted:
+                    self.interrupt(self._once_admitted)
             elif isinstance(action, CallModel):
                 if state.iterations or state.compactions:
                     await self._flush()
+                    if self._interrupted:
+                        return
                 live = stream and not resources.toolkit.after_model
                 attempts = Attempts(state.start.spec, resources, self._notify, live, self._ends)
                 self.record(await call_model(state, history, resources, attempts, files, call_ids))
@@ -169,6 +207,9 @@ class Turn:
                 await self._read(action, resources)
             else:
                 await self._change(action.calls[0], resources)
+
+    def _is_cancelled(self) -> bool:
+        return self._stop_with is not None and not self._stop_with.interrupted
 
     def _must_return(self) -> bool:
         # The clock is read as well as the timer, which is late after a stall and which user code can swallow.

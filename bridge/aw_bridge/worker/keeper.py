@@ -1,7 +1,8 @@
-"""Stores outcomes in the results stream."""
+"""Stores messages in the results stream, or in the audit stream."""
 
 import asyncio
 import math
+from collections.abc import Awaitable, Callable, Sequence
 
 import structlog
 
@@ -9,10 +10,7 @@ from aw_bridge.connection.errors import Denied, NoResponders, TooLarge, Unavaila
 from aw_bridge.connection.link import Link
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.api import ApiError, api, checked
-from aw_bridge.jetstream.topology import Topology, ensure_results
 from aw_bridge.protocol.frames import head_of
-from aw_bridge.protocol.responses import fit
-from aw_bridge.worker.delivery import Delivery
 
 log = structlog.get_logger()
 REFUSED_SECONDS = 5
@@ -20,10 +18,14 @@ REFUSED_SECONDS = 5
 FAULT_SECONDS = 30
 
 
-class Results:
-    def __init__(self, link: Link, topology: Topology) -> None:
-        self._link, self._topology = link, topology
-        self._subject = f"{topology.results}.results".encode()
+class Keeper:
+    """`what` names the stream in faults, and `ensure` makes it if it has gone."""
+
+    def __init__(
+        self, link: Link, stream: str | None, what: str, ensure: Callable[[Socket], Awaitable[None]]
+    ) -> None:
+        self.stream = stream
+        self._link, self._what, self._ensure = link, what, ensure
         self._clock = asyncio.get_running_loop().time
         self._fault, self._fault_until = "", 0.0
         self._refused_since = math.inf
@@ -32,14 +34,19 @@ class Results:
     def fault(self) -> str | None:
         return self._fault if self._clock() < self._fault_until else None
 
-    async def keep(self, delivery: Delivery, body: bytes) -> str | None:
-        """It outwaits an outage. Returns the reason if the stream refuses the outcome for good."""
-        head = head_of([*delivery.request.echo, (b"Nats-Msg-Id", delivery.position.encode())])
+    async def keep(
+        self, kind: str, id_: str, headers: Sequence[tuple[bytes, bytes]], body: Callable[[int], bytes]
+    ) -> str | None:
+        """It outwaits an outage. Returns the reason if the stream refuses it for good.
+
+        `body` makes the message from the room that there is for it. A repeated id adds nothing.
+        """
+        subject, head = f"{self.stream}.{kind}".encode(), head_of([*headers, (b"Nats-Msg-Id", id_.encode())])
         while True:
             try:
-                await self._store(await self._link.connected(), head, body)
+                await self._store(await self._link.connected(), subject, head, body)
             except Unavailable as error:
-                fault = f"the results stream can't store it: {error}"
+                fault = f"the {self._what} stream can't store it: {error}"
                 too_large = isinstance(error, TooLarge) or (isinstance(error, ApiError) and error.too_large)
                 if too_large or self._is_for_good(error):
                     return fault
@@ -48,25 +55,25 @@ class Results:
                 self._fault_until, self._refused_since = 0, math.inf
                 return None
 
-    async def _store(self, socket: Socket, head: bytes, body: bytes) -> None:
+    async def _store(self, socket: Socket, subject: bytes, head: bytes, body: Callable[[int], bytes]) -> None:
         room = socket.max_payload
         try:
-            await checked(socket, self._subject, fit(body, room - len(head)), head)
+            await checked(socket, subject, body(room - len(head)), head)
             return
         except NoResponders:
-            await ensure_results(socket, self._topology)
+            await self._ensure(socket)
         except ApiError as error:
             if not error.too_large:
                 raise
-            room = (await api(socket, f"STREAM.INFO.{self._topology.results}"))["config"]["max_msg_size"]
-        await checked(socket, self._subject, fit(body, room - len(head)), head)
+            room = (await api(socket, f"STREAM.INFO.{self.stream}"))["config"]["max_msg_size"]
+        await checked(socket, subject, body(room - len(head)), head)
 
     def _is_for_good(self, error: Unavailable) -> bool:
         if not self.fault:
-            log.warning("can't store in the results stream", error=str(error))
+            log.warning(f"can't store in the {self._what} stream", error=str(error))
             self._refused_since = math.inf
         self._fault, self._fault_until = (
-            f"can't store in the results stream: {error}",
+            f"can't store in the {self._what} stream: {error}",
             self._clock() + FAULT_SECONDS,
         )
         refused = isinstance(error, Denied) or (isinstance(error, ApiError) and not error.passing)

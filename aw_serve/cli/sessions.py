@@ -1,0 +1,67 @@
+"""`aw-serve history` and `aw-serve complete`."""
+
+import json
+
+import click
+
+from aw_bridge import Response
+from aw_bridge.protocol.responses import HistoryTurn
+from aw_runtime.core.tokens import read_token
+from aw_serve.cli import access
+from aw_serve.cli.printer import Printer
+from aw_serve.cli.terminal import (
+    env_option,
+    json_option,
+    print_json,
+    run,
+    safe,
+    tenant_option,
+    timeout_option,
+)
+from aw_serve.settings import Settings
+
+
+@click.command()
+@click.argument("session")
+@click.option("--limit", type=click.IntRange(1, 200), default=50, show_default=True)
+@click.option("--before", type=click.IntRange(1), metavar="NUMBER", help="Only turns before this one.")
+@tenant_option
+@env_option
+@json_option
+def history(session: str, limit: int, before: int | None, tenant: str, env: str, as_json: bool) -> None:
+    """Show SESSION's last turns, oldest first."""
+
+    async def read() -> list[HistoryTurn]:
+        async with access.client(Settings(), tenant, env, timeout=30) as client:
+            return await client.history(session, limit=limit, before=before)
+
+    turns = run(read())
+    if as_json:
+        return print_json([turn.model_dump() for turn in turns])
+    for turn in turns:
+        click.echo(f"{turn.number:>4}  user   {safe(turn.user)}\n      agent  {safe(turn.reply)}")
+    return None if turns else click.echo(f"That session has no turns in tenant {tenant}, env {env}.")
+
+
+@click.command()
+@click.argument("token")
+@click.option("--result", metavar="JSON", help="The call's result.")
+@click.option("--error", metavar="TEXT", help="Why it failed, for the model.")
+@timeout_option
+@json_option
+def complete(token: str, result: str | None, error: str | None, timeout: float, as_json: bool) -> None:
+    """Give the call that waits under TOKEN its result, as its webhook would."""
+    if (result is None) == (error is None):
+        raise click.UsageError("give one of --result and --error")
+    if not (named := read_token(token)):
+        raise click.UsageError("TOKEN is a tool's ctx.wait_token, which starts with awt_")
+    try:
+        value, printer = json.loads(result or "null"), Printer(as_json)
+    except ValueError:
+        raise click.UsageError("--result takes JSON, such as '\"done\"'") from None
+
+    async def send(tenant: str, env: str) -> Response:
+        async with access.client(Settings(), tenant, env, timeout) as client:
+            return await client.complete(token, value, error=error, on_event=printer.on_event)
+
+    printer.conclude(run(send(named.tenant, named.env)))

@@ -1,0 +1,124 @@
+"""Commits a run that is at rest, with the timers that it needs and the notices that it leaves."""
+
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic_core import to_json
+
+from aw_ledger.ledger import LedgerDamaged, Notice, Result, Sequel, Ticket
+from aw_runtime.core.codec import Unreadable, decode_journal
+from aw_runtime.core.events import Event
+from aw_runtime.core.fold import fold
+from aw_runtime.core.state import State
+from aw_runtime.engine.expiry import expiry_of
+from aw_runtime.engine.turn import Turn, cancelled
+from aw_serve.dispatch.notices import for_audit, for_results
+from aw_serve.dispatch.requesters import waits
+from aw_serve.sessions.journal import RunJournal
+from aw_serve.sessions.store import SessionStore
+from aw_serve.sessions.timers import RunTimer, timers_of
+from aw_serve.tenants.tenants import Tenants
+
+
+@dataclass(frozen=True, slots=True)
+class Telling:
+    """Which streams there are. A command doesn't know, and can't send anything, so it leaves all to a replica."""
+
+    results: bool = True
+    audit: bool = True
+    sends: bool = False
+
+
+class _Events(list[Event]):
+    async def flush(self, state: State) -> bool:
+        return False
+
+
+class Committer:
+    def __init__(self, store: SessionStore, telling: Telling, tenants: Tenants) -> None:
+        self._store, self.telling, self._tenants = store, telling, tenants
+
+    async def commit(
+        self,
+        journal: RunJournal,
+        state: State | None,
+        result: Result | None,
+        sequel: Sequel | None = None,
+        told: dict[str, Any] | None = None,
+    ) -> bool:
+        """One attempt, safe to repeat. `told` is for the notice, whose outcome is the one in the sequel."""
+        store = self._store
+        if state is None:
+            return await journal.commit(None, result, sequel)
+        if self.telling.audit:
+            told = (told or {}) | for_audit(journal.events())
+        if told:
+            sequel = sequel or Sequel()
+            outcome = sequel.notice.outcome if sequel.notice else b""
+            id_ = f"{journal.run.id} {state.progress} {state.phase}"
+            sequel = replace(sequel, notice=Notice(id_, to_json(told), outcome))
+        timers = timers_of(state)
+        if state.park:
+            sequel = replace(sequel or Sequel(), park_seconds=max(0, expiry_of(state) - time.time()))
+            await store.index.add_parked(state, store.session_seconds)
+            asked_for = state.start.format > 2 or state.waiting
+            await (store.timers.arm if asked_for else store.timers.try_to_arm)(timers)
+        if (journal.parked_before and waits(state.start) and not state.park) or not self.telling.sends:
+            await self._arm_to_tell(state)
+        if self._is_capped(state):
+            await store.usage.write()  # So that the next turn sees it, on any replica.
+        kept = await journal.commit(state, result, sequel)
+        self._tidy(journal, state, kept, timers)
+        return kept
+
+    async def notice_of_forget(self, ticket: Ticket, timers: set[RunTimer]) -> Notice:
+        """For the session's run as it stands, which a forget ends with no commit. Its timers are added to `timers`."""
+        session = ticket.session
+        try:
+            run = (status := await self._store.ledger.status(session)).run
+        except LedgerDamaged:
+            return Notice("", b"")
+        if not (run and run.progress and run.position < max(ticket.position, status.forgotten)):
+            return Notice("none", b"")
+        try:
+            events = _Events(decode_journal(await self._store.ledger.journal(session, run.id)))
+            state = fold(events)
+        except (Unreadable, LedgerDamaged, LookupError):
+            return Notice(f"{run.id} {run.progress}", b"")
+        timers |= timers_of(state)
+        if state.parks and waits(state.start):
+            await self._arm_to_tell(state)
+        told = (
+            for_results(state.start, f"{run.id} ended", parked=True)
+            if run.park and self.telling.results
+            else {}
+        )
+        if self.telling.audit:
+            told["audit"] = []
+            while state.phase != "ended":  # A write in doubt parks it first.
+                Turn(state, events).stop(cancelled())
+                told["audit"] += for_audit(events)["audit"]
+        return Notice(f"{run.id} {run.progress}", to_json(told) if told else b"")
+
+    async def _arm_to_tell(self, state: State) -> None:
+        """A replica sends its notices at once, so its timer only covers its death."""
+        delay = self._store.lease_seconds if self.telling.sends else 0
+        await self._store.timers.arm([RunTimer.of("tell", state.start, time.time() + delay)])
+
+    def _is_capped(self, state: State) -> bool:
+        tokens = state.start.spec.limits.daily_token_cap_per_tenant
+        return tokens is not None or self._tenants.daily_cost(state.start.tenant) is not None
+
+    def _tidy(self, journal: RunJournal, state: State, kept: bool, timers: set[RunTimer]) -> None:
+        store = self._store
+        if not journal.parked_before:
+            store.usage.add_turn(state)
+        if not state.parks:
+            return
+        store.timers.disarm(journal.timers - timers if kept else journal.timers | timers)
+        if not (state.park and kept):
+            store.index.remove_parked(state.start)
+        elif journal.lease.ticket.cancelled and not state.in_doubt:
+            closing = [RunTimer.of("cancelled", state.start, time.time())]
+            store.retry.in_background(lambda: store.timers.arm(closing))

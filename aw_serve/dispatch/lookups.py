@@ -1,0 +1,71 @@
+"""`aw.result` and `aw.history`, which only read."""
+
+from typing import Any
+
+from pydantic_core import from_json
+
+from aw_ledger.ledger import LaterFormat, Ledger, LedgerDamaged
+from aw_runtime.core.codec import LaterRecord, Unreadable, decode_journal, decode_turn
+from aw_runtime.core.events import Parked
+from aw_runtime.core.fold import fold
+from aw_serve.dispatch.identity import RUN_ID, Dispatch
+from aw_serve.dispatch.responses import response_of
+from aw_serve.dispatch.verdicts import UNREADABLE, Refuse
+from aw_serve.sessions.names import tag_of
+
+DEFAULT_TURNS, MAX_TURNS = 50, 200
+MAX_PAGE_BYTES = 2**19
+_NOT_FOUND = Refuse("not_found", "There is no such run.")
+
+
+async def look_up(ledger: Ledger, dispatch: Dispatch) -> dict[str, Any] | Refuse:
+    request = dispatch.request
+    given = request.input if isinstance(request.input, dict) else {}
+    try:
+        if request.operation == "aw.history":
+            return await _history(ledger, dispatch.session, given.get("limit"), given.get("before"))
+        return await _result(ledger, given.get("run_id"), f"{request.tenant} {request.env}")
+    except LaterRecord as error:
+        raise LaterFormat(str(error)) from None
+    except (Unreadable, LedgerDamaged, LookupError) as error:
+        return Refuse("invoke_failed", UNREADABLE, detail=str(error))
+
+
+async def _result(ledger: Ledger, run_id: object, scope: str) -> dict[str, Any] | Refuse:
+    if not isinstance(run_id, str):
+        return Refuse("invalid_request", "input.run_id must be a string.")
+    if not RUN_ID.fullmatch(run_id):
+        return _NOT_FOUND
+    status = await ledger.status(tag_of(run_id))
+    if status.scope not in ("", scope):
+        return _NOT_FOUND
+    if not (journal := await ledger.journal(tag_of(run_id), run_id)):
+        is_open = status.scope and status.run and status.run.id == run_id
+        return {"state": "running", "response": None} if is_open else _NOT_FOUND
+    state = fold(events := decode_journal(journal))
+    if f"{state.start.tenant} {state.start.env}" != scope:
+        return _NOT_FOUND
+    if state.at_rest:
+        return {"state": "parked" if state.park else "ended", "response": from_json(response_of(state)[1])}
+    parked = max((index + 1 for index, event in enumerate(events) if isinstance(event, Parked)), default=0)
+    return {
+        "state": "running",
+        "response": from_json(response_of(fold(events[:parked]))[1]) if parked else None,
+    }
+
+
+async def _history(ledger: Ledger, session: str, limit: Any, before: Any) -> dict[str, Any] | Refuse:
+    """A page ends early, at its older end, if it would be too large to send."""
+    if limit is not None and not (type(limit) is int and 1 <= limit <= MAX_TURNS):
+        return Refuse("invalid_request", f"input.limit must be a whole number from 1 to {MAX_TURNS}.")
+    if before is not None and not (type(before) is int and before >= 1):
+        return Refuse("invalid_request", "input.before must be a turn's number.")
+    first, stored = await ledger.history_page(session, min(before or 10**12, 10**12), limit or DEFAULT_TURNS)
+    turns: list[dict[str, Any]] = []
+    size = 0
+    for number, turn in reversed([*enumerate(map(decode_turn, stored), first)]):
+        size += len(turn[0].content.encode()) + len(turn.reply.encode())
+        if turns and size > MAX_PAGE_BYTES:
+            break
+        turns.append({"number": number, "run_id": turn.run_id, "user": turn[0].content, "reply": turn.reply})
+    return {"turns": turns[::-1]}

@@ -1,0 +1,82 @@
+"""The audit records that a run's events call for. They hold tools' arguments, and no message or result."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from aw_runtime.core import events as e
+from aw_runtime.core.fold import apply, start
+from aw_runtime.core.keys import idempotency_key
+from aw_runtime.core.result import outcome_of, usage_of
+from aw_runtime.core.state import PendingCall, State
+from aw_runtime.engine.expiry import iso
+
+Fields = dict[str, Any]
+
+
+def audit_records(events: Sequence[e.Event], first: int) -> Iterator[tuple[str, str, Fields]]:
+    """For the events from the index `first` on: each record's kind, an id that is the same each time, and itself."""
+    started = events[0]
+    assert isinstance(started, e.Started)
+    state = start(started)
+    about = {
+        "tenant": started.tenant,
+        "env": started.env,
+        "agent": started.spec.agent_id,
+        "run_id": started.run_id,
+        "session_id": started.session_id,
+    }
+    for index, event in enumerate(events[1:], 1):
+        for kind, fields in _records(event, state) if index >= first else ():
+            known = {name: value for name, value in fields.items() if value is not None}
+            yield kind, f"{started.run_id}.{index}.{kind}", {"at": iso(event.at), **about, **known}
+        apply(state, event)
+
+
+def _records(event: e.Event, state: State) -> Iterator[tuple[str, Fields]]:
+    match event:
+        case e.ToolEnded() | e.Waiting():
+            if (pending := state.pending(event.call_id)).under_way and pending.checked.effect == "write":
+                outcome = (
+                    "waiting" if isinstance(event, e.Waiting) else "unknown" if event.unsure else event.status
+                )
+                yield "write", _write(pending, state, outcome)
+        case e.Parked():
+            if state.in_doubt:
+                yield "write", _write(state.in_doubt, state, "unknown")
+            about = {"park_id": event.id, "expires_at": event.expires_at, "usage": usage_of(state)}
+            yield "parked", {"outcome": event.reason, "calls": _calls(event), **about}
+        case e.Resumed():
+            resolved = "retry" if event.retry else "happened"
+            yield (
+                "resumed",
+                {
+                    "park_id": event.park_id,
+                    "calls": state.park and _calls(state.park),
+                    "by": event.by,
+                    "approve": event.approve,
+                    "edit": event.edit if isinstance(event, e.Edited) else None,
+                    "reason": event.reason,
+                    "extend": event.extend,
+                    "outcome": resolved if state.in_doubt else None,
+                },
+            )
+        case e.Completed():
+            how = "timed_out" if event.timed_out else "completed" if event.error is None else "error"
+            calls = [state.pending(event.call_id).shown]
+            yield "resumed", {"park_id": state.park and state.park.id, "calls": calls, "outcome": how}
+        case e.Ended():
+            open_calls = [pending.shown for pending in (*state.waiting, state.in_doubt) if pending]
+            yield (
+                "ended",
+                {"outcome": outcome_of(state)[0], "calls": open_calls or None, "usage": usage_of(state)},
+            )
+
+
+def _write(pending: PendingCall, state: State, outcome: str) -> Fields:
+    key = idempotency_key(state, pending.checked.call)
+    by = pending.decided.by if pending.decided else None
+    return {"calls": [pending.shown], "outcome": outcome, "by": by, "idempotency_key": key}
+
+
+def _calls(park: e.Parked) -> Any:
+    return [park.details["call"]] if "call" in park.details else park.details.get("calls")

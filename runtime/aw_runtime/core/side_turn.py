@@ -1,0 +1,46 @@
+"""A turn that is answered while another run of its session stays parked."""
+
+from aw_runtime.core.events import Beside
+from aw_runtime.core.fold import batch_trail
+from aw_runtime.core.messages import Message
+from aw_runtime.core.state import State
+from aw_runtime.core.values import as_text
+
+ONLY_READS = (
+    "blocked: an earlier request is still waiting, so for now only tools that read may run, and none may wait"
+)
+_SHOWN = 2000
+_WHY = {
+    "budget_exceeded": "It has used up its budget, and is waiting for someone to allow more.",
+    "approval_required": "It is waiting for a person to approve this, which has not happened yet:",
+    "needs_reconciliation": "This may or may not have happened, and is waiting for a person to check:",
+    "waiting": "It is waiting for the result of:",
+}
+
+
+def beside(parked: State) -> Beside:
+    """The parked run as one exchange: what the user asked, and where that stands."""
+    assert parked.park
+    details = parked.park.details
+    calls = [p.shown for p in parked.waiting] or (
+        [details["call"]] if "call" in details else details.get("calls", [])
+    )
+    lines = [f"I haven't finished that request. {_WHY[parked.park.reason]}"]
+    lines += [f"- {call['name']}({as_text(call['args'])[:_SHOWN]})" for call in calls]
+    done = [entry for entry in parked.trail + batch_trail(parked) if entry["kind"] == "tool_call"]
+    if done:
+        lines.append("My calls for it so far:")
+        lines += [
+            f"- {e['name']}({as_text(e['args'])[:_SHOWN]}) gave {as_text(e['result'])[:_SHOWN]}"
+            for e in done[-10:]
+        ]
+    lines.append(
+        "It will carry on by itself. Meanwhile I can answer questions and look things up, but change nothing."
+    )
+    messages = (
+        Message("user", parked.messages[0].content or "(A message with no text.)"),
+        Message("assistant", "\n".join(lines)),
+    )
+    return Beside(
+        parked.start.run_id, messages, tuple(c.id for m in parked.messages for c in m.tool_calls or ())
+    )

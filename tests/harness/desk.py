@@ -1,0 +1,92 @@
+"""Agents for runs that wait, and ways to read the streams in which they are told of."""
+
+import json
+import shutil
+import time
+from pathlib import Path
+
+from tests.harness.waiting import until
+
+WAIT = {"Aw-On-Park": "wait"}
+
+
+def agent(*steps, **settings):
+    """Each step is a tool's name, or an amount to refund."""
+    calls = [{"name": s} if isinstance(s, str) else {"name": "refund", "args": {"amount": s}} for s in steps]
+    script = [
+        *({"tool_calls": [call], "tokens_in": 10} for call in calls),
+        {"text": "Done.", "tokens_in": 10},
+    ]
+    tools = ["find", "refund", "export", "sleep"]
+    return {
+        "llm": {"provider": "mock", "script": script},
+        "tools": tools,
+        "middleware": ["mirror"],
+        **settings,
+    }
+
+
+def open_desk(world, **agents):
+    world.serve_agents(**{"talk": agent(), "finder": agent("find")} | agents)
+    shutil.copy(Path(__file__).with_name("desk_tools.py"), world.folder / "packs" / "own" / "tools.py")
+    world.configure(results_stream=f"{world.name}-results", audit_stream=f"{world.name}-audit")
+
+
+async def stored(world, stream):
+    last = (await world.js.stream_info(name := f"{world.name}-{stream}")).state.last_seq
+    return [await world.js.get_msg(name, number) for number in range(1, last + 1)]
+
+
+async def audit(world):
+    return [
+        {"kind": m.subject.rpartition(".")[2], **json.loads(m.data)} for m in await stored(world, "audit")
+    ]
+
+
+async def results(world):
+    """Each outcome's code, correlation id and origin."""
+    names = ("Greentic-Correlation-Id", "Aw-Origin-Correlation-Id")
+    return [
+        (json.loads(m.data).get("error", {}).get("code", "ok"), *map(m.headers.get, names))
+        for m in await stored(world, "results")
+    ]
+
+
+async def parked(world, session, number=1):
+    """Wait for the session's run to be in that park, with its request acked."""
+
+    async def found():
+        park = (await world.operate("status", session)).output["parked"]
+        return park if park and park["id"].endswith(f"-p{number}") else None
+
+    park = await until(found)
+    await world.drained()
+    return park
+
+
+async def decide(world, park, **input):
+    return await world.operate("resume", park["session_id"], park_id=park["id"], **input)
+
+
+async def complete(world, token, **input):
+    return await world.operate("complete", None, token=token, **input)
+
+
+async def timers(world):
+    """The time at which each is due, or is to be given out again."""
+    async with world.redis() as redis:
+        keys = await redis.keys(f"{world.name}:{{timers*")
+        return [due / 1000 for key in keys for _, due in await redis.zrange(key, 0, -1, withscores=True)]
+
+
+async def quiet(world):
+    """Return once nothing could send anything in the next minute: no request, timer or notice."""
+    await world.drained()
+
+    async def nothing_left():
+        soon = [due for due in await timers(world) if due < time.time() + 60]
+        async with world.redis() as redis:
+            return not soon and not await redis.keys(f"{world.name}:*:outbox")
+
+    await until(nothing_left)
+    await world.nc.flush()
