@@ -14,6 +14,7 @@ from redis.asyncio import Redis
 from bench.fairness import backlog_size, fairness
 from bench.realistic import langgraph, paced, realistic
 from bench.rig import HERE, PATIENCE, QUIET, Sample, cpu_seconds, megabytes, peers_python, rig
+from bench.waiting import waiting
 from tests.harness.proxy import Proxy
 
 Figures = dict[str, float]
@@ -224,6 +225,7 @@ MEASURES = {
         provider,
         fairness,
         backlog_size,
+        waiting,
     )
 }
 PEERS = [langgraph, peers]

@@ -43,6 +43,7 @@ nats:
   consumer: agentic-workers
   streamReplicas: 1
   resultsStream: ""
+  auditStream: ""
 
 redis:
   # With no credentials in it. With neither url nor urlSecret, the ledger is in the pod's memory.

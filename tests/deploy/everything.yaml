@@ -20,6 +20,7 @@ nats:
   consumer: batch-workers
   streamReplicas: 3
   resultsStream: batch-results
+  auditStream: batch-audit
 redis:
   urlSecret: {name: redis, key: url}
   passwordSecret: {name: redis, key: password}

@@ -92,6 +92,7 @@ def test_every_value_reaches_a_real_setting(everything, monkeypatch):
         "consumer": "batch-workers",
         "stream_replicas": 3,
         "results_stream": "batch-results",
+        "audit_stream": "batch-audit",
         "nats_user": "worker",
         "redis_sentinels": ("sentinel-0:26379", "sentinel-1:26379"),
         "redis_prefix": "batch",

@@ -63,7 +63,9 @@ def exported(tmp_path_factory):
             assert (await client.call("sums", "2 + 2")).ok
 
     with nats_server(tmp_path_factory.mktemp("nats")) as nats:
+        (tenants := tmp_path_factory.mktemp("tenants") / "tenants.yaml").write_text("default: {}")
         env = {
+            "AW_SERVE_TENANTS": tenants,
             "GREENTIC_EVENTS_NATS_URL": nats.url,
             "AW_SERVE_PACKS": packs,
             "AW_SERVE_HTTP": f"127.0.0.1:{port}",
@@ -114,7 +116,8 @@ def faults(exported, query, shown=()):
 
 def is_error_code(value):
     """Most outcomes have no series until they happen."""
-    return any(f'"{value}"' in path.read_text() for path in (ROOT / "aw_serve" / "dispatch").glob("*.py"))
+    sources = [*(ROOT / "aw_serve" / "dispatch").glob("*.py"), ROOT / "runtime/aw_runtime/core/result.py"]
+    return any(f'"{value}"' in path.read_text() for path in sources)
 
 
 def test_dashboard_queries(exported, dashboard):

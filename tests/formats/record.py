@@ -15,6 +15,7 @@ from pathlib import Path
 from redis.asyncio import Redis
 
 from aw_serve.local_servers import nats_server, redis_server
+from tests.harness import desk
 from tests.harness.world import PACKS, World
 
 SCRIBE = {
@@ -28,7 +29,11 @@ async def fill(world):
     """Leave one session in each state, and return the responses by session."""
     packs = shutil.copytree(PACKS, world.folder / "packs")
     (packs / "lab" / "scribe.json").write_text(json.dumps(SCRIBE))
-    world.configure(packs=packs)
+    (packs / "desk").mkdir()
+    shutil.copy(desk.TOOLS, packs / "desk" / "tools.py")
+    for name, agent in desk.RECORDED.items():
+        (packs / "desk" / f"{name}.json").write_text(json.dumps(agent))
+    world.configure(packs=packs, session_ttl_seconds=10**9)
     await world.start()
     responses = {
         "done": await world.ask("busy", "first", session="done", id="one"),
@@ -41,6 +46,11 @@ async def fill(world):
     note = {"media_type": "text/plain", "name": "note.txt", "data": b64encode(b"A note.").decode()}
     for text in ("one", "two", "three", "four"):
         responses["summed"] = await world.ask("scribe", text, session="summed", attachments=[note])
+    await world.send("clerk", "refund", session="flow", headers={"Aw-Reply-To": "_INBOX.flow"})
+    park = await desk.parked(world, "flow")
+    responses["side"] = await world.ask("clerk", "news?", session="flow")
+    await desk.decide(world, park, approve=True, by="Sam", edit={"c1": {"amount": 80}})
+    responses["completed"] = await desk.complete(world, world.effects("export")[0]["token"], result="sent")
     await world.ask("echo", "no id", session="by key", id="")
     await world.ask(None, session="dead")
     await world.send("putter", "cut off", session="crashed", id="two", put="gate")

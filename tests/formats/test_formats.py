@@ -12,6 +12,8 @@ from aw_runtime.core.codec import decode_journal, decode_turn
 from aw_runtime.core.fold import fold
 from aw_runtime.core.replay import first_divergence
 from aw_serve.dispatch.responses import response_of
+from tests.harness.desk import RECORDED, open_desk
+from tests.harness.waiting import until
 from tests.harness.world import Answer
 
 
@@ -64,7 +66,7 @@ async def test_a_replica_carries_on_from_the_stored_records(world, recorded):
     await world.start()
     world.open_gate()
     sent = {session: Answer({}, body) for session, body in recorded["responses"].items()}
-    assert len(json.loads((await world.cli("runs", "list", "--parked", "--json"))[1])) == 3
+    assert len(json.loads((await world.cli("runs", "list", "--parked", "--json"))[1])) == 3 + ("side" in sent)
 
     assert (await world.ask("busy", session="done", id="one")).body == sent["done"].body
     assert (await world.ask("echo", "no id", session="by key", id="")).replayed
@@ -80,12 +82,22 @@ async def test_a_replica_carries_on_from_the_stored_records(world, recorded):
         with FakeProvider(["ok"]) as fake:
             llm = {"provider": "openai", "model": "any", "base_url": f"{fake.url}/v1"}
             world.serve_agents(scribe={"llm": llm, "limits": {"compact_at_tokens": 1000}})
-            assert await world.replicas[0].terminate() == 0
+            assert await world.replicas[-1].terminate() == 0
             await world.start()
             await world.ask("scribe", "five", session="summed")
         summary, *recent = [m["content"] for m in fake.requests[0]["messages"] if m["role"] == "user"]
         assert (summary.endswith("A summary."), str(recent).count("A note.")) == (True, 2)
         assert [text.split()[-1] for text in recent] == ["three", "four", "five"]
+
+    if "side" in sent:
+        await world.listen("_INBOX.flow")
+        open_desk(world, **RECORDED)
+        assert await world.replicas[-1].terminate() == 0
+        await world.start()
+        done = await world.resume(sent["completed"], approve=True)
+        assert [line for line in done.seen if line.startswith("user")] == ["user: news?", "user: refund"]
+        assert '{"amount":80}' in str(done.seen)
+        await until(lambda: [answer.body for answer in world.answers].count(done.body) == 2)
 
     await world.js.publish(f"{world.stream}-dead.invalid_request", b64decode(recorded["dead_letter"]))
     letter = json.loads((await world.cli("dead", "show", "1", "--json"))[1])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tests.harness.waiting import until
 
+TOOLS = Path(__file__).with_name("desk_tools.py")
 WAIT = {"Aw-On-Park": "wait"}
 
 
@@ -26,9 +27,13 @@ def agent(*steps, **settings):
     }
 
 
+RECORDED = {"clerk": agent(150, "export", 200, on_park="wait", on_text_while_parked="side_turn")}
+"""For the records in `tests/formats`."""
+
+
 def open_desk(world, **agents):
     world.serve_agents(**{"talk": agent(), "finder": agent("find")} | agents)
-    shutil.copy(Path(__file__).with_name("desk_tools.py"), world.folder / "packs" / "own" / "tools.py")
+    shutil.copy(TOOLS, world.folder / "packs" / "own" / "tools.py")
     world.configure(results_stream=f"{world.name}-results", audit_stream=f"{world.name}-audit")
 
 

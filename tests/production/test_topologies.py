@@ -184,7 +184,7 @@ async def test_the_documented_permissions_are_enough(bare, more):
     page = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
     world = bare(re.search(r"```hcl\n(.*?)```", page, re.DOTALL)[1] + more)
     world.root = "greentic.agentic"
-    world.configure(subjects="", stream="", results_stream="outcomes")
+    world.configure(subjects="", stream="", results_stream="outcomes", audit_stream="audit")
     packs = shutil.copytree(PACKS, world.folder / "packs")
     (packs / "lab" / "reader.yaml").write_text("llm: {provider: mock, script: [ok]}\nattachments: true")
     world.configure(packs=packs)

@@ -7,6 +7,7 @@ import pytest
 
 from aw_mock import FakeProvider
 from aw_runtime.core.spec import AgentSpec
+from tests.harness.desk import agent, complete, open_desk
 from tests.harness.waiting import until
 from tests.harness.world import PACKS
 from tests.runtime.kit import call, calls
@@ -227,3 +228,32 @@ async def test_what_needs_no_opting_in_is_stored_so_that_the_previous_release_ca
 def test_a_run_that_uses_something_new_is_of_format_2(new):
     llm = {"provider": "openai", "model": "any"}
     assert (AgentSpec(llm=llm).format, AgentSpec(**new | {"llm": llm | new.get("llm", {})}).format) == (1, 2)
+
+
+async def test_what_needs_no_opt_in_leaves_runs_that_the_previous_release_carries_on(world, previous):
+    world.configure(audit_stream=f"{world.name}-audit")
+    replica = await world.start()
+    asked = await world.ask("payer", session="s", ask_first=True, pay="raise")
+    doubt = await world.resume(asked, approve=True, by="Sam")
+    first = await world.send("looker", "one", session="t", look="gate")
+    await world.running("look")
+    await world.ask("echo", "two", session="t", headers={"Aw-On-Busy": "interrupt"})
+    assert ((await world.answer(first)).code, "expires_at" in doubt.output["parked"]) == ("cancelled", True)
+    await replica.terminate()
+    await world.start(**previous)
+    assert (await world.resume(doubt, resolve={"result": 1})).code == "ok"
+    assert (await world.ask("echo", "three", session="t")).seen == ["one", "two", "three"]
+
+
+async def test_a_park_of_the_previous_release_takes_an_edit_and_a_wait(world, previous):
+    open_desk(world, support=agent(150, "export"))
+    tools = world.folder / "packs" / "own" / "tools.py"
+    tools.write_text((new := tools.read_text()).replace("ToolContext, Wait,", "ToolContext,"))
+    old = await world.start(**previous)
+    parked = await world.ask("support", session="s")
+    await old.terminate()
+    tools.write_text(new)
+    await world.start()
+    assert (await world.resume(parked, approve=True, edit={"c1": {"amount": 80}})).code == "waiting"
+    assert (await complete(world, world.effects("export")[0]["token"], result=1)).code == "ok"
+    assert world.effects("refund")[0]["amount"] == 80

@@ -29,6 +29,7 @@
   "AW_SERVE_CONSUMER" $nats.consumer
   "AW_SERVE_STREAM_REPLICAS" (toString $nats.streamReplicas)
   "AW_SERVE_RESULTS_STREAM" $nats.resultsStream
+  "AW_SERVE_AUDIT_STREAM" $nats.auditStream
   "GREENTIC_AW_REDIS_URL" $redis.url
   "AW_SERVE_REDIS_CLUSTER" (ternary "on" "off" $redis.cluster)
   "AW_SERVE_REDIS_SENTINELS" (join "," $redis.sentinels)
