@@ -59,7 +59,7 @@ def _summary(state: State) -> dict[str, Any]:
         "session_id": start.session_id,
         "status": status_of(state),
         "parked": result_of(state).parked if state.park else None,
-    }
+    } | ({"beside": start.beside.run_id} if start.beside else {})
 
 
 @runs.command("list")
@@ -205,9 +205,7 @@ def resume(
             answer["extend"] = {name: json.loads(amount) for name, _, amount in pairs}
         elif waiting:
             answer["approve"] = {call: approve and (call in only or not only) for call in waiting}
-            approved = {
-                call: state.pending(call).checked.call.args for call in waiting if answer["approve"][call]
-            }
+            approved = {call: state.pending(call).checked for call in waiting if answer["approve"][call]}
             answer["edit"] = read_edits(edit, approved) or None
         else:
             answer["resolve"] = {"retry": True} if result is None else {"result": json.loads(result)}

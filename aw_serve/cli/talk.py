@@ -86,16 +86,12 @@ def chat(
 ) -> None:
     """Talk with AGENT, a line at a time. It asks you when a run parks."""
     client = access.client(Settings(), tenant, env, timeout)
-    sys.exit(
-        0
-        if run(_chat(client, agent, session or f"chat-{uuid.uuid4().hex[:12]}", by, Printer(as_json)))
-        else 1
-    )
+    sys.exit(0 if run(_chat(client, agent, session, by, Printer(as_json))) else 1)
 
 
-async def _chat(client: Client, agent: str, session: str, by: str, printer: Printer) -> bool:
-    """Whether the last response was ok."""
-    ok = True
+async def _chat(client: Client, agent: str, given: str | None, by: str, printer: Printer) -> bool:
+    """Whether the last response was ok. An approval or budget that the session is waiting for is offered first."""
+    ok, session = True, given or f"chat-{uuid.uuid4().hex[:12]}"
 
     async def show(turn: Awaitable[Response], edited: bool = False) -> Park | None:
         nonlocal ok
@@ -122,15 +118,17 @@ async def _chat(client: Client, agent: str, session: str, by: str, printer: Prin
             f"Session {safe(session)}. Ctrl-D leaves; Ctrl-C cancels the turn and leaves.", dim=True, err=True
         )
         try:
+            found = (await client.status(session)).parked if given else None
+            park = found if found and not found.call else None
             while True:
-                if not (text := await _ask("you> ")):
-                    continue
-                park = await show(client.call(agent, text, session=session, on_event=printer.on_event))
                 while park and (answer := await _decide(park)):
                     resume = client.resume(session, park.id, **answer, by=by, on_event=printer.on_event)
                     park = await show(resume, edited="edit" in answer)
                 if park:
                     click.echo("It stays parked.", err=True)
+                while not (text := await _ask("you> ")):
+                    pass
+                park = await show(client.call(agent, text, session=session, on_event=printer.on_event))
         except EOFError:
             click.echo(err=True)
     return ok

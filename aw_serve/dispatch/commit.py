@@ -52,7 +52,7 @@ class Committer:
         if state is None:
             return await journal.commit(None, result, sequel)
         if self.telling.audit:
-            told = (told or {}) | for_audit(journal.events())
+            told = (told or {}) | for_audit(journal.events(), journal.parked_before)
         if told:
             sequel = sequel or Sequel()
             outcome = sequel.notice.outcome if sequel.notice else b""
@@ -95,10 +95,10 @@ class Committer:
             else {}
         )
         if self.telling.audit:
-            told["audit"] = []
+            parks = state.parks
             while state.phase != "ended":  # A write in doubt parks it first.
                 Turn(state, events).stop(cancelled())
-                told["audit"] += for_audit(events)["audit"]
+            told |= for_audit(events, parks)
         return Notice(f"{run.id} {run.progress}", to_json(told) if told else b"")
 
     async def _arm_to_tell(self, state: State) -> None:

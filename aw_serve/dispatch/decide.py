@@ -151,7 +151,11 @@ def _timer(dispatch: Dispatch, found: Situation) -> Decision:
     if found.now >= deadline_of(state):
         return NothingDue(tell=state)
     event = at_expiry(state) if found.now >= expiry_of(state) and carries_on(dispatch, found.run) else None
-    return _carry_on(state, event, found) if isinstance(event, Completed) else NothingDue()
+    if not isinstance(event, Completed):
+        return NothingDue()
+    if found.crashes >= MAX_CRASHES:  # Nobody could send it again, so the run has to end.
+        return CloseOther(Stopped(reason="error", message=CRASHED, detail="its timer kept crashing replicas"))
+    return _carry_on(state, event, found)
 
 
 def refuse_agent(agent_id: str, agent: Agent) -> Refuse | None:

@@ -1,6 +1,7 @@
 """Runs the turn that was decided on: with which agent, and under whose eyes."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ from aw_runtime.engine.turn import (
 from aw_serve.attachments.store import UNREADABLE, AttachmentStore, SessionFiles
 from aw_serve.dispatch.decide import CRASHED, MAX_CRASHES, Agent, Recover, Resume, Start
 from aw_serve.dispatch.identity import Dispatch
-from aw_serve.dispatch.requesters import requester_of
+from aw_serve.dispatch.requesters import requester_of, waits
 from aw_serve.dispatch.scheduler import Place
 from aw_serve.dispatch.verdicts import EXHAUSTED, EXPIRED, UNAVAILABLE, Refuse
 from aw_serve.packs.catalog import Catalog
@@ -81,6 +82,11 @@ class _NoJournal:
         return False
 
 
+def _outlives(dispatch: Dispatch, state: State) -> bool:
+    """A run whose requester waits has that one's deadline. A resume's only says how long its sender listens."""
+    return dispatch.resumes and waits(state.start)
+
+
 class TurnExecutor:
     def __init__(
         self,
@@ -107,7 +113,7 @@ class TurnExecutor:
         return turns_to_load(spec.limits) if (spec := self.spec_for(dispatch)) else 1
 
     def interrupts(self, dispatch: Dispatch) -> bool:
-        spec = None if dispatch.resumes else self.spec_for(dispatch)
+        spec = self.spec_for(dispatch)
         return spec is not None and (dispatch.request.on_busy or spec.on_busy) == "interrupt"
 
     def spec_for(self, dispatch: Dispatch) -> AgentSpec | None:
@@ -164,7 +170,9 @@ class TurnExecutor:
         execution = self._attend(dispatch, journal, state, files, watchers)
         turn = execution.turn
         if isinstance(decision, Resume):
-            lease.run.dispatch, lease.run.position, crashes = dispatch.id, dispatch.delivery.position, 0
+            lease.run.dispatch, crashes = dispatch.id, 0
+            if not dispatch.delivery.timer:  # A cancel or forget from before a timer is still for its run.
+                lease.run.position = dispatch.delivery.position
             turn.record(decision.event)
         elif crashes or isinstance(decision, Recover):
             turn.record(Recovered(cause="crash" if crashes else "handover", replica=this_replica()))
@@ -172,7 +180,7 @@ class TurnExecutor:
         lost = (crashes > 0 and place.lost_deliveries > 0) or place.writes > state.writes
         if lost:
             turn.forbid(("write",), _NO_JOURNAL)
-        if dispatch.expired:
+        if dispatch.expired and not _outlives(dispatch, state):
             turn.stop(timed_out(EXPIRED))
             execution.letter = Letter("expired", EXPIRED, journal.run.id, lost or state.writes > 0)
         elif crashes >= MAX_CRASHES:
@@ -262,7 +270,10 @@ class TurnExecutor:
             await turn.run(
                 history,
                 partial(self._equip, turn.state),
-                deadline=min(dispatch.cutoff, began + deadline_of(turn.state) - time.time()),
+                deadline=min(
+                    math.inf if _outlives(dispatch, turn.state) else dispatch.cutoff,
+                    began + deadline_of(turn.state) - time.time(),
+                ),
                 stream=bool(execution.live),
                 files=execution.files,
             )

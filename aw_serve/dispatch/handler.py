@@ -16,6 +16,7 @@ from aw_runtime.core.history import History, lacks_turns, turns_to_load
 from aw_runtime.core.resume import NOTHING_WAITS
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.engine.faults import locate
+from aw_runtime.engine.timers import Timeout
 from aw_runtime.engine.turn import Watcher
 from aw_serve.attachments.store import AttachmentStore
 from aw_serve.attachments.uploads import Uploads
@@ -47,7 +48,7 @@ from aw_serve.dispatch.verdicts import UNAVAILABLE, PassOn, Refuse, unreadable
 from aw_serve.packs.catalog import Catalog
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.lease import Lease
-from aw_serve.sessions.queries import is_forgotten
+from aw_serve.sessions.queries import is_forgotten, proves_token
 from aw_serve.sessions.store import SessionStore
 from aw_serve.telemetry.metrics import Metrics
 from aw_serve.telemetry.report import Reporter
@@ -170,9 +171,13 @@ class Handler:
                 delivery.slot.give_back()
                 delivery.slot.rest()
             ticket = dispatch.ticket(self._store.new_token())
-            ticket.interrupts = self._executor.interrupts(dispatch)
+            ticket.role = (
+                "resumes" if dispatch.resumes else "interrupts" if self._executor.interrupts(dispatch) else ""
+            )
             permit = self._sharing.permit_for(dispatch) if dispatch.needs_slot else None
             with self._scheduler.schedule(dispatch, ticket, permit) as place:
+                if operation == "aw.complete" and (refused := await self._check_token(place)):
+                    return refused
                 settled = await self._serve(place, watchers)
             moves_on = (place.known or delivery.again) and ticket.followed is not False
             tells = place.told or delivery.count > 1 or delivery.timer or (self._audits and place.known)
@@ -182,6 +187,20 @@ class Handler:
             return await self._settler.pass_on(
                 dispatch, PassOn(Letter("unreadable", str(error), wrote=may_have_run))
             )
+
+    async def _check_token(self, place: Place) -> Settled | None:
+        """A token names its session, so it is proved before anything there is read or changed for it."""
+        dispatch, place.stalled = place.dispatch, True
+        check = partial(proves_token, self._store.ledger, dispatch.request.input["token"])
+        try:
+            with Timeout(
+                asyncio.get_running_loop(), self._clock() + 3 if dispatch.expired else dispatch.cutoff
+            ):
+                proved = await self._store.retry.call(check)
+        except TimeoutError:
+            late = Refuse("timeout", _AWAY.message, retryable=True)
+            return settle.put_back(dispatch, 1, late) if dispatch.delivery.again else settle.refusal(late)
+        return None if proved else settle.refusal(Refuse("invalid_resume", NOTHING_WAITS))
 
     def _follow_up(self, dispatch: Dispatch, settled: Settled, *, moves_on: bool, tells: bool) -> Settled:
         """Once it is answered, its session's next request may be recalled, and its notices are sent."""
@@ -212,7 +231,7 @@ class Handler:
             except LeaseLost:
                 pass  # The ledger knows who is to answer now: it may be us, after a forget or a failover.
             except LedgerUnavailable:
-                if self._store.retry.waits:
+                if self._store.retry.waits or place.dispatch.delivery.timer:
                     raise
                 return await self._proceed(place, watchers)
             place.ticket.token = self._store.new_token()
@@ -227,7 +246,7 @@ class Handler:
             case Start() | Recover() | Resume():
                 if isinstance(decision, Start) and decision.beside:
                     journal, decision = await self._side_turn(place, journal.lease, decision)
-                place.told |= journal.parked_before
+                place.told |= journal.parked_before > 0
                 if isinstance(decision, Start) and decision.files:
                     await self._attachments.keep(place.ticket, decision.files)
                 execution = self._executor.prepare(place, decision, journal, history, watchers)

@@ -26,12 +26,11 @@ log = structlog.get_logger()
 _SHOWN = 2000
 
 
-def for_audit(events: Sequence[Event]) -> dict[str, Any]:
-    """A commit ends with a park or the end, so what follows the last park before that hasn't been told."""
-    first = max(
-        (index + 1 for index, event in enumerate(events[:-1]) if isinstance(event, Parked)), default=0
-    )
-    return {"audit": [*audit_records(events, first)]}
+def for_audit(events: Sequence[Event], parks_told: int) -> dict[str, Any]:
+    """For what follows the last park that was committed. A park that the run has left already was never seen."""
+    parks = [index for index, event in enumerate(events) if isinstance(event, Parked)]
+    records = audit_records(events, parks[parks_told - 1] + 1 if parks_told else 0)
+    return {"audit": [record for record in records if record[0] != "parked" or parks[-1] == len(events) - 1]}
 
 
 def for_results(start: Started, id_: str, *, parked: bool) -> dict[str, Any]:
@@ -63,22 +62,24 @@ class Notifier:
         self._link, self._outbox, self._root = bridge.link, bridge.outbox, root
         self._clock = asyncio.get_running_loop().time
 
-    async def send(self, session: str) -> bool:
-        """Whether none is left to another replica. A requester's response goes first, since streams may be slow."""
-        token = self._store.new_token()
+    async def send(self, session: str) -> None:
+        """Return once each has been sent, here or elsewhere. A requester's response goes first: streams may be slow."""
+        token, pause = self._store.new_token(), 0.005
         while True:
             await self._link.connected()
             asked_at, notices = (
                 self._clock(),
                 await self._retry.call(partial(self._ledger.notices, session, token)),
             )
-            if all([await self._respond(session, n, asked_at) for n in notices if n.owed and n.ours]):
-                break
-        if others := [notice for notice in notices if not notice.owed]:
-            for notice in others:
-                await self._store_in_streams(notice)
-            await self._clear(session, others)
-        return all(notice.ours for notice in notices)
+            if not all([await self._respond(session, n, asked_at) for n in notices if n.owed and n.ours]):
+                continue
+            if others := [notice for notice in notices if notice.ours and not notice.owed]:
+                for notice in others:
+                    await self._store_in_streams(notice)
+                await self._clear(session, others)
+            if all(notice.ours for notice in notices):
+                return
+            await asyncio.sleep(pause := min(2 * pause, 0.5))
 
     async def _respond(self, session: str, owed: Notice, asked_at: float) -> bool:
         if self._clock() > asked_at + self._store.lease_seconds / 2:

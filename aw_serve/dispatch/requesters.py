@@ -52,12 +52,12 @@ def read_routes(data: bytes) -> list[tuple[bytes, Headers]]:
     return [(route["subject"].encode("latin-1"), as_bytes(route["headers"])) for route in routes]
 
 
-def has_heard(dispatch: Dispatch, stored: Stored) -> bool:
+def has_heard(dispatch: Dispatch, stored: Stored, route: Route) -> bool:
     """Whether the run's one response has gone, or is to go, where this copy of its request would be answered."""
-    position = dispatch.delivery.position
+    position, same_route = dispatch.delivery.position, route.key == stored.route_key
     if position == stored.position:
-        return stored.hold in ("held", "told")
-    if not stored.hold or dispatch.request.reply_to or position < stored.position:
+        return same_route and stored.hold != "once"
+    if not same_route and (dispatch.request.reply_to or position < stored.position):
         return False
     return stored.hold == "held" or dispatch.ticket("").sent_at < stored.at
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,6 +21,7 @@ from aw_ledger.ledger import (
     LedgerUnavailable,
     Notice,
     Result,
+    Route,
     Sequel,
     Stored,
     Ticket,
@@ -54,9 +56,9 @@ from aw_serve.dispatch.verdicts import (
     Verdict,
 )
 from aw_serve.sessions.journal import RunJournal
-from aw_serve.sessions.queries import run_state
+from aw_serve.sessions.queries import is_forgotten, run_state
 from aw_serve.sessions.store import SessionStore
-from aw_serve.sessions.timers import deadline_of
+from aw_serve.sessions.timers import MAX_AGAIN_SECONDS, deadline_of
 from aw_serve.telemetry.report import Report
 from aw_serve.tenants.tenants import Tenants
 
@@ -122,6 +124,12 @@ class Settler:
             await journal.flush(state)
             await self._release(lease.ticket)
             return Redeliver(), Report.of("put_back", state)
+        if (
+            state.park
+            and lease.run.cancel
+            and await is_forgotten(self._ledger, lease.ticket.session, journal.run.position)
+        ):
+            execution.turn.stop(cancelled())  # No park outlasts a forget.
         code, body = response_of(state)
         dispatch, reply, sequel = execution.dispatch, Reply(body, letter=execution.letter), None
         if journal.parked_before:
@@ -129,18 +137,25 @@ class Settler:
         elif waits(state.start):
             reply.silent = bool(state.park) and self._can_wait(dispatch, state)
             route = route_of(dispatch, state.start, self._clock())
-            sequel = Sequel(hold="held", route=route) if reply.silent else Sequel(hold="once")
-        result = _outcome(lease.ticket, body, state)
+            interrupted = state.ending and state.ending.interrupted
+            sequel = Sequel(
+                hold="held" if reply.silent else "interrupted" if interrupted else "once", route=route
+            )
+        # A timer's outcome belongs to the request before it, so that a forget sent since then erases it.
+        ticket = (
+            replace(lease.ticket, position=journal.run.position) if dispatch.delivery.timer else lease.ticket
+        )
+        result = _outcome(ticket, body, state)
         settled = await self._conclude(
             dispatch, journal, state, result, (reply, Report.of(code, state)), sequel
         )
+        settled[0].silent |= lease.ticket.taken_over
         if execution.live and not settled[0].silent:
             execution.live.close(state)
         return settled
 
     def _can_wait(self, dispatch: Dispatch, state: State) -> bool:
-        has_time = dispatch.delivery.deadline == math.inf or deadline_of(state) < math.inf
-        return has_time and not dispatch.delivery.early
+        return time.time() < deadline_of(state) and not dispatch.delivery.early
 
     def _headers_after_park(self, dispatch: Dispatch, state: State) -> Headers:
         return [*(ids_of(state.start) if dispatch.delivery.timer else ()), *origin_of(state.start)]
@@ -222,9 +237,14 @@ class Settler:
         """Leave the session as it is, and the message to another replica. `holder` has the lease, if anyone has."""
         delivery, letter = dispatch.delivery, verdict.letter
         passed = await self._retry.call(partial(self._ledger.pass_on, dispatch.ticket("")))
-        again = delivery.timer or (delivery.redeliverable and passed < MAX_PASSED_SECONDS)
+        again = delivery.redeliverable and passed < MAX_PASSED_SECONDS
         if holder:
-            await self._release(holder, keep_place=again)
+            await self._release(holder, keep_place=again and not delivery.timer)
+        if delivery.timer:  # It goes on trying, ever more seldom, and says so once.
+            first_time = 0 <= passed - MAX_PASSED_SECONDS < MAX_AGAIN_SECONDS
+            return Redeliver(letter=letter if first_time else None), Report(
+                "put_back", run_id=letter.run_id, detail=letter.detail
+            )
         if not again:
             retryable, kept = not letter.wrote, letter if delivery.in_stream else None
             return refusal(Refuse("invoke_failed", UNAVAILABLE, retryable, letter=kept, detail=letter.detail))
@@ -237,11 +257,8 @@ class Settler:
 
     async def replay(self, dispatch: Dispatch, stored: Stored) -> Settled:
         run_id, state = run_id_in(stored.body), None
-        reply = Reply(
-            stored.body,
-            True,
-            duplicate=stored.position != dispatch.delivery.position or stored.hold == "told",
-        )
+        own = dispatch.delivery.timer or stored.position == dispatch.delivery.position
+        reply = Reply(stored.body, True, duplicate=not own or stored.hold == "told")
         if run_id and (dispatch.expired or dispatch.resumes or stored.hold == "held"):
             state = await self._retry.call(partial(run_state, self._ledger, run_id))
         if state and dispatch.resumes:
@@ -258,9 +275,9 @@ class Settler:
         """A copy of a request that waits is answered only if the one response doesn't reach it."""
         if stored.hold == "held" and dispatch.request.on_park == "answer" and reply.duplicate:
             return
-        reply.silent = has_heard(dispatch, stored)
         route = route_of(dispatch, state.start if state else None, self._clock())
-        if stored.hold == "held" and not reply.silent and route:
+        reply.silent = not route or has_heard(dispatch, stored, route)
+        if stored.hold == "held" and route and not reply.silent:
             ended = await self._retry.call(partial(self._ledger.await_end, dispatch.ticket(""), route))
             reply.body, reply.silent = ended or reply.body, not ended
 
@@ -287,10 +304,12 @@ class Settler:
             # A message that may yet come back stores its own outcome.
             if self.committer.telling.results and (was_parked or event.detail == NEVER_CAME_BACK):
                 id_ = f"{run.id} ended" if was_parked else run.position
-                told |= for_results(state.start, id_, parked=journal.parked_before)
+                told |= for_results(state.start, id_, parked=journal.parked_before > 0)
         else:
             result = _result(owner, responses.failure("invoke_failed", UNREADABLE), final=True, effects=True)
         sequel = Sequel(notice=Notice("", b"", result.body))
+        if state and state.park and waits(state.start) and not journal.parked_before:
+            sequel = replace(sequel, hold="held")  # Its request gives the route when it comes back.
         # A parked run's dispatch has had its answer.
         await self._retry.call(
             partial(self.committer.commit, journal, state, None if was_parked else result, sequel, told)
@@ -345,11 +364,31 @@ class Settler:
                 unsure = unsafe or settled[0].silent
                 delivery.answer_early(responses.failure("timeout", UNFINISHED) if unsure else result.body)
             delivery.slot.give_back()
+            route = sequel.route if sequel and delivery.early and settled[0].silent else None
             try:
+                if (
+                    sequel and route
+                ):  # It has had its one response, whether or not an earlier attempt was stored.
+                    commit = partial(
+                        self.committer.commit,
+                        journal,
+                        state,
+                        result,
+                        replace(sequel, route=Route(route.key, b"")),
+                    )
                 kept = await self._retry.call(commit, always=True)
+                if route:
+                    tell = partial(
+                        self._ledger.tell, dispatch.session, journal.run.id, result.body, route.key
+                    )
+                    await self._retry.call(tell, always=True)
             except (LedgerUnavailable, LedgerDamaged, LeaseLost) as cause:
                 return self._uncommitted(journal, settled, cause)
-        return settled if kept else (Reply(TOMBSTONE), Report("cancelled", run_id=journal.run.id))
+        return (
+            settled
+            if kept
+            else (Reply(TOMBSTONE, headers=settled[0].headers), Report("cancelled", run_id=journal.run.id))
+        )
 
     def _uncommitted(self, journal: RunJournal, settled: Answered, cause: Exception) -> Answered:
         why = "another holder took the session" if isinstance(cause, LeaseLost) else f"Redis failed ({cause})"

@@ -23,7 +23,7 @@ from aw_serve.dispatch.verdicts import UNFINISHED
 from aw_serve.sessions.names import digest, tag_of
 from aw_serve.sessions.queries import run_state
 from aw_serve.sessions.store import SessionStore
-from aw_serve.sessions.timers import RunTimer
+from aw_serve.sessions.timers import MAX_AGAIN_SECONDS, RunTimer
 
 log = structlog.get_logger()
 POLL_SECONDS = 0.25
@@ -112,7 +112,8 @@ class TimerSource:
             self._changes.returned.append(timer.alarm)
         else:
             self._changes.done.append(timer.alarm)
-            again = timer.alarm._replace(due=int((time.time() + AGAIN_SECONDS) * 1000))
+            pause = min(max(AGAIN_SECONDS, (time.time() - timer.due / 1000) / 20), MAX_AGAIN_SECONDS)
+            again = timer.alarm._replace(due=int((time.time() + pause) * 1000))
             self._changes.arm += [] if done else [again]
         if self._more:
             self._due.set()
@@ -148,7 +149,8 @@ class TimerSource:
         """It is armed before the commit, so it is kept while that may be still to come."""
         status = await self._ledger.status(session := tag_of(timer.run_id))
         at_work = status.run and status.run.id == timer.run_id and status.leased
-        return await self._notifier.send(session) and not at_work
+        await self._notifier.send(session)
+        return not at_work
 
     async def _answer_overdue(self, timer: RunTimer) -> None:
         """The session is busy, with a write or a side turn, and the requester can't wait for that."""

@@ -44,7 +44,14 @@ def _records(event: e.Event, state: State) -> Iterator[tuple[str, Fields]]:
             if state.in_doubt:
                 yield "write", _write(state.in_doubt, state, "unknown")
             about = {"park_id": event.id, "expires_at": event.expires_at, "usage": usage_of(state)}
-            yield "parked", {"outcome": event.reason, "calls": _calls(event), **about}
+            yield (
+                "parked",
+                {
+                    "outcome": event.reason,
+                    "calls": [p.shown for p in state.waiting] or _calls(event),
+                    **about,
+                },
+            )
         case e.Resumed():
             resolved = "retry" if event.retry else "happened"
             yield (
@@ -65,7 +72,7 @@ def _records(event: e.Event, state: State) -> Iterator[tuple[str, Fields]]:
             calls = [state.pending(event.call_id).shown]
             yield "resumed", {"park_id": state.park and state.park.id, "calls": calls, "outcome": how}
         case e.Ended():
-            open_calls = [pending.shown for pending in (*state.waiting, state.in_doubt) if pending]
+            open_calls = [pending.shown for pending in state.batch if not pending.outcome]
             yield (
                 "ended",
                 {"outcome": outcome_of(state)[0], "calls": open_calls or None, "usage": usage_of(state)},

@@ -75,7 +75,8 @@ class RunJournal:
         self._ledger, self._retry, self._lease_seconds = ledger, retry, lease_seconds
         self._bytes = bytearray()
         self._stored = self._writes_stored = 0
-        self.parked_before = False
+        self.parked_before = 0
+        """How often it had when it was found."""
 
     async def load(self) -> State | None:
         """The run so far. None if it has no journal yet, or is parked and its journal has expired."""
@@ -88,7 +89,7 @@ class RunJournal:
             raise Unreadable(str(error)) from None
         self._bytes, self._stored = bytearray(stored), len(stored)
         state = decode_state(stored) if stored or not (run.park or self.side) else None
-        self._writes_stored, self.parked_before = _finished_writes(state), bool(state and state.parks)
+        self._writes_stored, self.parked_before = _finished_writes(state), state.parks if state else 0
         if self.parked_before:
             self.timers = timers_of(state)
         return state

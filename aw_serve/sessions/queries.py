@@ -12,6 +12,7 @@ from aw_runtime.core.codec import LaterRecord, Unreadable, decode_state
 from aw_runtime.core.events import Started
 from aw_runtime.core.result import result_of
 from aw_runtime.core.state import State
+from aw_runtime.core.tokens import is_own_token, read_token
 from aw_runtime.engine.expiry import expiry_of
 from aw_serve.sessions.names import tag_of
 from aw_serve.sessions.retry import LedgerRetry
@@ -88,6 +89,18 @@ async def run_state(ledger: Ledger, run_id: str) -> State | None:
         return decode_state(await ledger.journal(tag_of(run_id), run_id))
     except (Unreadable, LedgerDamaged):
         return None
+
+
+async def proves_token(ledger: Ledger, token: str) -> bool:
+    """Whether a run made it. Its secret is in the journal before any tool has it."""
+    if not (named := read_token(token)):
+        return False
+    try:
+        return is_own_token(decode_state(await ledger.journal(tag_of(named.run_id), named.run_id)), token)
+    except LaterRecord as error:
+        raise LaterFormat(str(error)) from None
+    except (Unreadable, LedgerDamaged):
+        return False
 
 
 async def check_format(ledger: Ledger, session: str) -> None:

@@ -12,6 +12,9 @@ from aw_runtime.core.state import State
 from aw_runtime.engine.expiry import expiry_of
 from aw_serve.sessions.retry import LedgerRetry
 
+MAX_AGAIN_SECONDS = 60
+"""The longest that a timer which couldn't be dealt with waits to fire again."""
+
 Kind = Literal["wait", "expiry", "deadline", "cancelled", "tell"]
 """A wait times out; a park expires; a requester's time is up; a parked run is to be closed; notices may be unsent."""
 
@@ -40,8 +43,8 @@ class RunTimer(NamedTuple):
 
 
 def deadline_of(state: State) -> float:
-    """When the run is to end for a requester that waits. What begins after that time is no longer bound by it."""
-    requester, began = state.start.requester, state.park.at if state.park else state.resumed_at
+    """When the run is to end for a requester that waits. A write in doubt may outlast that, and then frees it."""
+    requester, began = state.start.requester, state.resumed_at
     return requester.deadline if requester and requester.deadline and began < requester.deadline else math.inf
 
 

@@ -82,7 +82,7 @@ class Ticket:
     """Its tenant and env."""
     route_key: str = ""
     """Where it is to be answered. A parked run's requester that waits there is no longer answered there."""
-    interrupts: bool = False
+    role: Literal["", "interrupts", "resumes"] = ""
     recalled: bool = False
     """It was taken back by a hint. The next `begin` checks that it is still set aside."""
     followed: bool | None = None
@@ -91,6 +91,8 @@ class Ticket:
     """A later message has asked that its turn end. Set by each call that is made with the lease."""
     cancelled: bool = False
     """Its commit found that the session's run had been asked to cancel."""
+    taken_over: bool = False
+    """Its commit found that the message which interrupted it is to be answered on its route, in its place."""
 
     @property
     def sent_at(self) -> float:
@@ -111,6 +113,8 @@ class Stored:
     hold: Hold = ""
     at: float = field(default=0, compare=False)
     """In seconds since the epoch."""
+    route_key: str = ""
+    """Where the one response has gone, or is to go."""
 
 
 @dataclass(slots=True)
@@ -226,7 +230,8 @@ class Sequel:
 
     park_seconds: float = 0
     """The keys last that long, and then a session's lifetime."""
-    hold: Hold = ""
+    hold: Hold | Literal["interrupted"] = ""
+    """`interrupted` is `once`, or `told` if the message that interrupted it has the same route."""
     route: Route | None = None
     notice: Notice | None = None
     """With no id, it only gives the outcome for a requester that waits."""
@@ -310,11 +315,14 @@ class Ledger(Protocol):
     async def await_end(self, ticket: Ticket, route: Route) -> bytes:
         """Have a duplicate answered when its run ends. If it can't be, returns the body to answer it with now."""
 
-    async def tell(self, session: str, run_id: str, body: bytes) -> None:
-        """Owe the run's requester this response, if it is still waiting, and leave the run as it is."""
+    async def tell(self, session: str, run_id: str, body: bytes, heard: str = "") -> None:
+        """Owe the run's requester this response, if it is still waiting, and leave the run as it is.
+
+        The route with the key `heard` has had it already.
+        """
 
     async def notices(self, session: str, token: str) -> list[Notice]:
-        """Those that are owed become the token's for a lease."""
+        """Each becomes the token's for a lease, unless it is another's."""
 
     async def clear_notices(self, session: str, ids: Sequence[str]) -> None: ...
 

@@ -55,7 +55,7 @@ def _microseconds() -> int:
 
 def _claim(session: Session, ticket: Ticket, mine: Entry, turns: int) -> Claim:
     assert session.run
-    ticket.interrupted = ticket.position < session.interrupt
+    ticket.interrupted = ticket.position < session.interrupt != session.spared
     history = session.last_turns(turns)
     size = sum(map(len, history))
     return Claim(replace(session.run), mine.crashes, size if size > MAX_INLINE else history)
@@ -107,10 +107,17 @@ class MemoryLedger:
             raise LeaseLost
         return session
 
-    def _store(self, ticket: Ticket, result: Result, lifetime: float, hold: Hold = "") -> None:
+    def _store(
+        self, ticket: Ticket, result: Result, lifetime: float, hold: Hold = "", route_key: str = ""
+    ) -> None:
         key = f"{ticket.session}:{result.dispatch}"
         kept = Kept(
-            result, ticket.token, self._now(), max(result.position, self._cancelled.get(key) or ""), hold
+            result,
+            ticket.token,
+            self._now(),
+            max(result.position, self._cancelled.get(key) or ""),
+            hold,
+            route_key,
         )
         self._cancelled.pop(key)
         self._overflow.pop(key)
@@ -149,7 +156,11 @@ class MemoryLedger:
             result = kept.result
             if kept.answers(ticket.position) or 0 < since <= kept.at:
                 stale = ticket.position == result.position and ticket.delivery < result.delivery
-                return "stale" if stale else Stored(result.body, result.position, kept.hold, kept.wall_at)
+                return (
+                    "stale"
+                    if stale
+                    else Stored(result.body, result.position, kept.hold, kept.wall_at, kept.route_key)
+                )
 
         holder, leased, mine = session.holder, session.expires > now, session.queue.get(dispatch)
         if holder.token == ticket.token and leased and mine and session.run:
@@ -195,7 +206,8 @@ class MemoryLedger:
         session.routes.pop(ticket.route_key, None)
         interrupted, others = "", len(session.queue) > (dispatch in session.queue and not queued)
         fresh = mine.position == ticket.position > session.interrupt and not resuming
-        if ticket.interrupts and fresh and others:
+        if ticket.role == "interrupts" and fresh and others:
+            session.interrupter = ticket.route_key
             session.interrupt, interrupted = ticket.position, session.run.id if leased and session.run else ""
 
         ahead = (
@@ -230,6 +242,8 @@ class MemoryLedger:
             mine.crashes = 0
         mine.crashes += bool(session.expires and holder.dispatch == dispatch and holder.token != ticket.token)
         mine.progress = session.progress
+        if not resuming:
+            session.spared = session.interrupt if ticket.role == "resumes" else ""
         run = session.run
         if not run or not run.progress:
             cancel = ticket.position <= cancelled or bool(run and run.cancel and run.dispatch == dispatch)
@@ -318,7 +332,7 @@ class MemoryLedger:
         self._write(ticket.session, session, entries)
         if not entries.side:
             session.run = Run(
-                entries.run.id, ticket.dispatch, ticket.position, "", entries.run.progress, cancel
+                entries.run.id, ticket.dispatch, entries.run.position, "", entries.run.progress, cancel
             )
         return cancel
 
@@ -348,9 +362,12 @@ class MemoryLedger:
         done = repeated or not self._holding(ticket).expires
         ticket.followed = bool(session.aside)
         ticket.cancelled = not repeated and bool(session.run and session.run.cancel)
+        route = sequel.route.key if sequel.route and sequel.hold else ""
+        ticket.taken_over = sequel.hold == "interrupted" and bool(route) and route == session.interrupter
         if done:
             return run.position >= session.forget.position
-        notice, hold = sequel.notice or Notice("", b""), sequel.hold
+        notice = sequel.notice or Notice("", b"")
+        hold: Hold = "told" if ticket.taken_over else "once" if sequel.hold == "interrupted" else sequel.hold
         if erased := run.position < session.forget.position:
             tombstone = session.forget.tombstone
             result = result and replace(result, body=tombstone, final=result.effects)
@@ -362,7 +379,7 @@ class MemoryLedger:
             self._write(name, session, entries)
         life = self._lifetimes.sessions + sequel.park_seconds
         if result:
-            self._store(ticket, result, life if run.park else self._lifetimes.results, hold)
+            self._store(ticket, result, life if run.park else self._lifetimes.results, hold, route)
         if turn:
             session.add_turn(turn)
         if notice.id:
@@ -375,7 +392,7 @@ class MemoryLedger:
             self._park(name, session, replace(run, dispatch=dispatch, cancel=ticket.cancelled), life)
             if hold == "held":
                 session.requester = dispatch
-                session.routes = {sequel.route.key: sequel.route.data} if sequel.route else {}
+                session.routes = {route: sequel.route.data} if sequel.route and sequel.route.data else {}
         else:
             self._tell(name, session, run.id, result.body if result else notice.outcome)
             session.close_run(dispatch)
@@ -394,7 +411,7 @@ class MemoryLedger:
         if held := self._results.get(key := f"{name}:{session.requester}"):
             self._results.put(key, held, len(held.result.body), life)
 
-    def _tell(self, name: str, session: Session, run_id: str, body: bytes) -> None:
+    def _tell(self, name: str, session: Session, run_id: str, body: bytes, ends: bool = True) -> None:
         if session.routes:
             routes = b"\n".join(sorted(session.routes.values()))
             session.outbox[f"owed {run_id}"] = Notice(f"owed {run_id}", routes, body)
@@ -405,25 +422,27 @@ class MemoryLedger:
                 self._now(),
                 time.time(),
             )
-        session.requester, session.routes = "", {}
+        session.requester, session.routes = "" if ends else session.requester, {}
 
     async def await_end(self, ticket: Ticket, route: Route) -> bytes:
         session = self._session(ticket.session)
-        if session.requester != ticket.dispatch or len(session.routes) >= MAX_WAITING:
-            kept = self._results.get(f"{ticket.session}:{ticket.dispatch}")
-            return kept.result.body if kept else b""
-        session.routes[route.key] = route.data
+        if not (kept := self._results.get(f"{ticket.session}:{ticket.dispatch}")):
+            return b""
+        if session.requester != ticket.dispatch or kept.hold != "held" or len(session.routes) >= MAX_WAITING:
+            return kept.result.body
+        session.routes[route.key], kept.route_key = route.data, kept.route_key or route.key
         return b""
 
-    async def tell(self, session: str, run_id: str, body: bytes) -> None:
+    async def tell(self, session: str, run_id: str, body: bytes, heard: str = "") -> None:
         if (found := self._session(session)).run and found.run.id == run_id:
-            self._tell(session, found, run_id, body)
+            found.routes.pop(heard, None)
+            self._tell(session, found, run_id, body, ends=False)
 
     async def notices(self, session: str, token: str) -> list[Notice]:
         found, now, notices = self._session(session), self._now(), []
         for id_, notice in sorted(found.outbox.items()):
             holder, lapses = found.claims.get(id_, (token, 0))
-            if (ours := holder == token or lapses <= now) and notice.owed:
+            if ours := holder == token or lapses <= now:
                 found.claims[id_] = token, now + self._lease
             notices.append(replace(notice, ours=ours))
         return notices

@@ -23,6 +23,7 @@ class Kept:
     at: int
     through: str
     hold: Hold = ""
+    route_key: str = ""
     wall_at: float = field(default_factory=time.time)
 
     def answers(self, position: str) -> bool:
@@ -54,6 +55,8 @@ class Session:
     keep: int = 0
     requester: str = ""
     interrupt: str = ""
+    interrupter: str = ""
+    spared: str = ""
     trimmed: int = 0
     routes: dict[str, bytes] = field(default_factory=dict)
     outbox: dict[str, Notice] = field(default_factory=dict)
@@ -77,7 +80,7 @@ class Session:
 
     def is_cancelled(self, ticket: Ticket) -> bool:
         cancel = bool(self.run and self.run.cancel)
-        ticket.interrupted = not cancel and self.holder.position < self.interrupt
+        ticket.interrupted = not cancel and self.holder.position < self.interrupt != self.spared
         return cancel
 
     def is_gone(self, lapsed: int, now: int, lease: int) -> bool:

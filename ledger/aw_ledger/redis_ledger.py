@@ -81,7 +81,7 @@ class RedisLedger:
         args = (
             *(ticket.dispatch, ticket.position, ticket.delivery, ticket.token, ticket.run_id, ticket.since),
             *(turns, int(ack_wait * 1000), int(behind * 1000), self._calm_ms(key)),
-            *(ticket.scope, ticket.route_key, int(ticket.interrupts), *_mode(mode)),
+            *(ticket.scope, ticket.route_key, ticket.role, *_mode(mode)),
         )
         recalled, ticket.recalled, ticket.followed = ticket.recalled, False, None
         reply = await self._script("begin", keys, int(recalled), *args)
@@ -91,8 +91,8 @@ class RedisLedger:
             case [b"claim", run, crashes, history, interrupted]:
                 ticket.interrupted = bool(interrupted)
                 return Claim(_run(run), crashes, history)
-            case [b"stored", body, position, _, hold, at]:
-                return Stored(body, _text(position), hold.decode(), int(at) / 1e6)
+            case [b"stored", body, position, _, hold, at, route_key]:
+                return Stored(body, _text(position), hold.decode(), int(at) / 1e6, _text(route_key))
             case [b"wait", ready, ahead, since, joined, behind_aside, recovers, interrupted]:
                 ticket.since = since
                 return Wait(
@@ -111,7 +111,7 @@ class RedisLedger:
             "flush",
             (key, f"{key}:journal:{run.id}", f"{key}:records"),
             *(ticket.token, ticket.dispatch, ticket.position, ticket.delivery),
-            *(run.id, run.progress, entries.offset, entries.data, int(entries.side)),
+            *(run.id, run.progress, entries.offset, entries.data, int(entries.side), run.position),
             traffic=self._traffic(len(entries.data), entries.replicate),
         )
         return _is_cancelled(ticket, reply)
@@ -134,7 +134,7 @@ class RedisLedger:
             *(_sequel(entries.side, sequel or Sequel()) if sequel or entries.side else ()),
             traffic=self._traffic(len(entries.data) + len(turn) + len(result.body), entries.replicate),
         )
-        erased, ticket.followed, ticket.cancelled = map(bool, _checked(reply))
+        erased, ticket.followed, ticket.cancelled, ticket.taken_over = map(bool, _checked(reply))
         return not erased
 
     async def await_end(self, ticket: Ticket, route: Route) -> bytes:
@@ -144,8 +144,8 @@ class RedisLedger:
         )
         return body
 
-    async def tell(self, session: str, run_id: str, body: bytes) -> None:
-        await self._script("tell", [self._key(session)], run_id, body, traffic=self._safe)
+    async def tell(self, session: str, run_id: str, body: bytes, heard: str = "") -> None:
+        await self._script("tell", [self._key(session)], run_id, body, heard, traffic=self._safe)
 
     async def notices(self, session: str, token: str) -> list[Notice]:
         key = self._key(session)

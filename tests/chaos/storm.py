@@ -65,13 +65,14 @@ class Caller:
                 await self.publish(dispatch, session, {"target": "teller", "input": {"user_text": dispatch}})
 
     async def settle(self):
-        """Wait until the consumer has nothing to deliver and awaits no ack, and return what is left."""
+        """Wait until the consumer has nothing to deliver and awaits no ack, or has stalled. Returns what is left."""
         left, give_up_at = None, time.monotonic() + PATIENCE
         while left != 0 and time.monotonic() < give_up_at:
             await asyncio.sleep(0.1)
             with suppress(nats.errors.Error):
                 consumer = await self.js.consumer_info("greentic-agentic", "agentic-workers")
-                left = consumer.num_pending + consumer.num_ack_pending
+                was, left = left, consumer.num_pending + consumer.num_ack_pending
+                give_up_at = time.monotonic() + PATIENCE if was and left < was else give_up_at
         await self.read_results()
         return left
 

@@ -31,7 +31,11 @@ from aw_ledger.transport.access import RedisAccess
 LIFETIMES, ACK_WAIT = Lifetimes(lease=10), 10
 recent, flag = st.sampled_from([0, 0, 0, 1, 1, 2, 3]), st.booleans()
 STEPS = {
-    "publish": (st.sampled_from("abc"), flag, st.sampled_from(["", "", "shared"])),
+    "publish": (
+        st.sampled_from("abc"),
+        st.sampled_from(["", "interrupts", "resumes"]),
+        st.sampled_from(["", "", "shared"]),
+    ),
     "redeliver": (recent,),
     "begin": (
         recent,
@@ -110,8 +114,8 @@ class Twins:
         self.now += int(seconds * 10**6)
         await self.redis.hset("clock", mapping=dict(zip("su", divmod(self.now, 10**6), strict=True)))
 
-    async def publish(self, dispatch, interrupts, route_key):
-        self.tickets.insert(0, replace(self.ticket(dispatch), interrupts=interrupts, route_key=route_key))
+    async def publish(self, dispatch, role, route_key):
+        self.tickets.insert(0, replace(self.ticket(dispatch), role=role, route_key=route_key))
         await self.begin(0, "take", 0)
 
     async def redeliver(self, which):
@@ -163,7 +167,7 @@ class Twins:
                 else Result(run.dispatch, run.position, ticket.delivery, b"done", final, effects)
             )
             closed = replace(run, park="p" * bool(park and result), progress=run.progress + 1)
-            hold = "held" if closed.park else "once"
+            hold = "held" if closed.park else "interrupted" if effects else "once"
             sequel = (
                 Sequel(5, hold, Route("shared", b"there"), Notice(f"{run.id} n", b"news", b"outcome"))
                 if waits

@@ -246,3 +246,59 @@ async def test_chat_offers_an_edit_asks_again_if_it_doesnt_fit_and_records_who_d
     assert [(effect["amount"], effect["by"]) for effect in world.effects()] == [(80, "Sam")]
     code, printed = await world.cli("chat", "job", stdin="export\nany news?\n")
     assert (code, "Did it happen" in printed, "you can talk meanwhile" in printed) == (0, False, True)
+
+
+@EACH_SETUP
+async def test_an_approval_that_is_waiting_behind_a_side_turn_survives_an_interruption(world, setup):
+    open_desk(world, support=agent(150, **SIDE), talk=agent(on_busy="interrupt"))
+    replica = await world.start(**setup)
+    park = (await world.ask("support", session="s")).output["parked"]
+    side = await world.send("finder", session="s", find="gate")
+    await world.running("find")
+    resume = await world.send(
+        "any", session="s", fields={"operation": "aw.resume"}, park_id=park["id"], approve=True
+    )
+    await replica.reaches("aw_waiting", 1)
+    assert (await world.ask("talk", "Hello?", session="s")).code == "ok"
+    assert ([(await world.answer(one)).code for one in (side, resume)], len(world.effects("refund"))) == (
+        ["cancelled", "ok"],
+        1,
+    )
+
+
+@EACH_SETUP
+async def test_a_message_that_interrupts_takes_the_wait_over(world, setup):
+    open_desk(world, finder=agent("find", on_park="wait", on_busy="interrupt"))
+    await world.start(**setup)
+    same = {"session": "s", "headers": {"Greentic-Correlation-Id": "flow"}}
+    await world.send("finder", id="first", find="gate", **same)
+    await world.running("find")
+    await world.send("finder", id="second", **same)
+    assert (await world.answer("flow")).headers["Greentic-Dispatch-Id"] == "second"
+    await world.ask("talk", session="s")
+    assert len(world.answers_to("flow")) == 1
+
+
+async def test_a_plain_subscriber_sees_each_record_once_and_any_by_is_kept(world):
+    open_desk(world, support=agent(150, on_park="wait"))
+    await world.start_many(2)
+    heard = await world.nc.subscribe(f"{world.name}-audit.*")
+    for number in range(10):
+        await world.send("support", session="s")
+        park = await parked(world, "s")
+        await (world.ask("talk", session="s") if number else decide(world, park, approve=True, by={"id": 7}))
+    await quiet(world)
+    records = await audit(world)
+    assert (heard.pending_msgs, records[1]["by"], world.effects()[0]["by"]) == (
+        len(records),
+        '{"id":7}',
+        '{"id":7}',
+    )
+
+
+async def test_chat_offers_the_approval_that_its_session_is_waiting_for(world):
+    open_desk(world, support=agent(150))
+    await world.start()
+    await world.ask("support", session="s")
+    assert (await world.cli("chat", "support", "--session", "s", stdin="y\n"))[0] == 0
+    assert len(world.effects("refund")) == 1

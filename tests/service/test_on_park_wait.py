@@ -226,13 +226,14 @@ async def test_at_its_deadline_a_write_in_doubt_is_told_and_stays_parked(world):
     open_desk(world, support=agent(50, 150, on_park="wait"))
     await world.start()
     await world.ask("talk")
-    flow = await world.send("support", session="s", fields={"deadline_ms": 2000}, refund="raise")
+    flow = await world.send("support", session="s", id="one", fields={"deadline_ms": 2000}, refund="raise")
     doubt = await world.answer(flow)
     assert (doubt.code, await status(world)) == ("needs_reconciliation", doubt.output["parked"])
     second = await world.resume(doubt, resolve={"result": 1})
     assert (await world.resume(second, approve=False)).code == "ok"
     await quiet(world)
     assert codes(world, flow) == ["needs_reconciliation"]
+    assert (await world.ask("support", session="s", id="one")).code == "ok"
 
 
 @pytest.mark.parametrize("jetstream", ["on", "off"])
@@ -339,3 +340,67 @@ async def test_two_people_who_decide_at_once_get_one_winner(world, setup):
         assert (await world.answer(flow)).body == next(a.body for a in answers if a.code == "ok")
     await until(lambda: ended(world, 5))
     assert sum(record["kind"] == "resumed" for record in await audit(world)) == 5
+
+
+@pytest.mark.parametrize("crash", [False, True])
+async def test_an_approver_who_stops_listening_doesnt_end_the_run(world, crash):
+    open_desk(world, support=agent(150, "find", on_park="wait"))
+    await world.start_many(2)
+    flow = await world.send("support", session="s", find="gate")
+    park = await parked(world, "s")
+    resume = {
+        "fields": {"operation": "aw.resume", "deadline_ms": 1000},
+        "park_id": park["id"],
+        "approve": True,
+    }
+    left = await world.ask("any", session="s", **resume)
+    assert (left.code, left.body["error"]["retryable"]) == ("timeout", False)
+    if crash:
+        (await world.running("find")).kill()
+    world.open_gate()
+    assert ((await world.answer(flow)).code, len(world.effects("refund"))) == ("ok", 1)
+
+
+async def test_copies_that_reach_two_replicas_in_either_order_get_one_response(world):
+    open_desk(world)
+    await world.start_many(2)
+    for number in range(100):
+        for _ in range(2):
+            headers = WAIT | {"Greentic-Correlation-Id": str(number)}
+            await world.send("finder", id=str(number), headers=headers, find="gate")
+    await world.running("find", 100)
+    world.open_gate()
+    await quiet(world)
+    assert sorted(int(answer.headers["Greentic-Dispatch-Id"]) for answer in world.answers) == list(range(100))
+
+
+async def test_a_deadline_that_passes_while_the_park_waits_for_redis_is_told_once(world):
+    open_desk(world, support=agent(150, on_park="wait"))
+    await world.listen(inbox := f"_INBOX.{world.name}")
+    async with Proxy(world.redis_url) as proxy:
+        await world.start(redis=proxy.url)
+        await world.ask("talk")
+        flow = await world.send(
+            "support", headers={"Aw-Reply-To": inbox}, fields={"deadline_ms": 2000}, model="gate"
+        )
+        await world.running("model")
+        proxy.close()
+        world.open_gate()
+        await world.answer(flow)
+        proxy.open = True
+        await quiet(world)
+    assert codes(world, flow) == ["timeout"]
+
+
+async def test_a_crashed_run_that_a_cancel_parks_for_its_write_is_still_heard_of_only_at_its_end(world):
+    open_desk(world, support=agent(50, on_park="wait"))
+    await world.cli("setup", lease_seconds=6)
+    await world.start_many(2, lease_seconds=1)
+    flow = await world.send("support", session="s", refund="gate")
+    (await world.running("refund")).kill()
+    await world.operate("cancel", "s")
+    park = await parked(world, "s")
+    assert world.answers_to(flow) == []
+    await decide(world, park, resolve={"result": 1})
+    await quiet(world)
+    assert codes(world, flow) == ["cancelled"]

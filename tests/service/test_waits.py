@@ -3,11 +3,13 @@
 import asyncio
 import json
 import time
+from base64 import urlsafe_b64encode
 from datetime import datetime
 
 import pytest
 
-from tests.harness.desk import WAIT, agent, audit, complete, open_desk, parked, quiet, results
+from tests.harness.desk import WAIT, agent, audit, complete, open_desk, parked, quiet, results, timers
+from tests.harness.proxy import Proxy
 from tests.harness.waiting import until
 from tests.harness.world import EACH_SETUP
 
@@ -249,3 +251,114 @@ async def test_an_approval_counts_by_when_it_was_sent(world):
         ["ok", "invalid_resume"],
         ["early"],
     )
+
+
+@EACH_SETUP
+async def test_a_token_that_is_made_up_reaches_nothing_of_the_session_that_it_names(world, setup):
+    open_desk(world, job=agent("export", on_park="wait"))
+    await world.start(**setup)
+    await world.ask("talk", "private", session="s", id="known", tenant="a")
+    flow = await world.send("job", session="s", tenant="a")
+    await world.running("export")
+    run_id = world.effects()[0]["run"]
+    for tenant in "ab":
+        named = urlsafe_b64encode(f"{tenant} default {run_id} c1".encode()).decode().rstrip("=")
+        made_up = {"token": f"awt_{named}_{'0' * 32}", "tenant": tenant, "result": 1}
+        assert (await complete(world, id="known", **made_up)).code == "invalid_resume"
+        await world.send("any", fields=COMPLETE, headers={"Greentic-Correlation-Id": flow}, **made_up)
+    await until(lambda: len(world.answers_to(flow)) == 2)
+    assert (await world.operate("result", "s", tenant="a", run_id=run_id)).code == "ok"
+    await complete(world, token(world), tenant="a", result=1)
+    await until(lambda: len(world.answers_to(flow)) == 3)
+
+
+@pytest.mark.parametrize("operation", ["cancel", "forget"])
+async def test_an_operation_that_was_sent_before_a_timeout_and_comes_after_it_still_ends_the_run(
+    world, operation
+):
+    open_desk(world, job=agent("sleep", 150, on_park="wait"))
+    await world.cli("setup", lease_seconds=300)
+    replica = await world.start()
+    flow = await world.send("job", "a secret", session="s", timeout=3)
+    await parked(world, "s")
+    await replica.terminate()
+    sent = await world.send("any", session="s", fields={"operation": f"aw.{operation}"})
+    (held,) = await (await world.js.pull_subscribe_bind("agentic-workers", world.stream)).fetch(1, timeout=30)
+    await world.start()
+
+    async def has_gone_on():
+        return "approval_required" in [code for code, *_ in await results(world)]
+
+    await until(has_gone_on)
+    await held.nak()
+    assert ([*(await world.answer(sent)).output.values()], (await world.answer(flow)).code) == (
+        [True],
+        "cancelled",
+    )
+    await quiet(world)
+    assert operation == "cancel" or "a secret" not in await world.stored_text()
+
+
+async def test_under_proceed_a_timer_outlasts_an_outage(world):
+    open_desk(world, job=agent("sleep", on_park="wait"))
+    async with Proxy(world.redis_url) as proxy:
+        await world.start(redis=proxy.url, on_ledger_error="proceed")
+        flow = await world.send("job", session="s", timeout=2)
+
+        async def armed():
+            return await timers(world)
+
+        await until(armed)
+        await world.drained()
+        proxy.cut_on = b"STRLEN"
+        await until(lambda: proxy.cuts)
+        assert (await world.answer(flow)).code == "ok"
+
+
+async def test_a_timer_whose_agent_has_gone_holds_up_no_message(world):
+    open_desk(world, job=agent("sleep", on_park="wait"))
+    first = await world.start()
+    flow = await world.send("job", session="s", timeout=2)
+    await parked(world, "s")
+    await first.terminate()
+    (file := world.folder / "packs" / "own" / "job.json").rename(world.folder / "job.json")
+    lacking = await world.start(lease_seconds=60)
+    await until(lambda: lacking.logged("dispatch", outcome="put_back"))
+    assert (await world.ask("talk", session="s", fields={"deadline_ms": 20_000})).code == "ok"
+    await lacking.terminate()
+    (world.folder / "job.json").rename(file)
+    await world.start()
+    assert (await world.answer(flow)).code == "ok"
+
+
+@pytest.mark.parametrize("by", ["an interruption", "its deadline"])
+async def test_a_turn_that_is_stopped_during_a_write_that_waits_doesnt_wake_to_pay(world, by):
+    open_desk(world, job=agent("export", 50, on_park="wait"))
+    replica = await world.start()
+    await world.ask("talk")
+    fields = {"deadline_ms": 1500} if by == "its deadline" else {}
+    flow = await world.send("job", session="s", export="gate", timeout=0, fields=fields)
+    await world.running("export")
+    if fields:
+        await world.answer(flow)
+    else:
+        await world.send("talk", session="s", headers={"Aw-On-Busy": "interrupt"})
+        await replica.reaches("aw_waiting", 1)
+    world.open_gate()
+    await quiet(world)
+    assert [answer.code for answer in world.answers_to(flow)] == ["timeout" if fields else "cancelled"]
+    assert world.effects("refund") == []
+
+
+@pytest.mark.parametrize("during", ["a timer's turn", "a write that is then in doubt"])
+async def test_a_forget_during_a_turn_leaves_its_end_told(world, during):
+    open_desk(world, job=agent("sleep", "find"), slow=agent(50, limits={"tool_timeout": 1.5}))
+    await world.start()
+    tool = "find" if "timer" in during else "refund"
+    flow = await world.send("job" if "timer" in during else "slow", session="s", timeout=0, **{tool: "gate"})
+    await world.running(tool)
+    await world.operate("forget", "s")
+    await quiet(world)
+    assert [code for code, correlation, _ in await results(world) if correlation == flow][-1] == "cancelled"
+    kinds = ["parked", "resumed", "ended"] if "timer" in during else ["write", "ended"]
+    assert [record["kind"] for record in await audit(world)] == kinds

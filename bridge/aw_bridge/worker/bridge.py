@@ -339,6 +339,8 @@ class Bridge:
             await self._acks.send(delivery, b"+ACK")
             return True
         if isinstance(outcome, Redeliver):
+            if outcome.letter:
+                await self.outbox.bury(outcome.letter, delivery.request, delivery.frame, delivery.position)
             with suppress(TimeoutError):  # By then it has been redelivered anyway.
                 async with asyncio.timeout(self.ack_wait):
                     await self._acks.send(delivery, nak(outcome.delay))

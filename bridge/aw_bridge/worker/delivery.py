@@ -97,6 +97,7 @@ class Reply:
 @dataclass(slots=True)
 class Redeliver:
     delay: float = 0
+    letter: Letter | None = None
 
 
 @dataclass(slots=True)

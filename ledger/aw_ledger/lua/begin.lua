@@ -1,6 +1,6 @@
 local session_key, result_key, history_key = unpack(KEYS)
 local recalled, dispatch, position, delivery, token, run_id, since, turns, ack_wait, behind, calm,
-  scope, route_key, interrupts, mode, reference, delay, latest_ms, kind = unpack(ARGV)
+  scope, route_key, role, mode, reference, delay, latest_ms, kind = unpack(ARGV)
 delivery, since, calm = tonumber(delivery), tonumber(since), tonumber(calm)
 
 local was_aside = (recalled == '1' or delivery > 1) and find_aside(position)
@@ -16,12 +16,12 @@ local function reply(answer)
   return answer
 end
 
-local body, stored_position, stored_delivery, final, through, stored_at, plain, cancelled, format, hold, queued =
-  unpack(redis.call('HMGET', result_key, 'body', 'position', 'delivery', 'final', 'through', 'at', 'plain', 'cancelled', 'format', 'hold', 'queued'))
+local body, stored_position, stored_delivery, final, through, stored_at, plain, cancelled, format, hold, queued, route =
+  unpack(redis.call('HMGET', result_key, 'body', 'position', 'delivery', 'final', 'through', 'at', 'plain', 'cancelled', 'format', 'hold', 'queued', 'route'))
 if is_newer(format) then return {'newer'} end
 if body and (final == '1' or position <= through or (since > 0 and since <= tonumber(stored_at))) then
   if position == stored_position and delivery < tonumber(stored_delivery) then return {'stale'} end
-  return reply({'stored', body, stored_position, plain == '1' and 1 or 0, hold or '', stored_at or '0'})
+  return reply({'stored', body, stored_position, plain == '1' and 1 or 0, hold or '', stored_at or '0', route or ''})
 end
 
 local session, queue = load(session_key)
@@ -34,7 +34,7 @@ local function claim()
   local history, size = redis.pcall('LRANGE', history_key, '-' .. turns, '-1'), 0
   for _, turn in ipairs(history) do size = size + #turn end
   return reply({'claim', run_of(session), mine.crashes, (failed(history) or size > MAX_INLINE) and size or history,
-    position < (session.interrupt or '') and 1 or 0})
+    position < (session.interrupt or '') and session.interrupt ~= session.spared and 1 or 0})
 end
 
 if session.token == token and session.leased and mine then return claim() end
@@ -78,9 +78,9 @@ if since == 0 then since = now end
 
 if session.requester and route_key ~= '' then redis.pcall('HDEL', session_key .. ':routes', route_key) end
 local interrupted = ''
-if interrupts == '1' and mine.position == position and not resuming and next(queue) and position > (session.interrupt or '') then
+if role == 'interrupts' and mine.position == position and not resuming and next(queue) and position > (session.interrupt or '') then
   session.interrupt, interrupted = position, session.leased and session.run or ''
-  redis.call('HSET', session_key, 'interrupt', position)
+  redis.call('HSET', session_key, 'interrupt', position, 'interrupter', route_key)
 end
 
 local ahead, behind_aside = 0, false
@@ -131,6 +131,10 @@ end
 if session.progress ~= mine.progress then mine.crashes = 0 end
 if session.expires > 0 and session.holder == dispatch and session.token ~= token then mine.crashes = mine.crashes + 1 end
 mine.progress = session.progress
+if session.interrupt and not resuming then
+  session.spared = role == 'resumes' and session.interrupt or ''
+  redis.call('HSET', session_key, 'spared', session.spared)
+end
 if session.progress == 0 then
   if cancelled and position <= cancelled then
     session.cancel = 1

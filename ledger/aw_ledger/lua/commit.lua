@@ -4,9 +4,13 @@ local token, run_id, asked, park, progress, offset, data, turn,
   side, park_ms, hold, route_key, route, notice_id, notice, outcome = unpack(ARGV)
 
 local standing, news, keys_life = fence(session_key, token)
-local forgotten, aside, requester, kept = unpack(redis.call('HMGET', session_key, 'forgotten', 'aside', 'requester', 'keep'))
+local forgotten, aside, requester, kept, interrupter =
+  unpack(redis.call('HMGET', session_key, 'forgotten', 'aside', 'requester', 'keep', 'interrupter'))
+local taken_over = hold == 'interrupted' and route_key ~= '' and route_key == interrupter
+if hold == 'interrupted' then hold = taken_over and 'told' or 'once' end
 local erased = forgotten and asked < forgotten
-local reply = {erased and 1 or 0, aside and redis.call('EXISTS', session_key .. ':aside') or 0, news == 1 and 1 or 0}
+local reply = {erased and 1 or 0, aside and redis.call('EXISTS', session_key .. ':aside') or 0, news == 1 and 1 or 0,
+  taken_over and 1 or 0}
 if standing == 'lost' and redis.call('HGET', result_key, 'token') ~= token then return 'lost' end
 if standing == 'lost' or standing == 'released' then return reply end
 
@@ -24,7 +28,7 @@ local lifetime = parks and keys_life or RESULT_LIFE
 if not erased and not write_journal(journal_key, offset, data, lifetime) then return 'gap' end
 if body ~= '' then
   store_result(result_key, lifetime, body, position, delivery, final, effects, plain, token)
-  if hold and hold ~= '' then redis.call('HSET', result_key, 'hold', hold) end
+  if hold and hold ~= '' then redis.call('HSET', result_key, 'hold', hold, 'route', route_key) end
 end
 list_records(records_key, lifetime, journal_key, body ~= '' and result_key)
 

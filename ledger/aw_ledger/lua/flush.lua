@@ -1,5 +1,5 @@
 local session_key, journal_key, records_key = unpack(KEYS)
-local token, dispatch, position, delivery, run_id, progress, offset, data, side = unpack(ARGV)
+local token, dispatch, position, delivery, run_id, progress, offset, data, side, asked = unpack(ARGV)
 
 local standing, news, keys_life = fence(session_key, token)
 if standing == 'lost' or standing == 'released' then return 'lost' end
@@ -15,7 +15,7 @@ if side == '1' then  -- The session's run stays the parked one.
   list_records(records_key, RESULT_LIFE, journal_key)
 else
   redis.call('HSET', session_key, 'expires', string.format('%d', expires),
-    'run', run_id, 'owner', dispatch, 'asked', position, 'progress', progress)
+    'run', run_id, 'owner', dispatch, 'asked', asked, 'progress', progress)
   redis.call('HDEL', session_key, 'park')
 end
 redis.call('PEXPIRE', session_key, keys_life)

@@ -10,7 +10,7 @@ local function post(id, data, body)
   redis.call('PEXPIRE', OUTBOX, string.format('%d', math.max(SESSION_LIFE, RESULT_LIFE, HINT_LIFE)))
 end
 
--- The requester's one response is owed from now on, and is its dispatch's result.
+-- The requester's one response is owed from now on, and is its dispatch's result until the run `ends` with another.
 local function tell(requester, run_id, body, ends)
   local routes, result_key = redis.pcall('HVALS', ROUTES), KEYS[1] .. ':result:' .. requester
   if #routes > 0 then
@@ -18,7 +18,7 @@ local function tell(requester, run_id, body, ends)
     post('owed ' .. run_id, table.concat(routes, '\n'), body)
   end
   redis.call('DEL', ROUTES)
-  redis.call('HDEL', KEYS[1], 'requester')
+  if ends then redis.call('HDEL', KEYS[1], 'requester') end
   if redis.pcall('HEXISTS', result_key, 'body') == 1 then
     redis.call('HSET', result_key, 'body', body, 'hold', 'told', 'at', string.format('%d', now))
     if ends then redis.call('PEXPIRE', result_key, RESULT_LIFE) end

@@ -10,7 +10,7 @@ for _, field in ipairs(token == '' and {} or redis.pcall('HKEYS', OUTBOX)) do
     local data, body, claim = unpack(redis.call('HMGET', OUTBOX, field, 'b:' .. id, 'c:' .. id))
     local holder, lapses = string.match(claim or '', '(%S+) (%d+)')
     local ours = not holder or holder == token or (tonumber(lapses) <= now and calm >= LEASE)
-    if ours and string.sub(id, 1, 5) == 'owed ' then
+    if ours then
       redis.call('HSET', OUTBOX, 'c:' .. id, string.format('%s %d', token, now + LEASE * 1000))
     end
     found[#found + 1] = {id, data, body or '', ours and 1 or 0}

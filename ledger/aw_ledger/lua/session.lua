@@ -14,7 +14,8 @@
 --   scope                                        the tenant and env
 --   keep                                         a park's keys last until then, in milliseconds
 --   requester                                    the dispatch that is owed the open run's end: see `notices.lua`
---   interrupt                                    turns from before that position are to end
+--   interrupt, interrupter                       turns from before that position are to end; its message's route
+--   spared                                       ... but not the holder's, a resume that was only waiting then
 --   trimmed                                      how many turns the history has dropped
 --   q:<dispatch>                                 a queue entry: "position expires crashes progress"
 
@@ -101,10 +102,10 @@ end
 -- A session with no token at all means that Redis has lost its data, not that the lease has moved.
 -- It also gives the news, which is 1 for a cancel and 2 for an interruption, and how long the keys are to last.
 local function fence(key, token)
-  local lease = redis.call('HMGET', key, 'token', 'expires', 'cancel', 'position', 'interrupt', 'keep')
+  local lease = redis.call('HMGET', key, 'token', 'expires', 'cancel', 'position', 'interrupt', 'keep', 'spared')
   if not lease[1] then return 'vacant', 0, SESSION_LIFE end
   if lease[1] ~= token then return 'lost' end
-  local news = lease[3] and 1 or (lease[4] and lease[4] < (lease[5] or '')) and 2 or 0
+  local news = lease[3] and 1 or (lease[4] and lease[4] < (lease[5] or '') and lease[5] ~= lease[7]) and 2 or 0
   return lease[2] == '0' and 'released' or 'held', news, life(lease[6])
 end
 

@@ -215,6 +215,9 @@ def _close_batch(state: State) -> None:
             content, failed = as_text({"error": pending.outcome.result if pending.outcome else NOT_RUN}), True
         if pending.edited and pending.outcome:
             content += f"\n\n{EDITED} {as_text(call.args)}"
+            content += (
+                f"\nTheir reason: {reason}" if (reason := pending.decided and pending.decided.reason) else ""
+            )
         state.messages.append(Message("tool", content, call_id=call.id, name=call.name, is_error=failed))
         if not pending.refused:
             made = signature(call)

@@ -1,6 +1,5 @@
 """Checks a resume's input against the park that it names, and a completion's against its call."""
 
-import hmac
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +8,7 @@ from pydantic_core import to_json
 
 from aw_runtime.core.events import CheckedCall, Completed, Edited, Resumed
 from aw_runtime.core.state import State
-from aw_runtime.core.tokens import read_token, wait_token, without_tokens
+from aw_runtime.core.tokens import is_own_token, read_token, without_tokens
 from aw_runtime.core.values import as_text, clean, cut, jsonable, parse_json
 
 _BUDGETS: dict[str, tuple[type, ...]] = {
@@ -60,8 +59,10 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
         call["call_id"] for call in ([details["call"]] if "call" in details else details.get("calls", ()))
     ]
     other = {name: value for name, value in given.items() if name not in _OWN_FIELDS}
-    if isinstance(by := other.get("by"), str) and len(by) <= _MAX_BY:
-        event.by = clean(other.pop("by"))
+    if (by := other.get("by")) is not None:
+        event.by = as_text(cut(by, _MAX_BY * 8))[:_MAX_BY]
+        if event.by == by:
+            del other["by"]
     shown = [state.pending(call_id).checked.call.args for call_id in waiting]
     for call_id in waiting:
         _refuse_edits(other, state.pending(call_id).checked, fits.get(call_id, Fit()), shown)
@@ -92,9 +93,7 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
 def check_completion(state: State | None, given: Any) -> Completed:
     token = given.get("token") if isinstance(given, Mapping) else None
     named = read_token(token)
-    if not (
-        state and state.park and named and hmac.compare_digest(wait_token(state, named.call_id), str(token))
-    ):
+    if not (state and state.park and named and is_own_token(state, token)):
         raise InvalidResume(NOTHING_WAITS)
     if not any(p and p.checked.call.id == named.call_id for p in (*state.waiting, state.in_doubt)):
         raise InvalidResume(NOTHING_WAITS)

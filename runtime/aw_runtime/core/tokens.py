@@ -1,5 +1,6 @@
 """The token with which a call that waits is given its result."""
 
+import hmac
 import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from hashlib import blake2b
@@ -36,6 +37,11 @@ def read_token(token: object) -> Named | None:
         return Named(*urlsafe_b64decode(found[1] + "==").decode().rsplit(" ", 3))
     except (ValueError, TypeError):
         return None
+
+
+def is_own_token(state: State, token: object) -> bool:
+    named = read_token(token)
+    return named is not None and hmac.compare_digest(wait_token(state, named.call_id), str(token))
 
 
 def without_tokens(text: str) -> str:

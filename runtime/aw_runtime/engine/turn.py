@@ -178,7 +178,7 @@ class Turn:
         call_ids: set[str] = set()
         compact_by = (self._loop.time() + self._ends) / 2
         while action := plan(state):
-            if isinstance(action, Parked) and state.waiting and self._is_cancelled():
+            if isinstance(action, Parked) and self._ends_instead():
                 return
             if isinstance(action, (Ended, Parked, Stopped)):
                 self.record(action)
@@ -208,8 +208,11 @@ class Turn:
             else:
                 await self._change(action.calls[0], resources)
 
-    def _is_cancelled(self) -> bool:
-        return self._stop_with is not None and not self._stop_with.interrupted
+    def _ends_instead(self) -> bool:
+        """Of parking: it has been stopped, or its requester waited for the end and can wait no longer."""
+        requester = self.state.start.requester
+        overdue = bool(requester and requester.waits) and self._loop.time() >= self._deadline
+        return not self.state.in_doubt and (overdue or self._stop_with is not None)
 
     def _must_return(self) -> bool:
         # The clock is read as well as the timer, which is late after a stall and which user code can swallow.
