@@ -19,11 +19,12 @@ from aw_serve.cli.deciding import by_option, read_edits
 from aw_serve.cli.printer import Printer
 from aw_serve.cli.terminal import json_option, print_json, print_table, run, safe, timeout_option, when
 from aw_serve.cli.timeline import status_of, timeline
-from aw_serve.dispatch.settle import Settler
+from aw_serve.dispatch.commit import Committer, Telling
 from aw_serve.sessions.control import Control
 from aw_serve.sessions.names import tag_of
 from aw_serve.sessions.queries import listed_runs, session_status
 from aw_serve.settings import Settings
+from aw_serve.tenants.tenants import Tenants
 
 T = TypeVar("T")
 run_argument = click.argument("run_id")
@@ -230,7 +231,7 @@ def cancel(run_id: str, as_json: bool) -> None:
         async with access.redis(Settings()) as store:
             before = await session_status(store.ledger, tag_of(run_id))
             ticket = Ticket(tag_of(run_id), store.new_token(), f"{time.time_ns():019}", 1, "")
-            control = Control(store, Settler(store, time.monotonic).close_run, time.monotonic)
+            control = Control(store, Committer(store, Telling(), Tenants(None)).close_run, time.monotonic)
             cancelled = await control.cancel(ticket, run_id, "asked by an operator")
             return cancelled, await _row(store.ledger, run_id), before["parked"] or {}
 

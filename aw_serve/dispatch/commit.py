@@ -1,20 +1,25 @@
 """Commits a run that is at rest, with the timers that it needs and the notices that it leaves."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
 
+from aw_bridge.protocol import responses
 from aw_ledger.ledger import LedgerDamaged, Notice, Result, Sequel, Ticket
 from aw_runtime.core.codec import Unreadable, decode_journal
-from aw_runtime.core.events import Event
+from aw_runtime.core.events import Event, Stopped
 from aw_runtime.core.fold import fold
 from aw_runtime.core.state import State
 from aw_runtime.engine.expiry import expiry_of
-from aw_runtime.engine.turn import Turn, cancelled
-from aw_serve.dispatch.notices import for_audit, for_results
+from aw_runtime.engine.turn import Turn, Watcher, cancelled
+from aw_serve.dispatch.notices import for_audit, for_dead_letters, for_results
 from aw_serve.dispatch.requesters import waits
+from aw_serve.dispatch.responses import response_of
+from aw_serve.dispatch.verdicts import NEVER_CAME_BACK, UNREADABLE
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.store import SessionStore
 from aw_serve.sessions.timers import RunTimer, timers_of
@@ -35,9 +40,23 @@ class _Events(list[Event]):
         return False
 
 
+def result_for(ticket: Ticket, body: bytes, *, final: bool = False, effects: bool = False) -> Result:
+    return Result(ticket.dispatch, ticket.position, ticket.delivery, body, final, effects, plain=not effects)
+
+
+def outcome_for(ticket: Ticket, body: bytes, state: State) -> Result:
+    """A run that has parked may yet have effects, by its resume."""
+    return result_for(ticket, body, final=state.final, effects=bool(state.effects or state.parks))
+
+
 class Committer:
-    def __init__(self, store: SessionStore, telling: Telling, tenants: Tenants) -> None:
-        self._store, self.telling, self._tenants = store, telling, tenants
+    """`watchers` see the events that close other dispatches' runs."""
+
+    def __init__(
+        self, store: SessionStore, telling: Telling, tenants: Tenants, watchers: Sequence[Watcher] = ()
+    ) -> None:
+        self._watchers = watchers
+        self._store, self._telling, self._tenants = store, telling, tenants
 
     async def commit(
         self,
@@ -51,7 +70,7 @@ class Committer:
         store = self._store
         if state is None:
             return await journal.commit(None, result, sequel)
-        if self.telling.audit:
+        if self._telling.audit:
             told = (told or {}) | for_audit(journal.events(), journal.parked_before)
         if told:
             sequel = sequel or Sequel()
@@ -64,13 +83,38 @@ class Committer:
             await store.index.add_parked(state, store.session_seconds)
             asked_for = state.start.format > 2 or state.waiting
             await (store.timers.arm if asked_for else store.timers.try_to_arm)(timers)
-        if (journal.parked_before and waits(state.start) and not state.park) or not self.telling.sends:
+        if (journal.parked_before and waits(state.start) and not state.park) or not self._telling.sends:
             await self._arm_to_tell(state)
         if self._is_capped(state):
             await store.usage.write()  # So that the next turn sees it, on any replica.
         kept = await journal.commit(state, result, sequel)
         self._tidy(journal, state, kept, timers)
         return kept
+
+    async def close_run(self, journal: RunJournal, state: State | None, event: Stopped) -> None:
+        """End a run that nobody is running, or park it if a write is in doubt."""
+        run, told = journal.run, {}
+        was_parked = bool(run.park)
+        owner = Ticket(journal.lease.ticket.session, run.dispatch, run.position, 0, "")
+        if state:
+            told = for_dead_letters(state) if event.code == "park_expired" and state.in_doubt else {}
+            Turn(state, journal, self._watchers, self._store.session_seconds).stop(event)
+            result = outcome_for(owner, response_of(state)[1], state)
+            # A message that may yet come back stores its own outcome.
+            if self._telling.results and (was_parked or event.detail == NEVER_CAME_BACK):
+                id_ = f"{run.id} ended" if was_parked else run.position
+                told |= for_results(state.start, id_, parked=journal.parked_before > 0)
+        else:
+            result = result_for(
+                owner, responses.failure("invoke_failed", UNREADABLE), final=True, effects=True
+            )
+        sequel = Sequel(notice=Notice("", b"", result.body))
+        if state and state.park and waits(state.start) and not journal.parked_before:
+            sequel = replace(sequel, hold="held")  # Its request gives the route when it comes back.
+        # A parked run's dispatch has had its answer.
+        await self._store.retry.call(
+            partial(self.commit, journal, state, None if was_parked else result, sequel, told)
+        )
 
     async def notice_of_forget(self, ticket: Ticket, timers: set[RunTimer]) -> Notice:
         """For the session's run as it stands, which a forget ends with no commit. Its timers are added to `timers`."""
@@ -91,10 +135,10 @@ class Committer:
             await self._arm_to_tell(state)
         told = (
             for_results(state.start, f"{run.id} ended", parked=True)
-            if run.park and self.telling.results
+            if run.park and self._telling.results
             else {}
         )
-        if self.telling.audit:
+        if self._telling.audit:
             parks = state.parks
             while state.phase != "ended":  # A write in doubt parks it first.
                 Turn(state, events).stop(cancelled())
@@ -103,7 +147,7 @@ class Committer:
 
     async def _arm_to_tell(self, state: State) -> None:
         """A replica sends its notices at once, so its timer only covers its death."""
-        delay = self._store.lease_seconds if self.telling.sends else 0
+        delay = self._store.lease_seconds if self._telling.sends else 0
         await self._store.timers.arm([RunTimer.of("tell", state.start, time.time() + delay)])
 
     def _is_capped(self, state: State) -> bool:

@@ -1,7 +1,6 @@
 """Takes each delivery through the stages, and reports what became of it."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -10,11 +9,10 @@ import structlog
 
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.worker.delivery import Delivery, Outcome, Redeliver, Reply
-from aw_ledger.ledger import MAX_HISTORY, LaterFormat, LeaseLost, LedgerDamaged, LedgerUnavailable
-from aw_runtime.core.codec import Unreadable, decode_turn
-from aw_runtime.core.history import History, lacks_turns, turns_to_load
+from aw_ledger.ledger import LaterFormat, LeaseLost, LedgerDamaged, LedgerUnavailable
+from aw_runtime.core.codec import Unreadable
+from aw_runtime.core.history import History
 from aw_runtime.core.resume import NOTHING_WAITS
-from aw_runtime.core.spec import AgentSpec
 from aw_runtime.engine.faults import locate
 from aw_runtime.engine.timers import Timeout
 from aw_runtime.engine.turn import Watcher
@@ -29,11 +27,8 @@ from aw_serve.dispatch.decide import (
     Discard,
     Recover,
     Resume,
-    Situation,
     Start,
-    carries_on,
     decide,
-    only_to_close,
     refuse_agent,
 )
 from aw_serve.dispatch.execute import Execution, TurnExecutor
@@ -43,6 +38,7 @@ from aw_serve.dispatch.operations import Operations
 from aw_serve.dispatch.scheduler import Place, Scheduler
 from aw_serve.dispatch.settle import Settled, Settler
 from aw_serve.dispatch.sharing import Sharing
+from aw_serve.dispatch.situation import SituationReader
 from aw_serve.dispatch.slot_line import SlotLine
 from aw_serve.dispatch.verdicts import UNAVAILABLE, PassOn, Refuse, unreadable
 from aw_serve.packs.catalog import Catalog
@@ -85,10 +81,11 @@ class Handler:
         self._scheduler = Scheduler(store.ledger.durable, slot_line)
         self._admission = Admission(store, self._scheduler, sharing, queue, clock)
         self._executor = TurnExecutor(catalog, store, attachments, tenants, metrics, clock)
-        self._settler = Settler(store, clock, [metrics.watch], Committer(store, telling, tenants))
-        self._settler.after_leaving = sharing.move_on
+        self._situations = SituationReader(store, self._executor, clock)
+        self._committer = Committer(store, telling, tenants, [metrics.watch])
+        self._settler = Settler(store, self._committer, sharing.move_on, clock)
         self._notifier, self._audits = notifier, telling.audit
-        self._operations = Operations(store, uploads, self._scheduler, self._settler, clock)
+        self._operations = Operations(store, uploads, self._scheduler, self._settler, self._committer, clock)
         self._reporter = Reporter(metrics)
         self._attachments, self._sharing, self._active = attachments, sharing, 0
 
@@ -155,38 +152,50 @@ class Handler:
         if fault := dispatch.request.fault:
             letter = Letter("invalid_request", fault)
             return settle.refusal(Refuse("invalid_request", fault, letter=letter, detail=fault))
-        delivery, operation = dispatch.delivery, dispatch.request.operation
-        if operation == "aw.complete" and not named_run(delivery):
+        operation = dispatch.request.operation
+        if operation == "aw.complete" and not named_run(dispatch.delivery):
             return settle.refusal(Refuse("invalid_resume", NOTHING_WAITS))
         try:
-            if operation in CONTROL_OPERATIONS:
-                if self._sharing.looks_ahead or not delivery.in_stream:
-                    delivery.slot.give_back()
-                settled, changes = (
-                    await self._operations.perform(dispatch),
-                    operation in ("aw.cancel", "aw.forget"),
-                )
-                return self._follow_up(dispatch, settled, moves_on=changes, tells=changes)
-            if not dispatch.needs_slot:
-                delivery.slot.give_back()
-                delivery.slot.rest()
-            ticket = dispatch.ticket(self._store.new_token())
-            ticket.role = (
-                "resumes" if dispatch.resumes else "interrupts" if self._executor.interrupts(dispatch) else ""
+            return await (
+                self._operate(dispatch)
+                if operation in CONTROL_OPERATIONS
+                else self._queue(dispatch, watchers)
             )
-            permit = self._sharing.permit_for(dispatch) if dispatch.needs_slot else None
-            with self._scheduler.schedule(dispatch, ticket, permit) as place:
-                if operation == "aw.complete" and (refused := await self._check_token(place)):
-                    return refused
-                settled = await self._serve(place, watchers)
-            moves_on = (place.known or delivery.again) and ticket.followed is not False
-            tells = place.told or delivery.count > 1 or delivery.timer or (self._audits and place.known)
-            return self._follow_up(dispatch, settled, moves_on=moves_on, tells=tells)
         except LaterFormat as error:
             may_have_run = dispatch.request.operation not in CONTROL_OPERATIONS
             return await self._settler.pass_on(
                 dispatch, PassOn(Letter("unreadable", str(error), wrote=may_have_run))
             )
+
+    async def _operate(self, dispatch: Dispatch) -> Settled:
+        if self._sharing.looks_ahead or not dispatch.delivery.in_stream:
+            dispatch.delivery.slot.give_back()
+        settled = await self._operations.perform(dispatch)
+        changes = dispatch.request.operation in ("aw.cancel", "aw.forget")
+        return self._follow_up(dispatch, settled, moves_on=True, tells=True) if changes else settled
+
+    async def _queue(self, dispatch: Dispatch, watchers: list[Watcher]) -> Settled:
+        delivery, ticket, permit = dispatch.delivery, dispatch.ticket(self._store.new_token()), None
+        if dispatch.resumes:
+            ticket.role = "resumes"
+        elif self._executor.interrupts(dispatch):
+            ticket.role = "interrupts"
+        if dispatch.needs_slot:
+            permit = self._sharing.permit_for(dispatch)
+        else:
+            delivery.slot.give_back()
+            delivery.slot.rest()
+        with self._scheduler.schedule(dispatch, ticket, permit) as place:
+            if dispatch.request.operation == "aw.complete" and (refused := await self._check_token(place)):
+                return refused
+            settled = await self._serve(place, watchers)
+        moves_on = (place.known or delivery.again) and ticket.followed is not False
+        tells = place.told or delivery.count > 1 or delivery.timer or (self._audits and place.known)
+        return (
+            self._follow_up(dispatch, settled, moves_on=moves_on, tells=tells)
+            if moves_on or tells
+            else settled
+        )
 
     async def _check_token(self, place: Place) -> Settled | None:
         """A token names its session, so it is proved before anything there is read or changed for it."""
@@ -217,7 +226,7 @@ class Handler:
                 return not self._store.retry.waits and not dispatch.delivery.timer
             return True
 
-        if (moves_on or tells) and isinstance(reply := settled[0], Reply):
+        if isinstance(reply := settled[0], Reply):
             reply.before_ack = before_ack
         return settled
 
@@ -241,7 +250,7 @@ class Handler:
 
     async def _use_lease(self, place: Place, journal: RunJournal, watchers: list[Watcher]) -> Settled | None:
         """None if it was spent on closing another's run."""
-        found, history = await self._look(place, journal)
+        found, history = await self._situations.read(place, journal)
         match decision := decide(place.dispatch, found):
             case Start() | Recover() | Resume():
                 if isinstance(decision, Start) and decision.beside:
@@ -257,7 +266,7 @@ class Handler:
                 return await self._settler.discard(place, decision, journal)
             case CloseOther(event):
                 place.told = True
-                await self._settler.close_run(journal, found.state, event)
+                await self._committer.close_run(journal, found.state, event)
                 if not place.dispatch.delivery.timer:  # Its own turn may be long.
                     self._store.retry.in_background(partial(self._notifier.send, place.ticket.session))
                 return None
@@ -281,50 +290,6 @@ class Handler:
         finally:
             place.writes = max(place.writes, execution.turn.state.writes)
             timer.cancel()
-
-    async def _look(self, place: Place, journal: RunJournal) -> tuple[Situation, History]:
-        """Read all that `decide` goes by, and the history that the turn would have."""
-        dispatch, claim = place.dispatch, journal.lease.claim
-        found = Situation(claim.run, crashes=place.crashes(claim), now=time.time())
-        try:
-            state = found.state = await journal.load()
-            if state:
-                found.sent_at = place.ticket.sent_at
-            if state and carries_on(dispatch, claim.run):
-                if claim.run.park or not only_to_close(found):
-                    found.agent, found.fits = await self._executor.agent_of(state, dispatch.cutoff)
-                found.late = self._clock() >= dispatch.cutoff - 0.002
-                if state.in_doubt and not claim.run.park:
-                    return found, []  # It will only park.
-                return found, await self._history(dispatch, state.start.spec)
-            if dispatch.resumes:
-                return found, []
-            found.agent = self._executor.agent(dispatch.request.tenant, dispatch.request.target)
-            spec = self._executor.spec_for(dispatch)
-            if spec and spec.attachments:
-                found.files = await self._executor.receive_files(dispatch, spec)
-            starts = not state or state.takes_side_turns
-            return found, await self._history(dispatch, spec, claim.history) if spec and starts else []
-        except Unreadable as error:
-            found.unreadable = error
-            return found, []
-
-    async def _history(self, dispatch: Dispatch, spec: AgentSpec, given: list[bytes] | int = 0) -> History:
-        """The claim gave the turns, or else their size if they were too large to come with it."""
-        if isinstance(given, list):
-            history: History = [*map(decode_turn, given)]
-        else:
-            history = await self._read_history(dispatch, turns_to_load(spec.limits), given)
-        return (
-            await self._read_history(dispatch, MAX_HISTORY) if lacks_turns(history, spec.limits) else history
-        )
-
-    async def _read_history(self, dispatch: Dispatch, turns: int, size: int = 0) -> History:
-        read = partial(self._store.ledger.history, dispatch.session, turns, size)
-        try:
-            return [*map(decode_turn, await self._store.retry.call(read))]
-        except LedgerDamaged as error:
-            raise Unreadable(str(error)) from None
 
     async def _proceed(self, place: Place, watchers: list[Watcher]) -> Settled:
         request = place.dispatch.request

@@ -12,8 +12,10 @@ from aw_ledger.ledger import Ticket
 from aw_runtime.engine.timers import Timeout
 from aw_serve.attachments.uploads import Uploads
 from aw_serve.dispatch import settle
+from aw_serve.dispatch.commit import Committer
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.lookups import look_up
+from aw_serve.dispatch.replay import replay
 from aw_serve.dispatch.scheduler import Scheduler
 from aw_serve.dispatch.settle import TOMBSTONE, Settled, Settler
 from aw_serve.dispatch.verdicts import EXPIRED, Refuse
@@ -33,13 +35,14 @@ class Operations:
         uploads: Uploads,
         scheduler: Scheduler,
         settler: Settler,
+        committer: Committer,
         clock: Callable[[], float],
     ) -> None:
         self._scheduler, self._uploads = scheduler, uploads
-        self._timers = store.timers
         self._slow: dict[str, set[Dispatch]] = {}
         self._ledger, self._retry, self._new_token = store.ledger, store.retry, store.new_token
-        self._settler, self._control = settler, Control(store, settler.close_run, clock)
+        self._store, self._settler, self._committer = store, settler, committer
+        self._control = Control(store, committer.close_run, clock)
 
     async def perform(self, dispatch: Dispatch) -> Settled:
         """One that is slow, as behind a write, mustn't keep the replica from looking ahead. So many may be."""
@@ -91,18 +94,22 @@ class Operations:
             return settle.success(await call(partial(session_status, ledger, ticket.session)))
         if operation in ("aw.result", "aw.history"):
             found = await call(partial(look_up, ledger, dispatch))
-            return settle.refusal(found) if isinstance(found, Refuse) else settle.success(found)
+            reply, report = settle.refusal(found) if isinstance(found, Refuse) else settle.success(found)
+            reply.duplicate = (
+                True  # The results stream would keep a copy of the text, which no forget erases.
+            )
+            return reply, report
         with ExitStack() as barrier:
             place = barrier.enter_context(self._scheduler.barrier(dispatch, ticket))
             if stored := await call(partial(ledger.result, ticket.session, ticket.dispatch)):
-                return await self._settler.replay(dispatch, stored)
+                return await replay(self._store, dispatch, stored)
             if operation == "aw.cancel":
                 held = place.first_request_ahead()
                 output = {"cancelled": await self._control.cancel(ticket, held=held, marked=barrier.close)}
             else:
-                notice = partial(self._settler.committer.notice_of_forget, ticket, timers := set[RunTimer]())
+                notice = partial(self._committer.notice_of_forget, ticket, timers := set[RunTimer]())
                 output = {"forgotten": await self._control.forget(ticket, TOMBSTONE, barrier.close, notice)}
-                self._timers.disarm(timers)
+                self._store.timers.disarm(timers)
                 barrier.close()
                 output["forgotten"] |= await self._uploads.forget(ticket.session, ticket.sent_at)
         return await self._settler.settle_operation(ticket, output)

@@ -5,11 +5,13 @@ import math
 import time
 
 from aw_bridge.protocol import requests as wire
-from aw_ledger.ledger import Route, Stored
+from aw_ledger.ledger import Route, Sequel, Stored
 from aw_runtime.core.events import Requester, Started
 from aw_runtime.core.spec import AgentSpec
+from aw_runtime.core.state import State
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.sessions.names import digest
+from aw_serve.sessions.timers import deadline_of
 
 Headers = list[tuple[bytes, bytes]]
 _MARGIN = 0.25
@@ -44,6 +46,14 @@ def route_of(dispatch: Dispatch, start: Started | None, now: float) -> Route | N
     return Route(dispatch.ticket("").route_key or digest(repr(subject), 8), json.dumps(route).encode())
 
 
+def first_sequel(dispatch: Dispatch, state: State, now: float) -> Sequel:
+    """For the first commit of a run whose requester waits. A park is held back while the requester has time."""
+    route = route_of(dispatch, state.start, now)
+    if state.park and time.time() < deadline_of(state) and not dispatch.delivery.early:
+        return Sequel(hold="held", route=route)
+    return Sequel(hold="interrupted" if state.ending and state.ending.interrupted else "once", route=route)
+
+
 def read_routes(data: bytes) -> list[tuple[bytes, Headers]]:
     """Those that may still be answered: the shared subject gets nothing after a deadline."""
     routes = [
@@ -60,6 +70,10 @@ def has_heard(dispatch: Dispatch, stored: Stored, route: Route) -> bool:
     if not same_route and (dispatch.request.reply_to or position < stored.position):
         return False
     return stored.hold == "held" or dispatch.ticket("").sent_at < stored.at
+
+
+def headers_after_park(dispatch: Dispatch, start: Started) -> Headers:
+    return [*(ids_of(start) if dispatch.delivery.timer else ()), *origin_of(start)]
 
 
 def origin_of(start: Started) -> Headers:

@@ -1,9 +1,8 @@
-"""Ends a dispatch. Only this commits, leaves a session's queue or builds a reply."""
+"""Ends a dispatch. It has the run committed, or leaves the session's queue, and builds the reply."""
 
 import asyncio
 import math
-import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,33 +18,33 @@ from aw_ledger.ledger import (
     LeaseLost,
     LedgerDamaged,
     LedgerUnavailable,
-    Notice,
     Result,
     Route,
     Sequel,
     Stored,
     Ticket,
 )
-from aw_runtime.core.events import Stopped
 from aw_runtime.core.state import Ending, State
 from aw_runtime.engine.timers import Timeout, Timer
-from aw_runtime.engine.turn import Turn, Watcher, cancelled
-from aw_serve.dispatch.commit import Committer, Telling
+from aw_runtime.engine.turn import cancelled
+from aw_serve.dispatch.commit import Committer, outcome_for, result_for
 from aw_serve.dispatch.decide import Discard
 from aw_serve.dispatch.execute import Execution
 from aw_serve.dispatch.identity import Dispatch
-from aw_serve.dispatch.notices import for_dead_letters, for_results
-from aw_serve.dispatch.requesters import Headers, has_heard, ids_of, origin_of, route_of, waits
-from aw_serve.dispatch.responses import response_of, run_id_in
+from aw_serve.dispatch.replay import replay
+from aw_serve.dispatch.requesters import (
+    first_sequel,
+    headers_after_park,
+    waits,
+)
+from aw_serve.dispatch.responses import response_of
 from aw_serve.dispatch.scheduler import Place
 from aw_serve.dispatch.verdicts import (
     EXHAUSTED,
     EXPIRED,
     FORGOTTEN,
-    NEVER_CAME_BACK,
     UNAVAILABLE,
     UNFINISHED,
-    UNREADABLE,
     LeftAside,
     NothingDue,
     OutOfTime,
@@ -56,11 +55,10 @@ from aw_serve.dispatch.verdicts import (
     Verdict,
 )
 from aw_serve.sessions.journal import RunJournal
-from aw_serve.sessions.queries import is_forgotten, run_state
+from aw_serve.sessions.queries import is_forgotten
 from aw_serve.sessions.store import SessionStore
-from aw_serve.sessions.timers import MAX_AGAIN_SECONDS, deadline_of
+from aw_serve.sessions.timers import MAX_AGAIN_SECONDS
 from aw_serve.telemetry.report import Report
-from aw_serve.tenants.tenants import Tenants
 
 log = structlog.get_logger()
 Settled = tuple[Outcome, Report]
@@ -91,29 +89,18 @@ def put_back(dispatch: Dispatch, delay: float = 0, otherwise: Refuse = _OVERLOAD
     return refusal(otherwise)
 
 
-def _result(ticket: Ticket, body: bytes, *, final: bool = False, effects: bool = False) -> Result:
-    return Result(ticket.dispatch, ticket.position, ticket.delivery, body, final, effects, plain=not effects)
-
-
-def _outcome(ticket: Ticket, body: bytes, state: State) -> Result:
-    """A run that has parked may yet have effects, by its resume."""
-    return _result(ticket, body, final=state.final, effects=bool(state.effects or state.parks))
-
-
 class Settler:
-    """`watchers` see the events that close other dispatches' runs."""
+    """`after_leaving` is told the tenant and session of a place that was given up in the background."""
 
     def __init__(
         self,
         store: SessionStore,
+        committer: Committer,
+        after_leaving: Callable[[str, str], Awaitable[None]],
         clock: Callable[[], float],
-        watchers: Sequence[Watcher] = (),
-        committer: Committer | None = None,
     ) -> None:
         self._store, self._ledger, self._retry = store, store.ledger, store.retry
-        self._clock, self._watchers = clock, watchers
-        self.committer = committer or Committer(store, Telling(), Tenants(None))
-        self.after_leaving: Callable[[str, str], Awaitable[None]] | None = None
+        self._committer, self._after_leaving, self._clock = committer, after_leaving, clock
         self._loop = asyncio.get_running_loop()
 
     async def settle_turn(self, execution: Execution, journal: RunJournal) -> Settled:
@@ -124,41 +111,28 @@ class Settler:
             await journal.flush(state)
             await self._release(lease.ticket)
             return Redeliver(), Report.of("put_back", state)
-        if (
-            state.park
-            and lease.run.cancel
-            and await is_forgotten(self._ledger, lease.ticket.session, journal.run.position)
-        ):
+        dispatch, ticket, position = execution.dispatch, lease.ticket, journal.run.position
+        if state.park and lease.run.cancel and await is_forgotten(self._ledger, ticket.session, position):
             execution.turn.stop(cancelled())  # No park outlasts a forget.
         code, body = response_of(state)
-        dispatch, reply, sequel = execution.dispatch, Reply(body, letter=execution.letter), None
+        reply, sequel = Reply(body, letter=execution.letter), None
         if journal.parked_before:
-            reply.headers = self._headers_after_park(dispatch, state)
+            reply.headers = headers_after_park(dispatch, state.start)
         elif waits(state.start):
-            reply.silent = bool(state.park) and self._can_wait(dispatch, state)
-            route = route_of(dispatch, state.start, self._clock())
-            interrupted = state.ending and state.ending.interrupted
-            sequel = Sequel(
-                hold="held" if reply.silent else "interrupted" if interrupted else "once", route=route
-            )
-        # A timer's outcome belongs to the request before it, so that a forget sent since then erases it.
-        ticket = (
-            replace(lease.ticket, position=journal.run.position) if dispatch.delivery.timer else lease.ticket
-        )
-        result = _outcome(ticket, body, state)
+            sequel = first_sequel(dispatch, state, self._clock())
+            reply.silent = sequel.hold == "held"
+        if (
+            dispatch.delivery.timer
+        ):  # Its outcome is the earlier request's, so that a forget sent since erases it.
+            ticket = replace(ticket, position=position)
+        settled: Answered = reply, Report.of(code, state)
         settled = await self._conclude(
-            dispatch, journal, state, result, (reply, Report.of(code, state)), sequel
+            dispatch, journal, state, outcome_for(ticket, body, state), settled, sequel
         )
         settled[0].silent |= lease.ticket.taken_over
         if execution.live and not settled[0].silent:
             execution.live.close(state)
         return settled
-
-    def _can_wait(self, dispatch: Dispatch, state: State) -> bool:
-        return time.time() < deadline_of(state) and not dispatch.delivery.early
-
-    def _headers_after_park(self, dispatch: Dispatch, state: State) -> Headers:
-        return [*(ids_of(state.start) if dispatch.delivery.timer else ()), *origin_of(state.start)]
 
     def answer_if_overdue(self, execution: Execution) -> Timer:
         """Unless cancelled first. At its deadline a turn may still be in a write, or in code that is slow to stop."""
@@ -201,7 +175,7 @@ class Settler:
             await self._release(ticket, keep_place=not leaves)
         match verdict:
             case Stored():
-                return await self.replay(dispatch, verdict)
+                return await replay(self._store, dispatch, verdict)
             case Abandon():
                 return verdict, Report("abandoned")
             case NothingDue():
@@ -222,14 +196,14 @@ class Settler:
                 reply, report = refusal(verdict)
                 if not verdict.remembered:
                     return reply, report
-        result = replace(_result(ticket, reply.body), plain=not isinstance(verdict, RepeatPark))
+        result = replace(result_for(ticket, reply.body), plain=not isinstance(verdict, RepeatPark))
         await self._retry.call(partial(self._ledger.leave, ticket, result))
         return reply, report
 
     async def settle_operation(self, ticket: Ticket, output: dict[str, Any]) -> Settled:
         reply, report = success(output)
         await self._retry.call(
-            partial(self._ledger.leave, ticket, _result(ticket, reply.body, final=True, effects=True))
+            partial(self._ledger.leave, ticket, result_for(ticket, reply.body, final=True, effects=True))
         )
         return reply, report
 
@@ -240,11 +214,11 @@ class Settler:
         again = delivery.redeliverable and passed < MAX_PASSED_SECONDS
         if holder:
             await self._release(holder, keep_place=again and not delivery.timer)
+        report = Report("put_back", run_id=letter.run_id, detail=letter.detail)
         if delivery.timer:  # It goes on trying, ever more seldom, and says so once.
-            first_time = 0 <= passed - MAX_PASSED_SECONDS < MAX_AGAIN_SECONDS
-            return Redeliver(letter=letter if first_time else None), Report(
-                "put_back", run_id=letter.run_id, detail=letter.detail
-            )
+            return Redeliver(
+                letter=letter if 0 <= passed - MAX_PASSED_SECONDS < MAX_AGAIN_SECONDS else None
+            ), report
         if not again:
             retryable, kept = not letter.wrote, letter if delivery.in_stream else None
             return refusal(Refuse("invoke_failed", UNAVAILABLE, retryable, letter=kept, detail=letter.detail))
@@ -253,67 +227,16 @@ class Settler:
         if not dispatch.expired and left < 0.3:
             delivery.answer_early(responses.failure("timeout", _TIMEOUT, retryable=not letter.wrote))
             delay = 0.5
-        return Redeliver(delay), Report("put_back", run_id=letter.run_id, detail=letter.detail)
-
-    async def replay(self, dispatch: Dispatch, stored: Stored) -> Settled:
-        run_id, state = run_id_in(stored.body), None
-        own = dispatch.delivery.timer or stored.position == dispatch.delivery.position
-        reply = Reply(stored.body, True, duplicate=not own or stored.hold == "told")
-        if run_id and (dispatch.expired or dispatch.resumes or stored.hold == "held"):
-            state = await self._retry.call(partial(run_state, self._ledger, run_id))
-        if state and dispatch.resumes:
-            reply.headers = self._headers_after_park(dispatch, state)
-        if stored.hold:
-            await self._wait_for_end(dispatch, stored, state, reply)
-        if dispatch.expired and not reply.silent:
-            reply.letter = Letter("expired", EXPIRED, run_id, state.writes > 0 if state else bool(run_id))
-        return reply, Report("replayed", run_id=run_id)
-
-    async def _wait_for_end(
-        self, dispatch: Dispatch, stored: Stored, state: State | None, reply: Reply
-    ) -> None:
-        """A copy of a request that waits is answered only if the one response doesn't reach it."""
-        if stored.hold == "held" and dispatch.request.on_park == "answer" and reply.duplicate:
-            return
-        route = route_of(dispatch, state.start if state else None, self._clock())
-        reply.silent = not route or has_heard(dispatch, stored, route)
-        if stored.hold == "held" and route and not reply.silent:
-            ended = await self._retry.call(partial(self._ledger.await_end, dispatch.ticket(""), route))
-            reply.body, reply.silent = ended or reply.body, not ended
+        return Redeliver(delay), report
 
     async def discard(self, place: Place, decision: Discard, journal: RunJournal) -> Settled:
         run, wrote = journal.run, journal.run.progress > 0
         if run.dispatch != place.ticket.dispatch:
-            await self.close_run(journal, None, cancelled())
+            await self._committer.close_run(journal, None, cancelled())
             return await self.settle_verdict(place, decision.refusal)
         reply, report = refusal(decision.refusal)
-        result = _result(place.ticket, reply.body, final=wrote, effects=wrote)
+        result = result_for(place.ticket, reply.body, final=wrote, effects=wrote)
         return await self._conclude(place.dispatch, journal, None, result, (reply, report))
-
-    async def close_run(self, journal: RunJournal, state: State | None, event: Stopped) -> None:
-        """End a run that nobody is running, or park it if a write is in doubt."""
-        run, told = journal.run, {}
-        owner, was_parked = (
-            Ticket(journal.lease.ticket.session, run.dispatch, run.position, 0, ""),
-            bool(run.park),
-        )
-        if state:
-            told = for_dead_letters(state) if event.code == "park_expired" and state.in_doubt else {}
-            Turn(state, journal, self._watchers, self._store.session_seconds).stop(event)
-            result = _outcome(owner, response_of(state)[1], state)
-            # A message that may yet come back stores its own outcome.
-            if self.committer.telling.results and (was_parked or event.detail == NEVER_CAME_BACK):
-                id_ = f"{run.id} ended" if was_parked else run.position
-                told |= for_results(state.start, id_, parked=journal.parked_before > 0)
-        else:
-            result = _result(owner, responses.failure("invoke_failed", UNREADABLE), final=True, effects=True)
-        sequel = Sequel(notice=Notice("", b"", result.body))
-        if state and state.park and waits(state.start) and not journal.parked_before:
-            sequel = replace(sequel, hold="held")  # Its request gives the route when it comes back.
-        # A parked run's dispatch has had its answer.
-        await self._retry.call(
-            partial(self.committer.commit, journal, state, None if was_parked else result, sequel, told)
-        )
 
     def leave_later(self, place: Place, body: bytes) -> None:
         """Once the ledger is back, give up the place and the lease, lest the session wait for an orphan."""
@@ -322,9 +245,9 @@ class Settler:
         async def leave() -> None:
             with suppress(LeaseLost):
                 await self._ledger.release(ticket, True)
-            await self._ledger.leave(ticket, _result(ticket, body))
-            if self.after_leaving and place.dispatch.delivery.in_stream:
-                await self.after_leaving(place.dispatch.request.tenant, ticket.session)
+            await self._ledger.leave(ticket, result_for(ticket, body))
+            if place.dispatch.delivery.in_stream:
+                await self._after_leaving(place.dispatch.request.tenant, ticket.session)
 
         if place.known or place.dispatch.delivery.again:
             self._retry.in_background(leave)
@@ -335,7 +258,9 @@ class Settler:
         body = responses.failure("timeout", _TIMEOUT, retryable=True)
         try:
             async with asyncio.timeout(dispatch.time_to_answer(self._clock())):
-                untouched = await self._retry.call(partial(self._ledger.leave, ticket, _result(ticket, body)))
+                untouched = await self._retry.call(
+                    partial(self._ledger.leave, ticket, result_for(ticket, body))
+                )
         except (TimeoutError, LedgerUnavailable):
             untouched = dispatch.delivery.count == 1
             self.leave_later(place, body)
@@ -352,7 +277,7 @@ class Settler:
         sequel: Sequel | None = None,
     ) -> Answered:
         """Commit. If the ledger is away, answer at the deadline, and hold the message until the commit is made."""
-        commit, delivery = partial(self.committer.commit, journal, state, result, sequel), dispatch.delivery
+        commit, delivery = partial(self._committer.commit, journal, state, result, sequel), dispatch.delivery
         unsafe = self._ledger.replicates and not result.plain
         try:
             with Timeout(self._loop, max(delivery.deadline - 0.03, self._clock() + 0.05)):
@@ -370,7 +295,7 @@ class Settler:
                     sequel and route
                 ):  # It has had its one response, whether or not an earlier attempt was stored.
                     commit = partial(
-                        self.committer.commit,
+                        self._committer.commit,
                         journal,
                         state,
                         result,

@@ -40,7 +40,7 @@ async def export(ctx: ToolContext):
 
 @tool(effect="read")
 async def sleep(ctx: ToolContext):
-    return Wait(timeout=ctx.input.get("timeout", 600))
+    return Wait(timeout=ctx.input.get("nap", ctx.input.get("timeout", 600)))
 
 
 class Mirror:

@@ -84,7 +84,7 @@ class Reply:
     body: bytes
     replayed: bool = False
     duplicate: bool = False
-    """It is another message's outcome, so the results stream gets it from that one."""
+    """The results stream isn't to have it, as when it is another message's outcome."""
     letter: Letter | None = None
     silent: bool = False
     """Its requester isn't to hear it."""
