@@ -77,18 +77,20 @@ class Committer:
             outcome = sequel.notice.outcome if sequel.notice else b""
             id_ = f"{journal.run.id} {state.progress} {state.phase}"
             sequel = replace(sequel, notice=Notice(id_, to_json(told), outcome))
-        timers = timers_of(state)
         if state.park:
             sequel = replace(sequel or Sequel(), park_seconds=max(0, expiry_of(state) - time.time()))
             await store.index.add_parked(state, store.session_seconds)
             asked_for = state.start.format > 2 or state.waiting
-            await (store.timers.arm if asked_for else store.timers.try_to_arm)(timers)
+            await (store.timers.arm if asked_for else store.timers.try_to_arm)(timers_of(state))
         if (journal.parked_before and waits(state.start) and not state.park) or not self._telling.sends:
             await self._arm_to_tell(state)
         if self._is_capped(state):
             await store.usage.write()  # So that the next turn sees it, on any replica.
         kept = await journal.commit(state, result, sequel)
-        self._tidy(journal, state, kept, timers)
+        if not journal.parked_before:
+            store.usage.add_turn(state)
+        if state.parks:
+            self._tidy(journal, state, kept)
         return kept
 
     async def close_run(self, journal: RunJournal, state: State | None, event: Stopped) -> None:
@@ -154,12 +156,8 @@ class Committer:
         tokens = state.start.spec.limits.daily_token_cap_per_tenant
         return tokens is not None or self._tenants.daily_cost(state.start.tenant) is not None
 
-    def _tidy(self, journal: RunJournal, state: State, kept: bool, timers: set[RunTimer]) -> None:
-        store = self._store
-        if not journal.parked_before:
-            store.usage.add_turn(state)
-        if not state.parks:
-            return
+    def _tidy(self, journal: RunJournal, state: State, kept: bool) -> None:
+        store, timers = self._store, timers_of(state)
         store.timers.disarm(journal.timers - timers if kept else journal.timers | timers)
         if not (state.park and kept):
             store.index.remove_parked(state.start)

@@ -109,12 +109,11 @@ class TurnExecutor:
         for turn in self._running:
             turn.interrupt()
 
-    def history_wanted(self, dispatch: Dispatch) -> int:
-        return turns_to_load(spec.limits) if (spec := self.spec_for(dispatch)) else 1
-
-    def interrupts(self, dispatch: Dispatch) -> bool:
-        spec = self.spec_for(dispatch)
-        return spec is not None and (dispatch.request.on_busy or spec.on_busy) == "interrupt"
+    def wishes(self, dispatch: Dispatch) -> tuple[int, bool]:
+        """How many turns of history a new run would want, and whether its message interrupts."""
+        if not (spec := self.spec_for(dispatch)):
+            return 1, False
+        return turns_to_load(spec.limits), (dispatch.request.on_busy or spec.on_busy) == "interrupt"
 
     def spec_for(self, dispatch: Dispatch) -> AgentSpec | None:
         """Of the agent that a new run would have."""

@@ -176,10 +176,8 @@ class Handler:
 
     async def _queue(self, dispatch: Dispatch, watchers: list[Watcher]) -> Settled:
         delivery, ticket, permit = dispatch.delivery, dispatch.ticket(self._store.new_token()), None
-        if dispatch.resumes:
-            ticket.role = "resumes"
-        elif self._executor.interrupts(dispatch):
-            ticket.role = "interrupts"
+        turns, interrupts = self._executor.wishes(dispatch)
+        ticket.role = "resumes" if dispatch.resumes else "interrupts" if interrupts else ""
         if dispatch.needs_slot:
             permit = self._sharing.permit_for(dispatch)
         else:
@@ -188,7 +186,7 @@ class Handler:
         with self._scheduler.schedule(dispatch, ticket, permit) as place:
             if dispatch.request.operation == "aw.complete" and (refused := await self._check_token(place)):
                 return refused
-            settled = await self._serve(place, watchers)
+            settled = await self._serve(place, turns, watchers)
         moves_on = (place.known or delivery.again) and ticket.followed is not False
         tells = place.told or delivery.count > 1 or delivery.timer or (self._audits and place.known)
         return (
@@ -230,9 +228,8 @@ class Handler:
             reply.before_ack = before_ack
         return settled
 
-    async def _serve(self, place: Place, watchers: list[Watcher]) -> Settled:
-        wanted = self._executor.history_wanted(place.dispatch)
-        while isinstance(admitted := await self._admission.admit(place, wanted), Lease):
+    async def _serve(self, place: Place, turns: int, watchers: list[Watcher]) -> Settled:
+        while isinstance(admitted := await self._admission.admit(place, turns), Lease):
             try:
                 with admitted as lease:
                     if settled := await self._use_lease(place, self._store.journal(lease, place), watchers):

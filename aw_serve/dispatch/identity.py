@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from aw_bridge.protocol.requests import MAX_ID, Request
 from aw_bridge.protocol.sessions import session_tag
@@ -20,8 +20,7 @@ _MARGIN = 0.1
 RUN_ID = re.compile(r"[0-9a-f]{24}-[0-9a-z]{1,32}")
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Dispatch:
+class Dispatch(NamedTuple):
     delivery: Delivery
     request: Request
     id: str
@@ -33,20 +32,14 @@ class Dispatch:
     arrived: float
     cutoff: float
     """When work stops, so that the `timeout` arrives before the deadline."""
+    resumes: bool
+    """It is for a run that has parked, and never starts one."""
+    needs_slot: bool
 
     @property
     def expired(self) -> bool:
         """It was delivered past its deadline."""
         return self.arrived >= self.delivery.deadline
-
-    @property
-    def resumes(self) -> bool:
-        """It is for a run that has parked, and never starts one."""
-        return self.request.operation in RESUMES
-
-    @property
-    def needs_slot(self) -> bool:
-        return not self.delivery.timer or self.request.input.kind == "wait"
 
     def time_to_answer(self, now: float) -> float:
         """How long a last call to the ledger may take, once work has stopped."""
@@ -91,7 +84,10 @@ def identify(delivery: Delivery, dedup: str, now: float) -> Dispatch:
         own = request.dispatch_id or position
         session_id = _ANONYMOUS + (own if len(own.encode()) + len(_ANONYMOUS) <= MAX_ID else digest(own))
     session = session_tag(request.tenant, request.env, session_id)
-    if request.operation in RESUMES and (run_id := named_run(delivery)):
+    resumes, needs_slot = request.operation in RESUMES, not delivery.timer or request.input.kind == "wait"
+    if resumes and (run_id := named_run(delivery)):
         session = tag_of(run_id)
     cutoff = delivery.deadline - min(_MARGIN, (request.deadline_ms or 0) / 5000)
-    return Dispatch(delivery, request, digest(identity), session_id, session, now, cutoff)
+    return Dispatch(
+        delivery, request, digest(identity), session_id, session, now, cutoff, resumes, needs_slot
+    )

@@ -8,6 +8,7 @@ from functools import partial
 
 from aw_bridge.connection.errors import Denied, Unavailable
 from aw_bridge.jetstream.dead_letters import Letter
+from aw_bridge.worker.slots import Slot
 from aw_ledger.ledger import Ticket
 from aw_runtime.engine.timers import Timeout
 from aw_serve.attachments.uploads import Uploads
@@ -39,7 +40,7 @@ class Operations:
         clock: Callable[[], float],
     ) -> None:
         self._scheduler, self._uploads = scheduler, uploads
-        self._slow: dict[str, set[Dispatch]] = {}
+        self._slow: dict[str, set[Slot]] = {}
         self._ledger, self._retry, self._new_token = store.ledger, store.retry, store.new_token
         self._store, self._settler, self._committer = store, settler, committer
         self._control = Control(store, committer.close_run, clock)
@@ -52,7 +53,7 @@ class Operations:
 
         def rest() -> None:
             if sum(map(len, self._slow.values())) < MAX_SLOW:
-                self._slow.setdefault(tenant, set()).add(dispatch)
+                self._slow.setdefault(tenant, set()).add(slot)
                 slot.rest()
 
         timer = asyncio.get_running_loop().call_later(SLOW_SECONDS, rest)
@@ -60,7 +61,7 @@ class Operations:
             return await self._perform_in_time(dispatch)
         finally:
             timer.cancel()
-            self._slow.get(tenant, set()).discard(dispatch)
+            self._slow.get(tenant, set()).discard(slot)
             if not self._slow.get(tenant, True):
                 del self._slow[tenant]
 

@@ -10,19 +10,20 @@ from aw_runtime.core.events import Started, Usage
 from aw_runtime.core.state import State
 from aw_serve.sessions.retry import LedgerRetry
 
+_Account = tuple[int, str, str, str]
+
 
 def today() -> int:
     return int(time.time() // 86_400)
 
 
-def _counter(start: Started) -> str:
-    return f"{start.tenant}:{start.env}:{today()}"
+def _name(counter: tuple[str, str, int]) -> str:
+    return ":".join(map(str, counter))
 
 
-def _account(start: Started, fallback: str | None = None) -> Account:
-    llm = start.spec.llm
-    model = fallback or (llm.model or llm.provider if llm else "")
-    return Account(today(), start.tenant, start.spec.agent_id, model)
+def _account(start: Started, fallback: str | None = None) -> _Account:
+    model = fallback or ((llm := start.spec.llm) and (llm.model or llm.provider)) or ""
+    return int(time.time() // 86_400), start.tenant, start.spec.agent_id, model
 
 
 class UsageCounter:
@@ -30,27 +31,26 @@ class UsageCounter:
 
     def __init__(self, ledger: Ledger, retry: LedgerRetry, writer: str) -> None:
         self._ledger, self._retry, self._writer = ledger, retry, writer
-        self._tokens: Counter[str] = Counter()
-        self._next: defaultdict[Account, Amounts] = defaultdict(Amounts)
+        self._tokens: Counter[tuple[str, str, int]] = Counter()
+        self._next: defaultdict[_Account, Amounts] = defaultdict(Amounts)
         self._sent: dict[Account, Amounts] = {}
         self._number = 0
         self._writing = asyncio.Lock()
 
     def add(self, start: Started, usage: Usage) -> None:
-        self._tokens[_counter(start)] += usage.tokens_in + usage.tokens_out
-        amounts = self._next[_account(start, usage.model)]
-        amounts.tokens_in += max(0, usage.tokens_in)
-        amounts.tokens_out += max(0, usage.tokens_out)
-        amounts.cost_usd += max(0, usage.cost_usd or 0)
+        amounts = self._next[account := _account(start, usage.model)]
+        amounts.tokens_in += usage.tokens_in
+        amounts.tokens_out += usage.tokens_out
+        amounts.cost_usd += usage.cost_usd or 0
+        self._tokens[start.tenant, start.env, account[0]] += usage.tokens_in + usage.tokens_out
 
     def add_turn(self, state: State) -> None:
         if state.iterations or state.tokens_in:
             self._next[_account(state.start)].turns += 1
 
     async def tokens_today(self, start: Started) -> int:
-        counter = _counter(start)
-        unwritten = self._tokens[counter]
-        return unwritten + (await self._retry.try_once(self._ledger.tokens(counter)) or 0)
+        unwritten = self._tokens[counter := (start.tenant, start.env, today())]
+        return unwritten + (await self._retry.try_once(self._ledger.tokens(_name(counter))) or 0)
 
     async def cost_today(self, tenant: str) -> float:
         unwritten = sum(
@@ -61,13 +61,16 @@ class UsageCounter:
     async def write(self) -> None:
         tokens, self._tokens = +self._tokens, Counter()
         if tokens:
-            await self._retry.try_once(self._ledger.add_tokens(tokens))
+            await self._retry.try_once(
+                self._ledger.add_tokens({_name(key): count for key, count in tokens.items()})
+            )
         await self._retry.try_once(self._write_batches())
 
     async def _write_batches(self) -> None:
         async with self._writing:
             await self._send()
-            self._sent, self._next = self._next, defaultdict(Amounts)
+            self._sent = {Account(*account): amounts for account, amounts in self._next.items()}
+            self._next = defaultdict(Amounts)
             self._number += 1
             await self._send()
 

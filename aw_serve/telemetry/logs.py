@@ -1,9 +1,10 @@
 """Logs go to standard error: JSON lines, or text on a terminal."""
 
+import asyncio
 import logging
 import sys
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import structlog
 from pydantic_core import to_json
@@ -27,7 +28,7 @@ def configure(settings: Settings) -> None:
         ]
         factory = structlog.WriteLoggerFactory(sys.stderr)
     else:
-        processors, factory = [_json], structlog.BytesLoggerFactory(sys.stderr.buffer)
+        processors, factory = [_json], structlog.BytesLoggerFactory(cast(BinaryIO, _Batched()))
     structlog.configure(
         processors,
         wrapper_class=structlog.make_filtering_bound_logger(level),
@@ -44,6 +45,27 @@ def configure(settings: Settings) -> None:
 def _json(_logger: object, level: str, event: dict[str, Any]) -> bytes:
     event["level"], event["timestamp"] = level, datetime.now(UTC)
     return to_json(event, ensure_ascii=True, fallback=repr)
+
+
+class _Batched:
+    """Standard error, flushed once for each tick of the event loop: a write for each line shows in a short turn."""
+
+    def __init__(self) -> None:
+        self.write, self._flush_due_in = sys.stderr.buffer.write, cast(object, None)
+
+    def flush(self) -> None:
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            sys.stderr.buffer.flush()
+            return
+        if self._flush_due_in is not loop:
+            self._flush_due_in = loop
+            loop.call_soon(self._flush_now)
+
+    def _flush_now(self) -> None:
+        self._flush_due_in = None
+        sys.stderr.buffer.flush()
 
 
 class _Forward(logging.Handler):

@@ -1,14 +1,13 @@
 """Prometheus metrics. Label values come from our own code, agent files and the tenants file, never from callers."""
 
 from collections.abc import Iterator, Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Protocol, get_args
 
 from prometheus_client import (
     CollectorRegistry,
     Counter,
     Gauge,
-    Histogram,
     ProcessCollector,
     disable_created_metrics,
 )
@@ -28,8 +27,7 @@ from aw_runtime.core.events import (
     Waiting,
 )
 from aw_runtime.core.state import State
-
-_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+from aw_serve.telemetry.series import Counts, Times
 
 
 class TenantLabels(Protocol):
@@ -50,33 +48,26 @@ class Metrics:
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         counter, gauge = partial(Counter, registry=registry), partial(Gauge, registry=registry)
-        seconds = partial(Histogram, registry=registry, buckets=_BUCKETS)
+        counts, times = partial(Counts, registry), partial(Times, registry)
 
-        # Looking a series up costs more than updating it, so each is looked up once.
-        self._dispatches = cache(counter("aw_dispatches", "Dispatches handled", ["outcome"]).labels)
-        self.queue_wait = seconds(
-            "aw_queue_wait_seconds", "From a request's being stored to its turn's start"
+        self._dispatches = counts("aw_dispatches", "Dispatches handled", ["outcome"]).of
+        self.queue_wait = times(
+            "aw_queue_wait_seconds", "From a request's being stored to its turn's start", []
         )
-        self._turn_time = cache(
-            seconds("aw_turn_seconds", "Time that a delivery spent running its turn", ["agent"]).labels
-        )
-        self._model_time = cache(
-            seconds("aw_model_seconds", "Model calls, with their retries", ["agent"]).labels
-        )
-        self._tool_time = cache(seconds("aw_tool_seconds", "Tool calls", ["agent", "tool", "status"]).labels)
-        self._tokens = cache(counter("aw_tokens", "Tokens used", ["agent", "direction"]).labels)
-        self._cost = cache(
-            counter("aw_cost_usd", "Cost of model calls whose price is known", ["agent"]).labels
-        )
+        self._turn_time = times("aw_turn_seconds", "Time that a delivery spent running its turn", ["agent"])
+        self._model_time = times("aw_model_seconds", "Model calls, with their retries", ["agent"])
+        self._tool_time = times("aw_tool_seconds", "Tool calls", ["agent", "tool", "status"])
+        self._tokens = counts("aw_tokens", "Tokens used", ["agent", "direction"]).of
+        self._cost = counts("aw_cost_usd", "Cost of model calls whose price is known", ["agent"]).of
         self.replays = counter("aw_replays", "Responses sent from the ledger")
-        self._recoveries = counter("aw_recoveries", "Runs taken over", ["cause"]).labels
-        self._parks = counter("aw_parks", "Runs parked", ["reason"]).labels
-        self._dead_letters = counter("aw_dead_letters", "Requests given up on", ["reason"]).labels
+        self._recoveries = counts("aw_recoveries", "Runs taken over", ["cause"]).of
+        self._parks = counts("aw_parks", "Runs parked", ["reason"]).of
+        self._dead_letters = counts("aw_dead_letters", "Requests given up on", ["reason"]).of
         self.ledger_errors = counter("aw_ledger_errors", "Ledger calls that failed")
-        self._tenant_dispatches = cache(
-            counter("aw_tenant_dispatches", "Dispatches handled, by tenant", ["tenant", "outcome"]).labels
-        )
-        self._tenant_cost = cache(counter("aw_tenant_cost_usd", "Cost, by tenant", ["tenant"]).labels)
+        self._tenant_dispatches = counts(
+            "aw_tenant_dispatches", "Dispatches, by tenant", ["tenant", "outcome"]
+        ).of
+        self._tenant_cost = counts("aw_tenant_cost_usd", "Cost, by tenant", ["tenant"]).of
         registry.register(self)
         gauge("aw_in_flight", "Turns running").set_function(lambda: slots.count - slots.free)
         gauge("aw_waiting", "Requests held with no slot").set_function(lambda: slots.waiting)
@@ -89,7 +80,7 @@ class Metrics:
             (self._dead_letters, get_args(Reason)),
         ):
             for value in values:
-                series(value)
+                series[value,] = 0
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         labels = self._tenants.labels() if self._tenants else []
@@ -110,31 +101,31 @@ class Metrics:
             yield family
 
     def count_dispatch(self, tenant: str, outcome: str) -> None:
-        self._dispatches(outcome).inc()
+        self._dispatches[outcome,] += 1
         if label := self._label(tenant):
-            self._tenant_dispatches(label, outcome).inc()
+            self._tenant_dispatches[label, outcome] += 1
 
     def count_letter(self, letter: Letter) -> None:
-        self._dead_letters(letter.reason).inc()
+        self._dead_letters[letter.reason,] += 1
 
     def count_turn(self, agent: str, seconds: float) -> None:
-        self._turn_time(agent).observe(seconds)
+        self._turn_time.observe(seconds, agent)
 
     def count_usage(self, agent: str, tenant: str, usage: Usage) -> None:
-        self._model_time(agent).observe(usage.duration_ms / 1000)
-        self._tokens(agent, "in").inc(max(0, usage.tokens_in))
-        self._tokens(agent, "out").inc(max(0, usage.tokens_out))
+        self._model_time.observe(usage.duration_ms / 1000, agent)
+        self._tokens[agent, "in"] += max(0, usage.tokens_in)
+        self._tokens[agent, "out"] += max(0, usage.tokens_out)
         if usage.cost_usd and usage.cost_usd > 0:
-            self._cost(agent).inc(usage.cost_usd)
+            self._cost[agent,] += usage.cost_usd
             if label := self._label(tenant):
-                self._tenant_cost(label).inc(usage.cost_usd)
+                self._tenant_cost[label,] += usage.cost_usd
 
     def watch(self, event: Event | Progress, state: State) -> None:
         if isinstance(event, (ToolEnded, ToolLost, Waiting)):
             tool = state.pending(event.call_id).checked.label
             status = "waiting" if isinstance(event, Waiting) else getattr(event, "status", "unknown")
-            self._tool_time(state.start.spec.agent_id, tool, status).observe(event.duration_ms / 1000)
+            self._tool_time.observe(event.duration_ms / 1000, state.start.spec.agent_id, tool, status)
         elif isinstance(event, Parked):
-            self._parks(event.reason).inc()
+            self._parks[event.reason,] += 1
         elif isinstance(event, Recovered):
-            self._recoveries(event.cause).inc()
+            self._recoveries[event.cause,] += 1

@@ -33,7 +33,7 @@ class Tenants:
                 raise SettingsError(f"AW_SERVE_TENANTS: {error}") from None
 
     def daily_cost(self, tenant: str) -> float | None:
-        return self._daily_costs.get(tenant, self._daily_costs.get(""))
+        return self._daily_costs.get(tenant, self._daily_costs[""]) if self._daily_costs else None
 
     def describe(self, tenant: str) -> str:
         """Its terms, as the file would have them."""

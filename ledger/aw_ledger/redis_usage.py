@@ -35,6 +35,6 @@ class RedisUsage:
         found: defaultdict[Account, Amounts] = defaultdict(Amounts)
         for field, stored in zip(flat[::2], flat[1::2], strict=True):
             name, _, account = field.decode().partition(" ")
-            amount = float(stored) if name == "cost_usd" else int(stored)
+            amount = float(stored) if name == "cost_usd" else round(float(stored))
             setattr(found[Account(day, *json.loads(account))], name, amount)
         return dict(found)

@@ -7,7 +7,7 @@ import uuid
 import pytest
 from redis.asyncio import Redis
 
-from aw_ledger import memory_ledger
+from aw_ledger import memory_tables
 from aw_ledger.ledger import (
     Asked,
     Claim,
@@ -340,7 +340,7 @@ async def test_every_key_expires_and_a_holder_restores_what_redis_lost(redis_url
 
 
 async def test_memory_is_bounded_but_keeps_parked_runs(monkeypatch):
-    monkeypatch.setattr(memory_ledger, "MAX_RECORDS", 5)
+    monkeypatch.setattr(memory_tables, "MAX_RECORDS", 5)
     desk = Desk(None)
     for place in range(20):
         desk.session = f"s{place}"

@@ -279,9 +279,8 @@ class Bridge:
         deadline = math.inf
         if request.deadline_ms is not None:
             deadline = self._loop.time() - age + request.deadline_ms / 1000
-        slot = recalled or Slot(self.slots, request.tenant, len(frame.body))
-        if self.slots.bytes < MAX_BYTES or not self.aside.possible:
-            slot.try_take()
+        fits = self.slots.bytes < MAX_BYTES or not self.aside.possible
+        slot = recalled or Slot(self.slots, request.tenant, len(frame.body), fits)
         delivery = Delivery(
             request,
             frame,
@@ -300,7 +299,7 @@ class Bridge:
 
     def hold_timer(self, request: Request, frame: Frame, position: str) -> tuple[Slot, asyncio.Task[bool]]:
         """Have it handled as a delivery. The task says whether it has been dealt with."""
-        (slot := Slot(self.slots, request.tenant)).try_take()
+        slot = Slot(self.slots, request.tenant, wants=True)
         delivery = Delivery(
             request, frame, position, 1, False, math.inf, 0, math.inf, slot, b"", self.outbox, timer=True
         )

@@ -29,27 +29,23 @@ class Slots:
 
 
 class Slot:
-    """One request's share, which starts as none."""
+    """One request's share. It starts with a slot if it `wants` one and one is to be had."""
 
     __slots__ = ("_slots", "_unsorted", "held", "size", "tenant")
 
-    def __init__(self, slots: Slots, tenant: str, size: int = 0) -> None:
+    def __init__(self, slots: Slots, tenant: str, size: int = 0, wants: bool = False) -> None:
         self._slots, self.tenant, self.size = slots, tenant, size
         self.held = self._unsorted = False
-        self._wait()
+        self._hold() if wants and slots.free > slots.kept else self._wait()
 
     def try_take(self) -> bool:
         return self.held or (self._slots.free > self._slots.kept and self.take())
 
     def take(self) -> bool:
         """Even one that is kept."""
-        slots = self._slots
-        if not self.held and slots.free:
+        if not self.held and self._slots.free:
             self._stop_waiting()
-            slots.free -= 1
-            slots.bytes += self.size
-            slots.by_tenant[self.tenant] = slots.by_tenant.get(self.tenant, 0) + 1
-            self.held = True
+            self._hold()
         return self.held
 
     def resize(self, size: int) -> None:
@@ -76,13 +72,20 @@ class Slot:
             self._stop_waiting()
             self._slots.on_room()
 
+    def _hold(self) -> None:
+        slots, self.held = self._slots, True
+        slots.free -= 1
+        slots.bytes += self.size
+        slots.by_tenant[self.tenant] = slots.by_tenant.get(self.tenant, 0) + 1
+
     def _free(self) -> None:
         slots, self.held = self._slots, False
         slots.free += 1
         slots.bytes -= self.size
         if left := slots.by_tenant.pop(self.tenant) - 1:
             slots.by_tenant[self.tenant] = left
-        slots.on_spare()
+        if slots.waiting or slots.kept:
+            slots.on_spare()
         slots.on_room()
 
     def _wait(self) -> None:

@@ -39,6 +39,7 @@ _AnyEvent: Any = Annotated[Event, Field(discriminator="type")]
 
 
 _ANSWERED = re.compile(rb'^\{"at":[^,]*,"type":"answered"', re.MULTILINE)
+_SPEC = {"spec"}
 _AS_IDEMPOTENT, _AS_WRITE = b',"effect":"idempotent"', b',"effect":"write"     '
 
 
@@ -50,6 +51,9 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 def encode_event(event: Event) -> bytes:
     kind: type = type(event)
+    if isinstance(event, Started):  # An agent's settings are most of it, and the same each time.
+        rest = _adapter(kind).serializer.to_json(event, exclude_none=True, exclude=_SPEC)
+        return b'%b,"spec":%b}\n' % (rest[:-1], event.spec.encoded)
     return _adapter(kind).serializer.to_json(event, exclude_none=True) + b"\n"
 
 

@@ -152,6 +152,10 @@ class AgentSpec(Strict):
     park_timeout: Annotated[float, Field(gt=0, le=MAX_PARK_SECONDS)] | None = None
 
     @cached_property
+    def encoded(self) -> bytes:
+        return self.model_dump_json(exclude_none=True).encode()
+
+    @cached_property
     def format(self) -> int:
         """The lowest in which a run of this agent can be stored."""
         if self.on_text_while_parked == "side_turn" or self.park_timeout:

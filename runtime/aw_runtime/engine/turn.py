@@ -42,7 +42,6 @@ from aw_runtime.engine.timers import Timeout
 from aw_runtime.engine.tool_step import call_tool, refusal
 
 _HOST = socket.gethostname()
-_MAY_HAVE_SECRET = (Answered, Resumed, Recovered)
 _NO_LEDGER = "blocked: the ledger is away, so only tools that read may run"
 
 Watcher = Callable[[Event | Progress, State], None]
@@ -109,16 +108,20 @@ class Turn:
 
     def record(self, event: Event) -> None:
         event.at = time.time()
-        if isinstance(event, Parked):
-            event.expires_at = expires_at(self.state, event.at, self._park_seconds)
-        elif not self.state.secret and isinstance(event, _MAY_HAVE_SECRET):
-            calls = event.calls if isinstance(event, Answered) else self.state.batch
-            event.secret = secrets.token_hex(16) if calls else None
+        if self.state.batch or getattr(event, "calls", None) or type(event) is Parked:
+            self._stamp(event)
         self._journal.append(event)
         self._flushed = False
         for watch in self._watchers:
             watch(event, self.state)
         apply(self.state, event)
+
+    def _stamp(self, event: Event) -> None:
+        """What the planner can't give, having no clock and no random source."""
+        if isinstance(event, Parked):
+            event.expires_at = expires_at(self.state, event.at, self._park_seconds)
+        elif not self.state.secret and isinstance(event, (Answered, Resumed, Recovered)):
+            event.secret = secrets.token_hex(16)
 
     def forbid(self, effects: Sequence[Effect], reason: str) -> None:
         """From now on, block calls to tools that have these effects."""
