@@ -47,7 +47,8 @@ def read_rules(path: Path, content: bytes) -> tuple[Table, dict[str, float | Non
             parse(path, content, "`default: {}` or `tenants: {NAME: {weight: 2}}`")
         )
     except ValidationError as error:
-        raise PackFault(f"{path}: {_explain(error.errors()[0])}") from None
+        spaces = "; replace the file's no-break spaces with plain ones" if "\xa0".encode() in content else ""
+        raise PackFault(f"{path}: {_explain(error.errors()[0])}{spaces}") from None
     named = {
         name: file.default.model_copy(update=own.model_dump(exclude_unset=True))
         for name, own in file.tenants.items()

@@ -148,7 +148,7 @@ async def test_replay_notices_an_altered_event(whole, kind, alter, said):
         ({"edit": {"c1": {"amount": "80"}}}, "is not of type 'number'"),
         ({"edit": {"c1": {"amout": 80}}}, "has no argument `amout`"),
         ({"edit": {"c1": {"amount": None}}}, "doesn't fit refund"),
-        ({"edit": {"c1": {"amount": math.nan}}}, "doesn't fit refund"),
+        ({"edit": {"c1": {"amount": math.nan}}}, "no NaN"),
         ({"edit": {"c2": {"amount": 80}}}, "only calls that this resume approves: c1"),
         ({"edit": {"amount": 80}}, "must be like"),
         ({"edit": [80]}, "must be like"),

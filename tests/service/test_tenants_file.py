@@ -40,6 +40,7 @@ def test_a_named_tenant_takes_from_the_default_what_it_doesnt_set(tmp_path, cont
         ("tenants: {a: {}, a: {}}", "duplicate key"),
         ("default: {max_queued: 10,000}", "default: write numbers with no commas"),
         ("default: {max_queued: none}", "for no limit, write null"),
+        ("default:\n  weight:\xa02", "no-break spaces"),
         ("default: {weight: 0}", "default.weight: should be greater"),
         ("default: {weight: .inf}", "default.weight: should be a finite"),
         ("default: {max_queued: -1}", "default.max_queued: should be greater"),

@@ -9,7 +9,7 @@ from pydantic_core import to_json
 from aw_runtime.core.events import CheckedCall, Completed, Edited, Resumed
 from aw_runtime.core.state import State
 from aw_runtime.core.tokens import is_own_token, read_token, without_tokens
-from aw_runtime.core.values import as_text, clean, cut, jsonable, parse_json
+from aw_runtime.core.values import as_text, clean, cut, parse_json
 
 _BUDGETS: dict[str, tuple[type, ...]] = {
     "steps": (int,),
@@ -111,7 +111,10 @@ def _edits(
 ) -> dict[str, dict[str, Any]]:
     if not (isinstance(edit, Mapping) and all(isinstance(changes, Mapping) for changes in edit.values())):
         raise InvalidResume('`edit` must be like {"CALL_ID": {"ARGUMENT": VALUE}}.')
-    edits: dict[str, dict[str, Any]] = jsonable(edit)
+    try:  # A NaN mustn't become null, which a tool may take to mean all.
+        edits: dict[str, dict[str, Any]] = parse_json(to_json(edit).decode())
+    except ValueError:
+        raise InvalidResume("`edit` must be plain JSON, with no NaN or infinity.") from None
     for call_id, changes in edits.items():
         if not approved.get(call_id):
             ids = ", ".join(name for name, verdict in approved.items() if verdict) or "none"
