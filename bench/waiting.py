@@ -42,17 +42,20 @@ async def waiting(scale: float) -> Figures:
             "... the replica's memory (MB)": megabytes(worker.pid),
             "... Redis memory for each (KB)": (await redis.info())["used_memory"] / 1024 / parked,
         }
+        ended, lateness = 'aw_dispatches_total{outcome="ok"}', []
+        for number in range(1, 1 + max(1, int(10 * scale))):
+            await _park(bench, 1, at := time.time() + 1 + number / 10)
+            await worker.reaches(ended, number)
+            lateness.append(time.time() - at)
+        figures["... a lone timer's run has ended after, at worst (s)"] = max(lateness)
         await _park(bench, due, at := time.time() + 3 + due / 500)
         assert time.time() < at, "they were not all parked before they were due"
-        ended = 'aw_dispatches_total{outcome="ok"}'
         await asyncio.sleep(at - time.time())
-        await worker.reaches(ended, 1)
-        figures[f"{due:,} timers due at once: the first has ended after (s)"] = time.time() - at
-        while await worker.metric(ended) < due and time.time() < at + PATIENCE:
+        while await worker.metric(ended) < len(lateness) + due and time.time() < at + PATIENCE:
             await asyncio.sleep(0.1)
-        figures["... the last (s)"] = time.time() - at
+        figures[f"{due:,} timers due at once: the last run has ended after (s)"] = time.time() - at
         await asyncio.sleep(1)
-        runs = [line["run_id"] for line in worker.logged("dispatch", outcome="ok")]
+        runs = [line["run_id"] for line in worker.logged("dispatch", outcome="ok")][len(lateness) :]
         figures["... runs that ended"], figures["... more than once"] = (
             len(set(runs)),
             len(runs) - len(set(runs)),

@@ -26,9 +26,9 @@ from aw_serve.sessions.store import SessionStore
 from aw_serve.sessions.timers import MAX_AGAIN_SECONDS, RunTimer
 
 log = structlog.get_logger()
-POLL_SECONDS = 0.25
-LOOK_AHEAD_SECONDS = 0.5
-"""Chores are taken early, so that a deadline is met to the millisecond."""
+POLL_SECONDS = 0.5
+LOOK_AHEAD_SECONDS = 0.75
+"""Timers are taken early, so that they don't wait for a poll."""
 MAX_CHORES = 256
 SPARE_TURNS = 8
 """So many may wait here for a slot."""
@@ -69,14 +69,13 @@ class TimerSource:
             self._due.set()
 
     def _wanted(self) -> list[Wanted]:
-        """A wait times out only once the requests from before then are in, since its result may be among them."""
-        now, turns = time.time(), [slot for timer, slot in self._in_hand.items() if timer.kind == "wait"]
-        room = min(self._bridge.slots.free, MAX_CHORES) + SPARE_TURNS - sum(not (s and s.held) for s in turns)
+        turns = [slot for timer, slot in self._in_hand.items() if timer.kind == "wait"]
+        unplaced = sum(not (slot and slot.held) for slot in turns)
+        room = max(0, min(self._bridge.slots.free, MAX_CHORES) + SPARE_TURNS - unplaced)
+        due_by = int((time.time() + LOOK_AHEAD_SECONDS) * 1000)
         return [
-            Wanted("turn", max(0, room), int(min(now, self._bridge.seen_until) * 1000)),
-            Wanted(
-                "chore", MAX_CHORES - len(self._in_hand) + len(turns), int((now + LOOK_AHEAD_SECONDS) * 1000)
-            ),
+            Wanted("turn", room, due_by),
+            Wanted("chore", MAX_CHORES - len(self._in_hand) + len(turns), due_by),
         ]
 
     async def _exchange(self, group: TaskGroup) -> None:
@@ -122,7 +121,7 @@ class TimerSource:
         """Whether it has been dealt with."""
         if timer.kind == "tell":
             return await self._tell(timer)
-        if timer.kind == "expiry" and not await self._has_seen(timer.due / 1000):
+        if timer.kind in ("wait", "expiry") and not await self._has_seen(timer.due / 1000):
             return False
         while time.time() * 1000 < timer.due:  # The loop's timers may be early.
             await asyncio.sleep(0.001)
@@ -139,7 +138,7 @@ class TimerSource:
         return await handled
 
     async def _has_seen(self, until: float) -> bool:
-        """An approval that was sent in time may still be in the stream."""
+        """An approval or a result that was sent in time may still be in the stream."""
         with anyio.move_on_after(AGAIN_SECONDS):
             while self._bridge.seen_until < until:
                 await asyncio.sleep(0.05)
