@@ -9,6 +9,7 @@ from pathlib import Path
 
 import aiohttp
 
+from tests.harness.forked import Forked
 from tests.harness.waiting import until
 
 AW_SERVE = str(Path(sys.executable).with_name("aw-serve"))
@@ -20,11 +21,16 @@ def clean_environment():
 
 
 class Replica:
-    def __init__(self, env, log_path, command=(AW_SERVE,)):
-        self.log_path = log_path
+    """It is forked, unless it has a `command`, or a variable that Python reads at its start."""
+
+    def __init__(self, env, log_path, command=None):
+        self.log_path, fresh = log_path, command or any(name.startswith("PYTHON") for name in env)
         with open(log_path, "ab") as log:
             env = clean_environment() | {"AW_SERVE_HTTP": "127.0.0.1:0"} | env
-            self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+            if fresh:
+                self.process = subprocess.Popen(command or [AW_SERVE], env=env, stdout=log, stderr=log)
+            else:
+                self.process = Forked([], env, log_path, log_path)
         self.pid = self.process.pid
 
     @property

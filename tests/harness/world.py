@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import subprocess
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 from redis.asyncio import Redis
 
 from aw_bridge import Client
+from tests.harness.forked import Forked
 from tests.harness.replica import AW_SERVE, Replica, clean_environment
 from tests.harness.waiting import until
 
@@ -117,13 +119,23 @@ class World:
 
     async def cli(self, *args, stdin="", **settings):
         """The exit code, and standard output followed by standard error."""
-        pipe, env = asyncio.subprocess.PIPE, clean_environment() | self._environment(settings)
-        process = await asyncio.create_subprocess_exec(
-            AW_SERVE, *args, env=env, stdin=pipe, stdout=pipe, stderr=pipe
-        )
-        out, err = await process.communicate(stdin.encode())
-        assert b"Traceback" not in err, err.decode()
-        return process.returncode, (out + err).decode()
+        env = clean_environment() | self._environment(settings)
+        given, out, err = (self.folder / f"cli-{uuid.uuid4().hex}" for _ in range(3))
+        for path, text in ((given, stdin), (out, ""), (err, "")):
+            path.write_text(text)
+        if "PYTHONPATH" in settings:
+            with given.open() as stdin, out.open("w") as stdout, err.open("w") as stderr:
+                process = subprocess.Popen(
+                    [AW_SERVE, *args], env=env, stdin=stdin, stdout=stdout, stderr=stderr
+                )
+        else:
+            process = Forked([*map(str, args)], env, out, err, given)
+        try:
+            await until(lambda: process.poll() is not None, 100)
+        finally:
+            process.kill()
+        assert "Traceback" not in err.read_text(), err.read_text()
+        return process.returncode, (out.read_bytes() + err.read_bytes()).decode()
 
     def serve_agents(self, **agents):
         """In place of the lab's, but with its tools."""

@@ -1,6 +1,10 @@
+import re
+from pathlib import Path
+
 import pytest
 
 from aw_serve.local_servers import nats_server
+from tests.harness.topologies import needs_nats
 from tests.harness.world import World
 
 
@@ -23,3 +27,19 @@ def bare(redis_url, tmp_path):
             replica.kill()
             print(replica.text)
         servers[0].stop()
+
+
+@pytest.fixture
+def documented(bare):
+    """Makes such a world with the permissions in the docs, and with the default subjects and streams."""
+
+    def documented(more):
+        if more:
+            needs_nats(2, 14)
+        page = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
+        world = bare(re.search(r"```hcl\n(.*?)```", page, re.DOTALL)[1] + more)
+        world.root = "greentic.agentic"
+        world.configure(subjects="", stream="", results_stream="outcomes", audit_stream="audit")
+        return world
+
+    return documented

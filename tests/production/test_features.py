@@ -2,17 +2,15 @@
 
 import asyncio
 import json
-import re
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
 
 import nats
 import pytest
 from redis.asyncio import Redis
 
 from tests.harness.desk import agent, complete, decide, open_desk
-from tests.harness.topologies import nats_cluster, needs_nats, redis_cluster, redis_sentinel
+from tests.harness.topologies import nats_cluster, redis_cluster, redis_sentinel
 from tests.harness.waiting import until
 from tests.harness.world import World
 from tests.production.test_failover import follow
@@ -94,14 +92,9 @@ async def test_when_a_jetstream_cluster_loses_the_consumers_leader(redis_url, tm
 
 
 @pytest.mark.parametrize("more", ["", "feature_flags {js_ack_fc_v2: true}"], ids=["v1 acks", "v2 acks"])
-async def test_with_the_documented_permissions(bare, more):
-    if more:
-        needs_nats(2, 14)
-    page = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
-    world = bare(re.search(r"```hcl\n(.*?)```", page, re.DOTALL)[1] + more)
-    world.root = "greentic.agentic"
+async def test_with_the_documented_permissions(documented, more):
+    world = documented(more)
     await world.open(user="caller", password="change-me")
-    names = {"subjects": "", "stream": "", "results_stream": "outcomes", "audit_stream": "audit"}
-    await work_through(world, nats_user="worker", nats_password="change-me", **names)
+    await work_through(world, nats_user="worker", nats_password="change-me")
     await world.nc.close()
     assert "Violation" not in next(world.folder.glob("nats-*.log")).read_text()

@@ -5,10 +5,8 @@ import base64
 import binascii
 import json
 import os
-import re
 import shutil
 import ssl
-from pathlib import Path
 
 import nkeys
 import pytest
@@ -178,13 +176,8 @@ async def test_nats_tls_fails_over_to_a_server_that_it_was_only_told_of(redis_ur
 
 
 @pytest.mark.parametrize("more", ["", "feature_flags {js_ack_fc_v2: true}"], ids=["v1 acks", "v2 acks"])
-async def test_the_documented_permissions_are_enough(bare, more):
-    if more:
-        needs_nats(2, 14)
-    page = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
-    world = bare(re.search(r"```hcl\n(.*?)```", page, re.DOTALL)[1] + more)
-    world.root = "greentic.agentic"
-    world.configure(subjects="", stream="", results_stream="outcomes", audit_stream="audit")
+async def test_the_documented_permissions_are_enough(documented, more):
+    world = documented(more)
     packs = shutil.copytree(PACKS, world.folder / "packs")
     (packs / "lab" / "reader.yaml").write_text("llm: {provider: mock, script: [ok]}\nattachments: true")
     world.configure(packs=packs)
@@ -244,7 +237,11 @@ async def test_a_redis_cluster_of_three_masters(world):
         for server in servers:
             async with Redis.from_url(server.url) as node:
                 assert await node.dbsize() > 0
-        assert len(json.loads((await world.cli("runs", "list", "--json", "--session", "s1"))[1])) == 2
+
+        async def both_listed():
+            return len(json.loads((await world.cli("runs", "list", "--json", "--session", "s1"))[1])) == 2
+
+        await until(both_listed)
         assert (await world.operate("forget", "s1")).output == {"forgotten": True}
 
         servers[1].stop()

@@ -47,7 +47,11 @@ async def test_runs_from_a_park_to_its_end(world):
     async def listed(*options):
         return [row["agent"] for row in json.loads((await world.cli("runs", "list", "--json", *options))[1])]
 
+    async def both_listed():
+        return len(await listed()) == 2
+
     assert await listed("--parked") == ["payer"]
+    await until(both_listed)
     assert (await listed(), await listed("--tenant", "acme"), await listed("--session", "other")) == (
         ["payer", "echo"],
         ["echo"],

@@ -45,8 +45,8 @@ async def test_max_concurrency(world, setup):
     world.limit(a={"max_concurrency": 3})
     await fleet(world, setup)
     sent = [await world.send("looker", tenant="a", look="gate") for _ in range(10)]
+    await world.running("look", 3)  # Two replicas keep no order, so a quick one might have gone first.
     sent += [await world.send("looker", tenant="a", look=0.01) for _ in range(40)]
-    await world.running("look", 3)
     await waiting(world, 47)
     world.open_gate()
     assert {(await world.answer(one)).code for one in sent} == {"ok"}
