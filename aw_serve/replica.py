@@ -3,6 +3,7 @@
 import asyncio
 import signal
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 import anyio
@@ -10,11 +11,12 @@ import structlog
 
 from aw_bridge.connection.errors import Refused
 from aw_bridge.worker.bridge import Bridge
-from aw_ledger.ledger import LedgerRefused, LedgerUnavailable
+from aw_ledger.errors import LedgerRefused, LedgerUnavailable
 from aw_serve.attachments.store import AttachmentStore
 from aw_serve.attachments.uploads import Uploads
 from aw_serve.dispatch.commit import Telling
 from aw_serve.dispatch.handler import Handler
+from aw_serve.dispatch.letters import redact_letter
 from aw_serve.dispatch.notices import Notifier
 from aw_serve.dispatch.sharing import Sharing
 from aw_serve.dispatch.slot_line import SlotLine
@@ -59,8 +61,13 @@ class Replica:
         self._bridge = Bridge(nats_access(settings), topology(settings), settings.concurrency)
         self._tracing = _tracing() if settings.tracing else None
         self._catalog = Catalog(
-            settings.packs, settings.warm_packs, settings.require_warm, (settings.agent_id, settings.reply)
+            settings.packs,
+            settings.warm_packs,
+            settings.require_warm,
+            (settings.agent_id, settings.reply),
+            settings.credentials_dir,
         )
+        self._bridge.outbox.redact = partial(redact_letter, self._catalog)
         self._tenants, slots = Tenants(settings.tenants), self._bridge.slots
         self._metrics = Metrics(slots, self._tenants)
         retry = LedgerRetry(wait=settings.on_ledger_error == "wait", on_error=self._metrics.ledger_errors.inc)

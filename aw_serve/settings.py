@@ -113,6 +113,7 @@ class Settings(BaseSettings):
     packs: DirectoryPath | None = Field(
         None, validation_alias=AliasChoices("AW_SERVE_PACKS", "GREENTIC_AGENT_MANIFESTS_DIR")
     )
+    credentials_dir: DirectoryPath | None = None
     require_warm: Switch = False
     agent_id: str = "greeter"
     reply: Annotated[str, Field(pattern=r"\S")] = "Hello from aw-serve"

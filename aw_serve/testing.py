@@ -54,6 +54,6 @@ async def open_session(
     model = answers if hasattr(answers, "complete") else ScriptedModel(answers)
     async with AsyncExitStack() as stack:
         stack.callback((modules := PackModules(pack)).unload)
-        toolkits = await build_toolkits([listing], import_tools(modules), stack)
+        toolkits = await build_toolkits(pack.folder, [listing], import_tools(modules), stack)
         agent = assemble(listing.spec, toolkits[listing], model)
         yield Session(agent, deps=deps, tenant=tenant, env=env, observers=observers)

@@ -8,8 +8,9 @@ from pydantic import SecretStr
 from aw_bridge.client.client import Client, reaching
 from aw_bridge.connection.access import NatsAccess
 from aw_bridge.jetstream.topology import Topology
-from aw_ledger.ledger import Ledger, Lifetimes
+from aw_ledger.ledger import Ledger
 from aw_ledger.memory_ledger import MemoryLedger
+from aw_ledger.records import Lifetimes
 from aw_serve.sessions.names import token_source
 from aw_serve.sessions.retry import LedgerRetry
 from aw_serve.sessions.store import SessionStore

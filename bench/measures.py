@@ -12,6 +12,7 @@ from statistics import median
 from redis.asyncio import Redis
 
 from bench.fairness import backlog_size, fairness
+from bench.knowledge import knowledge
 from bench.realistic import langgraph, paced, realistic
 from bench.rig import HERE, PATIENCE, QUIET, Sample, cpu_seconds, megabytes, peers_python, rig
 from bench.waiting import waiting
@@ -226,6 +227,7 @@ MEASURES = {
         fairness,
         backlog_size,
         waiting,
+        knowledge,
     )
 }
 PEERS = [langgraph, peers]

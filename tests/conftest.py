@@ -3,6 +3,8 @@ from contextlib import contextmanager
 from functools import cache
 
 import pytest
+from aiohttp import web
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from aw_serve.local_servers import nats_server, redis_server
 from tests.harness.world import World
@@ -76,3 +78,27 @@ async def own_world(tmp_path):
         world.nats_server, world.redis_server = nats, redis
         yield world
         await world.close()
+
+
+@pytest.fixture
+async def spans_of():
+    """Turns a world's tracing on, and gives the list in which its spans arrive."""
+    spans = []
+
+    async def collect(request):
+        for resource in ExportTraceServiceRequest.FromString(await request.read()).resource_spans:
+            spans.extend(span for scope in resource.scope_spans for span in scope.spans)
+        return web.Response()
+
+    (app := web.Application()).router.add_post("/v1/traces", collect)
+    await (runner := web.AppRunner(app)).setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+
+    def spans_of(world):
+        world.configure(
+            tracing="on", OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{runner.addresses[0][1]}"
+        )
+        return spans
+
+    yield spans_of
+    await runner.cleanup()

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from aw_bridge.worker.slots import Slots
+from aw_runtime.core.features import Embedding, GuardrailRef, KnowledgeSpec, MemorySpec
 from aw_runtime.core.spec import Budgets, Limits, Llm
 from aw_serve.packs.agent_file import AgentFile, McpServerRef, ToolRef
 from aw_serve.settings import Settings, variable_of
@@ -29,7 +30,9 @@ async def test_the_files_in_the_docs_work_together(world, monkeypatch):
     blocks = [
         block
         for path in PAGES
-        for block in re.findall(r"```(?:yaml|python)\n# (\S+\.\w+)\n(.*?)```", path.read_text(), re.DOTALL)
+        for block in re.findall(
+            r"```(?:yaml|python|markdown)\n# (\S+\.\w+)\n(.*?)```", path.read_text(), re.DOTALL
+        )
     ]
     for name, content in blocks:
         Path(name).parent.mkdir(parents=True, exist_ok=True)
@@ -38,8 +41,9 @@ async def test_the_files_in_the_docs_work_together(world, monkeypatch):
     tests = Replica({}, Path("pytest.log"), [sys.executable, "-m", "pytest", "test_desk.py"])
     assert (await tests.exited(), "1 passed" in tests.text) == (0, True)
 
-    # The README's reader has only its own pack, which sorts after the other page's.
-    Path("packs/desk").rename("desk")
+    for pack in [*Path("packs").iterdir()]:  # The README's reader has only its own.
+        if pack.name != "shop":
+            pack.rename(pack.name)
     dev = Replica({"PYTHONUNBUFFERED": "1"}, Path("dev.log"), [AW_SERVE, "dev", "--packs", "packs"])
     try:
         exported = (await until(lambda: re.search("export (.*)\n", dev.text)))[1]
@@ -71,6 +75,19 @@ def test_every_key_of_an_agent_file_is_documented(model):
     assert [name for name in model.model_fields if f"`{name}`" not in page("agents")] == []
     for name, field in model.model_fields.items() if model is Limits else ():
         assert field.default is None or f"| `{name}` | {field.default} |" in page("agents")
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        (GuardrailRef, "guards"),
+        (KnowledgeSpec, "knowledge"),
+        (Embedding, "knowledge"),
+        (MemorySpec, "knowledge"),
+    ],
+)
+def test_every_key_of_a_feature_is_documented(model, name):
+    assert [key for key in model.model_fields if f"`{key}`" not in page(name)] == []
 
 
 def test_the_public_names_are_the_documented_ones():

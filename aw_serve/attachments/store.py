@@ -12,7 +12,8 @@ from aw_bridge.connection.errors import Denied, Unavailable
 from aw_bridge.connection.link import Link
 from aw_bridge.jetstream.objects import BUCKET, Objects
 from aw_bridge.protocol.requests import Request
-from aw_ledger.ledger import LedgerDamaged, LedgerUnavailable, Ticket
+from aw_ledger.errors import LedgerDamaged, LedgerUnavailable
+from aw_ledger.records import Ticket
 from aw_runtime.core.attachments import InvalidAttachment, check_content, read_attachments
 from aw_runtime.core.events import Stop, Stopped
 from aw_runtime.core.messages import Attachment

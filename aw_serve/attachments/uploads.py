@@ -11,7 +11,8 @@ from aw_bridge.connection.errors import Denied, Unavailable
 from aw_bridge.connection.link import Link
 from aw_bridge.jetstream.objects import Objects
 from aw_bridge.jetstream.topology import Topology
-from aw_ledger.ledger import LaterFormat, Ledger, LedgerDamaged, LedgerUnavailable
+from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
+from aw_ledger.ledger import Ledger
 
 log = structlog.get_logger()
 

@@ -6,8 +6,9 @@ from pathlib import Path
 import click
 
 from aw_runtime.core.spec import about_model
+from aw_runtime.engine.resources import Toolkit
 from aw_serve.cli.terminal import safe
-from aw_serve.packs.code import build_toolkit, import_tools
+from aw_serve.packs.code import PackCode, import_tools
 from aw_serve.packs.fault import PackFault
 from aw_serve.packs.folder import Listing, PackFiles, read_packs
 from aw_serve.packs.modules import PackModules
@@ -48,21 +49,26 @@ def check(packs: Path | None) -> None:
 def _check(pack: PackFiles) -> list[tuple[str, str]]:
     lines = [("FAULT", fault) for fault in pack.faults]
     try:
-        code = import_tools(PackModules(pack))
+        code = PackCode(pack.folder, import_tools(PackModules(pack)))
     except PackFault as fault:
         return [*lines, ("FAULT", str(fault))]
     for listing in (listing for listing in pack.listings if listing.file):
+        faults = _lacking_programs(listing)
         try:
-            toolkit = build_toolkit(listing, code, {})
-            lines.append(("ok", _summary(listing)))
-            lines += [("warn", f"{listing.path}: {warning}") for warning in toolkit.warnings]
+            toolkit = code.toolkit(listing, {})
         except PackFault as fault:
-            lines.append(("FAULT", str(fault)))
+            faults += fault.args
+        if faults:
+            lines += [("FAULT", fault) for fault in faults]
+        else:
+            lines.append(("ok", _summary(listing, toolkit)))
+            lines += [("warn", f"{listing.where}: {warning}") for warning in toolkit.warnings]
     return lines
 
 
-def _summary(listing: Listing) -> str:
-    file = listing.file
+def _lacking_programs(listing: Listing) -> list[str]:
+    """Providers' libraries, and MCP servers' commands."""
+    file, faults = listing.file, []
     assert file
     for place, llm in enumerate(file.llm.chain):
         if llm.provider in ("mock", "openai", "anthropic"):
@@ -72,14 +78,29 @@ def _summary(listing: Listing) -> str:
         try:
             check_provider(llm.provider)
         except ValueError as error:
-            raise PackFault(f"{listing.path}: {about_model(error, place)}") from None
+            faults.append(f"{listing.where}: {about_model(error, place)}")
     if file.mcp_servers:
         from aw_serve.packs.mcp import check_commands
 
-        check_commands(listing)
+        try:
+            check_commands(listing)
+        except PackFault as fault:
+            faults += fault.args
+    return faults
+
+
+def _summary(listing: Listing, toolkit: Toolkit) -> str:
+    file = listing.file
+    assert file
+    lists = {
+        "fallbacks": [f"{llm.provider} {llm.model}".rstrip() for llm in file.llm.fallbacks or ()],
+        "key": [llm.credential_ref for llm in file.llm.chain if llm.credential_ref],
+        "tools": [*dict.fromkeys([*(ref.tool_name for ref in file.tools), *sorted(toolkit.memory_tools)])],
+        "guardrails": [ref.cap_id + " (monitor)" * (ref.mode == "monitor") for ref in file.guardrails or ()],
+        "redacts": file.redact or [],
+        "knowledge": [str(toolkit.knowledge)] if toolkit.knowledge else [],
+        "tenants": file.tenants,
+    }
     parts = [f"{file.agent_id}: {file.llm.provider} {file.llm.model}".rstrip()]
-    fallbacks = [f"{llm.provider} {llm.model}".rstrip() for llm in file.llm.fallbacks or ()]
-    tools = [ref.tool_name for ref in file.tools]
-    for label, names in (("fallbacks", fallbacks), ("tools", tools), ("tenants", file.tenants)):
-        parts += [f"{label} {', '.join(names)}"] * bool(names)
-    return "; ".join(parts)
+    parts += [f"{label} {', '.join(names)}" for label, names in lists.items() if names]
+    return "; ".join(parts + ["conversational"] * bool(file.conversational))

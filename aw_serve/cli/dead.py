@@ -28,7 +28,7 @@ def _summary(found: DeadLetter) -> dict[str, Any]:
     return {
         "number": found.number,
         "time": when(found.time.timestamp()),
-        **asdict(found.letter),
+        **{name: value for name, value in asdict(found.letter).items() if name != "private"},
         **whose,
         "cut": found.cut,
     }
@@ -107,6 +107,8 @@ def retry(number: int, force: bool, timeout: float, as_json: bool) -> None:
         async with access.nats(settings) as socket, access.client(settings, timeout=timeout) as client:
             letters = DeadLetters(socket, topology(settings))
             found = await _get(letters, number)
+            if found.letter.redacted:
+                raise click.ClickException("it was redacted, so it can't be sent again; ask its sender to")
             if found.cut:
                 raise click.ClickException("it was too large to keep whole, so it can't be sent again")
             if found.letter.wrote and not force:

@@ -12,7 +12,7 @@ from aw_bridge.connection.roll_call import call_roll
 from aw_bridge.jetstream import topology as jetstream
 from aw_bridge.jetstream.dead_letters import DeadLetters
 from aw_bridge.jetstream.objects import BUCKET, Objects
-from aw_ledger.ledger import LedgerDamaged, LedgerUnavailable
+from aw_ledger.errors import LedgerDamaged, LedgerUnavailable
 from aw_serve.cli import access
 from aw_serve.cli.terminal import env_option, json_option, print_json, run, safe, tenant_option
 from aw_serve.packs.folder import read_packs
@@ -188,19 +188,22 @@ def _status_lines(found: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 @click.command()
-@click.argument("session")
+@click.argument("session", required=False)
+@click.option("--user", metavar="USER_ID", help="Erase the facts that were saved about this user.")
 @tenant_option
 @env_option
-def forget(session: str, tenant: str, env: str) -> None:
-    """Cancel SESSION's turn, and erase its history, journals, results, attachments and dead letters."""
+def forget(session: str | None, user: str | None, tenant: str, env: str) -> None:
+    """Cancel SESSION's turn, and erase its history, memory, journals, results, attachments and dead letters."""
+    if session is None and user is None:
+        raise click.UsageError("give a SESSION, --user or both")
     settings = Settings()
     client = access.client(settings, tenant, env, timeout=60)
 
     async def erase() -> None:
         async with access.nats(settings) as socket, client:
-            forgotten = await client.forget(session)
+            forgotten = await client.forget(session, user_id=user)
             letters, count = DeadLetters(socket, topology(settings)), 0
-            if settings.jetstream:
+            if settings.jetstream and session is not None:
                 async for dead in letters.newest_first():
                     if (dead.tenant, dead.env, dead.session_id) == (tenant, env, session):
                         await letters.delete(dead.number)
@@ -208,7 +211,7 @@ def forget(session: str, tenant: str, env: str) -> None:
         if not forgotten and not count:
             where = f"tenant {tenant}, env {env}"
             raise click.ClickException(
-                f"nothing is stored for that session in {where}; check --tenant and --env"
+                f"nothing is stored for that {'session' if session else 'user'} in {where}; check --tenant and --env"
             )
         click.echo(f"Forgotten. Dead letters erased: {count}.")
 

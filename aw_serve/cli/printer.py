@@ -39,8 +39,14 @@ class Printer:
             click.echo(safe(response.reply, lines=True))
         if response.output and response.output.reply_truncated:
             click.secho("The reply was cut off by the token limit.", fg="yellow", err=True)
+        if response.output and (sources := dict.fromkeys(found.source for found in response.output.sources)):
+            click.secho(f"Sources: {safe(', '.join(sources))}", dim=True, err=True)
+        if response.output and response.output.terminated_by == "conversation_ended":
+            click.secho("The agent has ended the conversation.", dim=True, err=True)
         if response.error:
-            click.secho(f"{safe(response.error.code)}: {safe(response.error.message)}", fg="red", err=True)
+            denial = response.output and response.output.guardrail
+            why = f"by {denial.cap_id}, {denial.direction}" if denial else response.error.message
+            click.secho(f"{safe(response.error.code)}: {safe(why)}", fg="red", err=True)
         return None
 
     def conclude(self, response: Response) -> None:

@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 import click
 
 from aw_bridge import Response
-from aw_ledger.ledger import LaterFormat, Ledger, LedgerDamaged, Ticket
+from aw_ledger.errors import LaterFormat, LedgerDamaged
+from aw_ledger.ledger import Ledger
+from aw_ledger.records import Ticket
 from aw_runtime.core.codec import Unreadable, decode_journal, decode_state
 from aw_runtime.core.replay import first_divergence
 from aw_runtime.core.result import result_of

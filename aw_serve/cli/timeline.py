@@ -39,7 +39,7 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
         yield f"Answers  {compact(first.requester.correlation_id)}, when it ends"
     yield ""
     for event in events:
-        for number, (label, text) in enumerate(_lines(event, state)):
+        for number, (label, text) in enumerate([*_verdicts(event), *_lines(event, state)]):
             clock = f"+{event.at - first.at:.3f}s" if number == 0 else ""
             yield f"{clock:>11}  {label:<9} {text}"
         if event is not first:
@@ -68,6 +68,12 @@ def _tokens(usage: e.Usage) -> str:
     return f"{usage.tokens_in} tokens in{cached}, {usage.tokens_out} out{cost}{notes}"
 
 
+def _verdicts(event: e.Event) -> Iterator[tuple[str, str]]:
+    did = {"denied": "denies", "monitored": "would deny", "rewrote": "rewrites"}
+    for verdict in event.verdicts or () if isinstance(event, e.Judged) else ():
+        yield "guardrail", f"{safe(verdict.cap_id)} {did[verdict.outcome]} the {verdict.direction} text"
+
+
 def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
     match event:
         case e.Started():
@@ -80,8 +86,19 @@ def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
         case e.Compacted(summary=summary) if summary:
             yield "summary", f"{event.usage.duration_ms} ms, {_tokens(event.usage)}"
             yield "", f"of all but the last {summary.keeps} turns: {compact(summary.text, _WIDTH)}"
-        case e.Admitted() if event.text is not None:
-            yield "hook", f"rewrote it as {compact(event.text, _WIDTH)}"
+        case e.Admitted() | e.Guarded() if event.text is not None:
+            yield "" if event.verdicts else "hook", f"rewrote it as {compact(event.text, _WIDTH)}"
+        case e.Retrieved():
+            yield (
+                "search",
+                f"{event.duration_ms} ms, {len(event.passages)} passages, {len(event.facts)} facts",
+            )
+            for passage in event.passages:
+                page = f", page {passage.page}" if passage.page else ""
+                yield "", f"{safe(passage.source)}{page}: {compact(passage.text, _WIDTH // 4)}"
+            yield from (("", f"fact: {compact(fact, _WIDTH)}") for fact in event.facts)
+            if event.detail:
+                yield "", safe(event.detail)
         case e.Answered():
             yield "model", f"{event.usage.duration_ms} ms, {_tokens(event.usage)}"
             if event.detail:
@@ -91,6 +108,8 @@ def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
             for checked in event.calls:
                 call = checked.call
                 yield "", f"calls {call.name}({compact(call.args, _WIDTH)}) as {call.id}, a {checked.effect}"
+            if event.ends_conversation:
+                yield "", "and ends the conversation"
             if event.cut:
                 yield "", "and is cut off by the token limit"
             if event.misfit:

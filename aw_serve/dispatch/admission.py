@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from aw_bridge.worker.delivery import Abandon
-from aw_ledger.ledger import Begun, Claim, Held, LedgerUnavailable, Mode, SetAside, Stored, Wait
+from aw_ledger.errors import LedgerUnavailable
+from aw_ledger.records import Begun, Claim, Held, Mode, SetAside, Stored, Wait
 from aw_runtime.engine.timers import Timeout
 from aw_serve.dispatch.due import aside_for, has_time, latest_return
 from aw_serve.dispatch.scheduler import Place, Scheduler

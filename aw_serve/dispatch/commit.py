@@ -1,7 +1,7 @@
 """Commits a run that is at rest, with the timers that it needs and the notices that it leaves."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,7 +9,8 @@ from typing import Any
 from pydantic_core import to_json
 
 from aw_bridge.protocol import responses
-from aw_ledger.ledger import LedgerDamaged, Notice, Result, Sequel, Ticket
+from aw_ledger.errors import LedgerDamaged
+from aw_ledger.records import Notice, Result, Sequel, Ticket
 from aw_runtime.core.codec import Unreadable, decode_journal
 from aw_runtime.core.events import Event, Stopped
 from aw_runtime.core.fold import fold
@@ -24,6 +25,8 @@ from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.store import SessionStore
 from aw_serve.sessions.timers import RunTimer, timers_of
 from aw_serve.tenants.tenants import Tenants
+
+_NO_TIMERS = frozenset[RunTimer]()
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,11 +80,12 @@ class Committer:
             outcome = sequel.notice.outcome if sequel.notice else b""
             id_ = f"{journal.run.id} {state.progress} {state.phase}"
             sequel = replace(sequel, notice=Notice(id_, to_json(told), outcome))
+        timers = timers_of(state) if state.parks else _NO_TIMERS
         if state.park:
             sequel = replace(sequel or Sequel(), park_seconds=max(0, expiry_of(state) - time.time()))
             await store.index.add_parked(state, store.session_seconds)
-            asked_for = state.start.format > 2 or state.waiting
-            await (store.timers.arm if asked_for else store.timers.try_to_arm)(timers_of(state))
+            asked_for = state.start.needs_timers or state.waiting
+            await (store.timers.arm if asked_for else store.timers.try_to_arm)(timers)
         if (journal.parked_before and waits(state.start) and not state.park) or not self._telling.sends:
             await self._arm_to_tell(state)
         if self._is_capped(state):
@@ -90,7 +94,7 @@ class Committer:
         if not journal.parked_before:
             store.usage.add_turn(state)
         if state.parks:
-            self._tidy(journal, state, kept)
+            self._tidy(journal, state, timers, kept)
         return kept
 
     async def close_run(self, journal: RunJournal, state: State | None, event: Stopped) -> None:
@@ -156,8 +160,8 @@ class Committer:
         tokens = state.start.spec.limits.daily_token_cap_per_tenant
         return tokens is not None or self._tenants.daily_cost(state.start.tenant) is not None
 
-    def _tidy(self, journal: RunJournal, state: State, kept: bool) -> None:
-        store, timers = self._store, timers_of(state)
+    def _tidy(self, journal: RunJournal, state: State, timers: Set[RunTimer], kept: bool) -> None:
+        store = self._store
         store.timers.disarm(journal.timers - timers if kept else journal.timers | timers)
         if not (state.park and kept):
             store.index.remove_parked(state.start)

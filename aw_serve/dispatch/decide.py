@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from aw_bridge.jetstream.dead_letters import Letter
-from aw_ledger.ledger import Run
+from aw_ledger.records import Run
 from aw_runtime.core.codec import LaterRecord, Unreadable
 from aw_runtime.core.events import Beside, Completed, Resumed, Stopped
 from aw_runtime.core.messages import Attachment
@@ -186,4 +186,8 @@ def _carry_on(state: State, event: Resumed | Completed, found: Situation) -> Dec
 
 def _lacking(state: State, agent: Agent) -> PassOn:
     why = "this replica lacks the run's agent" if agent == "missing" else "the run's pack won't load"
-    return PassOn(Letter("agent_missing", why, state.start.run_id, state.writes > 0))
+    return PassOn(
+        Letter(
+            "agent_missing", why, state.start.run_id, state.writes > 0, private=bool(state.start.spec.redact)
+        )
+    )

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from aw_ledger.ledger import Aside
+from aw_ledger.records import Aside
 from aw_serve.dispatch.identity import Dispatch
 
 SECONDS_FOR_EACH_AHEAD = 0.02

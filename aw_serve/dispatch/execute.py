@@ -4,8 +4,10 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+
+import structlog
 
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.jetstream.dead_letters import Letter
@@ -19,17 +21,20 @@ from aw_runtime.core.events import (
     Event,
     Progress,
     Recovered,
+    Retrieved,
     Started,
     Stop,
     Stopped,
 )
 from aw_runtime.core.history import History, needs_summary, turns_to_load
 from aw_runtime.core.messages import Attachment
-from aw_runtime.core.resume import Fit
+from aw_runtime.core.resume import Fit, InvalidResume
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State
+from aw_runtime.engine.faults import loggable
 from aw_runtime.engine.live import Live
 from aw_runtime.engine.resources import Resources
+from aw_runtime.engine.results import screen_resume
 from aw_runtime.engine.tool_step import fits
 from aw_runtime.engine.turn import (
     Journal,
@@ -57,6 +62,7 @@ from aw_serve.sessions.timers import deadline_of
 from aw_serve.telemetry.metrics import Metrics
 from aw_serve.tenants.tenants import Tenants
 
+log = structlog.get_logger()
 _NO_JOURNAL = "blocked: this request was delivered before, and the record of what it did then is gone"
 _LOAD_SECONDS = 10
 _UNEVENTFUL = frozenset((Progress, Admitted, Ended))
@@ -99,6 +105,7 @@ class TurnExecutor:
     ) -> None:
         self._catalog, self._tenants, self._metrics, self._clock = catalog, tenants, metrics, clock
         self._usage, self._index, self._attachments = store.usage, store.index, attachments
+        self._store = store
         self._park_seconds = store.session_seconds
         self._running: set[Turn] = set()
         self._closing = False
@@ -134,6 +141,17 @@ class TurnExecutor:
         except (Stop, TimeoutError):
             return "broken", {}
         return "ready", fits(state, resources.toolkit) if state.park else {}
+
+    async def screen(self, dispatch: Dispatch, resume: Resume) -> Resume | Refuse:
+        """Puts what a resume brings through the agent's hooks and redaction."""
+        try:
+            resources = await self._resources(resume.state)
+            await screen_resume(resume.event, dispatch.request.input, resume.state, resources)
+        except InvalidResume as error:
+            return Refuse("invalid_resume", str(error), remembered=False)
+        except Stop:
+            return Refuse("invoke_failed", UNAVAILABLE, retryable=True, remembered=False)
+        return resume
 
     async def receive_files(self, dispatch: Dispatch, spec: AgentSpec) -> list[Attachment] | Refuse:
         try:
@@ -200,7 +218,7 @@ class TurnExecutor:
         heed()
         lease.on_news = heed
         try:
-            await self._run(execution, history)
+            await self._run(execution, history, lease)
         finally:
             lease.on_news = None
 
@@ -212,7 +230,7 @@ class TurnExecutor:
         files = SessionFiles(self._attachments, dispatch.session, received)
         state = self._open(dispatch, journal, place.ticket.run_id, [], files)
         execution = self._attend(dispatch, journal, state, files, watchers)
-        await self._run(execution, [])
+        await self._run(execution, [], None)
         if state.park:
             detail = "it would park, but nobody could resume it"
             execution.turn.stop(Stopped(reason="error", message=UNAVAILABLE, detail=detail))
@@ -259,7 +277,7 @@ class TurnExecutor:
             watchers.append(live.watch)
         return Execution(dispatch, Turn(state, journal, watchers, self._park_seconds), live, files)
 
-    async def _run(self, execution: Execution, history: History) -> None:
+    async def _run(self, execution: Execution, history: History, lease: Lease | None) -> None:
         dispatch, turn, began = execution.dispatch, execution.turn, self._clock()
         if self._closing:
             turn.interrupt()
@@ -268,7 +286,7 @@ class TurnExecutor:
         try:
             await turn.run(
                 history,
-                partial(self._equip, turn.state),
+                partial(self._equip, turn.state, lease),
                 deadline=min(
                     math.inf if _outlives(dispatch, turn.state) else dispatch.cutoff,
                     began + deadline_of(turn.state) - time.time(),
@@ -286,12 +304,15 @@ class TurnExecutor:
                 )
         self._metrics.count_turn(turn.state.start.spec.agent_id, self._clock() - began)
 
-    async def _equip(self, state: State) -> Resources:
+    async def _equip(self, state: State, lease: Lease | None) -> Resources:
         if state.phase == "new" and await self._is_past_a_cap(state.start):
             raise Stop(
                 Stopped(reason="token_budget_exceeded", message="Today's usage limit has been reached.")
             )
-        return await self._resources(state)
+        resources = await self._resources(state)
+        if resources.toolkit.has_memory and lease:
+            return replace(resources, memory=self._store.memory(lease, state.start))
+        return resources
 
     async def _is_past_a_cap(self, start: Started) -> bool:
         tokens, cost = start.spec.limits.daily_token_cap_per_tenant, self._tenants.daily_cost(start.tenant)
@@ -303,15 +324,19 @@ class TurnExecutor:
         start = state.start
         try:
             if found := self._catalog.find(start.tenant, start.spec.agent_id):
-                return await found[0].equip(found[1], start.spec)
+                return await found[0].equip(found[1], start.spec, start.tenant)
             detail = "its agent is gone"
         except PackUnavailable as error:
             detail = f"the pack won't load: {error}"
         raise Stop(Stopped(reason="error", message=UNAVAILABLE, transient=True, detail=detail))
 
     def _watch(self, event: Event | Progress, state: State) -> None:
+        if verdicts := getattr(event, "verdicts", None):
+            self._metrics.count_verdicts(state.start.spec.agent_id, verdicts)
         if type(event) in _UNEVENTFUL:
             return
+        if isinstance(event, Retrieved) and event.detail:
+            log.warning("search failed", run_id=state.start.run_id, detail=loggable(event.detail))
         if not isinstance(event, (Answered, Compacted, Stopped)):
             self._metrics.watch(event, state)
         elif event.usage:

@@ -9,7 +9,7 @@ import structlog
 
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.worker.delivery import Delivery, Outcome, Redeliver, Reply
-from aw_ledger.ledger import LaterFormat, LeaseLost, LedgerDamaged, LedgerUnavailable
+from aw_ledger.errors import LaterFormat, LeaseLost, LedgerDamaged, LedgerUnavailable
 from aw_runtime.core.codec import Unreadable
 from aw_runtime.core.history import History
 from aw_runtime.core.resume import NOTHING_WAITS
@@ -248,7 +248,9 @@ class Handler:
     async def _use_lease(self, place: Place, journal: RunJournal, watchers: list[Watcher]) -> Settled | None:
         """None if it was spent on closing another's run."""
         found, history = await self._situations.read(place, journal)
-        match decision := decide(place.dispatch, found):
+        if isinstance(decision := decide(place.dispatch, found), Resume):
+            decision = await self._executor.screen(place.dispatch, decision)
+        match decision:
             case Start() | Recover() | Resume():
                 if isinstance(decision, Start) and decision.beside:
                     journal, decision = await self._side_turn(place, journal.lease, decision)

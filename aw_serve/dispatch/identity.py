@@ -7,7 +7,7 @@ from typing import NamedTuple
 from aw_bridge.protocol.requests import MAX_ID, Request
 from aw_bridge.protocol.sessions import session_tag
 from aw_bridge.worker.delivery import Delivery
-from aw_ledger.ledger import Ticket
+from aw_ledger.records import Ticket
 from aw_runtime.core.tokens import read_token
 from aw_serve.sessions.names import digest, tag_of
 

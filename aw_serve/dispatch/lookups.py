@@ -4,7 +4,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from aw_ledger.ledger import LaterFormat, Ledger, LedgerDamaged
+from aw_ledger.errors import LaterFormat, LedgerDamaged
+from aw_ledger.ledger import Ledger
 from aw_runtime.core.codec import LaterRecord, Unreadable, decode_journal, decode_turn
 from aw_runtime.core.events import Parked
 from aw_runtime.core.fold import fold

@@ -13,7 +13,7 @@ from aw_bridge.protocol import requests as wire
 from aw_bridge.protocol.frames import Frame, head_of
 from aw_bridge.protocol.responses import fit
 from aw_bridge.worker.bridge import Bridge
-from aw_ledger.ledger import Notice
+from aw_ledger.records import Notice
 from aw_runtime.core.events import Event, Parked, Started
 from aw_runtime.core.keys import idempotency_key
 from aw_runtime.core.state import State

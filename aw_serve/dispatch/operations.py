@@ -9,7 +9,8 @@ from functools import partial
 from aw_bridge.connection.errors import Denied, Unavailable
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.worker.slots import Slot
-from aw_ledger.ledger import Ticket
+from aw_ledger.records import Ticket
+from aw_runtime.core.keys import user_of
 from aw_runtime.engine.timers import Timeout
 from aw_serve.attachments.uploads import Uploads
 from aw_serve.dispatch import settle
@@ -21,6 +22,7 @@ from aw_serve.dispatch.scheduler import Scheduler
 from aw_serve.dispatch.settle import TOMBSTONE, Settled, Settler
 from aw_serve.dispatch.verdicts import EXPIRED, Refuse
 from aw_serve.sessions.control import Control
+from aw_serve.sessions.memory import owner_of
 from aw_serve.sessions.queries import session_status
 from aw_serve.sessions.store import SessionStore
 from aw_serve.sessions.timers import RunTimer
@@ -113,4 +115,7 @@ class Operations:
                 self._store.timers.disarm(timers)
                 barrier.close()
                 output["forgotten"] |= await self._uploads.forget(ticket.session, ticket.sent_at)
+                if user := user_of(dispatch.request.tenant, dispatch.request.env, dispatch.request.input):
+                    erase = partial(ledger.notebook.erase_facts, owner_of(user), ticket.position)
+                    output["forgotten"] |= await call(erase)
         return await self._settler.settle_operation(ticket, output)

@@ -5,9 +5,7 @@ from functools import partial
 
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.worker.delivery import Reply
-from aw_ledger.ledger import (
-    Stored,
-)
+from aw_ledger.records import Stored
 from aw_runtime.core.state import State
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.requesters import (

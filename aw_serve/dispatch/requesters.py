@@ -5,7 +5,7 @@ import math
 import time
 
 from aw_bridge.protocol import requests as wire
-from aw_ledger.ledger import Route, Sequel, Stored
+from aw_ledger.records import Route, Sequel, Stored
 from aw_runtime.core.events import Requester, Started
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State

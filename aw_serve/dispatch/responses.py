@@ -5,7 +5,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from aw_bridge.protocol import responses
-from aw_ledger.ledger import LedgerDamaged
+from aw_ledger.errors import LedgerDamaged
 from aw_runtime.core.result import outcome_of, result_of, usage_of
 from aw_runtime.core.state import State
 
@@ -21,6 +21,8 @@ def response_of(state: State) -> tuple[str, bytes]:
         "usage": usage_of(state),
         "trail": result.trail,
     }
+    if result.sources is not None:
+        output["sources"] = result.sources
     if code == "ok":
         if result.reply_truncated:
             output["reply_truncated"] = True
@@ -29,6 +31,8 @@ def response_of(state: State) -> tuple[str, bytes]:
         return code, responses.success(output)
     if result.parked:
         output["parked"] = result.parked
+    if result.guardrail:
+        output["guardrail"] = result.guardrail
     retryable = bool(state.ending and state.ending.transient and not state.final)
     return code, responses.failure(code, result.error or result.response, retryable=retryable, output=output)
 

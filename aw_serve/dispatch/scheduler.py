@@ -7,7 +7,8 @@ from typing import Self
 
 from aw_bridge.worker.delivery import Delivery
 from aw_bridge.worker.slots import MAX_WAITING, MAX_WAITING_BYTES
-from aw_ledger.ledger import Claim, LedgerUnavailable, Ticket
+from aw_ledger.errors import LedgerUnavailable
+from aw_ledger.records import Claim, Ticket
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.permits import Permit
 from aw_serve.dispatch.slot_line import SlotLine

@@ -13,17 +13,8 @@ import structlog
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.protocol import responses
 from aw_bridge.worker.delivery import Abandon, Outcome, Redeliver, Reply
-from aw_ledger.ledger import (
-    MAX_PASSED_SECONDS,
-    LeaseLost,
-    LedgerDamaged,
-    LedgerUnavailable,
-    Result,
-    Route,
-    Sequel,
-    Stored,
-    Ticket,
-)
+from aw_ledger.errors import LeaseLost, LedgerDamaged, LedgerUnavailable
+from aw_ledger.records import MAX_PASSED_SECONDS, Result, Route, Sequel, Stored, Ticket
 from aw_runtime.core.state import Ending, State
 from aw_runtime.engine.timers import Timeout, Timer
 from aw_runtime.engine.turn import cancelled

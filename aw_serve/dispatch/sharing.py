@@ -19,7 +19,7 @@ from aw_bridge.worker.delivery import Delivery
 from aw_bridge.worker.news import News
 from aw_bridge.worker.slots import Slot, Slots
 from aw_ledger.backlog import NO_LIMIT, Answer, Hint, Offer, Rank
-from aw_ledger.ledger import LedgerDamaged, LedgerUnavailable
+from aw_ledger.errors import LedgerDamaged, LedgerUnavailable
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.permits import Asked, Permit, Permits
 from aw_serve.sessions.retry import BEST_EFFORT_SECONDS, RETRY_SECONDS

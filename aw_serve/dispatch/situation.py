@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from aw_ledger.ledger import MAX_HISTORY, LedgerDamaged
+from aw_ledger.errors import LedgerDamaged
+from aw_ledger.records import MAX_HISTORY
 from aw_runtime.core.codec import Unreadable, decode_turn
 from aw_runtime.core.history import History, lacks_turns, turns_to_load
 from aw_runtime.core.spec import AgentSpec

@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 from aw_bridge.protocol.requests import Request
 from aw_bridge.worker.bridge import Bridge
 from aw_bridge.worker.slots import Slot
-from aw_ledger.ledger import LaterFormat, LedgerDamaged, LedgerUnavailable
+from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
 from aw_ledger.timers import Changes, Wanted
 from aw_runtime.core.state import Ending
 from aw_serve.dispatch.identity import TIMER

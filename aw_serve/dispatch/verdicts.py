@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.worker.delivery import Abandon
-from aw_ledger.ledger import Stored
+from aw_ledger.records import Stored
 from aw_runtime.core.state import State
 
 EXPIRED = "It was delivered after its deadline."

@@ -1,4 +1,4 @@
-"""Reads one agent file, or says what is wrong with it and what to do."""
+"""Reads an agent file, or says what is wrong with it and what to do."""
 
 import difflib
 import json
@@ -12,13 +12,13 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from aw_runtime.core.spec import AgentSpec, Effect, Llm, Strict, about_model
+from aw_runtime.core.spec import AgentSpec, Effect, Llm, about_model
+from aw_runtime.core.strict import Strict
 from aw_serve.packs.fault import PackFault
 
 MAX_BYTES = 2**20
 _JSON_ADVICE = "; JSON has no comments, and no comma before a closing bracket"
 _ONE_AGENT = "one agent as keys and values, such as `llm` and `system_prompt`"
-_LACKING = ("guardrails", "memory", "knowledge", "conversational")
 
 
 class ToolRef(Strict):
@@ -73,10 +73,8 @@ class AgentFile(AgentSpec):
                 raise ValueError(
                     f"tools: `errors` is for MCP tools; have {ref.tool_name} raise ToolError instead"
                 )
-            if ref.mcp_server is not None and ref.mcp_server not in self.mcp_servers:
-                raise ValueError(
-                    f"tools: {ref.tool_name} needs the server `{ref.mcp_server}`; add it to mcp_servers"
-                )
+        if self.knowledge and ((path := Path(self.knowledge.path)).is_absolute() or ".." in path.parts):
+            raise ValueError("knowledge.path: name a subfolder of the pack, which may be a link to elsewhere")
         return self
 
     def spec(self) -> AgentSpec:
@@ -141,25 +139,42 @@ def default_id(path: Path) -> str:
     return unicodedata.normalize("NFC", path.stem)
 
 
-def validate(path: Path, found: dict[str, Any]) -> AgentFile:
+def agents_in(path: Path, found: dict[str, Any]) -> dict[str | None, Any]:
+    """By id, if the file maps ids to agents, at its top or under `agents`. Otherwise its one agent, under None."""
+    if path.stem.lower() == "pack" and "llm" not in found and found.keys() & {"agents", "pack_id"}:
+        found = {"agents": found.get("agents") or {}}  # The rest of a manifest is for Greentic's other parts.
+    if found.keys() == {"agents"} and not _is_an_agent(found["agents"]):
+        agents = found["agents"]
+    elif not _is_an_agent(found) and any(map(_is_an_agent, found.values())):
+        agents = found
+    else:
+        return {None: found}
+    if not isinstance(agents, dict):
+        raise PackFault(f"{path}: agents: make it a mapping from each agent's id to the agent")
+    for agent_id, agent in agents.items():
+        if not isinstance(agent, dict):
+            raise PackFault(f"{path}: {agent_id}: in a file that maps ids to agents, write {_ONE_AGENT}")
+    return {str(agent_id): agent | {"agent_id": str(agent_id)} for agent_id, agent in agents.items()}
+
+
+def _is_an_agent(value: Any) -> bool:
+    return isinstance(value, dict) and (isinstance(value.get("system_prompt"), str) or _names_a_model(value))
+
+
+def _names_a_model(agent: dict[str, Any]) -> bool:
+    return isinstance(agent.get("llm"), dict) and "provider" in agent["llm"]
+
+
+def validate(where: str, agent_id: str, found: dict[str, Any]) -> AgentFile:
     # A key with nothing after it is absent, except `tenants`, where that would open the agent to all.
     fields = {
         k: v for k, v in found.items() if v is not None or k not in AgentFile.model_fields or k == "tenants"
     }
-    lacking = {key: fields.pop(key, None) for key in _LACKING}
-    if isinstance(fields.get("llm"), dict):
-        fields["llm"] = dict(fields["llm"])
-        lacking["llm.credential_ref"] = fields["llm"].pop("credential_ref", None)
-    for key, value in lacking.items():
-        if any(value.values()) if isinstance(value, dict) else value:
-            raise PackFault(
-                f"{path}: {key}: aw-serve lacks this Greentic feature; remove it if the agent can do without"
-            )
     try:
-        return AgentFile.model_validate({"agent_id": default_id(path), **fields})
+        return AgentFile.model_validate({"agent_id": agent_id, **fields})
     except ValidationError as error:
         faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        raise PackFault(f"{path}: {_explain(faults[0])}") from None
+        raise PackFault(f"{where}: {_explain(faults[0])}") from None
 
 
 def _explain(fault: ErrorDetails) -> str:
@@ -186,7 +201,7 @@ def _suggestion(unknown: str, place: tuple[int | str, ...]) -> str:
     elsewhere = [f"{part}.{name}" for part in ("llm", "limits", "budgets") if name in _keys_at((part,))]
     if meant or elsewhere:
         return f"did you mean `{'` or `'.join(meant[:1] or elsewhere)}`?"
-    return f"remove it, or use one of: {', '.join(key for key in keys if key not in _LACKING)}"
+    return f"remove it, or use one of: {', '.join(keys)}"
 
 
 def _keys_at(place: tuple[int | str, ...]) -> list[str]:
@@ -202,4 +217,4 @@ def _keys_at(place: tuple[int | str, ...]) -> list[str]:
                 model = kind
                 break
             kinds += get_args(kind)
-    return [*model.model_fields, *(_LACKING if model is AgentFile else ())]
+    return [*model.model_fields]

@@ -20,8 +20,14 @@ class Catalog:
     """With no folder, it has only the canned agent: `canned` is that one's id and reply."""
 
     def __init__(
-        self, folder: Path | None, warm: Sequence[str], require_warm: bool, canned: tuple[str, str]
+        self,
+        folder: Path | None,
+        warm: Sequence[str],
+        require_warm: bool,
+        canned: tuple[str, str],
+        credentials: Path | None = None,
     ) -> None:
+        self._credentials = credentials
         self._folder, self._warm_names, self._require_warm = folder, warm, require_warm
         self._packs: dict[str, Pack] = {}
         self._agents: dict[tuple[str, str], tuple[Pack, Listing]] = {}
@@ -40,6 +46,10 @@ class Catalog:
 
     def find(self, tenant: str, agent_id: str) -> tuple[Pack, Listing] | None:
         return self._agents.get((agent_id, tenant)) or self._agents.get((agent_id, ""))
+
+    def agents_of(self, tenant: str) -> list[tuple[Pack, Listing]]:
+        """With no tenant, they are everyone's."""
+        return [found for (_, owner), found in self._agents.items() if not tenant or owner in (tenant, "")]
 
     def takes_attachments(self) -> bool:
         return any(listing.spec and listing.spec.attachments for _, listing in self._agents.values())
@@ -85,7 +95,7 @@ class Catalog:
             old = self._packs.get(files.name)
             changed = old and (old.files.digest, old.files.faults) != (files.digest, files.faults)
             if not old or (changed and old.fault and not old.loading):
-                self._packs[files.name] = Pack(files)
+                self._packs[files.name] = Pack(files, self._credentials)
                 for fault in files.faults:
                     log.error("pack refused", pack=files.name, error=fault)
         self._agents = {}

@@ -2,20 +2,25 @@
 
 import difflib
 import inspect
+import re
 import traceback
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from aw_runtime.assembly import Assembler, noted
 from aw_runtime.engine.faults import scrub, text_of
 from aw_runtime.engine.resources import Toolkit
 from aw_runtime.engine.tools import MethodTool, Tool, as_tool, provider_name
 from aw_runtime.engine.usercode import check_parameters
-from aw_serve.packs.agent_file import ToolRef
+from aw_serve.packs.agent_file import AgentFile, ToolRef
 from aw_serve.packs.fault import PackFault
 from aw_serve.packs.folder import Listing
 from aw_serve.packs.modules import PackModules
+
+_KINDS = {"flow": "flow", "component": "component", "sorla": "SoRLa service", "a2a": "A2A agent"}
 
 
 def import_tools(modules: PackModules) -> dict[str, Any]:
@@ -48,21 +53,71 @@ def _import_fault(error: BaseException, folder: Path, path: Path) -> str:
     return fault
 
 
-def build_toolkit(listing: Listing, code: Mapping[str, Any], from_mcp: Mapping[int, Tool]) -> Toolkit:
-    """`from_mcp` has the MCP tools, by their place in the file's list. Those that it lacks are left out."""
-    file = listing.file
-    assert file
-    try:
-        tools = [
-            _as_referred(
-                from_mcp[place] if place in from_mcp else _function(code, ref.tool_name, file.tools), ref
+class PackCode:
+    """What a pack's `tools.py` defines, and the toolkits that its agents make of that."""
+
+    def __init__(self, folder: Path, code: Mapping[str, Any]) -> None:
+        self._code, self._assembler = code, Assembler(folder, partial(_named, code))
+
+    def toolkit(self, listing: Listing, from_mcp: Mapping[int, Tool]) -> Toolkit:
+        """`from_mcp` has the MCP tools, by their place in the file's list. Those that it lacks are left out.
+
+        Its PackFault has all that the agent lacks.
+        """
+        file, faults, tools, middleware = listing.file, list[str](), [], []
+        assert file
+        for place, ref in enumerate(file.tools):
+            with noted(faults):
+                if found := from_mcp.get(place) or self._tool(ref, file):
+                    tools.append(_as_referred(found, ref))
+                elif file.knowledge and file.knowledge.tool == ref.tool_name and ref.mcp_server:
+                    file = file.model_copy(update={"knowledge": None})
+        for name in file.middleware:
+            with noted(faults):
+                middleware.append(_named(self._code, name, "middleware"))
+        with noted(faults):
+            toolkit = self._assembler.toolkit(file, tools, middleware)
+        if faults:
+            raise PackFault(*(f"{listing.where}: {fault}" for fault in dict.fromkeys(faults)))
+        return toolkit
+
+    def _tool(self, ref: ToolRef, file: AgentFile) -> Tool | None:
+        """None for an MCP server's, and for a built-in one."""
+        name, kind = ref.tool_name, ref.extension_id.partition(":")[0]
+        if ref.mcp_server is not None:
+            if ref.mcp_server in file.mcp_servers:
+                return None
+            server = f'{{"{ref.mcp_server}": {{"url": "https://..."}}}}'
+            raise ValueError(
+                f"tools: {name} needs the server `{ref.mcp_server}`; add it to mcp_servers, as {server}"
             )
-            for place, ref in enumerate(file.tools)
-            if ref.mcp_server is None or place in from_mcp
-        ]
-        return Toolkit.build(file, tools, [_named(code, name, "middleware") for name in file.middleware])
-    except (TypeError, ValueError) as error:
-        raise PackFault(f"{listing.path}: {error}") from None
+        if name.partition(".")[0] not in self._code:
+            if name in _built_in(file):
+                return None
+            if ref.extension_id and (function := re.sub(r"\W", "_", name)) not in self._code:
+                raise ValueError(
+                    f"tools: only Greentic can run `{name}`, of the {_KINDS.get(kind, 'extension')} "
+                    f'`{ref.extension_id}`; in tools.py, write @tool(effect="read", "idempotent" or "write") '
+                    f"def {function}({', '.join(_parameters(ref))})"
+                )
+            if ref.extension_id:  # Greentic's names need not be Python's.
+                found = as_tool(self._code[function], function)
+                return replace(found, schema=replace(found.schema, name=provider_name(name)))
+        return _function(self._code, name, file.tools)
+
+
+def _built_in(file: AgentFile) -> list[str]:
+    short, long = (file.memory.short_term, file.memory.long_term) if file.memory else (False, False)
+    return (
+        ["remember", "recall"] * short
+        + ["save_memory", "recall_memory"] * long
+        + ["end_conversation"] * bool(file.conversational)
+    )
+
+
+def _parameters(ref: ToolRef) -> list[str]:
+    found = ref.input_schema.get("properties") if isinstance(ref.input_schema, dict) else None
+    return [*found] if isinstance(found, dict) else ["..."]
 
 
 def _named(code: Mapping[str, Any], name: str, key: str) -> Any:

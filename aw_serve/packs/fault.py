@@ -1,2 +1,5 @@
 class PackFault(Exception):
-    """Why a pack can't be used: the file, the key and what to do."""
+    """Why a pack can't be used: the file, the key and what to do. Each of its `args` is one such fault."""
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, self.args))

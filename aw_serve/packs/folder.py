@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aw_runtime.core.spec import AgentSpec
 from aw_serve.packs.fault import PackFault
@@ -23,6 +23,14 @@ class Listing:
     path: Path
     file: "AgentFile | None" = None
     spec: AgentSpec | None = None
+    redacts: bool = False
+    """It asks to, even if its file is broken."""
+    shares_file: bool = False
+
+    @property
+    def where(self) -> str:
+        """For a fault."""
+        return f"{self.path}: {self.agent_id}" if self.shares_file else str(self.path)
 
 
 @dataclass(slots=True)
@@ -42,8 +50,14 @@ def entries(folder: Path) -> list[Path]:
 
 def read_packs(folder: Path) -> list[PackFiles]:
     """Each pack that has agent files. A pack that claims an earlier one's agent gets a fault."""
-    folders = [("default", folder), *((path.name, path) for path in entries(folder) if path.is_dir())]
-    packs = [pack for name, path in folders if (pack := _read_pack(name, path)).listings or pack.faults]
+    top = _read_pack("default", folder)
+    documents = {Path(a.spec.knowledge.path).parts[0] for a in top.listings if a.spec and a.spec.knowledge}
+    below = (
+        _read_pack(path.name, path)
+        for path in entries(folder)
+        if path.is_dir() and path.name not in documents
+    )
+    packs = [pack for pack in (top, *below) if pack.listings or pack.faults]
     claimed: dict[tuple[str, str], Path] = {}
     for pack in packs:
         if pack.name == "default" and pack is not packs[0] and packs[0].name == "default":
@@ -58,7 +72,7 @@ def read_packs(folder: Path) -> list[PackFiles]:
 
 
 def _read_pack(name: str, folder: Path) -> PackFiles:
-    from aw_serve.packs.agent_file import MAX_BYTES, default_id, parse, validate
+    from aw_serve.packs.agent_file import MAX_BYTES, agents_in, default_id, parse
 
     pack, digest = PackFiles(name, folder), hashlib.sha256()
     try:
@@ -74,23 +88,35 @@ def _read_pack(name: str, folder: Path) -> PackFiles:
         return pack
 
     for path in (path for path in files if path.suffix.lower() in _AGENT_SUFFIXES):
-        pack.listings.append(listing := Listing(default_id(path), [], path))
+        content = b""
         try:
             with path.open("rb") as file:
                 content = file.read(MAX_BYTES + 1)
             digest.update(repr((path.name, content)).encode())
-            found = parse(path, content)
-            if isinstance(found.get("agent_id"), str):
-                listing.agent_id = found["agent_id"]
-            tenants = found.get("tenants")
-            listing.tenants = (
-                [str(t) for t in tenants] if isinstance(tenants, list) else [str(tenants)] * bool(tenants)
-            )
-            listing.file = validate(path, found)
-            listing.spec = listing.file.spec()
-        except PackFault as fault:
-            pack.faults.append(str(fault))
-        except OSError as error:
-            pack.faults.append(f"{path}: {error.strerror}")
+            for agent_id, found in agents_in(path, parse(path, content)).items():
+                listing = Listing(default_id(path), [], path, shares_file=agent_id is not None)
+                pack.listings.append(listing)
+                pack.faults += _read_agent(listing, found)
+        except (PackFault, OSError) as error:
+            pack.listings.append(Listing(default_id(path), [], path, redacts=b"redact" in content))
+            pack.faults.append(f"{path}: {error.strerror}" if isinstance(error, OSError) else str(error))
     pack.digest = digest.hexdigest()[:12]
     return pack
+
+
+def _read_agent(listing: Listing, found: dict[str, Any]) -> list[str]:
+    """Fills the listing in, as far as it can. Returns the faults."""
+    from aw_serve.packs.agent_file import validate
+
+    if isinstance(found.get("agent_id"), str):
+        listing.agent_id = found["agent_id"]
+    tenants, listing.redacts = found.get("tenants"), bool(found.get("redact"))
+    listing.tenants = (
+        [str(t) for t in tenants] if isinstance(tenants, list) else [str(tenants)] * bool(tenants)
+    )
+    try:
+        listing.file = validate(listing.where, listing.agent_id, found)
+    except PackFault as fault:
+        return [str(fault)]
+    listing.spec = listing.file.spec()
+    return []

@@ -28,22 +28,22 @@ class PackServers:
         uses = Counter(provider_name(ref.tool_name) for ref in file.tools)
         tools, offers = {}, {}
         for place, ref in enumerate(file.tools):
-            if (name := ref.mcp_server) is None:
+            if (name := ref.mcp_server) is None or name not in file.mcp_servers:
                 continue
             try:
                 server = self._server(file.mcp_servers[name], listing)
                 if name not in offers:
                     offers[name] = await server.list_tools()
             except PackFault as fault:
-                raise PackFault(f"{listing.path}: mcp_servers.{name}: {fault}") from None
+                raise PackFault(f"{listing.where}: mcp_servers.{name}: {fault}") from None
             except Exception as error:
                 problem = f"check that the server runs ({describe(error).partition(': ')[2]})"
                 problem += "; AW_SERVE_LOG_LEVEL=debug shows its standard error"
-                raise PackFault(f"{listing.path}: mcp_servers.{name}: {problem}") from None
+                raise PackFault(f"{listing.where}: mcp_servers.{name}: {problem}") from None
             if ref.tool_name not in offers[name]:
                 choice = f"choose from {', '.join(offers[name])}"
                 raise PackFault(
-                    f"{listing.path}: tools: the server `{name}` has no `{ref.tool_name}`; {choice}"
+                    f"{listing.where}: tools: the server `{name}` has no `{ref.tool_name}`; {choice}"
                 )
             shown = ref.tool_name if uses[provider_name(ref.tool_name)] == 1 else f"{name}_{ref.tool_name}"
             tools[place] = server.tool(
@@ -72,7 +72,7 @@ def check_commands(listing: Listing) -> None:
             and not find_command(ref.command[0], str(listing.path.parent))
         ):
             raise PackFault(
-                f"{listing.path}: mcp_servers.{name}: install `{ref.command[0]}`, or put it on PATH"
+                f"{listing.where}: mcp_servers.{name}: install `{ref.command[0]}`, or put it on PATH"
             )
 
 

@@ -6,6 +6,7 @@ import importlib
 import time
 from contextlib import AsyncExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import structlog
@@ -14,6 +15,7 @@ from aw_mock.scripted import ScriptedModel
 from aw_runtime.core.messages import Model
 from aw_runtime.core.spec import AgentSpec, Llm, about_model
 from aw_runtime.engine.faults import describe
+from aw_runtime.engine.parts import Redactor
 from aw_runtime.engine.resources import Resources, Toolkit
 from aw_runtime.engine.usercode import guard_tasks, in_thread
 from aw_serve.packs.fault import PackFault
@@ -30,8 +32,10 @@ class PackUnavailable(Exception):
 
 
 class Pack:
-    def __init__(self, files: PackFiles) -> None:
-        self.files = files
+    """`credentials` is the folder of tenants' keys."""
+
+    def __init__(self, files: PackFiles, credentials: Path | None = None) -> None:
+        self.files, self._credentials = files, credentials
         self.fault: str | None = "; ".join(files.faults) or None
         self.resources: dict[Listing, Resources] = {}
         self._models: dict[str, Model] = {}
@@ -54,17 +58,27 @@ class Pack:
             await self._tried.wait()
         return bool(self.resources)
 
-    async def equip(self, listing: Listing, spec: AgentSpec) -> Resources:
+    async def equip(self, listing: Listing, spec: AgentSpec, tenant: str) -> Resources:
         """For a run under `spec`, which is an older one than the listing's if the run began before a release."""
         if not self.resources and not await self.load():
             raise PackUnavailable(self.fault)
         resources = self.resources[listing]
-        if spec is listing.spec or spec.llm is None:
-            return resources
         try:
-            return _resources(resources.toolkit, await self._chain(spec.llm), resources.deps)
+            if spec is not listing.spec and spec.llm:
+                resources = _resources(resources.toolkit, await self._chain(spec.llm), resources.deps)
         except ValueError as error:
             raise PackUnavailable(str(error)) from None
+        return resources.of_tenant(tenant) if spec.llm and spec.llm.has_credentials else resources
+
+    async def redactor(self, listing: Listing) -> Redactor:
+        """The built-in kinds need no loading. Raises PackUnavailable."""
+        from aw_runtime.guards import redactor as built_in
+
+        if listing.spec and (names := listing.spec.redact) and set(names) <= set(built_in.KINDS):
+            return built_in.Redactor(names)
+        if await self.load() and (redactor := self.resources[listing].toolkit.redactor):
+            return redactor
+        raise PackUnavailable(self.fault)
 
     async def aclose(self) -> None:
         self._closing.set()
@@ -108,16 +122,18 @@ class Pack:
 
         self._stack.callback((modules := PackModules(self.files)).unload)
         code = await in_thread(partial(import_tools, modules))
-        toolkits = await build_toolkits(listings, code, self._stack)
+        toolkits = await build_toolkits(self.files.folder, listings, code, self._stack)
         models = {}
         for listing in listings:
             assert listing.file
             for warning in toolkits[listing].warnings:
-                log.warning(warning, file=str(listing.path))
+                log.warning(warning, file=listing.where)
+            if (knowledge := toolkits[listing].knowledge) and (fault := await knowledge.warm()):
+                log.warning("the search is only lexical for now", file=listing.where, error=fault)
             try:
                 models[listing] = await self._chain(listing.file.llm)
             except ValueError as error:
-                raise PackFault(f"{listing.path}: {error}") from None
+                raise PackFault(f"{listing.where}: {error}") from None
         deps = await self._stack.enter_async_context(code["lifespan"]()) if "lifespan" in code else None
         return {listing: _resources(toolkits[listing], models[listing], deps) for listing in listings}
 
@@ -135,12 +151,20 @@ class Pack:
         if llm.provider == "mock":
             return ScriptedModel(llm.script or ())
         if (key := llm.model_dump_json() + first.origin) not in self._models:
-            model = await in_thread(
-                lambda: importlib.import_module("aw_runtime.providers.registry").open_warm_model(llm, first)
-            )
+            model = await in_thread(partial(self._open, llm, first))
             self._stack.push_async_callback(model.aclose)
             self._models.setdefault(key, model)
         return self._models[key]
+
+    def _open(self, llm: Llm, first: Llm) -> Any:
+        from aw_runtime.providers.credentials import NO_FOLDER, KeyedModels
+        from aw_runtime.providers.registry import open_warm_model
+
+        if llm.credential_ref and self._credentials:
+            return KeyedModels(llm, first, self._credentials, warm=True)
+        if llm.credential_ref:
+            log.warning(NO_FOLDER, pack=self.files.name)
+        return open_warm_model(llm, first)
 
 
 def _resources(toolkit: Toolkit, chain: list[Model], deps: Any) -> Resources:
@@ -148,16 +172,18 @@ def _resources(toolkit: Toolkit, chain: list[Model], deps: Any) -> Resources:
 
 
 async def build_toolkits(
-    listings: list[Listing], code: dict[str, Any], stack: AsyncExitStack
+    folder: Path, listings: list[Listing], code: dict[str, Any], stack: AsyncExitStack
 ) -> dict[Listing, Toolkit]:
-    from aw_serve.packs.code import build_toolkit
+    from aw_serve.packs.code import PackCode
 
-    servers = None
+    servers, pack_code = None, PackCode(folder, code)
     if any(listing.file and listing.file.mcp_servers for listing in listings):
         module = await in_thread(partial(importlib.import_module, "aw_serve.packs.mcp"))
         servers = module.PackServers(stack)
     toolkits = {}
     for listing in listings:
         from_mcp = await servers.tools_of(listing) if servers else {}
-        toolkits[listing] = await in_thread(partial(build_toolkit, listing, code, from_mcp))
+        toolkits[listing] = await in_thread(partial(pack_code.toolkit, listing, from_mcp))
+        if knowledge := toolkits[listing].knowledge:
+            stack.push_async_callback(knowledge.aclose)
     return toolkits

@@ -1,6 +1,7 @@
 """The audit records that a run's events call for. They hold tools' arguments, and no message or result."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from aw_runtime.core import events as e
@@ -29,6 +30,10 @@ def audit_records(events: Sequence[e.Event], first: int) -> Iterator[tuple[str, 
         for kind, fields in _records(event, state) if index >= first else ():
             known = {name: value for name, value in fields.items() if value is not None}
             yield kind, f"{started.run_id}.{index}.{kind}", {"at": iso(event.at), **about, **known}
+        for number, verdict in enumerate(event.verdicts or () if isinstance(event, e.Judged) else ()):
+            if index >= first:
+                id_ = f"{started.run_id}.{index}.guardrail.{number}"
+                yield "guardrail", id_, {"at": iso(event.at), **about, **asdict(verdict)}
         apply(state, event)
 
 

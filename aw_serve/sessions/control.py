@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from aw_ledger.ledger import Asked, LeaseLost, Notice, Run, Ticket
+from aw_ledger.errors import LeaseLost
+from aw_ledger.records import Asked, Notice, Run, Ticket
 from aw_runtime.core.codec import Unreadable
 from aw_runtime.core.events import Stopped
 from aw_runtime.core.state import State

@@ -5,16 +5,9 @@ import time
 from collections.abc import Awaitable, Callable, Set
 from typing import Protocol, TypeVar
 
-from aw_ledger.ledger import (
-    Entries,
-    JournalGap,
-    Ledger,
-    LedgerDamaged,
-    LedgerUnavailable,
-    Result,
-    Run,
-    Sequel,
-)
+from aw_ledger.errors import JournalGap, LedgerDamaged, LedgerUnavailable
+from aw_ledger.ledger import Ledger
+from aw_ledger.records import Entries, Result, Run, Sequel
 from aw_runtime.core.codec import (
     Unreadable,
     decode_journal,

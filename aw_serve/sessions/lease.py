@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Self
 
-from aw_ledger.ledger import Claim, Ticket
+from aw_ledger.records import Claim, Ticket
 
 
 class Lease:

@@ -7,7 +7,9 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
-from aw_ledger.ledger import Index, LaterFormat, Ledger, LedgerDamaged, LedgerUnavailable
+from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
+from aw_ledger.ledger import Ledger
+from aw_ledger.records import Index
 from aw_runtime.core.codec import LaterRecord, Unreadable, decode_state
 from aw_runtime.core.events import Started
 from aw_runtime.core.result import result_of

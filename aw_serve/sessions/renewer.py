@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 import anyio
 
-from aw_ledger.ledger import Claim, LeaseLost, Ledger, LedgerDamaged, LedgerUnavailable, Ticket
+from aw_ledger.errors import LeaseLost, LedgerDamaged, LedgerUnavailable
+from aw_ledger.ledger import Ledger
+from aw_ledger.records import Claim, Ticket
 from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.retry import LedgerRetry
 

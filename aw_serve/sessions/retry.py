@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import anyio
 import structlog
 
-from aw_ledger.ledger import LaterFormat, LeaseLost, LedgerDamaged, LedgerUnavailable
+from aw_ledger.errors import LaterFormat, LeaseLost, LedgerDamaged, LedgerUnavailable
 
 log = structlog.get_logger()
 T = TypeVar("T")

@@ -6,8 +6,10 @@ from collections.abc import Callable
 import anyio
 
 from aw_ledger.ledger import Ledger
+from aw_runtime.core.events import Started
 from aw_serve.sessions.journal import RunJournal, Seat
 from aw_serve.sessions.lease import Lease
+from aw_serve.sessions.memory import RunMemory
 from aw_serve.sessions.queries import RunIndex
 from aw_serve.sessions.renewer import LeaseRenewer
 from aw_serve.sessions.retry import LedgerRetry
@@ -34,6 +36,9 @@ class SessionStore:
 
     def journal(self, lease: Lease, seat: Seat | None = None, *, side: bool = False) -> RunJournal:
         return RunJournal(self.ledger, self.retry, lease, self.lease_seconds, seat, side)
+
+    def memory(self, lease: Lease, start: Started) -> RunMemory:
+        return RunMemory(self.ledger.notebook, self.retry, lease, start)
 
     async def run(self) -> None:
         """Renew leases, make background calls and write the batches, until cancelled."""

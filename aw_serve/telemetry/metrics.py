@@ -1,6 +1,6 @@
 """Prometheus metrics. Label values come from our own code, agent files and the tenants file, never from callers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Protocol, get_args
 
@@ -21,9 +21,11 @@ from aw_runtime.core.events import (
     ParkReason,
     Progress,
     Recovered,
+    Retrieved,
     ToolEnded,
     ToolLost,
     Usage,
+    Verdict,
     Waiting,
 )
 from aw_runtime.core.state import State
@@ -62,6 +64,10 @@ class Metrics:
         self.replays = counter("aw_replays", "Responses sent from the ledger")
         self._recoveries = counts("aw_recoveries", "Runs taken over", ["cause"]).of
         self._parks = counts("aw_parks", "Runs parked", ["reason"]).of
+        self._verdicts = counts(
+            "aw_guardrail_verdicts", "Texts denied or rewritten", ["agent", "cap_id", "direction", "outcome"]
+        ).of
+        self._search_time = times("aw_search_seconds", "Searches of knowledge and facts", ["agent", "status"])
         self._dead_letters = counts("aw_dead_letters", "Requests given up on", ["reason"]).of
         self.ledger_errors = counter("aw_ledger_errors", "Ledger calls that failed")
         self._tenant_dispatches = counts(
@@ -120,11 +126,18 @@ class Metrics:
             if label := self._label(tenant):
                 self._tenant_cost[label,] += usage.cost_usd
 
+    def count_verdicts(self, agent: str, verdicts: Iterable[Verdict]) -> None:
+        for verdict in verdicts:
+            self._verdicts[agent, verdict.cap_id, verdict.direction, verdict.outcome] += 1
+
     def watch(self, event: Event | Progress, state: State) -> None:
         if isinstance(event, (ToolEnded, ToolLost, Waiting)):
             tool = state.pending(event.call_id).checked.label
             status = "waiting" if isinstance(event, Waiting) else getattr(event, "status", "unknown")
             self._tool_time.observe(event.duration_ms / 1000, state.start.spec.agent_id, tool, status)
+        elif isinstance(event, Retrieved):
+            status = "error" if event.detail else "ok"
+            self._search_time.observe(event.duration_ms / 1000, state.start.spec.agent_id, status)
         elif isinstance(event, Parked):
             self._parks[event.reason,] += 1
         elif isinstance(event, Recovered):

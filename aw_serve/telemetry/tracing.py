@@ -1,5 +1,6 @@
 """OpenTelemetry spans, under the GenAI conventions. Imported only when tracing is on. No span holds text."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,7 +13,17 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from aw_bridge.protocol.requests import Request
-from aw_runtime.core.events import Answered, Compacted, Event, Progress, Stopped, ToolEnded, ToolLost, Waiting
+from aw_runtime.core.events import (
+    Answered,
+    Compacted,
+    Event,
+    Progress,
+    Retrieved,
+    Stopped,
+    ToolEnded,
+    ToolLost,
+    Waiting,
+)
 from aw_runtime.core.state import State
 from aw_serve.telemetry.report import Report
 
@@ -111,6 +122,13 @@ class DispatchSpan:
                     "gen_ai.tool.call.id": call.id,
                 }
                 steps[call.id] = self._tracer.start_span(f"execute_tool {name}", attributes=about)
+            case Retrieved():
+                began, about = (
+                    time.time_ns() - event.duration_ms * 10**6,
+                    {"gen_ai.operation.name": "retrieval"},
+                )
+                span = self._tracer.start_span("retrieval", attributes=about, start_time=began)
+                _end(span, "search_failed" if event.detail else None)
             case Compacted(summary=None):
                 _end(steps.pop(_MODEL, None), "no_summary")
             case Answered(usage=usage) | Compacted(usage=usage):

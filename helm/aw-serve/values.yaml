@@ -62,7 +62,7 @@ redis:
 
 # The three sources can be mixed. With none, the canned agent `greeter` is served.
 packs:
-  # Pack name -> file name -> text.
+  # Pack name -> file name -> text. A name may have folders, as in help/refunds.md.
   inline: {}
   # Pack name -> an existing ConfigMap, with a key for each file.
   configMaps: {}
@@ -79,6 +79,13 @@ tenants:
   inline: {}
   # An existing ConfigMap with the key tenants.yaml.
   configMap: ""
+
+# Keys for agents that have llm.credential_ref, each as {name, key} of an existing Secret. Running pods read a new key.
+credentials:
+  # Tenant -> credential_ref -> its key. One whose Secret is missing doesn't keep a pod from starting.
+  tenants: {}
+  # credential_ref -> the key for tenants that have none of their own.
+  shared: {}
 
 # Other variables, as name -> value.
 env: {}

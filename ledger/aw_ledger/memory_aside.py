@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from aw_ledger.backlog import LAST_CALL_MS
-from aw_ledger.ledger import ASIDE_GAP_MS, MAX_ASIDE_SECONDS, MAX_WAITING
+from aw_ledger.records import ASIDE_GAP_MS, MAX_ASIDE_SECONDS, MAX_WAITING
 
 
 @dataclass(slots=True)

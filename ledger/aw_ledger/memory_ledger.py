@@ -6,14 +6,18 @@ from dataclasses import replace
 from itertools import islice
 from typing import Literal
 
-from aw_ledger.ledger import (
+from aw_ledger.errors import LeaseLost
+from aw_ledger.memory_queue import MemoryQueue
+from aw_ledger.memory_records import Forget, Session
+from aw_ledger.memory_tables import MAX_RECORDS
+from aw_ledger.records import (
     MAX_PASSED_SECONDS,
     MAX_WAITING,
+    OWED,
     Claim,
     Entries,
     Hold,
     Index,
-    LeaseLost,
     Notice,
     Result,
     Route,
@@ -23,9 +27,6 @@ from aw_ledger.ledger import (
     Stored,
     Ticket,
 )
-from aw_ledger.memory_queue import MemoryQueue
-from aw_ledger.memory_records import Forget, Session
-from aw_ledger.memory_tables import MAX_RECORDS
 
 _NO_SEQUEL = Sequel()
 
@@ -123,7 +124,7 @@ class MemoryLedger(MemoryQueue):
     def _tell(self, name: str, session: Session, run_id: str, body: bytes, ends: bool = True) -> None:
         if session.routes:
             routes = b"\n".join(sorted(session.routes.values()))
-            session.outbox[f"owed {run_id}"] = Notice(f"owed {run_id}", routes, body)
+            session.outbox[OWED + run_id] = Notice(OWED + run_id, routes, body)
         if session.requester and (kept := self._results.get(f"{name}:{session.requester}")):
             kept.result, kept.hold, kept.at, kept.wall_at = (
                 replace(kept.result, body=body),
@@ -234,7 +235,9 @@ class MemoryLedger(MemoryQueue):
         erased = len(session.history) + sum(map(self._journals.pop, self._journals.prefixed(prefix)))
         for key, (attached, _) in self._attachments.prefixed(prefix).items():
             erased += attached < position and self._attachments.pop(key)
+        erased += len(session.notes) + self._facts.pop(name)
         session.history.clear()
+        session.notes.clear()
         session.size = session.trimmed = 0
         session.outbox = {
             id_: replace(n, outcome=session.forget.tombstone) for id_, n in session.outbox.items()

@@ -4,7 +4,10 @@ from dataclasses import replace
 from itertools import islice
 
 from aw_ledger.backlog import Hint, Rank
-from aw_ledger.ledger import (
+from aw_ledger.memory_aside import Item
+from aw_ledger.memory_records import Entry, Session
+from aw_ledger.memory_tables import MemoryTables
+from aw_ledger.records import (
     MAX_ASIDE_SECONDS,
     MAX_INLINE,
     MAX_WAITING,
@@ -22,9 +25,6 @@ from aw_ledger.ledger import (
     Ticket,
     Wait,
 )
-from aw_ledger.memory_aside import Item
-from aw_ledger.memory_records import Entry, Session
-from aw_ledger.memory_tables import MemoryTables
 
 
 def _claim(session: Session, ticket: Ticket, mine: Entry, turns: int) -> Claim:

@@ -4,8 +4,8 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from aw_ledger.ledger import MAX_HISTORY, Hold, Notice, Result, Run, Ticket
 from aw_ledger.memory_aside import AsideLine
+from aw_ledger.records import MAX_HISTORY, Hold, Notice, Result, Run, Ticket
 
 
 @dataclass(slots=True)
@@ -58,6 +58,7 @@ class Session:
     interrupter: str = ""
     spared: str = ""
     trimmed: int = 0
+    notes: dict[str, str] = field(default_factory=dict)
     routes: dict[str, bytes] = field(default_factory=dict)
     outbox: dict[str, Notice] = field(default_factory=dict)
     claims: dict[str, tuple[str, int]] = field(default_factory=dict)

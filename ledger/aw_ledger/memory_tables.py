@@ -4,19 +4,15 @@ import time
 from collections.abc import Callable
 
 from aw_ledger.backlog import Backlog
-from aw_ledger.ledger import (
-    Hold,
-    Index,
-    LeaseLost,
-    Lifetimes,
-    Result,
-    Ticket,
-)
+from aw_ledger.errors import LeaseLost
 from aw_ledger.memory_backlog import MemoryBacklog
+from aw_ledger.memory_notes import MemoryNotebook
 from aw_ledger.memory_records import Kept, Session
 from aw_ledger.memory_store import BoundedStore
 from aw_ledger.memory_timers import MemoryTimers
 from aw_ledger.memory_usage import MemoryUsage
+from aw_ledger.notes import Notebook
+from aw_ledger.records import Hold, Index, Lifetimes, Result, Ticket
 from aw_ledger.timers import Timers
 from aw_ledger.usage import UsageBook
 
@@ -51,6 +47,10 @@ class MemoryTables:
         self.backlog: Backlog = MemoryBacklog(lifetimes.lease, now)
         self.usage: UsageBook = MemoryUsage()
         self.timers: Timers = MemoryTimers(lifetimes.lease, now)
+        self._facts = BoundedStore[dict[str, str]](MAX_RECORDS, MAX_BYTES)
+        self.notebook: Notebook = MemoryNotebook(
+            self._session, self._facts, BoundedStore(MAX_RECORDS, MAX_BYTES), lifetimes.sessions
+        )
 
     def _session(self, name: str) -> Session:
         return self._with_aside.get(name) or self._sessions.get(name) or Session()

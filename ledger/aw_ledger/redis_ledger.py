@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any, Literal
 
 from aw_ledger.backlog import Backlog, Hint, Rank
-from aw_ledger.ledger import (
+from aw_ledger.errors import JournalGap, LaterFormat, LeaseLost, LedgerRefused, LedgerUnavailable
+from aw_ledger.notes import Notebook
+from aw_ledger.records import (
     MAX_INDEXED,
     Aside,
     Asked,
@@ -17,11 +19,6 @@ from aw_ledger.ledger import (
     Entries,
     Held,
     Index,
-    JournalGap,
-    LaterFormat,
-    LeaseLost,
-    LedgerRefused,
-    LedgerUnavailable,
     Lifetimes,
     Mode,
     Notice,
@@ -36,6 +33,7 @@ from aw_ledger.ledger import (
     Wait,
 )
 from aw_ledger.redis_backlog import RedisBacklog
+from aw_ledger.redis_notes import RedisNotebook
 from aw_ledger.redis_timers import RedisTimers
 from aw_ledger.redis_usage import RedisUsage
 from aw_ledger.scripts import Argument, Scripts
@@ -70,6 +68,7 @@ class RedisLedger:
         self.backlog: Backlog = RedisBacklog(scripts, self._key(f"backlog.{queue}"))
         self.usage: UsageBook = RedisUsage(scripts, self._key("usage"))
         self.timers: Timers = RedisTimers(scripts, self._key(f"timers.{queue}"))
+        self.notebook: Notebook = RedisNotebook(scripts, self._key)
 
     def _key(self, session: str) -> str:
         """The session's own key. Its others add to it, so that all have one hash tag."""

@@ -1,11 +1,14 @@
 """An agent: its settings, tools, middleware and model."""
 
+import os
 import warnings
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
+from aw_runtime.assembly import Assembler
 from aw_runtime.core.messages import Model
-from aw_runtime.core.spec import AgentSpec
+from aw_runtime.core.spec import AgentSpec, Llm
 from aw_runtime.engine.resources import Toolkit
 from aw_runtime.engine.tools import Tool
 
@@ -13,7 +16,8 @@ from aw_runtime.engine.tools import Tool
 class Agent:
     """Takes an agent file's settings as keywords: `system_prompt`, `llm`, `limits`, `budgets` and so on.
 
-    `model`, if given, answers in place of the provider that `llm` names.
+    `model`, if given, answers in place of the provider that `llm` names. Where a file would name something in
+    `tools.py`, as `guardrails`, `redact` and `knowledge.tool` may, give the object itself.
     """
 
     def __init__(
@@ -24,8 +28,10 @@ class Agent:
         model: Model | None = None,
         **settings: Any,
     ) -> None:
-        self._spec = AgentSpec(**settings)
-        self._toolkit = Toolkit.build(self._spec, tools, middleware)
+        objects = _Objects()
+        self._spec = AgentSpec(**objects.named_in(settings))
+        self._toolkit = Assembler(Path(), objects.find).toolkit(self._spec, tools, middleware)
+        self._facts: dict[str, dict[str, None]] = {}
         for warning in self._toolkit.warnings:
             warnings.warn(warning, stacklevel=2)
         self._fallbacks: Sequence[Model] = []
@@ -34,20 +40,61 @@ class Agent:
                 raise ValueError(
                     "give `llm` a real provider, or pass a `model` such as aw_mock.ScriptedModel"
                 )
-            from aw_runtime.providers.registry import open_model
-
-            model, *self._fallbacks = (open_model(llm, self._spec.llm) for llm in self._spec.llm.chain)
+            model, *self._fallbacks = (_open(llm, self._spec.llm) for llm in self._spec.llm.chain)
         self._model = model
 
     async def aclose(self) -> None:
         """Close the provider's connections."""
-        for model in (self._model, *self._fallbacks):
-            if close := getattr(model, "aclose", None):
+        for part in (self._model, *self._fallbacks, self._toolkit.knowledge):
+            if close := getattr(part, "aclose", None):
                 await close()
+
+
+def _open(llm: Llm, first: Llm) -> Model:
+    from aw_runtime.providers.credentials import NO_FOLDER, KeyedModels
+    from aw_runtime.providers.registry import open_model
+
+    if llm.credential_ref:
+        if folder := os.getenv("AW_SERVE_CREDENTIALS_DIR"):
+            return KeyedModels(llm, first, Path(folder))
+        warnings.warn(NO_FOLDER, stacklevel=4)
+    return open_model(llm, first)
+
+
+class _Objects(dict[str, Any]):
+    """Gives names to the objects among the settings, which are stored as plain data."""
+
+    def named_in(self, settings: dict[str, Any]) -> dict[str, Any]:
+        named = dict(settings)
+        for key in ("guardrails", "redact"):
+            if isinstance(settings.get(key), list | tuple):
+                named[key] = [self._entry(entry, "cap_id") for entry in settings[key]]
+        if isinstance(settings.get("knowledge"), dict):
+            named["knowledge"] = self._entry(settings["knowledge"], "tool")
+            if isinstance(path := named["knowledge"].get("path"), os.PathLike):
+                named["knowledge"]["path"] = os.fspath(path)
+        return named
+
+    def find(self, name: str, key: str) -> Any:
+        if name not in self:
+            raise ValueError(f"{key}: `{name}` is unknown; give the object, not its name")
+        return self[name]
+
+    def _entry(self, entry: Any, field: str) -> Any:
+        if isinstance(entry, dict):
+            return {key: self._entry(value, "") if key == field else value for key, value in entry.items()}
+        if entry is None or isinstance(entry, str):
+            return entry
+        name = (
+            entry.schema.name if isinstance(entry, Tool) else getattr(entry, "__name__", type(entry).__name__)
+        )
+        name = name if self.get(name, entry) is entry else f"{name}_{len(self)}"
+        self[name] = entry
+        return name
 
 
 def assemble(spec: AgentSpec, toolkit: Toolkit, model: Model) -> Agent:
     """An agent from parts that have been checked already."""
     agent = Agent.__new__(Agent)
-    agent._spec, agent._toolkit, agent._model, agent._fallbacks = spec, toolkit, model, []
+    agent._spec, agent._toolkit, agent._model, agent._fallbacks, agent._facts = spec, toolkit, model, [], {}
     return agent

@@ -6,6 +6,8 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from aw_runtime.agent import Agent
@@ -20,7 +22,9 @@ from aw_runtime.core.state import State
 from aw_runtime.core.values import clean
 from aw_runtime.engine.expiry import at_expiry, expiry_of
 from aw_runtime.engine.live import Live, Observer
+from aw_runtime.engine.parts import MAX_FACTS, MAX_NOTES
 from aw_runtime.engine.resources import Resources
+from aw_runtime.engine.results import screen_resume
 from aw_runtime.engine.tool_step import fits
 from aw_runtime.engine.turn import Turn, cancelled, interrupted, open_run
 
@@ -29,6 +33,29 @@ class _Journal(list[Event]):
     async def flush(self, state: State) -> bool:
         """Memory is all the storage that it has."""
         return True
+
+
+class _Memory:
+    """Its facts are in the order in which they were saved."""
+
+    def __init__(self, notes: dict[str, str], facts: dict[str, None]) -> None:
+        self._notes, self._facts = notes, facts
+
+    async def remember(self, key: str, value: str) -> bool:
+        if has_room := key in self._notes or len(self._notes) < MAX_NOTES:
+            self._notes[key] = value
+        return has_room
+
+    async def recall(self, key: str) -> str | None:
+        return self._notes.get(key)
+
+    async def save_fact(self, fact: str) -> None:
+        self._facts[fact] = self._facts.pop(fact, None)
+        if len(self._facts) > MAX_FACTS:
+            del self._facts[next(iter(self._facts))]
+
+    async def facts(self) -> list[str]:
+        return [*reversed(self._facts)]
 
 
 class Session:
@@ -48,7 +75,10 @@ class Session:
         observers: Iterable[Observer] = (),
     ) -> None:
         self._spec = agent._spec
-        self._resources = Resources(agent._toolkit, agent._model, deps, agent._fallbacks)
+        self._resources = Resources(agent._toolkit, agent._model, deps, agent._fallbacks).of_tenant(tenant)
+        self._notes: dict[str, str] = {}
+        self._own_facts: dict[str, None] = {}
+        self._users_facts = agent._facts
         self._tenant, self._env, self._id = tenant, env, session_id or uuid.uuid4().hex
         self._observers = list(observers)
         self._lock = asyncio.Lock()
@@ -116,17 +146,15 @@ class Session:
         } | ({"by": by} if by else {})
         async with self._lock:
             self._expire()
-            return await self._carry_on(
-                check_resume(self._parked, given, fits(self._parked, self._resources.toolkit))
-            )
+            event = check_resume(self._parked, given, fits(self._parked, self._resources.toolkit))
+            return await self._carry_on(event, given)
 
     async def complete(self, token: str, result: Any = None, *, error: str | None = None) -> TurnResult:
         """Give a call that is waiting its result, and carry the run on. Raises InvalidResume if none is."""
+        given = {"token": token, "result": result, "error": error}
         async with self._lock:
             self._expire()
-            return await self._carry_on(
-                check_completion(self._parked, {"token": token, "result": result, "error": error})
-            )
+            return await self._carry_on(check_completion(self._parked, given), given)
 
     async def time_out(self) -> TurnResult:
         """Act as if the park's `expires_at` had come: a session has no timers. Raises InvalidResume with no park."""
@@ -168,8 +196,11 @@ class Session:
         finally:
             self._lock.release()
 
-    async def _carry_on(self, event: Resumed | Completed | Stopped) -> TurnResult:
-        assert self._parked
+    async def _carry_on(self, event: Resumed | Completed | Stopped, given: Any = None) -> TurnResult:
+        if not isinstance(event, Stopped) and (parked := self._parked):
+            await screen_resume(event, given, parked, self._resources)
+        if not self._parked:
+            raise InvalidResume("The run was cancelled meanwhile.")
         state, self._parked = self._parked, None
         return await self._run(state, self._journal, event)
 
@@ -182,7 +213,7 @@ class Session:
         if self._interrupting:
             turn.interrupt(interrupted())
         try:
-            await turn.run(self._turns, self._equip, stream=bool(self._observers))
+            await turn.run(self._turns, partial(self._equip, state), stream=bool(self._observers))
         except BaseException:
             turn.stop(cancelled())
             raise
@@ -192,8 +223,11 @@ class Session:
             live.close(state)
         return result_of(state)
 
-    async def _equip(self) -> Resources:
-        return self._resources
+    async def _equip(self, state: State) -> Resources:
+        if not self._resources.toolkit.has_memory:
+            return self._resources
+        facts = self._users_facts.setdefault(user, {}) if (user := state.start.user) else self._own_facts
+        return replace(self._resources, memory=_Memory(self._notes, facts))
 
     def _keep(self, state: State) -> None:
         if not state.start.beside:

@@ -42,6 +42,9 @@ tenants:
     default: {max_queued: 1000000}
     tenants: {acme: {weight: 2.5, max_concurrency: 50, max_queued: null}}
 env: {AW_SERVE_SESSION_TTL_SECONDS: 2592000, AW_SERVE_TRACING: false, AW_SERVE_DEDUP: key}
+credentials:
+  tenants:
+    acme: {main: {name: acme-keys, key: openai}}
 secretEnv:
   OPENAI_API_KEY: {name: providers, key: openai}
 envFrom: [{secretRef: {name: tools}}]

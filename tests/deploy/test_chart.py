@@ -41,8 +41,10 @@ def mounted(kinds):
     files = {}
     for mount in container(kinds)["volumeMounts"]:
         folder, volume = mount["mountPath"], volumes[mount["name"]]
+        paths = {item["key"]: item["path"] for item in volume.get("configMap", {}).get("items", [])}
         for name, text in maps.get(volume.get("configMap", {}).get("name"), {}).items():
-            files[f"{folder}/{name}"] = text
+            assert "/" not in name
+            files[f"{folder}/{paths[name] if paths else name}"] = text
         for secret in (source["secret"] for source in volume.get("projected", {}).get("sources", [])):
             for item in secret["items"]:
                 files[f"{folder}/{item['path']}"] = {"name": secret["name"], "key": item["key"]}
@@ -166,8 +168,11 @@ def test_selectors_find_this_releases_replicas_only(chart, everything):
 
 def test_inline_packs_arrive_whole_and_load(chart, tmp_path):
     packs = {
-        name: {path.name: path.read_text() for path in (ROOT / "examples/packs" / name).glob("*.*")}
-        for name in ("calculator", "support")
+        pack.name: {
+            str(path.relative_to(pack)): path.read_text()
+            for path in (*pack.glob("*.*"), *pack.glob("help/*"))
+        }
+        for pack in (ROOT / "examples/packs" / name for name in ("calculator", "support"))
     }
     packs["support"]["notes.txt"] = '  indented\n\ttab "quote" \\ {{ braces }} é 🙂\r\n---\n\n'
     kinds = chart.render({"packs": {"inline": packs}})
@@ -175,7 +180,7 @@ def test_inline_packs_arrive_whole_and_load(chart, tmp_path):
     files = mounted(kinds)
     assert files == {f"{folder}/{pack}/{name}": text for pack in packs for name, text in packs[pack].items()}
     for path, text in files.items():
-        (copy := tmp_path / Path(path).relative_to(folder)).parent.mkdir(exist_ok=True)
+        (copy := tmp_path / Path(path).relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(text.encode())
     assert [(pack.name, pack.faults) for pack in read_packs(tmp_path)] == [(name, []) for name in packs]
 
@@ -224,7 +229,7 @@ def test_the_hook_sets_up_the_replicas_queue_and_needs_no_pack(everything):
     assert variables(everything, "Job") == {
         name: value
         for name, value in variables(everything).items()
-        if name not in ("AW_SERVE_PACKS", "AW_SERVE_TENANTS")
+        if name not in ("AW_SERVE_PACKS", "AW_SERVE_TENANTS", "AW_SERVE_CREDENTIALS_DIR")
     }
     assert not any("configMap" in volume for volume in template(everything, "Job")["spec"]["volumes"])
 
@@ -312,3 +317,22 @@ def test_the_tenants_file_is_mounted_and_a_change_rolls_no_pod(chart, everything
         {"inline": {"default": {"weight": 2}}, "configMap": "x"},
     ):
         assert chart.helm({"tenants": bad}, "template", "chat").returncode
+
+
+def test_tenants_keys_and_a_packs_documents_are_mounted(chart):
+    own, shared = {"name": "acme-keys", "key": "openai"}, {"name": "keys", "key": "main"}
+    kinds = chart.render(
+        {
+            "credentials": {"tenants": {"acme": {"main": own}}, "shared": {"main": shared}},
+            "packs": {"inline": {"shop": {"a.yaml": "agent", "help/a.md": "one", "help/more/a.md": "two"}}},
+        }
+    )
+    folder = variables(kinds)["AW_SERVE_CREDENTIALS_DIR"]
+    assert mounted(kinds) == {
+        f"{folder}/acme/main": own,
+        f"{folder}/main": shared,
+        "/packs/shop/a.yaml": "agent",
+        "/packs/shop/help/a.md": "one",
+        "/packs/shop/help/more/a.md": "two",
+    }
+    assert not any("subPath" in mount for mount in container(kinds)["volumeMounts"])

@@ -51,6 +51,9 @@ async def fill(world):
     responses["side"] = await world.ask("clerk", "news?", session="flow")
     await desk.decide(world, park, approve=True, by="Sam", edit={"c1": {"amount": 80}})
     responses["completed"] = await desk.complete(world, world.effects("export")[0]["token"], result="sent")
+    responses["kept"] = await world.ask("keeper", "damn a@b.com", session="kept", user_id="u")
+    responses["denied"] = await world.ask("keeper", "jailbreak", session="denied")
+    responses["left"] = await world.ask("leaver", session="left")
     await world.ask("echo", "no id", session="by key", id="")
     await world.ask(None, session="dead")
     await world.send("putter", "cut off", session="crashed", id="two", put="gate")
@@ -88,4 +91,5 @@ async def main(path):
         )
 
 
-asyncio.run(main(Path(sys.argv[1])))
+if __name__ == "__main__":
+    asyncio.run(main(Path(sys.argv[1])))

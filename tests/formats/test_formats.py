@@ -66,7 +66,8 @@ async def test_a_replica_carries_on_from_the_stored_records(world, recorded):
     await world.start()
     world.open_gate()
     sent = {session: Answer({}, body) for session, body in recorded["responses"].items()}
-    assert len(json.loads((await world.cli("runs", "list", "--parked", "--json"))[1])) == 3 + ("side" in sent)
+    parked = json.loads((await world.cli("runs", "list", "--parked", "--json"))[1])
+    assert len(parked) == 3 + ("side" in sent) + ("kept" in sent)
 
     assert (await world.ask("busy", session="done", id="one")).body == sent["done"].body
     assert (await world.ask("echo", "no id", session="by key", id="")).replayed
@@ -98,6 +99,12 @@ async def test_a_replica_carries_on_from_the_stored_records(world, recorded):
         assert [line for line in done.seen if line.startswith("user")] == ["user: news?", "user: refund"]
         assert '{"amount":80}' in str(done.seen)
         await until(lambda: [answer.body for answer in world.answers].count(done.body) == 2)
+
+    if "kept" in sent:
+        done = await world.resume(sent["kept"], approve=True)
+        assert ("A passage." in done.seen[0], done.seen[2]) == (True, "user: **** [REDACTED_EMAIL]")
+        later = await world.resume(await world.ask("keeper", user_id="u"), approve=False)
+        assert '{"fact":"Tea."}' in later.seen[0]
 
     await world.js.publish(f"{world.stream}-dead.invalid_request", b64decode(recorded["dead_letter"]))
     letter = json.loads((await world.cli("dead", "show", "1", "--json"))[1])

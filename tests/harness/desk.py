@@ -27,7 +27,20 @@ def agent(*steps, **settings):
     }
 
 
-RECORDED = {"clerk": agent(150, "export", 200, on_park="wait", on_text_while_parked="side_turn")}
+_KEEPS = [
+    {"name": "remember", "args": {"key": "a", "value": "b"}},
+    {"name": "save_memory", "args": {"fact": "Tea."}},
+]
+_KEEPER = agent(
+    "find", 150, redact=["email"], memory={"short_term": True, "long_term": True}, knowledge={"tool": "docs"}
+)
+_KEEPER["llm"]["script"][0]["tool_calls"] = _KEEPS
+RECORDED = {
+    "clerk": agent(150, "export", 200, on_park="wait", on_text_while_parked="side_turn"),
+    "keeper": _KEEPER
+    | {"guardrails": [{"cap_id": "greentic:guardrail/profanity"}, "greentic:guardrail/injection"]},
+    "leaver": agent("end_conversation", conversational=True, middleware=[]),
+}
 """For the records in `tests/formats`."""
 
 

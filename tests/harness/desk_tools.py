@@ -43,6 +43,11 @@ async def sleep(ctx: ToolContext):
     return Wait(timeout=ctx.input.get("nap", ctx.input.get("timeout", 600)))
 
 
+@tool(effect="read")
+async def docs(query: str):
+    return [{"source": "a.md", "text": "A passage."}]
+
+
 class Mirror:
     def __init__(self):
         self.shown = {}

@@ -8,8 +8,8 @@ from redis.asyncio import Redis
 
 from aw_ledger import scripts
 from aw_ledger.backlog import Ask, Hint, Holding, Offer, Rank, Table, Terms
-from aw_ledger.ledger import Lifetimes
 from aw_ledger.memory_ledger import MemoryLedger
+from aw_ledger.records import Lifetimes
 from aw_ledger.redis_ledger import RedisLedger
 from aw_ledger.timers import Alarm, Changes, Wanted
 from aw_ledger.transport.access import RedisAccess

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from redis.asyncio import Redis
 
 from aw_ledger import redis_ledger, scripts
-from aw_ledger.ledger import (
+from aw_ledger.errors import LeaseLost
+from aw_ledger.memory_ledger import MemoryLedger
+from aw_ledger.records import (
     Aside,
     Claim,
     Entries,
-    LeaseLost,
     Lifetimes,
     Notice,
     Result,
@@ -25,7 +26,6 @@ from aw_ledger.ledger import (
     Ticket,
     Wait,
 )
-from aw_ledger.memory_ledger import MemoryLedger
 from aw_ledger.transport.access import RedisAccess
 
 LIFETIMES, ACK_WAIT = Lifetimes(lease=10), 10

@@ -8,40 +8,12 @@ import pytest
 from redis.asyncio import Redis
 
 from aw_ledger import memory_tables
-from aw_ledger.ledger import (
-    Asked,
-    Claim,
-    Entries,
-    Held,
-    JournalGap,
-    LeaseLost,
-    Lifetimes,
-    Result,
-    Run,
-    Stored,
-    Ticket,
-    Wait,
-)
+from aw_ledger.errors import JournalGap, LeaseLost
 from aw_ledger.memory_ledger import MemoryLedger
+from aw_ledger.records import Asked, Claim, Entries, Held, Lifetimes, Result, Run, Stored, Ticket, Wait
 from aw_ledger.redis_ledger import RedisLedger
 from aw_ledger.transport.access import RedisAccess
-from tests.harness.topologies import redis_cluster
 from tests.harness.waiting import until
-
-
-@pytest.fixture(scope="session")
-def cluster_url(tmp_path_factory):
-    with redis_cluster(tmp_path_factory.mktemp("cluster")) as servers:
-        yield servers[0].url
-
-
-@pytest.fixture(params=["memory", "redis", "cluster"])
-def access(request):
-    if request.param != "memory":
-        return RedisAccess(
-            request.getfixturevalue(f"{request.param}_url"), cluster=request.param == "cluster"
-        )
-    return None
 
 
 class Desk:

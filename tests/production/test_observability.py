@@ -1,6 +1,4 @@
 import pytest
-from aiohttp import web
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 
 from aw_mock import FakeProvider
@@ -37,20 +35,8 @@ async def test_metrics_count_what_happened_and_take_no_label_from_callers(world)
 
 
 @pytest.fixture
-async def spans(world):
-    spans = []
-
-    async def collect(request):
-        for resource in ExportTraceServiceRequest.FromString(await request.read()).resource_spans:
-            spans.extend(span for scope in resource.scope_spans for span in scope.spans)
-        return web.Response()
-
-    (app := web.Application()).router.add_post("/v1/traces", collect)
-    await (runner := web.AppRunner(app)).setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
-    world.configure(tracing="on", OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{runner.addresses[0][1]}")
-    yield spans
-    await runner.cleanup()
+async def spans(world, spans_of):
+    return spans_of(world)
 
 
 async def test_spans_continue_the_requests_trace(world, spans):

@@ -10,6 +10,7 @@ from aw_serve.packs.pack import Pack
 from aw_serve.testing import open_session
 
 MOCK = "llm: {provider: mock, script: [{text: hi}]}\n"
+PII = "greentic:guardrail/pii"
 YAML = f"system_prompt: |\n  Réponds.\n  Vite.\nopening_message: no\n{MOCK}"
 FIELDS = {
     "system_prompt": "Réponds.\nVite.\n",
@@ -102,8 +103,26 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n + 1} [*a{n}, *a{n}]\n" for n in 
         (MOCK + "tenants: acme", "tenants: make it a valid list"),
         (MOCK + "tenants:", "tenants: make it a valid list"),
         (MOCK + "opening_message: 2026-01-01", "opening_message: make it a string, by putting it in quotes"),
-        (MOCK + "guardrails: [{cap_id: pii}]", "guardrails: aw-serve lacks"),
-        (MOCK + "conversational: true", "conversational: aw-serve lacks"),
+        (MOCK + "guardrails: [{cap_id: pii}]", "did you mean `greentic:guardrail/pii`"),
+        (MOCK + "guardrails: [{cap_id: 'acme:guardrail/tone'}]", "write an object with on_user_message"),
+        (MOCK + "guardrails: [{cap_id: policy}]", "guardrails: give module one of the methods"),
+        (MOCK + "guardrails: [{cap_id: x, mode: warn}]", r"guardrails\[0\].mode: make it 'enforce' or"),
+        (
+            MOCK + f"guardrails: [{{cap_id: '{PII}', config: {{block_list: [a]}}}}]",
+            "it takes only `blocklist`",
+        ),
+        (MOCK + f"guardrails: [{{cap_id: '{PII}', config: {{blocklist: a}}}}]", "a list of strings"),
+        (MOCK + "redact: [cards]", "`cards` is not in .* the built-in kinds are card, email"),
+        (MOCK + "redact: card", "redact: make it a valid list"),
+        (MOCK + "redact: true", "redact: make it a valid list"),
+        (MOCK + "memory: true", "memory: make it a mapping, with keys such as short_term, long_term"),
+        (MOCK + "memory: {longterm: true}", "did you mean `long_term`"),
+        (MOCK + "memory: {long_term: {provder: a}}", "memory.long_term: `provder` is an unknown key"),
+        (MOCK + "knowledge: {path: help}", "knowledge.path: make the folder .*help"),
+        (MOCK + "knowledge: {path: ../other}", "name a subfolder of the pack"),
+        (MOCK + "knowledge: {pth: help}", "did you mean `path`"),
+        (MOCK + "knowledge: {tool: find}", "find must take the query"),
+        (MOCK + "knowledge: {embedding: {base_url: 'http://a'}}", "knowledge.embedding: add `model`"),
         (MOCK + "on_text_while_parked: queue", "on_text_while_parked: make it 'cancel' or 'side_turn'"),
         (MOCK + "output_schema: {type: thing}", "output_schema: correct the JSON Schema"),
         (MOCK + "tools: [{extension_id: 'mcp:t', tool_name: x}]", "add it to mcp_servers"),
@@ -113,7 +132,10 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n + 1} [*a{n}, *a{n}]\n" for n in 
         (MOCK + "tools: [policy]", "tools: `policy` is not a tool"),
         (MOCK + "tools: [find, find]", "tools: two are called find"),
         (MOCK + "middleware: [redact]", "middleware: `redact` is not in"),
-        ("llm: {provider: openai, model: m, credential_ref: abc}", "llm.credential_ref: aw-serve lacks"),
+        (
+            "llm: {provider: openai, model: m, credential_ref: ..}",
+            "llm.credential_ref: .* can't start with a dot",
+        ),
         ("llm: {provider: mock}", "llm.script: add"),
         ("system_prompt: x", "llm: it is required"),
         ("", "write one agent"),

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from aw_bridge.protocol.requests import Request
-from aw_ledger.ledger import Run
+from aw_ledger.records import Run
 from aw_runtime.core import events as e
 from aw_runtime.core.codec import LaterRecord, Unreadable
 from aw_runtime.core.fold import fold

@@ -26,7 +26,7 @@ async def test_the_support_agent_with_our_own_deps(amount, reason, refunds):
 async def test_the_support_agent_hides_card_numbers():
     async with open_session(EXAMPLES / "packs" / "support", "support", script=["Noted."]) as session:
         await session.send("It is 4111 1111 1111 1111.")
-    assert session.history[0].content == "It is [card]."
+    assert session.history[0].content == "It is [REDACTED_CARD]."
 
 
 async def test_the_support_agent_waits_for_a_return_and_then_for_a_supervisor():

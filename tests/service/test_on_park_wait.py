@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from aw_ledger.ledger import Lifetimes
+from aw_ledger.records import Lifetimes
 from aw_ledger.scripts import Scripts
 from aw_ledger.transport.access import RedisAccess
 from tests.harness.desk import WAIT, agent, audit, decide, open_desk, parked, quiet, results, timers

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from aw_ledger.ledger import Lifetimes
+from aw_ledger.records import Lifetimes
 from aw_ledger.redis_ledger import RedisLedger
 from aw_ledger.transport.access import RedisAccess
 from aw_ledger.usage import Account, Amounts

@@ -175,9 +175,11 @@ class Client:
     async def status(self, session: str) -> SessionStatus:
         return SessionStatus.model_validate(await self._operate("aw.status", session_id=session))
 
-    async def forget(self, session: str) -> bool:
-        """Cancel, then erase the session's history, journals and results. False if there were none."""
-        return bool((await self._operate("aw.forget", session_id=session))["forgotten"])
+    async def forget(self, session: str | None = None, *, user_id: str | int | None = None) -> bool:
+        """Cancel the session's turn and erase all that it has stored, or a user's facts, or both. False if none."""
+        if session is None and user_id is None:
+            raise ValueError("give a session, a user_id or both")
+        return bool((await self._operate("aw.forget", session_id=session, user_id=user_id))["forgotten"])
 
     async def _operate(self, operation: str, **given: Any) -> dict[str, Any]:
         response = await self._ask("-", operation, given, None, None)

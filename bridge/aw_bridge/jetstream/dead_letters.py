@@ -40,6 +40,10 @@ class Letter:
     wrote: bool = False
     session_id: str = ""
     """Default: the request's."""
+    private: bool = False
+    """Its run redacts, whatever this replica's agents do."""
+    redacted: bool = False
+    """The request isn't as it was sent."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +74,9 @@ async def store(
         "session_id": letter.session_id or request.session_id,
         "subject": frame.subject.decode(errors="replace"),
         "head_bytes": len(frame.head),
-        "body_bytes": len(frame.body),
+        # A release that doesn't know `redacted` then takes it to be cut, and won't send it again.
+        "body_bytes": len(frame.body) + letter.redacted,
+        **({"redacted": True} if letter.redacted else {}),
     }
     head = head_of([(b"Nats-Msg-Id", position.encode())])
     line, subject = json.dumps(summary).encode() + b"\n", f"{topology.dead}.{letter.reason}".encode()
@@ -93,16 +99,18 @@ async def store(
 def decode(message: Json) -> DeadLetter:
     line, _, request = b64decode(message["data"]).partition(b"\n")
     summary = json.loads(line)
-    split = summary["head_bytes"]
+    split, redacted = summary["head_bytes"], summary.get("redacted", False)
     return DeadLetter(
         number=message["seq"],
         time=datetime.fromisoformat(message["time"]),
-        letter=Letter(summary["reason"], summary["detail"], summary["run_id"], summary["wrote"]),
+        letter=Letter(
+            summary["reason"], summary["detail"], summary["run_id"], summary["wrote"], redacted=redacted
+        ),
         tenant=summary["tenant"],
         env=summary["env"],
         session_id=summary["session_id"],
         frame=Frame(summary["subject"].encode(), b"", request[:split], request[split:]),
-        cut=len(request) < split + summary["body_bytes"],
+        cut=len(request) < split + summary["body_bytes"] - redacted,
     )
 
 

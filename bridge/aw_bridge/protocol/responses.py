@@ -66,6 +66,19 @@ class Park(_Wire):
     expires_at: str | None = None
 
 
+class Source(_Wire):
+    """Where a passage that the model was shown is from."""
+
+    source: str
+    heading: str | None = None
+    page: int | None = None
+
+
+class Denial(_Wire):
+    cap_id: str
+    direction: str
+
+
 class Output(_Wire):
     reply: str = ""
     reply_truncated: bool = False
@@ -76,6 +89,8 @@ class Output(_Wire):
     trail_truncated: bool = False
     data: Any = None
     parked: Park | None = None
+    sources: list[Source] = []
+    guardrail: Denial | None = None
 
 
 class Error(_Wire):

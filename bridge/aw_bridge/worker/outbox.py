@@ -1,7 +1,7 @@
 """Sends an outcome on its way: dead letter, response, results stream, and only then the ack."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,7 @@ class Outbox:
         self.results = Keeper(link, topology.results, "results", partial(ensure_results, topology=topology))
         self.audit = Keeper(link, topology.audit, "audit", partial(ensure_audit, topology=topology))
         self.on_letter: Callable[[Letter], None] = lambda _: None
+        self.redact: Callable[[Letter, Request, Frame], Awaitable[tuple[Letter, Frame]]] | None = None
         self._link, self._topology = link, topology
         self._clock = asyncio.get_running_loop().time
 
@@ -96,6 +97,8 @@ class Outbox:
     ) -> None:
         fault, attempts = "core mode has no dead letters", 0
         self.on_letter(letter)
+        if self.redact:
+            letter, frame = await self.redact(letter, request, frame)
         while possible and self._topology.jetstream and attempts < _LETTER_ATTEMPTS:
             socket = await self._link.connected()
             try:

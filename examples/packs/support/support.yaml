@@ -3,8 +3,13 @@ system_prompt: |
   If goods have to come back first, await their return.
 opening_message: Hello! Which order can I help with?
 tools: [find_order, refund, await_return]
-middleware: [hide_cards]
 budgets: {max_steps: 6}
+
+knowledge: {path: help, top_k: 3}  # The model is shown the passages that best match each message.
+memory: {long_term: true}          # It may save facts about input.user_id, for later conversations.
+redact: [card, secret]             # These reach neither the model nor Redis.
+guardrails: [{cap_id: "greentic:guardrail/injection"}]
+conversational: true               # It may end the conversation, so that its flow moves on.
 
 on_park: wait                    # The flow hears once, when the refund has been paid or refused.
 on_text_while_parked: side_turn  # "Any news?" is answered, and the approval still stands.

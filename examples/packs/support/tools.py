@@ -1,4 +1,3 @@
-import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -38,13 +37,3 @@ async def await_return(ctx: ToolContext, order_id: str) -> Wait:
     """Wait for up to two weeks until the warehouse has an order's goods back."""
     ctx.deps.returns[order_id] = ctx.wait_token
     return Wait(timeout=14 * 86_400)
-
-
-class HideCards:
-    """Keeps card numbers from the model and out of the history."""
-
-    async def on_user_message(self, text: str, ctx: ToolContext) -> str:
-        return re.sub(r"\b\d(?:[ -]?\d){12,18}\b", "[card]", text)
-
-
-hide_cards = HideCards()

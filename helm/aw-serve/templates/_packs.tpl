@@ -21,3 +21,8 @@
 {{- end -}}
 {{- toJson $contents | sha256sum -}}
 {{- end }}
+
+{{/* A ConfigMap's key can have no slash. */}}
+{{- define "aw-serve.packKey" -}}
+{{- if contains "/" . }}{{ printf "%s.%s" (sha256sum . | trunc 10) (base .) }}{{ else }}{{ . }}{{ end -}}
+{{- end }}

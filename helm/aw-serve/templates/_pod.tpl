@@ -15,7 +15,19 @@
 {{- if .Values.tenants.inline }}{{ include "aw-serve.name" . }}-tenants{{ else }}{{ .Values.tenants.configMap }}{{ end -}}
 {{- end }}
 
-{{/* Takes `root`, and `packs` and `tenants`: each a path or nothing. */}}
+{{/* Path in AW_SERVE_CREDENTIALS_DIR -> the Secret key that is mounted there. */}}
+{{- define "aw-serve.credentials" -}}
+{{- $files := deepCopy .Values.credentials.shared -}}
+{{- range $tenant, $keys := .Values.credentials.tenants -}}
+  {{- if hasKey $.Values.credentials.shared $tenant -}}
+    {{- fail (printf "credentials: %s is the name of both a tenant and a shared key" $tenant) -}}
+  {{- end -}}
+  {{- range $ref, $secret := $keys }}{{ $_ := set $files (printf "%s/%s" $tenant $ref) $secret }}{{ end -}}
+{{- end -}}
+{{- toJson $files -}}
+{{- end }}
+
+{{/* Takes `root`, and `packs`, `tenants` and `credentials`: each a path or nothing. */}}
 {{- define "aw-serve.env" -}}
 {{- $values := .root.Values -}}
 {{- $nats := $values.nats -}}
@@ -55,6 +67,7 @@
 {{- range $name, $file := include "aw-serve.secretFiles" .root | fromJson -}}
   {{- $_ := set $plain $name (printf "/etc/aw-serve/%s" $file.path) -}}
 {{- end -}}
+{{- with .credentials }}{{ $_ := set $plain "AW_SERVE_CREDENTIALS_DIR" . }}{{ end -}}
 {{- range $name := concat (keys $values.env) (keys $values.secretEnv) -}}
   {{- if or (hasKey $plain $name) (hasKey $secret $name) -}}
     {{- fail (printf "%s has a value of its own in this chart: set that, not env or secretEnv" $name) -}}
@@ -87,6 +100,7 @@
 {{- $packs := ternary (include "aw-serve.packConfigMaps" .root | fromJson) dict .withPacks -}}
 {{- $tenants := ternary (include "aw-serve.tenantsConfigMap" .root) "" .withPacks -}}
 {{- $files := include "aw-serve.secretFiles" .root | fromJson -}}
+{{- $keys := ternary (include "aw-serve.credentials" .root | fromJson) dict .withPacks -}}
 # Always named: the API server keeps the last name when the field is dropped, as a rollback would do.
 serviceAccountName: {{ default "default" $values.serviceAccountName | quote }}
 automountServiceAccountToken: false
@@ -120,10 +134,28 @@ volumes:
             items: [{{ toJson (pick . "key" "path") }}]
         {{- end }}
   {{- end }}
+  {{- with $keys }}
+  - name: credentials
+    projected:
+      defaultMode: 288 # 0440
+      sources:
+        {{- range $path, $secret := . }}
+        - secret:
+            name: {{ quote $secret.name }}
+            optional: true
+            items: [{{ toJson (dict "key" $secret.key "path" $path) }}]
+        {{- end }}
+  {{- end }}
   {{- range $pack, $name := $packs }}
   - name: pack-{{ $pack }}
     configMap:
       name: {{ quote $name }}
+      {{- with get $values.packs.inline $pack }}
+      items:
+        {{- range $file, $_ := . }}
+        - {{ toJson (dict "key" (include "aw-serve.packKey" $file) "path" $file) }}
+        {{- end }}
+      {{- end }}
   {{- end }}
   {{- with $tenants }}
   - name: tenants
@@ -138,7 +170,7 @@ containers:
     securityContext: {{- toYaml $values.securityContext | nindent 6 }}
     resources: {{- toYaml $values.resources | nindent 6 }}
     terminationMessagePolicy: FallbackToLogsOnError
-    env: {{- include "aw-serve.env" (dict "root" .root "packs" $folder "tenants" (and $tenants "/etc/aw-serve-tenants/tenants.yaml")) | trim | nindent 6 }}
+    env: {{- include "aw-serve.env" (dict "root" .root "packs" $folder "tenants" (and $tenants "/etc/aw-serve-tenants/tenants.yaml") "credentials" (and $keys "/etc/aw-serve-credentials")) | trim | nindent 6 }}
     {{- with $values.envFrom }}
     envFrom: {{- toYaml . | nindent 6 }}
     {{- end }}
@@ -148,6 +180,11 @@ containers:
       {{- if $files }}
       - name: secrets
         mountPath: /etc/aw-serve
+        readOnly: true
+      {{- end }}
+      {{- if $keys }}
+      - name: credentials
+        mountPath: /etc/aw-serve-credentials
         readOnly: true
       {{- end }}
       {{- range $pack, $_ := $packs }}

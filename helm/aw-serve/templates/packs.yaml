@@ -9,6 +9,6 @@ metadata:
 immutable: true
 data:
   {{- range $file, $text := $files }}
-  {{ quote $file }}: {{ quote $text }}
+  {{ include "aw-serve.packKey" $file | quote }}: {{ quote $text }}
   {{- end }}
 {{- end }}

@@ -4,8 +4,8 @@ local token, run_id, asked, park, progress, offset, data, turn,
   side, park_ms, hold, route_key, route, notice_id, notice, outcome = unpack(ARGV)
 
 local standing, news, keys_life = fence(session_key, token)
-local forgotten, aside, requester, kept, interrupter =
-  unpack(redis.call('HMGET', session_key, 'forgotten', 'aside', 'requester', 'keep', 'interrupter'))
+local forgotten, aside, requester, kept, interrupter, notes =
+  unpack(redis.call('HMGET', session_key, 'forgotten', 'aside', 'requester', 'keep', 'interrupter', 'notes'))
 local taken_over = hold == 'interrupted' and route_key ~= '' and route_key == interrupter
 if hold == 'interrupted' then hold = taken_over and 'told' or 'once' end
 local erased = forgotten and asked < forgotten
@@ -37,6 +37,7 @@ if turn ~= '' and (tonumber(redis.pcall('RPUSH', history_key, turn)) or 0) > MAX
   redis.call('HINCRBY', session_key, 'trimmed', 1)
 end
 redis.call('PEXPIRE', history_key, keys_life)
+if notes then redis.call('PEXPIRE', session_key .. ':notes', keys_life) end
 
 if notice_id and notice_id ~= '' then post(notice_id, notice, outcome) end
 if ends and requester then tell(requester, run_id, body ~= '' and body or outcome or '', true) end

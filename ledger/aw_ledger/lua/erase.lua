@@ -66,7 +66,9 @@ end
 -- Once it has been through with nobody at work, what is stored came after it.
 if not (repeated and session.erasing == '0') then
   erase(history_key)
-  redis.call('HDEL', session_key, 'trimmed')
+  erase(session_key .. ':notes')
+  erase(session_key .. ':facts')
+  redis.call('HDEL', session_key, 'trimmed', 'notes')
   for _, field in ipairs(redis.pcall('HKEYS', OUTBOX)) do
     if string.sub(field, 1, 2) == 'b:' then redis.call('HSET', OUTBOX, field, tombstone) end
   end

@@ -17,6 +17,7 @@
 --   interrupt, interrupter                       turns from before that position are to end; its message's route
 --   spared                                       ... but not the holder's, a resume that was only waiting then
 --   trimmed                                      how many turns the history has dropped
+--   notes                                        it has some, whose life each commit renews
 --   q:<dispatch>                                 a queue entry: "position expires crashes progress"
 
 local clock = redis.call('TIME')

@@ -10,7 +10,7 @@ from typing import Any
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
-from aw_ledger.ledger import LedgerRefused, LedgerUnavailable
+from aw_ledger.errors import LedgerRefused, LedgerUnavailable
 from aw_ledger.transport.access import Address, RedisAccess, at, server_options
 from aw_ledger.transport.connection import Command, Connection
 from aw_ledger.transport.errors import Redirected, explained

@@ -2,7 +2,7 @@
 
 from redis import exceptions
 
-from aw_ledger.ledger import LedgerDamaged, LedgerRefused, LedgerUnavailable
+from aw_ledger.errors import LedgerDamaged, LedgerRefused, LedgerUnavailable
 
 # Told by their text, since an error inside a script comes wrapped in another.
 _FULL = "'maxmemory'"

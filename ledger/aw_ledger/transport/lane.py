@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from redis import exceptions
 
-from aw_ledger.ledger import LedgerUnavailable
+from aw_ledger.errors import LedgerUnavailable
 from aw_ledger.transport.connection import SILENCE_SECONDS, Command, Connection, pack
 from aw_ledger.transport.errors import explained
 

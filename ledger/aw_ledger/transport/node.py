@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
-from aw_ledger.ledger import LedgerUnavailable
+from aw_ledger.errors import LedgerUnavailable
 from aw_ledger.transport.access import Options
 from aw_ledger.transport.connection import Command, Connection
 from aw_ledger.transport.lane import Lane

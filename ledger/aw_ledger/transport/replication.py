@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 import structlog
 
-from aw_ledger.ledger import LedgerUnavailable
+from aw_ledger.errors import LedgerUnavailable
 from aw_ledger.transport.connection import Command, Connection
 
 log = structlog.get_logger()

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 import structlog
 
-from aw_ledger.ledger import LedgerRefused, LedgerUnavailable
+from aw_ledger.errors import LedgerRefused, LedgerUnavailable
 from aw_ledger.transport.access import Address, RedisAccess, at, sentinel_options, server_options
 from aw_ledger.transport.connection import SILENCE_SECONDS, Command, Connection
 from aw_ledger.transport.errors import explained

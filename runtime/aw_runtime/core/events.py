@@ -7,7 +7,7 @@ from aw_runtime.core.history import Fitted, Summary
 from aw_runtime.core.messages import Attachment, Message, ToolCall
 from aw_runtime.core.spec import AgentSpec, Effect, Llm
 
-FORMAT = 3
+FORMAT = 4
 """The latest that this release reads. A record has the lowest that can hold it."""
 
 ParkReason = Literal["budget_exceeded", "approval_required", "needs_reconciliation", "waiting"]
@@ -20,7 +20,7 @@ StopReason = Literal[
     "cancelled",
     "token_budget_exceeded",
 ]
-ErrorCode = Literal["refused", "context_too_long", "park_expired"]
+ErrorCode = Literal["refused", "context_too_long", "park_expired", "guardrail_denied"]
 """Finer reasons. They are apart from StopReason, of which a reader of format 1 must know every value."""
 
 
@@ -70,13 +70,62 @@ class Started(Timed):
     attachments: tuple[Attachment, ...] | None = None
     requester: Requester | None = None
     beside: Beside | None = None
+    user: str | None = None
+    """A digest of the tenant, the env and `input.user_id`, for an agent that has memory or redacts."""
+
+    @property
+    def needs_timers(self) -> bool:
+        """It asked for a feature that a park's timers serve. Other runs do without them for a while."""
+        asked = self.spec.on_text_while_parked == "side_turn" or self.spec.park_timeout
+        return bool(asked or self.beside or (self.requester and self.requester.waits))
+
+
+@dataclass(slots=True)
+class Verdict:
+    """What a guardrail did, unless it let the text pass as it was. `monitored` is a denial that wasn't enforced."""
+
+    cap_id: str
+    direction: Literal["inbound", "outbound"]
+    outcome: Literal["denied", "monitored", "rewrote"]
 
 
 @dataclass(slots=True, kw_only=True)
-class Admitted(Timed):
-    """The `on_user_message` hooks let the message in. `text` is there if they rewrote it."""
+class Judged(Timed):
+    verdicts: tuple[Verdict, ...] | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Admitted(Judged):
+    """The guardrails and `on_user_message` hooks let the message in. `text` is there if they rewrote it."""
 
     type: Literal["admitted"] = "admitted"
+    text: str | None = None
+
+
+@dataclass(slots=True)
+class Passage:
+    source: str
+    text: str
+    heading: str | None = None
+    page: int | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Retrieved(Timed):
+    """What the model is shown beside the user's message. `detail` says why a search failed."""
+
+    type: Literal["retrieved"] = "retrieved"
+    passages: tuple[Passage, ...] = ()
+    facts: tuple[str, ...] = ()
+    duration_ms: int = 0
+    detail: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Guarded(Judged):
+    """The guardrails let a tool's result be the reply. `text` is there if they rewrote it."""
+
+    type: Literal["guarded"] = "guarded"
     text: str | None = None
 
 
@@ -126,8 +175,8 @@ class CheckedCall:
 
 
 @dataclass(slots=True, kw_only=True)
-class Answered(Timed):
-    """A model's answer, as the `after_model` hooks left it."""
+class Answered(Judged):
+    """A model's answer, as the `after_model` hooks, the guardrails and redaction left it."""
 
     type: Literal["answered"] = "answered"
     text: str
@@ -148,6 +197,7 @@ class Answered(Timed):
     """Why a fallback was asked."""
     secret: str | None = None
     """The run's wait tokens are made from it. It comes with the first calls, or with the first event after them."""
+    ends_conversation: bool | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -182,6 +232,8 @@ class ToolEnded(Timed):
     detail: str | None = None
     unsure: bool | None = None
     """A write reported an error, and may have happened all the same."""
+    withheld: bool | None = None
+    """A hook or a redaction failed on its result, and a note stands in for that."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -259,7 +311,7 @@ class Recovered(Timed):
 
 
 @dataclass(slots=True, kw_only=True)
-class Stopped(Timed):
+class Stopped(Judged):
     """Something outside the plan ended the turn. `message` is for the end user, `detail` is not."""
 
     type: Literal["stopped"] = "stopped"
@@ -285,6 +337,8 @@ class Ended(Timed):
 Event = (
     Started
     | Admitted
+    | Retrieved
+    | Guarded
     | Compacted
     | Answered
     | Intended
@@ -314,8 +368,8 @@ class Progress:
 
 
 class Stop(Exception):
-    """Raised inside a turn to end it."""
+    """Raised inside a turn to end it. `after` is the end of a call that was made all the same."""
 
-    def __init__(self, event: Stopped) -> None:
+    def __init__(self, event: Stopped, after: ToolEnded | None = None) -> None:
         super().__init__(event.message)
-        self.event = event
+        self.event, self.after = event, after

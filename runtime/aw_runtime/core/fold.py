@@ -12,10 +12,12 @@ from aw_runtime.core.events import (
     Edited,
     Ended,
     Event,
+    Guarded,
     Intended,
     Parked,
     Recovered,
     Resumed,
+    Retrieved,
     Started,
     Stopped,
     ToolEnded,
@@ -33,6 +35,7 @@ APOLOGY = "Sorry, I couldn't finish that. Please try again, or ask in another wa
 NOT_RUN = "not run: the turn ended first"
 OUTCOME_UNKNOWN = "outcome unknown: the turn ended while this call was running"
 NEVER_CAME = "outcome unknown: the turn ended while this call's result was still to come"
+WITHHELD = "(The call was made, and its result is withheld.)"
 EDITED = "The approver changed the arguments, so the call was made with:"
 ASK_AGAIN = "Your answer was empty. Please answer."
 TOOL_ERROR_PROMPT = "The call to {tool_names} failed: {error}\nCorrect the call and try again."
@@ -91,12 +94,16 @@ def apply(state: State, event: Event) -> State:
             _stop(state, event)
         case Compacted():
             _compact(state, event)
+        case Retrieved():
+            state.retrieving, state.retrieved, state.detail = False, event, event.detail or state.detail
+        case Guarded():
+            _let_last_word_pass(state, event)
     return state
 
 
 def _admit(state: State, text: str) -> None:
     state.phase = "working"
-    state.compacting = bool(state.start.compact)
+    state.retrieving, state.compacting = state.start.spec.retrieves, bool(state.start.compact)
     state.messages.append(Message("user", text, attachments=state.start.attachments))
     opening = state.start.spec.opening_message
     if opening and state.start.first and not (state.start.text.strip() or state.start.attachments):
@@ -144,8 +151,10 @@ def _answer(state: State, event: Answered) -> None:
 
     if event.calls:
         _open_batch(state, event)
-    elif spoke and not event.follow_up and not event.misfit:
+    elif (spoke or event.ends_conversation) and not event.follow_up and not event.misfit:
         state.ending = Ending("end_turn", event.text, data=event.data, truncated=bool(event.cut))
+        if event.ends_conversation:
+            state.ending.ends_conversation = not state.troubled
         return
 
     if state.iterations >= state.start.spec.limits.max_iter:
@@ -172,6 +181,7 @@ def _end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
     ended = state.pending(event.call_id)
     ended.outcome = event
     state.tool_calls += event.status != "blocked"
+    state.troubled |= event.status != "ok"
     if event.unsure:
         state.unsure |= {ended.checked.call.name}
         for pending in state.batch:
@@ -186,11 +196,11 @@ def _end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
     ]
     if failed and spec.on_tool_error == "stop":
         state.ending = Ending("error", message="A tool failed, so the agent stopped.")
-    elif ended.checked.ends_turn and event.status == "ok" and not timed_out:
-        state.ending = Ending("end_turn", as_text(event.result))
-        _close_batch(state)
-        if state.ending.reply.strip():
-            state.messages.append(Message("assistant", state.ending.reply))
+    elif ended.checked.ends_turn and event.status == "ok" and not (timed_out or event.withheld):
+        if spec.guardrails:
+            state.last_word, ended.outcome = event, replace(event, result=WITHHELD)
+        else:
+            _reply_with(state, event)
     elif all(pending.outcome for pending in state.batch):
         _close_batch(state)
         failed = [(name, error) for name, error in failed if name not in state.unsure]
@@ -200,6 +210,21 @@ def _end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
             state.messages.append(Message("user", prompt.replace("{error}", "; ".join(e for _, e in failed))))
         if state.follow_up:
             state.messages.append(Message("user", state.follow_up))
+
+
+def _reply_with(state: State, event: ToolEnded) -> None:
+    state.ending = Ending("end_turn", as_text(event.result))
+    _close_batch(state)
+    if state.ending.reply.strip():
+        state.messages.append(Message("assistant", state.ending.reply))
+
+
+def _let_last_word_pass(state: State, event: Guarded) -> None:
+    if not (word := state.last_word):
+        raise LookupError("no result is waiting to be the reply")
+    word = word if event.text is None else replace(word, result=event.text)
+    state.pending(word.call_id).outcome, state.last_word = word, None
+    _reply_with(state, word)
 
 
 def _close_batch(state: State) -> None:
@@ -281,3 +306,4 @@ def _stop(state: State, event: Stopped) -> None:
     state.park = None
     state.ending = Ending(event.reason, event.reply or "", event.message, event.transient, code=event.code)
     state.ending.interrupted = bool(event.interrupted)
+    state.ending.denial = next((v for v in event.verdicts or () if v.outcome == "denied"), None)

@@ -1,4 +1,4 @@
-"""A tool call's idempotency key."""
+"""A tool call's idempotency key, and the key under which a user's facts are kept."""
 
 from hashlib import blake2b
 from itertools import takewhile
@@ -8,6 +8,7 @@ from pydantic_core import to_json
 
 from aw_runtime.core.messages import ToolCall
 from aw_runtime.core.state import State
+from aw_runtime.core.values import clean
 
 
 def idempotency_key(state: State, call: ToolCall) -> str:
@@ -37,3 +38,11 @@ def _canonical(value: Any) -> Any:
     if isinstance(value, list):
         return [*map(_canonical, value)]
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def user_of(tenant: str, env: str, given: Any) -> str | None:
+    """Names the user of a request's input, to nobody who doesn't know the id. 42 and "42" are one user."""
+    user_id = given.get("user_id") if isinstance(given, dict) else None
+    if type(user_id) not in (str, int) or user_id == "":
+        return None
+    return blake2b(to_json([tenant, env, clean(str(user_id))]), digest_size=16).hexdigest()

@@ -1,6 +1,5 @@
 """Checks data against a JSON Schema. Imported only for an `output_schema`, an MCP tool or an edit."""
 
-import re
 from typing import Any
 
 from jsonschema import Draft202012Validator, SchemaError
@@ -8,9 +7,7 @@ from jsonschema.exceptions import best_match
 from jsonschema.validators import validator_for
 from referencing import Registry
 
-from aw_runtime.core.values import parse_json
-
-_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
+from aw_runtime.core.values import parse_reply
 
 
 def check_schema(schema: dict[str, Any]) -> None:
@@ -22,9 +19,8 @@ def check_schema(schema: dict[str, Any]) -> None:
 
 def read_output(text: str, schema: dict[str, Any]) -> tuple[Any, str | None]:
     """The reply's data, or else what to tell the model is wrong with it."""
-    fenced = _FENCED.fullmatch(text.strip())
     try:
-        data = parse_json(fenced[1] if fenced else text)
+        data = parse_reply(text)
     except ValueError as error:
         return None, f"it is not JSON ({error})"
     fault = misfit(data, schema)

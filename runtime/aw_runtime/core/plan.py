@@ -20,7 +20,17 @@ OVER_BUDGET = "This request has used up its budget."
 
 @dataclass(slots=True)
 class Admit:
-    """Put the user's message to the hooks."""
+    """Put the user's message to the guardrails and the hooks."""
+
+
+@dataclass(slots=True)
+class Retrieve:
+    """Search the agent's knowledge, and the user's facts."""
+
+
+@dataclass(slots=True)
+class GuardReply:
+    """Put a tool's result, which is to be the reply, to the guardrails."""
 
 
 @dataclass(slots=True)
@@ -41,7 +51,7 @@ class RunTools:
 
 
 # A Parked, Stopped or Ended event is an action too: record it.
-Action = Admit | Compact | CallModel | RunTools | Parked | Stopped | Ended
+Action = Admit | Retrieve | GuardReply | Compact | CallModel | RunTools | Parked | Stopped | Ended
 
 
 def plan(state: State) -> Action | None:
@@ -52,6 +62,10 @@ def plan(state: State) -> Action | None:
         return Ended(reason=state.ending.reason, reply="" if state.ending.code else state.ending.reply)
     if state.phase == "new":
         return Admit()
+    if state.retrieving:
+        return Retrieve()
+    if state.last_word:
+        return GuardReply()
     if not state.batch:
         return _over_budget(state) or (Compact() if state.compacting else CallModel())
     if doubted := state.in_doubt:

@@ -11,10 +11,12 @@ from aw_runtime.core.events import (
     Edited,
     Ended,
     Event,
+    Guarded,
     Intended,
     Parked,
     Recovered,
     Resumed,
+    Retrieved,
     Started,
     Stopped,
     ToolEnded,
@@ -23,7 +25,7 @@ from aw_runtime.core.events import (
     Withdrawn,
 )
 from aw_runtime.core.fold import apply, start
-from aw_runtime.core.plan import Action, Admit, CallModel, Compact, RunTools, plan
+from aw_runtime.core.plan import Action, Admit, CallModel, Compact, GuardReply, Retrieve, RunTools, plan
 from aw_runtime.core.state import State
 
 
@@ -54,6 +56,10 @@ def _follows(state: State, action: Action | None, event: Event) -> bool:
     match event:
         case Admitted():
             return isinstance(action, Admit)
+        case Retrieved():
+            return isinstance(action, Retrieve)
+        case Guarded():
+            return isinstance(action, GuardReply)
         case Compacted():
             return isinstance(action, Compact)
         case Answered():
@@ -101,6 +107,10 @@ def _name(step: Event | Action | None) -> str:
             return "no further step"
         case Admit():
             return "the user's message"
+        case Retrieve():
+            return "a search"
+        case GuardReply():
+            return "the guardrails' verdict on the reply"
         case Compact():
             return "a summary of the history"
         case CallModel():

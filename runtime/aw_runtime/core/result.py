@@ -1,17 +1,19 @@
 """A run's outcome, as its caller sees it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from aw_runtime.core.events import ErrorCode, Parked, ParkReason, StopReason
+from aw_runtime.core.events import ErrorCode, Parked, ParkReason, Passage, StopReason
 from aw_runtime.core.fold import batch_trail
-from aw_runtime.core.state import State
+from aw_runtime.core.state import Ending, State
 
 _CODE_AND_TERMINATION = {
     "end_turn": ("ok", "final_reply"),
     "max_turn_requests": ("max_iterations", "max_iterations"),
     "invalid_output": ("invalid_output", "error"),
     "error": ("invoke_failed", "error"),
+    "conversation_ended": ("ok", "conversation_ended"),
+    "guardrail_denied": ("guardrail_denied", "guardrail_denied"),
     "refused": ("refused", "refused"),
     "context_too_long": ("context_too_long", "error"),
     "timeout": ("timeout", "timeout"),
@@ -19,6 +21,7 @@ _CODE_AND_TERMINATION = {
     "cancelled": ("cancelled", "cancelled"),
     "token_budget_exceeded": ("token_budget_exceeded", "token_budget_exceeded"),
 }
+_Reason = StopReason | ErrorCode | ParkReason | Literal["conversation_ended"]
 _PARK_MESSAGES = {
     "budget_exceeded": "This request has used up its budget, and is waiting for more.",
     "approval_required": "This request is waiting for approval.",
@@ -37,7 +40,7 @@ class TurnResult:
 
     success: bool
     response: str
-    stop_reason: StopReason | ErrorCode | ParkReason
+    stop_reason: _Reason
     error: str | None
     detail: str | None
     iterations: int
@@ -52,17 +55,20 @@ class TurnResult:
     reply_truncated: bool = False
     tokens_cached: int = 0
     estimated: bool = False
+    sources: list[dict[str, Any]] | None = None
+    guardrail: dict[str, str] | None = None
 
 
 def result_of(state: State) -> TurnResult:
-    park, ending = state.park, state.ending
-    reason: StopReason | ErrorCode | ParkReason
+    park, ending, found = state.park, state.ending, state.retrieved
+    denial = ending.denial if ending else None
+    reason: _Reason
     error: str | None
     if park:
         reason, error = park.reason, _PARK_MESSAGES[park.reason]
     else:
         assert ending
-        reason, error = ending.code or ending.reason, None if state.completed else ending.message
+        reason, error = reason_of(ending), None if state.completed else ending.message
     return TurnResult(
         success=state.completed,
         response=ending.reply if ending else "",
@@ -81,7 +87,18 @@ def result_of(state: State) -> TurnResult:
         reply_truncated=bool(ending and ending.truncated),
         tokens_cached=state.tokens_cached,
         estimated=state.estimated,
+        sources=[*map(_source, found.passages)] if found and state.start.spec.knowledge else None,
+        guardrail={"cap_id": denial.cap_id, "direction": denial.direction} if denial else None,
     )
+
+
+def reason_of(ending: Ending) -> _Reason:
+    return "conversation_ended" if ending.ends_conversation else ending.code or ending.reason
+
+
+def _source(passage: Passage) -> dict[str, Any]:
+    named = {"source": passage.source, "heading": passage.heading, "page": passage.page}
+    return {name: value for name, value in named.items() if value is not None}
 
 
 def outcome_of(state: State) -> tuple[str, str]:
@@ -89,7 +106,7 @@ def outcome_of(state: State) -> tuple[str, str]:
     if state.park:
         return state.park.reason, "parked"
     assert state.ending
-    return _CODE_AND_TERMINATION[state.ending.code or state.ending.reason]
+    return _CODE_AND_TERMINATION[reason_of(state.ending)]
 
 
 def usage_of(state: State) -> dict[str, Any]:

@@ -4,23 +4,17 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from hashlib import blake2b
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from aw_runtime.core.features import GuardrailRef, KnowledgeSpec, MemorySpec, unless_empty
+from aw_runtime.core.strict import BaseUrl, Count, KeyVariable, Natural, NonNegative, Positive, Strict
 
 Effect = Literal["read", "idempotent", "write"]
-Positive = Annotated[float, Field(gt=0)]
-Count = Annotated[int, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Natural = Annotated[int, Field(ge=0)]
 
 MAX_PARK_SECONDS = 400 * 86_400
 MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 TEXT_TYPES = ("text/plain", "text/markdown", "text/csv")
-
-
-class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
 
 
 class ScriptedCall(Strict):
@@ -48,8 +42,9 @@ class ScriptedAnswer(Strict):
 class Llm(Strict):
     provider: str
     model: str = ""
-    base_url: str | None = None
-    api_key_env: str | None = None
+    base_url: BaseUrl | None = None
+    api_key_env: KeyVariable | None = None
+    credential_ref: str | None = None
     max_tokens: Count | None = None
     temperature: NonNegative | None = None
     reasoning: bool | Literal["minimal", "low", "medium", "high", "xhigh"] | None = None
@@ -63,6 +58,10 @@ class Llm(Strict):
         """Tells one model from another, since none can read another's reasoning."""
         return blake2b(repr((self.provider, self.model, self.base_url)).encode(), digest_size=4).hexdigest()
 
+    @cached_property
+    def has_credentials(self) -> bool:
+        return any(llm.credential_ref for llm in self.chain)
+
     @property
     def chain(self) -> list["Llm"]:
         """This model, and then its fallbacks."""
@@ -75,25 +74,12 @@ class Llm(Strict):
             raise ValueError("a fallback has no fallbacks of its own; list them all here, in order")
         return fallbacks
 
-    @field_validator("api_key_env")
+    @field_validator("credential_ref")
     @classmethod
-    def _is_a_name(cls, name: str | None) -> str | None:
-        if name is not None and not (name.isascii() and name.isidentifier()):
-            raise ValueError("write the name of the variable that holds the key, such as OPENAI_API_KEY")
-        return name
-
-    @field_validator("base_url")
-    @classmethod
-    def _holds_no_secret(cls, url: str | None) -> str | None:
-        if url is not None:
-            parts = urlsplit(url)
-            if parts.scheme not in ("http", "https") or not parts.hostname:
-                raise ValueError(
-                    "write an address that starts with http:// or https://; variables aren't filled in here"
-                )
-            if "@" in parts.netloc or parts.query:
-                raise ValueError("leave out the password or query, and name the key with api_key_env")
-        return url
+    def _names_a_file(cls, ref: str | None) -> str | None:
+        if ref and ref.startswith("."):
+            raise ValueError("write the name of the key's file, which can't start with a dot")
+        return ref or None
 
     @model_validator(mode="after")
     def _names_a_model(self) -> Self:
@@ -150,17 +136,30 @@ class AgentSpec(Strict):
     on_text_while_parked: Literal["cancel", "side_turn"] | None = None
     on_busy: Literal["queue", "interrupt"] | None = None
     park_timeout: Annotated[float, Field(gt=0, le=MAX_PARK_SECONDS)] | None = None
+    guardrails: list[GuardrailRef] | None = None
+    redact: list[str] | None = None
+    memory: MemorySpec | None = None
+    knowledge: KnowledgeSpec | None = None
+    conversational: bool | None = None
 
     @cached_property
     def encoded(self) -> bytes:
         return self.model_dump_json(exclude_none=True).encode()
 
     @cached_property
+    def retrieves(self) -> bool:
+        """Each turn begins with a search."""
+        return bool(self.knowledge or (self.memory and self.memory.long_term))
+
+    @cached_property
     def format(self) -> int:
         """The lowest in which a run of this agent can be stored."""
+        llm = self.llm
+        keyed = llm and llm.has_credentials
+        if self.guardrails or self.redact or self.memory or self.knowledge or self.conversational or keyed:
+            return 4
         if self.on_text_while_parked == "side_turn" or self.park_timeout:
             return 3
-        llm = self.llm
         later = (
             self.attachments,
             self.limits.compact_at_tokens,
@@ -170,6 +169,16 @@ class AgentSpec(Strict):
             and any(answer.stop or answer.tokens_cached or answer.reasoning for answer in llm.script or ()),
         )
         return 2 if any(later) else 1
+
+    @field_validator("guardrails", "redact", "memory", "conversational", mode="before")
+    @classmethod
+    def _is_on(cls, value: Any) -> Any:
+        return unless_empty(value)
+
+    @field_validator("knowledge", mode="before")
+    @classmethod
+    def _has_knowledge(cls, value: Any) -> Any:
+        return {"path": "knowledge"} if value is True else unless_empty(value)
 
     @field_validator("attachments", mode="before")
     @classmethod

@@ -9,9 +9,11 @@ from aw_runtime.core.events import (
     Intended,
     Parked,
     Resumed,
+    Retrieved,
     Started,
     StopReason,
     ToolEnded,
+    Verdict,
 )
 from aw_runtime.core.history import Fitted, Summary, Transcript
 from aw_runtime.core.messages import Message
@@ -61,6 +63,8 @@ class Ending:
     truncated: bool = False
     code: ErrorCode | None = None
     interrupted: bool = False
+    ends_conversation: bool = False
+    denial: Verdict | None = None
 
 
 @dataclass(slots=True)
@@ -77,6 +81,14 @@ class State:
     """By signature, how many calls of earlier batches weren't refused."""
     unsure: frozenset[str] = frozenset()
     """The writes that reported an error and may have happened. Another call to one needs approval."""
+    unredacted: tuple[str, Any] | None = None
+    """A new run's text and input, until they have been redacted. It is never stored."""
+    retrieving: bool = False
+    retrieved: Retrieved | None = None
+    last_word: ToolEnded | None = None
+    """A result that is to be the reply, and that the guardrails have yet to see."""
+    troubled: bool = False
+    """A call has failed, or was blocked."""
     compacting: bool = False
     compactions: int = 0
     follow_up: str | None = None
@@ -113,6 +125,13 @@ class State:
         """The calls whose results are to come, the first to time out first."""
         found = [pending for pending in self.batch if pending.waits_until is not None and not pending.outcome]
         return sorted(found, key=lambda pending: pending.waits_until or 0)
+
+    @property
+    def conversational(self) -> bool:
+        """A side turn can't end the conversation: its flow would move on from a run that is still parked."""
+        start = self.start
+        asked = isinstance(start.input, dict) and start.input.get("conversational") is True
+        return bool(asked or start.spec.conversational) and not start.beside
 
     @property
     def takes_side_turns(self) -> bool:
@@ -153,7 +172,7 @@ class State:
     @property
     def progress(self) -> int:
         """Grows with each step that a recovery won't have to take again."""
-        return 1 + self.compactions + self.iterations + self.tool_calls + self.parks
+        return 1 + bool(self.retrieved) + self.compactions + self.iterations + self.tool_calls + self.parks
 
     def pending(self, call_id: str) -> PendingCall:
         for pending in self.batch:

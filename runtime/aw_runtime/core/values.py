@@ -1,6 +1,7 @@
 """Makes what models and user code hand us fit for the journal: it must always read back."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
 _SALVAGE_DEPTH = 32
+_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 
 def clean(text: str) -> str:
@@ -30,6 +32,12 @@ def parse_json(text: str) -> Any:
     return jsonable(from_json(clean(text), allow_inf_nan=False))
 
 
+def parse_reply(text: str) -> Any:
+    """Models may put a code fence around their JSON."""
+    fenced = _FENCED.fullmatch(text.strip())
+    return parse_json(fenced[1] if fenced else text)
+
+
 def is_json(text: str) -> bool:
     try:
         json.loads(text)
@@ -42,7 +50,7 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else to_json(value).decode()
 
 
-def _salvage(value: Any, within: tuple[int, ...] = ()) -> Any:
+def salvage(value: Any, within: tuple[int, ...] = ()) -> Any:
     """Like `jsonable`, with a note in the place of each value that has no JSON form."""
     with suppress(Exception):
         return jsonable(value)
@@ -57,14 +65,17 @@ def _salvage(value: Any, within: tuple[int, ...] = ()) -> Any:
         elif is_dataclass(value):
             value = {field.name: getattr(value, field.name, None) for field in fields(value)}
         if isinstance(value, dict):
-            return {clean(str(key)): _salvage(item, within) for key, item in value.items()}
+            return {clean(str(key)): salvage(item, within) for key, item in value.items()}
         if isinstance(value, list | tuple | set | frozenset):
-            return [_salvage(item, within) for item in value]
+            return [salvage(item, within) for item in value]
     return f"[a {type(value).__name__} that can't be written as JSON]"
 
 
 def cut(result: Any, limit: int) -> Any:
     """A tool's result as it is recorded: plain JSON, or the start of its text if that is too long."""
-    result = _salvage(result)
+    return shorten(salvage(result), limit)
+
+
+def shorten(result: Any, limit: int) -> Any:
     text = as_text(result)
     return result if len(text) <= limit else f"{text[:limit]}\n[cut: {limit} of {len(text)} characters shown]"

@@ -4,7 +4,7 @@ import asyncio
 import math
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from aw_runtime.core.events import Progress, Stop, Stopped, Usage
@@ -17,9 +17,11 @@ from aw_runtime.core.messages import (
     ModelRequest,
     Overloaded,
 )
-from aw_runtime.core.spec import AgentSpec, Llm
+from aw_runtime.core.spec import Llm
+from aw_runtime.core.state import State
 from aw_runtime.core.values import clean
 from aw_runtime.engine.breaker import Breaker
+from aw_runtime.engine.deltas import Deltas, Notify
 from aw_runtime.engine.faults import describe, scrub
 from aw_runtime.engine.pricing import cost_usd
 from aw_runtime.engine.resources import Resources
@@ -28,8 +30,6 @@ from aw_runtime.engine.timers import Timeout
 MAX_BACKOFF = 30
 OVERLOAD_FACTOR = 16
 PROVIDER_FAILED = "The assistant is unavailable right now. Please try again later."
-
-Notify = Callable[[Progress], None]
 
 
 @dataclass(slots=True)
@@ -49,12 +49,11 @@ class _Silence(ModelError):
 class Attempts:
     """Those of one model call. `ends` is in loop time."""
 
-    __slots__ = ("_began", "_choice", "_choices", "_ends", "_left", "_notify", "_spec", "_stream", "failures")
-
-    def __init__(
-        self, spec: AgentSpec, resources: Resources, notify: Notify, stream: bool, ends: float
-    ) -> None:
-        self._spec, self._notify, self._stream, self._ends = spec, notify, stream, ends
+    def __init__(self, state: State, resources: Resources, notify: Notify, stream: bool, ends: float) -> None:
+        spec = self._spec = state.start.spec
+        self._notify, self._stream, self._ends = notify, stream, ends
+        self._redactor = resources.toolkit.redactor
+        self._deltas: Deltas | None = None
         self._began, self._left = time.monotonic(), len(resources.fallbacks)
         self.failures: list[str] = []
         """Of each model that was given up on."""
@@ -80,6 +79,11 @@ class Attempts:
             answer.estimated or None,
             llm.model or llm.provider if llm and llm is not self._spec.llm else None,
         )
+
+    def retell(self, text: str) -> None:
+        """Have the deltas add up to this instead."""
+        if self._stream and self._deltas:
+            self._deltas.finish(text)
 
     async def answer(self, request: ModelRequest) -> ModelAnswer:
         """Raises Stop, or ContextTooLong: after that, the same model can be asked something shorter."""
@@ -144,7 +148,8 @@ class Attempts:
         seconds = llm.timeout if llm else None
         if not (seconds or self._stream):
             return await model.complete(request, None)
-        deltas, loop = _Deltas(self._notify), asyncio.get_running_loop()
+        loop, redactor = asyncio.get_running_loop(), self._redactor
+        deltas = self._deltas = Deltas(self._notify, redactor.stream() if redactor else None)
 
         def on_text(text: str) -> None:
             if seconds:
@@ -159,7 +164,7 @@ class Attempts:
                 raise
             raise _Silence(f"llm.timeout: nothing came for {seconds:g} s", retryable=True) from None
         if self._stream:
-            deltas.finish(answer)
+            deltas.finish(redactor.mask(clean(answer.text)) if redactor else clean(answer.text))
         return answer
 
 
@@ -171,31 +176,3 @@ def _failing_ones_last(choices: list[_Choice]) -> Iterator[_Choice]:
         else:
             failing.append(choice)
     yield from failing
-
-
-class _Deltas:
-    """Sees to it that an attempt's deltas add up to its text."""
-
-    def __init__(self, notify: Notify) -> None:
-        self._notify = notify
-        self._said: list[str] = []
-        self._half = ""
-
-    def add(self, text: str) -> None:
-        text, self._half = self._half + text, ""
-        if text and "\ud800" <= text[-1] <= "\udbff":  # The rest of the character is still to come.
-            text, self._half = text[:-1], text[-1]
-        if text:
-            self._say(clean(text))
-
-    def finish(self, answer: ModelAnswer) -> None:
-        text, said = clean(answer.text), "".join(self._said)
-        if not text.startswith(said):
-            self._notify(Progress("model.retracted"))
-            said = ""
-        if rest := text[len(said) :]:
-            self._say(rest)
-
-    def _say(self, text: str) -> None:
-        self._said.append(text)
-        self._notify(Progress("model.delta", text))

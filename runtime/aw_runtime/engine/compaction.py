@@ -21,6 +21,7 @@ from aw_runtime.core.values import as_text, clean
 from aw_runtime.engine.attachments import Files, ask_with_files
 from aw_runtime.engine.attempts import Attempts
 from aw_runtime.engine.hooks import before_model, hook_failed
+from aw_runtime.engine.redaction import redact_detail
 from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.timers import Timeout
 
@@ -55,6 +56,8 @@ async def compact(
         detail = "one turn is too long for the model"
     except Exception as error:
         detail = hook_failed(error).event.detail or ""
+    if redactor := resources.toolkit.redactor:
+        detail = await redact_detail(detail, redactor)
     return Compacted(usage=Usage(), detail=f"no summary: {detail}")
 
 
@@ -82,7 +85,8 @@ async def _sum_up(
     usage = attempts.usage(answer)
     if fault := _fault(answer, limit):
         return Compacted(usage=usage, detail=f"no summary: {fault}")
-    summary = Summary(clean(answer.text).strip(), len(window.turns) - count)
+    text, redactor = clean(answer.text).strip(), resources.toolkit.redactor
+    summary = Summary(await redactor.redact(text) if redactor else text, len(window.turns) - count)
     return Compacted(
         summary=summary, usage=usage, more=count < len(older) and state.compactions + 1 < MAX_STEPS
     )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from aw_runtime.core.briefing import briefing
 from aw_runtime.core.history import History, Window, since_summary, tokens, tokens_in, turns_that_fit
 from aw_runtime.core.keys import idempotency_key
 from aw_runtime.core.messages import Message, ToolCall, ToolSchema
@@ -24,7 +25,8 @@ def visible_history(state: State, history: History, tools: list[ToolSchema], ori
 
 
 def own_messages(state: State) -> list[Message]:
-    return [*state.start.beside.messages, *state.messages] if state.start.beside else state.messages
+    messages = briefing(state.retrieved) + state.messages if state.retrieved else state.messages
+    return [*state.start.beside.messages, *messages] if state.start.beside else messages
 
 
 def tool_context(state: State, deps: Any, call: ToolCall | None = None) -> ToolContext:

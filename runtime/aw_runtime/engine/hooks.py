@@ -4,10 +4,10 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
-from aw_runtime.core.events import Admitted, Stop, Stopped, Usage
-from aw_runtime.core.messages import ModelRequest
+from aw_runtime.core.events import Stop, Stopped, Usage
+from aw_runtime.core.messages import ModelRequest, ToolCall
 from aw_runtime.core.state import State
-from aw_runtime.core.values import clean
+from aw_runtime.core.values import clean, salvage
 from aw_runtime.engine import usercode
 from aw_runtime.engine.context import tool_context
 from aw_runtime.engine.faults import describe, text_of
@@ -18,16 +18,6 @@ class Rejected(Exception):
     """Raised by a hook to fail the turn. Its text is shown to the end user."""
 
 
-async def admit(state: State, resources: Resources) -> Admitted:
-    text = state.start.text
-    try:
-        for hook in resources.toolkit.on_user_message:
-            text = clean(await run_hook(hook, text, state, resources))
-    except Exception as error:
-        raise hook_failed(error) from None
-    return Admitted(text=None if text == state.start.text else text)
-
-
 async def before_model(request: ModelRequest, state: State, resources: Resources) -> ModelRequest:
     request = deepcopy(request)
     for hook in resources.toolkit.before_model:
@@ -35,9 +25,24 @@ async def before_model(request: ModelRequest, state: State, resources: Resources
     return request
 
 
-async def run_hook(hook: Callable[..., Any], value: Any, state: State, resources: Resources) -> Any:
+async def after_tool(call: ToolCall, result: Any, state: State, resources: Resources) -> Any:
+    """`result` is a copy in plain JSON, and so is what comes back."""
+    for hook in resources.toolkit.after_tool:
+        returned = await usercode.call(
+            hook, deepcopy(call), result, tool_context(state, resources.deps, call)
+        )
+        with usercode.no_exit():
+            result = salvage(result if returned is None else returned)
+    return result
+
+
+async def run_hook(
+    hook: Callable[..., Any], value: Any, state: State, resources: Resources, config: Any = None
+) -> Any:
     """A hook returns a new value, or None to keep the one that it was given and may have edited."""
-    returned = await usercode.call(hook, value, tool_context(state, resources.deps))
+    context = tool_context(state, resources.deps)
+    context.config = config
+    returned = await usercode.call(hook, value, context)
     if returned is not None and not isinstance(returned, type(value)):
         raise TypeError(f"{hook.__name__} must return a {type(value).__name__} or None")
     return value if returned is None else returned

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from aw_runtime.core.events import Answered, CheckedCall, Stop, Stopped, Usage
+from aw_runtime.core.events import Answered, CheckedCall, Stop, Stopped, Usage, Verdict
 from aw_runtime.core.history import Fitted, History
 from aw_runtime.core.messages import ContextTooLong, ModelAnswer, ModelRequest, ToolCall
 from aw_runtime.core.state import State
@@ -11,8 +11,11 @@ from aw_runtime.engine.attachments import Files, ask_with_files
 from aw_runtime.engine.attempts import Attempts
 from aw_runtime.engine.calls import check_calls, read_args
 from aw_runtime.engine.context import own_messages, visible_history
+from aw_runtime.engine.conversation import END_CONVERSATION, take_ending
 from aw_runtime.engine.faults import scrub
+from aw_runtime.engine.guardrails import judge
 from aw_runtime.engine.hooks import before_model, hook_failed, run_hook
+from aw_runtime.engine.redaction import redact_answer
 from aw_runtime.engine.resources import Resources
 
 REFUSED = "The assistant declined to answer."
@@ -41,14 +44,17 @@ async def call_model(
             raise Stop(Stopped(reason="error", message=NO_ANSWER, detail=detail, usage=usage))
         if stop == "refusal":
             answer.tool_calls = []
+        may_end = state.conversational and END_CONVERSATION.name not in toolkit.tools
+        ends, verdicts = may_end and take_ending(request, answer), None
         if toolkit.after_model:
             answer = await _after_model(answer, state, resources)
+            ends = (may_end and take_ending(request, answer)) or ends
+        if toolkit.outbound or toolkit.redactor:
+            answer, verdicts = await _screen(answer, state, resources, usage)
         if "refusal" in (stop, answer.stop):
-            raise Stop(
-                Stopped(
-                    reason="error", code="refused", message=REFUSED, reply=clean(answer.text), usage=usage
-                )
-            )
+            refusal = Stopped(reason="error", code="refused", message=REFUSED, usage=usage, verdicts=verdicts)
+            refusal.reply = clean(answer.text)
+            raise Stop(refusal)
 
         event = Answered(
             text=clean(answer.text),
@@ -58,7 +64,11 @@ async def call_model(
             cut=stop == "length" or None,
             fitted=fitted,
             detail="; then ".join(attempts.failures) or None,
+            verdicts=verdicts,
         )
+        if ends or toolkit.redactor:
+            attempts.retell(event.text)
+            event.ends_conversation = (ends and not (answer.tool_calls or event.follow_up)) or None
         if answer.tool_calls:
             if not call_ids:
                 call_ids.update(m.call_id for turn in (*history, state.messages) for m in turn if m.call_id)
@@ -74,6 +84,7 @@ async def call_model(
 
             cut_off = None, "it was cut off at the token limit, so make it shorter"
             event.data, event.misfit = cut_off if event.cut else read_output(event.text, spec.output_schema)
+            event.misfit = None if event.ends_conversation else event.misfit
         if answer.reasoning or answer.parts:
             event.origin = attempts.origin or None
             event.reasoning = _renamed(answer.reasoning, answer.tool_calls, event.calls)
@@ -91,6 +102,8 @@ async def _ask(
     """With less and less of the history, until the model has room for it."""
     spec, tools = state.start.spec, resources.toolkit.tools.values()
     schemas = [tool.schema for tool in tools if tool.effect == "read" or not state.start.beside]
+    if state.conversational and END_CONVERSATION.name not in resources.toolkit.tools:
+        schemas.append(END_CONVERSATION)
     window, fitted = visible_history(state, history, schemas, attempts.origin), None
     while True:
         messages = window.messages + own_messages(state)
@@ -123,6 +136,24 @@ async def _after_model(answer: ModelAnswer, state: State, resources: Resources) 
     if (answer.text, [call.id for call in answer.tool_calls], answer.reasoning) != before:
         answer.parts = None  # They describe another answer.
     return answer
+
+
+async def _screen(
+    answer: ModelAnswer, state: State, resources: Resources, usage: Usage
+) -> tuple[ModelAnswer, tuple[Verdict, ...] | None]:
+    """The guardrails, and then redaction. The provider's parts are kept, since its reasoning may depend on them."""
+    text, toolkit = answer.text, resources.toolkit
+    answer, verdicts = await judge(toolkit.outbound, answer, state, resources, usage)
+    if toolkit.redactor:
+        await redact_answer(answer, toolkit.redactor, state.start.spec.output_schema is not None)
+    if answer.parts and answer.text != text:
+        first = next((part for part in answer.parts if part.get("kind") == "text"), None)
+        answer.parts = tuple(
+            part | {"length": len(clean(answer.text))} if part is first else part
+            for part in answer.parts
+            if part.get("kind") != "text" or (part is first and answer.text.strip())
+        )
+    return answer, verdicts
 
 
 def _renamed(

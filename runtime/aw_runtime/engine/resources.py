@@ -2,17 +2,23 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from aw_runtime.core.messages import Model, ModelAnswer
 from aw_runtime.core.spec import AgentSpec
+from aw_runtime.engine.parts import Guardrail, Knowledge, Memory, Redactor
 from aw_runtime.engine.pricing import cost_usd
 from aw_runtime.engine.tools import Tool, as_tool
 from aw_runtime.engine.usercode import check_parameters
 
-HOOKS = {"on_user_message": "text", "before_model": "request", "after_model": "answer"}
+HOOKS = {
+    "on_user_message": ("text",),
+    "before_model": ("request",),
+    "after_model": ("answer",),
+    "after_tool": ("call", "result"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +29,24 @@ class Toolkit:
     on_user_message: list[Callable[..., Any]]
     before_model: list[Callable[..., Any]]
     after_model: list[Callable[..., Any]]
+    after_tool: list[Callable[..., Any]]
     warnings: list[str]
+    inbound: Sequence[Guardrail] = ()
+    outbound: Sequence[Guardrail] = ()
+    redactor: Redactor | None = None
+    knowledge: Knowledge | None = None
+    memory_tools: frozenset[str] = frozenset()
+    """The built-in tools, whose `deps` is the memory."""
+    best_facts: Callable[[Memory, str, int], Awaitable[list[str]]] | None = None
+
+    @property
+    def has_memory(self) -> bool:
+        return bool(self.memory_tools or self.best_facts)
+
+    @property
+    def streams(self) -> bool:
+        """Nothing is to deny or change the model's text once it is whole."""
+        return not (self.after_model or self.outbound or (self.redactor and not self.redactor.streams))
 
     @classmethod
     def build(cls, spec: AgentSpec, tools: Iterable[Tool], middleware: Iterable[object]) -> "Toolkit":
@@ -36,28 +59,35 @@ class Toolkit:
         if spec.llm and spec.llm.fallbacks and (spec.llm.timeout or 0) >= spec.limits.timeout:
             warnings.append("llm.timeout: it leaves the fallbacks no time; make it less than limits.timeout")
         for item in middleware:
-            if isinstance(item, type):
-                raise TypeError(f"middleware: {item.__name__} is a class; give an instance of it")
-            misspelt = _misspelt_hooks(item)
-            warnings += misspelt
-            if not any(hasattr(item, hook) for hook in HOOKS):
-                advice = f"middleware: give {type(item).__name__} one of the methods {', '.join(HOOKS)}"
-                raise TypeError(misspelt[0] if misspelt else advice)
-            for hook, given in HOOKS.items():
-                if hasattr(item, hook):
-                    check_parameters(getattr(item, hook), f"middleware: {hook}", given, "ctx")
+            warnings += check_hooks(item, "middleware", HOOKS)
         for llm in spec.llm.chain if spec.llm else [None]:
             if cost_usd(spec, llm, ModelAnswer()) is None and spec.budgets and spec.budgets.max_cost_usd:
                 whose = f"the fallback {llm.model}'s" if llm and llm is not spec.llm else "this model's"
                 raise ValueError(f"budgets.max_cost_usd: {whose} price is not known; add `pricing`")
-        hooks = {hook: [getattr(item, hook) for item in middleware if hasattr(item, hook)] for hook in HOOKS}
+        hooks: dict[str, Any] = {
+            hook: [getattr(item, hook) for item in middleware if hasattr(item, hook)] for hook in HOOKS
+        }
         return cls({tool.schema.name: tool for tool in tools}, **hooks, warnings=warnings)
 
 
-def _misspelt_hooks(item: object) -> list[str]:
+def check_hooks(item: object, key: str, hooks: Collection[str]) -> list[str]:
+    """Returns warnings. `key` is the setting that lists the object, which is to have one of `hooks`."""
+    if isinstance(item, type):
+        raise TypeError(f"{key}: {item.__name__} is a class; give an instance of it")
+    misspelt = _misspelt_hooks(item, key)
+    if not any(hasattr(item, hook) for hook in hooks):
+        advice = f"{key}: give {type(item).__name__} one of the methods {', '.join(hooks)}"
+        raise TypeError(misspelt[0] if misspelt else advice)
+    for hook in hooks:
+        if hasattr(item, hook):
+            check_parameters(getattr(item, hook), f"{key}: {hook}", *HOOKS[hook], "ctx")
+    return misspelt
+
+
+def _misspelt_hooks(item: object, key: str) -> list[str]:
     absent = [hook for hook in HOOKS if not hasattr(item, hook)]
     return [
-        f"middleware: {type(item).__name__}.{name} is not a hook, and is never called; did you mean `{nearest}`?"
+        f"{key}: {type(item).__name__}.{name} is not a hook, and is never called; did you mean `{nearest}`?"
         for name in dir(item)
         if not name.startswith("_")
         for nearest in difflib.get_close_matches(name.lower(), HOOKS, 1, 0.7)
@@ -72,3 +102,10 @@ class Resources:
     deps: Any = None
     fallbacks: Sequence[Model] = ()
     """One for each of the agent's, or none if `model` stands in for them all."""
+    memory: Memory | None = None
+
+    def of_tenant(self, tenant: str) -> "Resources":
+        """With the tenant's own keys, for the models that have a `credential_ref`."""
+        models: list[Any] = [self.model, *self.fallbacks]
+        first, *rest = (model.of_tenant(tenant) if hasattr(model, "of_tenant") else model for model in models)
+        return replace(self, model=first, fallbacks=rest)

@@ -5,16 +5,20 @@ import time
 from functools import partial
 from typing import Any, Literal
 
-from aw_runtime.core.events import CheckedCall, ToolEnded, ToolLost, Waiting
+from aw_runtime.core.events import CheckedCall, Stop, ToolEnded, ToolLost, Waiting
+from aw_runtime.core.fold import WITHHELD
 from aw_runtime.core.resume import Fit
 from aw_runtime.core.side_turn import ONLY_READS
 from aw_runtime.core.state import PendingCall, State
 from aw_runtime.core.tokens import without_tokens
-from aw_runtime.core.values import clean, cut
+from aw_runtime.core.values import clean, salvage
 from aw_runtime.engine import usercode
 from aw_runtime.engine.context import tool_context
 from aw_runtime.engine.faults import describe, text_of
+from aw_runtime.engine.hooks import hook_failed
+from aw_runtime.engine.redaction import redact_detail
 from aw_runtime.engine.resources import Resources, Toolkit
+from aw_runtime.engine.results import screen_result
 from aw_runtime.engine.timers import Timeout
 from aw_runtime.engine.tool_types import ToolError, UnsureError, Wait
 from aw_runtime.engine.tools import Tool
@@ -70,35 +74,47 @@ def refusal(pending: PendingCall, resources: Resources) -> ToolEnded | None:
 async def call_tool(
     checked: CheckedCall, state: State, resources: Resources
 ) -> ToolEnded | ToolLost | Waiting:
-    call, limits = checked.call, state.start.spec.limits
-    tool = resources.toolkit.tools[call.name]
+    """Raises Stop if a hook or a redaction fails. That then has the call's end, without its result."""
+    call, limits, toolkit = checked.call, state.start.spec.limits, resources.toolkit
+    tool = toolkit.tools[call.name]
     event: ToolEnded | ToolLost | Waiting
     began, loop = time.monotonic(), asyncio.get_running_loop()
     may_have_acted = [True]
     try:
         with Timeout(loop, loop.time() + limits.tool_timeout) as timer:
-            context = tool_context(state, resources.deps, call)
+            deps = resources.memory if call.name in toolkit.memory_tools else resources.deps
+            context = tool_context(state, deps, call)
             result = await tool.invoke(tool.parse(call.args), context, may_have_acted.append)
         if not isinstance(result, Wait):
             with usercode.no_exit():
-                event = ToolEnded(call_id=call.id, result=cut(result, limits.max_tool_output_chars))
+                event = ToolEnded(call_id=call.id, result=salvage(result))
         elif state.start.beside:
             event = ToolEnded(call_id=call.id, status="blocked", result=ONLY_READS)
         else:
             event = Waiting(call_id=call.id, timeout=result.timeout)
     except ToolError as error:
-        text = cut(without_tokens(clean(text_of(error))), limits.max_tool_output_chars)
         unsure = isinstance(error, UnsureError) and checked.effect == "write"
-        text = f"{text}\n{_UNSURE}" if unsure else text
+        text = without_tokens(clean(text_of(error)))
         event = ToolEnded(call_id=call.id, status="error", result=text, unsure=unsure or None)
     except Exception as error:
         if timer.expired:
             shown = detail = f"timed out after {limits.tool_timeout:g} s"
         else:
             shown, detail = type(error).__name__, describe(error)
+        detail = await redact_detail(detail, toolkit.redactor) if toolkit.redactor else detail
         if checked.effect == "write" and may_have_acted[-1]:
             event = ToolLost(call_id=call.id, detail=detail)
         else:
             event = ToolEnded(call_id=call.id, status="error", result=shown, detail=detail)
     event.duration_ms = int((time.monotonic() - began) * 1000)
+    if isinstance(event, ToolEnded) and event.status != "blocked" and not event.detail:
+        try:
+            event.result = await screen_result(
+                call, event.result, state, resources, failed=event.status != "ok"
+            )
+        except Exception as error:
+            event.result, event.withheld = WITHHELD, True
+            raise Stop(hook_failed(error).event, after=event) from None
+        if event.unsure:
+            event.result += f"\n{_UNSURE}"
     return event

@@ -40,6 +40,8 @@ class ToolContext:
     approval: Approval | None = None
     """Set if a person approved this call."""
     wait_token: str = field(default="", repr=False)
+    config: Any = None
+    """A guardrail's, from the agent file."""
 
 
 class ToolError(Exception):

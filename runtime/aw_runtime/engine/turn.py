@@ -27,17 +27,19 @@ from aw_runtime.core.events import (
 )
 from aw_runtime.core.fold import apply, start
 from aw_runtime.core.history import History
-from aw_runtime.core.keys import idempotency_key
-from aw_runtime.core.plan import Admit, CallModel, Compact, RunTools, plan
+from aw_runtime.core.keys import idempotency_key, user_of
+from aw_runtime.core.plan import Admit, CallModel, Compact, Retrieve, RunTools, plan
 from aw_runtime.core.spec import Effect
 from aw_runtime.core.state import PendingCall, State
 from aw_runtime.engine.attachments import Files
 from aw_runtime.engine.attempts import Attempts
 from aw_runtime.engine.compaction import compact
 from aw_runtime.engine.expiry import expires_at
-from aw_runtime.engine.hooks import admit
+from aw_runtime.engine.guardrails import admit, guard_reply
 from aw_runtime.engine.model_step import call_model
+from aw_runtime.engine.redaction import redact_start, redact_stop
 from aw_runtime.engine.resources import Resources
+from aw_runtime.engine.retrieve import retrieve
 from aw_runtime.engine.timers import Timeout
 from aw_runtime.engine.tool_step import call_tool, refusal
 
@@ -76,9 +78,16 @@ def timed_out(detail: str | None = None) -> Stopped:
 
 def open_run(started: Started, journal: Journal) -> State:
     later = started.beside or (started.requester and started.requester.waits)
-    started.at, started.format = time.time(), 3 if later else started.spec.format
-    journal.append(started)
-    return start(started)
+    spec, state = started.spec, start(started)
+    started.at = state.last_at = time.time()
+    started.format = max(3, spec.format) if later else spec.format
+    if spec.memory or spec.redact:
+        started.user = user_of(started.tenant, started.env, started.input)
+    if spec.redact:  # That may take the pack's code, so the turn does it, and only then is the run recorded.
+        state.unredacted, started.text, started.input = (started.text, started.input), "", None
+    else:
+        journal.append(started)
+    return state
 
 
 class Turn:
@@ -105,16 +114,28 @@ class Turn:
         self._interrupted = False
         self._stop_with: Stopped | None = None
         self._once_admitted: Stopped | None = None
+        self._unrecorded: list[Event] = []
 
     def record(self, event: Event) -> None:
         event.at = time.time()
         if self.state.batch or getattr(event, "calls", None) or type(event) is Parked:
             self._stamp(event)
-        self._journal.append(event)
+        if not self.state.unredacted:
+            self._journal.append(event)
+        else:
+            self._unrecorded.append(event)
+            if type(event) is Ended:
+                self._record_start()
         self._flushed = False
         for watch in self._watchers:
             watch(event, self.state)
         apply(self.state, event)
+
+    def _record_start(self) -> None:
+        """With no text, if the run has ended before that could be redacted."""
+        self.state.unredacted = None
+        for event in (self.state.start, *self._unrecorded):
+            self._journal.append(event)
 
     def _stamp(self, event: Event) -> None:
         """What the planner can't give, having no clock and no random source."""
@@ -179,37 +200,53 @@ class Turn:
     ) -> None:
         state, resources = self.state, None
         call_ids: set[str] = set()
-        compact_by = (self._loop.time() + self._ends) / 2
-        while action := plan(state):
-            if isinstance(action, Parked) and self._ends_instead():
-                return
-            if isinstance(action, (Ended, Parked, Stopped)):
-                self.record(action)
-            elif self._must_return():
-                return
-            elif resources is None:
-                resources = await equip()
-            elif isinstance(action, Admit):
-                self.record(await admit(state, resources))
-                if self._once_admitted:
-                    self.interrupt(self._once_admitted)
-            elif isinstance(action, CallModel):
-                if state.iterations or state.compactions:
-                    await self._flush()
-                    if self._interrupted:
-                        return
-                live = stream and not resources.toolkit.after_model
-                attempts = Attempts(state.start.spec, resources, self._notify, live, self._ends)
-                self.record(await call_model(state, history, resources, attempts, files, call_ids))
-            elif isinstance(action, Compact):
-                if state.compactions:
-                    await self._flush()
-                attempts = Attempts(state.start.spec, resources, self._notify, False, compact_by)
-                self.record(await compact(state, history, resources, attempts, files, compact_by))
-            elif action.calls[0].checked.effect == "read":
-                await self._read(action, resources)
-            else:
-                await self._change(action.calls[0], resources)
+        halfway = (self._loop.time() + self._ends) / 2
+        try:
+            while action := plan(state):
+                if isinstance(action, Parked) and self._ends_instead():
+                    return
+                if isinstance(action, (Ended, Parked, Stopped)):
+                    self.record(action)
+                elif self._must_return():
+                    return
+                elif resources is None:
+                    resources = await equip()
+                    if state.unredacted:
+                        await redact_start(state, resources.toolkit.redactor)
+                        self._record_start()
+                elif isinstance(action, Admit):
+                    self.record(await admit(state, resources))
+                    if self._once_admitted:
+                        self.interrupt(self._once_admitted)
+                elif isinstance(action, CallModel):
+                    if state.progress > 1 or resources.toolkit.inbound:
+                        await self._flush()
+                        if self._interrupted:
+                            return
+                    live = stream and resources.toolkit.streams
+                    attempts = Attempts(state, resources, self._notify, live, self._ends)
+                    self.record(await call_model(state, history, resources, attempts, files, call_ids))
+                elif isinstance(action, RunTools):
+                    reads = action.calls[0].checked.effect == "read"
+                    await (
+                        self._read(action, resources) if reads else self._change(action.calls[0], resources)
+                    )
+                elif isinstance(action, Compact):
+                    if state.compactions:
+                        await self._flush()
+                    attempts = Attempts(state, resources, self._notify, False, halfway)
+                    self.record(await compact(state, history, resources, attempts, files, halfway))
+                elif isinstance(action, Retrieve):
+                    self.record(await retrieve(state, resources, (self._loop.time() + self._ends) / 2))
+                else:
+                    self.record(await guard_reply(state, resources))
+        except Stop as stop:
+            if stop.after:
+                self.record(stop.after)
+                self._stop_at(self._ends)
+            if resources and resources.toolkit.redactor:
+                await redact_stop(stop.event, resources.toolkit.redactor)
+            raise
 
     def _ends_instead(self) -> bool:
         """Of parking: it has been stopped, or its requester waited for the end and can wait no longer."""
@@ -256,7 +293,9 @@ class Turn:
             self.record(await call_tool(calls[0], self.state, resources))
             await self._flush()
             return
-        running = {asyncio.create_task(call_tool(checked, self.state, resources)) for checked in calls}
+        tasks = running = {
+            asyncio.create_task(call_tool(checked, self.state, resources)) for checked in calls
+        }
         try:
             while running:
                 done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
@@ -266,8 +305,7 @@ class Turn:
         finally:
             for task in running:
                 task.cancel()
-            if running:
-                await asyncio.wait(running)
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _change(self, pending: PendingCall, resources: Resources) -> None:
         """Call a tool that has an effect, but only once the journal says that it may have had it."""

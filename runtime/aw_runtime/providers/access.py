@@ -19,13 +19,15 @@ def key_variables(provider: str, known: tuple[str, ...]) -> list[str]:
     return [f"{_prefix(provider)}_API_KEY", *known, *usual]
 
 
-def find_access(llm: Llm, first: Llm, known: tuple[str, ...]) -> Access:
+def find_access(llm: Llm, first: Llm, known: tuple[str, ...], key: str | None = None) -> Access:
     """Greentic's variables come last, and are for the agent's `first` model: another server never gets that key."""
     greentic = (llm.provider, llm.base_url) == (first.provider, first.base_url)
     family = ["OPENAI_BASE_URL"] if llm.provider.startswith("openai-") else []
     url = llm.base_url or _first_set(
         [f"{_prefix(llm.provider)}_BASE_URL", *family, *["GREENTIC_LLM_BASE_URL"] * greentic]
     )
+    if key:
+        return Access(key, url)
     if not llm.api_key_env:
         key = _first_set([*key_variables(llm.provider, known), *["GREENTIC_LLM_API_KEY"] * greentic])
     elif not (key := _first_set([llm.api_key_env])):

@@ -57,14 +57,17 @@ def check_provider(name: str) -> type[Provider[Any]]:
         raise ValueError(f'llm.provider: {name} needs `pip install "pydantic-ai-slim[{extra}]"`') from None
     except ValueError:
         raise ValueError(
-            f"llm.provider: {name!r} is unknown; use openai, anthropic, mock or a Pydantic AI provider's name"
+            f"llm.provider: {name!r} is unknown; use openai, anthropic, mock or a Pydantic AI provider's name, "
+            "such as google for Gemini. For a compatible server, use openai with base_url"
         ) from None
 
 
-def open_model(llm: Llm, first: Llm | None = None, http: httpx2.AsyncClient | None = None) -> ProviderModel:
-    """`first` is the model whose fallback this is, if it is one."""
+def open_model(
+    llm: Llm, first: Llm | None = None, http: httpx2.AsyncClient | None = None, key: str | None = None
+) -> ProviderModel:
+    """`first` is the model whose fallback this is, if it is one. `key` takes the place of the environment's."""
     provider = check_provider(llm.provider)
-    access = find_access(llm, first or llm, provider.credential_env_vars)
+    access = find_access(llm, first or llm, provider.credential_env_vars, key)
     if llm.provider in _OPENAI:
         model = _openai(llm, access, http)
     else:
@@ -75,12 +78,12 @@ def open_model(llm: Llm, first: Llm | None = None, http: httpx2.AsyncClient | No
     return ProviderModel(_routes(llm, model), llm.origin, breaker, bool(_MISTRAL.search(llm.model)))
 
 
-def open_warm_model(llm: Llm, first: Llm) -> ProviderModel:
+def open_warm_model(llm: Llm, first: Llm, key: str | None = None) -> ProviderModel:
     """Also makes one call that goes nowhere, since an SDK's first does imports and builds schemas.
 
     Call it in a thread that has no event loop.
     """
-    model = open_model(llm, first)
+    model = open_model(llm, first, key=key)
     request = ModelRequest(".", [Message("user", ".")], [ToolSchema("tool", ".", {"type": "object"})])
     route = model.route_for(request)
     if isinstance(route, LibraryRoute) and llm.provider in (*_OPENAI, "anthropic"):
@@ -90,7 +93,7 @@ def open_warm_model(llm: Llm, first: Llm) -> ProviderModel:
             transport=httpx2.MockTransport(lambda _: httpx2.Response(200, json=answer))
         )
         with suppress(Exception):  # It only saves time.
-            asyncio.run(open_model(llm, first, nowhere).route_for(request).complete(request, None))
+            asyncio.run(open_model(llm, first, nowhere, key).route_for(request).complete(request, None))
     return model
 
 
@@ -167,6 +170,7 @@ def _other(llm: Llm, access: Access, provider: type[Provider[Any]]) -> LibraryMo
     address = "azure_endpoint" if "azure_endpoint" in accepted and llm.base_url else "base_url"
     for option, setting, value in (
         ("api_key", "api_key_env", llm.api_key_env),
+        ("api_key", "credential_ref", llm.credential_ref),
         (address, "base_url", llm.base_url),
     ):
         if value and option not in accepted:

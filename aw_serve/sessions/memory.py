@@ -1,0 +1,33 @@
+"""What a run remembers, in the ledger."""
+
+from functools import partial
+
+from aw_ledger.notes import Notebook
+from aw_runtime.core.events import Started
+from aw_serve.sessions.lease import Lease
+from aw_serve.sessions.retry import LedgerRetry
+
+
+def owner_of(user: str) -> str:
+    """No session has such a name."""
+    return f"user.{user}"
+
+
+class RunMemory:
+    def __init__(self, notebook: Notebook, retry: LedgerRetry, lease: Lease, start: Started) -> None:
+        self._notebook, self._call, self._ticket, self._run = notebook, retry.call, lease.ticket, lease.run
+        self._owner = owner_of(start.user) if start.user else lease.ticket.session
+
+    async def remember(self, key: str, value: str) -> bool:
+        return await self._call(
+            partial(self._notebook.remember, self._ticket, self._run.position, key, value)
+        )
+
+    async def recall(self, key: str) -> str | None:
+        return await self._call(partial(self._notebook.recall, self._ticket.session, key))
+
+    async def save_fact(self, fact: str) -> None:
+        await self._call(partial(self._notebook.save_fact, self._owner, self._run.position, fact))
+
+    async def facts(self) -> list[str]:
+        return await self._call(partial(self._notebook.facts, self._owner))

@@ -1,0 +1,38 @@
+-- The owner's hash has `forgotten`, as a session's does. The facts' hash maps each to "number position".
+local owner_key, facts_key = unpack(KEYS)
+local action, position, fact = unpack(ARGV)
+
+local facts, flat = {}, redis.call('HGETALL', facts_key)
+for i = 1, #flat, 2 do
+  local number, saved = string.match(flat[i + 1], '(%d+) (%S*)')
+  facts[#facts + 1] = {text = flat[i], number = tonumber(number) or 0, position = saved or ''}
+end
+table.sort(facts, function(a, b) return a.number > b.number end)
+local forgotten, erased = unpack(redis.call('HMGET', owner_key, 'forgotten', 'erased'))
+forgotten = forgotten or ''
+
+if action == 'erase' then
+  allow_when_full()
+  erased = forgotten == position and erased == '1'
+  for _, each in ipairs(facts) do
+    if each.position < position then erased = redis.call('HDEL', facts_key, each.text) > 0 end
+  end
+  if position >= forgotten then redis.call('HSET', owner_key, 'forgotten', position, 'erased', erased and 1 or 0) end
+  redis.call('PEXPIRE', owner_key, SESSION_LIFE)
+  return erased and 1 or 0
+end
+
+if action == 'save' and position >= forgotten then
+  local number = string.format('%d', facts[1] and facts[1].number + 1 or 1)
+  for _, each in ipairs(facts) do
+    if each.text == fact and each.position > position then position = each.position end
+  end
+  if redis.call('HSET', facts_key, fact, number .. ' ' .. position) == 1 and #facts >= MAX_FACTS then
+    redis.call('HDEL', facts_key, facts[#facts].text)
+  end
+end
+redis.call('EXPIRE', facts_key, FACTS_SECONDS)
+
+local texts = {}
+for i, each in ipairs(action == 'read' and facts or {}) do texts[i] = each.text end
+return texts

@@ -1,0 +1,78 @@
+"""Puts the user's text, and what the agent says, to the guardrails."""
+
+from collections.abc import Sequence
+from typing import Literal, TypeVar
+
+from aw_runtime.core.events import Admitted, Guarded, Stop, Stopped, Usage, Verdict
+from aw_runtime.core.messages import ModelAnswer
+from aw_runtime.core.state import State
+from aw_runtime.core.values import as_text, clean
+from aw_runtime.engine.faults import text_of
+from aw_runtime.engine.hooks import Rejected, hook_failed, run_hook
+from aw_runtime.engine.parts import Guardrail
+from aw_runtime.engine.resources import Resources
+
+DENIED = "That can't be discussed here."
+Said = TypeVar("Said", str, ModelAnswer)
+
+
+async def admit(state: State, resources: Resources) -> Admitted:
+    """The guardrails come first, and then the hooks."""
+    text, verdicts, toolkit = state.start.text, None, resources.toolkit
+    try:
+        if toolkit.inbound:
+            text, verdicts = await judge(toolkit.inbound, text, state, resources)
+        for hook in toolkit.on_user_message:
+            text = clean(await run_hook(hook, text, state, resources))
+        if toolkit.redactor and text != state.start.text:
+            text = await toolkit.redactor.redact(text)
+    except Stop:
+        raise
+    except Exception as error:
+        raise hook_failed(error) from None
+    return Admitted(text=None if text == state.start.text else clean(text), verdicts=verdicts)
+
+
+async def guard_reply(state: State, resources: Resources) -> Guarded:
+    assert state.last_word
+    text = as_text(state.last_word.result)
+    answer, verdicts = await judge(resources.toolkit.outbound, ModelAnswer(text), state, resources)
+    return Guarded(text=None if answer.text == text else clean(answer.text), verdicts=verdicts)
+
+
+async def judge(
+    guardrails: Sequence[Guardrail],
+    said: Said,
+    state: State,
+    resources: Resources,
+    usage: Usage | None = None,
+) -> tuple[Said, tuple[Verdict, ...] | None]:
+    """Raises Stop for a denial, and for a guardrail that fails, even one that only monitors."""
+    direction: Literal["inbound", "outbound"] = "inbound" if isinstance(said, str) else "outbound"
+    verdicts: list[Verdict] = []
+    for guardrail in guardrails:
+        before = _text(said)
+        try:
+            said = await run_hook(guardrail.hook, said, state, resources, guardrail.config)
+            if not isinstance(_text(said), str):
+                raise TypeError(f"{guardrail.cap_id} must leave the answer's text a str")
+        except Rejected as denial:
+            verdicts.append(
+                Verdict(guardrail.cap_id, direction, "denied" if guardrail.enforced else "monitored")
+            )
+            if guardrail.enforced:
+                message = clean(text_of(denial)) or DENIED
+                stop = Stopped(reason="error", code="guardrail_denied", message=message, reply=message)
+                stop.detail, stop.usage, stop.verdicts = f"by {guardrail.cap_id}", usage, tuple(verdicts)
+                raise Stop(stop) from None
+        except Exception as error:
+            failed = hook_failed(error, usage)
+            failed.event.verdicts = tuple(verdicts) or None
+            raise failed from None
+        if _text(said) != before:
+            verdicts.append(Verdict(guardrail.cap_id, direction, "rewrote"))
+    return said, tuple(verdicts) or None
+
+
+def _text(said: str | ModelAnswer) -> str:
+    return said if isinstance(said, str) else said.text

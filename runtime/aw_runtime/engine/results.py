@@ -1,0 +1,60 @@
+"""Makes a call's result fit to record, whether its tool returned it or it came later."""
+
+import asyncio
+from typing import Any
+
+from aw_runtime.core.events import Completed, Resumed
+from aw_runtime.core.keys import user_of
+from aw_runtime.core.messages import ToolCall
+from aw_runtime.core.resume import InvalidResume
+from aw_runtime.core.state import State
+from aw_runtime.core.tokens import without_tokens
+from aw_runtime.core.values import as_text, parse_json, salvage, shorten
+from aw_runtime.engine.hooks import Rejected, after_tool
+from aw_runtime.engine.redaction import redact_input
+from aw_runtime.engine.resources import Resources
+from aw_runtime.engine.timers import Timeout
+
+
+async def screen_result(
+    call: ToolCall, result: Any, state: State, resources: Resources, *, failed: bool = False
+) -> Any:
+    """The hooks, then redaction, then the cut: what is cut in two can't be recognised. It takes plain JSON."""
+    toolkit, limits = resources.toolkit, state.start.spec.limits
+    if toolkit.after_tool or toolkit.redactor:
+        loop = asyncio.get_running_loop()
+        with Timeout(loop, loop.time() + limits.tool_timeout):
+            result = result if failed else await after_tool(call, result, state, resources)
+            result = await toolkit.redactor.redact(result) if toolkit.redactor else result
+    return shorten(result, limits.max_tool_output_chars)
+
+
+async def screen_resume(event: Resumed | Completed, given: Any, state: State, resources: Resources) -> None:
+    """Does the same for an event that was made from the input `given`, or raises InvalidResume."""
+    try:
+        if resources.toolkit.redactor or resources.toolkit.after_tool:
+            await _screen_resume(event, given, state, resources)
+    except Exception as error:
+        why = (
+            "A hook refused it"
+            if isinstance(error, Rejected)
+            else f"The agent failed on it ({type(error).__name__})"
+        )
+        raise InvalidResume(f"{why}. The run is still parked.") from None
+
+
+async def _screen_resume(event: Resumed | Completed, given: Any, state: State, resources: Resources) -> None:
+    redactor = resources.toolkit.redactor
+    if isinstance(event, Resumed):
+        scope = state.start.tenant, state.start.env
+        if state.in_doubt and not event.retry:
+            call = state.in_doubt.checked.call
+            event.result = await screen_result(call, salvage(given["resolve"]["result"]), state, resources)
+        if redactor:
+            event.reason = await redactor.redact(event.reason)
+            event.other = await redact_input(event.other, redactor, user_of(*scope, event.other), ())
+    elif not event.timed_out:
+        call, failed = state.pending(event.call_id).checked.call, event.error is not None
+        found = parse_json(without_tokens(as_text([salvage(given["error" if failed else "result"])])))[0]
+        found = await screen_result(call, found, state, resources, failed=failed)
+        event.result, event.error = (None, as_text(found)) if failed else (found, None)

@@ -1,0 +1,60 @@
+"""Searches for what the model is shown beside the user's message. Whatever goes wrong, the turn goes on."""
+
+import asyncio
+import time
+from collections.abc import Awaitable
+from dataclasses import replace
+
+from aw_runtime.core.events import Retrieved
+from aw_runtime.core.state import State
+from aw_runtime.engine.context import tool_context
+from aw_runtime.engine.faults import describe
+from aw_runtime.engine.redaction import redact_detail
+from aw_runtime.engine.resources import Resources
+from aw_runtime.engine.timers import Timeout
+
+FACTS_SHOWN = 5
+_LONGEST_QUERY = 2000
+
+
+async def retrieve(state: State, resources: Resources, ends: float) -> Retrieved:
+    """`ends` is in loop time."""
+    event, began, loop = Retrieved(), time.monotonic(), asyncio.get_running_loop()
+    spec, toolkit, query = state.start.spec, resources.toolkit, state.messages[0].content[:_LONGEST_QUERY]
+    failures: list[str] = []
+
+    async def find_facts() -> None:
+        if toolkit.best_facts and resources.memory:
+            facts = await toolkit.best_facts(resources.memory, query, FACTS_SHOWN)
+            event.facts = tuple(await toolkit.redactor.redact(facts) if toolkit.redactor else facts)
+
+    async def find_passages() -> None:
+        if not (toolkit.knowledge and spec.knowledge and spec.knowledge.top_k and query.strip()):
+            return
+        context = tool_context(state, resources.deps)
+        passages, failure = await toolkit.knowledge.search(query, spec.knowledge.top_k, context)
+        failures.extend(filter(None, [failure]))
+        if toolkit.redactor and toolkit.knowledge.by_tool:
+            masked = await toolkit.redactor.redact([[p.source, p.text, p.heading] for p in passages])
+            passages = [
+                replace(p, source=m[0], text=m[1], heading=m[2])
+                for p, m in zip(passages, masked, strict=True)
+            ]
+        limit = spec.limits.max_tool_output_chars
+        event.passages = tuple(replace(passage, text=passage.text[:limit]) for passage in passages)
+
+    async def attempt(what: str, search: Awaitable[None]) -> None:
+        try:
+            with Timeout(loop, min(ends, loop.time() + spec.limits.tool_timeout)) as timer:
+                await search
+        except Exception as error:
+            failures.append(
+                f"the search for {what} " + ("timed out" if timer.expired else f"failed, {describe(error)}")
+            )
+
+    await attempt("facts", find_facts())
+    await attempt("passages", find_passages())
+    if detail := "; ".join(failures):
+        event.detail = await redact_detail(detail, toolkit.redactor) if toolkit.redactor else detail
+    event.duration_ms = int((time.monotonic() - began) * 1000)
+    return event

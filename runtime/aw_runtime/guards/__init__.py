@@ -1,0 +1,1 @@
+"""Redaction, and the stock guardrails. Imported only for agents that have some."""

@@ -1,0 +1,64 @@
+"""Finds phone numbers. With no country to go by, bare digits count only where they are called a phone number."""
+
+import re
+from collections.abc import Iterator
+
+import phonenumbers
+
+from aw_runtime.guards.matchers import DASHES, SPACES, Span
+
+_GAP = rf"[{SPACES}{DASHES}()/.]{{1,3}}"
+_APART = rf"[{SPACES}{DASHES}.]"
+_NUMBER = re.compile(rf"(?<![A-Za-z\d])(?:\((?=\+?\d{{1,5}}\)))?\+?\d(?:(?:{_GAP})?\d){{6,16}}(?!\d)")
+_INTERNATIONAL = re.compile(rf"(?<![\dA-Za-z])(?:\((?=\+\d{{1,3}}\)))?\+\d(?:(?:{_GAP})?\d){{6,16}}(?!\d)")
+_NATIONAL = re.compile(
+    rf"(?<![A-Za-z\d_#{DASHES}])(?<!\d\.)(?:"
+    rf"(?:1{_APART}?)?(?:\([2-9]\d\d\){_APART}?|[2-9]\d\d{_APART})\d{{3}}{_APART}\d{{4}}"  # North America
+    rf"|(?P<zero>(?:\(0\d{{1,4}}\){_APART}?|0[1-9]\d{{0,3}}[{SPACES}{DASHES}./])\d{{2,8}}(?:{_APART}\d{{2,4}}){{0,3}})"
+    rf")(?![A-Za-z\d]|[{DASHES}.:]\d)"
+)
+_DATE = re.compile(r"\d\d?([./-])\d\d?\1\d{4}(?!\d)|\d{4}([./-])\d\d\2\d\d(?![\d./-])")
+
+_NAMES = (
+    r"(?:phone|(?<![a-z])(?:mobile|cell|tel|fax|whatsapp|msisdn|teléfono|móvil|телефон))s?"
+    r"(?:[ _-]?(?:numbers?|no))?"
+)
+_FIELD = re.compile(rf"{_NAMES}\Z", re.IGNORECASE)
+_INTRODUCED = re.compile(
+    rf"(?:{_NAMES}(?: is| es)?|\b(?:call|text|ring) (?:me|us)(?: at| on)?|(?:电话|手机)号?码?是?)\W{{0,4}}\Z",
+    re.IGNORECASE,
+)
+_CONTEXT = 30
+"""How many characters before a number may say that it is one."""
+
+
+def phones(text: str) -> Iterator[Span]:
+    for found in _NUMBER.finditer(text):
+        if _fits(found[0], 7) and _INTRODUCED.search(text, max(0, found.start() - _CONTEXT), found.start()):
+            yield found.span()
+    for found in _NATIONAL.finditer(text):
+        if not found["zero"] or _fits(found[0], 10):
+            yield found.span()
+    for found in _INTERNATIONAL.finditer(text):
+        if size := _international(found[0]):
+            yield found.start(), found.start() + size
+
+
+def is_phone_field(name: str, text: str) -> bool:
+    """In JSON, a field's name says what its digits are."""
+    return bool(_FIELD.search(name[-_CONTEXT:]) and _NUMBER.fullmatch(text.strip())) and _fits(text, 7)
+
+
+def _fits(number: str, fewest: int) -> bool:
+    return fewest <= sum(map(str.isdecimal, number)) <= 15 and not _DATE.match(number)
+
+
+def _international(number: str) -> int:
+    """The length of the longest start of it that its country's numbers may have, since another number may follow."""
+    for end in reversed([found.end() for found in re.finditer(rf"\d(?=[{SPACES}/]|\Z)", number)]):
+        try:
+            if _fits(number[:end], 7) and phonenumbers.is_possible_number(phonenumbers.parse(number[:end])):
+                return end
+        except phonenumbers.NumberParseException:
+            pass
+    return 0

@@ -1,0 +1,90 @@
+"""Applies an agent's `redact` to text and to JSON."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from aw_runtime.core.values import clean
+from aw_runtime.engine import usercode
+from aw_runtime.guards import matchers
+from aw_runtime.guards.stream import MaskedStream
+
+KINDS = ("card", "email", "phone", "secret")
+_INLINE_CHARS = 4000
+"""More is done in a thread, so that other turns go on."""
+
+
+class Redactor:
+    """The built-in `kinds` come first, and then each of `functions`."""
+
+    def __init__(self, kinds: Sequence[str], functions: Sequence[Callable[[str], Any]] = ()) -> None:
+        found: dict[str, matchers.Matcher] = {
+            "secret": matchers.secrets,
+            "email": matchers.emails,
+            "card": matchers.cards,
+        }
+        self._is_phone_field: Callable[[str, str], object] = lambda name, text: False
+        if "phone" in kinds:
+            from aw_runtime.guards.phones import is_phone_field, phones
+
+            found["phone"], self._is_phone_field = phones, is_phone_field
+        self._matchers = [(kind, matcher) for kind, matcher in found.items() if kind in kinds]
+        self._functions, self.streams = functions, not functions
+
+    def mask(self, text: str) -> str:
+        return matchers.masked(text, self._matchers)
+
+    def stream(self) -> Callable[[str], str]:
+        return MaskedStream(self._matchers).feed
+
+    async def redact(self, value: Any) -> Any:
+        originals = [*dict.fromkeys(_texts(value))]
+        mask_all = partial(_each, self.mask, originals)
+        texts = mask_all() if sum(map(len, originals)) < _INLINE_CHARS else await usercode.in_thread(mask_all)
+        for function in self._functions:
+            if inspect.iscoroutinefunction(function):
+                texts = [_checked(await usercode.call(function, text), text) for text in texts]
+            else:
+                texts = await usercode.in_thread(partial(_each, function, texts))
+        return self._rebuilt(value, dict(zip(originals, texts, strict=True)), "")
+
+    def _rebuilt(self, value: Any, changed: dict[str, str], field: str) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._rebuilt(item, changed, field) for item in value]
+        if isinstance(value, dict):
+            rebuilt: dict[str, Any] = {}
+            for name, item in value.items():
+                shown = changed[name]  # Two names may have become one.
+                rebuilt[f"{shown} {len(rebuilt)}" if shown in rebuilt else shown] = self._rebuilt(
+                    item, changed, name
+                )
+            return rebuilt
+        if (text := _text_of(value)) is None:
+            return value
+        if changed[text] != text:
+            return changed[text]
+        return "[REDACTED_PHONE]" if self._is_phone_field(field, text) else value
+
+
+def _text_of(value: Any) -> str | None:
+    """A whole number may be a card's."""
+    return value if isinstance(value, str) else str(value) if type(value) is int and value >= 10**6 else None
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list | tuple):
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            yield from _texts(item)
+    elif (text := _text_of(value)) is not None:
+        yield text
+
+
+def _each(function: Callable[[str], Any], texts: list[str]) -> list[str]:
+    return [_checked(function(text), text) for text in texts]
+
+
+def _checked(returned: Any, text: str) -> str:
+    if returned is not None and not isinstance(returned, str):
+        raise TypeError("a function in `redact` must return a str or None")
+    return text if returned is None else clean(returned)

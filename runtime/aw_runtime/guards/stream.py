@@ -1,0 +1,33 @@
+"""Redacts a text that is still arriving, by holding back the end that may yet become part of a match."""
+
+import re
+from collections.abc import Sequence
+
+from aw_runtime.core.scripts import UNSPACED
+from aw_runtime.guards.matchers import NUMBER_MARKS, PEM_START, Matcher, masked
+
+_CONTEXT = 40
+# A number's groups are at most three characters apart.
+_LAST_BREAK = re.compile(rf"(?s:.*)(?:[\n{UNSPACED}]|[^\d\s{NUMBER_MARKS}][{NUMBER_MARKS}]{{0,3}}\s)")
+
+
+class MaskedStream:
+    def __init__(self, matchers: Sequence[tuple[str, Matcher]]) -> None:
+        self._matchers = matchers
+        self._held: list[str] = []
+        self._sent = self._tail = ""
+        self._in_a_key = False
+
+    def feed(self, text: str) -> str:
+        """What is safe to send by now. After the start of a PEM block, that is nothing."""
+        recent = self._tail + text
+        known, self._tail = len(self._tail), recent[-len(PEM_START) :]
+        self._in_a_key |= PEM_START in recent
+        found = None if self._in_a_key else _LAST_BREAK.match(recent)
+        if not found or found.end() <= known:
+            self._held.append(text)
+            return ""
+        cut, at = found.end() - known, len(self._sent)
+        whole, self._held = "".join([self._sent, *self._held, text[:cut]]), [text[cut:]]
+        self._sent = whole[-_CONTEXT:]
+        return masked(whole, self._matchers, at)

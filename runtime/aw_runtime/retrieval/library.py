@@ -1,0 +1,82 @@
+"""Searches a folder of documents."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+
+from aw_runtime.core.events import Passage
+from aw_runtime.engine.faults import describe
+from aw_runtime.engine.tool_types import ToolContext
+from aw_runtime.engine.usercode import in_thread
+from aw_runtime.retrieval.documents import read_documents
+from aw_runtime.retrieval.index import LexicalIndex
+from aw_runtime.retrieval.terms import guess_language
+
+if TYPE_CHECKING:
+    from aw_runtime.retrieval.vectors import Vectors
+
+_CANDIDATES, _RANK_DAMPING = 50, 10
+
+
+class Corpus:
+    """A folder's passages, indexed. Making it blocks. With `faults`, it has no index."""
+
+    def __init__(self, folder: Path) -> None:
+        documents = read_documents(folder)
+        self.passages, self.faults, self.skipped = documents.passages, documents.faults, documents.skipped
+        self.index = LexicalIndex(() if self.faults else _with_languages(self.passages))
+
+
+def _with_languages(passages: list[Passage]) -> Iterator[tuple[str, str]]:
+    """A passage that doesn't tell its language has that of the one before it."""
+    language = "english"
+    for passage in passages:
+        language = guess_language(passage.text) or language
+        yield in_full(passage), language
+
+
+def in_full(passage: Passage) -> str:
+    """With its file's name and its headings, which often say best what it is about."""
+    name = PurePosixPath(passage.source).stem.replace("_", " ").replace("-", " ")
+    return "\n".join(filter(None, (name, passage.heading, passage.text)))
+
+
+class Library:
+    by_tool = False
+
+    def __init__(self, corpus: Corpus, vectors: "Vectors | None") -> None:
+        self.corpus, self.vectors = corpus, vectors
+
+    def __str__(self) -> str:
+        files = len({passage.source for passage in self.corpus.passages})
+        return f"{len(self.corpus.passages)} passages in {files} files" + ", with embeddings" * bool(
+            self.vectors
+        )
+
+    async def search(self, query: str, count: int, context: ToolContext) -> tuple[list[Passage], str | None]:
+        wanted, failure = max(count, _CANDIDATES) if self.vectors else count, None
+        rankings = [await in_thread(partial(self.corpus.index.search, query, wanted))]
+        try:
+            if self.vectors:
+                rankings.append(await self.vectors.search(query, wanted))
+        except Exception as error:
+            failure = f"the search by embeddings failed, {describe(error)}"
+        return [self.corpus.passages[number] for number in _fused(rankings)[:count]], failure
+
+    async def warm(self) -> str | None:
+        return await self.vectors.warm() if self.vectors else None
+
+    async def aclose(self) -> None:
+        if self.vectors:
+            await self.vectors.aclose()
+
+
+def _fused(rankings: list[list[int]]) -> list[int]:
+    """By reciprocal rank, since the two kinds of score can't be compared."""
+    scores: defaultdict[int, float] = defaultdict(float)
+    for ranking in rankings:
+        for rank, number in enumerate(ranking):
+            scores[number] += 1 / (_RANK_DAMPING + rank)
+    return sorted(scores, key=scores.__getitem__, reverse=True)

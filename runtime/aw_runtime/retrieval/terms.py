@@ -1,0 +1,94 @@
+"""Turns text into search terms, in whatever language it is."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection
+from functools import cache, lru_cache
+from itertools import pairwise
+
+from tantivy import Filter, TextAnalyzer, TextAnalyzerBuilder, Tokenizer
+
+from aw_runtime.core.scripts import UNSPACED
+
+_BY_COMMON_WORDS = (
+    *("english", "spanish", "french", "german", "portuguese", "italian", "dutch"),
+    *("swedish", "danish", "norwegian", "finnish", "hungarian", "russian"),
+)
+_BY_SCRIPT = {"russian": "[\u0400-\u04ff]", "greek": "[\u0370-\u03ff]", "arabic": "[\u0600-\u06ff]"}
+_MORE_COMMON_WORDS = {
+    "english": "am been can could did do does from had has have he her him his how i its me my our s she should "
+    "so t them us we were what when where which who whom whose why would you your",
+    "spanish": "cómo cuál cuáles cuándo cuánta cuántas cuánto cuántos dónde quién quiénes",
+    "russian": "каким каких каков какова каково какое каком какие какую кем сколько",
+}
+"""Mostly those of questions. Documents seldom have them, so they would count as rare."""
+_UNSPACED_RUN = re.compile(f"[{UNSPACED}]+")
+_WORD = re.compile(r"[^\W\d_]+")
+_SAMPLE, _START = 600, 5
+
+
+def terms(text: str, language: str) -> list[str]:
+    """Each word's stem, and its first letters, which match where the stemmer fails or accents were left off.
+
+    A language without spaces gives its letters, and each pair of them.
+    """
+    found: list[str] = []
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).replace("\u00ad", "").replace("ё", "е")  # noqa: RUF001
+        for run in _UNSPACED_RUN.findall(text):
+            found += [*run, *map("".join, pairwise(run))]
+        text = _UNSPACED_RUN.sub(" ", text)
+    words, stems = _analyzers(language)
+    starts = [f"{word[:_START] if word.isalpha() else word}*" for word in words.analyze(text)]
+    return found + stems.analyze(text) + starts
+
+
+def guess_language(text: str, among: Collection[str] = ()) -> str | None:
+    """None if its start doesn't tell. One word is enough only to choose `among` some."""
+    sample = text[:_SAMPLE].lower()
+    votes = Counter(language for word in _WORD.findall(sample) for language in _speakers(word))
+    ranked = sorted(
+        (language for language in votes if (language in among if among else votes[language] > 1)), key=_rank
+    )
+    return max(ranked, key=votes.__getitem__, default=None)
+
+
+def _rank(language: str) -> int:
+    return [*_BY_COMMON_WORDS, *_BY_SCRIPT].index(language)
+
+
+def _speakers(word: str) -> Collection[str]:
+    """The languages that a word speaks for."""
+    if not word.isascii():
+        for language, letter in _BY_SCRIPT.items():
+            if re.match(letter, word):
+                return [language]
+    return _common_in(word) if len(word) <= 4 else ()
+
+
+@lru_cache(maxsize=2**14)
+def _common_in(word: str) -> tuple[str, ...]:
+    return tuple(language for language in _BY_COMMON_WORDS if not _analyzers(language)[0].analyze(word))
+
+
+@cache
+def _analyzers(language: str) -> tuple[TextAnalyzer, TextAnalyzer]:
+    """For its words, less the commonest, and for their stems."""
+
+    def analyzer(*last: Filter) -> TextAnalyzer:
+        filters = [Filter.remove_long(80), Filter.lowercase()]
+        filters += [Filter.stopword(language)] if language in _BY_COMMON_WORDS else []
+        filters.append(Filter.custom_stopword(_MORE_COMMON_WORDS.get(language, "").split()))
+        builder = TextAnalyzerBuilder(Tokenizer.simple())
+        for each in (*filters, *last, Filter.ascii_fold()):
+            builder = builder.filter(each)
+        return builder.build()
+
+    return analyzer(), analyzer(Filter.stemmer(language))
+
+
+def query_terms(query: str, languages: Collection[str]) -> list[str]:
+    """`languages` are those of what is searched. A query that could be in any is read in each."""
+    guessed = guess_language(query, languages)
+    return [*dict.fromkeys(t for each in ([guessed] if guessed else languages) for t in terms(query, each))]

@@ -1,0 +1,114 @@
+"""Searches by meaning, with vectors from an OpenAI-compatible endpoint."""
+
+import asyncio
+import contextvars
+import os
+from collections.abc import Sequence
+
+import aiohttp
+import numpy as np
+from numpy.typing import NDArray
+from pydantic_core import from_json
+
+from aw_runtime.core.features import GREENTIC_EMBED, Embedding
+from aw_runtime.engine.faults import describe, keep_secret
+from aw_runtime.engine.usercode import in_thread
+
+BATCH, BATCH_SECONDS, QUERY_SECONDS, WARM_SECONDS = 32, 120, 5, 20
+_FIRST_REST, _LONGEST_REST = 1, 60
+_OPENAI = "https://api.openai.com/v1"
+
+
+class EmbeddingError(Exception):
+    pass
+
+
+class Vectors:
+    """The texts are embedded in the background from the first use on, and a failure is tried again for ever."""
+
+    def __init__(self, embedding: Embedding, texts: Sequence[str]) -> None:
+        self._endpoint, self._texts = _endpoint_of(embedding), texts
+        self._matrix: NDArray[np.float32] | None = None
+        self._fault: str | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._http: aiohttp.ClientSession | None = None
+        self._tried = asyncio.Event()
+
+    async def warm(self) -> str | None:
+        """Waits for a while, the first time. Returns why there are no vectors yet, if there are none."""
+        if not self._task:
+            self._task = asyncio.create_task(self._embed_all(), context=contextvars.Context())
+            asyncio.get_running_loop().call_later(WARM_SECONDS, self._tried.set)
+        await self._tried.wait()
+        return None if self._matrix is not None else self._fault or "the documents are still being embedded"
+
+    async def search(self, query: str, count: int) -> list[int]:
+        if fault := await self.warm():
+            raise EmbeddingError(fault)
+        matrix, vector = self._matrix, (await self._embed([query], QUERY_SECONDS))[0]
+        nearest: list[int] = await in_thread(lambda: np.argsort(-(matrix @ vector))[:count].tolist())
+        return nearest
+
+    async def aclose(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        if self._http:
+            await self._http.close()
+
+    async def _embed_all(self) -> None:
+        matrix, done, rest = None, 0, _FIRST_REST
+        while done < len(self._texts):
+            try:
+                batch = await self._embed(self._texts[done : done + BATCH], BATCH_SECONDS)
+                if matrix is None:
+                    matrix = np.empty((len(self._texts), batch.shape[1]), np.float32)
+                matrix[done : done + len(batch)] = batch
+                done, rest = done + len(batch), _FIRST_REST
+            except Exception as error:
+                self._fault = describe(error).partition(": ")[2] or type(error).__name__
+                self._tried.set()
+                await asyncio.sleep(rest)
+                rest = min(rest * 2, _LONGEST_REST)
+        self._matrix = matrix
+        self._tried.set()
+
+    async def _embed(self, texts: Sequence[str], seconds: float) -> NDArray[np.float32]:
+        """Of unit length."""
+        url, key, model = self._endpoint
+        self._http = self._http or aiohttp.ClientSession(trust_env=True)
+        async with self._http.post(
+            f"{url.rstrip('/')}/embeddings",
+            json={"model": model, "input": texts},
+            headers={"Authorization": f"Bearer {key}"} if key else None,
+            timeout=aiohttp.ClientTimeout(seconds),
+            allow_redirects=False,
+        ) as response:
+            body = await response.read()
+        if response.status != 200:
+            raise EmbeddingError(
+                f"the endpoint answered {response.status}, {body[:300].decode(errors='replace')}"
+            )
+        rows = sorted(from_json(body)["data"], key=lambda row: row.get("index", 0))
+        vectors = np.array([row["embedding"] for row in rows], np.float32)
+        if vectors.ndim != 2 or len(vectors) != len(texts) or not np.isfinite(vectors).all():
+            raise EmbeddingError("the endpoint didn't give one vector for each text")
+        unit: NDArray[np.float32] = vectors / np.maximum(
+            np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12
+        )
+        return unit
+
+
+def _endpoint_of(embedding: Embedding) -> tuple[str, str, str]:
+    """The address, key and model. Raises EmbeddingError, which names the variable to set."""
+    prefix = GREENTIC_EMBED if embedding.is_greentic else "OPENAI_"
+    variable = embedding.api_key_env or f"{prefix}API_KEY"
+    url, key = (
+        embedding.base_url or os.getenv(f"{prefix}BASE_URL", "").strip(),
+        os.getenv(variable, "").strip(),
+    )
+    if not key and (not url or (embedding.api_key_env and not embedding.is_greentic)):
+        raise EmbeddingError(f"set the variable {variable}")
+    if not (model := embedding.model or os.getenv(f"{prefix}MODEL", "").strip()):
+        raise EmbeddingError(f"set the variable {prefix}MODEL")
+    return url or _OPENAI, key and keep_secret(key), model

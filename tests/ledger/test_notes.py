@@ -1,0 +1,59 @@
+"""Notes and facts, in each ledger."""
+
+import pytest
+
+from aw_ledger.errors import LeaseLost
+from aw_ledger.records import Entries, Result
+from tests.ledger.test_ledger import Desk
+
+
+@pytest.fixture
+async def desk(access):
+    yield (desk := Desk(access))
+    await desk.ledger.aclose()
+
+
+async def test_notes_are_fenced_bounded_and_forgotten(desk):
+    ledger, book, ticket = desk.ledger, desk.ledger.notebook, desk.ticket(1)
+    claim = await ledger.begin(ticket, "take", 1, 1, 0)
+    kept = [await book.remember(ticket, ticket.position, f"é {n}", "one") for n in range(101)]
+    assert (kept, await book.remember(ticket, ticket.position, "é 0", "two")) == (
+        [True] * 100 + [False],
+        True,
+    )
+    assert [await book.recall(desk.session, key) for key in ("é 0", "é 100")] == ["two", None]
+    with pytest.raises(LeaseLost):
+        await book.remember(desk.ticket(1), ticket.position, "é 0", "stale")
+    await book.save_fact(desk.session, ticket.position, "early")
+
+    assert await ledger.erase(desk.ticket(2), b"gone") is None
+    await book.remember(ticket, ticket.position, "late", "note")
+    await book.save_fact(desk.session, ticket.position, "late")
+    await ledger.commit(
+        ticket, Entries(claim.run, 0, b""), Result("d1", ticket.position, 1, b"ok", True), b""
+    )
+    assert await ledger.erase(desk.ticket(2), b"gone") is True
+    assert [await book.recall(desk.session, key) for key in ("é 0", "late")] == [None, None]
+    assert await book.facts(desk.session) == []
+
+
+async def test_the_oldest_fact_is_dropped_and_a_repeated_one_is_the_newest(desk):
+    book = desk.ledger.notebook
+    for fact in [*map(str, range(500)), "0", "new"]:
+        await book.save_fact("user.a", "00001", fact)
+    facts = await book.facts("user.a")
+    assert (len(facts), facts[:3], facts[-1], await book.facts("user.b")) == (
+        500,
+        ["new", "0", "499"],
+        "2",
+        [],
+    )
+
+
+async def test_a_forget_of_a_user_goes_by_when_it_was_asked(desk):
+    book = desk.ledger.notebook
+    for position, fact in (("00001", "before"), ("00003", "after")):
+        await book.save_fact("user.a", position, fact)
+    assert [await book.erase_facts("user.a", "00002") for _ in range(2)] == [True, True]
+    await book.save_fact("user.a", "00001", "slow")
+    assert (await book.facts("user.a"), await book.erase_facts("user.b", "00002")) == (["after"], False)

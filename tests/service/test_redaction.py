@@ -1,0 +1,135 @@
+"""With `redact`, nothing of ours has what was redacted."""
+
+import json
+from base64 import b64decode
+
+import pytest
+
+from aw_mock import FakeProvider
+from tests.harness import desk
+from tests.harness.waiting import until
+
+CARD, EMAIL, KEY, ACCOUNT = "4111 1111 1111 1111", "ann@example.com", "sk-proj-" + "a1B2" * 8, "ACC-77"
+SECRETS = f"{CARD}, {EMAIL}, {KEY}"
+TOOLS = f"""
+from aw_runtime import ToolContext, Wait, tool
+
+@tool(effect="read")
+def customer():
+    return {{"has": {SECRETS!r}, "order": "A-1001"}}
+
+@tool(effect="write", approval=True)
+def export(ctx: ToolContext):
+    open(ctx.input["file"], "w").write(ctx.wait_token)
+    return Wait(timeout=600)
+
+@tool(effect="read")
+def broken():
+    raise KeyError({SECRETS!r})
+
+def mask_account(text):
+    return text.replace("{ACCOUNT}", "[account]")
+"""
+KINDS = ["card", "email", "secret"]
+
+
+def serve(world, **agents):
+    desk.open_desk(world, **agents)
+    for name in ("talk", "finder"):
+        (world.folder / "packs" / "own" / f"{name}.json").unlink()
+    (world.folder / "packs" / "own" / "tools.py").write_text(TOOLS)
+
+
+def leaked(text):
+    return [secret for secret in ("1111 1111", "example.com", "a1B2", ACCOUNT) if secret in text]
+
+
+async def letters(world):
+    last = (await world.js.stream_info(name := f"{world.stream}-dead")).state.last_seq
+    return [(await world.js.get_msg(name, number)).data for number in range(1, last + 1)]
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic", "openai-responses"])
+async def test_it_is_in_no_file_log_span_stream_request_or_event(own_world, spans_of, provider):
+    world, events = own_world, []
+    looks = {
+        "text": f"For {SECRETS}:",
+        "tool_calls": [{"name": name} for name in ("customer", "broken", "export")],
+    }
+    script = [
+        looks | {"reasoning": SECRETS if provider == "openai" else "Hm."},
+        f"It is {SECRETS} for A-1001.",
+    ]
+    with FakeProvider(script, quirks=["trickle"]) as fake:
+        llm = {"provider": provider, "model": "any", "base_url": fake.url + "/v1" * (provider != "anthropic")}
+        tools = ["customer", "broken", "export"]
+        serve(world, clerk={"llm": llm, "tools": tools, "redact": KINDS, "memory": {"long_term": True}})
+        spans = spans_of(world)
+        replica = await world.start(log_level="debug")
+        async with world.client() as client:
+            given = {
+                "user_id": EMAIL,
+                "form": [{"paid": SECRETS}],
+                "file": str(token := world.folder / "token"),
+            }
+            parked = await client.call("clerk", SECRETS, session="s", input=given, on_event=events.append)
+            waiting = await client.resume(
+                "s", parked.parked.id, approve=True, reason=SECRETS, on_event=events.append
+            )
+            done = await client.complete(token.read_text(), {"sent": SECRETS}, on_event=events.append)
+            history = await client.history("s")
+    reply = "It is [REDACTED_CARD], [REDACTED_EMAIL], [REDACTED_SECRET] for A-1001."
+    deltas = [event.text for event in events if event.text]
+    assert (done.reply, "".join(deltas).endswith(reply), len(deltas) > 2) == (reply, True, True)
+    await desk.quiet(world)
+    assert await replica.terminate() == 0
+    files = [path.read_bytes() for path in world.folder.rglob("*.aof")]
+    streams = [message.data for name in ("results", "audit") for message in await desk.stored(world, name)]
+    places = [files, streams, replica.text, spans, fake.requests, deltas, parked, waiting, done, history]
+    assert all(places) and b"A-1001" in b"".join(files)
+    assert [leaked(str(place)) for place in places] == [[]] * len(places)
+
+
+async def test_a_dead_letter_is_redacted_and_then_cant_be_retried(world):
+    mock = {"provider": "mock", "script": ["ok"]}
+    serve(world, clerk={"llm": mock, "redact": [*KINDS, "mask_account"]}, plain={"llm": mock})
+    await world.start()
+    late = {"deadline_ms": 0}
+    await world.send("clerk", f"{SECRETS} {ACCOUNT}", fields=late, user_id=EMAIL)
+    await world.send("clerk", SECRETS, fields={"mode": "odd"})
+    await world.send("-", session="s", fields=late | {"operation": "aw.resume"}, reason=SECRETS)
+    await world.nc.publish(f"{world.root}.request.v1", f"not JSON: {SECRETS} {ACCOUNT}".encode())
+    await world.send("clerk", "Nothing to hide", fields=late)
+    await world.send("plain", EMAIL, fields=late)
+    await until(lambda: len(world.replicas[0].logged("dispatch")) == 6)
+    await world.drained()
+    kept = await letters(world)
+    assert sorted(len(leaked(str(letter))) for letter in kept) == [0] * 5 + [1]
+    assert leaked(await world.stored_text()) == []
+    for listed in await world.dead_letters():
+        shown = json.loads((await world.cli("dead", "show", str(listed["number"]), "--json"))[1])
+        said = (await world.cli("dead", "retry", str(listed["number"])))[1]
+        assert (
+            (b"REDACTED" in b64decode(shown["body_base64"]))
+            == ("it was redacted" in said)
+            == shown["redacted"]
+        )
+
+
+async def test_a_replica_that_is_stopped_before_it_has_redacted_leaves_the_text_to_another(world):
+    serve(world, clerk={"llm": {"provider": "mock", "script": ["ok"]}, "redact": ["card", "slow"]})
+    (world.folder / "packs" / "own" / "tools.py").write_text(
+        "import asyncio, os, pathlib\n"
+        "async def slow(text):\n"
+        "    (lab := pathlib.Path(os.environ['LAB']) / 'began').touch()\n"
+        "    while not lab.with_name('gate').exists():\n"
+        "        await asyncio.sleep(0.02)\n"
+    )
+    first = await world.start(drain_seconds=0)
+    sent = await world.send("clerk", f"Pay with {CARD}", session="s")
+    await until((world.folder / "began").exists)
+    assert await first.terminate() == 0
+    world.open_gate()
+    await world.start()
+    assert (await world.answer(sent)).code == "ok"
+    assert (await world.operate("history", "s")).output["turns"][0]["user"] == "Pay with [REDACTED_CARD]"
