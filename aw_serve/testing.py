@@ -35,14 +35,16 @@ async def open_session(
     `packs` is a packs folder or one pack. `script` stands in for the model; a `provider: mock` agent may
     leave it out. The pack's `lifespan` is not run: `deps` is what its tools get.
     """
+    every = read_packs(Path(packs))
     found = [
         (pack, listing)
-        for pack in read_packs(Path(packs))
+        for pack in every
         for listing in pack.listings
         if listing.agent_id == agent_id and (not listing.file or tenant in (listing.tenants or [tenant]))
     ]
     if not found:
-        raise PackFault(f"{packs} has no agent `{agent_id}` for the tenant `{tenant}`")
+        faults = [fault for pack in every for fault in pack.faults]
+        raise PackFault("; ".join([f"{packs} has no agent `{agent_id}` for the tenant `{tenant}`", *faults]))
     pack, listing = max(found, key=lambda pair: bool(pair[1].tenants))
     if pack.faults or not listing.file or not listing.spec:
         raise PackFault("; ".join(pack.faults))

@@ -214,5 +214,9 @@ def forget(session: str | None, user: str | None, tenant: str, env: str) -> None
                 f"nothing is stored for that {'session' if session else 'user'} in {where}; check --tenant and --env"
             )
         click.echo(f"Forgotten. Dead letters erased: {count}.")
+        if user is not None:
+            click.echo(
+                "The user's other sessions stay, and may quote the facts. Forget each by its id.", err=True
+            )
 
     run(erase())

@@ -20,6 +20,7 @@ from aw_serve.settings import Settings
 
 _CHOICES = ("y", "yes", "n", "no", "", "e", "edit", "l", "leave", "leave it")
 session_option = click.option("--session", help="The conversation to continue. Default: a new one.")
+user_option = click.option("--user", help="Sent as input.user_id, which says whose facts the agent has.")
 
 
 @click.command()
@@ -40,6 +41,7 @@ session_option = click.option("--session", help="The conversation to continue. D
 )
 @click.option("--on-busy", type=click.Choice(["queue", "interrupt"]), help="Default: the agent's.")
 @session_option
+@user_option
 @tenant_option
 @env_option
 @timeout_option
@@ -51,6 +53,7 @@ def call(
     on_park: str,
     on_busy: str | None,
     session: str | None,
+    user: str | None,
     tenant: str,
     env: str,
     timeout: float,
@@ -64,7 +67,7 @@ def call(
             Settings(), tenant, env, timeout, on_park=on_park, on_busy=on_busy
         ) as client:
             return await client.call(
-                agent, text, session=session, on_event=printer.on_event, attachments=files
+                agent, text, session=session, input=_input(user), on_event=printer.on_event, attachments=files
             )
 
     try:
@@ -76,20 +79,34 @@ def call(
 @click.command()
 @click.argument("agent")
 @session_option
+@user_option
 @tenant_option
 @env_option
 @timeout_option
 @by_option
 @json_option
 def chat(
-    agent: str, by: str, session: str | None, tenant: str, env: str, timeout: float, as_json: bool
+    agent: str,
+    by: str,
+    session: str | None,
+    user: str | None,
+    tenant: str,
+    env: str,
+    timeout: float,
+    as_json: bool,
 ) -> None:
     """Talk with AGENT, a line at a time. It asks you when a run parks."""
     client = access.client(Settings(), tenant, env, timeout)
-    sys.exit(0 if run(_chat(client, agent, session, by, Printer(as_json))) else 1)
+    sys.exit(0 if run(_chat(client, agent, session, user, by, Printer(as_json))) else 1)
 
 
-async def _chat(client: Client, agent: str, given: str | None, by: str, printer: Printer) -> bool:
+def _input(user: str | None) -> dict[str, str] | None:
+    return {"user_id": user} if user else None
+
+
+async def _chat(
+    client: Client, agent: str, given: str | None, user: str | None, by: str, printer: Printer
+) -> bool:
     """Whether the last response was ok. An approval or budget that the session is waiting for is offered first."""
     ok, session = True, given or f"chat-{uuid.uuid4().hex[:12]}"
 
@@ -128,7 +145,9 @@ async def _chat(client: Client, agent: str, given: str | None, by: str, printer:
                     click.echo("It stays parked.", err=True)
                 while not (text := await _ask("you> ")):
                     pass
-                park = await show(client.call(agent, text, session=session, on_event=printer.on_event))
+                park = await show(
+                    client.call(agent, text, session=session, input=_input(user), on_event=printer.on_event)
+                )
         except EOFError:
             click.echo(err=True)
     return ok

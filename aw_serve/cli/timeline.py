@@ -96,7 +96,7 @@ def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
             for passage in event.passages:
                 page = f", page {passage.page}" if passage.page else ""
                 yield "", f"{safe(passage.source)}{page}: {compact(passage.text, _WIDTH // 4)}"
-            yield from (("", f"fact: {compact(fact, _WIDTH)}") for fact in event.facts)
+            yield from (("", f"fact: {compact(fact, _WIDTH)}") for fact in event.facts if fact)
             if event.detail:
                 yield "", safe(event.detail)
         case e.Answered():

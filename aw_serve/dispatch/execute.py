@@ -34,7 +34,7 @@ from aw_runtime.core.state import State
 from aw_runtime.engine.faults import loggable
 from aw_runtime.engine.live import Live
 from aw_runtime.engine.resources import Resources
-from aw_runtime.engine.results import screen_resume
+from aw_runtime.engine.results import ScreeningFailed, screen_resume
 from aw_runtime.engine.tool_step import fits
 from aw_runtime.engine.turn import (
     Journal,
@@ -64,6 +64,7 @@ from aw_serve.tenants.tenants import Tenants
 
 log = structlog.get_logger()
 _NO_JOURNAL = "blocked: this request was delivered before, and the record of what it did then is gone"
+_NOT_SCREENED = "The agent's hooks didn't finish in time. The run is still parked."
 _LOAD_SECONDS = 10
 _UNEVENTFUL = frozenset((Progress, Admitted, Ended))
 
@@ -145,8 +146,13 @@ class TurnExecutor:
     async def screen(self, dispatch: Dispatch, resume: Resume) -> Resume | Refuse:
         """Puts what a resume brings through the agent's hooks and redaction."""
         try:
-            resources = await self._resources(resume.state)
-            await screen_resume(resume.event, dispatch.request.input, resume.state, resources)
+            async with asyncio.timeout_at(dispatch.cutoff):
+                resources = await self._resources(resume.state)
+                await screen_resume(resume.event, dispatch.request.input, resume.state, resources)
+        except TimeoutError:
+            return Refuse("timeout", _NOT_SCREENED, retryable=True, remembered=False)
+        except ScreeningFailed as error:
+            return Refuse("invoke_failed", str(error), retryable=True, remembered=False, detail=str(error))
         except InvalidResume as error:
             return Refuse("invalid_resume", str(error), remembered=False)
         except Stop:
@@ -263,6 +269,7 @@ class TurnExecutor:
             compact=(not beside and needs_summary(history, found[1].spec.limits)) or None,
             requester=requester_of(dispatch, found[1].spec, self._clock()),
             beside=beside,
+            position=dispatch.delivery.position if found[1].spec.memory else None,
         )
         return open_run(started, journal)
 

@@ -24,9 +24,7 @@ async def redact_letter(
 ) -> tuple[Letter, Frame]:
     """If it doesn't name its agent, it may be for any of the tenant's. If that can't be done, no body is kept."""
     named = request.operation not in OPERATIONS and catalog.find(request.tenant, request.target)
-    agents = [
-        found for found in ([named] if named else catalog.agents_of(request.tenant)) if found[1].redacts
-    ]
+    agents = [found for found in ([named] if named else catalog.agents_of(request.tenant)) if found[1].redact]
     if not (agents or letter.private):
         return letter, frame
     body, detail = frame.body if agents else b"", letter.detail
@@ -48,9 +46,11 @@ async def _redacted(body: bytes, request: Request, redactor: Redactor) -> bytes:
         masked: str = await redactor.redact(text := body.decode(errors="replace"))
         return body if masked == text else masked.encode()
     if isinstance(sent, dict) and "input" in sent:
-        user = user_of(request.tenant, request.env, sent["input"])
         kept = await redactor.redact(sent | {"input": None})
-        kept["input"] = await redact_input(sent["input"], redactor, user, _AS_SENT)
+        kept["input"] = await redact_input(sent["input"], redactor, None, _AS_SENT)
+        # For a digest alone, it isn't worth losing a request that could be retried.
+        if kept != sent and (user := user_of(request.tenant, request.env, sent["input"])):
+            kept["input"]["user_id"] = user
     else:
         kept = await redactor.redact(sent)
     return body if kept == sent else to_json(kept)

@@ -57,7 +57,7 @@ class PackCode:
     """What a pack's `tools.py` defines, and the toolkits that its agents make of that."""
 
     def __init__(self, folder: Path, code: Mapping[str, Any]) -> None:
-        self._code, self._assembler = code, Assembler(folder, partial(_named, code))
+        self._folder, self._code, self._assembler = folder, code, Assembler(folder, partial(_named, code))
 
     def toolkit(self, listing: Listing, from_mcp: Mapping[int, Tool]) -> Toolkit:
         """`from_mcp` has the MCP tools, by their place in the file's list. Those that it lacks are left out.
@@ -65,7 +65,7 @@ class PackCode:
         Its PackFault has all that the agent lacks.
         """
         file, faults, tools, middleware = listing.file, list[str](), [], []
-        assert file
+        assert file and listing.file
         for place, ref in enumerate(file.tools):
             with noted(faults):
                 if found := from_mcp.get(place) or self._tool(ref, file):
@@ -79,6 +79,14 @@ class PackCode:
             toolkit = self._assembler.toolkit(file, tools, middleware)
         if faults:
             raise PackFault(*(f"{listing.where}: {fault}" for fault in dict.fromkeys(faults)))
+        if (
+            not listing.file.knowledge
+            and "knowledge" in file.model_fields_set
+            and (self._folder / "knowledge").is_dir()
+        ):
+            toolkit.warnings.append(
+                "knowledge: it is off; to search the folder `knowledge`, add `path: knowledge`"
+            )
         return toolkit
 
     def _tool(self, ref: ToolRef, file: AgentFile) -> Tool | None:

@@ -23,8 +23,8 @@ class Listing:
     path: Path
     file: "AgentFile | None" = None
     spec: AgentSpec | None = None
-    redacts: bool = False
-    """It asks to, even if its file is broken."""
+    redact: list[str] = field(default_factory=list)
+    """What it asks for, even if its file is broken. "?" stands for what can't be read."""
     shares_file: bool = False
 
     @property
@@ -98,7 +98,7 @@ def _read_pack(name: str, folder: Path) -> PackFiles:
                 pack.listings.append(listing)
                 pack.faults += _read_agent(listing, found)
         except (PackFault, OSError) as error:
-            pack.listings.append(Listing(default_id(path), [], path, redacts=b"redact" in content))
+            pack.listings.append(Listing(default_id(path), [], path, redact=["?"] * (b"redact" in content)))
             pack.faults.append(f"{path}: {error.strerror}" if isinstance(error, OSError) else str(error))
     pack.digest = digest.hexdigest()[:12]
     return pack
@@ -110,13 +110,14 @@ def _read_agent(listing: Listing, found: dict[str, Any]) -> list[str]:
 
     if isinstance(found.get("agent_id"), str):
         listing.agent_id = found["agent_id"]
-    tenants, listing.redacts = found.get("tenants"), bool(found.get("redact"))
-    listing.tenants = (
-        [str(t) for t in tenants] if isinstance(tenants, list) else [str(tenants)] * bool(tenants)
-    )
+    listing.tenants, listing.redact = _names(found.get("tenants")), _names(found.get("redact"))
     try:
         listing.file = validate(listing.where, listing.agent_id, found)
     except PackFault as fault:
         return [str(fault)]
     listing.spec = listing.file.spec()
     return []
+
+
+def _names(given: Any) -> list[str]:
+    return [*map(str, given)] if isinstance(given, list) else [str(given)] * bool(given)

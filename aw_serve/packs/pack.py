@@ -74,8 +74,8 @@ class Pack:
         """The built-in kinds need no loading. Raises PackUnavailable."""
         from aw_runtime.guards import redactor as built_in
 
-        if listing.spec and (names := listing.spec.redact) and set(names) <= set(built_in.KINDS):
-            return built_in.Redactor(names)
+        if set(listing.redact) <= set(built_in.KINDS):
+            return built_in.Redactor(listing.redact)
         if await self.load() and (redactor := self.resources[listing].toolkit.redactor):
             return redactor
         raise PackUnavailable(self.fault)

@@ -10,6 +10,7 @@ from aw_ledger.ledger import Ledger
 from aw_ledger.records import Entries, Result, Run, Sequel
 from aw_runtime.core.codec import (
     Unreadable,
+    blank_facts,
     decode_journal,
     decode_state,
     encode_event,
@@ -147,6 +148,8 @@ class RunJournal:
             self.run.progress = state.progress
             if state.batch:
                 self._stored = min(self._stored, guard_keys(self._bytes, state))
+            if state.searches and state.phase == "ended":
+                self._stored = min(self._stored, blank_facts(self._bytes))
         return Entries(self.run, self._stored, bytes(self._bytes[self._stored :]), replicate, self.side)
 
 

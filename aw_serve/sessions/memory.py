@@ -17,6 +17,7 @@ class RunMemory:
     def __init__(self, notebook: Notebook, retry: LedgerRetry, lease: Lease, start: Started) -> None:
         self._notebook, self._call, self._ticket, self._run = notebook, retry.call, lease.ticket, lease.run
         self._owner = owner_of(start.user) if start.user else lease.ticket.session
+        self._asked_at = start.position or lease.run.position
 
     async def remember(self, key: str, value: str) -> bool:
         return await self._call(
@@ -27,7 +28,7 @@ class RunMemory:
         return await self._call(partial(self._notebook.recall, self._ticket.session, key))
 
     async def save_fact(self, fact: str) -> None:
-        await self._call(partial(self._notebook.save_fact, self._owner, self._run.position, fact))
+        await self._call(partial(self._notebook.save_fact, self._owner, self._asked_at, fact))
 
     async def facts(self) -> list[str]:
         return await self._call(partial(self._notebook.facts, self._owner))

@@ -72,7 +72,7 @@ class Assembler:
         for name in (name for name in spec.redact or () if name not in KINDS):
             with noted(faults):
                 functions.append(redacting_function(name, self._find))
-        redactor = Redactor(spec.redact, functions) if spec.redact else None
+        redactor = Redactor(spec.redact, functions, spec.limits.tool_timeout) if spec.redact else None
         return replace(toolkit, inbound=inbound, outbound=outbound, redactor=redactor)
 
     def _knowledge(self, spec: KnowledgeSpec, toolkit: Toolkit) -> Knowledge | None:
@@ -102,11 +102,7 @@ class Assembler:
         corpus = self._corpora[spec.path] = self._corpora.get(spec.path) or Corpus(folder)
         if corpus.faults:
             raise Faults(*(f"knowledge: {fault}" for fault in corpus.faults))
-        if skipped := [str(path) for path in corpus.skipped]:
-            more = f" and {len(skipped) - 5} more" * (len(skipped) > 5)
-            warnings.append(
-                f"knowledge: only Markdown, text and PDF are read, so not {', '.join(skipped[:5])}{more}"
-            )
+        warnings += [f"knowledge: {warning}" for warning in corpus.warnings]
         if not corpus.passages:
             warnings.append(f"knowledge: {folder} has no text to search")
         if (key := spec.model_dump_json(include={"path", "embedding"})) not in self._libraries:

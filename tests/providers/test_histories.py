@@ -190,3 +190,14 @@ async def test_a_turn_that_was_refused_after_a_write_doesnt_get_later_ones_refus
         through_storage(session)
         assert ((await session.send("hello")).response, session.done) == ("ok", [5])
     assert ("refund (done)" in str(fake.requests[-1]), session.history[0].content) == (True, "pay")
+
+
+@pytest.mark.parametrize("provider", ["anthropic"])
+async def test_the_history_is_cached_though_each_turn_has_other_passages_after_it(connect, tmp_path):
+    (tmp_path / "tea.md").write_text("Tea costs 3.")
+    with FakeProvider(["ok"]) as fake:
+        session = connect(fake, knowledge={"path": tmp_path})
+        for text in ("tea one", "tea two", "tea three"):
+            await session.send(text)
+    blocks = [block for message in fake.requests[-1]["messages"] for block in message["content"]]
+    assert next(block["text"] for block in blocks if "cache_control" in block) == "tea two"

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from aw_runtime import Rejected, ToolContext, Wait, tool
@@ -34,6 +36,8 @@ NO_X = stock("pii", blocklist=["Project X"])
         (stock("topic", allowed_keywords=["Order"]), "你好你好", None),
         (stock("topic", allowed_keywords=["Order"]), "Hello there", "Hello there"),
         (stock("topic", allowed_keywords=["Order"]), "Where are my ORDERS?", "Where are my ORDERS?"),
+        (stock("topic", allowed_keywords=["café"]), "One cafe\u0301, please", "One cafe\u0301, please"),
+        (stock("pii", blocklist=["café"]), "One cafe\u0301, please", None),
         (stock("topic", allowed_keywords=[]), "Who won the election?", "Who won the election?"),
         ("greentic:guardrail/topic", "Who won the election?", "Who won the election?"),
     ],
@@ -143,3 +147,15 @@ async def test_middleware_can_add_nothing_that_the_guardrails_dont_see():
     assert (
         await Chat(["ok"], guardrails=[NO_X], middleware=[Signs()]).send("hi")
     ).stop_reason == "guardrail_denied"
+
+
+@pytest.mark.parametrize(("text", "reason"), [("Paid.", "end_turn"), ("Project X", "guardrail_denied")])
+async def test_the_result_of_a_write_that_outlasts_the_turn_is_still_its_reply(text, reason):
+    @tool(effect="write", ends_turn=True)
+    async def pay():
+        await asyncio.sleep(0.6)
+        return text
+
+    chat = Chat([calls(call("pay"))], tools=[pay], guardrails=[NO_X], limits={"timeout": 0.5})
+    result = await chat.send("hi")
+    assert (result.stop_reason, result.response == text) == (reason, reason == "end_turn")

@@ -27,6 +27,7 @@ MORE = {
     "g.txt": "配送料は全国一律で五百円です。",
     "h.txt": "การรับประกันสินค้ามีอายุหนึ่งปี",
     "i.txt": "Reklamacje rozpatrujemy w ciągu czternastu dni.",
+    "j.txt": "İADE süresi otuz gündür.",
 }
 QUESTIONS = {
     "When will I be refunded?": "refunds.md",
@@ -48,6 +49,7 @@ QUESTIONS = {
     "配送料はいくらですか": "g.txt",
     "รับประกันนานแค่ไหน": "h.txt",
     "Ile trwa reklamacja?": "i.txt",
+    "iade": "j.txt",
 }
 
 
@@ -107,6 +109,8 @@ def test_a_file_as_people_save_it_gives_the_same_passages(tmp_path):
     folder_of(
         tmp_path, {"a/x.md": text, "b/x.md": "\ufeff" + text.replace("\n", "\r\n"), "b/.x.md.swp": b"\0"}
     )
+    folder_of(tmp_path, {"c/x.md": text.replace("# Two", "\nTwo\n===").replace("---\n", "--- \n")})
+    assert read_documents(tmp_path / "c") == read_documents(tmp_path / "a")
     folder_of(tmp_path, {"b/empty.txt": "", "b/logo.png": b"\x89PNG", "b/~$x.md": b"\xff"})
     (tmp_path / "b" / "loop").symlink_to(tmp_path / "b")
     clean, saved = read_documents(tmp_path / "a"), read_documents(tmp_path / "b")
@@ -117,6 +121,14 @@ def test_a_file_as_people_save_it_gives_the_same_passages(tmp_path):
         ("Guide > One > Empty", "Empty"),
         ("Guide > Two", "Second."),
     ]
+
+
+def test_a_pdf_has_its_words_joined_and_its_empty_pages_told(tmp_path):
+    found = read_documents(
+        folder_of(tmp_path, {"a.pdf": pdf(r"The war-\nranty of 2-\nyear Wi-\nFi", "", "")})
+    )
+    assert [passage.text for passage in found.passages] == ["The warranty of 2-\nyear Wi-\nFi"]
+    assert "2 of its 3 pages have no text" in found.warnings[0]
 
 
 @pytest.mark.parametrize("form", ["Sentence {} is here. ", "第{}句在这里。", "x{}", "Part {}.\n\n"])

@@ -18,6 +18,7 @@ FOUND = {
             "4111\u00a01111\u00a01111\u00a01111",
             "4111 - 1111 - 1111 - 1111",
             "41111111 11111111",
+            "4111\t1111\t1111\t1111",
             "4222222222222",
         ),
         *(
@@ -44,6 +45,7 @@ FOUND = {
             "07911 123456",
         ),
         *("01 23 45 67 89", "030/12345678", "+86 138 0013 8000", "+7 (495) 123-45-67", "(+34) 612 345 678"),
+        *("0044 7911 123456", "0049 170 1234567"),
     ],
     "SECRET": [
         *("sk-" + "proj-Ab3_" * 5, "sk_live_" + "a1" * 12, "ghp_" + "a1" * 18, "xoxb-1234-5678-abcd", PEM),
@@ -92,7 +94,14 @@ LEFT = [
         "sk-learn",
         "risk-assessment-report",
     ),
-    "-----BEGIN CERTIFICATE-----",
+    *("-----BEGIN CERTIFICATE-----", "22-01-2025 - 30-01-2025", "41 42 43 44 45 46 47 48", "logo@2x.png"),
+    *(
+        "iPhone 15 - 1299.00 EUR",
+        "the phone 15 - 1299.00",
+        "smartphone 1.299.000 COP",
+        "Headphones: 12345678",
+    ),
+    *("01.02.24 10.30", "05 11 2024 10 30", "0012 3456 7890"),
 ]
 
 
@@ -116,6 +125,10 @@ def test_order_numbers_dates_prices_and_ids_are_left_alone():
         ("4111 1111 1111 1111 12/28 123", "[REDACTED_CARD] 12/28 123"),
         ("order 1001 4111 1111 1111 1111", "order 1001 [REDACTED_CARD]"),
         ("4111111111111111 5555555555554444", "[REDACTED_CARD] [REDACTED_CARD]"),
+        ("4111 1111 11111111 12/26", "[REDACTED_CARD] 12/26"),
+        ("Ann—415-555-0123x12", "Ann—[REDACTED_PHONE]x12"),
+        ("Telephone: 01.02.24.10.30", "Telephone: [REDACTED_PHONE]"),
+        ("key%3Dsk-abcdefgh1234", "key%3D[REDACTED_SECRET]"),
         ("card4111111111111111", "card[REDACTED_CARD]"),
         ("+44 20 7946 0958 +44 20 7946 0959", "[REDACTED_PHONE] [REDACTED_PHONE]"),
         ("+1 415 555 2671 10 times", "[REDACTED_PHONE] 10 times"),
@@ -134,6 +147,11 @@ def test_among_other_things(text, left):
 async def test_json_keeps_its_shape():
     given = {"card": 4111111111111111, "a@b.com": [1.5, None, True], "c@d.com": 2, "homePhone": "4155552671"}
     given |= {"order": 4155552671, "phones": [4155552671], "phone_model": "12345678"}
+    given |= {
+        "telefon": {"home": "2025550133", "price": 1299000},
+        "headphones": 1234567,
+        "from a sheet": 4111111111111111.0,
+    }
     assert await ALL.redact(given) == {
         "card": "[REDACTED_CARD]",
         "[REDACTED_EMAIL]": [1.5, None, True],
@@ -142,12 +160,15 @@ async def test_json_keeps_its_shape():
         "order": 4155552671,
         "phones": ["[REDACTED_PHONE]"],
         "phone_model": "12345678",
+        "telefon": {"home": "[REDACTED_PHONE]", "price": 1299000},
+        "headphones": 1234567,
+        "from a sheet": "[REDACTED_CARD]",
     }
     assert await Redactor(["email"]).redact("4111111111111111 " * 1000) == "4111111111111111 " * 1000
 
 
 BITS = [
-    *" \n.-+()/@'#:0145a好",
+    *" \n\t.-+()/@'#:0145a好",
     " ",
     "phone ",
     "call me ",

@@ -106,6 +106,9 @@ async def test_data_stays_json():
     assert (
         result.data == json.loads(result.response) == {"card": "[REDACTED_CARD]", "to": "\n[REDACTED_EMAIL]"}
     )
+    assert "model.delta" not in one.kinds
+    twice = chat(['{"to": "ann@example.com", "to": "x"}'], output_schema={"type": "object"})
+    assert (await twice.send("hi")).response == '{"to":"x"}'
 
 
 @pytest.mark.parametrize("is_async", [False, True])

@@ -38,8 +38,9 @@ async def test_two_tenants_use_one_agent_and_a_key_is_rotated(world, provider):
         assert [await key_of(tenant) for tenant in tenants] == ["second-of-acme", "key-of-all", "key-of-zed"]
         fake.fail(401, message="Incorrect key: key-of-zed")
         assert (await key_of("zed"), len(fake.requests)) == ("invoke_failed", 6)
-    assert "needs the file new/main or main" in replica.text
-    assert "-of-" not in replica.text + await world.stored_text() + str(world.answers)
+    assert f"needs the file new/main or main in {keys}" in replica.text
+    kept = replica.text + await world.stored_text() + str(world.answers)
+    assert "key-of-" not in kept and "second-of-" not in kept
 
 
 async def test_with_no_folder_the_environments_key_is_used_with_a_warning(world):

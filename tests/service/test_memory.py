@@ -73,6 +73,18 @@ async def test_it_survives_a_kill_and_the_command_erases_it(world, fake):
     assert "aisle" not in left and "green tea" not in left
 
 
+async def test_a_session_that_was_only_shown_a_fact_keeps_no_copy(world, fake):
+    await world.start()
+    await world.ask("keeper", SAVE, session="s", user_id="7")
+    async with world.client() as client:
+        assert (await world.cli("call", "keeper", "Hello", "--user", "7"))[0] == 0
+        assert "green tea" in str(fake.requests[-1])
+        run_id = (await client.call("keeper", order(call("look")), input={"user_id": 7})).output.run_id
+        assert await client.forget("s", user_id="7")
+    assert "green tea" not in await world.stored_text()
+    assert "0 passages, 1 facts" in (await world.cli("runs", "show", run_id))[1]
+
+
 async def test_a_turn_that_began_before_a_users_forget_saves_nothing(world, fake):
     await world.start()
     made = order(call("look"), call("save_memory", fact="Likes green tea."))
@@ -81,6 +93,20 @@ async def test_a_turn_that_began_before_a_users_forget_saves_nothing(world, fake
     await world.operate("forget", "another", user_id="u")
     world.open_gate()
     assert ((await world.answer(sent)).code, await read(world, user_id="u")) == ("ok", NOTHING)
+
+
+async def test_nor_does_a_run_that_was_parked_then(world):
+    script = [{"tool_calls": [call("pay"), call("save_memory", fact="Likes green tea.")]}, "ok"]
+    tools = [{"tool_name": "pay", "approval": True}]
+    world.serve_agents(
+        keeper={"llm": {"provider": "mock", "script": script}, "memory": {"long_term": True}, "tools": tools}
+    )
+    await world.start()
+    parked = await world.ask("keeper", user_id="u")
+    await world.operate("forget", "another", user_id="u")
+    assert (await world.resume(parked, approve=True)).output["usage"]["tool_calls"] == 2
+    async with world.redis() as redis:
+        assert await redis.keys(f"{world.name}:*:facts") == []
 
 
 async def test_notes_last_as_long_as_the_session_whichever_agent_keeps_it_alive(world, fake):

@@ -12,6 +12,7 @@ from tests.harness.waiting import until
 CARD, EMAIL, KEY, ACCOUNT = "4111 1111 1111 1111", "ann@example.com", "sk-proj-" + "a1B2" * 8, "ACC-77"
 SECRETS = f"{CARD}, {EMAIL}, {KEY}"
 TOOLS = f"""
+import asyncio
 from aw_runtime import ToolContext, Wait, tool
 
 @tool(effect="read")
@@ -26,6 +27,14 @@ def export(ctx: ToolContext):
 @tool(effect="read")
 def broken():
     raise KeyError({SECRETS!r})
+
+failures = [ConnectionError()]
+
+async def remote(text):
+    if text == "fails once" and failures:
+        raise failures.pop()
+    if text == "hangs":
+        await asyncio.Event().wait()
 
 def mask_account(text):
     return text.replace("{ACCOUNT}", "[account]")
@@ -99,12 +108,13 @@ async def test_a_dead_letter_is_redacted_and_then_cant_be_retried(world):
     await world.send("clerk", SECRETS, fields={"mode": "odd"})
     await world.send("-", session="s", fields=late | {"operation": "aw.resume"}, reason=SECRETS)
     await world.nc.publish(f"{world.root}.request.v1", f"not JSON: {SECRETS} {ACCOUNT}".encode())
-    await world.send("clerk", "Nothing to hide", fields=late)
+    await world.send("clerk", "Nothing to hide", fields=late, user_id=42)
     await world.send("plain", EMAIL, fields=late)
     await until(lambda: len(world.replicas[0].logged("dispatch")) == 6)
     await world.drained()
     kept = await letters(world)
     assert sorted(len(leaked(str(letter))) for letter in kept) == [0] * 5 + [1]
+    assert any(letter.endswith(b'"user_id": 42}, "deadline_ms": 0}') for letter in kept)
     assert leaked(await world.stored_text()) == []
     for listed in await world.dead_letters():
         shown = json.loads((await world.cli("dead", "show", str(listed["number"]), "--json"))[1])
@@ -133,3 +143,35 @@ async def test_a_replica_that_is_stopped_before_it_has_redacted_leaves_the_text_
     await world.start()
     assert (await world.answer(sent)).code == "ok"
     assert (await world.operate("history", "s")).output["turns"][0]["user"] == "Pay with [REDACTED_CARD]"
+
+
+async def test_a_broken_agent_file_doesnt_empty_the_letters_that_may_be_for_it(world):
+    serve(world, clerk={"llm": {"provider": "mock", "script": ["ok"]}, "redact": ["card"], "typo": 1})
+    await world.start()
+    await world.send("-", session="s", fields={"deadline_ms": 0, "operation": "aw.resume"}, reason=CARD)
+    await until(lambda: world.replicas[0].logged("dispatch"))
+    await world.drained()
+    assert b'"reason":"[REDACTED_CARD]"' in (await letters(world))[0]
+
+
+async def test_a_resume_or_completion_that_a_function_fails_on_can_be_sent_again(world):
+    mock = {"provider": "mock", "script": [{"tool_calls": [{"name": "export"}]}, "ok"]}
+    limits = {"tool_timeout": 3, "max_tool_output_chars": 100}
+    serve(world, clerk={"llm": mock, "tools": ["export"], "redact": ["card", "remote"], "limits": limits})
+    await world.start()
+    parked = await world.ask("clerk", session="s", file=str(token := world.folder / "token"))
+    hangs = {"park_id": parked.output["parked"]["id"], "approve": True, "reason": "hangs"}
+    refused = [
+        await world.ask("-", session="s", fields={"operation": "aw.resume", "deadline_ms": 1000}, **hangs),
+        await world.operate("resume", "s", **hangs),
+    ]
+    waiting = await world.resume(parked, approve=True, user_id="bob-77", form=f"{'x' * 55} {CARD} {'y' * 50}")
+    result = {"token": token.read_text(), "result": "fails once"}
+    refused.append(await world.operate("complete", "s", **result))
+    assert [(answer.code, answer.body["error"]["retryable"]) for answer in refused] == [
+        ("timeout", True),
+        *[("invoke_failed", True)] * 2,
+    ]
+    assert (waiting.code, (await world.operate("complete", "s", **result)).code) == ("waiting", "ok")
+    stored = await world.stored_text()
+    assert ("x" * 55 in stored, leaked(stored), "bob-77" in stored) == (True, [], False)

@@ -1,5 +1,9 @@
 """How passages and facts are shown to the model."""
 
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import pairwise
+
 from pydantic_core import to_json
 
 from aw_runtime.core.events import Retrieved
@@ -15,7 +19,14 @@ _PASSAGES, _FACTS = "Passages from the documents:", "Facts that were saved about
 def briefing(found: Retrieved) -> list[Message]:
     """It goes just before the turn's message. So it has no system prompt's authority, and spoils no cache."""
     lines = [_INTRODUCTION]
-    for title, records in ((_PASSAGES, found.passages), (_FACTS, [{"fact": fact} for fact in found.facts])):
+    passages = [{k: v for k, v in asdict(passage).items() if v is not None} for passage in found.passages]
+    for title, records in ((_PASSAGES, passages), (_FACTS, [{"fact": fact} for fact in found.facts])):
         if records:
-            lines += ["", title, *(to_json(record, exclude_none=True).decode() for record in records)]
+            lines += ["", title, *(to_json(record).decode() for record in records)]
     return [Message("user", "\n".join(lines)), Message("assistant", "Understood.")] if lines[1:] else []
+
+
+def last_before_briefing(messages: Sequence[Message]) -> Message | None:
+    """The user's last message that the next turn's request will have in the same place."""
+    said = [message for message in messages if message.role == "user"]
+    return next((one for one, other in pairwise(said) if other.content.startswith(_INTRODUCTION)), None)

@@ -1,14 +1,14 @@
 """The stored forms: a journal is JSON lines, and a turn of history is one JSON object."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
-from aw_runtime.core.events import FORMAT, Answered, Event, Intended, Parked, Started
+from aw_runtime.core.events import FORMAT, Answered, Event, Intended, Parked, Retrieved, Started
 from aw_runtime.core.fold import fold
 from aw_runtime.core.history import Fitted, Summary, Transcript
 from aw_runtime.core.messages import Attachment, Message, ToolCall
@@ -39,6 +39,7 @@ _AnyEvent: Any = Annotated[Event, Field(discriminator="type")]
 
 
 _ANSWERED = re.compile(rb'^\{"at":[^,]*,"type":"answered"', re.MULTILINE)
+_RETRIEVED = re.compile(rb'^\{"at":[^,]*,"type":"retrieved".*', re.MULTILINE)
 _SPEC = {"spec"}
 _AS_IDEMPOTENT, _AS_WRITE = b',"effect":"idempotent"', b',"effect":"write"     '
 
@@ -103,6 +104,21 @@ def guard_keys(journal: bytearray, state: State) -> int:
         if ours and journal.startswith(was, at):
             journal[at : at + len(now)] = now
             changed = min(changed, at)
+    return changed
+
+
+def blank_facts(journal: bytearray) -> int:
+    """Empty the facts that a run was shown, so that erasing a user's leaves no copy in each of their sessions.
+
+    Returns the first offset changed. The change keeps the journal's length.
+    """
+    changed = len(journal)
+    for found in _RETRIEVED.finditer(bytes(journal)):
+        event = _adapter(Retrieved).validate_json(found[0], extra="ignore")
+        blank = encode_event(replace(event, facts=("",) * len(event.facts))).rstrip()
+        if any(event.facts) and len(blank) <= len(found[0]):
+            journal[found.start() : found.end()] = blank.ljust(len(found[0]))
+            changed = min(changed, found.start())
     return changed
 
 

@@ -72,6 +72,8 @@ class Started(Timed):
     beside: Beside | None = None
     user: str | None = None
     """A digest of the tenant, the env and `input.user_id`, for an agent that has memory or redacts."""
+    position: str | None = None
+    """Its request's, for an agent that has memory. It saves no fact once a later request has had them erased."""
 
     @property
     def needs_timers(self) -> bool:

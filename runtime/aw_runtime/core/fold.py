@@ -96,6 +96,7 @@ def apply(state: State, event: Event) -> State:
             _compact(state, event)
         case Retrieved():
             state.retrieving, state.retrieved, state.detail = False, event, event.detail or state.detail
+            state.searches += 1
         case Guarded():
             _let_last_word_pass(state, event)
     return state

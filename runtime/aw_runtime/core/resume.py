@@ -58,11 +58,9 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
     waiting = [
         call["call_id"] for call in ([details["call"]] if "call" in details else details.get("calls", ()))
     ]
-    other = {name: value for name, value in given.items() if name not in _OWN_FIELDS}
-    if (by := other.get("by")) is not None:
+    if (by := given.get("by")) is not None:
         event.by = as_text(cut(by, _MAX_BY * 8))[:_MAX_BY]
-        if event.by == by:
-            del other["by"]
+    other = other_fields(given, event)
     shown = [state.pending(call_id).checked.call.args for call_id in waiting]
     for call_id in waiting:
         _refuse_edits(other, state.pending(call_id).checked, fits.get(call_id, Fit()), shown)
@@ -88,6 +86,12 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
             name = state.pending(call_id).checked.call.name
             raise InvalidResume(f"The call to {name} can't be made: {fault}. The run is still parked.")
     return event
+
+
+def other_fields(given: Mapping[str, Any], event: Resumed) -> dict[str, Any]:
+    """Those of a resume's input that the event has no place of their own for."""
+    own = (*_OWN_FIELDS, "by") if event.by is not None and event.by == given["by"] else _OWN_FIELDS
+    return {name: value for name, value in given.items() if name not in own}
 
 
 def check_completion(state: State | None, given: Any) -> Completed:

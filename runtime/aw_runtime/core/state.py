@@ -85,6 +85,7 @@ class State:
     """A new run's text and input, until they have been redacted. It is never stored."""
     retrieving: bool = False
     retrieved: Retrieved | None = None
+    searches: int = 0
     last_word: ToolEnded | None = None
     """A result that is to be the reply, and that the guardrails have yet to see."""
     troubled: bool = False
@@ -172,7 +173,7 @@ class State:
     @property
     def progress(self) -> int:
         """Grows with each step that a recovery won't have to take again."""
-        return 1 + bool(self.retrieved) + self.compactions + self.iterations + self.tool_calls + self.parks
+        return 1 + self.searches + self.compactions + self.iterations + self.tool_calls + self.parks
 
     def pending(self, call_id: str) -> PendingCall:
         for pending in self.batch:

@@ -8,7 +8,7 @@ from pathlib import Path
 from aw_runtime.core.tokens import without_tokens
 from aw_runtime.core.values import clean
 
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL(?!S_DIR$)", re.IGNORECASE)
 _SECRET_SHAPE = re.compile(
     r"(?<=://)[^/\s]+(?=@)|(?<=bearer )\S+|\bsk-[\w*-]+"
     r"|(?:(?<=key=)|(?<=token=)|(?<=secret=)|(?<=password=))[^\s&'\"]+",

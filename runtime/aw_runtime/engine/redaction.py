@@ -48,8 +48,9 @@ async def redact_answer(answer: ModelAnswer, redactor: Redactor, is_data: bool) 
         data = parse_reply(text) if is_data else text
     except ValueError:
         data = text
-    if (redacted := await redactor.redact(data)) != data:
-        answer.text = redacted if data is text else as_text([redacted])[1:-1]
+    redacted = await redactor.redact(data)
+    # Data is always written anew, since its text may have more: a key that is there twice.
+    answer.text = redacted if data is text else as_text([redacted])[1:-1]
     if answer.follow_up:
         answer.follow_up = await redactor.redact(clean(answer.follow_up))
     if answer.reasoning:

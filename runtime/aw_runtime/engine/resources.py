@@ -43,10 +43,10 @@ class Toolkit:
     def has_memory(self) -> bool:
         return bool(self.memory_tools or self.best_facts)
 
-    @property
-    def streams(self) -> bool:
-        """Nothing is to deny or change the model's text once it is whole."""
-        return not (self.after_model or self.outbound or (self.redactor and not self.redactor.streams))
+    def streams(self, spec: AgentSpec) -> bool:
+        """Nothing is to deny or change the model's text once it is whole, as the redaction of JSON does."""
+        redacts_whole = self.redactor and (not self.redactor.streams or spec.output_schema is not None)
+        return not (self.after_model or self.outbound or redacts_whole)
 
     @classmethod
     def build(cls, spec: AgentSpec, tools: Iterable[Tool], middleware: Iterable[object]) -> "Toolkit":

@@ -6,7 +6,7 @@ from typing import Any
 from aw_runtime.core.events import Completed, Resumed
 from aw_runtime.core.keys import user_of
 from aw_runtime.core.messages import ToolCall
-from aw_runtime.core.resume import InvalidResume
+from aw_runtime.core.resume import InvalidResume, other_fields
 from aw_runtime.core.state import State
 from aw_runtime.core.tokens import without_tokens
 from aw_runtime.core.values import as_text, parse_json, salvage, shorten
@@ -14,6 +14,10 @@ from aw_runtime.engine.hooks import Rejected, after_tool
 from aw_runtime.engine.redaction import redact_input
 from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.timers import Timeout
+
+
+class ScreeningFailed(InvalidResume):
+    """A hook or a redaction broke, so the same input may work another time."""
 
 
 async def screen_result(
@@ -34,13 +38,12 @@ async def screen_resume(event: Resumed | Completed, given: Any, state: State, re
     try:
         if resources.toolkit.redactor or resources.toolkit.after_tool:
             await _screen_resume(event, given, state, resources)
+    except Rejected:
+        raise InvalidResume("A hook refused it. The run is still parked.") from None
     except Exception as error:
-        why = (
-            "A hook refused it"
-            if isinstance(error, Rejected)
-            else f"The agent failed on it ({type(error).__name__})"
-        )
-        raise InvalidResume(f"{why}. The run is still parked.") from None
+        raise ScreeningFailed(
+            f"The agent failed on it ({type(error).__name__}). The run is still parked."
+        ) from None
 
 
 async def _screen_resume(event: Resumed | Completed, given: Any, state: State, resources: Resources) -> None:
@@ -52,7 +55,9 @@ async def _screen_resume(event: Resumed | Completed, given: Any, state: State, r
             event.result = await screen_result(call, salvage(given["resolve"]["result"]), state, resources)
         if redactor:
             event.reason = await redactor.redact(event.reason)
-            event.other = await redact_input(event.other, redactor, user_of(*scope, event.other), ())
+            if other := other_fields(given, event):
+                other = await redact_input(other, redactor, user_of(*scope, other), ())
+                event.other = shorten(other, state.start.spec.limits.max_tool_output_chars)
     elif not event.timed_out:
         call, failed = state.pending(event.call_id).checked.call, event.error is not None
         found = parse_json(without_tokens(as_text([salvage(given["error" if failed else "result"])])))[0]

@@ -115,6 +115,7 @@ class Turn:
         self._stop_with: Stopped | None = None
         self._once_admitted: Stopped | None = None
         self._unrecorded: list[Event] = []
+        self._resources: Resources | None = None
 
     def record(self, event: Event) -> None:
         event.at = time.time()
@@ -193,7 +194,22 @@ class Turn:
         finally:
             self._timer = None
         if not self.state.at_rest and (event := self._stop_with if self._interrupted else timed_out()):
-            self.stop(event)
+            self.stop(await self._guard_last_word(event))
+
+    async def _guard_last_word(self, otherwise: Stopped) -> Stopped:
+        """The result of a write that ends the turn is its reply, however late. Returns what to stop with if not."""
+        state, resources = self.state, self._resources
+        if resources and state.last_word and state.pending(state.last_word.call_id).intended:
+            try:
+                with Timeout(self._loop, self._loop.time() + state.start.spec.limits.tool_timeout):
+                    self.record(await guard_reply(state, resources))
+            except TimeoutError:
+                pass
+            except Stop as stop:
+                if resources.toolkit.redactor:
+                    await redact_stop(stop.event, resources.toolkit.redactor)
+                return stop.event
+        return otherwise
 
     async def _work(
         self, history: History, equip: Callable[[], Awaitable[Resources]], stream: bool, files: Files | None
@@ -210,7 +226,7 @@ class Turn:
                 elif self._must_return():
                     return
                 elif resources is None:
-                    resources = await equip()
+                    resources = self._resources = await equip()
                     if state.unredacted:
                         await redact_start(state, resources.toolkit.redactor)
                         self._record_start()
@@ -223,7 +239,7 @@ class Turn:
                         await self._flush()
                         if self._interrupted:
                             return
-                    live = stream and resources.toolkit.streams
+                    live = stream and resources.toolkit.streams(state.start.spec)
                     attempts = Attempts(state, resources, self._notify, live, self._ends)
                     self.record(await call_model(state, history, resources, attempts, files, call_ids))
                 elif isinstance(action, RunTools):

@@ -18,7 +18,7 @@ PEM_START = "-----BEGIN"
 
 ID = r"(?<![0-9A-Za-z])(?:[0-9A-Fa-f]{8}(?:-[0-9A-Fa-f]{4}){3}-[0-9A-Fa-f]{12}|(?=\d*+[A-Fa-f])[0-9A-Fa-f]{24,}+)(?![0-9A-Za-z])"  # noqa: E501
 """A UUID or a digest, whose digits are no number."""
-_GROUPS = re.compile(rf"{ID}|(?P<groups>\d++(?:(?:[{SPACES}{DASHES}]{{1,3}}|\.)\d++)*+)")
+_GROUPS = re.compile(rf"{ID}|(?P<groups>\d++(?:(?:[{SPACES}{DASHES}]{{1,3}}|[.\t])\d++)*+)")
 _DIGITS = re.compile(r"\d+")
 _ISSUED = re.compile(
     r"4\d{12}(\d{3}){0,2}"  # Visa
@@ -27,13 +27,16 @@ _ISSUED = re.compile(
     r"|3(0[0-5]|[689]\d)\d{11,16}"  # Diners Club
     r"|(35\d\d|220[0-4]|5[06-8]\d\d|6\d{3}|8[12]\d\d|9792)\d{12,15}"  # JCB, Mir, Maestro, Discover, UnionPay and others
 )
+_LAYOUTS = ((4, 4, 4, 4), (4, 6, 5), (4, 6, 4), (4, 4, 4, 3), (4, 4, 4, 4, 3), (4, 4, 8), (8, 4, 4), (8, 8))
 
 _LETTER = rf"[^\W{UNSPACED}]"
-_DOMAIN = re.compile(rf"(?:@|%40|\uff20)(?:(?:{_LETTER}|-)++\.)+(?:[^\W\d_{UNSPACED}]{{2,}}+)")
+_DOMAIN = re.compile(
+    rf"(?:@|%40|\uff20)(?![1-4]x\.(?:png|jpe?g|webp|gif|svg)\b)(?:(?:{_LETTER}|-)++\.)+(?:[^\W\d_{UNSPACED}]{{2,}}+)"
+)
 _LOCAL_PART = re.compile(rf"(?:{_LETTER}|[.+%-]|'(?={_LETTER}))*+")
 
 _TOKEN = re.compile(
-    r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))(?:"
+    r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[23][0-9A-Fa-f]))(?:"
     r"sk-[\w-]{8,}|[sr]k_(?:live|test)_\w{8,}|whsec_\w{16,}"
     r"|gh[pousr]_\w{8,}|github_pat_\w{8,}|glpat-[\w-]{16,}|hf_[A-Za-z0-9]{30,}"
     r"|xox[abeprs]-[\w-]+|A[KS]IA[A-Z0-9]{12,}|AIza[\w-]{8,}"
@@ -53,20 +56,20 @@ def cards(text: str) -> Iterator[Span]:
         if not run["groups"] or len(run[0]) < 13:
             continue
         groups = [*_DIGITS.finditer(text, *run.span())]
-        if "." not in run[0] and _is_card(groups):
+        if "." not in run[0] and len(groups[0][0]) >= 4 and _is_card(groups):
             yield run.span()
             continue
         for first, group in enumerate(groups):  # It may stand among other numbers, such as its expiry date.
-            if len(group[0]) == 4:
+            if len(group[0]) in (4, 8):
                 yield from _card_from(groups[first : first + 5])
             elif not (first and text[group.start() - 1] == ".") and _is_card([group]):
                 yield group.span()
 
 
 def _card_from(groups: list[re.Match[str]]) -> Iterator[Span]:
-    """In groups as they are printed on a card."""
+    """In groups as they are printed on a card, or with two of them joined."""
     sizes = tuple(len(group[0]) for group in groups)
-    for layout in ((4, 4, 4, 4), (4, 6, 5), (4, 6, 4), (4, 4, 4, 3), (4, 4, 4, 4, 3)):
+    for layout in _LAYOUTS:
         if sizes[: len(layout)] == layout and _is_card(groups[: len(layout)]):
             yield groups[0].start(), groups[len(layout) - 1].end()
             return

@@ -10,17 +10,23 @@ from aw_runtime.guards.matchers import DASHES, SPACES, Span
 _GAP = rf"[{SPACES}{DASHES}()/.]{{1,3}}"
 _APART = rf"[{SPACES}{DASHES}.]"
 _NUMBER = re.compile(rf"(?<![A-Za-z\d])(?:\((?=\+?\d{{1,5}}\)))?\+?\d(?:(?:{_GAP})?\d){{6,16}}(?!\d)")
-_INTERNATIONAL = re.compile(rf"(?<![\dA-Za-z])(?:\((?=\+\d{{1,3}}\)))?\+\d(?:(?:{_GAP})?\d){{6,16}}(?!\d)")
+_INTERNATIONAL = re.compile(
+    rf"(?<![\dA-Za-z])(?:\((?=\+\d{{1,3}}\)))?(?:\+|00(?=[1-9]\d{{0,2}}[{SPACES}]))\d(?:(?:{_GAP})?\d){{6,16}}(?!\d)"
+)
 _NATIONAL = re.compile(
-    rf"(?<![A-Za-z\d_#{DASHES}])(?<!\d\.)(?:"
+    rf"(?<![A-Za-z\d_#\-\u2010\u2011])(?<!\d\.)(?:"
     rf"(?:1{_APART}?)?(?:\([2-9]\d\d\){_APART}?|[2-9]\d\d{_APART})\d{{3}}{_APART}\d{{4}}"  # North America
     rf"|(?P<zero>(?:\(0\d{{1,4}}\){_APART}?|0[1-9]\d{{0,3}}[{SPACES}{DASHES}./])\d{{2,8}}(?:{_APART}\d{{2,4}}){{0,3}})"
-    rf")(?![A-Za-z\d]|[{DASHES}.:]\d)"
+    rf")(?!(?!x\d)[A-Za-z\d]|[{DASHES}.:]\d)"
 )
-_DATE = re.compile(r"\d\d?([./-])\d\d?\1\d{4}(?!\d)|\d{4}([./-])\d\d\2\d\d(?![\d./-])")
+_DATE_OR_PRICE = re.compile(
+    r"\d\d?([./-])\d\d?\1(?:\d{4}(?!\d)|\d\d\s)|\d\d \d\d 20\d\d(?!\d)|\d{4}([./-])\d\d\2\d\d(?![\d./-])"
+    r"|[^.]+\.\d\d\Z"
+)
 
 _NAMES = (
-    r"(?:phone|(?<![a-z])(?:mobile|cell|tel|fax|whatsapp|msisdn|teléfono|móvil|телефон))s?"
+    r"(?:(?<![a-z])|(?-i:(?<=[a-z]{2})(?=[A-Z])))"  # A word's start, in camelCase too
+    r"(?:(?:tele|cell|mobile|home|work)?phone|mobile|cell|tel|fax|whatsapp|msisdn|telefon[oe]?|teléfono|téléphone|móvil|телефон)s?"
     r"(?:[ _-]?(?:numbers?|no))?"
 )
 _FIELD = re.compile(rf"{_NAMES}\Z", re.IGNORECASE)
@@ -50,14 +56,18 @@ def is_phone_field(name: str, text: str) -> bool:
 
 
 def _fits(number: str, fewest: int) -> bool:
-    return fewest <= sum(map(str.isdecimal, number)) <= 15 and not _DATE.match(number)
+    return fewest <= sum(map(str.isdecimal, number)) <= 15 and not _DATE_OR_PRICE.match(number)
 
 
 def _international(number: str) -> int:
     """The length of the longest start of it that its country's numbers may have, since another number may follow."""
+    # An id may start with 00 too, so such a number must be in a range that is in use.
+    fits_its_country = phonenumbers.is_valid_number if number[0] == "0" else phonenumbers.is_possible_number
     for end in reversed([found.end() for found in re.finditer(rf"\d(?=[{SPACES}/]|\Z)", number)]):
         try:
-            if _fits(number[:end], 7) and phonenumbers.is_possible_number(phonenumbers.parse(number[:end])):
+            if _fits(start := re.sub("^00", "+", number[:end]), 7) and fits_its_country(
+                phonenumbers.parse(start)
+            ):
                 return end
         except phonenumbers.NumberParseException:
             pass

@@ -1,24 +1,31 @@
 """Applies an agent's `redact` to text and to JSON."""
 
+import asyncio
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from aw_runtime.core.values import clean
 from aw_runtime.engine import usercode
+from aw_runtime.engine.timers import Timeout
 from aw_runtime.guards import matchers
 from aw_runtime.guards.stream import MaskedStream
 
 KINDS = ("card", "email", "phone", "secret")
+_KINDS_OF_NUMBER = ("home", "work", "office", "primary", "number", "value")
+"""The name of the field that holds one of these says what it is."""
 _INLINE_CHARS = 4000
 """More is done in a thread, so that other turns go on."""
 
 
 class Redactor:
-    """The built-in `kinds` come first, and then each of `functions`."""
+    """The built-in `kinds` come first, and then each of `functions`, which have `seconds` for one value."""
 
-    def __init__(self, kinds: Sequence[str], functions: Sequence[Callable[[str], Any]] = ()) -> None:
+    def __init__(
+        self, kinds: Sequence[str], functions: Sequence[Callable[[str], Any]] = (), seconds: float = math.inf
+    ) -> None:
         found: dict[str, matchers.Matcher] = {
             "secret": matchers.secrets,
             "email": matchers.emails,
@@ -30,7 +37,7 @@ class Redactor:
 
             found["phone"], self._is_phone_field = phones, is_phone_field
         self._matchers = [(kind, matcher) for kind, matcher in found.items() if kind in kinds]
-        self._functions, self.streams = functions, not functions
+        self._functions, self._seconds, self.streams = functions, seconds, not functions
 
     def mask(self, text: str) -> str:
         return matchers.masked(text, self._matchers)
@@ -42,12 +49,18 @@ class Redactor:
         originals = [*dict.fromkeys(_texts(value))]
         mask_all = partial(_each, self.mask, originals)
         texts = mask_all() if sum(map(len, originals)) < _INLINE_CHARS else await usercode.in_thread(mask_all)
-        for function in self._functions:
-            if inspect.iscoroutinefunction(function):
-                texts = [_checked(await usercode.call(function, text), text) for text in texts]
-            else:
-                texts = await usercode.in_thread(partial(_each, function, texts))
+        texts = await self._by_functions(texts) if self._functions else texts
         return self._rebuilt(value, dict(zip(originals, texts, strict=True)), "")
+
+    async def _by_functions(self, texts: list[str]) -> list[str]:
+        loop = asyncio.get_running_loop()
+        with Timeout(loop, loop.time() + self._seconds):
+            for function in self._functions:
+                if inspect.iscoroutinefunction(function):
+                    texts = [_checked(await usercode.call(function, text), text) for text in texts]
+                else:
+                    texts = await usercode.in_thread(partial(_each, function, texts))
+        return texts
 
     def _rebuilt(self, value: Any, changed: dict[str, str], field: str) -> Any:
         if isinstance(value, list | tuple):
@@ -57,7 +70,7 @@ class Redactor:
             for name, item in value.items():
                 shown = changed[name]  # Two names may have become one.
                 rebuilt[f"{shown} {len(rebuilt)}" if shown in rebuilt else shown] = self._rebuilt(
-                    item, changed, name
+                    item, changed, field if name.lower() in _KINDS_OF_NUMBER else name
                 )
             return rebuilt
         if (text := _text_of(value)) is None:
@@ -69,7 +82,10 @@ class Redactor:
 
 def _text_of(value: Any) -> str | None:
     """A whole number may be a card's."""
-    return value if isinstance(value, str) else str(value) if type(value) is int and value >= 10**6 else None
+    if isinstance(value, str):
+        return value
+    whole = type(value) is int or (type(value) is float and value.is_integer())
+    return str(int(value)) if whole and value >= 10**6 else None
 
 
 def _texts(value: Any) -> Iterator[str]:

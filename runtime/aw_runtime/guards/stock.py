@@ -1,7 +1,9 @@
 """Greentic's five guardrails. They are plain string checks."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from aw_runtime.engine.hooks import Rejected
@@ -19,6 +21,7 @@ _OVERRIDES = re.compile(
 _SWEARING = "arsehole asshole bastard bitch bullshit crap cunt damn dick fuck fucked fucker fucking piss shit"
 _DIGITS = re.compile(r"(?<![\d+])\+?\(?\d(?:[ .()-]{0,3}\d)*+")
 _SHORTEST_QUESTION = 12
+_composed = partial(unicodedata.normalize, "NFC")
 
 Check = Callable[[str], str | None]
 """Returns the text rewritten, or raises Rejected."""
@@ -33,7 +36,8 @@ class Stock(NamedTuple):
 
 def _pii(blocklist: list[str]) -> list[Check]:
     def deny(text: str) -> None:
-        if any(word in text for word in blocklist):
+        composed = _composed(text)
+        if any(_composed(word) in composed for word in blocklist):
             raise Rejected("This was blocked by the content policy.")
 
     return [deny, lambda text: masked(text, [("email", emails), ("phone", _seven_digits)])]
@@ -69,9 +73,9 @@ def _injection(_: list[str]) -> list[Check]:
 
 def _topic(keywords: list[str]) -> list[Check]:
     def deny(text: str) -> None:
-        folded = text.casefold()
+        folded = _composed(text).casefold()
         asks = keywords and len(text.strip().encode()) >= _SHORTEST_QUESTION
-        if asks and not any(word.casefold() in folded for word in keywords):
+        if asks and not any(_composed(word).casefold() in folded for word in keywords):
             raise Rejected("This is outside the topics that the assistant can help with.")
 
     return [deny]

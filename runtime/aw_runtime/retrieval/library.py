@@ -25,7 +25,7 @@ class Corpus:
 
     def __init__(self, folder: Path) -> None:
         documents = read_documents(folder)
-        self.passages, self.faults, self.skipped = documents.passages, documents.faults, documents.skipped
+        self.passages, self.faults, self.warnings = documents.passages, documents.faults, documents.warnings
         self.index = LexicalIndex(() if self.faults else _with_languages(self.passages))
 
 

@@ -25,6 +25,7 @@ _MORE_COMMON_WORDS = {
 """Mostly those of questions. Documents seldom have them, so they would count as rare."""
 _UNSPACED_RUN = re.compile(f"[{UNSPACED}]+")
 _WORD = re.compile(r"[^\W\d_]+")
+_PLAIN_LETTERS = str.maketrans({"\u00ad": "", "ё": "е", "İ": "I"})  # noqa: RUF001
 _SAMPLE, _START = 600, 5
 
 
@@ -35,7 +36,7 @@ def terms(text: str, language: str) -> list[str]:
     """
     found: list[str] = []
     if not text.isascii():
-        text = unicodedata.normalize("NFKC", text).replace("\u00ad", "").replace("ё", "е")  # noqa: RUF001
+        text = unicodedata.normalize("NFKC", text).translate(_PLAIN_LETTERS)
         for run in _UNSPACED_RUN.findall(text):
             found += [*run, *map("".join, pairwise(run))]
         text = _UNSPACED_RUN.sub(" ", text)

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic_ai import messages as parts
 
+from aw_runtime.core.briefing import last_before_briefing
 from aw_runtime.core.messages import Attachment, Message, ModelAnswer, ModelRequest, ToolCall
 from aw_runtime.core.values import clean
 from aw_runtime.providers.files import in_words, is_text
@@ -16,9 +17,15 @@ _USUAL_ORDER = ("reasoning", "text", "call")
 
 
 class Translator:
-    """`linked`: each reasoning item must be followed by the item that followed it. `fetches`: it takes addresses."""
+    """`linked`: each reasoning item must be followed by the item that followed it. `fetches`: it takes addresses.
 
-    def __init__(self, system: str, *, linked: bool, fetches: bool, marks_errors: bool) -> None:
+    `marks_cache`: it caches only up to places that the request marks, and is to.
+    """
+
+    def __init__(
+        self, system: str, *, linked: bool, fetches: bool, marks_errors: bool, marks_cache: bool
+    ) -> None:
+        self._marks_cache = marks_cache
         self._system, self._linked, self._fetches, self._marks_errors = system, linked, fetches, marks_errors
 
     def messages(self, request: ModelRequest) -> list[parts.ModelMessage]:
@@ -26,11 +33,13 @@ class Translator:
         if request.system_prompt:
             asked.append(parts.SystemPromptPart(request.system_prompt))
         messages: list[parts.ModelMessage] = []
+        cached = last_before_briefing(request.messages) if self._marks_cache else None
         for message in request.messages:
             if message.role == "user":
                 text = message.content if message.content.strip() else NO_TEXT
-                files = [*map(self._file, message.attachments)] if message.attachments else None
-                asked.append(parts.UserPromptPart([*files, text] if files else text))
+                files = [*map(self._file, message.attachments)] if message.attachments else []
+                mark = [parts.CachePoint()] if message is cached else []
+                asked.append(parts.UserPromptPart([*files, text, *mark] if files or mark else text))
             elif message.role == "tool":
                 result = parts.ToolReturnPart(message.name or "", message.content, message.call_id or "")
                 if message.is_error and self._marks_errors:

@@ -31,6 +31,7 @@ class LibraryRoute:
             linked=responses,
             fetches=responses or (anthropic and model.system == "anthropic"),
             marks_errors=anthropic or bool(kinds & {"GoogleModel", "BedrockConverseModel"}),
+            marks_cache=bool(settings.get("cache")) and (anthropic or "BedrockConverseModel" in kinds),
         )
         self._parameters = PerToolset(lambda request: parameters_of(request, model))
         _ = model.profile  # It is built on first use, which is to be off the event loop.
