@@ -1,6 +1,6 @@
 """Runs your real pack in your own tests, with a scripted model, your own `deps` and no server."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from os import PathLike
 from pathlib import Path
@@ -9,10 +9,13 @@ from typing import Any
 from aw_mock.scripted import Script, ScriptedModel
 from aw_runtime import Model, Session
 from aw_runtime.agent import assemble
+from aw_runtime.core.spec import AgentSpec
+from aw_runtime.core.team import reachable
 from aw_runtime.engine.live import Observer
 from aw_serve.packs.code import import_tools
 from aw_serve.packs.fault import PackFault
 from aw_serve.packs.folder import read_packs
+from aw_serve.packs.listing import Directory
 from aw_serve.packs.modules import PackModules
 from aw_serve.packs.pack import build_toolkits
 
@@ -24,7 +27,7 @@ async def open_session(
     packs: str | PathLike[str],
     agent_id: str,
     *,
-    script: Script | Model | None = None,
+    script: Script | Model | Mapping[str, Script | Model] | None = None,
     deps: Any = None,
     tenant: str = "default",
     env: str = "default",
@@ -33,29 +36,43 @@ async def open_session(
     """A session with the agent's own tools, middleware, limits and budgets.
 
     `packs` is a packs folder or one pack. `script` stands in for the model; a `provider: mock` agent may
-    leave it out. The pack's `lifespan` is not run: `deps` is what its tools get.
+    leave it out. For a team, map each agent's id to its script.
+    The pack's `lifespan` is not run: `deps` is what its tools get.
     """
-    every = read_packs(Path(packs))
-    found = [
-        (pack, listing)
-        for pack in every
-        for listing in pack.listings
-        if listing.agent_id == agent_id and (not listing.file or tenant in (listing.tenants or [tenant]))
-    ]
-    if not found:
+    directory = Directory(every := read_packs(Path(packs)))
+    if not (found := directory.find(tenant, agent_id)):
         faults = [fault for pack in every for fault in pack.faults]
         raise PackFault("; ".join([f"{packs} has no agent `{agent_id}` for the tenant `{tenant}`", *faults]))
-    pack, listing = max(found, key=lambda pair: bool(pair[1].tenants))
-    if pack.faults or not listing.file or not listing.spec:
+    pack, listing = found
+    if pack.faults or not listing.spec:
         raise PackFault("; ".join(pack.faults))
-    answers: Any = listing.file.llm.script if script is None else script
-    if answers is None:
-        raise ValueError(
-            f"pass a `script`: the agent `{agent_id}` has a real model, which a test never calls"
-        )
-    model = answers if hasattr(answers, "complete") else ScriptedModel(answers)
+    specs = reachable(listing.spec, directory.finder(pack, tenant))
+    models = _models(specs, script)
+    listings = [each for each in pack.listings if any(each.spec is spec for spec in specs)]
     async with AsyncExitStack() as stack:
         stack.callback((modules := PackModules(pack)).unload)
-        toolkits = await build_toolkits(pack.folder, [listing], import_tools(modules), stack)
-        agent = assemble(listing.spec, toolkits[listing], model)
+        built = await build_toolkits(pack.folder, listings, import_tools(modules), stack)
+        toolkits = {each.agent_id: toolkit for each, toolkit in built.items()}
+        others = [assemble(spec, toolkits[spec.agent_id], models[spec.agent_id]) for spec in specs[1:]]
+        agent = assemble(listing.spec, toolkits[agent_id], models[agent_id], others)
         yield Session(agent, deps=deps, tenant=tenant, env=env, observers=observers)
+
+
+def _models(specs: list[AgentSpec], script: Any) -> dict[str, Model | None]:
+    """By id. The first is the session's agent."""
+    ids = [spec.agent_id for spec in specs]
+    if not isinstance(script, Mapping):
+        script = dict.fromkeys(ids if hasattr(script, "complete") else ids[:1], script)
+    if unknown := [name for name in script if name not in ids]:
+        raise ValueError(f"script: `{unknown[0]}` is not one of this session's agents: {', '.join(ids)}")
+    models: dict[str, Model | None] = {}
+    for spec in specs:
+        answers: Any = (
+            spec.llm and spec.llm.script if script.get(spec.agent_id) is None else script[spec.agent_id]
+        )
+        models[spec.agent_id] = (
+            answers if answers is None or hasattr(answers, "complete") else ScriptedModel(answers)
+        )
+    if models[ids[0]] is None:
+        raise ValueError(f"pass a `script`: the agent `{ids[0]}` has a real model, which a test never calls")
+    return models

@@ -38,8 +38,8 @@ async def test_the_files_in_the_docs_work_together(world, monkeypatch):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(content)
     assert (await world.cli("check", "--packs", "packs", tenants="tenants.yaml"))[0] == 0
-    tests = Replica({}, Path("pytest.log"), [sys.executable, "-m", "pytest", "test_desk.py"])
-    assert (await tests.exited(), "1 passed" in tests.text) == (0, True)
+    tests = Replica({}, Path("pytest.log"), [sys.executable, "-m", "pytest", "test_desk.py", "test_team.py"])
+    assert (await tests.exited(), "2 passed" in tests.text) == (0, True)
 
     for pack in [*Path("packs").iterdir()]:  # The README's reader has only its own.
         if pack.name != "shop":

@@ -10,7 +10,8 @@ from aw_runtime.engine.resources import Toolkit
 from aw_serve.cli.terminal import safe
 from aw_serve.packs.code import PackCode, import_tools
 from aw_serve.packs.fault import PackFault
-from aw_serve.packs.folder import Listing, PackFiles, read_packs
+from aw_serve.packs.folder import read_packs
+from aw_serve.packs.listing import Listing, PackFiles
 from aw_serve.packs.modules import PackModules
 from aw_serve.settings import Settings, SettingsError
 from aw_serve.tenants.tenants import OTHERS, Tenants
@@ -47,7 +48,7 @@ def check(packs: Path | None) -> None:
 
 
 def _check(pack: PackFiles) -> list[tuple[str, str]]:
-    lines = [("FAULT", fault) for fault in pack.faults]
+    lines = [("FAULT", fault) for fault in (*pack.faults, *pack.gaps)]
     try:
         code = PackCode(pack.folder, import_tools(PackModules(pack)))
     except PackFault as fault:
@@ -90,14 +91,20 @@ def _lacking_programs(listing: Listing) -> list[str]:
 
 
 def _summary(listing: Listing, toolkit: Toolkit) -> str:
-    file = listing.file
-    assert file
+    file, spec = listing.file, listing.spec
+    assert file and spec
     lists = {
         "fallbacks": [f"{llm.provider} {llm.model}".rstrip() for llm in file.llm.fallbacks or ()],
         "key": [llm.credential_ref for llm in file.llm.chain if llm.credential_ref],
-        "tools": [*dict.fromkeys([*(ref.tool_name for ref in file.tools), *sorted(toolkit.memory_tools)])],
+        "tools": [
+            *dict.fromkeys(
+                [*(ref.tool_name for ref in file.tools if ref.tool_name), *sorted(toolkit.memory_tools)]
+            )
+        ],
+        "asks": spec.sub_agents or [],
+        "hands off to": spec.handoffs or [],
         "guardrails": [ref.cap_id + " (monitor)" * (ref.mode == "monitor") for ref in file.guardrails or ()],
-        "redacts": file.redact or [],
+        "redacts": spec.redact or [],
         "knowledge": [str(toolkit.knowledge)] if toolkit.knowledge else [],
         "tenants": file.tenants,
     }

@@ -29,7 +29,8 @@ class Printer:
         elif event.type in ("model.started", "tool.started"):
             self._end_line()
             if event.name:
-                click.secho(f"[{safe(event.name)}]", dim=True, err=True)
+                whose = f"{safe(event.agent)}: " if event.parent_call_id else ""
+                click.secho(f"[{whose}{safe(event.name)}]", dim=True, err=True)
 
     def finish(self, response: Response) -> None:
         if self._as_json:

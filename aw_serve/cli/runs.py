@@ -53,16 +53,20 @@ def _read(run_id: str, decode: Callable[[bytes], T]) -> T:
 
 def _summary(state: State) -> dict[str, Any]:
     start = state.start
-    return {
-        "run_id": start.run_id,
-        "started": when(start.at),
-        "agent": start.spec.agent_id,
-        "tenant": start.tenant,
-        "env": start.env,
-        "session_id": start.session_id,
-        "status": status_of(state),
-        "parked": result_of(state).parked if state.park else None,
-    } | ({"beside": start.beside.run_id} if start.beside else {})
+    return (
+        {
+            "run_id": start.run_id,
+            "started": when(start.at),
+            "agent": start.spec.agent_id,
+            "tenant": start.tenant,
+            "env": start.env,
+            "session_id": start.session_id,
+            "status": status_of(state),
+            "parked": result_of(state).parked if state.park else None,
+        }
+        | ({"beside": start.beside.run_id} if start.beside else {})
+        | ({"handled_by": state.top.spec.agent_id} if start.spec.colleagues else {})
+    )
 
 
 @runs.command("list")

@@ -30,6 +30,8 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
     yield f"Agent    {safe(first.spec.agent_id)}" + (
         f" ({safe(llm.provider)} {safe(llm.model)}".rstrip() + ")" if llm else ""
     )
+    if first.route:
+        yield f"Goes to  {safe(', and on to '.join(spec.agent_id for spec in first.route))}, by an earlier handoff"
     yield f"Pack     {first.digest}"
     yield f"Session  {safe(first.session_id)} (tenant {first.tenant}, env {first.env})"
     yield f"Started  {when(first.at)}"
@@ -38,10 +40,21 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
     if first.requester and first.requester.waits:
         yield f"Answers  {compact(first.requester.correlation_id)}, when it ends"
     yield ""
+    specs = [
+        first.spec,
+        *(first.route or ()),
+        *(v.spec for v in events if isinstance(v, e.HandedOff | e.Delegated)),
+    ]
+    width = (
+        max(len(spec.agent_id) for spec in specs) + 2 * _deepest(events) + 2 if first.spec.colleagues else 0
+    )
     for event in events:
+        whole = isinstance(event, e.Ended) or (isinstance(event, e.Stopped) and not event.local)
+        agent = state.top.spec.agent_id if whole else "  " * len(state.callers) + state.spec.agent_id
         for number, (label, text) in enumerate([*_verdicts(event), *_lines(event, state)]):
             clock = f"+{event.at - first.at:.3f}s" if number == 0 else ""
-            yield f"{clock:>11}  {label:<9} {text}"
+            who = safe(agent if width and number == 0 else "").ljust(width)
+            yield f"{clock:>11}  {who}{label:<9} {text}"
         if event is not first:
             apply(state, event)
     yield ""
@@ -57,6 +70,12 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
     if state.park and state.park.reason != "waiting":
         yield ""
         yield from resume_advice(first.run_id, Park.model_validate(result_of(state).parked))
+
+
+def _deepest(events: list[e.Event]) -> int:
+    assert isinstance(events[0], e.Started)
+    state = start(events[0])
+    return max((len(apply(state, event).callers) for event in events[1:]), default=0)
 
 
 def _tokens(usage: e.Usage) -> str:
@@ -107,7 +126,8 @@ def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
                 yield "", f"says {compact(event.text, _WIDTH)}"
             for checked in event.calls:
                 call = checked.call
-                yield "", f"calls {call.name}({compact(call.args, _WIDTH)}) as {call.id}, a {checked.effect}"
+                kind = "" if checked.agent else f", a {checked.effect}"
+                yield "", f"calls {call.name}({compact(call.args, _WIDTH)}) as {call.id}{kind}"
             if event.ends_conversation:
                 yield "", "and ends the conversation"
             if event.cut:
@@ -119,6 +139,10 @@ def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
                 "tool",
                 f"{state.pending(event.call_id).checked.call.name} ({event.call_id}) {_tool_news(event)}",
             )
+        case e.HandedOff():
+            yield "handoff", f"to {safe(event.spec.agent_id)}"
+        case e.Delegated():
+            yield "asks", f"{safe(event.spec.agent_id)} ({event.call_id})"
         case e.Parked():
             yield "parked", event.reason + (f", until {safe(event.expires_at)}" if event.expires_at else "")
             for line in describe_park(Park(id=event.id, session_id="", **event.details)):

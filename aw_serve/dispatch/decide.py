@@ -188,6 +188,10 @@ def _lacking(state: State, agent: Agent) -> PassOn:
     why = "this replica lacks the run's agent" if agent == "missing" else "the run's pack won't load"
     return PassOn(
         Letter(
-            "agent_missing", why, state.start.run_id, state.writes > 0, private=bool(state.start.spec.redact)
+            "agent_missing",
+            why,
+            state.start.run_id,
+            state.writes > 0,
+            private=any(holder.spec.redact for holder in state.everyone),
         )
     )

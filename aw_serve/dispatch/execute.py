@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -31,10 +31,12 @@ from aw_runtime.core.messages import Attachment
 from aw_runtime.core.resume import Fit, InvalidResume
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State
+from aw_runtime.core.team import follow_handoffs
 from aw_runtime.engine.faults import loggable
 from aw_runtime.engine.live import Live
 from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.results import ScreeningFailed, screen_resume
+from aw_runtime.engine.team import equip_team
 from aw_runtime.engine.tool_step import fits
 from aw_runtime.engine.turn import (
     Journal,
@@ -53,7 +55,8 @@ from aw_serve.dispatch.requesters import requester_of, waits
 from aw_serve.dispatch.scheduler import Place
 from aw_serve.dispatch.verdicts import EXHAUSTED, EXPIRED, UNAVAILABLE, Refuse
 from aw_serve.packs.catalog import Catalog
-from aw_serve.packs.pack import PackUnavailable
+from aw_serve.packs.listing import Listing
+from aw_serve.packs.pack import Pack, PackUnavailable
 from aw_serve.sessions.control import ASKED
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.lease import Lease
@@ -136,6 +139,8 @@ class TurnExecutor:
         """Loads the pack, to be sure. One that takes long goes on loading, and counts as broken for now."""
         if (agent := self.agent(state.start.tenant, state.start.spec.agent_id)) != "ready":
             return agent, {}
+        if not all(self._colleague(state.start, holder.spec.agent_id) for holder in state.everyone):
+            return "missing", {}
         try:
             async with asyncio.timeout_at(min(until, self._clock() + _LOAD_SECONDS)):
                 resources = await self._resources(state)
@@ -254,6 +259,7 @@ class TurnExecutor:
         request = dispatch.request
         found = self._catalog.find(request.tenant, request.target)
         assert found and found[1].spec
+        pack, spec = found[0].files, found[1].spec
         started = Started(
             run_id=run_id,
             tenant=request.tenant,
@@ -263,14 +269,15 @@ class TurnExecutor:
             input=without_data(request.input) if files.received else request.input,
             attachments=files.recorded,
             first=not history and not beside,
-            spec=found[1].spec,
-            digest=found[0].files.digest,
+            spec=spec,
+            digest=pack.digest,
             dispatch=f"{dispatch.session}-{dispatch.id}",
-            compact=(not beside and needs_summary(history, found[1].spec.limits)) or None,
-            requester=requester_of(dispatch, found[1].spec, self._clock()),
+            compact=(not beside and needs_summary(history, spec.limits)) or None,
+            requester=requester_of(dispatch, spec, self._clock()),
             beside=beside,
-            position=dispatch.delivery.position if found[1].spec.memory else None,
+            position=dispatch.delivery.position if spec.memory or spec.colleagues else None,
         )
+        follow_handoffs(started, history, self._catalog.directory.finder(pack, request.tenant))
         return open_run(started, journal)
 
     def _attend(
@@ -312,7 +319,7 @@ class TurnExecutor:
         self._metrics.count_turn(turn.state.start.spec.agent_id, self._clock() - began)
 
     async def _equip(self, state: State, lease: Lease | None) -> Resources:
-        if state.phase == "new" and await self._is_past_a_cap(state.start):
+        if state.admitting and await self._is_past_a_cap(state):
             raise Stop(
                 Stopped(reason="token_budget_exceeded", message="Today's usage limit has been reached.")
             )
@@ -321,25 +328,42 @@ class TurnExecutor:
             return replace(resources, memory=self._store.memory(lease, state.start))
         return resources
 
-    async def _is_past_a_cap(self, start: Started) -> bool:
-        tokens, cost = start.spec.limits.daily_token_cap_per_tenant, self._tenants.daily_cost(start.tenant)
-        if tokens is not None and await self._usage.tokens_today(start) >= tokens:
-            return True
+    async def _is_past_a_cap(self, state: State) -> bool:
+        """The tenant's is for new turns. An agent's own holds however it comes to work."""
+        start = state.start
+        for holder in [state.holder] if state.handed_by else state.holders.values():
+            tokens = holder.spec.limits.daily_token_cap_per_tenant
+            if tokens is not None and await self._usage.tokens_today(start) >= tokens:
+                return True
+        cost = self._tenants.daily_cost(start.tenant) if state.phase == "new" else None
         return cost is not None and await self._usage.cost_today(start.tenant) >= cost
 
-    async def _resources(self, state: State) -> Resources:
+    def _resources(self, state: State) -> Awaitable[Resources]:
         start = state.start
+        if not start.spec.colleagues:
+            return self._resources_of(start, start.spec)
+        return equip_team(state, partial(self._spec_of, start), partial(self._resources_of, start))
+
+    async def _resources_of(self, start: Started, spec: AgentSpec) -> Resources:
         try:
-            if found := self._catalog.find(start.tenant, start.spec.agent_id):
-                return await found[0].equip(found[1], start.spec, start.tenant)
+            if found := self._colleague(start, spec.agent_id):
+                return await found[0].equip(found[1], spec, start.tenant)
             detail = "its agent is gone"
         except PackUnavailable as error:
             detail = f"the pack won't load: {error}"
         raise Stop(Stopped(reason="error", message=UNAVAILABLE, transient=True, detail=detail))
 
+    def _colleague(self, start: Started, agent_id: str) -> tuple[Pack, Listing] | None:
+        first = self._catalog.find(start.tenant, start.spec.agent_id)
+        found = first if agent_id == start.spec.agent_id else self._catalog.find(start.tenant, agent_id)
+        return found if first and found and found[0] is first[0] else None
+
+    def _spec_of(self, start: Started, agent_id: str) -> AgentSpec | None:
+        return found[1].spec if (found := self._colleague(start, agent_id)) else None
+
     def _watch(self, event: Event | Progress, state: State) -> None:
         if verdicts := getattr(event, "verdicts", None):
-            self._metrics.count_verdicts(state.start.spec.agent_id, verdicts)
+            self._metrics.count_verdicts(state.spec.agent_id, verdicts)
         if type(event) in _UNEVENTFUL:
             return
         if isinstance(event, Retrieved) and event.detail:
@@ -347,5 +371,5 @@ class TurnExecutor:
         if not isinstance(event, (Answered, Compacted, Stopped)):
             self._metrics.watch(event, state)
         elif event.usage:
-            self._metrics.count_usage(state.start.spec.agent_id, state.start.tenant, event.usage)
-            self._usage.add(state.start, event.usage)
+            self._metrics.count_usage(state.spec.agent_id, state.start.tenant, event.usage)
+            self._usage.add(state, event.usage)

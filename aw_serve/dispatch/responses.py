@@ -21,12 +21,14 @@ def response_of(state: State) -> tuple[str, bytes]:
         "usage": usage_of(state),
         "trail": result.trail,
     }
+    if state.start.spec.colleagues:
+        output["agent"] = result.agent
     if result.sources is not None:
         output["sources"] = result.sources
     if code == "ok":
         if result.reply_truncated:
             output["reply_truncated"] = True
-        if state.start.spec.output_schema is not None:
+        if state.spec.output_schema is not None:
             output["data"] = result.data
         return code, responses.success(output)
     if result.parked:

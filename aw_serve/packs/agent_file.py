@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from aw_runtime.core.spec import AgentSpec, Effect, Llm, about_model
+from aw_runtime.core.spec import AgentSettings, AgentSpec, Effect, Llm, about_model
 from aw_runtime.core.strict import Strict
 from aw_serve.packs.fault import PackFault
 
@@ -22,7 +22,9 @@ _ONE_AGENT = "one agent as keys and values, such as `llm` and `system_prompt`"
 
 
 class ToolRef(Strict):
-    tool_name: str
+    tool_name: str = ""
+    agent: str | None = None
+    """In place of all the rest."""
     extension_id: str = ""
     description: str | None = None
     usage_note: str | None = None
@@ -31,6 +33,14 @@ class ToolRef(Strict):
     errors: Literal["safe"] | None = None
     input_schema: JsonValue = None
     """Greentic's copy of the schema. The tool's own is used."""
+
+    @model_validator(mode="after")
+    def _names_one_thing(self) -> Self:
+        if self.agent is None and not self.tool_name:
+            raise ValueError("add `tool_name`, or `agent` to ask another agent")
+        if self.agent is not None and (others := self.model_fields_set - {"agent"}):
+            raise ValueError(f"remove `{min(others)}`: an agent's settings are in its own file")
+        return self
 
     @property
     def mcp_server(self) -> str | None:
@@ -54,7 +64,7 @@ def _by_name(ref: Any) -> Any:
     return {"tool_name": ref} if isinstance(ref, str) else ref
 
 
-class AgentFile(AgentSpec):
+class AgentFile(AgentSettings):
     llm: Llm
     tenants: Annotated[
         list[Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,128}$")]], Field(min_length=1)
@@ -78,7 +88,10 @@ class AgentFile(AgentSpec):
         return self
 
     def spec(self) -> AgentSpec:
-        return AgentSpec(**{name: getattr(self, name) for name in AgentSpec.model_fields})
+        settings = {name: getattr(self, name) for name in AgentSettings.model_fields}
+        return AgentSpec(
+            **settings, sub_agents=[ref.agent for ref in self.tools if ref.agent is not None] or None
+        )
 
 
 def parse(path: Path, content: bytes, wanted: str = _ONE_AGENT) -> dict[str, Any]:

@@ -9,7 +9,8 @@ import structlog
 
 from aw_mock.scripted import canned_agent
 from aw_runtime.engine.usercode import in_thread
-from aw_serve.packs.folder import Listing, PackFiles, read_packs
+from aw_serve.packs.folder import read_packs
+from aw_serve.packs.listing import Directory, Listing, PackFiles
 from aw_serve.packs.pack import Pack
 
 log = structlog.get_logger()
@@ -30,7 +31,7 @@ class Catalog:
         self._credentials = credentials
         self._folder, self._warm_names, self._require_warm = folder, warm, require_warm
         self._packs: dict[str, Pack] = {}
-        self._agents: dict[tuple[str, str], tuple[Pack, Listing]] = {}
+        self.directory = Directory(())
         self._tried = False
         if folder:
             self._adopt(read_packs(folder))
@@ -41,18 +42,19 @@ class Catalog:
             )
         for name in self._unknown():
             log.error("no such pack to warm", pack=name)
-        if not self._agents:
+        if not self.directory.agents_of(""):
             log.warning("the packs folder has no agent file", folder=str(folder))
 
     def find(self, tenant: str, agent_id: str) -> tuple[Pack, Listing] | None:
-        return self._agents.get((agent_id, tenant)) or self._agents.get((agent_id, ""))
+        found = self.directory.find(tenant, agent_id)
+        return (self._packs[found[0].name], found[1]) if found else None
 
     def agents_of(self, tenant: str) -> list[tuple[Pack, Listing]]:
         """With no tenant, they are everyone's."""
-        return [found for (_, owner), found in self._agents.items() if not tenant or owner in (tenant, "")]
+        return [(self._packs[files.name], listing) for files, listing in self.directory.agents_of(tenant)]
 
     def takes_attachments(self) -> bool:
-        return any(listing.spec and listing.spec.attachments for _, listing in self._agents.values())
+        return any(listing.spec and listing.spec.attachments for _, listing in self.agents_of(""))
 
     def faults(self) -> list[str]:
         """What keeps the replica unready."""
@@ -98,11 +100,9 @@ class Catalog:
                 self._packs[files.name] = Pack(files, self._credentials)
                 for fault in files.faults:
                     log.error("pack refused", pack=files.name, error=fault)
-        self._agents = {}
-        for pack in sorted(self._packs.values(), key=lambda pack: bool(pack.files.faults)):
-            for listing in pack.files.listings:
-                for tenant in listing.tenants or [""]:
-                    self._agents.setdefault((listing.agent_id, tenant), (pack, listing))
+                for gap in files.gaps:
+                    log.warning("an agent is out of reach", pack=files.name, error=gap)
+        self.directory = Directory(pack.files for pack in self._packs.values())
 
     def _warm(self) -> list[Pack]:
         names = self._warm_names

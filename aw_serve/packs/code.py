@@ -17,7 +17,7 @@ from aw_runtime.engine.tools import MethodTool, Tool, as_tool, provider_name
 from aw_runtime.engine.usercode import check_parameters
 from aw_serve.packs.agent_file import AgentFile, ToolRef
 from aw_serve.packs.fault import PackFault
-from aw_serve.packs.folder import Listing
+from aw_serve.packs.listing import Listing
 from aw_serve.packs.modules import PackModules
 
 _KINDS = {"flow": "flow", "component": "component", "sorla": "SoRLa service", "a2a": "A2A agent"}
@@ -64,23 +64,23 @@ class PackCode:
 
         Its PackFault has all that the agent lacks.
         """
-        file, faults, tools, middleware = listing.file, list[str](), [], []
-        assert file and listing.file
+        file, spec, faults, tools, middleware = listing.file, listing.spec, list[str](), [], []
+        assert file and spec
         for place, ref in enumerate(file.tools):
             with noted(faults):
                 if found := from_mcp.get(place) or self._tool(ref, file):
                     tools.append(_as_referred(found, ref))
                 elif file.knowledge and file.knowledge.tool == ref.tool_name and ref.mcp_server:
-                    file = file.model_copy(update={"knowledge": None})
+                    spec = spec.model_copy(update={"knowledge": None})
         for name in file.middleware:
             with noted(faults):
                 middleware.append(_named(self._code, name, "middleware"))
         with noted(faults):
-            toolkit = self._assembler.toolkit(file, tools, middleware)
+            toolkit = self._assembler.toolkit(spec, tools, middleware)
         if faults:
             raise PackFault(*(f"{listing.where}: {fault}" for fault in dict.fromkeys(faults)))
         if (
-            not listing.file.knowledge
+            not file.knowledge
             and "knowledge" in file.model_fields_set
             and (self._folder / "knowledge").is_dir()
         ):
@@ -90,7 +90,9 @@ class PackCode:
         return toolkit
 
     def _tool(self, ref: ToolRef, file: AgentFile) -> Tool | None:
-        """None for an MCP server's, and for a built-in one."""
+        """None for an MCP server's, for an agent, and for a built-in one."""
+        if ref.agent is not None:
+            return None
         name, kind = ref.tool_name, ref.extension_id.partition(":")[0]
         if ref.mcp_server is not None:
             if ref.mcp_server in file.mcp_servers:

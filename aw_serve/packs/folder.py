@@ -1,47 +1,14 @@
 """Finds the packs in a folder and reads their agent files. It runs none of their code."""
 
 import hashlib
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from aw_runtime.core.spec import AgentSpec
 from aw_serve.packs.fault import PackFault
-
-if TYPE_CHECKING:
-    from aw_serve.packs.agent_file import AgentFile
+from aw_serve.packs.listing import Listing, PackFiles
+from aw_serve.packs.teams import link_teams
 
 _AGENT_SUFFIXES = (".yaml", ".yml", ".json")
-
-
-@dataclass(slots=True, eq=False)
-class Listing:
-    """An agent, by the names that reach it. A broken file is listed too, so that no other agent stands in."""
-
-    agent_id: str
-    tenants: list[str]
-    path: Path
-    file: "AgentFile | None" = None
-    spec: AgentSpec | None = None
-    redact: list[str] = field(default_factory=list)
-    """What it asks for, even if its file is broken. "?" stands for what can't be read."""
-    shares_file: bool = False
-
-    @property
-    def where(self) -> str:
-        """For a fault."""
-        return f"{self.path}: {self.agent_id}" if self.shares_file else str(self.path)
-
-
-@dataclass(slots=True)
-class PackFiles:
-    name: str
-    folder: Path
-    digest: str = ""
-    listings: list[Listing] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)
-    code: dict[Path, bytes] = field(default_factory=dict)
-    """The Python files that went into the digest, by their path in the folder."""
 
 
 def entries(folder: Path) -> list[Path]:
@@ -68,6 +35,7 @@ def read_packs(folder: Path) -> list[PackFiles]:
                 if other != listing.path:
                     clash = f"{other} has the id `{listing.agent_id}` too; rename one, or give them different tenants"
                     pack.faults.append(f"{listing.path}: agent_id: {clash}")
+    link_teams(packs)
     return packs
 
 

@@ -10,7 +10,7 @@ from aw_runtime.engine.tools import Tool, provider_name
 from aw_runtime.mcp.server import McpServer, find_command
 from aw_serve.packs.agent_file import McpServerRef
 from aw_serve.packs.fault import PackFault
-from aw_serve.packs.folder import Listing
+from aw_serve.packs.listing import Listing
 
 
 class PackServers:

@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from aw_serve.packs.folder import PackFiles
+from aw_serve.packs.listing import PackFiles
 
 _numbers = itertools.count(1)
 

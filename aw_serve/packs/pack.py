@@ -19,7 +19,7 @@ from aw_runtime.engine.parts import Redactor
 from aw_runtime.engine.resources import Resources, Toolkit
 from aw_runtime.engine.usercode import guard_tasks, in_thread
 from aw_serve.packs.fault import PackFault
-from aw_serve.packs.folder import Listing, PackFiles
+from aw_serve.packs.listing import Listing, PackFiles
 from aw_serve.packs.modules import PackModules
 
 log = structlog.get_logger()

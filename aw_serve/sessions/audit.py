@@ -22,11 +22,11 @@ def audit_records(events: Sequence[e.Event], first: int) -> Iterator[tuple[str, 
     about = {
         "tenant": started.tenant,
         "env": started.env,
-        "agent": started.spec.agent_id,
         "run_id": started.run_id,
         "session_id": started.session_id,
     }
     for index, event in enumerate(events[1:], 1):
+        about["agent"] = (state.top if isinstance(event, e.Ended) else state).spec.agent_id
         for kind, fields in _records(event, state) if index >= first else ():
             known = {name: value for name, value in fields.items() if value is not None}
             yield kind, f"{started.run_id}.{index}.{kind}", {"at": iso(event.at), **about, **known}
@@ -77,7 +77,12 @@ def _records(event: e.Event, state: State) -> Iterator[tuple[str, Fields]]:
             calls = [state.pending(event.call_id).shown]
             yield "resumed", {"park_id": state.park and state.park.id, "calls": calls, "outcome": how}
         case e.Ended():
-            open_calls = [pending.shown for pending in state.batch if not pending.outcome]
+            open_calls = [
+                pending.shown
+                for frame in (*state.callers, state)
+                for pending in frame.batch
+                if not pending.outcome
+            ]
             yield (
                 "ended",
                 {"outcome": outcome_of(state)[0], "calls": open_calls or None, "usage": usage_of(state)},

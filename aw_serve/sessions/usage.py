@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from aw_ledger.ledger import Ledger
 from aw_ledger.usage import Account, Amounts
 from aw_runtime.core.events import Started, Usage
+from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State
 from aw_serve.sessions.retry import LedgerRetry
 
@@ -21,9 +22,9 @@ def _name(counter: tuple[str, str, int]) -> str:
     return ":".join(map(str, counter))
 
 
-def _account(start: Started, fallback: str | None = None) -> _Account:
-    model = fallback or ((llm := start.spec.llm) and (llm.model or llm.provider)) or ""
-    return int(time.time() // 86_400), start.tenant, start.spec.agent_id, model
+def _account(tenant: str, spec: AgentSpec, fallback: str | None = None) -> _Account:
+    model = fallback or ((llm := spec.llm) and (llm.model or llm.provider)) or ""
+    return int(time.time() // 86_400), tenant, spec.agent_id, model
 
 
 class UsageCounter:
@@ -37,8 +38,9 @@ class UsageCounter:
         self._number = 0
         self._writing = asyncio.Lock()
 
-    def add(self, start: Started, usage: Usage) -> None:
-        amounts = self._next[account := _account(start, usage.model)]
+    def add(self, state: State, usage: Usage) -> None:
+        start = state.start
+        amounts = self._next[account := _account(start.tenant, state.spec, usage.model)]
         amounts.tokens_in += usage.tokens_in
         amounts.tokens_out += usage.tokens_out
         amounts.cost_usd += usage.cost_usd or 0
@@ -46,7 +48,7 @@ class UsageCounter:
 
     def add_turn(self, state: State) -> None:
         if state.iterations or state.tokens_in:
-            self._next[_account(state.start)].turns += 1
+            self._next[_account(state.start.tenant, state.top.spec)].turns += 1
 
     async def tokens_today(self, start: Started) -> int:
         unwritten = self._tokens[counter := (start.tenant, start.env, today())]

@@ -17,6 +17,7 @@ from aw_bridge.jetstream.dead_letters import Letter, Reason
 from aw_bridge.worker.slots import Slots
 from aw_runtime.core.events import (
     Event,
+    HandedOff,
     Parked,
     ParkReason,
     Progress,
@@ -64,6 +65,7 @@ class Metrics:
         self.replays = counter("aw_replays", "Responses sent from the ledger")
         self._recoveries = counts("aw_recoveries", "Runs taken over", ["cause"]).of
         self._parks = counts("aw_parks", "Runs parked", ["reason"]).of
+        self._handoffs = counts("aw_handoffs", "Conversations handed off", ["agent", "to"]).of
         self._verdicts = counts(
             "aw_guardrail_verdicts", "Texts denied or rewritten", ["agent", "cap_id", "direction", "outcome"]
         ).of
@@ -134,10 +136,12 @@ class Metrics:
         if isinstance(event, (ToolEnded, ToolLost, Waiting)):
             tool = state.pending(event.call_id).checked.label
             status = "waiting" if isinstance(event, Waiting) else getattr(event, "status", "unknown")
-            self._tool_time.observe(event.duration_ms / 1000, state.start.spec.agent_id, tool, status)
+            self._tool_time.observe(event.duration_ms / 1000, state.spec.agent_id, tool, status)
         elif isinstance(event, Retrieved):
             status = "error" if event.detail else "ok"
-            self._search_time.observe(event.duration_ms / 1000, state.start.spec.agent_id, status)
+            self._search_time.observe(event.duration_ms / 1000, state.spec.agent_id, status)
+        elif isinstance(event, HandedOff):
+            self._handoffs[state.spec.agent_id, event.spec.agent_id] += 1
         elif isinstance(event, Parked):
             self._parks[event.reason,] += 1
         elif isinstance(event, Recovered):

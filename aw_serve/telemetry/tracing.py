@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -17,6 +18,8 @@ from aw_runtime.core.events import (
     Answered,
     Compacted,
     Event,
+    HandedOff,
+    Parked,
     Progress,
     Retrieved,
     Stopped,
@@ -111,9 +114,7 @@ class DispatchSpan:
                     "gen_ai.provider.name": _PROVIDER_NAMES.get(provider, provider),
                     "gen_ai.request.model": model,
                 }
-                steps[_MODEL] = self._tracer.start_span(
-                    f"chat {model}".strip(), kind=SpanKind.CLIENT, attributes=about
-                )
+                steps[_MODEL] = self._start(f"chat {model}".strip(), about, state, kind=SpanKind.CLIENT)
             case Progress(call=call) if call:
                 name = state.pending(call.id).checked.label
                 about = {
@@ -121,13 +122,15 @@ class DispatchSpan:
                     "gen_ai.tool.name": name,
                     "gen_ai.tool.call.id": call.id,
                 }
-                steps[call.id] = self._tracer.start_span(f"execute_tool {name}", attributes=about)
+                checked = state.pending(call.id).checked
+                if checked.hands_off or not checked.agent:  # A sub-agent's begins with its first step.
+                    steps[call.id] = self._start(f"execute_tool {name}", about, state)
             case Retrieved():
                 began, about = (
                     time.time_ns() - event.duration_ms * 10**6,
                     {"gen_ai.operation.name": "retrieval"},
                 )
-                span = self._tracer.start_span("retrieval", attributes=about, start_time=began)
+                span = self._start("retrieval", about, state, start_time=began)
                 _end(span, "search_failed" if event.detail else None)
             case Compacted(summary=None):
                 _end(steps.pop(_MODEL, None), "no_summary")
@@ -142,10 +145,35 @@ class DispatchSpan:
                 _end(steps.pop(_MODEL, None), event.code or event.reason)
             case ToolEnded():
                 _end(steps.pop(event.call_id, None), None if event.status == "ok" else "tool_error")
-            case Waiting():
+            case Parked():
+                for frame in (*state.callers, state):
+                    _end(steps.pop(frame.asked_by.id, None) if frame.asked_by else None, None)
+            case Waiting() | HandedOff():
                 _end(steps.pop(event.call_id, None), None)
             case ToolLost():
                 _end(steps.pop(event.call_id, None), "outcome_unknown")
+
+    def _start(self, name: str, about: dict[str, str], state: State, **options: Any) -> Span:
+        """Under a span for each sub-agent that is at work, which may have begun in an earlier dispatch."""
+        parent = None
+        for frame in (*state.callers, state):
+            if call := frame.asked_by:
+                if call.id not in self._steps:
+                    agent = next(iter(frame.holders))
+                    named = {
+                        "gen_ai.operation.name": "invoke_agent",
+                        "gen_ai.agent.name": agent,
+                        "gen_ai.tool.call.id": call.id,
+                    }
+                    self._steps[call.id] = self._tracer.start_span(
+                        f"invoke_agent {agent}",
+                        parent,
+                        attributes=named,
+                        start_time=options.get("start_time"),
+                    )
+                parent = trace.set_span_in_context(self._steps[call.id])
+        about["gen_ai.agent.name"] = state.spec.agent_id
+        return self._tracer.start_span(name, parent, attributes=about, **options)
 
 
 def _mark(span: Span, error: str) -> None:

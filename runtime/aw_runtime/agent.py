@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from aw_runtime.assembly import Assembler
 from aw_runtime.core.messages import Model
 from aw_runtime.core.spec import AgentSpec, Llm
 from aw_runtime.engine.resources import Toolkit
+from aw_runtime.engine.team import team_faults
 from aw_runtime.engine.tools import Tool
 
 
@@ -17,20 +18,35 @@ class Agent:
     """Takes an agent file's settings as keywords: `system_prompt`, `llm`, `limits`, `budgets` and so on.
 
     `model`, if given, answers in place of the provider that `llm` names. Where a file would name something in
-    `tools.py`, as `guardrails`, `redact` and `knowledge.tool` may, give the object itself.
+    `tools.py`, as `guardrails`, `redact` and `knowledge.tool` may, give the object itself. Likewise put other
+    agents in `handoffs` and `tools`. One that is yet to be made is named as in a file.
     """
+
+    _checked = False
 
     def __init__(
         self,
         *,
-        tools: Iterable[Tool] = (),
+        tools: "Iterable[Tool | Agent | Mapping[str, str]]" = (),
         middleware: Iterable[object] = (),
         model: Model | None = None,
+        handoffs: "Iterable[Agent | str]" = (),
         **settings: Any,
     ) -> None:
+        tools, handoffs = [*tools], [handoffs] if isinstance(handoffs, str) else [*handoffs]
+        asked = [each for each in tools if isinstance(each, Agent | Mapping)]
+        self._colleagues = [each for each in (*handoffs, *asked) if isinstance(each, Agent)]
+        self._redact: Any = settings.get("redact") or []
+        for entry in (entry for each in handoffs if isinstance(each, Agent) for entry in each._redact):
+            self._redact = self._redact if entry in self._redact else [*self._redact, entry]
         objects = _Objects()
-        self._spec = AgentSpec(**objects.named_in(settings))
-        self._toolkit = Assembler(Path(), objects.find).toolkit(self._spec, tools, middleware)
+        self._spec = AgentSpec(
+            **objects.named_in(settings | {"redact": self._redact}),
+            handoffs=[*map(_id_of, handoffs)],
+            sub_agents=[*map(_id_of, asked)] or None,
+        )
+        own = [each for each in tools if not isinstance(each, Agent | Mapping)]
+        self._toolkit = Assembler(Path(), objects.find).toolkit(self._spec, own, middleware)
         self._facts: dict[str, dict[str, None]] = {}
         for warning in self._toolkit.warnings:
             warnings.warn(warning, stacklevel=2)
@@ -41,13 +57,51 @@ class Agent:
                     "give `llm` a real provider, or pass a `model` such as aw_mock.ScriptedModel"
                 )
             model, *self._fallbacks = (_open(llm, self._spec.llm) for llm in self._spec.llm.chain)
-        self._model = model
+        self._model: Model | None = model
 
     async def aclose(self) -> None:
-        """Close the provider's connections."""
-        for part in (self._model, *self._fallbacks, self._toolkit.knowledge):
-            if close := getattr(part, "aclose", None):
-                await close()
+        """Close the provider's connections, and those of the agents that it was given."""
+        for agent in _everyone(self):
+            for part in (agent._model, *agent._fallbacks, agent._toolkit.knowledge):
+                if close := getattr(part, "aclose", None):
+                    await close()
+
+
+def _id_of(other: Agent | Mapping[str, str] | str) -> str:
+    if isinstance(other, Mapping) and other.keys() != {"agent"}:
+        raise TypeError('tools: name an agent as {"agent": "ITS_ID"}')
+    return (
+        other._spec.agent_id
+        if isinstance(other, Agent)
+        else other["agent"]
+        if isinstance(other, Mapping)
+        else other
+    )
+
+
+def _everyone(agent: Agent) -> list[Agent]:
+    found = [agent]
+    for each in found:
+        found += [other for other in dict.fromkeys(each._colleagues) if other not in found]
+    return found
+
+
+def team_of(agent: Agent) -> dict[str, Agent]:
+    """By id, itself and each agent that its runs may come to. Raises ValueError if they don't fit together."""
+    team: dict[str, Agent] = {}
+    for each in _everyone(agent):
+        if team.setdefault(each._spec.agent_id, each) is not each:
+            raise ValueError(f"agent_id: two agents are called `{each._spec.agent_id}`; give each its own")
+    specs = {name: each._spec for name, each in team.items()}
+    for spec in specs.values() if agent._spec.colleagues and not agent._checked else ():
+        faults = [
+            f"it names `{name}`, and no agent has that agent_id"
+            for name in spec.colleagues
+            if name not in team
+        ]
+        if faults := faults + team_faults(spec, specs.get):
+            raise ValueError(f"{spec.agent_id}: {'; '.join(faults)}")
+    return team
 
 
 def _open(llm: Llm, first: Llm) -> Model:
@@ -93,8 +147,11 @@ class _Objects(dict[str, Any]):
         return name
 
 
-def assemble(spec: AgentSpec, toolkit: Toolkit, model: Model) -> Agent:
-    """An agent from parts that have been checked already."""
+def assemble(
+    spec: AgentSpec, toolkit: Toolkit, model: Model | None, colleagues: Iterable[Agent] = ()
+) -> Agent:
+    """An agent from parts that have been checked already. With no model, a turn that comes to it raises."""
     agent = Agent.__new__(Agent)
     agent._spec, agent._toolkit, agent._model, agent._fallbacks, agent._facts = spec, toolkit, model, [], {}
+    agent._colleagues, agent._redact, agent._checked = [*colleagues], [], True
     return agent

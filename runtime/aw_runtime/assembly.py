@@ -10,6 +10,7 @@ from aw_runtime.core.features import Embedding, KnowledgeSpec
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.engine.parts import Knowledge
 from aw_runtime.engine.resources import Toolkit
+from aw_runtime.engine.team import tool_names
 from aw_runtime.engine.tools import Tool, as_tool, provider_name
 
 if TYPE_CHECKING:
@@ -56,6 +57,11 @@ class Assembler:
                 toolkit = replace(toolkit, knowledge=self._knowledge(spec.knowledge, toolkit))
         if faults:
             raise Faults(*faults)
+        toolkit.warnings.extend(
+            f"tools: its own {name} takes the place of the call to the agent"
+            for name in tool_names(spec)
+            if name in toolkit.tools
+        )
         return _with_memory(toolkit, spec) if spec.memory else toolkit
 
     def _with_guards(self, toolkit: Toolkit, spec: AgentSpec, faults: list[str]) -> Toolkit:

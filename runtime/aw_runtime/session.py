@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from aw_runtime.agent import Agent
+from aw_runtime.agent import Agent, team_of
 from aw_runtime.core.attachments import InvalidAttachment, read_attachments, without_data
 from aw_runtime.core.events import Completed, Event, Resumed, Started, Stopped
 from aw_runtime.core.history import Transcript, needs_summary
@@ -18,13 +18,16 @@ from aw_runtime.core.messages import Message
 from aw_runtime.core.result import TurnResult, result_of
 from aw_runtime.core.resume import InvalidResume, check_completion, check_resume
 from aw_runtime.core.side_turn import beside
+from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State
+from aw_runtime.core.team import follow_handoffs
 from aw_runtime.core.values import clean
 from aw_runtime.engine.expiry import at_expiry, expiry_of
 from aw_runtime.engine.live import Live, Observer
 from aw_runtime.engine.parts import MAX_FACTS, MAX_NOTES
 from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.results import screen_resume
+from aw_runtime.engine.team import equip_team
 from aw_runtime.engine.tool_step import fits
 from aw_runtime.engine.turn import Turn, cancelled, interrupted, open_run
 
@@ -75,7 +78,8 @@ class Session:
         observers: Iterable[Observer] = (),
     ) -> None:
         self._spec = agent._spec
-        self._resources = Resources(agent._toolkit, agent._model, deps, agent._fallbacks).of_tenant(tenant)
+        self._team, self._deps = team_of(agent), deps
+        self._find = {name: each._spec for name, each in self._team.items()}.get
         self._notes: dict[str, str] = {}
         self._own_facts: dict[str, None] = {}
         self._users_facts = agent._facts
@@ -120,6 +124,7 @@ class Session:
                 compact=(not side and needs_summary(self._turns, self._spec.limits)) or None,
                 beside=side,
             )
+            follow_handoffs(started, self._turns, self._find)
             journal = _Journal()
             self._journal = self._journal if side else journal
             return await self._run(open_run(started, journal), journal)
@@ -146,7 +151,8 @@ class Session:
         } | ({"by": by} if by else {})
         async with self._lock:
             self._expire()
-            event = check_resume(self._parked, given, fits(self._parked, self._resources.toolkit))
+            fit = fits(self._parked, (await self._equip(self._parked)).toolkit) if self._parked else None
+            event = check_resume(self._parked, given, fit)
             return await self._carry_on(event, given)
 
     async def complete(self, token: str, result: Any = None, *, error: str | None = None) -> TurnResult:
@@ -198,7 +204,7 @@ class Session:
 
     async def _carry_on(self, event: Resumed | Completed | Stopped, given: Any = None) -> TurnResult:
         if not isinstance(event, Stopped) and (parked := self._parked):
-            await screen_resume(event, given, parked, self._resources)
+            await screen_resume(event, given, parked, await self._equip(parked))
         if not self._parked:
             raise InvalidResume("The run was cancelled meanwhile.")
         state, self._parked = self._parked, None
@@ -224,10 +230,19 @@ class Session:
         return result_of(state)
 
     async def _equip(self, state: State) -> Resources:
-        if not self._resources.toolkit.has_memory:
-            return self._resources
+        resources = await equip_team(state, self._find, self._resources_of)
+        if not resources.toolkit.has_memory:
+            return resources
         facts = self._users_facts.setdefault(user, {}) if (user := state.start.user) else self._own_facts
-        return replace(self._resources, memory=_Memory(self._notes, facts))
+        return replace(resources, memory=_Memory(self._notes, facts))
+
+    async def _resources_of(self, spec: AgentSpec) -> Resources:
+        agent = self._team[spec.agent_id]
+        if agent._model is None:
+            raise ValueError(
+                f"give `{spec.agent_id}` a script: it has a real model, which a test never calls"
+            )
+        return Resources(agent._toolkit, agent._model, self._deps, agent._fallbacks).of_tenant(self._tenant)
 
     def _keep(self, state: State) -> None:
         if not state.start.beside:

@@ -67,7 +67,7 @@ async def test_a_replica_carries_on_from_the_stored_records(world, recorded):
     world.open_gate()
     sent = {session: Answer({}, body) for session, body in recorded["responses"].items()}
     parked = json.loads((await world.cli("runs", "list", "--parked", "--json"))[1])
-    assert len(parked) == 3 + ("side" in sent) + ("kept" in sent)
+    assert len(parked) == 3 + ("side" in sent) + ("kept" in sent) + ("nested" in sent)
 
     assert (await world.ask("busy", session="done", id="one")).body == sent["done"].body
     assert (await world.ask("echo", "no id", session="by key", id="")).replayed
@@ -105,6 +105,14 @@ async def test_a_replica_carries_on_from_the_stored_records(world, recorded):
         assert ("A passage." in done.seen[0], done.seen[2]) == (True, "user: **** [REDACTED_EMAIL]")
         later = await world.resume(await world.ask("keeper", user_id="u"), approve=False)
         assert '{"fact":"Tea."}' in later.seen[0]
+
+    if "nested" in sent:
+        done = await world.resume(sent["nested"], approve=True)
+        assert (done.output["agent"], [line for line in done.seen if line.startswith("user")]) == (
+            "lead",
+            ["user: one", "user: two"],
+        )
+        assert (await world.ask("front", session="team")).output["trail"][0]["agent"] == "lead"
 
     await world.js.publish(f"{world.stream}-dead.invalid_request", b64decode(recorded["dead_letter"]))
     letter = json.loads((await world.cli("dead", "show", "1", "--json"))[1])

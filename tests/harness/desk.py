@@ -12,13 +12,18 @@ WAIT = {"Aw-On-Park": "wait"}
 
 
 def agent(*steps, **settings):
-    """Each step is a tool's name, or an amount to refund."""
+    """Each step is a tool's name, or an amount to refund. It has each agent that a step asks or transfers to."""
     calls = [{"name": s} if isinstance(s, str) else {"name": "refund", "args": {"amount": s}} for s in steps]
+    asked = {call["name"][4:]: call for call in calls if call["name"].startswith("ask_")}
+    for call in asked.values():
+        call["args"] = {"task": "Do it."}
+    if handoffs := [call["name"][12:] for call in calls if call["name"].startswith("transfer_to_")]:
+        settings = {"handoffs": handoffs} | settings
     script = [
         *({"tool_calls": [call], "tokens_in": 10} for call in calls),
         {"text": "Done.", "tokens_in": 10},
     ]
-    tools = ["find", "refund", "export", "sleep"]
+    tools = ["find", "refund", "export", "sleep", *({"agent": name} for name in asked)]
     return {
         "llm": {"provider": "mock", "script": script},
         "tools": tools,
@@ -40,6 +45,10 @@ RECORDED = {
     "keeper": _KEEPER
     | {"guardrails": [{"cap_id": "greentic:guardrail/profanity"}, "greentic:guardrail/injection"]},
     "leaver": agent("end_conversation", conversational=True, middleware=[]),
+    "front": agent("transfer_to_lead"),
+    "lead": agent("ask_aide", "ask_finder"),
+    "aide": agent("find", 150),
+    "finder": agent("find"),
 }
 """For the records in `tests/formats`."""
 

@@ -3,11 +3,15 @@
 import json
 
 import pytest
+from pydantic_ai.messages import ModelResponse, TextPart
+from pydantic_ai.models.function import FunctionModel
 
 from aw_mock import FakeProvider, ScriptedModel
-from aw_runtime import Message, ModelAnswer, ToolCall
+from aw_runtime import Agent, Message, ModelAnswer, ModelRequest, ToolCall
 from aw_runtime.core.codec import decode_turn, encode_turn
 from aw_runtime.core.history import Transcript
+from aw_runtime.providers.library.route import LibraryRoute
+from tests.providers.conftest import llm_at
 from tests.runtime.kit import ADD, add, call, calls, fail, refund
 
 THINKS = calls(call("add", a=1, b=2), call("add", a=3, b=4), text="Adding.", reasoning="Hm.")
@@ -201,3 +205,32 @@ async def test_the_history_is_cached_though_each_turn_has_other_passages_after_i
             await session.send(text)
     blocks = [block for message in fake.requests[-1]["messages"] for block in message["content"]]
     assert next(block["text"] for block in blocks if "cache_control" in block) == "tea two"
+
+
+async def test_a_handoff_to_another_model_with_no_tools(connect, provider):
+    with (
+        FakeProvider([THINKS | {"tool_calls": [{"name": "transfer_to_billing"}]}]) as one,
+        FakeProvider(["Billed."]) as other,
+    ):
+        llm = llm_at(other, "chat" if provider == "anthropic" else "anthropic")
+        session = connect(one, handoffs=[Agent(agent_id="billing", llm=llm)])
+        for text in ("one", "two"):
+            assert (await session.send(text)).response == "Billed."
+            through_storage(session)
+    assert (len(one.requests), len(other.requests), session._turns[-1].handed) == (1, 2, {"agent": "billing"})
+
+
+async def test_bedrock_is_given_a_tool_whenever_the_history_has_calls():
+    class BedrockConverseModel(FunctionModel):
+        pass
+
+    def answer(messages, info):
+        return ModelResponse([TextPart(str(len(info.function_tools)))])
+
+    route, said = LibraryRoute(BedrockConverseModel(answer), {}), [Message("user", "hi")]
+    made = [
+        Message("assistant", "", (ToolCall("c", "add", {}),)),
+        Message("tool", "4", call_id="c", name="add"),
+    ]
+    offered = [(await route.complete(ModelRequest("", each, []), None)).text for each in (said, said + made)]
+    assert offered == ["0", "1"]

@@ -71,3 +71,21 @@ class Chat(Session):
     @property
     def results(self):
         return [message.content for message in self.history if message.role == "tool"]
+
+
+def member(agent_id, *script, **settings):
+    """An agent of a team, whose `model` keeps its requests."""
+    agent = Agent(agent_id=agent_id, model=Spy(script), **settings)
+    agent.model = agent._model
+    return agent
+
+
+class TeamChat(Chat):
+    def __init__(self, agent):
+        self.events, self.refunds = [], []
+        Session.__init__(self, agent, deps=self.refunds, observers=[self.events.append])
+
+
+def steps(result):
+    """Who did what."""
+    return [f"{entry['agent']} {entry.get('name', entry['kind'])}" for entry in result.trail]

@@ -225,4 +225,4 @@ async def test_embeddings_add_to_the_search_and_their_failure_takes_nothing_from
         assert (await until(lambda: finds("a bike", "x.txt"))).detail is None
         embedder.failing = True
         assert "by embeddings failed" in (await finds("soup", "y.txt")).detail
-        await chat._resources.toolkit.knowledge.aclose()
+        await chat._team["agent"].aclose()

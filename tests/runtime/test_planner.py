@@ -1,5 +1,7 @@
 """Drives the planner through random turns. It needs no event loop."""
 
+from dataclasses import replace
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
@@ -9,7 +11,7 @@ from aw_runtime import ToolCall
 from aw_runtime.core import events as e
 from aw_runtime.core.codec import decode_journal, decode_turn, encode_event, encode_turn
 from aw_runtime.core.fold import apply, fold, start
-from aw_runtime.core.plan import Admit, CallModel, RunTools, plan
+from aw_runtime.core.plan import Admit, CallAgent, CallModel, RunTools, plan
 from aw_runtime.core.replay import first_divergence
 from aw_runtime.core.result import result_of
 from aw_runtime.core.resume import check_resume
@@ -19,6 +21,8 @@ from aw_runtime.core.state import State
 STATE = TypeAdapter(State)
 SPECS = st.builds(
     AgentSpec,
+    agent_id=st.sampled_from("abc"),
+    handoffs=st.sampled_from([None, ["a", "b", "c"]]),
     on_tool_error=st.sampled_from(["report", "retry", "stop"]),
     opening_message=st.sampled_from([None, "Hello"]),
     limits=st.fixed_dictionaries({"max_iter": st.integers(1, 6)}),
@@ -28,16 +32,18 @@ SPECS = st.builds(
 )
 
 
-def answer(rng, state):
-    checked = tuple(
-        e.CheckedCall(
-            ToolCall(f"c{state.iterations}_{index}", "tool", {"n": index}),
-            effect=rng.choice(["read", "read", "idempotent", "write"]),
-            needs_approval=rng.random() < 0.2,
-            ends_turn=rng.random() < 0.1,
+def checked_call(rng, state, index):
+    call = ToolCall(f"c{state.iterations}_{index}", "tool", {"task": str(index)})
+    if state.start.spec.colleagues and state.iterations < 12 and rng.random() < 0.3:
+        return e.CheckedCall(
+            replace(call, name="agent"), agent=rng.choice("abc"), hands_off=rng.random() < 0.3
         )
-        for index in range(rng.choice([0, 1, 1, 2, 5]))
-    )
+    effect = rng.choice(["read", "read", "idempotent", "write"])
+    return e.CheckedCall(call, effect, needs_approval=rng.random() < 0.2, ends_turn=rng.random() < 0.1)
+
+
+def answer(rng, state):
+    checked = tuple(checked_call(rng, state, index) for index in range(rng.choice([0, 1, 1, 2, 5])))
     return e.Answered(
         text=rng.choice(["", " ", "text", "é\n"]),
         usage=e.Usage(rng.randrange(20), 1, rng.choice([None, 0.1])),
@@ -59,6 +65,8 @@ def next_event(rng, state):
     action = plan(state)
     if not state.ending and rng.random() < 0.04:
         return e.Stopped(reason=rng.choice(["cancelled", "timeout", "error"]), message="stopped")
+    if state.callers and not (state.ending or state.park) and rng.random() < 0.08:
+        return e.Stopped(reason="error", message="failed", local=True)
     if park := state.park:
         answers = {
             "approve": {made["call_id"]: rng.random() < 0.7 for made in park.details.get("calls", ())},
@@ -73,6 +81,16 @@ def next_event(rng, state):
             return e.Admitted()
         case CallModel():
             return answer(rng, state)
+        case CallAgent(pending) if pending.answer:
+            return replace(pending.answer)
+        case CallAgent(pending):
+            limits = {"max_iter": rng.randint(1, 4)}
+            spec = AgentSpec(
+                agent_id=pending.checked.agent, limits=limits, budgets={"max_steps": rng.randint(1, 9)}
+            )
+            return (e.HandedOff if pending.checked.hands_off else e.Delegated)(
+                call_id=pending.checked.call.id, spec=spec
+            )
         case RunTools(calls):
             assert len(calls) == 1 or all(pending.checked.effect == "read" for pending in calls)
             assert all(p.approved or not p.checked.needs_approval for p in state.batch if not p.outcome)
@@ -90,12 +108,13 @@ def test_every_turn_ends_with_a_history_that_providers_accept(spec, text, rng):
     events = [e.Started(run_id="r", tenant="t", env="e", session_id="s", text=text, first=True, spec=spec)]
     state = start(events[0])
     while state.phase != "ended":
-        assert len(events) < 500
+        assert len(events) < 2000
         events.append(event := next_event(rng, state))
         event.at = len(events)
         state = STATE.validate_json(STATE.dump_json(apply(state, event)))
     assert history_fault(decode_turn(encode_turn(state.messages))) is None
-    assert state.iterations <= spec.limits.max_iter
+    assert (state.callers, state.steps <= spec.limits.max_iter) == ([], True)
+    assert len(ids := [entry["call_id"] for entry in state.trail if "call_id" in entry]) == len(set(ids))
     stored = decode_journal(b"".join(map(encode_event, events)))
     assert first_divergence(stored) is None
     assert result_of(fold(stored)) == result_of(state)

@@ -93,7 +93,7 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n + 1} [*a{n}, *a{n}]\n" for n in 
         (MOCK + "max_tokens: 2", "did you mean `llm.max_tokens` or `budgets.max_tokens`"),
         (MOCK + "tools: [{tool_name: a, aproval: true}]", r"tools\[0\].aproval: .* `approval`"),
         (MOCK + "mcp_servers: {t: {comand: [x]}}", "mcp_servers.t.comand: .* `command`"),
-        (MOCK + "handoffs: [billing]", "handoffs: unknown key; remove it, or use one of"),
+        (MOCK + "colour: [blue]", "colour: unknown key; remove it, or use one of"),
         (MOCK + "prompt: x", "prompt: unknown key; did you mean `system_prompt`"),
         (MOCK + "temperature: 1", "temperature: unknown key; did you mean `llm.temperature`"),
         (MOCK + "guardrail:", "guardrail: unknown key"),
@@ -170,7 +170,10 @@ async def test_a_greentic_file_and_packs_with_modules_of_the_same_name(tmp_path)
             tmp_path, "theirs", tenant=tenant, script=[{"tool_calls": [{"name": "find"}]}, "ok"]
         ) as session:
             assert (await session.send("hi")).trail[1]["result"] == number
-            assert session._resources.toolkit.tools["find"].schema.description == "Find.\n\nUse it first."
+            assert (
+                session._team[session._spec.agent_id]._toolkit.tools["find"].schema.description
+                == "Find.\n\nUse it first."
+            )
     digests = [pack.digest for pack in read_packs(tmp_path)]
     (pack / "policy.py").write_text("N = 2")
     assert [pack.digest == digest for pack, digest in zip(read_packs(tmp_path), digests, strict=True)] == [

@@ -41,6 +41,19 @@ async def test_the_support_agent_waits_for_a_return_and_then_for_a_supervisor():
     assert [*shop.refunds.values()] == [("B-1", 80, "Sam")]
 
 
+async def test_the_support_team():
+    shop = SimpleNamespace(totals={"B-1": 50}, refunds={})
+    asks = {"tool_calls": [{"name": "ask_researcher", "args": {"task": "When is a refund paid?"}}]}
+    script = {"support": [asks, *refund(20)], "researcher": ["In five days."]}
+    async with open_session(EXAMPLES / "packs", "triage", script=script, deps=shop) as session:
+        result = await session.send("Refund B-1 to 4111 1111 1111 1111.")
+    assert (result.agent, result.sources[0]["source"], len(shop.refunds)) == ("support", "refunds.md", 1)
+    assert [message.content for message in session.history[:5:4]] == [
+        "Refund B-1 to [REDACTED_CARD].",
+        "In five days.",
+    ]
+
+
 def test_the_library_example():
     printed = subprocess.run(
         [sys.executable, EXAMPLES / "library.py"], capture_output=True, text=True, check=True

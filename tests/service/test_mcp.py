@@ -181,7 +181,7 @@ async def gateway(tmp_path):
 def another(session, **limits):
     """A second conversation, over the same connection."""
     spec = session._spec.model_copy(update={"limits": session._spec.limits.model_copy(update=limits)})
-    return Session(assemble(spec, session._resources.toolkit, Obedient()))
+    return Session(assemble(spec, session._team[session._spec.agent_id]._toolkit, Obedient()))
 
 
 async def test_a_call_that_was_turned_away_is_a_plain_error(gateway):

@@ -64,6 +64,7 @@ class Park(_Wire):
     limit: int | float | None = None
     observed: int | float | None = None
     expires_at: str | None = None
+    agent: str | None = None
 
 
 class Source(_Wire):
@@ -91,6 +92,7 @@ class Output(_Wire):
     parked: Park | None = None
     sources: list[Source] = []
     guardrail: Denial | None = None
+    agent: str | None = None
 
 
 class Error(_Wire):
@@ -137,7 +139,10 @@ class HistoryTurn(_Wire):
 
 
 class LiveEvent(_Wire):
-    """`text` is set for `model.delta`, and `name` and `call_id` for a tool's events."""
+    """`text` is set for `model.delta`, and `name` and `call_id` for a tool's events.
+
+    In a team's run each has `agent`, and a sub-agent's has `parent_call_id`: the call that asked it.
+    """
 
     type: str
     run_id: str
@@ -145,3 +150,5 @@ class LiveEvent(_Wire):
     text: str = ""
     name: str = ""
     call_id: str = ""
+    agent: str = ""
+    parent_call_id: str = ""

@@ -1,11 +1,13 @@
+description: Orders, returns and refunds.
 system_prompt: |
   You handle refunds for a shop. Look an order up before you refund it.
   If goods have to come back first, await their return.
+  Ask the researcher about the shop's rules. Hand back whatever isn't about an order.
 opening_message: Hello! Which order can I help with?
-tools: [find_order, refund, await_return]
-budgets: {max_steps: 6}
+tools: [find_order, refund, await_return, {agent: researcher}]
+handoffs: [triage]
+budgets: {max_steps: 10}  # The researcher's steps count too.
 
-knowledge: {path: help, top_k: 3}  # The model is shown the passages that best match each message.
 memory: {long_term: true}          # It may save facts about input.user_id, for later conversations.
 redact: [card, secret]             # These reach neither the model nor Redis.
 guardrails: [{cap_id: "greentic:guardrail/injection"}]
@@ -20,5 +22,6 @@ llm:
   provider: mock
   script:
     - tool_calls: [{name: find_order, args: {order_id: A-1001}}]
+    - tool_calls: [{name: ask_researcher, args: {task: "May an order of 120 be refunded?"}}]
     - tool_calls: [{name: refund, args: {order_id: A-1001, amount: 120}}]
     - text: I have dealt with order A-1001.

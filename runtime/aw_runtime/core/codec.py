@@ -33,6 +33,7 @@ class _StoredTurn:
     run_id: str | None
     side: bool | None
     reply: str | None
+    handed: dict[str, str] | None
 
 
 _AnyEvent: Any = Annotated[Event, Field(discriminator="type")]
@@ -145,7 +146,7 @@ def encode_turn(turn: list[Message]) -> bytes:
     """A release that knows nothing of summaries loses nothing by them: the history stays whole."""
     t = turn if isinstance(turn, Transcript) else Transcript(turn)
     version = 2 if t and t[0].attachments else 1
-    stored = _StoredTurn(version, t, t.summary, t.fitted, t.refused, t.run_id, t.side, t.own_reply)
+    stored = _StoredTurn(version, t, t.summary, t.fitted, t.refused, t.run_id, t.side, t.own_reply, t.handed)
     return _adapter(_StoredTurn).serializer.to_json(stored, exclude_none=True)
 
 
@@ -164,6 +165,7 @@ def decode_turn(stored: bytes) -> Transcript:
         turn.run_id = fields.get("run_id")
         if len(fields) > 2 + bool(turn.run_id):
             turn.refused, turn.side, turn.own_reply = map(fields.get, ("refused", "side", "reply"))
+            turn.handed = fields.get("handed")
         return turn
     except (ValueError, LookupError, TypeError) as error:
         raise Unreadable(f"a turn of the history can't be read ({type(error).__name__})") from None

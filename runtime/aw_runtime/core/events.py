@@ -7,7 +7,7 @@ from aw_runtime.core.history import Fitted, Summary
 from aw_runtime.core.messages import Attachment, Message, ToolCall
 from aw_runtime.core.spec import AgentSpec, Effect, Llm
 
-FORMAT = 4
+FORMAT = 5
 """The latest that this release reads. A record has the lowest that can hold it."""
 
 ParkReason = Literal["budget_exceeded", "approval_required", "needs_reconciliation", "waiting"]
@@ -47,6 +47,7 @@ class Beside:
     run_id: str
     messages: tuple[Message, ...]
     call_ids: tuple[str, ...]
+    handed: dict[str, str] | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -71,9 +72,13 @@ class Started(Timed):
     requester: Requester | None = None
     beside: Beside | None = None
     user: str | None = None
-    """A digest of the tenant, the env and `input.user_id`, for an agent that has memory or redacts."""
+    """A digest of the tenant, the env and `input.user_id`, for an agent that has memory or colleagues, or redacts."""
     position: str | None = None
-    """Its request's, for an agent that has memory. It saves no fact once a later request has had them erased."""
+    """Its request's, if it may save facts. It saves none once a later request has had them erased."""
+    handed: dict[str, str] | None = None
+    """The session's handoffs so far: by agent, the one that has its messages now."""
+    route: tuple[AgentSpec, ...] | None = None
+    """The agents that those lead to from `spec`. The last one answers."""
 
     @property
     def needs_timers(self) -> bool:
@@ -168,7 +173,10 @@ class CheckedCall:
     cut: bool | None = None
     """Its answer was cut off. It has an `error`, but no tool has failed."""
     blocked: bool | None = None
-    """Likewise, since a side turn may not make it."""
+    """Likewise, since a side turn may not make it, or it comes after a handoff."""
+    agent: str | None = None
+    """The one that it asks, or that it `hands_off` to."""
+    hands_off: bool | None = None
 
     @property
     def label(self) -> str:
@@ -200,6 +208,24 @@ class Answered(Judged):
     secret: str | None = None
     """The run's wait tokens are made from it. It comes with the first calls, or with the first event after them."""
     ends_conversation: bool | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class HandedOff(Timed):
+    """The call has ended, and another agent carries on."""
+
+    type: Literal["handed_off"] = "handed_off"
+    call_id: str
+    spec: AgentSpec
+
+
+@dataclass(slots=True, kw_only=True)
+class Delegated(Timed):
+    """A sub-agent takes the call's task. The events that follow are its own, until it has an answer or fails."""
+
+    type: Literal["delegated"] = "delegated"
+    call_id: str
+    spec: AgentSpec
 
 
 @dataclass(slots=True, kw_only=True)
@@ -327,6 +353,8 @@ class Stopped(Judged):
     reply: str | None = None
     interrupted: bool | None = None
     """By a new message, which is to see this turn in the history."""
+    local: bool | None = None
+    """It ends only the sub-agent that is at work."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -343,6 +371,8 @@ Event = (
     | Guarded
     | Compacted
     | Answered
+    | HandedOff
+    | Delegated
     | Intended
     | Withdrawn
     | ToolEnded

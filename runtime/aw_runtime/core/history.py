@@ -10,6 +10,7 @@ from aw_runtime.core.messages import Message
 from aw_runtime.core.spec import TEXT_TYPES, Limits
 
 BYTES_PER_TOKEN = 4
+NOT_SHOWN = "(A message that can't be shown.)"
 _TOKENS_FOR_A_FILE = 1500
 _SUMMARY = "This is a summary of our conversation before the messages that follow:\n\n"
 _SUMMARY_NOTED = "Understood."
@@ -42,6 +43,8 @@ class Transcript(list[Message]):
     """It was answered while an earlier run was parked, and so comes before that one."""
     own_reply: str | None = None
     """Set if its reply isn't its last message."""
+    handed: dict[str, str] | None = None
+    """The session's handoffs as the turn left them. Each turn carries them on, so that only the last is needed."""
 
     @property
     def reply(self) -> str:
@@ -58,7 +61,7 @@ class Transcript(list[Message]):
             f"{m.name} ({'failed or not run' if m.is_error else 'done'})" for m in self if m.role == "tool"
         )
         note = f"I stopped before replying. My tool calls were: {', '.join(calls) or 'none'}."
-        return [Message("user", "(A message that can't be shown.)"), Message("assistant", note)]
+        return [Message("user", NOT_SHOWN), Message("assistant", note)]
 
 
 History = Sequence[Transcript]

@@ -21,7 +21,7 @@ def idempotency_key(state: State, call: ToolCall) -> str:
     ahead = takewhile(lambda pending: pending.checked.call is not call, state.batch)
     own = signature(call)
     occurrence = state.made.get(own, 0) + sum(
-        signature(p.checked.call) == own for p in ahead if not p.refused
+        signature(p.checked.call) == own for p in ahead if not (p.refused or p.booked)
     )
     return blake2b(to_json([start.dispatch or start.run_id, occurrence]) + own, digest_size=16).hexdigest()
 

@@ -58,7 +58,7 @@ class ToolSchema:
 class ModelRequest:
     """One model call. A `before_model` hook may edit it.
 
-    `step` counts the turn's calls from 0. It is -1 for the call that sums up a history.
+    `step` counts the agent's calls in this turn or task, from 0. It is -1 for the call that sums up a history.
     """
 
     system_prompt: str

@@ -13,6 +13,7 @@ from aw_runtime.core.events import (
     ParkReason,
     Stopped,
 )
+from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import PendingCall, State
 
 OVER_BUDGET = "This request has used up its budget."
@@ -20,7 +21,7 @@ OVER_BUDGET = "This request has used up its budget."
 
 @dataclass(slots=True)
 class Admit:
-    """Put the user's message to the guardrails and the hooks."""
+    """Put the user's message, or a sub-agent's task, to the guardrails and the hooks."""
 
 
 @dataclass(slots=True)
@@ -44,6 +45,13 @@ class CallModel:
 
 
 @dataclass(slots=True)
+class CallAgent:
+    """Hand off, or give a sub-agent its task, or else take its answer."""
+
+    pending: PendingCall
+
+
+@dataclass(slots=True)
 class RunTools:
     """Either some reads, to run together, or one other call."""
 
@@ -51,7 +59,7 @@ class RunTools:
 
 
 # A Parked, Stopped or Ended event is an action too: record it.
-Action = Admit | Retrieve | GuardReply | Compact | CallModel | RunTools | Parked | Stopped | Ended
+Action = Admit | Retrieve | GuardReply | Compact | CallModel | CallAgent | RunTools | Parked | Stopped | Ended
 
 
 def plan(state: State) -> Action | None:
@@ -60,7 +68,7 @@ def plan(state: State) -> Action | None:
         return None
     if state.ending:
         return Ended(reason=state.ending.reason, reply="" if state.ending.code else state.ending.reply)
-    if state.phase == "new":
+    if state.admitting:
         return Admit()
     if state.retrieving:
         return Retrieve()
@@ -71,39 +79,49 @@ def plan(state: State) -> Action | None:
     if doubted := state.in_doubt:
         return _park(state, "needs_reconciliation", {"call": doubted.shown})
     left = [pending for pending in state.batch if not pending.outcome]
+    if left[0].answer:
+        return CallAgent(left[0])
     if waiting := state.waiting:
         wave = [p for p in left if p.wave == waiting[0].wave and p.waits_until is None]
         return RunTools(wave) if wave else _park(state, "waiting", {"call": waiting[0].shown})
     if unapproved := [p for p in left if p.needs_approval and not p.approved]:
         return _park(state, "approval_required", {"calls": [_for_approver(state, p) for p in unapproved]})
+    if left[0].checked.agent:
+        return CallAgent(left[0])
     return RunTools([pending for pending in left if pending.wave == left[0].wave])
 
 
 def _for_approver(state: State, pending: PendingCall) -> dict[str, Any]:
     if pending.checked.call.name not in state.unsure:
         return pending.shown
+    if pending.checked.call.name in state.orphaned:
+        return pending.shown | {
+            "warning": "A sub-agent called this tool and then failed, so this may repeat its call."
+        }
     return pending.shown | {
         "warning": "An earlier call to this tool reported an error, and may have happened."
     }
 
 
 def _over_budget(state: State) -> Parked | Stopped | None:
-    budgets = state.start.spec.budgets
-    if budgets is None:
-        return None
-    for name, limit, observed in (
-        ("steps", budgets.max_steps, state.iterations),
-        ("tokens", budgets.max_tokens, state.tokens_in + state.tokens_out),
-        ("cost_usd", budgets.max_cost_usd, state.cost_usd or 0),
-        ("wall_time_seconds", budgets.max_wall_time_seconds, round(state.elapsed, 3)),
-    ):
-        if limit is not None and observed >= (extended := round(limit + state.extensions.get(name, 0), 9)):
+    for holder in state.everyone if state.callers else state.holders.values():
+        if (budgets := holder.spec.budgets) is None:
+            continue
+        for name, used in state.used.items():
+            limit, observed = getattr(budgets, f"max_{name}"), round(used - holder.since.get(name, 0), 9)
+            if limit is None or observed < (limit := round(limit + holder.extensions.get(name, 0), 9)):
+                continue
             if state.start.beside:
                 detail = f"a side turn can't park, and it has used its budget of {name}"
                 return Stopped(reason="token_budget_exceeded", message=OVER_BUDGET, detail=detail)
-            return _park(state, "budget_exceeded", {"budget": name, "limit": extended, "observed": observed})
+            details = {"budget": name, "limit": limit, "observed": observed}
+            return _park(state, "budget_exceeded", details, holder.spec)
     return None
 
 
-def _park(state: State, reason: ParkReason, details: dict[str, Any]) -> Parked:
+def _park(
+    state: State, reason: ParkReason, details: dict[str, Any], whose: AgentSpec | None = None
+) -> Parked:
+    if state.start.spec.colleagues:
+        details["agent"] = (whose or state.spec).agent_id
     return Parked(id=f"{state.start.run_id}-p{state.parks + 1}", reason=reason, details=details)

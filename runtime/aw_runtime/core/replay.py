@@ -8,10 +8,12 @@ from aw_runtime.core.events import (
     Answered,
     Compacted,
     Completed,
+    Delegated,
     Edited,
     Ended,
     Event,
     Guarded,
+    HandedOff,
     Intended,
     Parked,
     Recovered,
@@ -25,7 +27,17 @@ from aw_runtime.core.events import (
     Withdrawn,
 )
 from aw_runtime.core.fold import apply, start
-from aw_runtime.core.plan import Action, Admit, CallModel, Compact, GuardReply, Retrieve, RunTools, plan
+from aw_runtime.core.plan import (
+    Action,
+    Admit,
+    CallAgent,
+    CallModel,
+    Compact,
+    GuardReply,
+    Retrieve,
+    RunTools,
+    plan,
+)
 from aw_runtime.core.state import State
 
 
@@ -64,6 +76,19 @@ def _follows(state: State, action: Action | None, event: Event) -> bool:
             return isinstance(action, Compact)
         case Answered():
             return isinstance(action, CallModel)
+        case HandedOff() | Delegated():
+            checked = (
+                action.pending.checked
+                if isinstance(action, CallAgent) and not action.pending.answer
+                else None
+            )
+            named = event.call_id, event.spec.agent_id, isinstance(event, HandedOff)
+            return checked is not None and named == (checked.call.id, checked.agent, bool(checked.hands_off))
+        case ToolEnded() if isinstance(action, CallAgent):
+            status = action.pending.answer.status if action.pending.answer else "error"
+            return (event.call_id, event.status) == (action.pending.checked.call.id, status)
+        case Stopped(local=True):
+            return bool(state.callers) and not (state.park or state.ending)
         case Parked():
             return replace(event, at=0, expires_at=None) == action
         case Ended():
@@ -115,6 +140,9 @@ def _name(step: Event | Action | None) -> str:
             return "a summary of the history"
         case CallModel():
             return "a model call"
+        case CallAgent(pending):
+            call = pending.checked.call
+            return f"{'the answer to' if pending.answer else 'a call to'} {call.name} ({call.id})"
         case RunTools():
             return "a call to " + ", ".join(
                 f"{p.checked.call.name} ({p.checked.call.id})" for p in step.calls
@@ -123,6 +151,15 @@ def _name(step: Event | Action | None) -> str:
             return f"a park for {step.reason} with {step.details}"
         case Ended():
             return f"an end by {step.reason} with the reply {step.reply!r}"
-        case Intended() | Withdrawn() | ToolEnded() | ToolLost() | Waiting() | Completed():
+        case (
+            Intended()
+            | Withdrawn()
+            | ToolEnded()
+            | ToolLost()
+            | Waiting()
+            | Completed()
+            | HandedOff()
+            | Delegated()
+        ):
             return f"`{step.type}` for call {step.call_id}"
     return f"`{step.type}`"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from aw_runtime.core.batch import batch_trail
 from aw_runtime.core.events import ErrorCode, Parked, ParkReason, Passage, StopReason
-from aw_runtime.core.fold import batch_trail
 from aw_runtime.core.state import Ending, State
 
 _CODE_AND_TERMINATION = {
@@ -36,6 +36,7 @@ class TurnResult:
 
     `error` is for the end user. `detail` is for you: the latest failure of a tool, hook or provider.
     A parked run has the park's reason as its `stop_reason`, and the details in `parked`.
+    `agent` is the one that has the conversation, which is another after a handoff.
     """
 
     success: bool
@@ -57,10 +58,11 @@ class TurnResult:
     estimated: bool = False
     sources: list[dict[str, Any]] | None = None
     guardrail: dict[str, str] | None = None
+    agent: str = ""
 
 
 def result_of(state: State) -> TurnResult:
-    park, ending, found = state.park, state.ending, state.retrieved
+    park, ending = state.park, state.ending
     denial = ending.denial if ending else None
     reason: _Reason
     error: str | None
@@ -87,8 +89,9 @@ def result_of(state: State) -> TurnResult:
         reply_truncated=bool(ending and ending.truncated),
         tokens_cached=state.tokens_cached,
         estimated=state.estimated,
-        sources=[*map(_source, found.passages)] if found and state.start.spec.knowledge else None,
+        sources=None if state.sources is None else [*map(_source, state.sources)],
         guardrail={"cap_id": denial.cap_id, "direction": denial.direction} if denial else None,
+        agent=state.top.spec.agent_id,
     )
 
 

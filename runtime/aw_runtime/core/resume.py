@@ -64,7 +64,7 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
     shown = [state.pending(call_id).checked.call.args for call_id in waiting]
     for call_id in waiting:
         _refuse_edits(other, state.pending(call_id).checked, fits.get(call_id, Fit()), shown)
-    event.other = cut(other, state.start.spec.limits.max_tool_output_chars) if other else None
+    event.other = cut(other, state.spec.limits.max_tool_output_chars) if other else None
     match state.park.reason:
         case "budget_exceeded":
             event.extend = _extension(given.get("extend"))
@@ -73,7 +73,7 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
         case "needs_reconciliation":
             match given.get("resolve"):
                 case {"result": result, **rest} if not rest:
-                    event.result = cut(result, state.start.spec.limits.max_tool_output_chars)
+                    event.result = cut(result, state.spec.limits.max_tool_output_chars)
                 case {"retry": True, **rest} if not rest:
                     event.retry = True
                 case _:
@@ -101,7 +101,7 @@ def check_completion(state: State | None, given: Any) -> Completed:
         raise InvalidResume(NOTHING_WAITS)
     if not any(p and p.checked.call.id == named.call_id for p in (*state.waiting, state.in_doubt)):
         raise InvalidResume(NOTHING_WAITS)
-    limit, error = state.start.spec.limits.max_tool_output_chars, given.get("error")
+    limit, error = state.spec.limits.max_tool_output_chars, given.get("error")
     if error is None and "result" in given:
         result = parse_json(without_tokens(to_json(cut(given["result"], limit)).decode()))
         return Completed(call_id=named.call_id, result=result)

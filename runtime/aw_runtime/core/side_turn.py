@@ -1,7 +1,7 @@
 """A turn that is answered while another run of its session stays parked."""
 
+from aw_runtime.core.batch import batch_trail
 from aw_runtime.core.events import Beside
-from aw_runtime.core.fold import batch_trail
 from aw_runtime.core.messages import Message
 from aw_runtime.core.state import State
 from aw_runtime.core.values import as_text
@@ -38,9 +38,7 @@ def beside(parked: State) -> Beside:
         "It will carry on by itself. Meanwhile I can answer questions and look things up, but change nothing."
     )
     messages = (
-        Message("user", parked.messages[0].content or "(A message with no text.)"),
+        Message("user", parked.top.messages[0].content or "(A message with no text.)"),
         Message("assistant", "\n".join(lines)),
     )
-    return Beside(
-        parked.start.run_id, messages, tuple(c.id for m in parked.messages for c in m.tool_calls or ())
-    )
+    return Beside(parked.start.run_id, messages, tuple(parked.call_ids), parked.handed)

@@ -120,8 +120,11 @@ class Pricing(Strict):
     cached_input_per_mtok: NonNegative | None = None
 
 
-class AgentSpec(Strict):
+class AgentSettings(Strict):
+    """Those that an agent file has as they are."""
+
     agent_id: Annotated[str, Field(min_length=1)] = "agent"
+    description: str | None = None
     system_prompt: str = ""
     llm: Llm | None = None
     opening_message: str | None = None
@@ -141,36 +144,9 @@ class AgentSpec(Strict):
     memory: MemorySpec | None = None
     knowledge: KnowledgeSpec | None = None
     conversational: bool | None = None
+    handoffs: list[str] | None = None
 
-    @cached_property
-    def encoded(self) -> bytes:
-        return self.model_dump_json(exclude_none=True).encode()
-
-    @cached_property
-    def retrieves(self) -> bool:
-        """Each turn begins with a search."""
-        return bool(self.knowledge or (self.memory and self.memory.long_term))
-
-    @cached_property
-    def format(self) -> int:
-        """The lowest in which a run of this agent can be stored."""
-        llm = self.llm
-        keyed = llm and llm.has_credentials
-        if self.guardrails or self.redact or self.memory or self.knowledge or self.conversational or keyed:
-            return 4
-        if self.on_text_while_parked == "side_turn" or self.park_timeout:
-            return 3
-        later = (
-            self.attachments,
-            self.limits.compact_at_tokens,
-            self.pricing and self.pricing.cached_input_per_mtok is not None,
-            llm and (llm.timeout or llm.fallbacks or not llm.cache),
-            llm
-            and any(answer.stop or answer.tokens_cached or answer.reasoning for answer in llm.script or ()),
-        )
-        return 2 if any(later) else 1
-
-    @field_validator("guardrails", "redact", "memory", "conversational", mode="before")
+    @field_validator("guardrails", "redact", "memory", "conversational", "handoffs", mode="before")
     @classmethod
     def _is_on(cls, value: Any) -> Any:
         return unless_empty(value)
@@ -202,3 +178,43 @@ class AgentSpec(Strict):
 
             check_schema(schema)
         return schema
+
+
+class AgentSpec(AgentSettings):
+    sub_agents: list[str] | None = None
+    """The agents among its tools."""
+
+    @cached_property
+    def encoded(self) -> bytes:
+        return self.model_dump_json(exclude_none=True).encode()
+
+    @cached_property
+    def retrieves(self) -> bool:
+        """Each turn begins with a search."""
+        return bool(self.knowledge or (self.memory and self.memory.long_term))
+
+    @cached_property
+    def colleagues(self) -> tuple[str, ...]:
+        """The agents that it may hand off to or ask."""
+        return tuple(dict.fromkeys([*(self.handoffs or ()), *(self.sub_agents or ())]))
+
+    @cached_property
+    def format(self) -> int:
+        """The lowest in which a run of this agent can be stored."""
+        if self.colleagues:
+            return 5
+        llm = self.llm
+        keyed = llm and llm.has_credentials
+        if self.guardrails or self.redact or self.memory or self.knowledge or self.conversational or keyed:
+            return 4
+        if self.on_text_while_parked == "side_turn" or self.park_timeout:
+            return 3
+        later = (
+            self.attachments,
+            self.limits.compact_at_tokens,
+            self.pricing and self.pricing.cached_input_per_mtok is not None,
+            llm and (llm.timeout or llm.fallbacks or not llm.cache),
+            llm
+            and any(answer.stop or answer.tokens_cached or answer.reasoning for answer in llm.script or ()),
+        )
+        return 2 if any(later) else 1

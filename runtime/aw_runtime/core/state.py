@@ -8,6 +8,7 @@ from aw_runtime.core.events import (
     ErrorCode,
     Intended,
     Parked,
+    Passage,
     Resumed,
     Retrieved,
     Started,
@@ -16,7 +17,16 @@ from aw_runtime.core.events import (
     Verdict,
 )
 from aw_runtime.core.history import Fitted, Summary, Transcript
-from aw_runtime.core.messages import Message
+from aw_runtime.core.messages import Message, ToolCall
+from aw_runtime.core.spec import AgentSpec
+
+
+@dataclass(slots=True)
+class Act:
+    """A sub-agent's call that has had an effect, or may have if it isn't `sure`."""
+
+    call: ToolCall
+    sure: bool
 
 
 @dataclass(slots=True)
@@ -35,6 +45,12 @@ class PendingCall:
     """The resume that approved it."""
     edited: bool = False
     waits_until: float | None = None
+    booked: bool = False
+    """It is in the trail, and counted in `made`."""
+    answer: ToolEnded | None = None
+    """What its sub-agent ended with, which the hooks have yet to see."""
+    acts: list[Act] | None = None
+    """What its sub-agent did. It is set once that has ended."""
 
     @property
     def under_way(self) -> bool:
@@ -65,39 +81,82 @@ class Ending:
     interrupted: bool = False
     ends_conversation: bool = False
     denial: Verdict | None = None
+    whole: bool = False
+    """It ends the run, whichever agent is at work."""
 
 
 @dataclass(slots=True)
-class State:
-    start: Started
-    last_at: float
-    phase: Literal["new", "working", "ended"] = "new"
+class Holder:
+    """An agent that has held a frame. Its budgets count from `since`, which is what the run had used by then."""
+
+    spec: AgentSpec
+    since: dict[str, int | float] = field(default_factory=dict)
+    extensions: dict[str, int | float] = field(default_factory=dict)
+    steps: int = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class Frame:
+    """One conversation with a model: the user's, or a sub-agent's task. It outlasts handoffs."""
+
+    spec: AgentSpec
+    """Of the agent that has it now."""
+    holders: dict[str, Holder]
+    """By id, in the order in which they came."""
+    asked_by: ToolCall | None = None
+    """Set for a sub-agent's."""
+    admitting: bool = True
+    """The agent's guardrails and hooks have yet to see the message."""
+    handed_by: str | None = None
+    """The agent that had it before, while the next is `admitting`."""
+    steps: int = 0
     messages: list[Message] = field(default_factory=list)
-    summary: Summary | None = None
-    fitted: Fitted | None = None
-    trail: list[dict[str, Any]] = field(default_factory=list)
     batch: list[PendingCall] = field(default_factory=list)
-    made: dict[bytes, int] = field(default_factory=dict)
-    """By signature, how many calls of earlier batches weren't refused."""
-    unsure: frozenset[str] = frozenset()
-    """The writes that reported an error and may have happened. Another call to one needs approval."""
-    unredacted: tuple[str, Any] | None = None
-    """A new run's text and input, until they have been redacted. It is never stored."""
+    acts: list[Act] = field(default_factory=list)
     retrieving: bool = False
     retrieved: Retrieved | None = None
-    searches: int = 0
     last_word: ToolEnded | None = None
     """A result that is to be the reply, and that the guardrails have yet to see."""
     troubled: bool = False
     """A call has failed, or was blocked."""
+    follow_up: str | None = None
+
+    @property
+    def holder(self) -> Holder:
+        return self.holders[self.spec.agent_id]
+
+
+@dataclass(slots=True)
+class State(Frame):
+    """A run, and the frame that is at work in it. Those of `callers` are each waiting for the next."""
+
+    start: Started
+    last_at: float
+    phase: Literal["new", "working", "ended"] = "new"
+    callers: list[Frame] = field(default_factory=list)
+    moves: int = 0
+    """How often another agent has come to work."""
+    handed: dict[str, str] | None = None
+    summary: Summary | None = None
+    fitted: Fitted | None = None
+    trail: list[dict[str, Any]] = field(default_factory=list)
+    call_ids: list[str] = field(default_factory=list)
+    made: dict[bytes, int] = field(default_factory=dict)
+    """By signature, how many calls of earlier batches weren't refused."""
+    unsure: frozenset[str] = frozenset()
+    """The tools whose calls may have happened without the model's being sure. Another call to one needs approval."""
+    orphaned: frozenset[str] = frozenset()
+    """Those of them that a sub-agent called before it failed."""
+    unredacted: tuple[str, Any] | None = None
+    """A new run's text and input, until they have been redacted. It is never stored."""
+    searches: int = 0
+    sources: list[Passage] | None = None
     compacting: bool = False
     compactions: int = 0
-    follow_up: str | None = None
     park: Parked | None = None
     ending: Ending | None = None
     detail: str | None = None
     """Of the latest failure."""
-    extensions: dict[str, int | float] = field(default_factory=dict)
     iterations: int = 0
     tool_calls: int = 0
     tokens_in: int = 0
@@ -112,6 +171,40 @@ class State:
     writes: int = 0
     secret: str | None = None
     resumed_at: float = 0
+
+    @property
+    def top(self) -> Frame:
+        """The user's conversation."""
+        return self.callers[0] if self.callers else self
+
+    @property
+    def everyone(self) -> list[Holder]:
+        """Of each frame, the outermost first."""
+        return [holder for frame in (*self.callers, self) for holder in frame.holders.values()]
+
+    @property
+    def who(self) -> dict[str, str]:
+        """The agent that is at work, for whatever tells of a step. Empty if the run can have only one."""
+        if not self.start.spec.colleagues:
+            return {}
+        return {"agent": self.spec.agent_id} | ({"parent_call_id": self.asked_by.id} if self.asked_by else {})
+
+    @property
+    def message(self) -> str:
+        """What the agent is to answer, as the agents before it left that."""
+        if self.messages:
+            return self.messages[0].content
+        return str(self.asked_by.args["task"]) if self.asked_by else self.start.text
+
+    @property
+    def used(self) -> dict[str, int | float]:
+        """By the names of the budgets."""
+        return {
+            "steps": self.iterations,
+            "tokens": self.tokens_in + self.tokens_out,
+            "cost_usd": self.cost_usd or 0,
+            "wall_time_seconds": round(self.elapsed, 3),
+        }
 
     @property
     def in_doubt(self) -> PendingCall | None:
@@ -132,7 +225,9 @@ class State:
         """A side turn can't end the conversation: its flow would move on from a run that is still parked."""
         start = self.start
         asked = isinstance(start.input, dict) and start.input.get("conversational") is True
-        return bool(asked or start.spec.conversational) and not start.beside
+        return bool(asked or start.spec.conversational or self.spec.conversational) and not (
+            start.beside or self.callers
+        )
 
     @property
     def takes_side_turns(self) -> bool:
@@ -144,6 +239,7 @@ class State:
         """The turn as the history keeps it."""
         turn = Transcript(self.messages)
         turn.summary, turn.fitted, turn.run_id = self.summary, self.fitted, self.start.run_id
+        turn.handed = self.handed
         if self.start.beside:
             turn.side = True
         if ending := self.ending:
@@ -173,7 +269,9 @@ class State:
     @property
     def progress(self) -> int:
         """Grows with each step that a recovery won't have to take again."""
-        return 1 + self.searches + self.compactions + self.iterations + self.tool_calls + self.parks
+        return (
+            1 + self.searches + self.moves + self.compactions + self.iterations + self.tool_calls + self.parks
+        )
 
     def pending(self, call_id: str) -> PendingCall:
         for pending in self.batch:

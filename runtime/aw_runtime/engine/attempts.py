@@ -50,7 +50,7 @@ class Attempts:
     """Those of one model call. `ends` is in loop time."""
 
     def __init__(self, state: State, resources: Resources, notify: Notify, stream: bool, ends: float) -> None:
-        spec = self._spec = state.start.spec
+        spec = self._spec = state.spec
         self._notify, self._stream, self._ends = notify, stream, ends
         self._redactor = resources.toolkit.redactor
         self._deltas: Deltas | None = None

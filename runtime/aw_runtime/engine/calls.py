@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from aw_runtime.core.events import CheckedCall
+from aw_runtime.core.frames import AFTER_HANDOFF, MAX_DEPTH
 from aw_runtime.core.messages import ToolCall
 from aw_runtime.core.side_turn import ONLY_READS
 from aw_runtime.core.state import State
@@ -42,7 +43,8 @@ async def check_calls(
     calls: list[ToolCall], offered: dict[str, Tool], state: State, deps: Any, taken: set[str], cut: bool
 ) -> tuple[CheckedCall, ...]:
     """Each gets an id that isn't `taken`, and a name that providers accept."""
-    checked = []
+    checked: list[CheckedCall] = []
+    handed_off = False
     for index, given in enumerate(calls):
         args = read_args(given.args)
         call = ToolCall(
@@ -50,6 +52,9 @@ async def check_calls(
         )
         if cut:
             checked.append(CheckedCall(call, error=CUT, cut=True))
+            continue
+        if handed_off:
+            checked.append(CheckedCall(call, error=AFTER_HANDOFF, blocked=True))
             continue
         tool = offered.get(given.name)
         try:
@@ -59,12 +64,16 @@ async def check_calls(
                 raise ToolError(f"there is no such tool; the tools are: {', '.join(offered) or 'none'}")
             if not isinstance(args, dict):
                 raise ToolError(f"the arguments must be a JSON object, not: {args!s:.200}")
+            if tool.agent and not tool.hands_off and len(state.callers) >= MAX_DEPTH:
+                raise ToolError(
+                    f"not run: agents may ask each other only {MAX_DEPTH} deep, so do this yourself"
+                )
             parsed = _parse(tool, call)
         except ToolError as error:
             checked.append(CheckedCall(call, error=clean(text_of(error))))
             continue
         approval = call.name in state.unsure or tool.approval
-        barred = bool(state.start.beside) and tool.effect != "read"
+        barred = bool(state.start.beside) and not tool.only_reads
         if callable(approval) and not barred:
             approval = await usercode.call(approval, parsed, tool_context(state, deps, call))
         if barred or (approval and state.start.beside):
@@ -72,6 +81,7 @@ async def check_calls(
             continue
         schema = tool.schema.parameters if approval else None
         checked.append(CheckedCall(call, tool.effect, bool(approval), tool.ends_turn, schema=schema))
+        checked[-1].agent, checked[-1].hands_off = tool.agent, (handed_off := tool.hands_off) or None
     return tuple(checked)
 
 

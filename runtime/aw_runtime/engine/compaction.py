@@ -96,7 +96,7 @@ async def _request(
     window: Window, limit: int, longest: int, state: State, resources: Resources
 ) -> ModelRequest:
     """Hooks get the messages as they always do, so that what they hide from the model stays hidden."""
-    request = ModelRequest(state.start.spec.system_prompt, window.messages, [], step=-1)
+    request = ModelRequest(state.spec.system_prompt, window.messages, [], step=-1)
     if resources.toolkit.before_model:
         request = await before_model(request, state, resources)
     conversation = "\n".join(_line(message)[:longest] for message in request.messages)

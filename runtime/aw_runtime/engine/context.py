@@ -13,20 +13,23 @@ from aw_runtime.engine.tool_types import Approval, ToolContext
 
 def visible_history(state: State, history: History, tools: list[ToolSchema], origin: str) -> Window:
     """The newest whole turns that fit the limits. This turn follows them, and is never cut."""
-    spec, limits = state.start.spec, state.start.spec.limits
+    if state.callers:
+        return Window(None, [])
+    spec, limits = state.spec, state.start.spec.limits  # The history was loaded by the first agent's.
     if limits.compact_at_tokens:
         window = since_summary(history, state.summary).within(limits.compact_at_tokens)
     else:
         window = Window(None, history)
     window = window.newest(min(limits.max_history_turns, turns_that_fit(history, state.fitted, origin)))
-    if limit := limits.max_context_tokens:
+    if limit := spec.limits.max_context_tokens:
         window = window.within(limit - tokens([spec.system_prompt, tools]) - tokens_in(own_messages(state)))
     return window
 
 
 def own_messages(state: State) -> list[Message]:
     messages = briefing(state.retrieved) + state.messages if state.retrieved else state.messages
-    return [*state.start.beside.messages, *messages] if state.start.beside else messages
+    beside = None if state.callers else state.start.beside
+    return [*beside.messages, *messages] if beside else messages
 
 
 def tool_context(state: State, deps: Any, call: ToolCall | None = None) -> ToolContext:
@@ -38,6 +41,7 @@ def tool_context(state: State, deps: Any, call: ToolCall | None = None) -> ToolC
         env=start.env,
         session_id=start.session_id,
         run_id=start.run_id,
+        agent=state.spec.agent_id,
         input=start.input,
         deps=deps,
         idempotency_key=idempotency_key(state, call) if call else start.run_id,

@@ -18,19 +18,22 @@ Said = TypeVar("Said", str, ModelAnswer)
 
 async def admit(state: State, resources: Resources) -> Admitted:
     """The guardrails come first, and then the hooks."""
-    text, verdicts, toolkit = state.start.text, None, resources.toolkit
+    text = given = state.message
+    verdicts, toolkit = None, resources.toolkit
     try:
+        if toolkit.redactor and state.asked_by:  # A task is a call's argument, and so has been left alone.
+            text = await toolkit.redactor.redact(text)
         if toolkit.inbound:
             text, verdicts = await judge(toolkit.inbound, text, state, resources)
         for hook in toolkit.on_user_message:
             text = clean(await run_hook(hook, text, state, resources))
-        if toolkit.redactor and text != state.start.text:
+        if toolkit.redactor and text != given:
             text = await toolkit.redactor.redact(text)
     except Stop:
         raise
     except Exception as error:
         raise hook_failed(error) from None
-    return Admitted(text=None if text == state.start.text else clean(text), verdicts=verdicts)
+    return Admitted(text=None if text == given else clean(text), verdicts=verdicts)
 
 
 async def guard_reply(state: State, resources: Resources) -> Guarded:

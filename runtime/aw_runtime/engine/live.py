@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from aw_runtime.core.events import Answered, Completed, Event, Progress, ToolEnded
+from aw_runtime.core.events import Answered, Completed, Event, HandedOff, Progress, ToolEnded
 from aw_runtime.core.state import State
 
 Observer = Callable[[dict[str, Any]], None]
@@ -31,9 +31,12 @@ class Live:
             case Completed():
                 name = state.pending(event.call_id).checked.call.name
                 self._emit("tool.completed", state, name=name, call_id=event.call_id, ok=event.error is None)
-            case ToolEnded():
-                name = state.pending(event.call_id).checked.call.name
-                self._emit("tool.completed", state, name=name, call_id=event.call_id, ok=event.status == "ok")
+            case ToolEnded() | HandedOff():
+                name, ok = (
+                    state.pending(event.call_id).checked.call.name,
+                    getattr(event, "status", "ok") == "ok",
+                )
+                self._emit("tool.completed", state, name=name, call_id=event.call_id, ok=ok)
 
     def close(self, state: State) -> None:
         if state.park:
@@ -47,4 +50,7 @@ class Live:
 
     def _emit(self, kind: str, state: State, **fields: Any) -> None:
         self._seq += 1
-        self._observer({"type": kind, "run_id": state.start.run_id, "seq": self._seq, **fields})
+        who = state.who
+        if "parent_call_id" in who and not kind.startswith(("model.", "tool.")):
+            who = {"agent": state.top.spec.agent_id}
+        self._observer({"type": kind, "run_id": state.start.run_id, "seq": self._seq, **fields, **who})

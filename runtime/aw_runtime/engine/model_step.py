@@ -32,7 +32,7 @@ async def call_model(
     call_ids: set[str],
 ) -> Answered:
     """`call_ids` starts empty, and is kept from step to step so that none has to search the history."""
-    spec, toolkit, usage = state.start.spec, resources.toolkit, None
+    spec, toolkit, usage = state.spec, resources.toolkit, None
     try:
         request, answer, fitted = await _ask(state, history, resources, attempts, files)
         usage, stop = attempts.usage(answer), answer.stop
@@ -71,11 +71,11 @@ async def call_model(
             event.ends_conversation = (ends and not (answer.tool_calls or event.follow_up)) or None
         if answer.tool_calls:
             if not call_ids:
-                call_ids.update(m.call_id for turn in (*history, state.messages) for m in turn if m.call_id)
+                call_ids.update(state.call_ids, (m.call_id for turn in history for m in turn if m.call_id))
                 call_ids.update(state.start.beside.call_ids if state.start.beside else ())
             offered = {s.name: toolkit.tools[s.name] for s in request.tools if s.name in toolkit.tools}
             if state.start.beside:  # So that a call to one is blocked, and isn't taken for a mistake.
-                offered |= {name: tool for name, tool in toolkit.tools.items() if tool.effect != "read"}
+                offered |= {name: tool for name, tool in toolkit.tools.items() if not tool.only_reads}
             event.calls = await check_calls(
                 answer.tool_calls, offered, state, resources.deps, call_ids, bool(event.cut)
             )
@@ -100,14 +100,14 @@ async def _ask(
     state: State, history: History, resources: Resources, attempts: Attempts, files: Files | None
 ) -> tuple[ModelRequest, ModelAnswer, Fitted | None]:
     """With less and less of the history, until the model has room for it."""
-    spec, tools = state.start.spec, resources.toolkit.tools.values()
-    schemas = [tool.schema for tool in tools if tool.effect == "read" or not state.start.beside]
+    spec, tools = state.spec, resources.toolkit.tools.values()
+    schemas = [tool.schema for tool in tools if tool.only_reads or not state.start.beside]
     if state.conversational and END_CONVERSATION.name not in resources.toolkit.tools:
         schemas.append(END_CONVERSATION)
     window, fitted = visible_history(state, history, schemas, attempts.origin), None
     while True:
         messages = window.messages + own_messages(state)
-        request = ModelRequest(spec.system_prompt, messages, schemas, spec.output_schema, state.iterations)
+        request = ModelRequest(spec.system_prompt, messages, schemas, spec.output_schema, state.holder.steps)
         if resources.toolkit.before_model:
             request = await before_model(request, state, resources)
         try:
@@ -145,7 +145,7 @@ async def _screen(
     text, toolkit = answer.text, resources.toolkit
     answer, verdicts = await judge(toolkit.outbound, answer, state, resources, usage)
     if toolkit.redactor:
-        await redact_answer(answer, toolkit.redactor, state.start.spec.output_schema is not None)
+        await redact_answer(answer, toolkit.redactor, state.spec.output_schema is not None)
     if answer.parts and answer.text != text:
         first = next((part for part in answer.parts if part.get("kind") == "text"), None)
         answer.parts = tuple(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from aw_runtime.core.events import Passage
 from aw_runtime.engine.tool_types import ToolContext
@@ -26,6 +26,9 @@ class Redactor(Protocol):
 
     async def redact(self, value: Any) -> Any:
         """A copy of plain JSON. A function of the user's may raise anything."""
+
+    def joined(self, other: Self) -> Self:
+        """One that does what both do, and nothing twice."""
 
     def mask(self, text: str) -> str:
         """By the built-in kinds alone."""

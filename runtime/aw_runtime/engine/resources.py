@@ -2,7 +2,7 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -103,6 +103,7 @@ class Resources:
     fallbacks: Sequence[Model] = ()
     """One for each of the agent's, or none if `model` stands in for them all."""
     memory: Memory | None = None
+    colleagues: Mapping[str, AgentSpec] | None = None
 
     def of_tenant(self, tenant: str) -> "Resources":
         """With the tenant's own keys, for the models that have a `credential_ref`."""

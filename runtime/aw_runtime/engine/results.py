@@ -3,14 +3,15 @@
 import asyncio
 from typing import Any
 
-from aw_runtime.core.events import Completed, Resumed
+from aw_runtime.core.batch import WITHHELD
+from aw_runtime.core.events import Completed, Resumed, Stop, ToolEnded
 from aw_runtime.core.keys import user_of
 from aw_runtime.core.messages import ToolCall
 from aw_runtime.core.resume import InvalidResume, other_fields
 from aw_runtime.core.state import State
 from aw_runtime.core.tokens import without_tokens
 from aw_runtime.core.values import as_text, parse_json, salvage, shorten
-from aw_runtime.engine.hooks import Rejected, after_tool
+from aw_runtime.engine.hooks import Rejected, after_tool, hook_failed
 from aw_runtime.engine.redaction import redact_input
 from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.timers import Timeout
@@ -24,13 +25,22 @@ async def screen_result(
     call: ToolCall, result: Any, state: State, resources: Resources, *, failed: bool = False
 ) -> Any:
     """The hooks, then redaction, then the cut: what is cut in two can't be recognised. It takes plain JSON."""
-    toolkit, limits = resources.toolkit, state.start.spec.limits
+    toolkit, limits = resources.toolkit, state.spec.limits
     if toolkit.after_tool or toolkit.redactor:
         loop = asyncio.get_running_loop()
         with Timeout(loop, loop.time() + limits.tool_timeout):
             result = result if failed else await after_tool(call, result, state, resources)
             result = await toolkit.redactor.redact(result) if toolkit.redactor else result
     return shorten(result, limits.max_tool_output_chars)
+
+
+async def screen_end(event: ToolEnded, call: ToolCall, state: State, resources: Resources) -> None:
+    """Raises Stop if a hook or a redaction fails. That then has the call's end, without its result."""
+    try:
+        event.result = await screen_result(call, event.result, state, resources, failed=event.status != "ok")
+    except Exception as error:
+        event.result, event.withheld = WITHHELD, True
+        raise Stop(hook_failed(error).event, after=event) from None
 
 
 async def screen_resume(event: Resumed | Completed, given: Any, state: State, resources: Resources) -> None:
@@ -57,7 +67,7 @@ async def _screen_resume(event: Resumed | Completed, given: Any, state: State, r
             event.reason = await redactor.redact(event.reason)
             if other := other_fields(given, event):
                 other = await redact_input(other, redactor, user_of(*scope, other), ())
-                event.other = shorten(other, state.start.spec.limits.max_tool_output_chars)
+                event.other = shorten(other, state.spec.limits.max_tool_output_chars)
     elif not event.timed_out:
         call, failed = state.pending(event.call_id).checked.call, event.error is not None
         found = parse_json(without_tokens(as_text([salvage(given["error" if failed else "result"])])))[0]

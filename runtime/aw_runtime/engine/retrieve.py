@@ -20,7 +20,7 @@ _LONGEST_QUERY = 2000
 async def retrieve(state: State, resources: Resources, ends: float) -> Retrieved:
     """`ends` is in loop time."""
     event, began, loop = Retrieved(), time.monotonic(), asyncio.get_running_loop()
-    spec, toolkit, query = state.start.spec, resources.toolkit, state.messages[0].content[:_LONGEST_QUERY]
+    spec, toolkit, query = state.spec, resources.toolkit, state.message[:_LONGEST_QUERY]
     failures: list[str] = []
 
     async def find_facts() -> None:

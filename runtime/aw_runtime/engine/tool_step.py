@@ -5,8 +5,7 @@ import time
 from functools import partial
 from typing import Any, Literal
 
-from aw_runtime.core.events import CheckedCall, Stop, ToolEnded, ToolLost, Waiting
-from aw_runtime.core.fold import WITHHELD
+from aw_runtime.core.events import CheckedCall, ToolEnded, ToolLost, Waiting
 from aw_runtime.core.resume import Fit
 from aw_runtime.core.side_turn import ONLY_READS
 from aw_runtime.core.state import PendingCall, State
@@ -15,10 +14,9 @@ from aw_runtime.core.values import clean, salvage
 from aw_runtime.engine import usercode
 from aw_runtime.engine.context import tool_context
 from aw_runtime.engine.faults import describe, text_of
-from aw_runtime.engine.hooks import hook_failed
 from aw_runtime.engine.redaction import redact_detail
 from aw_runtime.engine.resources import Resources, Toolkit
-from aw_runtime.engine.results import screen_result
+from aw_runtime.engine.results import screen_end
 from aw_runtime.engine.timers import Timeout
 from aw_runtime.engine.tool_types import ToolError, UnsureError, Wait
 from aw_runtime.engine.tools import Tool
@@ -29,9 +27,9 @@ _UNSURE = (
 )
 
 
-def fits(state: State | None, toolkit: Toolkit) -> dict[str, Fit]:
+def fits(state: State, toolkit: Toolkit) -> dict[str, Fit]:
     """For each call that has yet to end, by id."""
-    return {p.checked.call.id: _fit(p, toolkit) for p in (state.batch if state else ()) if not p.outcome}
+    return {p.checked.call.id: _fit(p, toolkit) for p in state.batch if not p.outcome}
 
 
 def _fit(pending: PendingCall, toolkit: Toolkit) -> Fit:
@@ -54,7 +52,7 @@ def _refuses(tool: Tool, args: dict[str, Any]) -> str | None:
 
 
 def _same_effect(pending: PendingCall, tool: Tool) -> bool:
-    return tool.effect == (
+    return tool.agent == pending.checked.agent and tool.effect == (
         "idempotent" if pending.intent and pending.intent.idempotent else pending.checked.effect
     )
 
@@ -75,7 +73,7 @@ async def call_tool(
     checked: CheckedCall, state: State, resources: Resources
 ) -> ToolEnded | ToolLost | Waiting:
     """Raises Stop if a hook or a redaction fails. That then has the call's end, without its result."""
-    call, limits, toolkit = checked.call, state.start.spec.limits, resources.toolkit
+    call, limits, toolkit = checked.call, state.spec.limits, resources.toolkit
     tool = toolkit.tools[call.name]
     event: ToolEnded | ToolLost | Waiting
     began, loop = time.monotonic(), asyncio.get_running_loop()
@@ -108,13 +106,7 @@ async def call_tool(
             event = ToolEnded(call_id=call.id, status="error", result=shown, detail=detail)
     event.duration_ms = int((time.monotonic() - began) * 1000)
     if isinstance(event, ToolEnded) and event.status != "blocked" and not event.detail:
-        try:
-            event.result = await screen_result(
-                call, event.result, state, resources, failed=event.status != "ok"
-            )
-        except Exception as error:
-            event.result, event.withheld = WITHHELD, True
-            raise Stop(hook_failed(error).event, after=event) from None
+        await screen_end(event, call, state, resources)
         if event.unsure:
             event.result += f"\n{_UNSURE}"
     return event

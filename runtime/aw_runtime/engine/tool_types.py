@@ -34,6 +34,8 @@ class ToolContext:
     env: str = "default"
     session_id: str = ""
     run_id: str = ""
+    agent: str = ""
+    """The id of the one that is at work."""
     input: Any = None
     deps: Any = None
     idempotency_key: str = ""

@@ -31,6 +31,13 @@ class Tool:
     function: Callable[..., Any]
     approval: ApprovalRule = False
     ends_turn: bool = False
+    agent: str | None = None
+    """The one that it asks, or that it `hands_off` to. Such a tool is never invoked."""
+    hands_off: bool = False
+
+    @property
+    def only_reads(self) -> bool:
+        return self.effect == "read" and not self.hands_off
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)

@@ -28,7 +28,7 @@ from aw_runtime.core.events import (
 from aw_runtime.core.fold import apply, start
 from aw_runtime.core.history import History
 from aw_runtime.core.keys import idempotency_key, user_of
-from aw_runtime.core.plan import Admit, CallModel, Compact, Retrieve, RunTools, plan
+from aw_runtime.core.plan import Action, Admit, CallAgent, CallModel, Compact, Retrieve, RunTools, plan
 from aw_runtime.core.spec import Effect
 from aw_runtime.core.state import PendingCall, State
 from aw_runtime.engine.attachments import Files
@@ -40,6 +40,7 @@ from aw_runtime.engine.model_step import call_model
 from aw_runtime.engine.redaction import redact_start, redact_stop
 from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.retrieve import retrieve
+from aw_runtime.engine.team import call_agent
 from aw_runtime.engine.timers import Timeout
 from aw_runtime.engine.tool_step import call_tool, refusal
 
@@ -81,7 +82,7 @@ def open_run(started: Started, journal: Journal) -> State:
     spec, state = started.spec, start(started)
     started.at = state.last_at = time.time()
     started.format = max(3, spec.format) if later else spec.format
-    if spec.memory or spec.redact:
+    if spec.memory or spec.redact or spec.colleagues:
         started.user = user_of(started.tenant, started.env, started.input)
     if spec.redact:  # That may take the pack's code, so the turn does it, and only then is the run recorded.
         state.unredacted, started.text, started.input = (started.text, started.input), "", None
@@ -116,6 +117,8 @@ class Turn:
         self._once_admitted: Stopped | None = None
         self._unrecorded: list[Event] = []
         self._resources: Resources | None = None
+        self._call_ids: set[str] = set()
+        self._halfway = math.inf
 
     def record(self, event: Event) -> None:
         event.at = time.time()
@@ -178,8 +181,8 @@ class Turn:
     ) -> None:
         """Work until the run ends, parks or is interrupted. The last events are left for the caller to store.
 
-        `equip` is awaited before the first step that needs it, and may raise Stop. `deadline` is loop time.
-        Neither it nor the agent's timeout cuts a write short: only `tool_timeout` does.
+        `equip` is awaited before the first step that needs it and whenever another agent has come to work. It may raise
+        Stop. `deadline` is loop time. Neither it nor the agent's timeout cuts a write short: only `tool_timeout` does.
         """
         self._deadline = deadline
         self._ends = min(deadline, self._loop.time() + self.state.start.spec.limits.timeout)
@@ -199,70 +202,96 @@ class Turn:
     async def _guard_last_word(self, otherwise: Stopped) -> Stopped:
         """The result of a write that ends the turn is its reply, however late. Returns what to stop with if not."""
         state, resources = self.state, self._resources
-        if resources and state.last_word and state.pending(state.last_word.call_id).intended:
+        if (
+            resources
+            and state.last_word
+            and not state.callers
+            and state.pending(state.last_word.call_id).intended
+        ):
             try:
                 with Timeout(self._loop, self._loop.time() + state.start.spec.limits.tool_timeout):
                     self.record(await guard_reply(state, resources))
             except TimeoutError:
                 pass
             except Stop as stop:
-                if resources.toolkit.redactor:
-                    await redact_stop(stop.event, resources.toolkit.redactor)
-                return stop.event
+                return await self._redacted(stop.event)
         return otherwise
 
     async def _work(
         self, history: History, equip: Callable[[], Awaitable[Resources]], stream: bool, files: Files | None
     ) -> None:
-        state, resources = self.state, None
-        call_ids: set[str] = set()
-        halfway = (self._loop.time() + self._ends) / 2
-        try:
-            while action := plan(state):
-                if isinstance(action, Parked) and self._ends_instead():
-                    return
-                if isinstance(action, (Ended, Parked, Stopped)):
-                    self.record(action)
-                elif self._must_return():
-                    return
-                elif resources is None:
-                    resources = self._resources = await equip()
-                    if state.unredacted:
-                        await redact_start(state, resources.toolkit.redactor)
-                        self._record_start()
-                elif isinstance(action, Admit):
-                    self.record(await admit(state, resources))
-                    if self._once_admitted:
-                        self.interrupt(self._once_admitted)
-                elif isinstance(action, CallModel):
-                    if state.progress > 1 or resources.toolkit.inbound:
-                        await self._flush()
-                        if self._interrupted:
-                            return
-                    live = stream and resources.toolkit.streams(state.start.spec)
-                    attempts = Attempts(state, resources, self._notify, live, self._ends)
-                    self.record(await call_model(state, history, resources, attempts, files, call_ids))
-                elif isinstance(action, RunTools):
-                    reads = action.calls[0].checked.effect == "read"
-                    await (
-                        self._read(action, resources) if reads else self._change(action.calls[0], resources)
-                    )
-                elif isinstance(action, Compact):
-                    if state.compactions:
-                        await self._flush()
-                    attempts = Attempts(state, resources, self._notify, False, halfway)
-                    self.record(await compact(state, history, resources, attempts, files, halfway))
-                elif isinstance(action, Retrieve):
-                    self.record(await retrieve(state, resources, (self._loop.time() + self._ends) / 2))
+        state, equipped_at = self.state, -1
+        self._halfway = (self._loop.time() + self._ends) / 2
+        while action := plan(state):
+            if isinstance(action, Parked) and self._ends_instead():
+                return
+            if isinstance(action, (Ended, Parked, Stopped)):
+                self.record(action)
+                continue
+            if self._must_return():
+                return
+            moves = state.moves
+            try:
+                if self._resources and equipped_at == moves:
+                    await self._step(action, self._resources, history, stream, files)
                 else:
-                    self.record(await guard_reply(state, resources))
-        except Stop as stop:
-            if stop.after:
-                self.record(stop.after)
-                self._stop_at(self._ends)
-            if resources and resources.toolkit.redactor:
-                await redact_stop(stop.event, resources.toolkit.redactor)
-            raise
+                    self._resources, equipped_at = await equip(), moves
+                    if state.unredacted:
+                        await redact_start(state, self._resources.toolkit.redactor)
+                        self._record_start()
+            except Stop as stop:
+                await self._fail(stop, moves)
+
+    async def _step(
+        self, action: Action, resources: Resources, history: History, stream: bool, files: Files | None
+    ) -> None:
+        state = self.state
+        if isinstance(action, Admit):
+            self.record(await admit(state, resources))
+            if self._once_admitted:
+                self.interrupt(self._once_admitted)
+        elif isinstance(action, CallModel):
+            if state.progress > 1 or resources.toolkit.inbound:
+                await self._flush()
+                if self._interrupted:
+                    return
+            live = stream and not state.callers and resources.toolkit.streams(state.spec)
+            attempts = Attempts(state, resources, self._notify, live, self._ends)
+            self.record(await call_model(state, history, resources, attempts, files, self._call_ids))
+        elif isinstance(action, RunTools):
+            reads = action.calls[0].checked.effect == "read"
+            await (self._read(action, resources) if reads else self._change(action.calls[0], resources))
+        elif isinstance(action, CallAgent):
+            if not action.pending.answer:
+                self._notify(Progress("tool.started", call=action.pending.checked.call))
+            self.record(await call_agent(action.pending, state, resources))
+        elif isinstance(action, Compact):
+            if state.compactions:
+                await self._flush()
+            attempts = Attempts(state, resources, self._notify, False, self._halfway)
+            self.record(await compact(state, history, resources, attempts, files, self._halfway))
+        elif isinstance(action, Retrieve):
+            self.record(await retrieve(state, resources, (self._loop.time() + self._ends) / 2))
+        else:
+            self.record(await guard_reply(state, resources))
+
+    async def _fail(self, stop: Stop, moves: int) -> None:
+        """A step has failed. That ends the run, unless it was a sub-agent's."""
+        if stop.after:
+            self.record(stop.after)
+            self._stop_at(self._ends)
+        if self.state.moves != moves:
+            return  # The call's end has ended the sub-agent.
+        event = await self._redacted(stop.event)
+        if not self.state.callers:
+            raise stop
+        event.local = True
+        self.record(event)
+
+    async def _redacted(self, event: Stopped) -> Stopped:
+        if self._resources and self._resources.toolkit.redactor:
+            await redact_stop(event, self._resources.toolkit.redactor)
+        return event
 
     def _ends_instead(self) -> bool:
         """Of parking: it has been stopped, or its requester waited for the end and can wait no longer."""

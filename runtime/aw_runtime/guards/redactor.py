@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from aw_runtime.core.values import clean
 from aw_runtime.engine import usercode
@@ -38,6 +38,11 @@ class Redactor:
             found["phone"], self._is_phone_field = phones, is_phone_field
         self._matchers = [(kind, matcher) for kind, matcher in found.items() if kind in kinds]
         self._functions, self._seconds, self.streams = functions, seconds, not functions
+
+    def joined(self, other: Self) -> Self:
+        kinds = [kind for kind, _ in (*self._matchers, *other._matchers)]
+        more = [function for function in other._functions if function not in self._functions]
+        return type(self)(kinds, [*self._functions, *more], max(self._seconds, other._seconds))
 
     def mask(self, text: str) -> str:
         return matchers.masked(text, self._matchers)

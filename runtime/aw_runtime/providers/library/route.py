@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import aiohttp
@@ -12,10 +13,20 @@ from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
 
-from aw_runtime.core.messages import BadRequest, ContextTooLong, ModelAnswer, ModelError, ModelRequest
+from aw_runtime.core.messages import (
+    BadRequest,
+    ContextTooLong,
+    ModelAnswer,
+    ModelError,
+    ModelRequest,
+    ToolSchema,
+)
 from aw_runtime.providers.errors import Filtered, ended_early, provider_error
 from aw_runtime.providers.library.messages import Translator, answer_of
 from aw_runtime.providers.parameters import PerToolset, parameters_of
+
+_NO_TOOL = ToolSchema("no_tool", "You have no tools. Never call this.", {"type": "object", "properties": {}})
+"""Bedrock refuses a history that has calls, as after a handoff, in a request that has no tools."""
 
 
 class LibraryRoute:
@@ -26,6 +37,7 @@ class LibraryRoute:
         responses, anthropic = "OpenAIResponsesModel" in kinds, "AnthropicModel" in kinds
         self.alternates = not (responses or anthropic)
         self._always_says_why = responses or anthropic
+        self._needs_a_tool = "BedrockConverseModel" in kinds
         self._translator = Translator(
             model.system,
             linked=responses,
@@ -40,6 +52,8 @@ class LibraryRoute:
         return True
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None] | None) -> ModelAnswer:
+        if self._needs_a_tool and not request.tools and any(m.tool_calls for m in request.messages):
+            request = replace(request, tools=[_NO_TOOL])
         messages = self._translator.messages(request)
         options: dict[str, Any] = {
             "model_settings": self._settings,

@@ -1,0 +1,163 @@
+"""What becomes of the calls of one answer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from aw_runtime.core.events import Answered, Guarded, ToolEnded
+from aw_runtime.core.keys import signature
+from aw_runtime.core.messages import Message
+from aw_runtime.core.state import Act, Ending, PendingCall, State
+from aw_runtime.core.values import as_text
+
+NOT_RUN = "not run: the turn ended first"
+OUTCOME_UNKNOWN = "outcome unknown: the turn ended while this call was running"
+NEVER_CAME = "outcome unknown: the turn ended while this call's result was still to come"
+CUT_SHORT = "the turn ended before the agent had answered."
+WITHHELD = "(The call was made, and its result is withheld.)"
+EDITED = "The approver changed the arguments, so the call was made with:"
+TOOL_ERROR_PROMPT = "The call to {tool_names} failed: {error}\nCorrect the call and try again."
+_ARGUMENTS_SHOWN = 500
+
+
+def open_batch(state: State, event: Answered) -> None:
+    state.follow_up, state.secret = event.follow_up, state.secret or event.secret
+    wave, after_a_read = 0, False
+    for checked in event.calls:
+        reads = checked.effect == "read" and not (checked.ends_turn or checked.agent)
+        wave += not (reads and after_a_read)
+        after_a_read = reads
+        state.batch.append(PendingCall(checked, wave, checked.needs_approval))
+        state.call_ids.append(checked.call.id)
+
+
+def doubt(state: State, tools: set[str]) -> None:
+    """From now on, a call to one of these needs approval, even if it has had one."""
+    state.unsure |= tools
+    for pending in state.batch:
+        if pending.checked.call.name in state.unsure and not (pending.outcome or pending.refused):
+            pending.needs_approval, pending.approved = True, False
+
+
+def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
+    ended = state.pending(event.call_id)
+    ended.outcome = event
+    state.tool_calls += event.status != "blocked"
+    state.troubled |= event.status != "ok"
+    if event.unsure:
+        doubt(state, {ended.checked.call.name})
+    if any(not pending.outcome and pending.wave == ended.wave for pending in state.batch):
+        return
+
+    spec = state.spec
+    failed = [
+        (p.checked.call.name, o.result) for p in state.batch if (o := p.outcome) and o.status == "error"
+    ]
+    if failed and spec.on_tool_error == "stop":
+        state.ending = Ending("error", message="A tool failed, so the agent stopped.")
+    elif ended.checked.ends_turn and event.status == "ok" and not (timed_out or event.withheld):
+        if any(holder.spec.guardrails for holder in state.holders.values()):
+            state.last_word, ended.outcome = event, replace(event, result=WITHHELD)
+        else:
+            _reply_with(state, event)
+    elif all(pending.outcome for pending in state.batch):
+        acted = state.unsure | {pending.checked.call.name for pending in state.batch if pending.acts}
+        close_batch(state)
+        failed = [(name, error) for name, error in failed if name not in acted]
+        if failed and spec.on_tool_error == "retry":
+            prompt = spec.tool_error_prompt or TOOL_ERROR_PROMPT
+            prompt = prompt.replace("{tool_names}", ", ".join(name for name, _ in failed))
+            state.messages.append(Message("user", prompt.replace("{error}", "; ".join(e for _, e in failed))))
+        if state.follow_up:
+            state.messages.append(Message("user", state.follow_up))
+
+
+def _reply_with(state: State, event: ToolEnded) -> None:
+    state.ending = Ending("end_turn", as_text(event.result))
+    close_batch(state)
+    if state.ending.reply.strip():
+        state.messages.append(Message("assistant", state.ending.reply))
+
+
+def let_last_word_pass(state: State, event: Guarded) -> None:
+    if not (word := state.last_word):
+        raise LookupError("no result is waiting to be the reply")
+    word = word if event.text is None else replace(word, result=event.text)
+    state.pending(word.call_id).outcome, state.last_word = word, None
+    _reply_with(state, word)
+
+
+def close_batch(state: State) -> None:
+    """Give every call a result, in call order: providers refuse a history that lacks one."""
+    for pending in state.batch:
+        call = pending.checked.call
+        if not pending.outcome and (unknown := _why_unknown(pending)):
+            pending.outcome = ToolEnded(call_id=call.id, status="error", result=unknown, unsure=True)
+        if pending.outcome and pending.outcome.status == "ok":
+            content, failed = as_text(pending.outcome.result), None
+        else:
+            content, failed = as_text({"error": pending.outcome.result if pending.outcome else NOT_RUN}), True
+        if pending.edited and pending.outcome:
+            content += f"\n\n{EDITED} {as_text(call.args)}"
+            content += (
+                f"\nTheir reason: {reason}" if (reason := pending.decided and pending.decided.reason) else ""
+            )
+        state.messages.append(Message("tool", content, call_id=call.id, name=call.name, is_error=failed))
+    book(state, state.batch)
+    state.batch = []
+
+
+def _why_unknown(pending: PendingCall) -> str | None:
+    """None if the call was never begun."""
+    if pending.acts is not None:
+        return with_acts(CUT_SHORT, pending.acts)
+    if pending.waits_until is not None:
+        return NEVER_CAME
+    return OUTCOME_UNKNOWN if pending.intended else None
+
+
+def book(state: State, calls: Sequence[PendingCall]) -> None:
+    """Add calls of the batch to the run's records. Those before a sub-agent's task are added before its own."""
+    state.trail += batch_trail(state, calls)
+    for pending in calls:
+        call, outcome = pending.checked.call, pending.outcome
+        if not (pending.booked or pending.refused):
+            made = signature(call)
+            state.made[made] = state.made.get(made, 0) + 1
+            if state.callers and pending.intended and outcome and _may_have_acted(outcome):
+                state.acts.append(Act(call, outcome.status == "ok"))
+        pending.booked = True
+
+
+def _may_have_acted(outcome: ToolEnded) -> bool:
+    """A ToolError, which has no `detail`, says that nothing happened."""
+    return bool(outcome.status == "ok" or outcome.unsure or outcome.detail)
+
+
+def batch_trail(state: State, calls: Sequence[PendingCall] | None = None) -> list[dict[str, Any]]:
+    """The entries that the trail lacks, for those calls of the batch that have an outcome."""
+    entries: list[dict[str, Any]] = []
+    for pending in state.batch if calls is None else calls:
+        outcome = None if pending.booked else pending.outcome
+        if outcome and outcome.status == "blocked":
+            name = pending.checked.call.name
+            entries.append({"kind": "tool_call_blocked", "name": name, "reason": outcome.result})
+        elif outcome:
+            result = outcome.result if outcome.status == "ok" else {"error": outcome.result}
+            entries.append(
+                {"kind": "tool_call", **pending.shown, "result": result, "duration_ms": outcome.duration_ms}
+            )
+    return [entry | who for entry in entries] if (who := state.who) else entries
+
+
+def with_acts(failure: str, acts: Sequence[Act]) -> str:
+    """Whoever asked a sub-agent that didn't finish has no other way to know what it did."""
+    lines = [
+        f"- {act.call.name}({as_text(act.call.args)[:_ARGUMENTS_SHOWN]}): {'done' if act.sure else 'outcome unknown'}"
+        for act in acts
+    ]
+    return (
+        "\n".join([f"{failure} It had made these calls, which must not be repeated:", *lines])
+        if acts
+        else failure
+    )

@@ -1,0 +1,80 @@
+"""Handoffs, which give a frame to another agent, and sub-agents, which have frames of their own."""
+
+from dataclasses import fields
+
+from aw_runtime.core.batch import book, close_batch, doubt, with_acts
+from aw_runtime.core.events import Delegated, HandedOff, ToolEnded
+from aw_runtime.core.features import MEMORY_WRITES
+from aw_runtime.core.state import Ending, Frame, Holder, PendingCall, State
+
+MAX_DEPTH = 4
+"""Of sub-agents, below the agent that has the conversation."""
+AFTER_HANDOFF = "not run: it came after a transfer to another agent"
+_FIELDS = [field.name for field in fields(Frame)]
+
+
+def hand_off(state: State, event: HandedOff) -> None:
+    name = event.spec.agent_id
+    note = f"The conversation is now with {name}, who carries on from here."
+    state.pending(event.call_id).outcome = ToolEnded(call_id=event.call_id, result=note)
+    for pending in state.batch:
+        blocked = ToolEnded(call_id=pending.checked.call.id, status="blocked", result=AFTER_HANDOFF)
+        pending.outcome = pending.outcome or blocked
+    close_batch(state)
+    state.tool_calls, state.moves = state.tool_calls + 1, state.moves + 1
+    state.handed_by, state.admitting = state.spec.agent_id, name not in state.holders
+    state.spec = state.holders.setdefault(name, Holder(event.spec, state.used)).spec
+    state.retrieved, state.retrieving = None, state.spec.retrieves
+    if not state.admitting:
+        keep_handoff(state)
+
+
+def keep_handoff(state: State) -> None:
+    """Once the next agent has let the message in, later ones go to it too."""
+    before, after, state.handed_by = state.handed_by, state.spec.agent_id, None
+    if before and not state.callers:
+        others = {one: other for one, other in (state.handed or {}).items() if one != after}
+        state.handed = others | {before: after}
+
+
+def delegate(state: State, event: Delegated) -> None:
+    pending, spec = state.pending(event.call_id), event.spec
+    book(state, [each for each in state.batch if each.wave < pending.wave])
+    state.callers.append(Frame(**{name: getattr(state, name) for name in _FIELDS}))
+    holders = {spec.agent_id: Holder(spec, state.used)}
+    _enter(state, Frame(spec=spec, holders=holders, asked_by=pending.checked.call, retrieving=spec.retrieves))
+
+
+def give_answer(state: State, ending: Ending) -> None:
+    """The sub-agent has ended, and its caller goes on."""
+    name, began = state.spec.agent_id, next(iter(state.holders.values())).since["wall_time_seconds"]
+    pending, state.ending = leave(state), None
+    took = int(max(0, state.elapsed - began) * 1000)
+    answer = pending.answer = ToolEnded(call_id=pending.checked.call.id, duration_ms=took)
+    if ending.reason == "end_turn":
+        cut = "\n[cut off at the token limit]" * ending.truncated
+        answer.result = ending.reply + cut if ending.data is None else ending.data
+        return
+    why = "It used all of its steps." if ending.reason == "max_turn_requests" else ending.message
+    answer.status, answer.result = "error", with_acts(f"{name} didn't finish: {why}", pending.acts or ())
+    # Asked again, it would know nothing of them.
+    if tools := {act.call.name for act in pending.acts or ()} - MEMORY_WRITES:
+        state.orphaned |= tools
+        doubt(state, tools)
+
+
+def leave(state: State) -> PendingCall:
+    """Go back to the sub-agent's caller. Returns the call that asked it."""
+    close_batch(state)
+    call, acts = state.asked_by, state.acts
+    assert call
+    _enter(state, state.callers.pop())
+    (pending := state.pending(call.id)).acts = acts
+    state.acts += acts
+    return pending
+
+
+def _enter(state: State, frame: Frame) -> None:
+    for name in _FIELDS:
+        setattr(state, name, getattr(frame, name))
+    state.moves += 1
