@@ -41,7 +41,7 @@ class Readiness:
         if self._draining:
             return Standing(this_replica(), [], [], ["draining"])
         nats, redis = await asyncio.gather(self._bridge.faults(), self._ledger_faults())
-        return Standing(this_replica(), nats, redis, self._catalog.faults())
+        return Standing(this_replica(), nats, redis, self._catalog.faults(), self._catalog.refusals)
 
     async def take_requests(self) -> None:
         """Until cancelled. If no replica can reach Redis, all go on taking them, to answer each at its deadline."""

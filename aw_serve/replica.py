@@ -41,6 +41,7 @@ _COUNT_SECONDS = 2
 async def serve(settings: Settings | None = None, *, stop: asyncio.Event | None = None) -> None:
     """Answer requests until `stop` is set or, with none given, until SIGTERM or SIGINT. Then drain.
 
+    With no `stop`, SIGHUP reloads the packs.
     Raises SettingsError for a bad setting or for credentials that a server refuses at the start.
     """
     settings = settings or Settings()
@@ -126,6 +127,9 @@ class Replica:
                 group.start_soon(self._sharing.run)
                 group.start_soon(self._timers.run)
                 group.start_soon(self._get_ready)
+                group.start_soon(self._catalog.keep_up)
+                if self._settings.reload:
+                    group.start_soon(self._catalog.watch)
                 await stop.wait()
                 await self._drain()
                 await self._timers.finish()
@@ -141,11 +145,16 @@ class Replica:
         self._sharing.on_spare()
 
     def _catch_signals(self, stop: asyncio.Event, stack: AsyncExitStack) -> None:
-        """A second signal cuts the drain short."""
+        """A second signal to stop cuts the drain short."""
         loop = asyncio.get_running_loop()
-        for number in (signal.SIGTERM, signal.SIGINT):
+
+        def leave() -> None:
+            (self._hurry if stop.is_set() else stop).set()
+
+        handlers = {signal.SIGTERM: leave, signal.SIGINT: leave, signal.SIGHUP: self._catalog.reload_soon}
+        for number, handler in handlers.items():
             stack.callback(signal.signal, number, signal.getsignal(number))
-            loop.add_signal_handler(number, lambda: (self._hurry if stop.is_set() else stop).set())
+            loop.add_signal_handler(number, handler)
             stack.callback(loop.remove_signal_handler, number)
 
     async def _connect(self) -> None:
@@ -166,7 +175,6 @@ class Replica:
         await self._catalog.warm()
         async with anyio.create_task_group() as group:
             group.start_soon(self._readiness.take_requests)
-            group.start_soon(self._catalog.keep_reloading)
             group.start_soon(self._uploads.keep_sweeping)
             group.start_soon(self._tenants.keep_reloading)
             if self._settings.tenants:

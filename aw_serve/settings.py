@@ -76,15 +76,16 @@ def host_and_port(address: str) -> tuple[str, int]:
 
 
 def _http(address: str) -> str:
-    if address != "off":
-        host_and_port(address)
+    return address if address == "off" else _address(address)
+
+
+def _address(address: str) -> str:
+    host_and_port(address)
     return address
 
 
 def _addresses(addresses: tuple[str, ...]) -> tuple[str, ...]:
-    for address in addresses:
-        host_and_port(address)
-    return addresses
+    return tuple(map(_address, addresses))
 
 
 Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
@@ -115,6 +116,7 @@ class Settings(BaseSettings):
     )
     credentials_dir: DirectoryPath | None = None
     require_warm: Switch = False
+    reload: Switch = False
     agent_id: str = "greeter"
     reply: Annotated[str, Field(pattern=r"\S")] = "Hello from aw-serve"
 
@@ -155,6 +157,9 @@ class Settings(BaseSettings):
     redis_sentinel_password: SecretStr | None = None
     redis_min_replicas: int | None = Field(None, ge=0, le=100)
     redis_prefix: Annotated[str, Field(pattern=r"^[A-Za-z0-9:._-]{1,64}$")] = "aw"
+
+    console: Annotated[str, AfterValidator(_address)] = "127.0.0.1:8080"
+    console_users: Path | None = None
 
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Lowered] = "info"
     log_format: Annotated[Literal["auto", "json", "text"], Lowered] = "auto"

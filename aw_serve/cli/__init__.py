@@ -8,7 +8,7 @@ import click
 from aw_bridge.connection.errors import Unavailable
 from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
 from aw_serve.cli.process import run_replica
-from aw_serve.cli.terminal import safe
+from aw_serve.queries.text import safe
 from aw_serve.replica import serve
 from aw_serve.settings import SettingsError
 

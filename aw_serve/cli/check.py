@@ -7,12 +7,12 @@ import click
 
 from aw_runtime.core.spec import about_model
 from aw_runtime.engine.resources import Toolkit
-from aw_serve.cli.terminal import safe
 from aw_serve.packs.code import PackCode, import_tools
 from aw_serve.packs.fault import PackFault
 from aw_serve.packs.folder import read_packs
 from aw_serve.packs.listing import Listing, PackFiles
 from aw_serve.packs.modules import PackModules
+from aw_serve.queries.text import safe
 from aw_serve.settings import Settings, SettingsError
 from aw_serve.tenants.tenants import OTHERS, Tenants
 

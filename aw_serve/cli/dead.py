@@ -1,17 +1,17 @@
 """`aw-serve dead`."""
 
 from base64 import b64encode
-from dataclasses import asdict
 from typing import Any
 
 import click
 
 from aw_bridge import Response
-from aw_bridge.client.client import resend
 from aw_bridge.jetstream.dead_letters import DeadLetter, DeadLetters
 from aw_serve.cli import access
 from aw_serve.cli.printer import Printer
-from aw_serve.cli.terminal import json_option, print_json, print_table, run, safe, timeout_option, when
+from aw_serve.cli.terminal import json_option, print_json, print_table, run, timeout_option
+from aw_serve.queries.letters import NotRetried, list_letters, retry_letter, summary_of
+from aw_serve.queries.text import safe
 from aw_serve.settings import Settings
 from aw_serve.wiring import topology
 
@@ -23,17 +23,6 @@ def dead() -> None:
     """Requests that were given up on."""
 
 
-def _summary(found: DeadLetter) -> dict[str, Any]:
-    whose = {"tenant": found.tenant, "env": found.env, "session_id": found.session_id}
-    return {
-        "number": found.number,
-        "time": when(found.time.timestamp()),
-        **{name: value for name, value in asdict(found.letter).items() if name != "private"},
-        **whose,
-        "cut": found.cut,
-    }
-
-
 async def _get(letters: DeadLetters, number: int) -> DeadLetter:
     if found := await letters.get(number):
         return found
@@ -43,18 +32,13 @@ async def _get(letters: DeadLetters, number: int) -> DeadLetter:
 @dead.command("list")
 @click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
 @json_option
-def list_letters(limit: int, as_json: bool) -> None:
+def list_(limit: int, as_json: bool) -> None:
     """List dead letters, newest first."""
     settings = Settings()
 
     async def read() -> list[dict[str, Any]]:
-        found = []
         async with access.nats(settings) as socket:
-            async for letter in DeadLetters(socket, topology(settings)).newest_first():
-                found.append(_summary(letter))
-                if len(found) == limit:
-                    break
-        return found
+            return [*map(summary_of, await list_letters(DeadLetters(socket, topology(settings)), limit))]
 
     rows, columns = run(read()), ("number", "time", "reason", "tenant", "detail")
     if as_json:
@@ -84,7 +68,7 @@ def show(number: int, as_json: bool) -> None:
         for part in (found.frame.subject, found.frame.head, found.frame.body)
     )
     headers = [line for line in head.split("\r\n")[1:] if line]
-    summary = _summary(found) | {"subject": subject}
+    summary = summary_of(found) | {"subject": subject}
     if as_json:
         return print_json(
             summary | {"headers": headers, "body": body, "body_base64": b64encode(found.frame.body).decode()}
@@ -107,19 +91,12 @@ def retry(number: int, force: bool, timeout: float, as_json: bool) -> None:
         async with access.nats(settings) as socket, access.client(settings, timeout=timeout) as client:
             letters = DeadLetters(socket, topology(settings))
             found = await _get(letters, number)
-            if found.letter.redacted:
-                raise click.ClickException("it was redacted, so it can't be sent again; ask its sender to")
-            if found.cut:
-                raise click.ClickException("it was too large to keep whole, so it can't be sent again")
-            if found.letter.wrote and not force:
+            try:
+                return await retry_letter(letters, found, client, force=force)
+            except NotRetried as error:
                 look = f" See `aw-serve runs show {found.letter.run_id}`." * bool(found.letter.run_id)
                 raise click.ClickException(
-                    f"its run may have made a write, which a retry could repeat.{look} Add --force to send it."
-                )
-            # The same for each retry of this letter, so that one which seemed to fail isn't run twice.
-            response = await resend(client, found.frame, f"dead-{number}-{found.time.timestamp()}")
-            if not (response.error and response.error.retryable):
-                await letters.delete(number)
-            return response
+                    str(error) + f".{look} Add --force to send it." * error.forceable
+                ) from None
 
     Printer(as_json).conclude(run(send()))

@@ -14,9 +14,9 @@ import click
 from aw_bridge import Client
 from aw_serve.cli.check import packs_option
 from aw_serve.cli.process import run_replica
-from aw_serve.cli.terminal import safe
 from aw_serve.local_servers import find_program, nats_server, redis_server
 from aw_serve.packs.folder import read_packs
+from aw_serve.queries.text import safe
 from aw_serve.replica import serve
 from aw_serve.settings import Settings, variable_of
 

@@ -1,26 +1,25 @@
 """`aw-serve setup`, `status` and `forget`."""
 
-import asyncio
 import sys
-from dataclasses import asdict
+from collections.abc import Awaitable
+from contextlib import AsyncExitStack, aclosing
 from typing import Any
 
 import click
 
-from aw_bridge.connection.errors import Unavailable
-from aw_bridge.connection.roll_call import call_roll
+from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream import topology as jetstream
 from aw_bridge.jetstream.dead_letters import DeadLetters
 from aw_bridge.jetstream.objects import BUCKET, Objects
-from aw_ledger.errors import LedgerDamaged, LedgerUnavailable
 from aw_serve.cli import access
-from aw_serve.cli.terminal import env_option, json_option, print_json, run, safe, tenant_option
+from aw_serve.cli.terminal import env_option, json_option, print_json, run, tenant_option
 from aw_serve.packs.folder import read_packs
-from aw_serve.sessions.queries import listed_runs
-from aw_serve.settings import Settings, SettingsError
+from aw_serve.queries.letters import erase_letters
+from aw_serve.queries.status import read_status
+from aw_serve.queries.text import safe
+from aw_serve.settings import Settings
 from aw_serve.telemetry import logs
-from aw_serve.tenants.tenants import Tenants
-from aw_serve.wiring import nats_access, topology
+from aw_serve.wiring import nats_access, open_ledger, topology
 
 _TENANTS_SHOWN = 10
 
@@ -71,15 +70,13 @@ def status(as_json: bool) -> None:
     nats_access(settings)
 
     async def gather() -> dict[str, Any]:
-        nats, redis = await asyncio.gather(_nats_status(settings), _redis_status(settings))
-        found = nats | redis
-        if "waiting" in found and found["redis"] == "ok":
-            await _add_tenants(settings, found)
-        for replica in found.get("replicas", ()):  # A server that works for us may not work for them.
-            for server in ("nats", "redis"):
-                if replica[server] and found[server] in ("ok", "not set"):
-                    found[server] = f"on {replica['replica']}: {replica[server][0]}"
-        return found
+        async with AsyncExitStack() as stack:
+            ledger = await stack.enter_async_context(aclosing(open_ledger(settings)))
+
+            def connect() -> Awaitable[Socket]:
+                return stack.enter_async_context(access.nats(settings))
+
+            return await read_status(settings, connect, ledger if ledger.durable else None)
 
     found = run(gather())
     if as_json:
@@ -88,71 +85,6 @@ def status(as_json: bool) -> None:
         for label, text in _status_lines(found):
             click.echo(f"{label:<14}{safe(text)}")
     sys.exit(0 if found["nats"] == "ok" and found["redis"] in ("ok", "not set") else 1)
-
-
-async def _nats_status(settings: Settings) -> dict[str, Any]:
-    names = topology(settings)
-    try:
-        async with access.nats(settings) as socket:
-            replicas = [asdict(standing) async for standing in call_roll(socket, names.roll_call, 0.75)]
-            if not names.jetstream:
-                return {"nats": "ok", "replicas": replicas}
-            backlog = await jetstream.backlog(socket, names)
-            if backlog is None:
-                return {
-                    "nats": f"there is no consumer {names.consumer} on {names.stream}; run `aw-serve setup`"
-                }
-            letters = DeadLetters(socket, names)
-            lacking = (
-                f"there is no stream {names.dead}, so dead letters are only logged; run `aw-serve setup`"
-            )
-            return {
-                "nats": backlog.fault or ("ok" if await letters.exist() else lacking),
-                "replicas": replicas,
-                "waiting": backlog.waiting,
-                "in_progress": backlog.in_progress,
-                "oldest_seconds": backlog.oldest_seconds,
-                "pulls": backlog.pulls,
-                "dead_letters": await letters.counts(),
-            }
-    except Unavailable as error:
-        return {"nats": str(error)}
-
-
-async def _redis_status(settings: Settings) -> dict[str, Any]:
-    if settings.redis_url is None:
-        return {"redis": "not set"}
-    try:
-        async with access.redis(settings) as store:
-            await store.ledger.check()
-            parked = len([run_id async for run_id in listed_runs(store.ledger, "parked")])
-            return {"redis": "ok", "parked": parked, "warnings": await store.ledger.warnings()}
-    except (LedgerUnavailable, LedgerDamaged) as error:
-        return {"redis": f"can't use Redis: {error}"}
-
-
-async def _add_tenants(settings: Settings, found: dict[str, Any]) -> None:
-    """NATS counts a request that is set aside as in progress. The two servers are asked together, so as to agree."""
-    try:
-        async with access.nats(settings) as socket, access.redis(settings) as store:
-            backlog, queued = await asyncio.gather(
-                jetstream.backlog(socket, topology(settings)), store.ledger.backlog.queued()
-            )
-    except (Unavailable, LedgerUnavailable, LedgerDamaged) as error:
-        found["warnings"].append(f"can't read the backlog by tenant: {error}")
-        return
-    longest_first = sorted(queued.items(), key=lambda item: -item[1].requests)
-    found["tenants"] = {tenant: waiting.requests for tenant, waiting in longest_first}
-    found["at_limit"] = {tenant: "" for tenant, waiting in longest_first if waiting.at_limit}
-    if backlog:
-        aside = min(sum(found["tenants"].values()), backlog.in_progress)
-        found["waiting"], found["in_progress"] = backlog.waiting + aside, backlog.in_progress - aside
-    try:
-        if settings.tenants:
-            tenants = Tenants(settings.tenants)
-            found["at_limit"] = {tenant: tenants.describe(tenant) for tenant in found["at_limit"]}
-    except SettingsError as error:
-        found["warnings"].append(f"{error}. No replica can start with it")
 
 
 def _tenant_lines(found: dict[str, Any]) -> list[tuple[str, str]]:
@@ -184,6 +116,8 @@ def _status_lines(found: dict[str, Any]) -> list[tuple[str, str]]:
         ]
     if "parked" in found:
         lines += [("Parked runs", str(found["parked"])), *(("Warning", text) for text in found["warnings"])]
+    refusals = dict.fromkeys(refusal for replica in found.get("replicas", ()) for refusal in replica["packs"])
+    lines += [("Not reloaded", refusal) for refusal in refusals]
     return lines
 
 
@@ -202,12 +136,10 @@ def forget(session: str | None, user: str | None, tenant: str, env: str) -> None
     async def erase() -> None:
         async with access.nats(settings) as socket, client:
             forgotten = await client.forget(session, user_id=user)
-            letters, count = DeadLetters(socket, topology(settings)), 0
-            if settings.jetstream and session is not None:
-                async for dead in letters.newest_first():
-                    if (dead.tenant, dead.env, dead.session_id) == (tenant, env, session):
-                        await letters.delete(dead.number)
-                        count += 1
+            letters = DeadLetters(socket, topology(settings))
+            count = (
+                await erase_letters(letters, tenant, env, session) if settings.jetstream and session else 0
+            )
         if not forgotten and not count:
             where = f"tenant {tenant}, env {env}"
             raise click.ClickException(

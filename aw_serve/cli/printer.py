@@ -8,7 +8,8 @@ import click
 
 from aw_bridge import LiveEvent, Response
 from aw_bridge.protocol.responses import Park
-from aw_serve.cli.terminal import compact, print_json, safe
+from aw_serve.cli.terminal import compact, print_json
+from aw_serve.queries.text import safe
 
 
 class Printer:

@@ -3,32 +3,29 @@
 import json
 import sys
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from aw_bridge import Response
-from aw_ledger.errors import LaterFormat, LedgerDamaged
-from aw_ledger.ledger import Ledger
 from aw_ledger.records import Ticket
-from aw_runtime.core.codec import Unreadable, decode_journal, decode_state
+from aw_ledger.run_lists import TOP, Place
 from aw_runtime.core.replay import first_divergence
-from aw_runtime.core.result import result_of
 from aw_runtime.core.state import State
 from aw_serve.cli import access
 from aw_serve.cli.deciding import by_option, read_edits
 from aw_serve.cli.printer import Printer
-from aw_serve.cli.terminal import json_option, print_json, print_table, run, safe, timeout_option, when
-from aw_serve.cli.timeline import status_of, timeline
+from aw_serve.cli.terminal import json_option, print_json, print_table, run, timeout_option
+from aw_serve.cli.timeline import timeline
 from aw_serve.dispatch.commit import Committer, Telling
+from aw_serve.queries.runs import Filter, Run, list_runs, read_run, status_of
+from aw_serve.queries.text import safe
 from aw_serve.sessions.control import Control
 from aw_serve.sessions.names import tag_of
-from aw_serve.sessions.queries import listed_runs, session_status
+from aw_serve.sessions.queries import session_status
 from aw_serve.settings import Settings
 from aw_serve.tenants.tenants import Tenants
 
-T = TypeVar("T")
 run_argument = click.argument("run_id")
 
 
@@ -37,58 +34,37 @@ def runs() -> None:
     """The records of turns, by run id."""
 
 
-def _read(run_id: str, decode: Callable[[bytes], T]) -> T:
-    async def fetch() -> bytes:
+def _read(run_id: str) -> tuple[Run, State]:
+    async def fetch() -> Run | None:
         async with access.redis(Settings()) as store:
-            return await store.ledger.journal(tag_of(run_id), run_id)
+            return await read_run(store.ledger, run_id)
 
-    if not (journal := run(fetch())):
+    if (found := run(fetch())) and found.fault:
+        raise click.ClickException(f"the run {safe(run_id)} can't be read: {safe(found.fault)}")
+    if not (found and found.state):
         why = "the id isn't whole, or the run has expired, was forgotten, or has yet to call a tool or finish"
         raise click.ClickException(f"there is no journal for the run {safe(run_id)}: {why}")
-    try:
-        return decode(journal)
-    except Unreadable as error:
-        raise click.ClickException(f"the run {safe(run_id)} can't be read: {safe(error)}") from None
-
-
-def _summary(state: State) -> dict[str, Any]:
-    start = state.start
-    return (
-        {
-            "run_id": start.run_id,
-            "started": when(start.at),
-            "agent": start.spec.agent_id,
-            "tenant": start.tenant,
-            "env": start.env,
-            "session_id": start.session_id,
-            "status": status_of(state),
-            "parked": result_of(state).parked if state.park else None,
-        }
-        | ({"beside": start.beside.run_id} if start.beside else {})
-        | ({"handled_by": state.top.spec.agent_id} if start.spec.colleagues else {})
-    )
+    return found, found.state
 
 
 @runs.command("list")
 @click.option("--parked", is_flag=True, help="Only runs that are waiting.")
 @click.option("--tenant")
-@click.option("--session")
+@click.option("--agent", default="")
+@click.option("--session", default="")
 @click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
 @json_option
-def list_runs(parked: bool, tenant: str | None, session: str | None, limit: int, as_json: bool) -> None:
+def list_(parked: bool, tenant: str | None, agent: str, session: str, limit: int, as_json: bool) -> None:
     """List runs, newest first."""
+    wanted = Filter([tenant] if tenant else (), "parked" if parked else None, agent, session)
 
     async def find() -> list[dict[str, Any]]:
-        rows = []
+        rows: list[dict[str, Any]] = []
+        after: Place | None = TOP
         async with access.redis(Settings()) as store:
-            async for run_id in listed_runs(store.ledger, "parked" if parked else "runs", tenant, session):
-                if (row := await _row(store.ledger, run_id)) and session in (
-                    None,
-                    row.get("session_id", session),
-                ):
-                    rows.append(row)
-                if len(rows) == limit:
-                    break
+            while after and len(rows) < limit:
+                page, after = await list_runs(store.ledger, wanted, min(500, limit - len(rows)), after)
+                rows += [found.summary() for found in page]
         return rows
 
     rows, columns = run(find()), ("run_id", "started", "agent", "tenant", "status", "session_id")
@@ -102,32 +78,16 @@ def list_runs(parked: bool, tenant: str | None, session: str | None, limit: int,
         click.echo("There are no such runs.")
 
 
-async def _row(ledger: Ledger, run_id: str) -> dict[str, Any] | None:
-    try:
-        if journal := await ledger.journal(tag_of(run_id), run_id):
-            return _summary(decode_state(journal))
-        status = await ledger.status(tag_of(run_id))
-    except (Unreadable, LedgerDamaged, LaterFormat):
-        return {"run_id": run_id, "status": "unreadable"}
-    return (
-        {"run_id": run_id, "status": "running"}
-        if status.leased and status.run and status.run.id == run_id
-        else None
-    )
-
-
 @runs.command()
 @run_argument
 @json_option
 def show(run_id: str, as_json: bool) -> None:
     """Show what a run did, step by step. Only --json shows long texts whole."""
-    state, journal = _read(run_id, lambda journal: (decode_state(journal), journal))
+    found, _ = _read(run_id)
     if as_json:
-        events = [json.loads(line) for line in journal.splitlines()]
-        shown = [{name: value for name, value in event.items() if name != "secret"} for event in events]
-        print_json(_summary(state) | {"events": shown})
+        print_json(found.summary() | {"events": found.shown_events()})
     else:
-        click.echo("\n".join(timeline(decode_journal(journal))))
+        click.echo("\n".join(timeline(found.events)))
 
 
 @runs.command()
@@ -135,7 +95,7 @@ def show(run_id: str, as_json: bool) -> None:
 @json_option
 def replay(run_id: str, as_json: bool) -> None:
     """Check a run's journal against the planner. It calls no model or tool."""
-    events = _read(run_id, decode_journal)
+    events = _read(run_id)[0].events
     divergence = first_divergence(events)
     if as_json:
         print_json({"events": len(events), "divergence": divergence and str(divergence)})
@@ -188,7 +148,7 @@ def resume(
         raise click.UsageError("give one of --approve, --deny, --extend, --result and --retry")
     if (only or edit) and not approve:
         raise click.UsageError("--only and --edit go with --approve")
-    state, printer = _read(run_id, decode_state), Printer(as_json)
+    state, printer = _read(run_id)[1], Printer(as_json)
     if not state.park:
         raise click.ClickException(f"the run is not parked; its status is {status_of(state)}")
     if state.park.reason == "waiting":
@@ -233,22 +193,22 @@ def resume(
 def cancel(run_id: str, as_json: bool) -> None:
     """End a running or parked run. It goes straight to the ledger, so it needs no replica."""
 
-    async def end() -> tuple[bool, dict[str, Any] | None, dict[str, Any]]:
+    async def end() -> tuple[bool, Run | None, dict[str, Any]]:
         async with access.redis(Settings()) as store:
             before = await session_status(store.ledger, tag_of(run_id))
             ticket = Ticket(tag_of(run_id), store.new_token(), f"{time.time_ns():019}", 1, "")
             control = Control(store, Committer(store, Telling(), Tenants(None)).close_run, time.monotonic)
             cancelled = await control.cancel(ticket, run_id, "asked by an operator")
-            return cancelled, await _row(store.ledger, run_id), before["parked"] or {}
+            return cancelled, await read_run(store.ledger, run_id), before["parked"] or {}
 
     cancelled, row, park = run(end())
     if as_json:
         print_json({"cancelled": cancelled})
     elif not cancelled:
-        click.echo(f"Not cancelled: its status is {row['status']}." if row else "There is no such run.")
-    elif row and row["status"] == "running":
+        click.echo(f"Not cancelled: its status is {row.status}." if row else "There is no such run.")
+    elif row and row.status == "running":
         click.echo("Cancelled. It begins no further write, and ends once the one that it is in has.")
-    elif row and row.get("parked"):
+    elif row and row.phase == "parked":
         click.echo(
             f"Cancelled, but a write is in doubt, so it has parked. See `aw-serve runs show {run_id}`."
         )

@@ -9,15 +9,8 @@ from aw_bridge.protocol.responses import HistoryTurn
 from aw_runtime.core.tokens import read_token
 from aw_serve.cli import access
 from aw_serve.cli.printer import Printer
-from aw_serve.cli.terminal import (
-    env_option,
-    json_option,
-    print_json,
-    run,
-    safe,
-    tenant_option,
-    timeout_option,
-)
+from aw_serve.cli.terminal import env_option, json_option, print_json, run, tenant_option, timeout_option
+from aw_serve.queries.text import safe
 from aw_serve.settings import Settings
 
 

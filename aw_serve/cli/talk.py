@@ -15,7 +15,8 @@ from aw_runtime.engine.usercode import in_thread
 from aw_serve.cli import access
 from aw_serve.cli.deciding import by_option, read_value
 from aw_serve.cli.printer import Printer, describe_park, is_waiting
-from aw_serve.cli.terminal import compact, env_option, json_option, run, safe, tenant_option, timeout_option
+from aw_serve.cli.terminal import compact, env_option, json_option, run, tenant_option, timeout_option
+from aw_serve.queries.text import safe
 from aw_serve.settings import Settings
 
 _CHOICES = ("y", "yes", "n", "no", "", "e", "edit", "l", "leave", "leave it")

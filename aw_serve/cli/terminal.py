@@ -1,17 +1,15 @@
 """Printing. Whatever a user or a model wrote goes through `safe`."""
 
 import json
-import re
 from collections.abc import Coroutine, Sequence
-from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import click
 import uvloop
 
+from aw_serve.queries.text import safe
+
 T = TypeVar("T")
-_CONTROL = "\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff"
-_IN_A_LINE, _IN_A_BLOCK = re.compile(f"[{_CONTROL}\t\n]"), re.compile(f"[{_CONTROL}]")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 tenant_option = click.option("--tenant", default="default", show_default=True)
@@ -29,11 +27,6 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     return uvloop.run(work)
 
 
-def safe(value: object, *, lines: bool = False) -> str:
-    """Text that can't move the cursor, change colours or reorder what is around it."""
-    return (_IN_A_BLOCK if lines else _IN_A_LINE).sub(lambda found: ascii(found[0])[1:-1], str(value))
-
-
 def compact(value: Any, width: int | None = None) -> str:
     text = safe(json.dumps(value, ensure_ascii=False))
     return text if width is None or len(text) <= width else text[: width - 1] + "…"
@@ -48,7 +41,3 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
-def when(at: float) -> str:
-    return datetime.fromtimestamp(at, UTC).strftime("%Y-%m-%d %H:%M:%SZ")

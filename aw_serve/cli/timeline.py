@@ -4,28 +4,22 @@ from collections.abc import Iterator
 
 from aw_bridge.protocol.responses import Park
 from aw_runtime.core import events as e
-from aw_runtime.core.fold import apply, start
+from aw_runtime.core.fold import fold
 from aw_runtime.core.keys import idempotency_key
 from aw_runtime.core.result import result_of
-from aw_runtime.core.state import State
 from aw_serve.cli.printer import describe_park, resume_advice
-from aw_serve.cli.terminal import compact, safe, when
+from aw_serve.cli.terminal import compact
+from aw_serve.queries.runs import status_of
+from aw_serve.queries.steps import Step, steps_of
+from aw_serve.queries.text import safe, when
 
 _WIDTH = 400
-
-
-def status_of(state: State) -> str:
-    if state.park:
-        return f"parked: {state.park.reason}"
-    if state.phase != "ended" or not state.ending:
-        return "running"
-    return "completed" if state.ending.reason == "end_turn" else state.ending.code or state.ending.reason
 
 
 def timeline(events: list[e.Event]) -> Iterator[str]:
     first = events[0]
     assert isinstance(first, e.Started)
-    state, llm = start(first), first.spec.llm
+    state, llm = fold(events), first.spec.llm
     yield f"Run      {safe(first.run_id)}"
     yield f"Agent    {safe(first.spec.agent_id)}" + (
         f" ({safe(llm.provider)} {safe(llm.model)}".rstrip() + ")" if llm else ""
@@ -40,23 +34,13 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
     if first.requester and first.requester.waits:
         yield f"Answers  {compact(first.requester.correlation_id)}, when it ends"
     yield ""
-    specs = [
-        first.spec,
-        *(first.route or ()),
-        *(v.spec for v in events if isinstance(v, e.HandedOff | e.Delegated)),
-    ]
-    width = (
-        max(len(spec.agent_id) for spec in specs) + 2 * _deepest(events) + 2 if first.spec.colleagues else 0
-    )
-    for event in events:
-        whole = isinstance(event, e.Ended) or (isinstance(event, e.Stopped) and not event.local)
-        agent = state.top.spec.agent_id if whole else "  " * len(state.callers) + state.spec.agent_id
-        for number, (label, text) in enumerate([*_verdicts(event), *_lines(event, state)]):
-            clock = f"+{event.at - first.at:.3f}s" if number == 0 else ""
-            who = safe(agent if width and number == 0 else "").ljust(width)
+    steps = [*steps_of(events)]
+    width = max(2 * step.depth + len(step.agent) + 2 for step in steps) if first.spec.colleagues else 0
+    for step in steps:
+        for number, (label, text) in enumerate([*_verdicts(step.event), *_lines(step)]):
+            clock = f"+{step.event.at - first.at:.3f}s" if number == 0 else ""
+            who = safe("  " * step.depth + step.agent if width and number == 0 else "").ljust(width)
             yield f"{clock:>11}  {who}{label:<9} {text}"
-        if event is not first:
-            apply(state, event)
     yield ""
     yield f"Status   {status_of(state)}"
     usage = e.Usage(
@@ -70,12 +54,6 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
     if state.park and state.park.reason != "waiting":
         yield ""
         yield from resume_advice(first.run_id, Park.model_validate(result_of(state).parked))
-
-
-def _deepest(events: list[e.Event]) -> int:
-    assert isinstance(events[0], e.Started)
-    state = start(events[0])
-    return max((len(apply(state, event).callers) for event in events[1:]), default=0)
 
 
 def _tokens(usage: e.Usage) -> str:
@@ -93,8 +71,8 @@ def _verdicts(event: e.Event) -> Iterator[tuple[str, str]]:
         yield "guardrail", f"{safe(verdict.cap_id)} {did[verdict.outcome]} the {verdict.direction} text"
 
 
-def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
-    match event:
+def _lines(step: Step) -> Iterator[tuple[str, str]]:
+    match event := step.event:
         case e.Started():
             yield "user", compact(event.text, _WIDTH)
             for file in event.attachments or ():
@@ -135,10 +113,8 @@ def _lines(event: e.Event, state: State) -> Iterator[tuple[str, str]]:
             if event.misfit:
                 yield "", f"which doesn't fit the schema: {safe(event.misfit)}"
         case e.Intended() | e.Withdrawn() | e.ToolEnded() | e.ToolLost() | e.Waiting() | e.Completed():
-            yield (
-                "tool",
-                f"{state.pending(event.call_id).checked.call.name} ({event.call_id}) {_tool_news(event)}",
-            )
+            assert step.call
+            yield "tool", f"{step.call.name} ({event.call_id}) {_tool_news(event)}"
         case e.HandedOff():
             yield "handoff", f"to {safe(event.spec.agent_id)}"
         case e.Delegated():

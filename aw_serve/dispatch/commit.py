@@ -17,7 +17,7 @@ from aw_runtime.core.fold import fold
 from aw_runtime.core.state import State
 from aw_runtime.engine.expiry import expiry_of
 from aw_runtime.engine.turn import Turn, Watcher, cancelled
-from aw_serve.dispatch.notices import for_audit, for_dead_letters, for_results
+from aw_serve.dispatch.notices import for_audit, for_dead_letters, for_parked_list, for_results
 from aw_serve.dispatch.requesters import waits
 from aw_serve.dispatch.responses import response_of
 from aw_serve.dispatch.verdicts import NEVER_CAME_BACK, UNREADABLE
@@ -75,15 +75,16 @@ class Committer:
             return await journal.commit(None, result, sequel)
         if self._telling.audit:
             told = (told or {}) | for_audit(journal.events(), journal.parked_before)
+        if state.park and (unlisted := await store.index.park(state)):
+            told = (told or {}) | for_parked_list(unlisted)
         if told:
-            sequel = sequel or Sequel()
+            sequel, journal.left_notice = sequel or Sequel(), True
             outcome = sequel.notice.outcome if sequel.notice else b""
             id_ = f"{journal.run.id} {state.progress} {state.phase}"
             sequel = replace(sequel, notice=Notice(id_, to_json(told), outcome))
         timers = timers_of(state) if state.parks else _NO_TIMERS
         if state.park:
             sequel = replace(sequel or Sequel(), park_seconds=max(0, expiry_of(state) - time.time()))
-            await store.index.add_parked(state, store.session_seconds)
             asked_for = state.start.needs_timers or state.waiting
             await (store.timers.arm if asked_for else store.timers.try_to_arm)(timers)
         if (journal.parked_before and waits(state.start) and not state.park) or not self._telling.sends:
@@ -91,6 +92,7 @@ class Committer:
         if self._is_capped(state):
             await store.usage.write()  # So that the next turn sees it, on any replica.
         kept = await journal.commit(state, result, sequel)
+        store.index.rest(state.start)
         if not journal.parked_before:
             store.usage.add_turn(state)
         if state.parks:
@@ -122,8 +124,8 @@ class Committer:
             partial(self.commit, journal, state, None if was_parked else result, sequel, told)
         )
 
-    async def notice_of_forget(self, ticket: Ticket, timers: set[RunTimer]) -> Notice:
-        """For the session's run as it stands, which a forget ends with no commit. Its timers are added to `timers`."""
+    async def notice_of_forget(self, ticket: Ticket, ended: list[list[Event]]) -> Notice:
+        """For the session's run as it stands, which a forget ends with no commit. Its journal is added to `ended`."""
         session = ticket.session
         try:
             run = (status := await self._store.ledger.status(session)).run
@@ -136,7 +138,7 @@ class Committer:
             state = fold(events)
         except (Unreadable, LedgerDamaged, LookupError):
             return Notice(f"{run.id} {run.progress}", b"")
-        timers |= timers_of(state)
+        ended.append([*events])
         if state.parks and waits(state.start):
             await self._arm_to_tell(state)
         told = (
@@ -151,6 +153,12 @@ class Committer:
             told |= for_audit(events, parks)
         return Notice(f"{run.id} {run.progress}", to_json(told) if told else b"")
 
+    def tidy_after_forget(self, ended: list[list[Event]]) -> None:
+        for events in ended:
+            self._store.timers.disarm(timers_of(state := fold(events)))
+            self._store.index.rest(state.start)
+            self._store.index.unpark(state.start, events)
+
     async def _arm_to_tell(self, state: State) -> None:
         """A replica sends its notices at once, so its timer only covers its death."""
         delay = self._store.lease_seconds if self._telling.sends else 0
@@ -163,8 +171,8 @@ class Committer:
     def _tidy(self, journal: RunJournal, state: State, timers: Set[RunTimer], kept: bool) -> None:
         store = self._store
         store.timers.disarm(journal.timers - timers if kept else journal.timers | timers)
-        if not (state.park and kept):
-            store.index.remove_parked(state.start)
-        elif journal.lease.ticket.cancelled and not state.in_doubt:
+        store.index.add(state.start)  # Its entry may have lapsed while it was parked.
+        store.index.unpark(state.start, journal.events(), but=state.park if kept else None)
+        if state.park and kept and journal.lease.ticket.cancelled and not state.in_doubt:
             closing = [RunTimer.of("cancelled", state.start, time.time())]
             store.retry.in_background(lambda: store.timers.arm(closing))

@@ -1,9 +1,8 @@
-"""Runs the turn that was decided on: with which agent, and under whose eyes."""
+"""Runs the turn that was decided on."""
 
-import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -26,18 +25,14 @@ from aw_runtime.core.events import (
     Stop,
     Stopped,
 )
-from aw_runtime.core.history import History, needs_summary, turns_to_load
+from aw_runtime.core.history import History, needs_summary
 from aw_runtime.core.messages import Attachment
-from aw_runtime.core.resume import Fit, InvalidResume
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State
 from aw_runtime.core.team import follow_handoffs
 from aw_runtime.engine.faults import loggable
 from aw_runtime.engine.live import Live
 from aw_runtime.engine.resources import Resources
-from aw_runtime.engine.results import ScreeningFailed, screen_resume
-from aw_runtime.engine.team import equip_team
-from aw_runtime.engine.tool_step import fits
 from aw_runtime.engine.turn import (
     Journal,
     Turn,
@@ -49,14 +44,12 @@ from aw_runtime.engine.turn import (
     timed_out,
 )
 from aw_serve.attachments.store import UNREADABLE, AttachmentStore, SessionFiles
-from aw_serve.dispatch.decide import CRASHED, MAX_CRASHES, Agent, Recover, Resume, Start
+from aw_serve.dispatch.agents import Agents
+from aw_serve.dispatch.decide import CRASHED, MAX_CRASHES, Recover, Resume, Start
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.requesters import requester_of, waits
 from aw_serve.dispatch.scheduler import Place
 from aw_serve.dispatch.verdicts import EXHAUSTED, EXPIRED, UNAVAILABLE, Refuse
-from aw_serve.packs.catalog import Catalog
-from aw_serve.packs.listing import Listing
-from aw_serve.packs.pack import Pack, PackUnavailable
 from aw_serve.sessions.control import ASKED
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.lease import Lease
@@ -67,8 +60,6 @@ from aw_serve.tenants.tenants import Tenants
 
 log = structlog.get_logger()
 _NO_JOURNAL = "blocked: this request was delivered before, and the record of what it did then is gone"
-_NOT_SCREENED = "The agent's hooks didn't finish in time. The run is still parked."
-_LOAD_SECONDS = 10
 _UNEVENTFUL = frozenset((Progress, Admitted, Ended))
 
 
@@ -77,6 +68,7 @@ class Execution:
     """A turn on behalf of one dispatch."""
 
     dispatch: Dispatch
+    agents: Agents
     turn: Turn
     live: Live | None
     files: SessionFiles
@@ -100,14 +92,13 @@ def _outlives(dispatch: Dispatch, state: State) -> bool:
 class TurnExecutor:
     def __init__(
         self,
-        catalog: Catalog,
         store: SessionStore,
         attachments: AttachmentStore,
         tenants: Tenants,
         metrics: Metrics,
         clock: Callable[[], float],
     ) -> None:
-        self._catalog, self._tenants, self._metrics, self._clock = catalog, tenants, metrics, clock
+        self._tenants, self._metrics, self._clock = tenants, metrics, clock
         self._usage, self._index, self._attachments = store.usage, store.index, attachments
         self._store = store
         self._park_seconds = store.session_seconds
@@ -119,50 +110,6 @@ class TurnExecutor:
         self._closing = True
         for turn in self._running:
             turn.interrupt()
-
-    def wishes(self, dispatch: Dispatch) -> tuple[int, bool]:
-        """How many turns of history a new run would want, and whether its message interrupts."""
-        if not (spec := self.spec_for(dispatch)):
-            return 1, False
-        return turns_to_load(spec.limits), (dispatch.request.on_busy or spec.on_busy) == "interrupt"
-
-    def spec_for(self, dispatch: Dispatch) -> AgentSpec | None:
-        """Of the agent that a new run would have."""
-        found = self._catalog.find(dispatch.request.tenant, dispatch.request.target)
-        return found[1].spec if found else None
-
-    def agent(self, tenant: str, agent_id: str) -> Agent:
-        found = self._catalog.find(tenant, agent_id)
-        return "missing" if not found else "broken" if found[0].files.faults else "ready"
-
-    async def agent_of(self, state: State, until: float) -> tuple[Agent, dict[str, Fit]]:
-        """Loads the pack, to be sure. One that takes long goes on loading, and counts as broken for now."""
-        if (agent := self.agent(state.start.tenant, state.start.spec.agent_id)) != "ready":
-            return agent, {}
-        if not all(self._colleague(state.start, holder.spec.agent_id) for holder in state.everyone):
-            return "missing", {}
-        try:
-            async with asyncio.timeout_at(min(until, self._clock() + _LOAD_SECONDS)):
-                resources = await self._resources(state)
-        except (Stop, TimeoutError):
-            return "broken", {}
-        return "ready", fits(state, resources.toolkit) if state.park else {}
-
-    async def screen(self, dispatch: Dispatch, resume: Resume) -> Resume | Refuse:
-        """Puts what a resume brings through the agent's hooks and redaction."""
-        try:
-            async with asyncio.timeout_at(dispatch.cutoff):
-                resources = await self._resources(resume.state)
-                await screen_resume(resume.event, dispatch.request.input, resume.state, resources)
-        except TimeoutError:
-            return Refuse("timeout", _NOT_SCREENED, retryable=True, remembered=False)
-        except ScreeningFailed as error:
-            return Refuse("invoke_failed", str(error), retryable=True, remembered=False, detail=str(error))
-        except InvalidResume as error:
-            return Refuse("invalid_resume", str(error), remembered=False)
-        except Stop:
-            return Refuse("invoke_failed", UNAVAILABLE, retryable=True, remembered=False)
-        return resume
 
     async def receive_files(self, dispatch: Dispatch, spec: AgentSpec) -> list[Attachment] | Refuse:
         try:
@@ -185,6 +132,7 @@ class TurnExecutor:
         decision: Start | Recover | Resume,
         journal: RunJournal,
         history: History,
+        agents: Agents,
         watchers: list[Watcher],
     ) -> Execution:
         dispatch, lease = place.dispatch, journal.lease
@@ -192,10 +140,10 @@ class TurnExecutor:
         files = SessionFiles(self._attachments, dispatch.session, [])
         if isinstance(decision, Start):
             files.received = decision.files
-            state = self._open(dispatch, journal, journal.run.id, history, files, decision.beside)
+            state = self._open(dispatch, agents, journal, journal.run.id, history, files, decision.beside)
         else:
             state = decision.state
-        execution = self._attend(dispatch, journal, state, files, watchers)
+        execution = self._attend(dispatch, agents, journal, state, files, watchers)
         turn = execution.turn
         if isinstance(decision, Resume):
             lease.run.dispatch, crashes = dispatch.id, 0
@@ -234,13 +182,13 @@ class TurnExecutor:
             lease.on_news = None
 
     async def execute_unrecorded(
-        self, place: Place, received: list[Attachment], watchers: list[Watcher]
+        self, place: Place, received: list[Attachment], agents: Agents, watchers: list[Watcher]
     ) -> Execution:
         """With no history, no duplicates noticed, and only tools that read."""
         dispatch, journal = place.dispatch, _NoJournal()
         files = SessionFiles(self._attachments, dispatch.session, received)
-        state = self._open(dispatch, journal, place.ticket.run_id, [], files)
-        execution = self._attend(dispatch, journal, state, files, watchers)
+        state = self._open(dispatch, agents, journal, place.ticket.run_id, [], files)
+        execution = self._attend(dispatch, agents, journal, state, files, watchers)
         await self._run(execution, [], None)
         if state.park:
             detail = "it would park, but nobody could resume it"
@@ -250,6 +198,7 @@ class TurnExecutor:
     def _open(
         self,
         dispatch: Dispatch,
+        agents: Agents,
         journal: Journal,
         run_id: str,
         history: History,
@@ -257,7 +206,7 @@ class TurnExecutor:
         beside: Beside | None = None,
     ) -> State:
         request = dispatch.request
-        found = self._catalog.find(request.tenant, request.target)
+        found = agents.generation.find(request.tenant, request.target)
         assert found and found[1].spec
         pack, spec = found[0].files, found[1].spec
         started = Started(
@@ -277,19 +226,25 @@ class TurnExecutor:
             beside=beside,
             position=dispatch.delivery.position if spec.memory or spec.colleagues else None,
         )
-        follow_handoffs(started, history, self._catalog.directory.finder(pack, request.tenant))
+        follow_handoffs(started, history, agents.generation.directory.finder(pack, request.tenant))
         return open_run(started, journal)
 
     def _attend(
-        self, dispatch: Dispatch, journal: Journal, state: State, files: SessionFiles, watchers: list[Watcher]
+        self,
+        dispatch: Dispatch,
+        agents: Agents,
+        journal: Journal,
+        state: State,
+        files: SessionFiles,
+        watchers: list[Watcher],
     ) -> Execution:
-        self._index.add(state.start)
+        self._index.begin(state.start)
         watchers, live = [*watchers, self._watch], None
         if dispatch.request.stream:
             live = Live(dispatch.delivery.emit)
             live.open(state)
             watchers.append(live.watch)
-        return Execution(dispatch, Turn(state, journal, watchers, self._park_seconds), live, files)
+        return Execution(dispatch, agents, Turn(state, journal, watchers, self._park_seconds), live, files)
 
     async def _run(self, execution: Execution, history: History, lease: Lease | None) -> None:
         dispatch, turn, began = execution.dispatch, execution.turn, self._clock()
@@ -300,7 +255,7 @@ class TurnExecutor:
         try:
             await turn.run(
                 history,
-                partial(self._equip, turn.state, lease),
+                partial(self._equip, execution.agents, turn.state, lease),
                 deadline=min(
                     math.inf if _outlives(dispatch, turn.state) else dispatch.cutoff,
                     began + deadline_of(turn.state) - time.time(),
@@ -318,12 +273,12 @@ class TurnExecutor:
                 )
         self._metrics.count_turn(turn.state.start.spec.agent_id, self._clock() - began)
 
-    async def _equip(self, state: State, lease: Lease | None) -> Resources:
+    async def _equip(self, agents: Agents, state: State, lease: Lease | None) -> Resources:
         if state.admitting and await self._is_past_a_cap(state):
             raise Stop(
                 Stopped(reason="token_budget_exceeded", message="Today's usage limit has been reached.")
             )
-        resources = await self._resources(state)
+        resources = await agents.resources(state)
         if resources.toolkit.has_memory and lease:
             return replace(resources, memory=self._store.memory(lease, state.start))
         return resources
@@ -337,29 +292,6 @@ class TurnExecutor:
                 return True
         cost = self._tenants.daily_cost(start.tenant) if state.phase == "new" else None
         return cost is not None and await self._usage.cost_today(start.tenant) >= cost
-
-    def _resources(self, state: State) -> Awaitable[Resources]:
-        start = state.start
-        if not start.spec.colleagues:
-            return self._resources_of(start, start.spec)
-        return equip_team(state, partial(self._spec_of, start), partial(self._resources_of, start))
-
-    async def _resources_of(self, start: Started, spec: AgentSpec) -> Resources:
-        try:
-            if found := self._colleague(start, spec.agent_id):
-                return await found[0].equip(found[1], spec, start.tenant)
-            detail = "its agent is gone"
-        except PackUnavailable as error:
-            detail = f"the pack won't load: {error}"
-        raise Stop(Stopped(reason="error", message=UNAVAILABLE, transient=True, detail=detail))
-
-    def _colleague(self, start: Started, agent_id: str) -> tuple[Pack, Listing] | None:
-        first = self._catalog.find(start.tenant, start.spec.agent_id)
-        found = first if agent_id == start.spec.agent_id else self._catalog.find(start.tenant, agent_id)
-        return found if first and found and found[0] is first[0] else None
-
-    def _spec_of(self, start: Started, agent_id: str) -> AgentSpec | None:
-        return found[1].spec if (found := self._colleague(start, agent_id)) else None
 
     def _watch(self, event: Event | Progress, state: State) -> None:
         if verdicts := getattr(event, "verdicts", None):

@@ -20,6 +20,7 @@ from aw_serve.attachments.store import AttachmentStore
 from aw_serve.attachments.uploads import Uploads
 from aw_serve.dispatch import settle
 from aw_serve.dispatch.admission import Admission, Queue, Unrecorded
+from aw_serve.dispatch.agents import Agents
 from aw_serve.dispatch.commit import Committer, Telling
 from aw_serve.dispatch.decide import (
     MAX_CRASHES,
@@ -36,6 +37,7 @@ from aw_serve.dispatch.identity import CONTROL_OPERATIONS, Dispatch, identify, n
 from aw_serve.dispatch.notices import Notifier
 from aw_serve.dispatch.operations import Operations
 from aw_serve.dispatch.scheduler import Place, Scheduler
+from aw_serve.dispatch.screening import screen
 from aw_serve.dispatch.settle import Settled, Settler
 from aw_serve.dispatch.sharing import Sharing
 from aw_serve.dispatch.situation import SituationReader
@@ -77,10 +79,11 @@ class Handler:
         dedup: str,
         clock: Callable[[], float],
     ) -> None:
+        self._catalog = catalog
         self._store, self._tracing, self._dedup, self._clock = store, tracing, dedup, clock
         self._scheduler = Scheduler(store.ledger.durable, slot_line)
         self._admission = Admission(store, self._scheduler, sharing, queue, clock)
-        self._executor = TurnExecutor(catalog, store, attachments, tenants, metrics, clock)
+        self._executor = TurnExecutor(store, attachments, tenants, metrics, clock)
         self._situations = SituationReader(store, self._executor, clock)
         self._committer = Committer(store, telling, tenants, [metrics.watch])
         self._settler = Settler(store, self._committer, sharing.move_on, clock)
@@ -171,12 +174,14 @@ class Handler:
         if self._sharing.looks_ahead or not dispatch.delivery.in_stream:
             dispatch.delivery.slot.give_back()
         settled = await self._operations.perform(dispatch)
-        changes = dispatch.request.operation in ("aw.cancel", "aw.forget")
+        changes = (
+            dispatch.request.operation in ("aw.cancel", "aw.forget") and settled[1].outcome != "not_found"
+        )
         return self._follow_up(dispatch, settled, moves_on=True, tells=True) if changes else settled
 
     async def _queue(self, dispatch: Dispatch, watchers: list[Watcher]) -> Settled:
         delivery, ticket, permit = dispatch.delivery, dispatch.ticket(self._store.new_token()), None
-        turns, interrupts = self._executor.wishes(dispatch)
+        turns, interrupts = Agents(self._catalog.current).wishes(dispatch)
         ticket.role = "resumes" if dispatch.resumes else "interrupts" if interrupts else ""
         if dispatch.needs_slot:
             permit = self._sharing.permit_for(dispatch)
@@ -231,8 +236,9 @@ class Handler:
     async def _serve(self, place: Place, turns: int, watchers: list[Watcher]) -> Settled:
         while isinstance(admitted := await self._admission.admit(place, turns), Lease):
             try:
-                with admitted as lease:
-                    if settled := await self._use_lease(place, self._store.journal(lease, place), watchers):
+                with admitted as lease, self._catalog.current as generation:
+                    journal = self._store.journal(lease, place)
+                    if settled := await self._use_lease(place, journal, Agents(generation), watchers):
                         return settled
             except LeaseLost:
                 pass  # The ledger knows who is to answer now: it may be us, after a forget or a failover.
@@ -245,11 +251,13 @@ class Handler:
             return await self._proceed(place, watchers)
         return await self._settler.settle_verdict(place, admitted)
 
-    async def _use_lease(self, place: Place, journal: RunJournal, watchers: list[Watcher]) -> Settled | None:
+    async def _use_lease(
+        self, place: Place, journal: RunJournal, agents: Agents, watchers: list[Watcher]
+    ) -> Settled | None:
         """None if it was spent on closing another's run."""
-        found, history = await self._situations.read(place, journal)
+        found, history = await self._situations.read(place, journal, agents)
         if isinstance(decision := decide(place.dispatch, found), Resume):
-            decision = await self._executor.screen(place.dispatch, decision)
+            decision = await screen(place.dispatch, decision, agents)
         match decision:
             case Start() | Recover() | Resume():
                 if isinstance(decision, Start) and decision.beside:
@@ -257,9 +265,11 @@ class Handler:
                 place.told |= journal.parked_before > 0
                 if isinstance(decision, Start) and decision.files:
                     await self._attachments.keep(place.ticket, decision.files)
-                execution = self._executor.prepare(place, decision, journal, history, watchers)
+                execution = self._executor.prepare(place, decision, journal, history, agents, watchers)
                 await self._execute(place, execution, history, journal.lease)
-                return await self._settler.settle_turn(execution, journal)
+                settled = await self._settler.settle_turn(execution, journal)
+                place.told |= journal.left_notice
+                return settled
             case Discard():
                 place.told = True
                 return await self._settler.discard(place, decision, journal)
@@ -292,14 +302,16 @@ class Handler:
 
     async def _proceed(self, place: Place, watchers: list[Watcher]) -> Settled:
         request = place.dispatch.request
-        refused = refuse_agent(request.target, self._executor.agent(request.tenant, request.target))
-        if place.dispatch.resumes:
-            refused = Refuse("invoke_failed", UNAVAILABLE, retryable=True)
-        spec = self._executor.spec_for(place.dispatch)
-        files = refused or (await self._executor.receive_files(place.dispatch, spec) if spec else [])
-        if not isinstance(files, Refuse):
-            execution = await self._executor.execute_unrecorded(place, files, watchers)
-            return self._settler.settle_unrecorded(place, execution)
+        with self._catalog.current as generation:
+            agents = Agents(generation)
+            refused = refuse_agent(request.target, agents.standing(request.tenant, request.target))
+            if place.dispatch.resumes:
+                refused = Refuse("invoke_failed", UNAVAILABLE, retryable=True)
+            spec = agents.spec_for(place.dispatch)
+            files = refused or (await self._executor.receive_files(place.dispatch, spec) if spec else [])
+            if not isinstance(files, Refuse):
+                execution = await self._executor.execute_unrecorded(place, files, agents, watchers)
+                return self._settler.settle_unrecorded(place, execution)
         reply, report = settle.refusal(files)
         self._settler.leave_later(place, reply.body)
         return reply, report

@@ -58,11 +58,14 @@ class Dispatch(NamedTuple):
 
 
 def named_run(delivery: Delivery) -> str | None:
-    """The run that a timer is for, or that a completion's token names, if that is in its own tenant and env."""
+    """The run that a timer or a cancel is for, or that a completion's token names in its own tenant and env."""
     request = delivery.request
     if delivery.timer:
         return str(request.input.run_id)
-    named = read_token(request.input.get("token")) if isinstance(request.input, dict) else None
+    given = request.input if isinstance(request.input, dict) else {}
+    if request.operation == "aw.cancel":
+        return run_id if isinstance(run_id := given.get("run_id"), str) and RUN_ID.fullmatch(run_id) else None
+    named = read_token(given.get("token"))
     ours = named and request.operation == "aw.complete" and named[:2] == (request.tenant, request.env)
     return named.run_id if named and ours and RUN_ID.fullmatch(named.run_id) else None
 
@@ -85,7 +88,7 @@ def identify(delivery: Delivery, dedup: str, now: float) -> Dispatch:
         session_id = _ANONYMOUS + (own if len(own.encode()) + len(_ANONYMOUS) <= MAX_ID else digest(own))
     session = session_tag(request.tenant, request.env, session_id)
     resumes, needs_slot = request.operation in RESUMES, not delivery.timer or request.input.kind == "wait"
-    if resumes and (run_id := named_run(delivery)):
+    if (resumes or request.operation == "aw.cancel") and (run_id := named_run(delivery)):
         session = tag_of(run_id)
     cutoff = delivery.deadline - min(_MARGIN, (request.deadline_ms or 0) / 5000)
     return Dispatch(

@@ -23,16 +23,18 @@ async def redact_letter(
     catalog: Catalog, letter: Letter, request: Request, frame: Frame
 ) -> tuple[Letter, Frame]:
     """If it doesn't name its agent, it may be for any of the tenant's. If that can't be done, no body is kept."""
-    named = request.operation not in OPERATIONS and catalog.find(request.tenant, request.target)
-    agents = [found for found in ([named] if named else catalog.agents_of(request.tenant)) if found[1].redact]
+    packs = catalog.current
+    named = request.operation not in OPERATIONS and packs.find(request.tenant, request.target)
+    agents = [found for found in ([named] if named else packs.agents_of(request.tenant)) if found[1].redact]
     if not (agents or letter.private):
         return letter, frame
     body, detail = frame.body if agents else b"", letter.detail
     try:
-        async with asyncio.timeout(_SECONDS):
-            for pack, listing in agents:
-                redactor = await pack.redactor(listing)
-                body, detail = await _redacted(body, request, redactor), await redactor.redact(detail)
+        with packs:
+            async with asyncio.timeout(_SECONDS):
+                for pack, listing in agents:
+                    redactor = await pack.redactor(listing)
+                    body, detail = await _redacted(body, request, redactor), await redactor.redact(detail)
     except Exception:
         body, detail = b"", loggable(detail)
     return replace(letter, detail=detail, redacted=body != frame.body), replace(frame, body=body)

@@ -16,7 +16,7 @@ from aw_serve.sessions.names import tag_of
 
 DEFAULT_TURNS, MAX_TURNS = 50, 200
 MAX_PAGE_BYTES = 2**19
-_NOT_FOUND = Refuse("not_found", "There is no such run.")
+NOT_FOUND = Refuse("not_found", "There is no such run.")
 
 
 async def look_up(ledger: Ledger, dispatch: Dispatch) -> dict[str, Any] | Refuse:
@@ -24,7 +24,7 @@ async def look_up(ledger: Ledger, dispatch: Dispatch) -> dict[str, Any] | Refuse
     given = request.input if isinstance(request.input, dict) else {}
     try:
         if request.operation == "aw.history":
-            return await _history(ledger, dispatch.session, given.get("limit"), given.get("before"))
+            return await read_history(ledger, dispatch.session, given.get("limit"), given.get("before"))
         return await _result(ledger, given.get("run_id"), f"{request.tenant} {request.env}")
     except LaterRecord as error:
         raise LaterFormat(str(error)) from None
@@ -36,16 +36,16 @@ async def _result(ledger: Ledger, run_id: object, scope: str) -> dict[str, Any] 
     if not isinstance(run_id, str):
         return Refuse("invalid_request", "input.run_id must be a string.")
     if not RUN_ID.fullmatch(run_id):
-        return _NOT_FOUND
+        return NOT_FOUND
     status = await ledger.status(tag_of(run_id))
     if status.scope not in ("", scope):
-        return _NOT_FOUND
+        return NOT_FOUND
     if not (journal := await ledger.journal(tag_of(run_id), run_id)):
         is_open = status.scope and status.run and status.run.id == run_id
-        return {"state": "running", "response": None} if is_open else _NOT_FOUND
+        return {"state": "running", "response": None} if is_open else NOT_FOUND
     state = fold(events := decode_journal(journal))
     if f"{state.start.tenant} {state.start.env}" != scope:
-        return _NOT_FOUND
+        return NOT_FOUND
     if state.at_rest:
         return {"state": "parked" if state.park else "ended", "response": from_json(response_of(state)[1])}
     parked = max((index + 1 for index, event in enumerate(events) if isinstance(event, Parked)), default=0)
@@ -55,7 +55,7 @@ async def _result(ledger: Ledger, run_id: object, scope: str) -> dict[str, Any] 
     }
 
 
-async def _history(ledger: Ledger, session: str, limit: Any, before: Any) -> dict[str, Any] | Refuse:
+async def read_history(ledger: Ledger, session: str, limit: Any, before: Any) -> dict[str, Any] | Refuse:
     """A page ends early, at its older end, if it would be too large to send."""
     if limit is not None and not (type(limit) is int and 1 <= limit <= MAX_TURNS):
         return Refuse("invalid_request", f"input.limit must be a whole number from 1 to {MAX_TURNS}.")

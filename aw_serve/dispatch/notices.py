@@ -14,12 +14,14 @@ from aw_bridge.protocol.frames import Frame, head_of
 from aw_bridge.protocol.responses import fit
 from aw_bridge.worker.bridge import Bridge
 from aw_ledger.records import Notice
+from aw_ledger.run_lists import Entry
 from aw_runtime.core.events import Event, Parked, Started
 from aw_runtime.core.keys import idempotency_key
 from aw_runtime.core.state import State
 from aw_runtime.core.values import as_text as json_text
 from aw_serve.dispatch.requesters import as_bytes, as_text, ids_of, origin_of, read_routes, scope_of
 from aw_serve.sessions.audit import audit_records
+from aw_serve.sessions.index import ParkEntry
 from aw_serve.sessions.store import SessionStore
 
 log = structlog.get_logger()
@@ -48,6 +50,10 @@ def for_dead_letters(state: State) -> dict[str, Any]:
     )
     about = {"tenant": start.tenant, "env": start.env, "session_id": start.session_id}
     return {"letter": {"detail": detail, "run_id": start.run_id, **about}}
+
+
+def for_parked_list(park: ParkEntry) -> dict[str, Any]:
+    return {"park": park}
 
 
 def stand_in(root: str, tenant: str, env: str, run_id: str) -> Frame:
@@ -95,6 +101,8 @@ class Notifier:
 
     async def _store_in_streams(self, notice: Notice) -> None:
         told, results, audit = from_json(notice.data), self._outbox.results, self._outbox.audit
+        if park := told.get("park"):
+            await self._retry.call(partial(self._store.index.add_park, (Entry(*park[0]), park[1])))
         if letter := told.get("letter"):
             request = wire.Request(
                 [], tenant=letter["tenant"], env=letter["env"], session_id=letter["session_id"]

@@ -10,22 +10,22 @@ from aw_bridge.connection.errors import Denied, Unavailable
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.worker.slots import Slot
 from aw_ledger.records import Ticket
+from aw_runtime.core.events import Event
 from aw_runtime.core.keys import user_of
 from aw_runtime.engine.timers import Timeout
 from aw_serve.attachments.uploads import Uploads
 from aw_serve.dispatch import settle
 from aw_serve.dispatch.commit import Committer
-from aw_serve.dispatch.identity import Dispatch
-from aw_serve.dispatch.lookups import look_up
+from aw_serve.dispatch.identity import Dispatch, named_run
+from aw_serve.dispatch.lookups import NOT_FOUND, look_up
 from aw_serve.dispatch.replay import replay
 from aw_serve.dispatch.scheduler import Scheduler
 from aw_serve.dispatch.settle import TOMBSTONE, Settled, Settler
 from aw_serve.dispatch.verdicts import EXPIRED, Refuse
-from aw_serve.sessions.control import Control
+from aw_serve.sessions.control import ASKED, Control
 from aw_serve.sessions.memory import owner_of
 from aw_serve.sessions.queries import session_status
 from aw_serve.sessions.store import SessionStore
-from aw_serve.sessions.timers import RunTimer
 
 SLOW_SECONDS = 0.05
 MAX_SLOW, MAX_SLOW_FOR_A_TENANT = 2000, 250
@@ -102,20 +102,28 @@ class Operations:
                 True  # The results stream would keep a copy of the text, which no forget erases.
             )
             return reply, report
+        run_id = named_run(dispatch.delivery) or ""
+        if run_id and (await call(partial(ledger.status, ticket.session))).scope != ticket.scope:
+            return settle.refusal(NOT_FOUND)
         with ExitStack() as barrier:
             place = barrier.enter_context(self._scheduler.barrier(dispatch, ticket))
             if stored := await call(partial(ledger.result, ticket.session, ticket.dispatch)):
                 return await replay(self._store, dispatch, stored)
             if operation == "aw.cancel":
-                held = place.first_request_ahead()
-                output = {"cancelled": await self._control.cancel(ticket, held=held, marked=barrier.close)}
+                held, why = place.first_request_ahead(), _why_cancelled(dispatch.request.input)
+                output = {"cancelled": await self._control.cancel(ticket, run_id, why, held, barrier.close)}
             else:
-                notice = partial(self._committer.notice_of_forget, ticket, timers := set[RunTimer]())
+                notice = partial(self._committer.notice_of_forget, ticket, ended := list[list[Event]]())
                 output = {"forgotten": await self._control.forget(ticket, TOMBSTONE, barrier.close, notice)}
-                self._store.timers.disarm(timers)
+                self._committer.tidy_after_forget(ended)
                 barrier.close()
                 output["forgotten"] |= await self._uploads.forget(ticket.session, ticket.sent_at)
                 if user := user_of(dispatch.request.tenant, dispatch.request.env, dispatch.request.input):
                     erase = partial(ledger.notebook.erase_facts, owner_of(user), ticket.position)
                     output["forgotten"] |= await call(erase)
         return await self._settler.settle_operation(ticket, output)
+
+
+def _why_cancelled(given: object) -> str:
+    by = given.get("by") if isinstance(given, dict) else None
+    return f"asked by {by[:256]}" if isinstance(by, str) and by else ASKED

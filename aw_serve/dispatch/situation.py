@@ -9,6 +9,7 @@ from aw_ledger.records import MAX_HISTORY
 from aw_runtime.core.codec import Unreadable, decode_turn
 from aw_runtime.core.history import History, lacks_turns, turns_to_load
 from aw_runtime.core.spec import AgentSpec
+from aw_serve.dispatch.agents import Agents
 from aw_serve.dispatch.decide import (
     Situation,
     carries_on,
@@ -25,7 +26,7 @@ class SituationReader:
     def __init__(self, store: SessionStore, executor: TurnExecutor, clock: Callable[[], float]) -> None:
         self._store, self._executor, self._clock = store, executor, clock
 
-    async def read(self, place: Place, journal: RunJournal) -> tuple[Situation, History]:
+    async def read(self, place: Place, journal: RunJournal, agents: Agents) -> tuple[Situation, History]:
         dispatch, claim = place.dispatch, journal.lease.claim
         found = Situation(claim.run, crashes=place.crashes(claim), now=time.time())
         try:
@@ -34,15 +35,15 @@ class SituationReader:
                 found.sent_at = place.ticket.sent_at
             if state and carries_on(dispatch, claim.run):
                 if claim.run.park or not only_to_close(found):
-                    found.agent, found.fits = await self._executor.agent_of(state, dispatch.cutoff)
+                    found.agent, found.fits = await agents.for_run(state, dispatch.cutoff)
                 found.late = self._clock() >= dispatch.cutoff - 0.002
                 if state.in_doubt and not claim.run.park:
                     return found, []  # It will only park.
                 return found, await self._history(dispatch, state.start.spec)
             if dispatch.resumes:
                 return found, []
-            found.agent = self._executor.agent(dispatch.request.tenant, dispatch.request.target)
-            spec = self._executor.spec_for(dispatch)
+            found.agent = agents.standing(dispatch.request.tenant, dispatch.request.target)
+            spec = agents.spec_for(dispatch)
             if spec and spec.attachments:
                 found.files = await self._executor.receive_files(dispatch, spec)
             starts = not state or state.takes_side_turns

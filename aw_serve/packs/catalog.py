@@ -1,20 +1,26 @@
-"""Which agent answers a tenant's request, and which packs are warm."""
+"""The packs that a replica serves: which are warm, and their reloading."""
 
 import asyncio
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import anyio
 import structlog
 
 from aw_mock.scripted import canned_agent
 from aw_runtime.engine.usercode import in_thread
 from aw_serve.packs.folder import read_packs
-from aw_serve.packs.listing import Directory, Listing, PackFiles
+from aw_serve.packs.generation import Generation
+from aw_serve.packs.listing import Listing, PackFiles
 from aw_serve.packs.pack import Pack
+from aw_serve.packs.stamps import stamp_of_documents, stamp_of_folder
 
 log = structlog.get_logger()
-RELOAD_SECONDS = 5
+MEND_SECONDS = 5
+WATCH_SECONDS = 0.25
 
 
 class Catalog:
@@ -30,31 +36,24 @@ class Catalog:
     ) -> None:
         self._credentials = credentials
         self._folder, self._warm_names, self._require_warm = folder, warm, require_warm
-        self._packs: dict[str, Pack] = {}
-        self.directory = Directory(())
-        self._tried = False
+        self._tried, self._asked = False, asyncio.Event()
+        self._open: set[Pack] = set()
+        self._retiring: list[Generation] = []
+        self.refusals: list[str] = []
+        """Why the last reload left some pack as it was."""
         if folder:
-            self._adopt(read_packs(folder))
+            found = _read(folder)
         else:
             spec = canned_agent(*canned)
-            self._adopt(
-                [PackFiles("default", Path(), "canned", [Listing(spec.agent_id, [], Path(), None, spec)])]
-            )
+            found = [PackFiles("default", Path(), "canned", [Listing(spec.agent_id, [], Path(), None, spec)])]
+        self.current = Generation({files.name: self._adopt(files) for files in found})
         for name in self._unknown():
             log.error("no such pack to warm", pack=name)
-        if not self.directory.agents_of(""):
+        if not self.current.agents_of(""):
             log.warning("the packs folder has no agent file", folder=str(folder))
 
-    def find(self, tenant: str, agent_id: str) -> tuple[Pack, Listing] | None:
-        found = self.directory.find(tenant, agent_id)
-        return (self._packs[found[0].name], found[1]) if found else None
-
-    def agents_of(self, tenant: str) -> list[tuple[Pack, Listing]]:
-        """With no tenant, they are everyone's."""
-        return [(self._packs[files.name], listing) for files, listing in self.directory.agents_of(tenant)]
-
     def takes_attachments(self) -> bool:
-        return any(listing.spec and listing.spec.attachments for _, listing in self.agents_of(""))
+        return any(listing.spec and listing.spec.attachments for _, listing in self.current.agents_of(""))
 
     def faults(self) -> list[str]:
         """What keeps the replica unready."""
@@ -72,41 +71,119 @@ class Catalog:
         await asyncio.gather(*(pack.load() for pack in self._warm()))
         self._tried = True
         while self.faults():
-            await self._reload()
+            await asyncio.sleep(0.05)
 
-    async def keep_reloading(self) -> None:
-        while True:
-            await self._reload()
+    def reload_soon(self) -> None:
+        self._asked.set()
+
+    async def keep_up(self) -> None:
+        """Reload when asked to, and go on trying to mend broken packs, until cancelled."""
+        async with anyio.create_task_group() as group:
+            while True:
+                if (packs := await self._next_packs()) != self.current.packs:
+                    self._retiring.append(old := self.current)
+                    self.current = Generation(packs)
+                    group.start_soon(self._retire, old)
+                await asyncio.gather(*(pack.load() for pack in self._warm()))
+
+    async def watch(self) -> None:
+        """Ask for a reload whenever files have changed and then been left alone, until cancelled."""
+        loaded = seen = None
+        while folder := self._folder:
+            began, packs = time.monotonic(), [pack.files for pack in self.current.packs.values()]
+            before, seen = seen, await in_thread(partial(stamp_of_folder, folder, packs))
+            if seen == before != loaded:
+                loaded = seen
+                self.reload_soon()
+            await asyncio.sleep(max(WATCH_SECONDS, min(20 * (time.monotonic() - began), MEND_SECONDS)))
 
     async def aclose(self) -> None:
-        await asyncio.gather(*(pack.aclose() for pack in self._packs.values()))
+        await asyncio.gather(*(pack.aclose() for pack in self._open))
 
-    async def _reload(self) -> None:
-        await asyncio.sleep(RELOAD_SECONDS)
-        folder = self._folder
-        if folder and (self._unknown() or any(pack.fault for pack in self._packs.values())):
-            try:
-                self._adopt(await in_thread(partial(read_packs, folder)))
-            except OSError as error:
-                log.error("can't read the packs folder", error=error.strerror)
-            await asyncio.gather(*(pack.load() for pack in self._warm()))
+    async def _next_packs(self) -> dict[str, Pack]:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._asked.wait(), MEND_SECONDS)
+        asked, packs = self._asked.is_set(), self.current.packs
+        self._asked.clear()
+        if not self._folder or not (asked or self._unknown() or any(pack.fault for pack in packs.values())):
+            return packs
+        try:
+            found = await in_thread(partial(_read, self._folder))
+        except OSError as error:
+            log.error("can't read the packs folder", error=error.strerror)
+            self.refusals = [f"can't read the packs folder: {error.strerror}"] if asked else self.refusals
+            return packs
+        return await self._reloaded(found) if asked else self._mended(found)
 
-    def _adopt(self, found: list[PackFiles]) -> None:
-        """A pack that works stays as it was read at start. A broken one is replaced if its files have changed."""
+    def _mended(self, found: list[PackFiles]) -> dict[str, Pack]:
+        """A pack that works stays as it is. A broken one is replaced if its files have changed."""
+        packs = dict(self.current.packs)
         for files in found:
-            old = self._packs.get(files.name)
-            changed = old and (old.files.digest, old.files.faults) != (files.digest, files.faults)
-            if not old or (changed and old.fault and not old.loading):
-                self._packs[files.name] = Pack(files, self._credentials)
-                for fault in files.faults:
-                    log.error("pack refused", pack=files.name, error=fault)
-                for gap in files.gaps:
-                    log.warning("an agent is out of reach", pack=files.name, error=gap)
-        self.directory = Directory(pack.files for pack in self._packs.values())
+            old = packs.get(files.name)
+            if not old or (old.fault and not old.loading and not files.same_as(old.files)):
+                packs[files.name] = self._adopt(files)
+        return packs
+
+    async def _reloaded(self, found: list[PackFiles]) -> dict[str, Pack]:
+        """A pack that works is replaced only by one that has loaded."""
+        before, packs, refusals = self.current.packs, {}, []
+        for files in found:
+            old = before.get(files.name)
+            if old and not old.fault and files.faults and files.digest == old.files.digest:
+                return self._refuse(before, files.faults)  # Another pack would take one of its agents.
+        for files in found:
+            old = before.get(files.name)
+            if old and files.same_as(old.files):
+                packs[files.name] = old
+            elif not old or old.fault:
+                packs[files.name] = self._adopt(files)
+            else:
+                self._open.add(new := Pack(files, self._credentials))
+                packs[files.name] = new if await new.load() else old
+                if new.fault:
+                    refusals += files.faults or [new.fault]
+                    await self._close(new)
+        changed = sorted(name for name in {*before, *packs} if before.get(name) is not packs.get(name))
+        if changed:
+            log.info("reloaded", packs=changed)
+        return self._refuse(packs, refusals)
+
+    def _refuse(self, packs: dict[str, Pack], refusals: list[str]) -> dict[str, Pack]:
+        for refusal in refusals:
+            log.error("a pack wasn't reloaded, so its last good version stays", error=refusal)
+        self.refusals = refusals
+        return packs
+
+    def _adopt(self, files: PackFiles) -> Pack:
+        for fault in files.faults:
+            log.error("pack refused", pack=files.name, error=fault)
+        for gap in files.gaps:
+            log.warning("an agent is out of reach", pack=files.name, error=gap)
+        self._open.add(pack := Pack(files, self._credentials))
+        return pack
+
+    async def _retire(self, old: Generation) -> None:
+        await old.unheld()
+        self._retiring.remove(old)
+        needed = {
+            pack for generation in (self.current, *self._retiring) for pack in generation.packs.values()
+        }
+        await asyncio.gather(*map(self._close, set(old.packs.values()) - needed))
+
+    async def _close(self, pack: Pack) -> None:
+        await pack.aclose()
+        self._open.discard(pack)
 
     def _warm(self) -> list[Pack]:
         names = self._warm_names
-        return [pack for name, pack in self._packs.items() if name in names or "*" in names]
+        return [pack for name, pack in self.current.packs.items() if name in names or "*" in names]
 
     def _unknown(self) -> list[str]:
-        return [name for name in self._warm_names if name != "*" and name not in self._packs]
+        return [name for name in self._warm_names if name != "*" and name not in self.current.packs]
+
+
+def _read(folder: Path) -> list[PackFiles]:
+    packs = read_packs(folder)
+    for pack in packs:
+        pack.documents = stamp_of_documents(pack)
+    return packs

@@ -8,7 +8,7 @@ from aw_serve.packs.fault import PackFault
 from aw_serve.packs.listing import Listing, PackFiles
 from aw_serve.packs.teams import link_teams
 
-_AGENT_SUFFIXES = (".yaml", ".yml", ".json")
+AGENT_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def entries(folder: Path) -> list[Path]:
@@ -55,7 +55,7 @@ def _read_pack(name: str, folder: Path) -> PackFiles:
         pack.faults.append(f"{error.filename}: {error.strerror}")
         return pack
 
-    for path in (path for path in files if path.suffix.lower() in _AGENT_SUFFIXES):
+    for path in (path for path in files if path.suffix.lower() in AGENT_SUFFIXES):
         content = b""
         try:
             with path.open("rb") as file:

@@ -42,6 +42,15 @@ class PackFiles:
     """Where an agent names another that one of its tenants may not use. The pack runs without that call."""
     code: dict[Path, bytes] = field(default_factory=dict)
     """The Python files that went into the digest, by their path in the folder."""
+    documents: int = 0
+    """A stamp of its agents' knowledge, which isn't in the digest."""
+
+    def same_as(self, other: "PackFiles") -> bool:
+        """Its faults and what it redacts depend on the other packs too."""
+        ours, theirs = (
+            (p.digest, p.documents, p.faults, [a.redact for a in p.listings]) for p in (self, other)
+        )
+        return ours == theirs
 
 
 class Directory:

@@ -45,6 +45,7 @@ class RunJournal:
         "_stored",
         "_writes_stored",
         "lease",
+        "left_notice",
         "parked_before",
         "run",
         "side",
@@ -71,6 +72,8 @@ class RunJournal:
         self._stored = self._writes_stored = 0
         self.parked_before = 0
         """How often it had when it was found."""
+        self.left_notice = False
+        """Its commit stored one."""
 
     async def load(self) -> State | None:
         """The run so far. None if it has no journal yet, or is parked and its journal has expired."""

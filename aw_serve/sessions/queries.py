@@ -1,88 +1,16 @@
-"""Finds runs, and says what a session is doing."""
+"""Says what a run or a session is doing."""
 
 import asyncio
-import time
-import zlib
-from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
 from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
 from aw_ledger.ledger import Ledger
-from aw_ledger.records import Index
 from aw_runtime.core.codec import LaterRecord, Unreadable, decode_state
-from aw_runtime.core.events import Started
 from aw_runtime.core.result import result_of
 from aw_runtime.core.state import State
 from aw_runtime.core.tokens import is_own_token, read_token
-from aw_runtime.engine.expiry import expiry_of
 from aw_serve.sessions.names import tag_of
-from aw_serve.sessions.retry import LedgerRetry
-
-_PAGE = 500
-
-
-def _mark(session_id: str) -> str:
-    """Narrows a search of the index to a session, without putting the session's id there."""
-    return f"{zlib.crc32(session_id.encode()):08x}"
-
-
-def _label(start: Started) -> str:
-    return f"{start.run_id} {start.tenant} {_mark(start.session_id)}"
-
-
-class RunIndex:
-    """The best-effort lists of runs. It writes in batches, so that a turn pays no round trip for them."""
-
-    def __init__(self, ledger: Ledger, retry: LedgerRetry) -> None:
-        self._ledger, self._retry = ledger, retry
-        self._runs: dict[str, float] = {}
-        self._unparked: list[str] = []
-
-    def add(self, start: Started) -> None:
-        self._runs[_label(start)] = time.time()
-
-    async def add_parked(self, state: State, session_seconds: float) -> None:
-        """At once, so that a crash just after the commit can't hide the park. A long park is listed as a later one."""
-        listed_at = max(state.last_at, expiry_of(state) - session_seconds + 60)
-        await self._retry.try_once(self._ledger.index("parked", {_label(state.start): listed_at}))
-
-    def remove_parked(self, start: Started) -> None:
-        self._unparked.append(_label(start))
-        self.add(start)
-
-    async def write(self) -> None:
-        runs, unparked, self._runs, self._unparked = self._runs, self._unparked, {}, []
-        if runs:
-            await self._retry.try_once(self._ledger.index("runs", runs))
-        if unparked:
-            await self._retry.try_once(self._ledger.unindex("parked", unparked))
-
-
-async def listed_runs(
-    ledger: Ledger, index: Index, tenant: str | None = None, session_id: str | None = None
-) -> AsyncIterator[str]:
-    """Run ids, newest first. Those from `parked` have been checked to be parked still."""
-    skip, mark = 0, session_id and _mark(session_id)
-    while labels := await ledger.indexed(index, skip, _PAGE):
-        skip += len(labels)
-        fields = (label.split(" ") for label in labels)
-        ids = [
-            run_id for run_id, owner, marked in fields if tenant in (None, owner) and mark in (None, marked)
-        ]
-        if index == "parked":
-            parked = await asyncio.gather(*(_is_parked(ledger, run_id) for run_id in ids))
-            ids = [run_id for run_id, still in zip(ids, parked, strict=True) if still]
-        for run_id in ids:
-            yield run_id
-
-
-async def _is_parked(ledger: Ledger, run_id: str) -> bool:
-    try:
-        run = (await ledger.status(tag_of(run_id))).run
-    except (LedgerDamaged, LaterFormat):
-        return False
-    return bool(run and run.id == run_id and run.park)
 
 
 async def run_state(ledger: Ledger, run_id: str) -> State | None:

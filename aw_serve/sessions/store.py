@@ -7,10 +7,10 @@ import anyio
 
 from aw_ledger.ledger import Ledger
 from aw_runtime.core.events import Started
+from aw_serve.sessions.index import RunIndex
 from aw_serve.sessions.journal import RunJournal, Seat
 from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.memory import RunMemory
-from aw_serve.sessions.queries import RunIndex
 from aw_serve.sessions.renewer import LeaseRenewer
 from aw_serve.sessions.retry import LedgerRetry
 from aw_serve.sessions.timers import TimerBook

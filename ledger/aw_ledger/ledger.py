@@ -14,7 +14,6 @@ from aw_ledger.records import (
     Cancelled,
     Claim,
     Entries,
-    Index,
     Mode,
     Notice,
     Result,
@@ -24,6 +23,7 @@ from aw_ledger.records import (
     Stored,
     Ticket,
 )
+from aw_ledger.run_lists import RunLists
 from aw_ledger.timers import Timers
 from aw_ledger.usage import UsageBook
 
@@ -36,6 +36,7 @@ class Ledger(Protocol):
     usage: UsageBook
     timers: Timers
     notebook: Notebook
+    lists: RunLists
 
     async def begin(self, ticket: Ticket, mode: Mode, turns: int, ack_wait: float, behind: float) -> Begun:
         """Return the stored result, or join the queue and, at its head, take the lease.
@@ -135,14 +136,6 @@ class Ledger(Protocol):
         """Add to daily counts. This one is not safe to repeat."""
 
     async def tokens(self, counter: str) -> int: ...
-
-    async def index(self, name: Index, labels: Mapping[str, float]) -> None:
-        """List runs under labels, each with a time."""
-
-    async def unindex(self, name: Index, labels: Sequence[str]) -> None: ...
-
-    async def indexed(self, name: Index, skip: int, count: int) -> list[str]:
-        """Labels, newest first."""
 
     async def ping(self) -> None:
         """Raises LedgerUnavailable, which is partial if some shard answers."""

@@ -9,7 +9,6 @@ from typing import Literal
 from aw_ledger.errors import LeaseLost
 from aw_ledger.memory_queue import MemoryQueue
 from aw_ledger.memory_records import Forget, Session
-from aw_ledger.memory_tables import MAX_RECORDS
 from aw_ledger.records import (
     MAX_PASSED_SECONDS,
     MAX_WAITING,
@@ -17,7 +16,6 @@ from aw_ledger.records import (
     Claim,
     Entries,
     Hold,
-    Index,
     Notice,
     Result,
     Route,
@@ -291,19 +289,6 @@ class MemoryLedger(MemoryQueue):
 
     async def tokens(self, counter: str) -> int:
         return self._tokens.get(counter) or 0
-
-    async def index(self, name: Index, labels: Mapping[str, float]) -> None:
-        (listed := self._indexes[name]).update(labels)
-        for oldest in [*islice(listed, max(0, len(listed) - MAX_RECORDS))]:
-            del listed[oldest]
-
-    async def unindex(self, name: Index, labels: Sequence[str]) -> None:
-        for label in labels:
-            self._indexes[name].pop(label, None)
-
-    async def indexed(self, name: Index, skip: int, count: int) -> list[str]:
-        labels = self._indexes[name]
-        return sorted(labels, key=labels.__getitem__, reverse=True)[skip : skip + count]
 
     async def ping(self) -> None:
         """It is always there."""

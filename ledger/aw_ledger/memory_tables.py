@@ -12,7 +12,8 @@ from aw_ledger.memory_store import BoundedStore
 from aw_ledger.memory_timers import MemoryTimers
 from aw_ledger.memory_usage import MemoryUsage
 from aw_ledger.notes import Notebook
-from aw_ledger.records import Hold, Index, Lifetimes, Result, Ticket
+from aw_ledger.records import Hold, Lifetimes, Result, Ticket
+from aw_ledger.run_lists import NoLists, RunLists
 from aw_ledger.timers import Timers
 from aw_ledger.usage import UsageBook
 
@@ -41,7 +42,7 @@ class MemoryTables:
         self._overflow = BoundedStore[bool](MAX_RECORDS, MAX_BYTES)
         self._passed = BoundedStore[int](MAX_RECORDS, MAX_BYTES)
         self._tokens = BoundedStore[int](MAX_RECORDS, MAX_BYTES)
-        self._indexes: dict[Index, dict[str, float]] = {"runs": {}, "parked": {}}
+        self.lists: RunLists = NoLists()
         self._with_aside: dict[str, Session] = {}
         """Kept apart, so that a long backlog doesn't push out other sessions' histories."""
         self.backlog: Backlog = MemoryBacklog(lifetimes.lease, now)

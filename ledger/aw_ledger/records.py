@@ -8,7 +8,6 @@ from aw_ledger.backlog import Hint
 FORMAT = 1
 MAX_WAITING = 100
 MAX_HISTORY = 1000
-MAX_INDEXED = 100_000
 MAX_INLINE = 2**16
 """Bytes of history that come with a claim."""
 MAX_PASSED_SECONDS = 600
@@ -18,8 +17,6 @@ ASIDE_GAP_MS = 300
 
 OWED = "owed "
 """Starts the id of a notice that is a requester's one response, as in `lua/notices.lua`."""
-
-Index = Literal["runs", "parked"]
 
 
 @dataclass(frozen=True, slots=True)

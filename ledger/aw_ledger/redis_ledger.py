@@ -1,7 +1,6 @@
 """The ledger in Redis. Each script in `lua/` is behind one method."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -10,7 +9,6 @@ from aw_ledger.backlog import Backlog, Hint, Rank
 from aw_ledger.errors import JournalGap, LaterFormat, LeaseLost, LedgerRefused, LedgerUnavailable
 from aw_ledger.notes import Notebook
 from aw_ledger.records import (
-    MAX_INDEXED,
     Aside,
     Asked,
     Begun,
@@ -18,7 +16,6 @@ from aw_ledger.records import (
     Claim,
     Entries,
     Held,
-    Index,
     Lifetimes,
     Mode,
     Notice,
@@ -34,8 +31,10 @@ from aw_ledger.records import (
 )
 from aw_ledger.redis_backlog import RedisBacklog
 from aw_ledger.redis_notes import RedisNotebook
+from aw_ledger.redis_run_lists import RedisRunLists
 from aw_ledger.redis_timers import RedisTimers
 from aw_ledger.redis_usage import RedisUsage
+from aw_ledger.run_lists import RunLists
 from aw_ledger.scripts import Argument, Scripts
 from aw_ledger.timers import Timers
 from aw_ledger.transport.access import RedisAccess
@@ -43,7 +42,6 @@ from aw_ledger.usage import UsageBook
 
 _NO_RESULT = Result("", "", 0, b"", False)
 _TOKENS_LIFE_MS = 2 * 86_400_000
-_LONGEST_PARK_MS = 400 * 86_400_000
 _HISTORY_GUESS = 2**18
 _RISKS = {
     b"maxmemory_policy:noeviction": "Redis may evict leases and journals: set maxmemory-policy noeviction",
@@ -59,7 +57,6 @@ class RedisLedger:
     ) -> None:
         """Replicas that take requests from the same `queue` share a backlog."""
         self._prefix = prefix
-        self._result_life, self._session_life = int(lifetimes.results * 1000), int(lifetimes.sessions * 1000)
         scripts = Scripts(access, lifetimes)
         self._link, self._script, self._command = scripts.link, scripts.run, scripts.command
         self._traffic, self._calm_ms = scripts.traffic, scripts.calm_ms
@@ -69,6 +66,7 @@ class RedisLedger:
         self.usage: UsageBook = RedisUsage(scripts, self._key("usage"))
         self.timers: Timers = RedisTimers(scripts, self._key(f"timers.{queue}"))
         self.notebook: Notebook = RedisNotebook(scripts, self._key)
+        self.lists: RunLists = RedisRunLists(scripts, prefix, lifetimes)
 
     def _key(self, session: str) -> str:
         """The session's own key. Its others add to it, so that all have one hash tag."""
@@ -279,28 +277,6 @@ class RedisLedger:
     async def tokens(self, counter: str) -> int:
         stored = await self._command("GET", f"{self._prefix}:tokens:{counter}")
         return int(stored) if stored and stored.isdigit() else 0
-
-    async def index(self, name: Index, labels: Mapping[str, float]) -> None:
-        key = f"{self._prefix}:{name}"
-        life = self._result_life if name == "runs" else self._session_life
-        await _all(
-            [
-                self._command("ZADD", key, *(part for label, at in labels.items() for part in (at, label))),
-                self._command("ZREMRANGEBYSCORE", key, 0, time.time() - life / 1000),
-                self._command("ZREMRANGEBYRANK", key, 0, -MAX_INDEXED - 1),
-                self._command("PEXPIRE", key, life if name == "runs" else life + _LONGEST_PARK_MS),
-            ]
-        )
-
-    async def unindex(self, name: Index, labels: Sequence[str]) -> None:
-        await self._command("ZREM", f"{self._prefix}:{name}", *labels)
-
-    async def indexed(self, name: Index, skip: int, count: int) -> list[str]:
-        return [
-            *map(
-                _text, await self._command("ZRANGE", f"{self._prefix}:{name}", skip, skip + count - 1, "REV")
-            )
-        ]
 
     async def ping(self) -> None:
         await self._on_each_master(lambda key: self._script("status", [key], traffic="leases"))

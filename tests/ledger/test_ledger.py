@@ -12,6 +12,7 @@ from aw_ledger.errors import JournalGap, LeaseLost
 from aw_ledger.memory_ledger import MemoryLedger
 from aw_ledger.records import Asked, Claim, Entries, Held, Lifetimes, Result, Run, Stored, Ticket, Wait
 from aw_ledger.redis_ledger import RedisLedger
+from aw_ledger.run_lists import Entry
 from aw_ledger.transport.access import RedisAccess
 from tests.harness.waiting import until
 
@@ -282,14 +283,11 @@ async def test_history_keeps_its_last_thousand_turns(desk):
     assert await desk.ledger.history(desk.session, 5000) == [b"%d" % place for place in range(3, 1003)]
 
 
-async def test_tokens_and_indexes(desk):
-    ledger, now = desk.ledger, time.time()
+async def test_tokens(desk):
+    ledger = desk.ledger
     for _ in range(2):
         await ledger.add_tokens({"a": 3, "b": 1})
     assert [await ledger.tokens(counter) for counter in "abc"] == [6, 2, 0]
-    await ledger.index("runs", {"x": now, "y": now + 1, "z": now + 2})
-    await ledger.unindex("runs", ["y"])
-    assert (await ledger.indexed("runs", 0, 5), await ledger.indexed("runs", 1, 1)) == (["z", "x"], ["x"])
 
 
 async def test_every_key_expires_and_a_holder_restores_what_redis_lost(redis_url):
@@ -297,7 +295,7 @@ async def test_every_key_expires_and_a_holder_restores_what_redis_lost(redis_url
     await desk.commit(await desk.take(1), data=b"a", turn=b"t")
     await desk.flush(running := await desk.take(2), b"ab")
     await desk.ledger.add_tokens({"a": 1})
-    await desk.ledger.index("parked", {"x": time.time()})
+    await desk.ledger.lists.add("parked", [Entry(time.time(), "r", "t", "00000000", "a")])
     async with Redis.from_url(redis_url) as redis:
         keys = await redis.keys(f"{desk.session}:*")
         assert [await redis.ttl(key) > 0 for key in keys] == [True] * 8

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -21,6 +21,8 @@ class Standing:
     nats: list[str]
     redis: list[str]
     own: list[str]
+    packs: list[str] = field(default_factory=list)
+    """Why it serves older packs than its files. That leaves it healthy."""
 
     @property
     def healthy(self) -> bool:

@@ -3,7 +3,7 @@
 import json
 import re
 from base64 import b64decode
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
@@ -132,7 +132,7 @@ class DeadLetters:
         found = await find(self._socket, f"STREAM.MSG.GET.{self._stream}", {"seq": number})
         return decode(found["message"]) if found else None
 
-    async def newest_first(self) -> AsyncIterator[DeadLetter]:
+    async def newest_first(self) -> AsyncGenerator[DeadLetter]:
         info = await find(self._socket, f"STREAM.INFO.{self._stream}")
         if info and info["state"]["messages"]:
             for number in range(info["state"]["last_seq"], info["state"]["first_seq"] - 1, -1):

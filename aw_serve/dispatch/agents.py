@@ -1,0 +1,81 @@
+"""The agents that a dispatch may use. All come from one generation of the packs, whatever is reloaded meanwhile."""
+
+import asyncio
+from collections.abc import Awaitable
+from functools import partial
+
+from aw_runtime.core.events import Started, Stop, Stopped
+from aw_runtime.core.history import turns_to_load
+from aw_runtime.core.resume import Fit
+from aw_runtime.core.spec import AgentSpec
+from aw_runtime.core.state import State
+from aw_runtime.engine.resources import Resources
+from aw_runtime.engine.team import equip_team
+from aw_runtime.engine.tool_step import fits
+from aw_serve.dispatch.decide import Agent
+from aw_serve.dispatch.identity import Dispatch
+from aw_serve.dispatch.verdicts import UNAVAILABLE
+from aw_serve.packs.generation import Generation
+from aw_serve.packs.listing import Listing
+from aw_serve.packs.pack import Pack, PackUnavailable
+
+_LOAD_SECONDS = 10
+
+
+class Agents:
+    __slots__ = ("generation",)
+
+    def __init__(self, generation: Generation) -> None:
+        self.generation = generation
+
+    def wishes(self, dispatch: Dispatch) -> tuple[int, bool]:
+        """How many turns of history a new run would want, and whether its message interrupts."""
+        if not (spec := self.spec_for(dispatch)):
+            return 1, False
+        return turns_to_load(spec.limits), (dispatch.request.on_busy or spec.on_busy) == "interrupt"
+
+    def spec_for(self, dispatch: Dispatch) -> AgentSpec | None:
+        """Of the agent that a new run would have."""
+        found = self.generation.find(dispatch.request.tenant, dispatch.request.target)
+        return found[1].spec if found else None
+
+    def standing(self, tenant: str, agent_id: str) -> Agent:
+        found = self.generation.find(tenant, agent_id)
+        return "missing" if not found else "broken" if found[0].files.faults else "ready"
+
+    async def for_run(self, state: State, until: float) -> tuple[Agent, dict[str, Fit]]:
+        """Loads the pack, to be sure. One that takes long goes on loading, and counts as broken for now."""
+        if (agent := self.standing(state.start.tenant, state.start.spec.agent_id)) != "ready":
+            return agent, {}
+        if not all(self._colleague(state.start, holder.spec.agent_id) for holder in state.everyone):
+            return "missing", {}
+        try:
+            async with asyncio.timeout_at(min(until, asyncio.get_running_loop().time() + _LOAD_SECONDS)):
+                resources = await self.resources(state)
+        except (Stop, TimeoutError):
+            return "broken", {}
+        return "ready", fits(state, resources.toolkit) if state.park else {}
+
+    def resources(self, state: State) -> Awaitable[Resources]:
+        """Raises Stop."""
+        start = state.start
+        if not start.spec.colleagues:
+            return self._resources_of(start, start.spec)
+        return equip_team(state, partial(self._spec_of, start), partial(self._resources_of, start))
+
+    async def _resources_of(self, start: Started, spec: AgentSpec) -> Resources:
+        try:
+            if found := self._colleague(start, spec.agent_id):
+                return await found[0].equip(found[1], spec, start.tenant)
+            detail = "its agent is gone"
+        except PackUnavailable as error:
+            detail = f"the pack won't load: {error}"
+        raise Stop(Stopped(reason="error", message=UNAVAILABLE, transient=True, detail=detail))
+
+    def _colleague(self, start: Started, agent_id: str) -> tuple[Pack, Listing] | None:
+        first = self.generation.find(start.tenant, start.spec.agent_id)
+        found = first if agent_id == start.spec.agent_id else self.generation.find(start.tenant, agent_id)
+        return found if first and found and found[0] is first[0] else None
+
+    def _spec_of(self, start: Started, agent_id: str) -> AgentSpec | None:
+        return found[1].spec if (found := self._colleague(start, agent_id)) else None

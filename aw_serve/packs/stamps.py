@@ -1,0 +1,43 @@
+"""Tells cheaply whether packs' files have changed. What tools write beside them is left out."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from aw_serve.packs.folder import AGENT_SUFFIXES, entries
+from aw_serve.packs.listing import PackFiles
+
+_SUFFIXES = (*AGENT_SUFFIXES, ".py")
+
+
+def stamp_of_folder(folder: Path, packs: Iterable[PackFiles]) -> int:
+    """Of all that a reload would read, with the documents of these packs."""
+    paths: list[Path] = []
+    with suppress(OSError):
+        for pack in (folder, *(path for path in entries(folder) if path.is_dir())):
+            with suppress(OSError):
+                for path in entries(pack):
+                    paths += [path] if path.suffix.lower() in _SUFFIXES else []
+                    paths += path.rglob("*.py") if (path / "__init__.py").is_file() else []
+    return hash((_stamp(paths), *map(stamp_of_documents, packs)))
+
+
+def stamp_of_documents(pack: PackFiles) -> int:
+    folders = {pack.folder / a.spec.knowledge.path for a in pack.listings if a.spec and a.spec.knowledge}
+    return _stamp(path for folder in folders for path in _files_in(folder))
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        yield from (Path(parent, name) for name in names if not name.startswith("."))
+
+
+def _stamp(paths: Iterable[Path]) -> int:
+    found = set()
+    for path in paths:
+        with suppress(OSError):
+            stat = path.stat()
+            found.add((path, stat.st_ino, stat.st_size, stat.st_ctime_ns))
+    return hash(frozenset(found))

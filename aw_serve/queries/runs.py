@@ -1,0 +1,202 @@
+"""Reads runs, one by one and in lists."""
+
+import asyncio
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from aw_ledger.errors import LaterFormat, LedgerDamaged
+from aw_ledger.ledger import Ledger
+from aw_ledger.run_lists import TOP, Among, Entry, ListName, Place
+from aw_runtime.core.codec import Unreadable, decode_journal
+from aw_runtime.core.events import Event
+from aw_runtime.core.fold import fold
+from aw_runtime.core.result import result_of, usage_of
+from aw_runtime.core.state import State
+from aw_serve.dispatch.identity import RUN_ID
+from aw_serve.queries.text import when
+from aw_serve.sessions.index import session_mark
+from aw_serve.sessions.names import tag_of
+
+Phase = Literal["running", "parked", "ended"]
+_MOST_CHECKED = 1000
+"""Entries that one page may pass over, because their runs have gone or moved on."""
+
+
+@dataclass(slots=True)
+class Run:
+    """It has no `state` until its first tool call or its end, nor if there is a `fault` in its journal."""
+
+    id: str
+    phase: Phase
+    tenant: str = ""
+    env: str = ""
+    agent: str = ""
+    started: float | None = None
+    state: State | None = None
+    events: list[Event] = field(default_factory=list)
+    journal: bytes = b""
+    fault: str = ""
+
+    @property
+    def status(self) -> str:
+        return "unreadable" if self.fault else status_of(self.state) if self.state else "running"
+
+    def summary(self) -> dict[str, Any]:
+        known = {"started": self.started and when(self.started), "agent": self.agent}
+        known |= {"tenant": self.tenant, "env": self.env}
+        found: dict[str, Any] = {"run_id": self.id, **{name: value for name, value in known.items() if value}}
+        found |= {"state": self.phase, "status": self.status}
+        if state := self.state:
+            start = state.start
+            found |= {"session_id": start.session_id, "usage": usage_of(state)}
+            found["parked"] = result_of(state).parked if state.park else None
+            found |= {"beside": start.beside.run_id} if start.beside else {}
+            found |= {"handled_by": state.top.spec.agent_id} if start.spec.colleagues else {}
+        return found
+
+    def shown_events(self) -> list[dict[str, Any]]:
+        """As they are stored, but for the secret that wait tokens are made from."""
+        events = map(json.loads, self.journal.splitlines() if self.state else ())
+        return [{name: value for name, value in event.items() if name != "secret"} for event in events]
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    """Whatever is empty matches all."""
+
+    tenants: Collection[str] = ()
+    phase: Phase | None = None
+    agent: str = ""
+    session: str = ""
+    env: str = ""
+
+    @property
+    def among(self) -> Among:
+        return Among(self.tenants, self.session and session_mark(self.session), self.agent)
+
+    def matches(self, run: Run) -> bool:
+        """The tenant and the session's mark have matched already."""
+        return (
+            self.phase in (None, run.phase)
+            and self.agent in ("", run.agent)
+            and self.env in ("", run.env)
+            and (not run.state or self.session in ("", run.state.start.session_id))
+        )
+
+
+def status_of(state: State) -> str:
+    if state.park:
+        return f"parked: {state.park.reason}"
+    if state.phase != "ended" or not state.ending:
+        return "running"
+    return "completed" if state.ending.reason == "end_turn" else state.ending.code or state.ending.reason
+
+
+async def read_run(ledger: Ledger, run_id: str, entry: Entry | None = None) -> Run | None:
+    """`entry` says what it can of a run whose journal doesn't."""
+    if not RUN_ID.fullmatch(run_id):
+        return None
+    run = await _from_journal(ledger, run_id)
+    if run and run.state:
+        return run
+    try:
+        status = await ledger.status(tag_of(run_id))
+    except (LedgerDamaged, LaterFormat) as error:
+        return Run(run_id, "ended", entry.tenant if entry else "", fault=str(error))
+    is_open = status.run and status.run.id == run_id
+    if not run and not (is_open and status.leased):
+        return await _from_journal(ledger, run_id)  # It may have ended just now.
+    run = run or Run(run_id, "running")
+    run.phase = "ended" if not (is_open and status.run) else "parked" if status.run.park else "running"
+    run.tenant, _, run.env = status.scope.partition(" ")
+    if entry:
+        run.tenant, run.agent, run.started = entry.tenant, entry.agent, entry.at
+    return run
+
+
+async def _from_journal(ledger: Ledger, run_id: str) -> Run | None:
+    try:
+        if not (journal := await ledger.journal(tag_of(run_id), run_id)):
+            return None
+        state = fold(events := decode_journal(journal))
+    except (Unreadable, LedgerDamaged) as error:
+        return Run(run_id, "ended", fault=str(error))
+    except LookupError as error:
+        return Run(run_id, "ended", fault=f"its events don't fit together ({error})")
+    start = state.start
+    phase: Phase = "parked" if state.park else "ended" if state.phase == "ended" else "running"
+    return Run(run_id, phase, start.tenant, start.env, start.spec.agent_id, start.at, state, events, journal)
+
+
+async def list_runs(
+    ledger: Ledger, wanted: Filter, count: int, after: Place = TOP
+) -> tuple[list[Run], Place | None]:
+    """Newest first, and where the next page starts. A page may be short and not be the last."""
+    runs: list[Run] = []
+    name: ListName = "running" if wanted.phase == "running" else "runs"
+    checked, last = 0, wanted.phase == "parked"
+    while not last:
+        if len(runs) == count or checked >= _MOST_CHECKED:
+            return runs, after
+        entries, after, last = await ledger.lists.read(name, wanted.among, after, count - len(runs))
+        found = await asyncio.gather(*(read_run(ledger, entry.run_id, entry) for entry in entries))
+        listed = {run.id for run in runs}  # Two releases each list a run that both have worked on.
+        runs += {
+            run.id: run for run in found if run and wanted.matches(run) and run.id not in listed
+        }.values()
+        checked += len(entries)
+    if wanted.phase in ("running", "ended"):
+        return runs, None
+    # A run stays parked for longer than `runs` lists it.
+    parks = [park for park in reversed(await list_parks(ledger, wanted.among)) if Place(*park[:2]) < after]
+    parked, passed = await still_parked(ledger, parks, wanted, count - len(runs))
+    runs += [run for run in parked if all(run.id != other.id for other in runs)]
+    return runs, None if passed == len(parks) else Place(*parks[passed - 1][:2]) if passed else after
+
+
+async def list_parks(ledger: Ledger, among: Among) -> list[Entry]:
+    """Oldest first. Their runs may have moved on."""
+    parks: list[Entry] = []
+    after, last = TOP, False
+    while not last:
+        entries, after, last = await ledger.lists.read("parked", among, after, 10**6)
+        parks += entries
+    return sorted(parks)
+
+
+async def still_parked(
+    ledger: Ledger, parks: Sequence[Entry], wanted: Filter, count: int
+) -> tuple[list[Run], int]:
+    """The first runs that are still in those parks, and how many parks were passed to find them."""
+    runs: dict[str, Run] = {}
+    passed = 0
+    while passed < min(len(parks), count + _MOST_CHECKED) and len(runs) < count:
+        batch = parks[passed : passed + count - len(runs)]
+        found = await asyncio.gather(*(read_run(ledger, park.run_id, park) for park in batch))
+        for park, run in zip(batch, found, strict=True):
+            if run and wanted.matches(run) and _is_in(run, park):
+                runs[run.id] = run
+        passed += len(batch)
+    return [*runs.values()], passed
+
+
+def _is_in(run: Run, park: Entry) -> bool:
+    if run.state and run.state.park and park.agent:
+        return round(run.state.park.at, 3) == park.at
+    return run.phase == "parked"
+
+
+async def count_parked(ledger: Ledger, tenants: Collection[str]) -> int:
+    async def is_parked(run_id: str) -> bool:
+        try:
+            run = (await ledger.status(tag_of(run_id))).run
+        except (LedgerDamaged, LaterFormat):
+            return False
+        return bool(run and run.id == run_id and run.park)
+
+    ids, count = [*{park.run_id for park in await list_parks(ledger, Among(tenants))}], 0
+    for first in range(0, len(ids), 500):
+        count += sum(await asyncio.gather(*map(is_parked, ids[first : first + 500])))
+    return count

@@ -1,0 +1,41 @@
+"""A journal's events, each with what only the events before it tell."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from aw_runtime.core import events as e
+from aw_runtime.core.fold import apply, start
+from aw_runtime.core.messages import ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    event: e.Event
+    agent: str
+    depth: int
+    """How many sub-agents deep."""
+    call: ToolCall | None
+    """The one that it is about, as it stood then."""
+    seconds: float
+    """How long it took, up to the event: a model's or a tool's time, or the time that the run was parked or down."""
+
+    @property
+    def usage(self) -> e.Usage | None:
+        return getattr(self.event, "usage", None)
+
+
+def steps_of(events: list[e.Event]) -> Iterator[Step]:
+    first = events[0]
+    assert isinstance(first, e.Started)
+    state = start(first)
+    for event in events:
+        whole = isinstance(event, e.Ended) or (isinstance(event, e.Stopped) and not event.local)
+        frame, depth = (state.top, 0) if whole else (state, len(state.callers))
+        call = state.pending(event.call_id).checked.call if hasattr(event, "call_id") else None
+        if state.park or isinstance(event, e.Recovered):
+            seconds = event.at - (state.park.at if state.park else state.last_at)
+        else:
+            seconds = getattr(getattr(event, "usage", None) or event, "duration_ms", 0) / 1000
+        yield Step(event, frame.spec.agent_id, depth, call, max(0, seconds))
+        if event is not first:
+            apply(state, event)

@@ -1,0 +1,16 @@
+"""Makes what a user, a model or a tool wrote fit to show."""
+
+import re
+from datetime import UTC, datetime
+
+_CONTROL = "\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff"
+_IN_A_LINE, _IN_A_BLOCK = re.compile(f"[{_CONTROL}\t\n]"), re.compile(f"[{_CONTROL}]")
+
+
+def safe(value: object, *, lines: bool = False) -> str:
+    """Text that can't move the cursor, change colours or reorder what is around it."""
+    return (_IN_A_BLOCK if lines else _IN_A_LINE).sub(lambda found: ascii(found[0])[1:-1], str(value))
+
+
+def when(at: float) -> str:
+    return datetime.fromtimestamp(at, UTC).strftime("%Y-%m-%d %H:%M:%SZ")
