@@ -106,7 +106,7 @@ def _summary(listing: Listing, toolkit: Toolkit) -> str:
         "guardrails": [ref.cap_id + " (monitor)" * (ref.mode == "monitor") for ref in file.guardrails or ()],
         "redacts": spec.redact or [],
         "knowledge": [str(toolkit.knowledge)] if toolkit.knowledge else [],
-        "tenants": file.tenants,
+        "tenants": listing.tenants,
     }
     parts = [f"{file.agent_id}: {file.llm.provider} {file.llm.model}".rstrip()]
     parts += [f"{label} {', '.join(names)}" for label, names in lists.items() if names]

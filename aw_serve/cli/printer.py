@@ -75,10 +75,11 @@ def is_waiting(response: Response) -> bool:
 
 
 def describe_park(park: Park) -> list[str]:
+    whose = f" (of {safe(park.agent)})" if park.agent else ""
     if park.budget:
-        return [f"  {safe(park.budget)}: {park.observed} used, and the limit is {park.limit}"]
+        return [f"  {safe(park.budget)}{whose}: {park.observed} used, and the limit is {park.limit}"]
     return [
-        f"  {safe(c.call_id)}: {safe(c.name)}({compact(c.args)}) {safe(c.warning or '')}".rstrip()
+        f"  {safe(c.call_id)}{whose}: {safe(c.name)}({compact(c.args)}) {safe(c.warning or '')}".rstrip()
         for c in ([park.call] if park.call else park.calls)
     ]
 

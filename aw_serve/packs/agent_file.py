@@ -202,6 +202,8 @@ def _explain(fault: ErrorDetails) -> str:
         problem = f"make it a mapping, with keys such as {', '.join(_keys_at(place)[:2])}"
     elif fault["type"] == "float_type":
         problem += ", with no unit or quotes"
+    elif fault["type"] == "string_type" and place[0] == "handoffs" and isinstance(fault["input"], dict):
+        problem = "write only the agent's id, as in `handoffs: [billing]`"
     elif fault["type"] == "string_type" and not isinstance(fault["input"], list | dict):
         problem = "make it a string, by putting it in quotes"
     return f"{key}: {problem}" if key else problem
@@ -209,6 +211,8 @@ def _explain(fault: ErrorDetails) -> str:
 
 def _suggestion(unknown: str, place: tuple[int | str, ...]) -> str:
     keys, name = _keys_at(place), unknown.lower()
+    if not place and name.replace("_", "") in ("agents", "subagents"):
+        return "to ask another agent, write `tools: [{agent: ITS_ID}]`"
     meant = difflib.get_close_matches(name, keys, 1, 0.75) or [key for key in keys if name in key.split("_")]
     meant = meant or [key for key in keys if "_" in key and name.startswith(key)]
     elsewhere = [f"{part}.{name}" for part in ("llm", "limits", "budgets") if name in _keys_at((part,))]

@@ -153,6 +153,7 @@ def _named(code: Mapping[str, Any], name: str, key: str) -> Any:
     advice = f"did you mean `{nearest[0]}`?" if nearest else "define it there"
     if key == "tools" and not nearest:
         advice += ', or for an MCP tool write {extension_id: "mcp:SERVER", tool_name: ...}'
+        advice += f", or for an agent {{agent: {name.removeprefix('ask_')}}}"
     raise ValueError(f"{key}: `{name}` is not in the pack's tools.py; {advice}")
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from aw_serve.packs.fault import PackFault
-from aw_serve.packs.listing import Listing, PackFiles
+from aw_serve.packs.listing import UNKNOWN, Listing, PackFiles
 from aw_serve.packs.teams import link_teams
 
 AGENT_SUFFIXES = (".yaml", ".yml", ".json")
@@ -66,7 +66,8 @@ def _read_pack(name: str, folder: Path) -> PackFiles:
                 pack.listings.append(listing)
                 pack.faults += _read_agent(listing, found)
         except (PackFault, OSError) as error:
-            pack.listings.append(Listing(default_id(path), [], path, redact=["?"] * (b"redact" in content)))
+            redact, handoffs = ([UNKNOWN] * (key in content) for key in (b"redact", b"handoffs"))
+            pack.listings.append(Listing(default_id(path), [], path, redact=redact, handoffs=handoffs))
             pack.faults.append(f"{path}: {error.strerror}" if isinstance(error, OSError) else str(error))
     pack.digest = digest.hexdigest()[:12]
     return pack
@@ -78,7 +79,9 @@ def _read_agent(listing: Listing, found: dict[str, Any]) -> list[str]:
 
     if isinstance(found.get("agent_id"), str):
         listing.agent_id = found["agent_id"]
-    listing.tenants, listing.redact = _names(found.get("tenants")), _names(found.get("redact"))
+    listing.tenants, listing.redact, listing.handoffs = (
+        _names(found.get(key)) for key in ("tenants", "redact", "handoffs")
+    )
     try:
         listing.file = validate(listing.where, listing.agent_id, found)
     except PackFault as fault:

@@ -11,6 +11,9 @@ from aw_runtime.core.team import Find
 if TYPE_CHECKING:
     from aw_serve.packs.agent_file import AgentFile
 
+UNKNOWN = "?"
+"""Stands for names in a file that can't be read."""
+
 
 @dataclass(slots=True, eq=False)
 class Listing:
@@ -22,7 +25,8 @@ class Listing:
     file: "AgentFile | None" = None
     spec: AgentSpec | None = None
     redact: list[str] = field(default_factory=list)
-    """What it asks for, even if its file is broken. "?" stands for what can't be read."""
+    handoffs: list[str] = field(default_factory=list)
+    """Both are what it asks for, even if its file is broken."""
     shares_file: bool = False
 
     @property

@@ -2,11 +2,11 @@
 
 import difflib
 from collections.abc import Iterator
+from dataclasses import replace
 
 from aw_runtime.core.spec import AgentSpec
-from aw_runtime.core.team import reachable
 from aw_runtime.engine.team import team_faults
-from aw_serve.packs.listing import Directory, Listing, PackFiles
+from aw_serve.packs.listing import UNKNOWN, Directory, Listing, PackFiles
 
 
 def link_teams(packs: list[PackFiles]) -> None:
@@ -15,7 +15,10 @@ def link_teams(packs: list[PackFiles]) -> None:
         for listing in pack.listings:
             if listing.spec and listing.spec.colleagues:
                 pack.faults += _unknown_names(listing, listing.spec, pack, packs)
-                _link(listing, listing.spec, pack, directory)
+                _check(listing, listing.spec, pack, directory)
+        sums = [(each, _redacts(each, pack, directory)) for each in pack.listings if each.handoffs]
+        for listing, by_kinds in sums:
+            pack.listings += _share_out(listing, by_kinds)
 
 
 def _unknown_names(
@@ -33,21 +36,50 @@ def _unknown_names(
         yield f"{listing.where}: {_key(spec, name)}: this pack has no agent `{name}`; {advice}"
 
 
-def _link(listing: Listing, spec: AgentSpec, pack: PackFiles, directory: Directory) -> None:
-    """A message is stored before anyone knows whether it will be handed off, so it is redacted as if it were."""
+def _tenants_of(listing: Listing, pack: PackFiles, directory: Directory) -> list[str]:
+    """An empty name stands for those that no agent names."""
     tenants = listing.tenants or ["", *directory.tenants]
+    return [tenant for tenant in tenants if directory.colleague(pack, tenant, listing.agent_id) is listing]
+
+
+def _redacts(listing: Listing, pack: PackFiles, directory: Directory) -> dict[tuple[str, ...], list[str]]:
+    """A message is stored before anyone knows whether it will be handed off, so it is redacted as if it were.
+
+    Gives the tenants by what that comes to. It goes by listings, which broken files have too.
+    """
+    by_kinds: dict[tuple[str, ...], list[str]] = {}
+    for tenant in _tenants_of(listing, pack, directory):
+        found = [listing]
+        for each in found:
+            named = [directory.colleague(pack, tenant, name) for name in each.handoffs]
+            # In a broken pack, a name that leads nowhere may have been meant for any of its agents.
+            others = pack.listings if pack.faults and None in named else named
+            found += [other for other in dict.fromkeys(others) if other and other not in found]
+        kinds = tuple(dict.fromkeys(kind for each in found for kind in each.redact))
+        by_kinds.setdefault(kinds, []).append(tenant)
+    return by_kinds
+
+
+def _share_out(listing: Listing, by_kinds: dict[tuple[str, ...], list[str]]) -> list[Listing]:
+    """Returns copies of it for the tenants whose own agents make it redact otherwise."""
+    copies = [replace(listing) for _ in range(len(by_kinds) - 1)]
+    for each, (kinds, tenants) in zip([listing, *copies], by_kinds.items(), strict=False):
+        if copies and "" not in tenants:
+            each.tenants = tenants
+        if each.spec and (copies or [*kinds] != each.redact):
+            settings = {name: getattr(each.spec, name) for name in AgentSpec.model_fields}
+            each.spec = AgentSpec.model_validate(settings | {"redact": [k for k in kinds if k != UNKNOWN]})
+        each.redact = [*kinds]
+    return copies
+
+
+def _check(listing: Listing, spec: AgentSpec, pack: PackFiles, directory: Directory) -> None:
     barred: dict[str, list[str]] = {}
-    for tenant in (t for t in tenants if directory.colleague(pack, t, listing.agent_id) is listing):
-        find = directory.finder(pack, tenant)
-        faults = [f"{listing.where}: {fault}" for fault in team_faults(spec, find)]
+    for tenant in _tenants_of(listing, pack, directory):
+        faults = [f"{listing.where}: {fault}" for fault in team_faults(spec, directory.finder(pack, tenant))]
         pack.faults += [fault for fault in faults if fault not in pack.faults]
-        for other in reachable(spec, find, by_handoffs=True):
-            listing.redact += [name for name in other.redact or () if name not in listing.redact]
         for name in (name for name in spec.colleagues if not directory.colleague(pack, tenant, name)):
             barred.setdefault(name, []).append(tenant)
-    if listing.redact != (spec.redact or []):
-        settings = {name: getattr(spec, name) for name in AgentSpec.model_fields}
-        listing.spec = AgentSpec.model_validate(settings | {"redact": listing.redact})
     for name, whom in barred.items():
         if any(each.agent_id == name for each in pack.listings):
             who = "not every tenant may" if "" in whom else f"{', '.join(whom)} may not"

@@ -9,6 +9,7 @@ from typing import Any
 from aw_runtime.assembly import Assembler
 from aw_runtime.core.messages import Model
 from aw_runtime.core.spec import AgentSpec, Llm
+from aw_runtime.core.team import reachable
 from aw_runtime.engine.resources import Toolkit
 from aw_runtime.engine.team import team_faults
 from aw_runtime.engine.tools import Tool
@@ -98,6 +99,12 @@ def team_of(agent: Agent) -> dict[str, Agent]:
             f"it names `{name}`, and no agent has that agent_id"
             for name in spec.colleagues
             if name not in team
+        ]
+        faults += [
+            f"redact: add `{kind}`, since it may hand off to `{other.agent_id}`, who redacts that"
+            for other in reachable(spec, specs.get, by_handoffs=True)
+            for kind in other.redact or ()
+            if kind not in (spec.redact or ())
         ]
         if faults := faults + team_faults(spec, specs.get):
             raise ValueError(f"{spec.agent_id}: {'; '.join(faults)}")

@@ -56,7 +56,8 @@ RECORDED = {
 def open_desk(world, **agents):
     world.serve_agents(**{"talk": agent(), "finder": agent("find")} | agents)
     shutil.copy(TOOLS, world.folder / "packs" / "own" / "tools.py")
-    world.configure(results_stream=f"{world.name}-results", audit_stream=f"{world.name}-audit")
+    if "AW_SERVE_AUDIT_STREAM" not in world.env:
+        world.configure(results_stream=f"{world.name}-results", audit_stream=f"{world.name}-audit")
 
 
 async def stored(world, stream):

@@ -1,6 +1,6 @@
 import pytest
 
-from aw_runtime import Agent, Session, ToolContext, tool
+from aw_runtime import Agent, Rejected, Session, ToolContext, tool
 from aw_runtime.core.replay import first_divergence
 from tests.harness.obedient import Obedient, order
 from tests.runtime.kit import ADD, TeamChat, add, call, calls, member, refund, steps
@@ -204,3 +204,43 @@ async def test_the_next_agent_has_its_own_knowledge_and_schema_and_may_end_the_c
 def test_a_team_that_doesnt_fit_together(settings, said):
     with pytest.raises(ValueError, match=said):
         Session(member("a", "ok", **settings))
+
+
+class NoPasswords:
+    def on_user_message(self, text, ctx):
+        if "password" in text:
+            raise Rejected("No passwords.")
+
+
+@pytest.mark.parametrize("key", ["middleware", "guardrails"])
+async def test_a_handoff_whose_message_is_turned_away_did_not_happen(key):
+    billing = member("billing", "Hello.", **{key: [NoPasswords()]})
+    both = calls(call("refund", amount=1), call("transfer_to_billing"))
+    chat = TeamChat(member("triage", both, handoffs=[billing], tools=[refund]))
+    assert (await chat.send("my password is x")).agent == "triage"
+    await chat.send("hello")
+    first, *_, transfer = (content for _, content in billing.model.shown()[:4])
+    assert ("password" in first, "not transferred" in transfer) == (False, True)
+
+
+async def test_a_shared_guardrail_runs_once():
+    class Disclaimer:
+        def after_model(self, answer, ctx):
+            answer.text += " Not advice."
+
+    billing = member("billing", "Hello.", guardrails=(shared := [Disclaimer()]))
+    chat = TeamChat(member("triage", TO_BILLING, handoffs=[billing], guardrails=shared))
+    assert (await chat.send("hi")).response == "Hello. Not advice."
+
+
+def test_what_an_agent_that_is_only_named_redacts_must_be_repeated():
+    billing = member("billing", "Hello.", handoffs=["pay"])
+    triage = member("triage", TO_BILLING, handoffs=[billing], tools=[member("pay", "Paid.", redact=["card"])])
+    with pytest.raises(ValueError, match="triage: redact: add `card`, since it may hand off to `pay`"):
+        Session(triage)
+
+
+async def test_ids_in_other_scripts_give_tools_of_their_own():
+    triage = member("triage", "Hello.", handoffs=[member("請求", "a"), member("配送", "b")])
+    await TeamChat(triage).send("hi")
+    assert len({tool.name for tool in triage.model.requests[0].tools if tool.name.isascii()}) == 2

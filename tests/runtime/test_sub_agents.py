@@ -4,12 +4,14 @@ from dataclasses import replace
 import pytest
 
 from aw_runtime import InvalidResume, ModelError, Rejected, ToolContext, Wait, tool
+from aw_runtime.core.codec import decode_turn, encode_turn
 from aw_runtime.core.events import Answered, Intended, ToolEnded
 from aw_runtime.core.fold import fold
 from aw_runtime.core.replay import first_divergence
 from aw_runtime.core.result import result_of
 from aw_runtime.core.resume import check_completion, check_resume
 from aw_runtime.core.tokens import wait_token
+from aw_runtime.engine.tool_types import UnsureError
 from aw_runtime.engine.turn import Turn
 from tests.runtime.kit import ADD, TeamChat, add, call, calls, fail, member, refund, steps
 from tests.runtime.test_recovery import Journal, stored
@@ -24,8 +26,8 @@ def pays(amount, **more):
 
 def with_clerk(*script, lead=(ASK, "Done."), own=(), **settings):
     clerk = member("clerk", *script, tools=[add, fail, refund, export], **settings)
-    chat = TeamChat(member("lead", *lead, **{"tools": [refund, clerk]} | dict(own)))
-    chat.clerk = clerk.model
+    chat = TeamChat(first := member("lead", *lead, **{"tools": [refund, clerk]} | dict(own)))
+    chat.clerk, chat.lead = clerk.model, first.model
     return chat
 
 
@@ -280,3 +282,51 @@ async def test_every_prefix_of_a_nested_run_resumes_to_the_same_result():
         assert result == whole, length
         assert again.made == [made for made in tree.made if f"c{made[0]}" not in done], length
         assert sum(len(model.requests) for model in again.models) == whole.iterations - asked, length
+
+
+@tool(effect="write")
+def pay(ctx: ToolContext):
+    ctx.deps.append("paid")
+    raise UnsureError("502")
+
+
+async def test_a_doubt_reaches_the_calls_that_its_callers_have_yet_to_make():
+    clerk = member("clerk", pays(5), {"stop": "refusal"}, tools=[refund])
+    middle = member("middle", ASK, "It failed.", tools=[clerk])
+    both = calls(call("ask_middle", task="Do it."), call("refund", amount=5))
+    chat = TeamChat(member("lead", both, "Done.", tools=[middle, refund]))
+    assert ((await chat.send("hi")).stop_reason, chat.refunds) == ("approval_required", [5])
+
+    clerk = member("clerk", calls(call("pay")), "Not sure.", tools=[pay])
+    chat = TeamChat(
+        member("lead", calls(call("ask_clerk", task="Do it."), call("pay")), "Done.", tools=[clerk, pay])
+    )
+    assert ((await chat.send("hi")).stop_reason, chat.refunds) == ("approval_required", ["paid"])
+
+
+async def test_a_refused_turn_still_tells_of_its_writes():
+    chat = with_clerk(pays(5), ADD, lead=(ASK, {"stop": "refusal"}), limits={"max_iter": 2})
+    await chat.send("hi")
+    shown = decode_turn(encode_turn(chat._turns[0])).shown
+    assert shown[1].content.endswith("The agents that I asked called: refund (done).")
+
+
+async def test_agents_that_ask_each_other_come_to_an_end():
+    ping = member("ping", calls(call("ask_pong", task="Go.")), tools=[{"agent": "pong"}])
+    result = await TeamChat(member("pong", calls(call("ask_ping", task="Go.")), tools=[ping])).send("hi")
+    assert (result.stop_reason, 100 < result.iterations < 1300) == ("max_turn_requests", True)
+
+
+async def test_a_side_turn_is_not_shown_its_results():
+    chat = with_clerk(ADD, pays(150), own={"on_text_while_parked": "side_turn"})
+    await chat.send("hi")
+    await chat.send("Any news?")
+    assert ", made by clerk" in (told := chat.lead.shown(1)[1][1])
+    assert "gave" not in told
+
+
+async def test_its_denied_call_keeps_the_conversation_from_ending():
+    bye = calls(call("end_conversation", final_message="Bye."))
+    chat = with_clerk(pays(150), "Done.", lead=(ASK, bye), own={"conversational": True})
+    result = await chat.resume((await chat.send("hi")).parked["id"], approve=False)
+    assert result.stop_reason == "end_turn"

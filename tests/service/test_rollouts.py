@@ -14,7 +14,7 @@ from tests.runtime.kit import call, calls
 
 LATER = {
     "format": lambda journal: journal.replace(b'"format":1', b'"format":99'),
-    "event": lambda journal: journal + b'{"at":1,"type":"handed_off"}\n',
+    "event": lambda journal: journal + b'{"at":1,"type":"teleported"}\n',
     "value": lambda journal: journal.replace(b'"effect":"write"', b'"effect":"wait"'),
 }
 

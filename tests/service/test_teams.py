@@ -173,7 +173,9 @@ async def test_a_running_sub_agent_is_stopped_before_its_write(world, how):
         await (
             world.operate("cancel", "s") if how == "cancel" else world.ask("talk", session="s", headers=busy)
         )
-    assert (await world.answer(sent)).code == ("timeout" if how == "deadline" else "cancelled")
+    outcome = "timeout" if how == "deadline" else "cancelled"
+    await world.drained()
+    assert (outcome, sent, None) in await desk.results(world)
     world.open_gate()
     assert ((await world.ask("talk", session="s")).code, world.effects("refund")) == ("ok", [])
 
@@ -287,3 +289,21 @@ async def test_open_session_scripts_each_agent(world):
         await open_session(packs, "lead", script={"finder": ["ok"]}).__aenter__()
     with pytest.raises(PackFault, match="has no agent `nobody`"):
         await open_session(packs, "nobody").__aenter__()
+
+
+@pytest.mark.parametrize("typo_in", ["triage", "billing"])
+async def test_a_typo_in_a_team_leaves_its_dead_letters_redacted(world, typo_in):
+    team = {"triage": agent("transfer_to_billing"), "billing": agent(redact=["card"])}
+    open_desk(world, **team | {typo_in: team[typo_in] | {"limts": {}}})
+    await world.start()
+    await world.send("triage", CARD, fields={"deadline_ms": 0})
+    await until(world.dead_letters)
+    assert b"[REDACTED_CARD]" in (await world.js.get_msg(f"{world.stream}-dead", 1)).data
+
+
+async def test_a_tenants_own_agent_changes_only_what_is_redacted_for_that_tenant(world):
+    own = {"billing": agent(tenants=["acme"], redact=["email"])}
+    open_desk(world, triage=agent(handoffs=["billing"]), billing=agent(), acme=own)
+    await world.start()
+    seen = [(await world.ask("triage", "ann@example.com", tenant=name)).seen for name in ("globex", "acme")]
+    assert seen == [["user: ann@example.com"], ["user: [REDACTED_EMAIL]"]]

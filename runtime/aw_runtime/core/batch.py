@@ -34,7 +34,7 @@ def open_batch(state: State, event: Answered) -> None:
 def doubt(state: State, tools: set[str]) -> None:
     """From now on, a call to one of these needs approval, even if it has had one."""
     state.unsure |= tools
-    for pending in state.batch:
+    for pending in (pending for frame in (*state.callers, state) for pending in frame.batch):
         if pending.checked.call.name in state.unsure and not (pending.outcome or pending.refused):
             pending.needs_approval, pending.approved = True, False
 
@@ -152,10 +152,7 @@ def batch_trail(state: State, calls: Sequence[PendingCall] | None = None) -> lis
 
 def with_acts(failure: str, acts: Sequence[Act]) -> str:
     """Whoever asked a sub-agent that didn't finish has no other way to know what it did."""
-    lines = [
-        f"- {act.call.name}({as_text(act.call.args)[:_ARGUMENTS_SHOWN]}): {'done' if act.sure else 'outcome unknown'}"
-        for act in acts
-    ]
+    lines = [f"- {act.call.name}({as_text(act.call.args)[:_ARGUMENTS_SHOWN]}): {act.outcome}" for act in acts]
     return (
         "\n".join([f"{failure} It had made these calls, which must not be repeated:", *lines])
         if acts

@@ -34,6 +34,7 @@ class _StoredTurn:
     side: bool | None
     reply: str | None
     handed: dict[str, str] | None
+    acts: list[str] | None
 
 
 _AnyEvent: Any = Annotated[Event, Field(discriminator="type")]
@@ -49,6 +50,11 @@ _AS_IDEMPOTENT, _AS_WRITE = b',"effect":"idempotent"', b',"effect":"write"     '
 def _adapter(kind: Any) -> TypeAdapter[Any]:
     """Built on first use, so that a replica starts with only those it needs."""
     return TypeAdapter(kind)
+
+
+def prepare_to_read() -> None:
+    """The first reading takes tens of milliseconds, which a turn at its deadline doesn't have."""
+    _adapter(_AnyEvent)
 
 
 def encode_event(event: Event) -> bytes:
@@ -146,7 +152,9 @@ def encode_turn(turn: list[Message]) -> bytes:
     """A release that knows nothing of summaries loses nothing by them: the history stays whole."""
     t = turn if isinstance(turn, Transcript) else Transcript(turn)
     version = 2 if t and t[0].attachments else 1
-    stored = _StoredTurn(version, t, t.summary, t.fitted, t.refused, t.run_id, t.side, t.own_reply, t.handed)
+    stored = _StoredTurn(
+        version, t, t.summary, t.fitted, t.refused, t.run_id, t.side, t.own_reply, t.handed, t.acts
+    )
     return _adapter(_StoredTurn).serializer.to_json(stored, exclude_none=True)
 
 
@@ -165,7 +173,7 @@ def decode_turn(stored: bytes) -> Transcript:
         turn.run_id = fields.get("run_id")
         if len(fields) > 2 + bool(turn.run_id):
             turn.refused, turn.side, turn.own_reply = map(fields.get, ("refused", "side", "reply"))
-            turn.handed = fields.get("handed")
+            turn.handed, turn.acts = fields.get("handed"), fields.get("acts")
         return turn
     except (ValueError, LookupError, TypeError) as error:
         raise Unreadable(f"a turn of the history can't be read ({type(error).__name__})") from None

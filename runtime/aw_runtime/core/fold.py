@@ -28,7 +28,7 @@ from aw_runtime.core.events import (
     Waiting,
     Withdrawn,
 )
-from aw_runtime.core.frames import delegate, give_answer, hand_off, keep_handoff, leave
+from aw_runtime.core.frames import delegate, give_answer, hand_off, keep_handoff, leave, undo_handoff
 from aw_runtime.core.history import NOT_SHOWN
 from aw_runtime.core.messages import Message
 from aw_runtime.core.state import Ending, Holder, State
@@ -241,5 +241,9 @@ def _stop(state: State, event: Stopped) -> None:
     state.ending = Ending(event.reason, event.reply or "", event.message, event.transient, code=event.code)
     state.ending.interrupted, state.ending.whole = bool(event.interrupted), not event.local
     state.ending.denial = next((v for v in event.verdicts or () if v.outcome == "denied"), None)
-    if state.ending.denial and state.handed_by:  # The agent before had let the message in.
-        state.messages[0] = Message("user", NOT_SHOWN)
+    if state.handed_by:
+        if (
+            event.reason == "error"
+        ):  # It was denied, or couldn't be judged, though the agent before had let it in.
+            state.messages[0] = Message("user", NOT_SHOWN)
+        undo_handoff(state, state.handed_by)

@@ -1,22 +1,26 @@
 """Handoffs, which give a frame to another agent, and sub-agents, which have frames of their own."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from aw_runtime.core.batch import book, close_batch, doubt, with_acts
 from aw_runtime.core.events import Delegated, HandedOff, ToolEnded
 from aw_runtime.core.features import MEMORY_WRITES
 from aw_runtime.core.state import Ending, Frame, Holder, PendingCall, State
+from aw_runtime.core.values import as_text
 
 MAX_DEPTH = 4
 """Of sub-agents, below the agent that has the conversation."""
+MAX_TASKS = 100
+"""In one run. Each has a `max_iter` of its own, so nothing else bounds agents that ask each other."""
+NOT_HANDED = "not transferred: the turn ended before the other agent had taken the message"
 AFTER_HANDOFF = "not run: it came after a transfer to another agent"
+_HANDED = "The conversation is now with {}, who carries on from here."
 _FIELDS = [field.name for field in fields(Frame)]
 
 
 def hand_off(state: State, event: HandedOff) -> None:
     name = event.spec.agent_id
-    note = f"The conversation is now with {name}, who carries on from here."
-    state.pending(event.call_id).outcome = ToolEnded(call_id=event.call_id, result=note)
+    state.pending(event.call_id).outcome = ToolEnded(call_id=event.call_id, result=_HANDED.format(name))
     for pending in state.batch:
         blocked = ToolEnded(call_id=pending.checked.call.id, status="blocked", result=AFTER_HANDOFF)
         pending.outcome = pending.outcome or blocked
@@ -37,9 +41,20 @@ def keep_handoff(state: State) -> None:
         state.handed = others | {before: after}
 
 
+def undo_handoff(state: State, before: str) -> None:
+    """The next agent never let the message in."""
+    note = _HANDED.format(state.spec.agent_id)
+    place = max(place for place, message in enumerate(state.messages) if message.content == note)
+    state.messages[place] = replace(
+        state.messages[place], content=as_text({"error": NOT_HANDED}), is_error=True
+    )
+    state.spec, state.handed_by = state.holders[before].spec, None
+
+
 def delegate(state: State, event: Delegated) -> None:
     pending, spec = state.pending(event.call_id), event.spec
     book(state, [each for each in state.batch if each.wave < pending.wave])
+    state.tasks += 1
     state.callers.append(Frame(**{name: getattr(state, name) for name in _FIELDS}))
     holders = {spec.agent_id: Holder(spec, state.used)}
     _enter(state, Frame(spec=spec, holders=holders, asked_by=pending.checked.call, retrieving=spec.retrieves))
@@ -66,11 +81,12 @@ def give_answer(state: State, ending: Ending) -> None:
 def leave(state: State) -> PendingCall:
     """Go back to the sub-agent's caller. Returns the call that asked it."""
     close_batch(state)
-    call, acts = state.asked_by, state.acts
+    call, acts, troubled = state.asked_by, state.acts, state.troubled
     assert call
     _enter(state, state.callers.pop())
     (pending := state.pending(call.id)).acts = acts
     state.acts += acts
+    state.troubled |= troubled
     return pending
 
 

@@ -46,6 +46,9 @@ class Transcript(list[Message]):
     handed: dict[str, str] | None = None
     """The session's handoffs as the turn left them. Each turn carries them on, so that only the last is needed."""
 
+    acts: list[str] | None = None
+    """Of a refused turn: its sub-agents' calls that had effects, or may have."""
+
     @property
     def reply(self) -> str:
         if self.own_reply is not None:
@@ -61,6 +64,7 @@ class Transcript(list[Message]):
             f"{m.name} ({'failed or not run' if m.is_error else 'done'})" for m in self if m.role == "tool"
         )
         note = f"I stopped before replying. My tool calls were: {', '.join(calls) or 'none'}."
+        note += f" The agents that I asked called: {', '.join(self.acts)}." if self.acts else ""
         return [Message("user", NOT_SHOWN), Message("assistant", note)]
 
 

@@ -1,5 +1,7 @@
 """A turn that is answered while another run of its session stays parked."""
 
+from typing import Any
+
 from aw_runtime.core.batch import batch_trail
 from aw_runtime.core.events import Beside
 from aw_runtime.core.messages import Message
@@ -30,10 +32,7 @@ def beside(parked: State) -> Beside:
     done = [entry for entry in parked.trail + batch_trail(parked) if entry["kind"] == "tool_call"]
     if done:
         lines.append("My calls for it so far:")
-        lines += [
-            f"- {e['name']}({as_text(e['args'])[:_SHOWN]}) gave {as_text(e['result'])[:_SHOWN]}"
-            for e in done[-10:]
-        ]
+        lines += map(_told, done[-10:])
     lines.append(
         "It will carry on by itself. Meanwhile I can answer questions and look things up, but change nothing."
     )
@@ -42,3 +41,11 @@ def beside(parked: State) -> Beside:
         Message("assistant", "\n".join(lines)),
     )
     return Beside(parked.start.run_id, messages, tuple(parked.call_ids), parked.handed)
+
+
+def _told(entry: dict[str, Any]) -> str:
+    """What a sub-agent's tools gave is for that agent alone."""
+    call = f"- {entry['name']}({as_text(entry['args'])[:_SHOWN]})"
+    if "parent_call_id" in entry:
+        return f"{call}, made by {entry['agent']}"
+    return f"{call} gave {as_text(entry['result'])[:_SHOWN]}"

@@ -84,7 +84,9 @@ class Llm(Strict):
     @model_validator(mode="after")
     def _names_a_model(self) -> Self:
         if self.provider != "mock" and not self.model:
-            raise ValueError("add `model`, the provider's name for the model")
+            raise ValueError(
+                f"add `model`, the name that the provider `{self.provider}` gives it; only `mock` needs none"
+            )
         return self
 
 

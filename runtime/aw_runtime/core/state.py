@@ -28,6 +28,10 @@ class Act:
     call: ToolCall
     sure: bool
 
+    @property
+    def outcome(self) -> str:
+        return "done" if self.sure else "outcome unknown"
+
 
 @dataclass(slots=True)
 class PendingCall:
@@ -136,6 +140,8 @@ class State(Frame):
     callers: list[Frame] = field(default_factory=list)
     moves: int = 0
     """How often another agent has come to work."""
+    tasks: int = 0
+    """That sub-agents have been given."""
     handed: dict[str, str] | None = None
     summary: Summary | None = None
     fitted: Fitted | None = None
@@ -244,6 +250,8 @@ class State(Frame):
             turn.side = True
         if ending := self.ending:
             turn.refused = ending.code == "refused" or None
+            if turn.refused and self.acts:
+                turn.acts = [f"{act.call.name} ({act.outcome})" for act in self.acts]
             turn.own_reply = ending.reply if ending.reply != turn.reply else None
         return turn
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from aw_runtime.core.events import CheckedCall
-from aw_runtime.core.frames import AFTER_HANDOFF, MAX_DEPTH
+from aw_runtime.core.frames import AFTER_HANDOFF, MAX_DEPTH, MAX_TASKS
 from aw_runtime.core.messages import ToolCall
 from aw_runtime.core.side_turn import ONLY_READS
 from aw_runtime.core.state import State
@@ -68,6 +68,8 @@ async def check_calls(
                 raise ToolError(
                     f"not run: agents may ask each other only {MAX_DEPTH} deep, so do this yourself"
                 )
+            if tool.agent and not tool.hands_off and state.tasks >= MAX_TASKS:
+                raise ToolError(f"not run: one turn may give out only {MAX_TASKS} tasks, so answer now")
             parsed = _parse(tool, call)
         except ToolError as error:
             checked.append(CheckedCall(call, error=clean(text_of(error))))

@@ -1,10 +1,11 @@
 """Equips the agent that is at work in a team, and makes its calls to the others."""
 
+import zlib
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import lru_cache, reduce
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -52,15 +53,20 @@ async def equip_team(state: State, find: Find, equip: Equip) -> Resources:
 def _with_guards(own: Toolkit, holders: list[Toolkit], state: State) -> Toolkit:
     """A message that was handed off has been through those of the agents before."""
     seen, unseen = (holders[:-1], holders[-1:]) if state.handed_by else ([], holders)
-    hooks = [hook for toolkit in seen for hook in toolkit.on_user_message]
-    before = len(hooks)
-    for toolkit in unseen:
-        hooks += [hook for hook in toolkit.on_user_message if hook not in hooks]
+
+    def once(kind: str, toolkits: list[Toolkit], done: list[Toolkit]) -> list[Any]:
+        """One that agents share runs for the first of them."""
+        found = [each for toolkit in done for each in getattr(toolkit, kind)]
+        before = len(found)
+        for toolkit in toolkits:
+            found += [each for each in getattr(toolkit, kind) if each not in found]
+        return found[before:]
+
     return replace(
         own,
-        inbound=[guardrail for toolkit in unseen for guardrail in toolkit.inbound],
-        on_user_message=hooks[before:],
-        outbound=[guardrail for toolkit in holders for guardrail in toolkit.outbound],
+        inbound=once("inbound", unseen, seen),
+        on_user_message=once("on_user_message", unseen, seen),
+        outbound=once("outbound", holders, []),
     )
 
 
@@ -74,7 +80,9 @@ def tool_names(spec: AgentSpec) -> list[str]:
 
 
 def _tool_name(agent_id: str, hands_off: bool) -> str:
-    return provider_name(("transfer_to_" if hands_off else "ask_") + agent_id)
+    """Providers take only ASCII, so ids in other scripts are told apart by a number."""
+    name = agent_id if agent_id.isascii() else f"{agent_id[:40]}_{zlib.crc32(agent_id.encode()) % 10**6}"
+    return provider_name(("transfer_to_" if hands_off else "ask_") + name)
 
 
 def _transfer() -> None:

@@ -45,6 +45,7 @@ from aw_runtime.engine.timers import Timeout
 from aw_runtime.engine.tool_step import call_tool, refusal
 
 _HOST = socket.gethostname()
+_PROMPT_SECONDS = 0.05
 _NO_LEDGER = "blocked: the ledger is away, so only tools that read may run"
 
 Watcher = Callable[[Event | Progress, State], None]
@@ -309,7 +310,7 @@ class Turn:
             self._timer.reschedule(when)
 
     async def _flush(self) -> None:
-        """Waiting for the ledger isn't the agent's time, so only the deadline bounds it."""
+        """Waiting for an absent ledger isn't the agent's time, so only the deadline bounds it."""
         if self._flushed:
             return
         began = self._loop.time()
@@ -318,7 +319,7 @@ class Turn:
         self._flushed = await self._journal.flush(self.state)
         if not self._flushed:
             self.forbid(("idempotent", "write"), _NO_LEDGER)
-        self._ends = min(self._deadline, self._ends + self._loop.time() - began)
+        self._ends = min(self._deadline, self._ends + max(0, self._loop.time() - began - _PROMPT_SECONDS))
         self._stop_at(0 if self._interrupted else self._ends)
 
     def _notify(self, event: Event | Progress) -> None:
