@@ -1,13 +1,19 @@
 """Private NATS and Redis servers on loopback, from the programs on this machine."""
 
+import fcntl
 import os
 import shutil
 import socket
 import subprocess
 import time
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
+
+_FIRST_PORT = 20_000
+"""With those after it, below the range from which systems hand ports out."""
 
 
 def find_program(name: str) -> str | None:
@@ -24,6 +30,30 @@ def free_port() -> int:
         listener.accept()[0].close()
         port: int = listener.getsockname()[1]
         return port
+
+
+@contextmanager
+def ports_for(folder: Path, count: int) -> Iterator[list[int]]:
+    """The same ones each time for that folder, but for any that is taken, or if another process has the folder."""
+    first = _FIRST_PORT + zlib.crc32(os.fsencode(folder.resolve())) % 3000 * count
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            ports = [port if _is_free(port) else free_port() for port in range(first, first + count)]
+        except OSError:
+            ports = [free_port() for _ in range(count)]
+        yield ports
+    finally:
+        os.close(lock)
+
+
+def _is_free(port: int) -> bool:
+    try:
+        with socket.create_server(("127.0.0.1", port)):
+            return True
+    except OSError:
+        return False
 
 
 class LocalServer:

@@ -14,6 +14,7 @@ from aw_serve.settings import SettingsError
 
 _MODULES = {
     "dev": "dev",
+    "console": "console",
     "call": "talk",
     "chat": "talk",
     "history": "sessions",

@@ -9,16 +9,14 @@ from aw_runtime.core.events import CheckedCall
 from aw_runtime.core.values import parse_json
 
 
-def _login() -> str:
+def login() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.
         return "an operator"
 
 
-by_option = click.option(
-    "--by", default=_login, metavar="NAME", help="Who decides. Default: your login name."
-)
+by_option = click.option("--by", default=login, metavar="NAME", help="Who decides. Default: your login name.")
 
 
 def read_value(text: str, was: Any) -> Any:

@@ -13,8 +13,9 @@ import click
 
 from aw_bridge import Client
 from aw_serve.cli.check import packs_option
+from aw_serve.cli.deciding import login
 from aw_serve.cli.process import run_replica
-from aw_serve.local_servers import find_program, nats_server, redis_server
+from aw_serve.local_servers import find_program, nats_server, ports_for, redis_server
 from aw_serve.packs.folder import read_packs
 from aw_serve.queries.text import safe
 from aw_serve.replica import serve
@@ -28,7 +29,7 @@ SAMPLE = "What is 2 + 2?"
 @click.option("--once", is_flag=True, help="Exit after the sample request.")
 @click.option("--no-sample", is_flag=True, help="Send no sample request: it is a real turn, tools and all.")
 def dev(packs: Path | None, once: bool, no_sample: bool) -> None:
-    """Serve on private NATS and Redis servers, and show a sample request."""
+    """Serve on private NATS and Redis servers, with a console, and reload the packs when they change."""
     if not find_program("nats-server"):
         raise click.ClickException(
             "install nats-server first: `apt install nats-server` or `brew install nats-server`"
@@ -41,11 +42,16 @@ def dev(packs: Path | None, once: bool, no_sample: bool) -> None:
     blank = {name: field.default for name, field in Settings.model_fields.items()}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aw-serve-")))
-        urls = {"nats_url": stack.enter_context(nats_server(folder)).url}
+        nats_port, redis_port, console_port = stack.enter_context(ports_for(given.packs or Path(), 3))
+        urls = {"nats_url": stack.enter_context(nats_server(folder, port=nats_port)).url}
         if find_program("redis-server"):
-            urls["redis_url"] = stack.enter_context(redis_server(folder, "--appendonly", "yes")).url
-        quiet = {"log_level": "warning"} if once and "log_level" not in given.model_fields_set else {}
-        settings = Settings(**blank | kept | urls | quiet | {"stream_replicas": 1})
+            redis = redis_server(folder, "--appendonly", "yes", port=redis_port)
+            urls["redis_url"] = stack.enter_context(redis).url
+        usual = {"reload": True, "console": f"127.0.0.1:{console_port}"} | (
+            {"log_level": "warning"} if once else {}
+        )
+        usual = {name: value for name, value in usual.items() if name not in given.model_fields_set}
+        settings = Settings(**blank | kept | urls | usual | {"stream_replicas": 1})
         sys.exit(0 if run_replica(_demonstrate(settings, urls, once, not no_sample)) else 1)
 
 
@@ -70,6 +76,7 @@ async def _demonstrate(settings: Settings, urls: dict[str, str], once: bool, sam
             click.echo("\nWithout --once, it goes on serving and says how to call it.")
             return ok
         _say_how_to_call(urls, agent, tenant)
+        await _serve_console(settings, stop)
         return await stop.wait()
 
     serving, showing = asyncio.create_task(serve(settings, stop=stop)), asyncio.create_task(show())
@@ -80,6 +87,22 @@ async def _demonstrate(settings: Settings, urls: dict[str, str], once: bool, sam
         stop.set()
         showing.cancel()
         await serving
+
+
+async def _serve_console(settings: Settings, stop: asyncio.Event) -> None:
+    if not settings.redis_url:
+        return click.echo("There is no console, since that needs redis-server.\n")
+    from aw_serve.console.server import listen, serve_console
+    from aw_serve.console.users import User, hash_of
+    from aw_serve.console.users_file import Users, new_token
+
+    users = Users(None, [User(login(), "operator", hash_of(token := new_token()))])
+    with listen(settings.console) as listener:
+        host, port = listener.getsockname()[:2]
+        host = "127.0.0.1" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+        click.echo("Or open the console. The link signs you in, and its token works for the API:")
+        click.echo(f"  http://{host}:{port}/sign-in?token={token}\n")
+        return await serve_console(settings, users, listener, stop, link_signs_in=True)
 
 
 async def _sample(url: str, root: str, agent: str, tenant: str) -> bool:

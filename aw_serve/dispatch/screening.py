@@ -21,12 +21,12 @@ async def screen(dispatch: Dispatch, resume: Resume, agents: Agents) -> Resume |
             await screen_resume(resume.event, request.input, state, await agents.resources(state))
     except TimeoutError:
         return Refuse("timeout", _NOT_SCREENED, retryable=True, remembered=False)
-    except InvalidResume as error:
-        return Refuse("invalid_resume", str(error), remembered=False)
     except (ScreeningFailed, Stop) as error:
         why = str(error) if isinstance(error, ScreeningFailed) else UNAVAILABLE
         if request.operation == "aw.complete" and not request.awaited and dispatch.delivery.in_stream:
             # Nobody would hear a refusal, so nobody would send the result again.
             return PassOn(Letter("agent_missing", why, state.start.run_id, state.writes > 0, private=True))
         return Refuse("invoke_failed", why, retryable=True, remembered=False, detail=why)
+    except InvalidResume as error:
+        return Refuse("invalid_resume", str(error), remembered=False)
     return resume

@@ -94,14 +94,14 @@ class AgentFile(AgentSettings):
         )
 
 
-def parse(path: Path, content: bytes, wanted: str = _ONE_AGENT) -> dict[str, Any]:
+def parse(path: Path, content: bytes, wanted: str = _ONE_AGENT, *, as_yaml: bool = False) -> dict[str, Any]:
     if len(content) > MAX_BYTES:
         raise PackFault(f"{path}: it is over 1 MiB; make it smaller")
     try:
         text = content.decode("utf-8-sig")
         if "\0" in text:
             raise UnicodeError
-        if path.suffix.lower() == ".json":
+        if path.suffix.lower() == ".json" and not as_yaml:
             found = json.loads(text, object_pairs_hook=_without_duplicates)
         else:
             found = YAML(typ="safe", pure=True).load(text)

@@ -17,7 +17,9 @@ class Step:
     call: ToolCall | None
     """The one that it is about, as it stood then."""
     seconds: float
-    """How long it took, up to the event: a model's or a tool's time, or the time that the run was parked or down."""
+    """How long it took, up to the event."""
+    paused: bool
+    """For that time the run was parked, or had no replica."""
 
     @property
     def usage(self) -> e.Usage | None:
@@ -32,10 +34,10 @@ def steps_of(events: list[e.Event]) -> Iterator[Step]:
         whole = isinstance(event, e.Ended) or (isinstance(event, e.Stopped) and not event.local)
         frame, depth = (state.top, 0) if whole else (state, len(state.callers))
         call = state.pending(event.call_id).checked.call if hasattr(event, "call_id") else None
-        if state.park or isinstance(event, e.Recovered):
+        if paused := bool(state.park) or isinstance(event, e.Recovered):
             seconds = event.at - (state.park.at if state.park else state.last_at)
         else:
             seconds = getattr(getattr(event, "usage", None) or event, "duration_ms", 0) / 1000
-        yield Step(event, frame.spec.agent_id, depth, call, max(0, seconds))
+        yield Step(event, frame.spec.agent_id, depth, call, max(0, seconds), paused)
         if event is not first:
             apply(state, event)

@@ -18,7 +18,12 @@ _context.set_forkserver_preload(
             "aw_ledger.redis_ledger",
         ),
         *("aw_runtime.providers.credentials", "aw_runtime.providers.chat.route", "anthropic"),
-        *("aw_runtime.providers.library.responses", "pydantic_ai.models.anthropic", "uvloop"),
+        *(
+            "aw_runtime.providers.library.responses",
+            "pydantic_ai.models.anthropic",
+            "uvloop",
+            "aw_serve.console.server",
+        ),
     ]
 )
 

@@ -23,14 +23,14 @@ def clean_environment():
 class Replica:
     """It is forked, unless it has a `command`, or a variable that Python reads at its start."""
 
-    def __init__(self, env, log_path, command=None):
+    def __init__(self, env, log_path, command=None, args=()):
         self.log_path, fresh = log_path, command or any(name.startswith("PYTHON") for name in env)
         with open(log_path, "ab") as log:
             env = clean_environment() | {"AW_SERVE_HTTP": "127.0.0.1:0"} | env
             if fresh:
-                self.process = subprocess.Popen(command or [AW_SERVE], env=env, stdout=log, stderr=log)
+                self.process = subprocess.Popen(command or [AW_SERVE, *args], env=env, stdout=log, stderr=log)
             else:
-                self.process = Forked([], env, log_path, log_path)
+                self.process = Forked([*args], env, log_path, log_path)
         self.pid = self.process.pid
 
     @property

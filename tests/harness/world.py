@@ -50,7 +50,7 @@ class World:
     def __init__(self, nats_url, redis_url, folder):
         self.name = self.root = self.stream = f"t{uuid.uuid4().hex[:10]}"
         self.nats_url, self.redis_url, self.folder = nats_url, redis_url, folder
-        self.replicas, self.answers = [], []
+        self.replicas, self.consoles, self.answers = [], [], []
         self.env = {
             "GREENTIC_EVENTS_NATS_URL": nats_url,
             "GREENTIC_AW_REDIS_URL": redis_url,
@@ -85,12 +85,12 @@ class World:
         await self.nc.flush()
 
     async def close(self):
-        for replica in self.replicas:
+        for replica in self.replicas + self.consoles:
             replica.kill()
             print(replica.text[-6000:])
         if self.nc.is_connected:
             await self.nc.close()
-        for replica in self.replicas:
+        for replica in self.replicas + self.consoles:
             assert "Traceback" not in replica.text
             assert not replica.logged("unexpected error")
 

@@ -219,7 +219,7 @@ async def test_a_timer_counts_against_concurrency_but_not_the_rate_and_needs_no_
 
 async def test_by_default_a_park_expires_with_the_sessions_lifetime_and_a_write_in_doubt_is_kept(world):
     open_desk(world, support=agent(50))
-    await world.start(session_ttl_seconds=1)
+    await world.start(session_ttl_seconds=3)  # Also how long the keys outlast the park, for its timer to fire
     doubt = await world.ask("support", session="s", refund="raise")
     flow = doubt.headers["Greentic-Correlation-Id"]
     await quiet(world)

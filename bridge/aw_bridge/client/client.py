@@ -168,9 +168,17 @@ class Client:
         found = await self._operate("aw.history", session_id=session, limit=limit, before=before)
         return [*map(HistoryTurn.model_validate, found["turns"])]
 
-    async def cancel(self, session: str) -> bool:
-        """End the session's running or parked turn. False if there was none."""
-        return bool((await self._operate("aw.cancel", session_id=session))["cancelled"])
+    async def cancel(
+        self, session: str | None = None, *, run_id: str | None = None, by: str | None = None
+    ) -> bool:
+        """End the session's running or parked turn, or else just the run `run_id`. False if there was none."""
+        if (session is None) == (run_id is None):
+            raise ValueError("give either a session or a run_id")
+        given = {"session_id": session, "run_id": run_id, "by": by}
+        found = await self._operate(
+            "aw.cancel", **{name: value for name, value in given.items() if value is not None}
+        )
+        return bool(found.get("cancelled"))
 
     async def status(self, session: str) -> SessionStatus:
         return SessionStatus.model_validate(await self._operate("aw.status", session_id=session))
@@ -271,6 +279,12 @@ def reaching(client: Client, access: NatsAccess) -> Client:
     return client
 
 
+def sharing(client: Client, route: Route) -> Client:
+    """For a process that calls for many tenants over one connection. The client needs no `async with`."""
+    client._route = route
+    return client
+
+
 def read_response(frame: Frame) -> Response:
     response = Response.model_validate(json.loads(frame.body))
     if wire.REPLAYED.lower() in frame.headers:
@@ -291,3 +305,15 @@ async def resend(client: Client, request: Frame, dispatch_id: str) -> Response:
         Exchange(client._route, headers, lambda _: request.body, client._timeout).frames()
     ) as frames:
         return read_response(await anext(frames))
+
+
+def lasting(
+    client: Client, operation: str, given: dict[str, Any], dispatch_id: str, *, awaited: bool
+) -> Exchange:
+    """A request with no deadline, which is carried out however long after the client has stopped listening."""
+    ids = [(name, dispatch_id.encode()) for name in (wire.DISPATCH_ID, wire.CORRELATION_ID)]
+    mode = "await" if awaited else "fire_and_forget"
+    body = to_json({"target": "-", "operation": operation, "mode": mode, "input": given})
+    return Exchange(
+        client._route, [*client._headers, *ids], lambda _: body, client._timeout, until_stored=not awaited
+    )

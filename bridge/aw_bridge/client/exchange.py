@@ -26,11 +26,18 @@ class Route:
 
 
 class Exchange:
-    """`body` makes the request's body from the seconds that are left."""
+    """`body` makes the request's body from the seconds that are left. With `until_stored`, a receipt ends it."""
 
     def __init__(
-        self, route: Route, headers: list[tuple[bytes, bytes]], body: Callable[[float], bytes], timeout: float
+        self,
+        route: Route,
+        headers: list[tuple[bytes, bytes]],
+        body: Callable[[float], bytes],
+        timeout: float,
+        *,
+        until_stored: bool = False,
     ) -> None:
+        self.stored, self._until_stored = False, until_stored
         self._route, self._headers, self._body, self._timeout = route, headers, body, timeout
         self._clock = asyncio.get_running_loop().time
         self._began = self._clock()
@@ -49,6 +56,8 @@ class Exchange:
             async with aclosing(self._attempt(socket)) as frames:
                 async for frame in frames:
                     yield frame
+            if self.stored and self._until_stored:
+                return
             if (
                 not self._maybe_taken
                 and not route.has_stream
@@ -89,7 +98,9 @@ class Exchange:
                     receipt_due = None
                     yield frame
                 elif frame.body and "error" not in json.loads(frame.body):
-                    receipt_due, route.has_stream = None, True
+                    receipt_due, route.has_stream, self.stored = None, True, True
+                    if self._until_stored:
+                        return
                 else:
                     self._turned_down(frame)
                     await asyncio.sleep(0.1)

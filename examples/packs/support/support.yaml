@@ -18,10 +18,16 @@ on_text_while_parked: side_turn  # "Any news?" is answered, and the approval sti
 on_busy: interrupt               # "Wait, wrong order" stops a refund that hasn't begun.
 park_timeout: 259200             # A supervisor has three days.
 
+pricing: {input_per_mtok: 0.15, output_per_mtok: 0.6}  # Only a model that isn't known needs it.
 llm:
   provider: mock
   script:
-    - tool_calls: [{name: find_order, args: {order_id: A-1001}}]
+    - text: I am sorry to hear that. Let me look at your order.
+      tool_calls: [{name: find_order, args: {order_id: A-1001}}]
+      <<: &like_a_model {delay: 0.2, tokens_in: 900, tokens_out: 30}
     - tool_calls: [{name: ask_researcher, args: {task: "May an order of 120 be refunded?"}}]
+      <<: *like_a_model
     - tool_calls: [{name: refund, args: {order_id: A-1001, amount: 120}}]
+      <<: *like_a_model
     - text: I have dealt with order A-1001.
+      <<: *like_a_model

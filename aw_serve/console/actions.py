@@ -1,0 +1,139 @@
+"""What the API and the pages do to runs."""
+
+import uuid
+from contextlib import aclosing
+from typing import Any
+
+import structlog
+from pydantic_core import to_json
+
+from aw_bridge import Response
+from aw_bridge.client.client import lasting, read_response
+from aw_runtime.core.events import Completed
+from aw_runtime.core.resume import NOTHING_PARKED
+from aw_runtime.core.tokens import is_own_token, read_token
+from aw_serve.console.backend import Backend
+from aw_serve.console.problems import Problem
+from aw_serve.console.users import User
+from aw_serve.queries.letters import NotRetried, erase_letters, retry_letter
+from aw_serve.queries.runs import Run, read_run
+from aw_serve.sessions.names import digest
+
+log = structlog.get_logger()
+ANSWER_SECONDS = 25
+"""Less than the 30 s after which proxies commonly give up."""
+_STORE_SECONDS = 5
+
+
+async def resume(
+    backend: Backend,
+    user: User,
+    run: Run,
+    given: dict[str, Any],
+    key: str | None = None,
+    seconds: float = ANSWER_SECONDS,
+) -> Response | None:
+    """None if the decision is stored, and has yet to be answered. A repeat with the same `key` gets the answer again.
+
+    A park takes one decision, so one that is sent twice, or by two people, is made once.
+    """
+    state, park_id = run.state, given["park_id"]
+    if not (state and (key or (state.park and state.park.id == park_id))):
+        raise _too_late(run)
+    dispatch_id = digest(f"resume {[user.name, park_id, key]}") if key else uuid.uuid4().hex
+    given = given | {"session_id": state.start.session_id, "by": user.name}
+    response = await _send(backend, run, "aw.resume", given, dispatch_id, seconds, awaited=True)
+    if response and (error := response.error) and not response.output:
+        if error.message == NOTHING_PARKED:
+            raise _too_late(await read_run(backend.ledger, run.id) or run)
+        raise Problem(503 if error.retryable else 422, error.message, error.code)
+    return response
+
+
+def _too_late(run: Run) -> Problem:
+    if run.fault:
+        return Problem(409, f"The run can't be read: {run.fault}.", "unreadable")
+    by = next((by for event in reversed(run.events) if (by := getattr(event, "by", None))), None)
+    who = f"The last decision was {by}'s" if by else "Nothing waits for that decision"
+    return Problem(
+        409, f"{who}, and the run's status is now \u201c{run.status}\u201d. Yours changed nothing."
+    )
+
+
+async def complete(backend: Backend, token: str, given: dict[str, Any]) -> None:
+    """Returns once the result is stored. A repeat is accepted and changes nothing, as webhooks' senders expect."""
+    named = read_token(token)
+    run = named and await read_run(backend.ledger, named.run_id)
+    if run and run.fault:
+        raise Problem(503, "The run can't be read right now.")
+    if not (named and run and run.state and is_own_token(run.state, token)):
+        raise Problem(404, "Nothing is waiting for that token.")
+    if any(isinstance(e, Completed) and e.call_id == named.call_id and not e.timed_out for e in run.events):
+        return
+    if not any(
+        pending.checked.call.id == named.call_id and not pending.outcome for pending in run.state.batch
+    ):
+        raise Problem(409, "The call is no longer waiting: it timed out, or its run has ended.")
+    given = given | {"token": token}
+    dispatch_id = digest(to_json(given).decode())
+    response = await _send(backend, run, "aw.complete", given, dispatch_id, _STORE_SECONDS, awaited=False)
+    if response and (error := response.error) and not response.output:
+        raise Problem(503 if error.retryable else 409, error.message, error.code)
+
+
+async def _send(
+    backend: Backend,
+    run: Run,
+    operation: str,
+    given: dict[str, Any],
+    dispatch_id: str,
+    seconds: float,
+    *,
+    awaited: bool,
+) -> Response | None:
+    client = await backend.client(run.tenant, run.env, seconds)
+    exchange = lasting(client, operation, given, dispatch_id, awaited=awaited)
+    try:
+        async with aclosing(exchange.frames()) as frames:
+            async for frame in frames:
+                return read_response(frame)
+    except ValueError as error:
+        raise Problem(413, f"It can't be sent: {error}.") from None
+    except TimeoutError:
+        if not exchange.stored and (backend.settings.jetstream or not await backend.socket()):
+            raise Problem(
+                503, "NATS didn't say whether it has the request. It is safe to send it again."
+            ) from None
+    return None
+
+
+async def cancel(backend: Backend, user: User, run: Run) -> None:
+    if run.phase != "ended" and run.env:
+        client = await backend.client(run.tenant, run.env, ANSWER_SECONDS)
+        if await client.cancel(run_id=run.id, by=user.name):
+            log.info("cancelled a run", run_id=run.id, user=user.name)
+            return
+    raise Problem(409, "The run has ended already.")
+
+
+async def forget(
+    backend: Backend, tenant: str, env: str, session: str | None, user_id: str | int | None
+) -> bool:
+    await backend.ledger.ping()
+    forgotten = await (await backend.client(tenant, env, ANSWER_SECONDS)).forget(session, user_id=user_id)
+    if session and backend.settings.jetstream:
+        forgotten |= bool(await erase_letters(await backend.letters(), tenant, env, session))
+    return forgotten
+
+
+async def retry(backend: Backend, user: User, number: int, *, force: bool) -> Response:
+    letters = await backend.letters()
+    if not ((found := await letters.get(number)) and user.sees(found.tenant)):
+        raise Problem(404, "There is no such dead letter.")
+    try:
+        client = await backend.client(found.tenant, found.env, ANSWER_SECONDS)
+        return await retry_letter(letters, found, client, force=force)
+    except NotRetried as error:
+        raise Problem(409, f"It wasn't sent: {error}." + " Retry with `force`." * error.forceable) from None
+    except ValueError as error:
+        raise Problem(413, f"It can't be sent: {error}.") from None

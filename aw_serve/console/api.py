@@ -1,0 +1,199 @@
+"""The routes under `/v1`."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body, Depends, Header, Path, Query, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.security import HTTPBearer
+
+from aw_bridge import LiveEvent
+from aw_bridge import Response as Outcome
+from aw_bridge.protocol.sessions import session_tag
+from aw_ledger.run_lists import TOP
+from aw_ledger.usage import USAGE_DAYS
+from aw_runtime.core.codec import Unreadable
+from aw_serve.console import actions, schemas
+from aw_serve.console.auth import Approver, Caller, Forgetter, HistoryReader, Operator, Viewer
+from aw_serve.console.backend import Connections
+from aw_serve.console.problems import Problem
+from aw_serve.console.schemas import Cursor, Id, Name, cursor_of, place_of
+from aw_serve.console.turns import as_events, body_of, start_turn
+from aw_serve.console.users import User
+from aw_serve.dispatch.lookups import DEFAULT_TURNS, MAX_TURNS, read_history
+from aw_serve.queries.letters import list_letters, summary_of
+from aw_serve.queries.runs import Filter, Phase, list_runs
+from aw_serve.queries.status import read_status
+from aw_serve.queries.usage import By, add_up, read_usage
+
+_FAILURES: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": schemas.Failure, "description": "Nothing was done."},
+    "503": {"model": schemas.Failure, "description": "NATS or Redis is away. Try again."},
+    "504": {"model": schemas.Failure, "description": "No replica answered. It may yet be carried out."},
+}
+router = APIRouter(prefix="/v1", responses=_FAILURES, dependencies=[Depends(HTTPBearer(auto_error=False))])
+open_router = APIRouter(prefix="/v1", responses=_FAILURES)
+
+Key = Annotated[str | None, Header(alias="Idempotency-Key", max_length=1024, pattern=r"^[ -~]*$")]
+Limit = Annotated[int, Query(ge=1, le=200)]
+
+
+def _scope(user: User, body: schemas.Scoped, tenant: str | None, env: str | None) -> tuple[str, str]:
+    for name, in_query in (("tenant", tenant), ("env", env)):
+        if in_query and getattr(body, name) not in (None, in_query):
+            raise Problem(422, f"{name}: the body and the query differ.")
+    user.check_tenant(tenant := body.tenant or tenant or "default")
+    return tenant, body.env or env or "default"
+
+
+def _answer(outcome: Outcome) -> Response:
+    return Response(body_of(outcome), media_type="application/json")
+
+
+@router.post("/turns", response_model=Outcome, responses={200: {"content": {"text/event-stream": {}}}})
+async def run_turn(
+    user: Caller,
+    backend: Connections,
+    request: Request,
+    turn: schemas.Turn,
+    key: Key = None,
+    tenant: Name | None = None,
+    env: Name | None = None,
+) -> Response:
+    """Run one turn. A failed or parked turn is a 200 whose `ok` is false.
+
+    With `Accept: text/event-stream`, it gives live events and then a `response` event.
+    """
+    live = "text/event-stream" in request.headers.get("accept", "")
+    news = await start_turn(backend, turn, *_scope(user, turn, tenant, env), key, live=live)
+    if live:
+        return StreamingResponse(
+            as_events(news), media_type="text/event-stream", headers={"X-Accel-Buffering": "no"}
+        )
+    if isinstance(outcome := await news.get(), Exception):
+        raise outcome
+    assert not isinstance(outcome, LiveEvent)
+    return _answer(outcome)
+
+
+@router.get("/runs", response_model=schemas.RunPage, response_model_exclude_unset=True)
+async def find_runs(
+    user: Viewer,
+    backend: Connections,
+    state: Phase | None = None,
+    tenant: Name | None = None,
+    env: Name | None = None,
+    agent: Id | None = None,
+    session: Id | None = None,
+    cursor: Cursor | None = None,
+    limit: Limit = 50,
+) -> Any:
+    """List runs, newest first."""
+    wanted = Filter(user.tenants_in(tenant), state, agent or "", session or "", env or "")
+    runs, after = await list_runs(backend.ledger, wanted, limit, place_of(cursor) if cursor else TOP)
+    return {"runs": [run.summary() for run in runs], "next": cursor_of(after)}
+
+
+@router.get("/runs/{run_id}", response_model=schemas.RunDetail, response_model_exclude_unset=True)
+async def get_run(user: Viewer, backend: Connections, run_id: str) -> Any:
+    """A run's state, park, usage and events."""
+    run = await backend.run_for(user, run_id)
+    return run.summary() | {"events": run.shown_events()}
+
+
+@router.post("/runs/{run_id}/resume", response_model=Outcome, responses={202: {"model": schemas.Accepted}})
+async def resume_run(
+    user: Approver, backend: Connections, run_id: str, given: schemas.Resume, key: Key = None
+) -> Response:
+    """Decide on a parked run, and get its next outcome. 409 if someone else decided first.
+
+    202 means that the decision is stored, and that its outcome didn't come in time to be given here.
+    """
+    decision = given.model_dump(exclude_unset=True, exclude={"tenant", "env"})
+    outcome = await actions.resume(backend, user, await backend.run_for(user, run_id), decision, key)
+    return _answer(outcome) if outcome else JSONResponse({"accepted": True}, 202)
+
+
+@router.post("/runs/{run_id}/cancel")
+async def cancel_run(user: Operator, backend: Connections, run_id: str) -> schemas.Cancelled:
+    """End a running or parked run. 409 if it has ended."""
+    await actions.cancel(backend, user, await backend.run_for(user, run_id))
+    return schemas.Cancelled()
+
+
+@router.get("/history", response_model=schemas.History)
+async def get_history(
+    user: HistoryReader,
+    backend: Connections,
+    session: Id,
+    tenant: Name = "default",
+    env: Name = "default",
+    limit: Annotated[int, Query(ge=1, le=MAX_TURNS)] = DEFAULT_TURNS,
+    before: Annotated[int | None, Query(ge=1)] = None,
+) -> Any:
+    """A session's last turns, oldest first. For earlier ones, pass the first one's number as `before`."""
+    user.check_tenant(tenant)
+    try:
+        return await read_history(backend.ledger, session_tag(tenant, env, session), limit, before)
+    except Unreadable as error:
+        raise Problem(409, f"The history can't be read: {error}.", "unreadable") from None
+
+
+@router.post("/forget")
+async def forget(
+    user: Forgetter,
+    backend: Connections,
+    given: Annotated[schemas.Forget, Body(default_factory=schemas.Forget)],
+    session: Id | None = None,
+    tenant: Name | None = None,
+    env: Name | None = None,
+) -> schemas.Forgotten:
+    """Cancel a session's turn and erase all that it has stored, or a user's facts, or both."""
+    scope, session = _scope(user, given, tenant, env), given.session or session
+    if session is None and given.user_id is None:
+        raise Problem(422, "Give `session`, `user_id` or both.")
+    return schemas.Forgotten(forgotten=await actions.forget(backend, *scope, session, given.user_id))
+
+
+@open_router.post("/waits/{token}", status_code=202)
+async def complete_wait(backend: Connections, token: str, given: schemas.Completion) -> schemas.Accepted:
+    """Give a call that waits its result. The token is the only credential."""
+    outcome = {"result": given.result} if given.error is None else {"error": given.error}
+    await actions.complete(backend, token, outcome)
+    return schemas.Accepted()
+
+
+@router.get("/usage")
+async def get_usage(
+    user: Viewer,
+    backend: Connections,
+    by: By = "tenant",
+    days: Annotated[int, Query(ge=1, le=USAGE_DAYS)] = 30,
+    tenant: Name | None = None,
+) -> list[dict[str, Any]]:
+    """Turns, tokens and cost."""
+    return add_up(await read_usage(backend.ledger, days, user.tenants_in(tenant)), by)
+
+
+@router.get("/status")
+async def get_status(user: Operator, backend: Connections) -> dict[str, Any]:
+    """The servers' health and the backlog. It is a 200 even if `nats` or `redis` isn't `ok`."""
+    return await read_status(backend.settings, backend.socket, backend.ledger, user.tenants)
+
+
+@router.get("/dead-letters")
+async def find_dead_letters(
+    user: Operator, backend: Connections, tenant: Name | None = None, limit: Limit = 50
+) -> list[dict[str, Any]]:
+    """List dead letters, newest first."""
+    return [*map(summary_of, await list_letters(await backend.letters(), limit, user.tenants_in(tenant)))]
+
+
+@router.post("/dead-letters/{number}/retry", response_model=Outcome)
+async def retry_dead_letter(
+    user: Operator,
+    backend: Connections,
+    number: Annotated[int, Path(ge=1, lt=2**53)],
+    given: Annotated[schemas.Retry, Body(default_factory=schemas.Retry)],
+) -> Response:
+    """Send a dead letter again, and get its response. It is removed unless that is retryable."""
+    return _answer(await actions.retry(backend, user, number, force=given.force))

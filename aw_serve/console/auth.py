@@ -1,0 +1,88 @@
+"""Finds out who is asking."""
+
+import hmac
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+
+from aw_serve.console import cookies
+from aw_serve.console.problems import Problem
+from aw_serve.console.users import Right, User, hash_of
+from aw_serve.console.users_file import Users
+
+MAX_WRONG = {"sign-in": 10, "api": 100}
+"""Tokens from one address in a minute. A right one always passes, so nobody can lock others out."""
+_MAX_ADDRESSES = 10_000
+
+
+@dataclass(slots=True)
+class Visit:
+    """What is known of a request before its route has it."""
+
+    user: User | None = None
+    csrf: str = ""
+    """Set if the user is known by a cookie."""
+    form: dict[str, str] | None = None
+
+    def check_csrf(self, request: Request) -> None:
+        given = request.headers.get("x-csrf-token") or (self.form or {}).get("csrf", "")
+        if self.csrf and not hmac.compare_digest(given.encode(), self.csrf.encode()):
+            raise Problem(
+                403, "The page is out of date, or the request lacks its CSRF token. Reload the page."
+            )
+
+
+class Authenticator:
+    def __init__(self, users: Users) -> None:
+        self._users = users
+        self._wrong: Counter[tuple[str, str]] = Counter()
+        self._minute_began = time.monotonic()
+
+    async def identify(self, request: Request, visit: Visit) -> None:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer":  # Any other scheme is a proxy's.
+            visit.user = await self.user_with(token, request, "api")
+        elif (cookie := request.cookies.get(cookies.NAME)) and (
+            user := cookies.read_cookie(cookie, self._users)
+        ):
+            visit.user, visit.csrf = user, cookies.csrf_token(cookie)
+
+    async def user_with(self, token: str, request: Request, door: str) -> User:
+        if user := self._users.by_hash.get(hashed := hash_of(token.strip())):
+            return user
+        if time.monotonic() > self._minute_began + 60:
+            self._wrong, self._minute_began = Counter(), time.monotonic()
+        key = door, request.client.host if request.client and len(self._wrong) < _MAX_ADDRESSES else ""
+        if self._wrong[key] >= MAX_WRONG[door]:
+            raise Problem(429, "There have been too many wrong tokens. Try again in a minute.")
+        self._wrong[key] += 1
+        await self._users.reload()  # It may have been added just now.
+        if user := self._users.by_hash.get(hashed):
+            return user
+        raise Problem(401, "That token isn't known.")
+
+
+def visit_of(request: Request) -> Visit:
+    visit: Visit = request.scope["visit"]
+    return visit
+
+
+def _may(right: Right) -> Any:
+    async def user_of(request: Request) -> User:
+        user = visit_of(request).user
+        assert user
+        user.check(right)
+        return user
+
+    return Depends(user_of)
+
+
+Caller = Annotated[User, _may("run turns")]
+HistoryReader = Annotated[User, _may("read histories")]
+Forgetter = Annotated[User, _may("forget")]
+Viewer = Annotated[User, _may("read runs")]
+Approver = Annotated[User, _may("decide")]
+Operator = Annotated[User, _may("operate")]

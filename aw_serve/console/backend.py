@@ -1,0 +1,89 @@
+"""The console's two connections. It reads the ledger, and acts only by ordinary requests over NATS."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import aclosing
+from typing import Annotated, Any
+
+import anyio
+from fastapi import Depends, Request
+
+from aw_bridge import Client
+from aw_bridge.client.client import sharing
+from aw_bridge.client.exchange import Route
+from aw_bridge.connection.errors import Refused, Unavailable
+from aw_bridge.connection.link import Link
+from aw_bridge.connection.socket import Socket
+from aw_bridge.jetstream.dead_letters import DeadLetters
+from aw_bridge.protocol.requests import REQUEST_SUFFIX
+from aw_ledger.errors import LedgerRefused, LedgerUnavailable
+from aw_serve.console.problems import no_such_run
+from aw_serve.console.users import User
+from aw_serve.console.users_file import Users
+from aw_serve.queries.runs import Run, read_run
+from aw_serve.settings import Settings, SettingsError
+from aw_serve.wiring import nats_access, open_ledger, topology
+
+_RECONNECT_SECONDS = 1.5
+
+
+class Backend:
+    def __init__(self, settings: Settings, users: Users) -> None:
+        if settings.redis_url is None:
+            raise SettingsError("GREENTIC_AW_REDIS_URL: set it; the console can't read a replica's memory")
+        self.settings, self.users, self.ledger = settings, users, open_ledger(settings)
+        self._link = Link(nats_access(settings))
+        self._route = Route(self._link, settings.subjects[0].encode() + REQUEST_SUFFIX)
+        self._background = anyio.create_task_group()
+
+    async def run(self) -> None:
+        """Until cancelled. It starts with either server away, but not with credentials that one refuses."""
+        async with aclosing(self.ledger), self._background as group:
+            group.start_soon(self.users.keep_reloading)
+            group.start_soon(self._check_redis)
+            try:
+                await self._link.run()
+            except Refused as error:
+                raise SettingsError(f"GREENTIC_EVENTS_NATS_URL: {error}") from None
+
+    async def _check_redis(self) -> None:
+        try:
+            await self.ledger.ping()
+        except LedgerRefused as error:
+            raise SettingsError(f"GREENTIC_AW_REDIS_URL: {error}") from None
+        except LedgerUnavailable:
+            pass
+
+    def start_soon(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """For work that is to outlast its HTTP request. It mustn't raise."""
+        self._background.start_soon(work)
+
+    async def socket(self) -> Socket:
+        try:
+            return self._link.socket or await asyncio.wait_for(self._link.connected(), _RECONNECT_SECONDS)
+        except TimeoutError:
+            raise Unavailable(self._link.fault) from None
+
+    async def client(self, tenant: str, env: str, seconds: float) -> Client:
+        """Raises Unavailable while NATS is away, so that nothing is held here to be sent later."""
+        await self.socket()
+        return sharing(
+            Client(tenant=tenant, env=env, root=self.settings.subjects[0], timeout=seconds), self._route
+        )
+
+    async def letters(self) -> DeadLetters:
+        return DeadLetters(await self.socket(), topology(self.settings))
+
+    async def run_for(self, user: User, run_id: str) -> Run:
+        """Another tenant's is as good as none."""
+        if (run := await read_run(self.ledger, run_id)) and user.sees(run.tenant):
+            return run
+        raise no_such_run()
+
+
+async def _backend_of(request: Request) -> Backend:
+    backend: Backend = request.app.state.backend
+    return backend
+
+
+Connections = Annotated[Backend, Depends(_backend_of)]

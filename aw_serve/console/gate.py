@@ -1,0 +1,133 @@
+"""What each request goes through first and last. No body is read before its sender is known to be allowed one."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from urllib.parse import parse_qsl
+
+import structlog
+from fastapi import Request, Response
+from pydantic_core import from_json
+from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from aw_runtime.engine.faults import locate
+from aw_serve.console.auth import Authenticator, Visit
+from aw_serve.console.problems import Problem, problem_of
+
+log = structlog.get_logger()
+MAX_BODY = 2**20
+_LIMITS = {"/v1/turns": 32 * 2**20, "/sign-in": 4096}
+_BODY_SECONDS = 60
+_OPEN_PATHS = ("/sign-in", "/healthz", "/openapi.json")
+_OPEN_FOLDERS = ("/static/", "/v1/waits/")
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Opener-Policy": "same-origin",
+}
+
+
+def is_api(request: Request) -> bool:
+    return bool(request.scope["path"].startswith("/v1/"))
+
+
+class Gate:
+    def __init__(
+        self, app: ASGIApp, auth: Authenticator, explain: Callable[[Request, Problem], Response]
+    ) -> None:
+        self._app, self._auth, self._explain = app, auth, explain
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, began, status = Request(scope, receive), time.monotonic(), 0
+        visit = scope["visit"] = Visit()
+
+        async def send_guarded(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status, headers = message["status"], MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                headers["Cache-Control"] = "no-cache" if scope["path"].startswith("/static/") else "no-store"
+            await send(message)
+
+        try:
+            body = await self._admit(request, visit)
+            await self._app(scope, _replaying(body, receive), send_guarded)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if not (problem := problem_of(error)):
+                log.error("unexpected error", error=locate(error))
+                problem = Problem(500, "The console failed. Its log says where.")
+            if not status:
+                await self._explain(request, problem)(scope, receive, send_guarded)
+        # The route's pattern stands for its path and query, which may hold a token or a user's text.
+        (log.debug if request.method == "GET" and status < 400 else log.info)(
+            "http",
+            method=request.method[:16],
+            route=getattr(scope.get("route"), "path", ""),
+            status=status,
+            user=visit.user.name if visit.user else "",
+            ms=round((time.monotonic() - began) * 1000),
+        )
+
+    async def _admit(self, request: Request, visit: Visit) -> bytes:
+        path = request.scope["path"]
+        if not (path in _OPEN_PATHS or path.startswith(_OPEN_FOLDERS)):
+            await self._auth.identify(request, visit)
+            if not visit.user:
+                raise Problem(401, "Sign in, or send `Authorization: Bearer TOKEN`.")
+        if request.method in ("GET", "HEAD"):
+            return b""
+        if not is_api(request) and request.headers.get("sec-fetch-site") not in (None, "same-origin", "none"):
+            raise Problem(403, "Another site can't send the console's forms.")
+        body = await _read_body(request, _LIMITS.get(path, MAX_BODY))
+        if is_api(request):
+            visit.check_csrf(request)
+            return _as_json(request, body)
+        visit.form = {}
+        with suppress(ValueError):
+            visit.form = dict(parse_qsl(body.decode(), keep_blank_values=True, max_num_fields=5000))
+        visit.check_csrf(request)
+        return b""
+
+
+async def _read_body(request: Request, limit: int) -> bytes:
+    size = f"{limit // 2**20} MiB" if limit >= 2**20 else f"{limit} bytes"
+    too_large, body = Problem(413, f"The body is over {size}."), bytearray()
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > limit:
+                    raise too_large
+    except TimeoutError:
+        raise Problem(408, f"The body didn't arrive in {_BODY_SECONDS} s.") from None
+    return bytes(body)
+
+
+def _as_json(request: Request, body: bytes) -> bytes:
+    """Whatever type it claims. Python's own parser would let NaN and half a character in."""
+    try:
+        if body := body.removeprefix(b"\xef\xbb\xbf"):
+            from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise Problem(400, f"The body is not JSON in UTF-8: {error}.") from None
+    MutableHeaders(scope=request.scope)["content-type"] = "application/json"
+    return body
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    unread = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay

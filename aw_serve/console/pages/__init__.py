@@ -1,0 +1,1 @@
+"""The web pages. Each works without its script, except the playground."""

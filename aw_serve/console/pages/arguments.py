@@ -1,0 +1,133 @@
+"""A call's arguments as a form, made from its tool's schema, and that form read back as an edit."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from aw_runtime.core.events import CheckedCall
+from aw_runtime.core.values import parse_json
+from aw_serve.console.pages.render import words
+from aw_serve.console.problems import Problem
+from aw_serve.queries.text import safe
+
+Kind = Literal["text", "number", "choice", "json"]
+_ABSENT = object()
+
+
+@dataclass(slots=True)
+class Field:
+    name: str
+    """In the form."""
+    argument: str
+    label: str
+    hint: str
+    kind: Kind
+    text: str
+    """The value as the control has it. It is empty for an argument that the model left out."""
+    nullable: bool
+    choices: dict[str, Any] = field(default_factory=dict)
+    """By their texts."""
+
+
+def fields_of(checked: CheckedCall, prefix: str) -> list[Field]:
+    """Those that the call has, and then those that it could have."""
+    root, args = checked.schema or {}, checked.call.args
+    properties = _mapping(root.get("properties"))
+    return [
+        _field(f"{prefix}.{number}", name, args.get(name, _ABSENT), *_resolve(properties.get(name), root))
+        for number, name in enumerate(dict.fromkeys([*args, *properties]))
+    ]
+
+
+def read_edit(fields: list[Field], form: Mapping[str, str]) -> dict[str, Any]:
+    """Only what was changed, so that nothing else passes through a browser."""
+    texts = ((each, form.get(each.name, each.text).replace("\r\n", "\n")) for each in fields)
+    return {each.argument: _read(each, text) for each, text in texts if text != each.text}
+
+
+def read_number(label: str, text: str) -> int | float:
+    try:
+        number = json.loads(text)
+        if type(number) in (int, float) and math.isfinite(number):
+            return int(number) if number == int(number) and abs(number) < 2**53 else number
+    except (ValueError, OverflowError, RecursionError):
+        pass
+    raise Problem(422, f"{label} must be a number such as 12 or 0.5, with no unit or comma.")
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _resolve(schema: Any, root: dict[str, Any], depth: int = 0) -> tuple[dict[str, Any], bool]:
+    """Without its reference and its `null`, and whether it had that."""
+    schema = dict(_mapping(schema))
+    if isinstance(types := schema.get("type"), list):
+        rest = [name for name in types if name != "null"]
+        return schema | {"type": rest[0] if len(rest) == 1 else None}, "null" in types
+    options = schema.get("anyOf") or schema.get("oneOf") or []
+    if isinstance(reference := schema.get("$ref"), str):
+        options = [_mapping(root.get("$defs") or root.get("definitions")).get(reference.rpartition("/")[2])]
+    rest = (
+        [each for each in options if _mapping(each).get("type") != "null"]
+        if isinstance(options, list)
+        else []
+    )
+    if len(rest) != 1 or depth > 4:
+        return schema, False
+    inner, nullable = _resolve(rest[0], root, depth + 1)
+    return inner | {"title": None} | schema, nullable or len(options) > 1
+
+
+def _field(name: str, argument: str, value: Any, schema: dict[str, Any], nullable: bool) -> Field:
+    label, hint = str(schema.get("title") or words(argument)), str(schema.get("description") or "")
+    made = Field(name, argument, label, hint, "json", "", nullable)
+    blank = value is _ABSENT or (value is None and nullable)
+    kind = schema.get("type") or {str: "string", int: "number", float: "number", bool: "boolean"}.get(
+        type(value)
+    )
+    options = schema.get("enum") or ([True, False] if kind == "boolean" else None)
+    choices = {_choice(option): option for option in options} if isinstance(options, list) else {}
+    if choices and len(choices) == len(options or ()) and (blank or _choice(value) in choices):
+        made.kind, made.text = "choice", "" if blank else _choice(value)
+        made.choices = ({"": None} if blank or nullable else {}) | choices
+    elif kind in ("number", "integer") and (blank or type(value) in (int, float)):
+        made.kind, made.text = "number", "" if blank else str(value)
+    elif kind == "string" and (blank or (isinstance(value, str) and _is_plain(value))):
+        made.kind, made.text = "text", "" if blank else value
+    elif not blank:
+        made.text = _json(value, 2)
+    return made
+
+
+def _is_plain(text: str) -> bool:
+    """A browser shows it whole, and gives it back unchanged."""
+    return safe(text, lines=True) == text
+
+
+def _json(value: Any, indent: int | None = None) -> str:
+    text = json.dumps(value, indent=indent, ensure_ascii=False)
+    return text if _is_plain(text) else json.dumps(value, indent=indent)
+
+
+def _choice(option: Any) -> str:
+    if isinstance(option, bool):
+        return "Yes" if option else "No"
+    return option if isinstance(option, str) and option and safe(option) == option else _json(option)
+
+
+def _read(given: Field, text: str) -> Any:
+    if given.nullable and not text:
+        return None
+    if given.kind == "text":
+        return text
+    if given.kind == "number":
+        return read_number(given.label, text)
+    try:
+        return given.choices[text] if given.kind == "choice" else parse_json(text)
+    except KeyError:
+        raise Problem(422, f"{given.label} must be one of its choices.") from None
+    except ValueError as error:
+        raise Problem(422, f"{given.label} must be JSON: {error}.") from None

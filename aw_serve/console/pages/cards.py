@@ -1,0 +1,114 @@
+"""A run as the person who decides on it sees it, and their answer as a resume's input."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from aw_ledger.ledger import Ledger
+from aw_runtime.core.events import Resumed
+from aw_runtime.core.history import Transcript
+from aw_runtime.core.keys import idempotency_key
+from aw_runtime.core.messages import ToolCall
+from aw_runtime.core.result import result_of
+from aw_runtime.core.state import State
+from aw_runtime.core.values import parse_json
+from aw_serve.console.pages.arguments import Field, fields_of, read_edit, read_number
+from aw_serve.console.pages.timeline import decision_words
+from aw_serve.console.problems import Problem
+from aw_serve.queries.inbox import needs_person, turns_around
+from aw_serve.queries.runs import Run
+
+
+@dataclass(slots=True)
+class CallForm:
+    call: ToolCall
+    name: str
+    """In the form."""
+    fields: list[Field]
+    warning: str | None
+
+
+@dataclass(slots=True)
+class Card:
+    run: Run
+    before: list[Transcript]
+    meanwhile: list[Transcript]
+    given: Mapping[str, str] = field(default_factory=dict)
+    """The form as it was sent, if that was refused."""
+    error: str = ""
+    sent: bool = False
+    """A decision on its park is stored, and no replica has taken it yet."""
+
+    @property
+    def open(self) -> bool:
+        return needs_person(self.run) and self.run.state is not None and not self.sent
+
+    @property
+    def calls(self) -> list[CallForm]:
+        return _call_forms(self.run.state) if self.run.state else []
+
+    @property
+    def done(self) -> list[dict[str, Any]]:
+        """The calls that the run has made so far."""
+        state = self.run.state
+        trail = [] if not state else result_of(state).trail if state.at_rest else state.trail
+        return [entry for entry in trail if entry["kind"] == "tool_call"]
+
+    @property
+    def doubt(self) -> dict[str, Any] | None:
+        """Of the write in doubt."""
+        if not ((state := self.run.state) and (pending := state.in_doubt)):
+            return None
+        return {"key": idempotency_key(state, pending.checked.call), "intent": pending.intent}
+
+    @property
+    def decision(self) -> str:
+        """The latest."""
+        return next((decision_words(e) for e in reversed(self.run.events) if isinstance(e, Resumed)), "")
+
+
+async def card_of(ledger: Ledger, run: Run, turns: int = 3) -> Card:
+    return Card(run, *await turns_around(ledger, run, turns))
+
+
+def _call_forms(state: State) -> list[CallForm]:
+    details = state.park.details if state.park else {}
+    forms = []
+    for number, shown in enumerate([details["call"]] if "call" in details else details.get("calls", ())):
+        checked, name = state.pending(shown["call_id"]).checked, f"call{number}"
+        forms.append(CallForm(checked.call, name, fields_of(checked, name), shown.get("warning")))
+    return forms
+
+
+def read_decision(run: Run, form: Mapping[str, str]) -> dict[str, Any]:
+    given: dict[str, Any] = {"park_id": form.get("park_id", "")}
+    if not ((state := run.state) and state.park and state.park.id == given["park_id"]):
+        return given  # It is too late, and the resume says why.
+    if reason := form.get("reason", "").strip():
+        given["reason"] = reason
+    match state.park.reason, form.get("choice"):
+        case "approval_required", "deny":
+            return given | {"approve": False}
+        case "approval_required", "approve":
+            calls = _call_forms(state)
+            chosen = [each for each in calls if len(calls) == 1 or form.get(each.name)]
+            if not chosen:
+                raise Problem(422, "Tick the calls to approve, or deny them all.")
+            edit = {each.call.id: changes for each in chosen if (changes := read_edit(each.fields, form))}
+            return given | {"approve": {each.call.id: each in chosen for each in calls}, "edit": edit}
+        case "budget_exceeded", "extend":
+            return given | {
+                "extend": {state.park.details["budget"]: read_number("The amount", form.get("amount", ""))}
+            }
+        case "needs_reconciliation", "retry":
+            return given | {"resolve": {"retry": True}}
+        case "needs_reconciliation", "happened":
+            return given | {"resolve": {"result": _result(form.get("result", "").strip() or "done")}}
+    raise Problem(422, "Choose one of the buttons.")
+
+
+def _result(text: str) -> Any:
+    try:
+        return parse_json(text)
+    except ValueError:
+        return text

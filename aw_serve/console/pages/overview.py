@@ -1,0 +1,105 @@
+"""Health, backlog, usage and dead letters."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path, Query, Request, Response
+
+from aw_bridge.connection.errors import Unavailable
+from aw_bridge.jetstream.dead_letters import DeadLetter
+from aw_ledger.errors import LedgerUnavailable
+from aw_ledger.usage import USAGE_DAYS
+from aw_serve.console import actions
+from aw_serve.console.auth import Operator, Viewer, visit_of
+from aw_serve.console.backend import Backend, Connections
+from aw_serve.console.pages.render import render
+from aw_serve.console.users import User
+from aw_serve.queries.letters import list_letters
+from aw_serve.queries.status import read_status
+from aw_serve.queries.usage import add_up, date_of, last_days, read_usage
+
+router = APIRouter()
+_LETTERS = 20
+
+
+@dataclass(slots=True)
+class Chart:
+    title: str
+    days: dict[str, float]
+    money: bool = False
+
+
+@router.get("/overview")
+async def overview(
+    request: Request,
+    user: Viewer,
+    backend: Connections,
+    days: Annotated[int, Query(ge=1, le=USAGE_DAYS)] = 30,
+    health: bool = False,
+) -> Response:
+    """The roll call takes most of a second, so the page comes first and its script asks for the health."""
+    wanted = user.may("operate") and (health or "aw-script" in request.headers)
+    usage, status, letters = await asyncio.gather(
+        _usage(backend, user, days),
+        read_status(backend.settings, backend.socket, backend.ledger, user.tenants)
+        if wanted
+        else asyncio.sleep(0),
+        _letters(backend, user) if wanted else asyncio.sleep(0),
+    )
+    users_fault = None if user.tenants else backend.users.fault
+    return render(
+        request,
+        "overview.html",
+        days=days,
+        usage=usage,
+        status=status,
+        letters=letters,
+        users_fault=users_fault,
+    )
+
+
+@router.post("/dead-letters/{number}/retry")
+async def retry(
+    request: Request, user: Operator, backend: Connections, number: Annotated[int, Path(ge=1, lt=2**53)]
+) -> Response:
+    outcome = await actions.retry(backend, user, number, force="force" in (visit_of(request).form or {}))
+    return render(request, "retried.html", number=number, outcome=outcome)
+
+
+async def _usage(backend: Backend, user: User, days: int) -> dict[str, Any] | None:
+    """None while Redis is away."""
+    try:
+        usage = await read_usage(backend.ledger, days, user.tenants)
+    except LedgerUnavailable:
+        return None
+    by_day = {row["day"]: row for row in add_up(usage, "day")}
+
+    def daily(*names: str) -> dict[str, float]:
+        dates = (str(date_of(day)) for day in last_days(days))
+        return {date: sum(by_day[date][name] for name in names) if date in by_day else 0 for date in dates}
+
+    return {
+        "charts": [
+            Chart("Turns", daily("turns")),
+            Chart("Tokens", daily("tokens_in", "tokens_out")),
+            Chart("Cost", daily("cost_usd"), money=True),
+        ],
+        "tables": {
+            "tenant": add_up(usage, "tenant"),
+            "agent": add_up(usage, "agent"),
+            "model": add_up(usage, "model"),
+        },
+    }
+
+
+async def _letters(backend: Backend, user: User) -> list[DeadLetter] | None:
+    """None while NATS is away."""
+    try:
+        return (
+            await list_letters(await backend.letters(), _LETTERS, user.tenants)
+            if backend.settings.jetstream
+            else []
+        )
+    except Unavailable:
+        return None

@@ -1,0 +1,84 @@
+"""Fills the templates. Whatever goes into one is text: markup is escaped, and control characters are shown."""
+
+import json
+import re
+from typing import Any
+from urllib.parse import urlencode
+
+from fastapi import Request
+from fastapi.responses import HTMLResponse
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from aw_runtime.core.values import as_text
+from aw_runtime.engine.expiry import iso
+from aw_serve.console.auth import visit_of
+from aw_serve.queries.text import safe, when
+
+_STATUSES = {
+    "running": ("Running", "busy"),
+    "completed": ("Completed", "good"),
+    "cancelled": ("Cancelled", "plain"),
+    "max_turn_requests": ("Out of steps", "warn"),
+    "error": ("Failed", "bad"),
+    "timeout": ("Timed out", "bad"),
+    "token_budget_exceeded": ("Over its limit", "bad"),
+    "parked: approval_required": ("Needs approval", "warn"),
+    "parked: budget_exceeded": ("Out of budget", "warn"),
+    "parked: needs_reconciliation": ("Needs checking", "bad"),
+    "parked: waiting": ("Waiting", "busy"),
+}
+
+
+def words(name: str) -> str:
+    """`order_id` and `orderId` as "Order id"."""
+    return re.sub(r"[_-]+|(?<=[a-z])(?=[A-Z])", " ", name).strip().capitalize() or name
+
+
+def duration(seconds: float) -> str:
+    for size, unit in ((86_400, "d"), (3600, "h"), (60, "min"), (1, "s")):
+        if seconds >= size:
+            return f"{seconds / size:.1f}".removesuffix(".0") + f" {unit}"
+    return f"{seconds * 1000:.0f} ms"
+
+
+def money(dollars: float | None) -> str:
+    return "\u2013" if dollars is None else f"${dollars:,.{4 if 0 < dollars < 1 else 2}f}"
+
+
+def pretty(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+
+
+def brief(value: Any) -> str:
+    text = as_text(value)
+    return text if len(text) <= 500 else f"{text[:500]}\u2026"
+
+
+def _link(path: str, **query: Any) -> str:
+    given = urlencode({name: value for name, value in query.items() if value})
+    return f"{path}?{given}" if given else path
+
+
+def _as_text(value: Any) -> Any:
+    """What a form has to give back as it was goes through the filter `e` instead."""
+    return safe(value.replace("\r\n", "\n"), lines=True) if type(value) is str else value
+
+
+_templates = Environment(
+    loader=PackageLoader("aw_serve.console"),
+    autoescape=True,
+    finalize=_as_text,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.filters |= {"words": words, "duration": duration, "money": money, "pretty": pretty, "iso": iso}
+_templates.filters |= {"brief": brief, "when": when, "number": "{:,}".format}
+_templates.globals |= {"link": _link, "status_of": lambda name: _STATUSES.get(name, (words(name), "bad"))}
+
+
+def render(request: Request, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
+    visit = visit_of(request)
+    around = {"user": visit.user, "csrf": visit.csrf, "path": request.scope["path"], "method": request.method}
+    return HTMLResponse(_templates.get_template(template).render(around | values), status)

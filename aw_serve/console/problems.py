@@ -1,0 +1,50 @@
+"""Why a request to the console fails."""
+
+from aw_bridge.connection.errors import Unavailable
+from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
+
+_CODES = {
+    401: "unauthorized",
+    403: "forbidden",
+    404: "not_found",
+    409: "conflict",
+    413: "too_large",
+    429: "rate_limited",
+    500: "internal_error",
+    503: "unavailable",
+    504: "timeout",
+}
+
+
+class Problem(Exception):
+    """Its message is for the user."""
+
+    def __init__(self, status: int, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.status, self.message, self.code = status, message, code or _CODES.get(status, "invalid_request")
+
+    @property
+    def retryable(self) -> bool:
+        return self.status in (429, 503)
+
+
+def no_such_run() -> Problem:
+    return Problem(
+        404, "There is no such run. It may have expired, or its conversation may have been erased."
+    )
+
+
+def problem_of(error: Exception) -> Problem | None:
+    """None for a fault of our own."""
+    match error:
+        case Problem():
+            return error
+        case LedgerUnavailable():
+            return Problem(503, "Redis can't be reached right now.")
+        case Unavailable():
+            return Problem(503, f"NATS can't take the request: {str(error).rstrip('.')}.")
+        case LedgerDamaged() | LaterFormat():
+            return Problem(409, f"A record in Redis can't be read: {error}.", "unreadable")
+        case TimeoutError():
+            return Problem(504, "No replica answered in time. The request may yet be carried out.")
+    return None

@@ -1,0 +1,148 @@
+"""What the API takes and gives, as `/openapi.json` describes it."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from aw_bridge.protocol.requests import MAX_ID
+from aw_bridge.protocol.responses import Error, HistoryTurn, Park, Usage
+from aw_ledger.run_lists import Place
+from aw_serve.queries.runs import Phase
+
+
+def _fits(text: str) -> str:
+    if len(text.encode()) > MAX_ID:
+        raise ValueError(f"it is over {MAX_ID} bytes")
+    return text
+
+
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,128}$")]
+Id = Annotated[str, Field(min_length=1, max_length=MAX_ID), AfterValidator(_fits)]
+Cursor = Annotated[str, Field(pattern=r"^[0-9]{1,12}(\.[0-9]{1,20})?_[0-9a-z-]{1,64}$")]
+
+
+def cursor_of(place: Place | None) -> str | None:
+    return f"{place.at!r}_{place.run_id}" if place else None
+
+
+def place_of(cursor: str) -> Place:
+    at, _, run_id = cursor.partition("_")
+    return Place(float(at), run_id)
+
+
+class _Given(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Scoped(_Given):
+    tenant: Name | None = None
+    env: Name | None = None
+
+
+class Attachment(_Given):
+    """It has one of `data` (base64), `url` and `object`."""
+
+    media_type: str
+    name: str | None = None
+    data: str | None = None
+    url: str | None = None
+    object: str | None = None
+
+
+class Turn(Scoped):
+    agent: Id
+    text: str = ""
+    session: Id | None = Field(None, description="The conversation to continue. Default: one of its own.")
+    input: dict[str, Any] | None = Field(None, description="More fields, for tools to read.")
+    attachments: list[Attachment] | None = None
+    timeout: float = Field(120, ge=0.1, le=3600, description="The turn's deadline, in seconds.")
+
+    @model_validator(mode="after")
+    def _has_files_in_one_place(self) -> Self:
+        if self.attachments and "attachments" in (self.input or {}):
+            raise ValueError("give `attachments` here or in `input`, not in both")
+        return self
+
+
+class Resume(BaseModel):
+    """Give whichever of `approve`, `extend` and `resolve` the park asks for. Other fields are recorded."""
+
+    model_config = ConfigDict(extra="allow", strict=True)
+
+    park_id: Id
+    approve: bool | dict[str, bool] | None = None
+    edit: dict[str, dict[str, Any]] | None = Field(None, description="{call_id: {argument: value}}")
+    reason: str | None = None
+    extend: dict[str, int | float] | None = Field(None, description="{budget: amount}")
+    resolve: dict[str, Any] | None = Field(None, description='{"result": ...} or {"retry": true}')
+
+
+class Forget(Scoped):
+    session: Id | None = None
+    user_id: Id | int | None = Field(None, description="Whose saved facts to erase.")
+
+
+class Completion(BaseModel):
+    """Give one of the two. Other fields are ignored."""
+
+    result: Any = None
+    error: Any = None
+
+    @model_validator(mode="after")
+    def _has_one(self) -> Self:
+        if "result" not in self.model_fields_set if self.error is None else self.result is not None:
+            raise ValueError("give either `result` or `error`")
+        return self
+
+
+class Retry(_Given):
+    force: bool = Field(False, description="Send it even though its run may have made a write.")
+
+
+class Failure(BaseModel):
+    ok: Literal[False]
+    error: Error
+
+
+class Accepted(BaseModel):
+    accepted: Literal[True] = True
+
+
+class Cancelled(BaseModel):
+    cancelled: Literal[True] = True
+
+
+class Forgotten(BaseModel):
+    forgotten: bool
+
+
+class RunSummary(BaseModel):
+    """A run has only the first few fields until it calls a tool or ends."""
+
+    run_id: str
+    state: Phase
+    status: str
+    tenant: str = ""
+    env: str = ""
+    agent: str = ""
+    started: str = ""
+    session_id: str = ""
+    usage: Usage | None = None
+    parked: Park | None = None
+    beside: str = ""
+    handled_by: str = ""
+
+
+class RunDetail(RunSummary):
+    events: list[dict[str, Any]]
+
+
+class RunPage(BaseModel):
+    runs: list[RunSummary]
+    next: str | None = Field(
+        description="Pass it as `cursor`. A page may be short, or empty, and still have one."
+    )
+
+
+class History(BaseModel):
+    turns: list[HistoryTurn]

@@ -1,0 +1,74 @@
+"""Serves the console on uvicorn."""
+
+import asyncio
+import logging
+import socket
+from contextlib import AbstractContextManager, nullcontext
+
+import anyio
+import structlog
+import uvicorn
+
+from aw_serve.console.app import make_app
+from aw_serve.console.backend import Backend
+from aw_serve.console.users_file import Users
+from aw_serve.settings import Settings, SettingsError, host_and_port
+
+log = structlog.get_logger()
+_KEEPALIVE_SECONDS = 75
+"""Longer than load balancers keep an idle connection, lest one be closed under a request."""
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        """They are the caller's."""
+        return nullcontext()
+
+
+def listen(address: str) -> socket.socket:
+    host, port = host_and_port(address)
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise SettingsError(f"AW_SERVE_CONSOLE: can't listen on {address} ({error.strerror})") from None
+
+
+async def serve_console(
+    settings: Settings,
+    users: Users,
+    listener: socket.socket,
+    stop: asyncio.Event,
+    *,
+    link_signs_in: bool = False,
+) -> None:
+    """Until `stop` is set, and then until the requests in hand are answered or the drain time is up."""
+    backend = Backend(settings, users)
+    config = uvicorn.Config(
+        make_app(backend, link_signs_in=link_signs_in),
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=_KEEPALIVE_SECONDS,
+        timeout_graceful_shutdown=int(settings.drain_seconds),
+    )
+    logging.getLogger("uvicorn").setLevel(logging.CRITICAL)  # It quotes addresses.
+    server = _Server(config)
+
+    async def leave() -> None:
+        await stop.wait()
+        server.should_exit = True
+
+    try:
+        async with anyio.create_task_group() as group:
+            group.start_soon(backend.run)
+            group.start_soon(leave)
+            log.info("console listening", console="{}:{}".format(*listener.getsockname()))
+            await server.serve([listener])
+            group.cancel_scope.cancel()
+    except* SettingsError as refused:
+        error: BaseException = refused
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        raise error from None

@@ -1,0 +1,177 @@
+// Keeps the parts of a page that have `data-live` up to date, and sends decisions without leaving the page.
+// The server renders everything: this only fetches a page again and takes the parts with the same ids.
+
+const GONE_MS = 4000;
+const UNREACHABLE = "The console can't be reached.";
+const sources = new WeakMap(); // Each part's markup as it was served
+let decisions = 0; // Changes when one is sent or answered, so that a page from before that is dropped
+
+export async function fetchPage(url, options = {}) {
+  const signal = AbortSignal.timeout(30_000);
+  const response = await fetch(url, { ...options, signal, headers: { "Aw-Script": "1" } });
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  const problem = page.getElementById("problem")?.textContent ?? `The console answered ${response.status}.`;
+  return { page, status: response.status, problem: response.status === 401 ? "You are signed out. Reload the page." : problem };
+}
+
+export function adopt(part) {
+  for (const each of [part, ...part.querySelectorAll("[data-live], [data-key], [data-fresh]")]) {
+    sources.set(each, each.outerHTML);
+  }
+  showTimes(part);
+  return part;
+}
+
+function showTimes(part) {
+  const relative = new Intl.RelativeTimeFormat("en");
+  for (const time of part.querySelectorAll("time")) {
+    const date = new Date(time.dateTime);
+    const seconds = (date - Date.now()) / 1000;
+    const [size, unit] = [[86400, "day"], [3600, "hour"], [60, "minute"]].find(([size]) => Math.abs(seconds) >= size) ?? [];
+    time.title = date.toLocaleString(undefined, { dateStyle: "medium", timeStyle: "long" });
+    const words = unit ? relative.format(Math.round(seconds / size), unit) : seconds > 5 ? "in under a minute" : "just now";
+    const text = "relative" in time.dataset ? words : time.title;
+    if (time.textContent !== text) time.textContent = text;
+  }
+}
+
+// It keeps what the reader has opened, ticked or focused.
+function replace(old, fresh) {
+  if (sources.get(old) === fresh.outerHTML) return;
+  const focused = old.contains(document.activeElement) && document.activeElement.id;
+  const kept = [...old.querySelectorAll("details[id][open], input[id]:checked")].map(({ id }) => id);
+  old.replaceWith(adopt(fresh));
+  for (const each of kept.map((id) => document.getElementById(id))) each?.toggleAttribute(each.matches("input") ? "checked" : "open", true);
+  if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
+}
+
+// While its park is the same, a card's form is the reader's.
+function updateCard(old, fresh) {
+  if (!old.dataset.park || old.dataset.park !== fresh.dataset.park || old.matches(".gone")) return replace(old, fresh);
+  const [was, now] = [old, fresh].map((card) => card.querySelector("[data-fresh]"));
+  if (was && now) replace(was, now);
+}
+
+// A card never moves from under the pointer, lest a click land on the next one's button.
+function updateList(list, fresh) {
+  const wanted = new Map([...fresh.children].map((item) => [item.dataset.key, item]));
+  for (const old of [...list.children]) {
+    const now = wanted.get(old.dataset.key);
+    wanted.delete(old.dataset.key);
+    if (now) updateCard(old, now);
+    else if (!old.matches(".card")) old.remove();
+    else if (old.matches(".settled")) follow(old);
+    else if (!old.matches(".gone")) markGone(old);
+    else if (Date.now() > old.dataset.goneAt && !list.matches(":hover, :focus-within")) old.remove();
+  }
+  for (const item of wanted.values()) {
+    if (item.matches(".card") || !list.children.length) list.append(adopt(item));
+  }
+}
+
+function markGone(card) {
+  card.classList.add("gone");
+  card.dataset.goneAt = Date.now() + GONE_MS;
+  card.querySelector(".badge").textContent = "No longer waiting";
+  for (const control of card.querySelector("form").elements) control.disabled = true;
+}
+
+// A card that was decided here stays, to show how its run goes on.
+async function follow(card) {
+  if (card.dataset.phase === "ended") return;
+  const { page } = await fetchPage(`/inbox/${card.dataset.key}`).catch(() => ({}));
+  const fresh = page?.querySelector(".card");
+  if (fresh && card.isConnected) updateCard(card, fresh);
+}
+
+function update(part, fresh) {
+  const [card, next] = [part, fresh].map((each) => each.querySelector(":scope > .card"));
+  if ("keyed" in part.dataset) return updateList(part, fresh);
+  if (!card) return replace(part, fresh);
+  if (next) updateCard(card, next);
+  else if (card.matches(".settled")) follow(card);
+  else card.remove();
+  if (!("live" in fresh.dataset)) delete part.dataset.live;
+}
+
+async function refresh(url, parts) {
+  const before = decisions;
+  const { page, status, problem } = await fetchPage(url).catch(() => ({ problem: UNREACHABLE }));
+  if (status === 404) for (const part of parts) delete part.dataset.live;
+  if (status !== 200) return status === 404 ? problem : `${problem} What you see may be out of date.`;
+  if (before !== decisions || document.querySelector(".card [aria-busy]")) return;
+  if (url === location.href) document.title = page.title;
+  for (const part of parts) {
+    const fresh = page.getElementById(part.id);
+    if (fresh && "live" in fresh.dataset) fresh.dataset.live = part.dataset.live;
+    if (fresh) update(part, fresh);
+  }
+}
+
+async function keepUp(first = false) {
+  const parts = [...document.querySelectorAll(first ? "[data-live][aria-busy]" : "[data-live]")];
+  if (parts.length && !document.hidden) {
+    const byUrl = Map.groupBy(parts, (part) => part.dataset.live || location.href);
+    const problem = (await Promise.all([...byUrl].map((pair) => refresh(...pair)))).find(Boolean);
+    Object.assign(document.getElementById("trouble"), { textContent: problem ?? "", hidden: !problem });
+  }
+  if (document.querySelector("[data-retry]") && !first) {
+    const { status } = await fetchPage(location.href).catch(() => ({ status: 503 }));
+    if (status !== 503) location.reload();
+  }
+  showTimes(document);
+  setTimeout(keepUp, 1000 * (document.querySelector("[data-live]")?.dataset.seconds ?? 2));
+}
+
+async function decide(form, button) {
+  const card = form.closest(".card");
+  const body = new URLSearchParams(new FormData(form, button));
+  form.ariaBusy = button.ariaBusy = "true";
+  decisions++;
+  const unsure = `${UNREACHABLE} Your decision may or may not have arrived. It is safe to send it again.`;
+  const { page, problem } = await fetchPage(form.action, { method: "POST", body }).catch(() => ({ problem: unsure }));
+  decisions++;
+  form.ariaBusy = button.ariaBusy = null;
+  const fresh = page?.querySelector(".card");
+  if (fresh) card.replaceWith(adopt(fresh));
+  else Object.assign(card.querySelector("[role=alert]"), { textContent: problem, hidden: false });
+  (fresh ?? card).querySelector("[role=alert]:not([hidden])")?.focus();
+  if (fresh?.querySelector("[role=alert][hidden]")) fresh.querySelector("h2").focus();
+  fresh?.querySelectorAll("[data-decision]").forEach(markEdits);
+}
+
+function markEdits(form) {
+  for (const control of form.querySelectorAll("[data-was]")) {
+    control.closest(".field").classList.toggle("edited", control.value !== control.dataset.was);
+  }
+  const button = form.querySelector("[data-edited]");
+  if (button) button.textContent = form.querySelector(".edited") ? button.dataset.edited : "Approve";
+}
+
+document.addEventListener("submit", (event) => {
+  const form = event.target;
+  if (event.defaultPrevented) return;
+  if ("decision" in form.dataset) {
+    event.preventDefault();
+    if (!form.ariaBusy) decide(form, event.submitter);
+  } else if (event.submitter) {
+    event.submitter.ariaBusy = "true";
+  }
+});
+
+document.addEventListener("input", ({ target }) => target.closest("[data-decision]") && markEdits(target.form));
+
+document.addEventListener("click", (event) => {
+  // By a double click's second half, the button may be that of the run's next park.
+  if (event.detail > 1 && event.target.closest("[data-decision] button")) event.preventDefault();
+  const link = event.target.closest("a[data-copy]");
+  if (link && navigator.clipboard && !event.ctrlKey && !event.metaKey) {
+    event.preventDefault();
+    navigator.clipboard.writeText(link.href).then(() => (link.textContent = "Link copied"), () => location.assign(link.href));
+  }
+});
+
+addEventListener("pageshow", () => document.querySelectorAll("button[aria-busy]").forEach((button) => (button.ariaBusy = null)));
+
+adopt(document.body);
+keepUp(true);

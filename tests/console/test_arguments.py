@@ -1,0 +1,110 @@
+"""A call's form, made from its tool's schema."""
+
+from enum import Enum
+from typing import Annotated, Literal
+
+import pytest
+from pydantic import Field
+
+from aw_runtime import ToolCall, tool
+from aw_runtime.core.events import CheckedCall
+from aw_serve.console.pages.arguments import fields_of, read_edit
+from aw_serve.console.problems import Problem
+
+
+class Speed(Enum):
+    slow = "slow"
+    fast = "fast"
+
+
+@tool(effect="write")
+def ship(
+    order_id: Annotated[str, Field(description="As on the receipt.")],
+    amount: float,
+    items: list[str],
+    speed: Speed | None = None,
+    size: Literal[1, 2] = 1,
+    gift: bool = False,
+    note: str | None = None,
+):
+    pass
+
+
+def form(schema=ship.schema.parameters, **args):
+    args = {"order_id": "007", "amount": 12.5, "items": ["a"], "note": "one\ntwo"} | args
+    return {
+        field.argument: field
+        for field in fields_of(CheckedCall(ToolCall("c", "ship", args), schema=schema), "c")
+    }
+
+
+def edit(fields, **typed):
+    given = {field.name: typed.get(name, field.text).replace("\n", "\r\n") for name, field in fields.items()}
+    return read_edit([*fields.values()], given)
+
+
+def test_each_argument_has_the_control_that_fits_it():
+    fields = form()
+    assert {name: field.kind for name, field in fields.items()} == {
+        "order_id": "text",
+        "amount": "number",
+        "items": "json",
+        "note": "text",
+        **dict.fromkeys(("speed", "size", "gift"), "choice"),
+    }
+    assert (fields["order_id"].hint, [*fields["speed"].choices]) == (
+        "As on the receipt.",
+        ["", "slow", "fast"],
+    )
+
+
+def test_only_what_was_changed_is_an_edit_and_it_has_its_type():
+    assert edit(form()) == {}
+    typed = {
+        "order_id": "008",
+        "amount": " 80.0",
+        "items": "[]",
+        "speed": "fast",
+        "size": "2",
+        "gift": "No",
+        "note": "",
+    }
+    assert edit(form(), **typed) == {
+        "order_id": "008",
+        "amount": 80,
+        "items": [],
+        "speed": "fast",
+        "size": 2,
+        "gift": False,
+        "note": None,
+    }
+
+
+@pytest.mark.parametrize("typed", ["", "1,000", "12,50", "$5", "NaN", "1e999", "true", '"5"', "9" * 400])
+def test_an_amount_is_never_guessed(typed):
+    with pytest.raises(Problem, match="Amount must be a number"):
+        edit(form(), amount=typed)
+
+
+@pytest.mark.parametrize("text", ["a\u202eb", "a\0b", "a\r\nb"])
+def test_text_that_a_browser_would_hide_or_change_is_shown_escaped(text):
+    fields = form(order_id=text)
+    assert (fields["order_id"].text.isascii(), "\\" in fields["order_id"].text, edit(fields)) == (
+        True,
+        True,
+        {},
+    )
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        None,
+        {
+            "properties": {"amount": True, "items": {"$ref": "#/$defs/a"}},
+            "$defs": {"a": {"$ref": "#/$defs/a"}},
+        },
+    ],
+)
+def test_with_no_useful_schema_the_values_say_what_they_are(schema):
+    assert [field.kind for field in form(schema).values()] == ["text", "number", "json", "text"]

@@ -1,0 +1,82 @@
+"""With NATS, Redis or the replicas away."""
+
+import asyncio
+
+import pytest
+
+from tests.harness.proxy import Proxy
+from tests.harness.waiting import until
+
+
+@pytest.mark.parametrize("server", ["nats", "redis"])
+async def test_routes_and_pages_say_which_server_is_away(own_world, own_console, server):
+    world, console, name = own_world, own_console, {"nats": "NATS", "redis": "Redis"}[server]
+    await world.start()
+    route, park = (await console.turn("clerk")).park
+    await console.turn("exporter")
+    await world.drained()
+    getattr(world, f"{server}_server").stop()
+
+    async def noticed():
+        return (await console.get("/v1/status")).json[server] != "ok"
+
+    await until(noticed)
+    form = {"data": park | {"choice": "approve"}}
+    answers = await asyncio.gather(
+        console.turn("talk"),
+        console.post(route, park | {"approve": True}),
+        console.post(route.replace("resume", "cancel")),
+        console.post("/v1/forget", {"session": "s"}),
+        console.post(f"/v1/waits/{world.effects('export')[0]['token']}", {"result": 1}),
+        console.request("POST", route.replace("/v1/runs", "/inbox").removesuffix("/resume"), **form),
+    )
+    assert [(answer.status, name in answer.text) for answer in answers] == [(503, True)] * 6
+    reads = [await console.get(path) for path in ("/v1/runs", "/v1/usage", "/inbox", "/runs")]
+    assert {answer.status for answer in reads} == {503 if server == "redis" else 200}
+    overview = await console.get("/overview", health=1)
+    assert (
+        overview.status,
+        f"while {name} is away" in overview.text,
+        (await console.get("/healthz")).status,
+    ) == (200, True, 200)
+
+    getattr(world, f"{server}_server").start()
+
+    async def taken():
+        return (await console.post(route, park | {"approve": True})).status != 503
+
+    await until(taken)
+    await console.runs(1, state="ended")
+    assert len(world.effects("refund")) == 1
+
+
+async def test_decisions_wait_for_a_replica_and_the_first_is_made(world, console):
+    replica = await world.start()
+    route, park = (await console.turn("clerk")).park
+    await console.turn("exporter")
+    await replica.terminate()
+    page = route.replace("/v1/runs", "/inbox").removesuffix("/resume")
+    first = asyncio.create_task(console.request("POST", page, "approver", data=park | {"choice": "approve"}))
+    await until(world.queued)
+    second = await console.request("POST", page, data=park | {"choice": "deny"})
+    assert "Your decision is stored" in (await console.request("GET", (await first).headers["Location"])).text
+    hook = await console.post(f"/v1/waits/{world.effects('export')[0]['token']}", {"result": 1})
+    assert (second.status, hook.status) == (303, 202)
+    console.process.kill()
+    await world.start()
+    await world.drained()
+    await (await console.start()).runs(2, state="ended")
+    assert [effect["by"] for effect in world.effects("refund")] == ["approver"]
+
+
+async def test_a_decision_whose_receipt_is_lost_is_made_once(world, console):
+    await world.start()
+    async with Proxy(world.nats_url) as proxy:
+        await console.start(nats=proxy.url)
+        route, park = (await console.turn("clerk")).park
+        proxy.deaf_after = b"aw.resume"
+        deciding = asyncio.create_task(console.post(route, park | {"approve": True}))
+        await world.running("refund")
+        proxy.deaf_after = None
+        proxy.cut()
+        assert ((await deciding).code, len(world.effects("refund"))) == ("ok", 1)
