@@ -25,6 +25,8 @@ FROM ${BASE}
 # The slim images have no bytecode for the standard library, and a read-only root can't keep any.
 RUN python3 -m compileall -q --invalidation-mode unchecked-hash -x '/(tests?|site-packages)/' \
     "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
+# A new volume that is mounted here takes this owner, so that `aw-serve console add-user` can write to it.
+RUN install -d -o 10001 -g 10001 /var/lib/aw-serve
 COPY --from=build /opt/aw-serve /opt/aw-serve
 ENV PATH=/opt/aw-serve/bin:${PATH} \
     HOME=/tmp \

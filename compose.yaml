@@ -1,6 +1,9 @@
 # The example packs, with NATS and Redis:
 #   docker compose up --build --wait
 #   docker compose exec aw-serve aw-serve call calculator "What is 2 + 2?"
+# And the console, at http://127.0.0.1:8080. The first command prints the token to sign in with:
+#   docker compose run --rm console console add-user me --role operator
+#   docker compose up --wait console
 name: aw-serve
 
 services:
@@ -27,6 +30,33 @@ services:
     depends_on:
       nats: {condition: service_healthy}
       redis: {condition: service_healthy}
+
+  console:
+    build: .
+    # Started only by name, since it needs a user first.
+    profiles: [console]
+    command: [console]
+    environment:
+      GREENTIC_EVENTS_NATS_URL: nats://nats:4222
+      GREENTIC_AW_REDIS_URL: redis://redis:6379/0
+      AW_SERVE_PACKS: /packs
+      AW_SERVE_CONSOLE: 0.0.0.0:8080
+      AW_SERVE_CONSOLE_USERS: /var/lib/aw-serve/users.yaml
+    volumes:
+      - ./examples/packs:/packs:ro
+      - users:/var/lib/aw-serve
+    ports:
+      - 127.0.0.1:8080:8080
+    read_only: true
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    stop_grace_period: 35s
+    # The image's own is for a replica.
+    healthcheck:
+      test: [CMD, python3, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8080/healthz')"]
+      interval: 5s
+      start_period: 30s
+    depends_on: [aw-serve]
 
   nats:
     image: nats:2-alpine
@@ -55,3 +85,4 @@ services:
 volumes:
   nats:
   redis:
+  users:

@@ -11,6 +11,7 @@ from statistics import median
 
 from redis.asyncio import Redis
 
+from bench.console import console
 from bench.fairness import backlog_size, fairness
 from bench.knowledge import knowledge
 from bench.realistic import langgraph, paced, realistic
@@ -228,6 +229,7 @@ MEASURES = {
         backlog_size,
         waiting,
         knowledge,
+        console,
     )
 }
 PEERS = [langgraph, peers]

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,8 +76,10 @@ class Rig:
         self._inbox = socket.listen(self.hear)
         self.on_event: Callable[[bytes], None] | None = None
 
-    def start(self, worker: str = "aw-serve", **env: str) -> Replica:
-        command = [AW_SERVE] if worker == "aw-serve" else [sys.executable, HERE / "workers" / f"{worker}.py"]
+    def start(self, worker: str = "aw-serve", args: Sequence[str] = (), **env: str) -> Replica:
+        command = (
+            [AW_SERVE, *args] if worker == "aw-serve" else [sys.executable, HERE / "workers" / f"{worker}.py"]
+        )
         self.worker = Replica(self.env | env, self.folder / f"worker-{next(self._numbers)}.log", command)
         self._stack.callback(self.worker.kill)
         return self.worker

@@ -19,8 +19,10 @@ def test_the_realistic_turn_runs_in_each_client():
     assert (printed.count("CPU, realistic: "), printed.count("Against ")) == (7, 3)
 
 
-def test_the_measures_of_knowledge_sharing_and_waiting_run():
-    parts = [word for name in ("knowledge", "backlog_size", "waiting") for word in ("--only", name)]
+def test_the_measures_of_knowledge_the_console_sharing_and_waiting_run():
+    parts = [
+        word for name in ("knowledge", "console", "backlog_size", "waiting") for word in ("--only", name)
+    ]
     command = [sys.executable, "-m", "bench", *parts, "--scale", "0.01"]
     lines = subprocess.check_output(command, cwd=Path(__file__).parent.parent, text=True).splitlines()
     assert [line.split()[-1] for line in lines[-2:]] == ["100", "0.00"]

@@ -94,6 +94,22 @@ secretEnv: {}
 # As in a container's spec.
 envFrom: []
 
+# The web console and the HTTP API, as the Service NAME-console on port 8080. It needs Redis.
+console:
+  enabled: false
+  replicas: 1
+  # The file that `aw-serve console add-user` writes. Running pods read a change. Required.
+  usersSecret: {}
+  # Its own identity on NATS, in place of the replicas': any of user, urlSecret, passwordSecret, tokenSecret,
+  # credsSecret, nkeySecret, certSecret and keySecret.
+  nats: {}
+  resources:
+    requests:
+      cpu: 50m
+      memory: 128Mi
+    limits:
+      memory: 1Gi
+
 keda:
   enabled: false
   # With 0, a hook runs `aw-serve setup` and KEDA polls every 2 s.
@@ -135,6 +151,8 @@ networkPolicy:
   enabled: false
   # Peers that may reach the HTTP port, such as Prometheus. Empty: none.
   metricsFrom: []
+  # Peers that may reach the console, such as an ingress controller. Empty: none.
+  consoleFrom: []
   # Rules for NATS, Redis, model providers and whatever tools call; DNS is added. Empty: no limit.
   egress: []
 

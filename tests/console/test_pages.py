@@ -138,9 +138,11 @@ async def test_runs_are_found_followed_through_a_crash_and_cancelled(world, cons
 
 async def test_the_overview_shows_health_backlog_usage_and_dead_letters(world, console, browser):
     world.limit(acme={"max_concurrency": 0})
+    await world.cli("setup")
+    await world.send("finder", "late", fields={"deadline_ms": 2000})
+    await asyncio.sleep(2)  # It expires, and yet a retry has time.
     await world.start()
     await world.send("talk", tenant="acme")
-    await world.send("finder", "late", fields={"deadline_ms": 0})
     await world.ask("talk")
     await world.looked_past(1)
     page = await browser(console, "/overview", color_scheme="dark")

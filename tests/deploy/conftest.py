@@ -28,12 +28,13 @@ class Chart:
         )
 
     def render(self, values, release="chat"):
-        """Kind -> the objects of that kind."""
+        """Kind -> the objects of that kind. The console's are under such names as `console Service`."""
         done = self.helm(values, "template", release)
         assert done.returncode == 0, done.stderr
         kinds = {}
         for item in filter(None, YAML(typ="safe").load_all(done.stdout)):
-            kinds.setdefault(item["kind"], []).append(item)
+            of_console = item["metadata"]["labels"].get("app.kubernetes.io/component") == "console"
+            kinds.setdefault("console " * of_console + item["kind"], []).append(item)
         return kinds
 
 

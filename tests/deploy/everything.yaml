@@ -48,6 +48,11 @@ credentials:
 secretEnv:
   OPENAI_API_KEY: {name: providers, key: openai}
 envFrom: [{secretRef: {name: tools}}]
+console:
+  enabled: true
+  replicas: 2
+  usersSecret: {name: console, key: users}
+  nats: {user: operator, passwordSecret: {name: console, key: password}}
 keda: {enabled: true, minReplicas: 0, maxReplicas: 5, monitoringEndpoint: "nats.nats.svc:8222"}
 serviceMonitor: {enabled: true, labels: {release: prometheus}}
 alerts: {enabled: true, labels: {release: prometheus}}
@@ -55,6 +60,7 @@ dashboard: {enabled: true}
 networkPolicy:
   enabled: true
   metricsFrom: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}]
+  consoleFrom: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: ingress}}}]
   egress: [{ports: [{port: 4222}, {port: 6379}, {port: 443}]}]
 serviceAccountName: worker
 podAnnotations: {team: agents}

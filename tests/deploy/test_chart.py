@@ -69,7 +69,8 @@ def test_the_image_tag_is_the_package_version(default):
 def test_optional_parts_are_off_by_default(default, everything):
     assert set(default) == {"Deployment", "Service", "PodDisruptionBudget"}
     assert set(everything) - set(default) == {
-        *("ConfigMap", "Job", "NetworkPolicy", "PrometheusRule", "ScaledObject", "ServiceMonitor")
+        *("ConfigMap", "Job", "NetworkPolicy", "PrometheusRule", "ScaledObject", "ServiceMonitor"),
+        *("console Deployment", "console Service", "console NetworkPolicy"),
     }
 
 
@@ -122,7 +123,7 @@ def test_secrets_are_references(chart, everything):
         assert files[found[variable_of(field)]] == chart.everything[server][f"{part}Secret"]
 
 
-@pytest.mark.parametrize("kind", ["Deployment", "Job"])
+@pytest.mark.parametrize("kind", ["Deployment", "Job", "console Deployment"])
 def test_pods_are_restricted(everything, kind):
     pod = template(everything, kind)["spec"]
     assert pod["enableServiceLinks"] is False
@@ -252,7 +253,20 @@ def test_egress_is_limited_only_by_given_rules_and_keeps_dns(chart, everything):
 def test_the_longest_release_name_fits(chart):
     kinds = chart.render(chart.everything, release="r" * 52)
     names = {kind: items[0]["metadata"]["name"] for kind, items in kinds.items()}
-    assert max(map(len, [names["Service"], names["Job"], "keda-hpa-" + names["ScaledObject"]])) <= 63
+    assert (
+        max(
+            map(
+                len,
+                [
+                    names["Service"],
+                    names["Job"],
+                    names["console Service"],
+                    "keda-hpa-" + names["ScaledObject"],
+                ],
+            )
+        )
+        <= 63
+    )
 
 
 @pytest.mark.parametrize("redis", [REDIS["redis"], {"urlSecret": {"name": "redis", "key": "url"}}])
@@ -276,6 +290,11 @@ def test_several_replicas_with_redis(chart, redis):
         ({"alerts": {"enabled": True}}, "need serviceMonitor.enabled"),
         ({"packs": {"inline": {"a": {"a.yaml": ""}}, "configMaps": {"a": "b"}}}, "the pack a is in both"),
         ({"packs": {"configMaps": {"Not_A_Label": "b"}}}, "Not_A_Label"),
+        (
+            {"console": {"enabled": True, "usersSecret": {"name": "a", "key": "b"}}},
+            "console reads the ledger",
+        ),
+        (REDIS | {"console": {"enabled": True}}, "set console.usersSecret"),
         ({"replicaCount": 2}, "replicaCount"),
         ({"nats": {"subjects": ["agentic.>"]}}, "subjects"),
         ({"redis": {"urlSecret": {"name": "redis"}}}, "urlSecret"),
@@ -292,7 +311,7 @@ def test_compose_has_real_settings_and_only_loopback_ports():
     services = YAML(typ="safe").load(ROOT / "compose.yaml")["services"]
     assert {port.split(":")[0] for service in services.values() for port in service["ports"]} == {"127.0.0.1"}
     environment = services["aw-serve"]["environment"]
-    assert set(environment) <= set(map(variable_of, Settings.model_fields))
+    assert {*environment, *services["console"]["environment"]} <= set(map(variable_of, Settings.model_fields))
     loadable = {
         pack.name
         for pack in read_packs(ROOT / "examples/packs")
@@ -336,3 +355,40 @@ def test_tenants_keys_and_a_packs_documents_are_mounted(chart):
         "/packs/shop/help/more/a.md": "two",
     }
     assert not any("subPath" in mount for mount in container(kinds)["volumeMounts"])
+
+
+def test_the_console_has_its_users_and_its_own_identity_and_no_providers_key(chart, everything):
+    replica, console = variables(everything), variables(everything, "console Deployment")
+    assert set(replica) - set(console) == {
+        *("OPENAI_API_KEY", "AW_SERVE_CREDENTIALS_DIR"),
+        *("AW_SERVE_NATS_TOKEN", "AW_SERVE_NATS_CREDS_FILE", "AW_SERVE_NATS_NKEY_FILE"),
+    }
+    assert {name: value for name, value in console.items() if replica.get(name) != value} == {
+        "AW_SERVE_CONSOLE": "0.0.0.0:8080",
+        "AW_SERVE_CONSOLE_USERS": "/etc/aw-serve-console/users.yaml",
+        "AW_SERVE_NATS_USER": "operator",
+        "AW_SERVE_NATS_PASSWORD": {"name": "console", "key": "password"},
+    }
+    found = container(everything, "console Deployment")
+    assert (found["args"], found.get("envFrom")) == (["console"], None)
+    assert {"name": "users", "mountPath": "/etc/aw-serve-console", "readOnly": True} in found["volumeMounts"]
+    users = template(everything, "console Deployment")["spec"]["volumes"][-1]["secret"]
+    assert (users["secretName"], users["items"]) == ("console", [{"key": "users", "path": "users.yaml"}])
+    shared = chart.render(chart.everything | {"console": chart.everything["console"] | {"nats": {}}})
+    assert variables(shared, "console Deployment")["AW_SERVE_NATS_USER"] == "worker"
+
+
+def test_the_console_and_the_replicas_are_selected_apart(chart, everything):
+    pods = [template(everything, kind)["metadata"]["labels"] for kind in ("console Deployment", "Deployment")]
+    (service,) = everything["console Service"]
+    for selector in (
+        service["spec"]["selector"],
+        everything["console Deployment"][0]["spec"]["selector"]["matchLabels"],
+        everything["console NetworkPolicy"][0]["spec"]["podSelector"]["matchLabels"],
+    ):
+        assert [selects(selector, labels) for labels in pods] == [True, False]
+    assert not selects(everything["Service"][0]["spec"]["selector"], pods[0])
+    assert (
+        service["spec"]["ports"][0]["name"] != everything["ServiceMonitor"][0]["spec"]["endpoints"][0]["port"]
+    )
+    assert template(chart.render(chart.everything | {"console": {}})) == template(everything)

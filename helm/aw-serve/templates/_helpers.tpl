@@ -9,7 +9,7 @@ app.kubernetes.io/name: aw-serve
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* The replicas, and not the setup hook's pod. */}}
+{{/* The replicas, and not the console or the setup hook's pod. */}}
 {{- define "aw-serve.selector" -}}
 {{ include "aw-serve.releaseLabels" . }}
 app.kubernetes.io/component: worker
@@ -50,6 +50,10 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
   {{- if not .Values.nats.jetstream }}{{ fail "keda scales by the stream's backlog, so it needs nats.jetstream" }}{{ end -}}
   {{- if not $keda.monitoringEndpoint }}{{ fail "set keda.monitoringEndpoint to NATS' monitoring host:port" }}{{ end -}}
   {{- if gt (int $keda.minReplicas) $most }}{{ fail "keda.minReplicas is above keda.maxReplicas" }}{{ end -}}
+{{- end -}}
+{{- if .Values.console.enabled -}}
+  {{- if not (or .Values.redis.url .Values.redis.urlSecret) }}{{ fail "the console reads the ledger: set redis.url or redis.urlSecret" }}{{ end -}}
+  {{- if not .Values.console.usersSecret }}{{ fail "set console.usersSecret to the file that `aw-serve console add-user` writes" }}{{ end -}}
 {{- end -}}
 {{- if and .Values.alerts.enabled (not .Values.serviceMonitor.enabled) -}}
   {{- fail "alerts select by the ServiceMonitor's labels, so they need serviceMonitor.enabled" -}}
