@@ -23,7 +23,7 @@ def bare(redis_url, tmp_path):
 
     yield bare
     if servers:
-        for replica in servers[1].replicas:
+        for replica in servers[1].replicas + servers[1].consoles:
             replica.kill()
             print(replica.text)
         servers[0].stop()

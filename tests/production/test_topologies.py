@@ -7,12 +7,14 @@ import json
 import os
 import shutil
 import ssl
+from base64 import b64encode
 
 import nkeys
 import pytest
 from redis.asyncio import Redis
 
 from aw_serve.local_servers import LocalServer, free_port
+from tests.harness.console import Console
 from tests.harness.topologies import certificates, nats_cluster, needs_nats, redis_cluster, redis_sentinel
 from tests.harness.waiting import until
 from tests.harness.world import PACKS, World
@@ -195,6 +197,12 @@ async def test_the_documented_permissions_are_enough(documented, more):
     operator = {"nats_user": "operator", "nats_password": "change-me"}
     for command in ("status", "dead list", "dead retry 1"):
         assert "NATS gave no answer" not in (await world.cli(*command.split(), **operator))[1]
+    async with (console := Console(world)).http:
+        await console.start(**operator)
+        file = {"media_type": "image/png", "data": b64encode(large["data"]).decode()}
+        assert (await console.turn("reader", session="s", attachments=[file])).code == "ok"
+        assert (await console.post("/v1/forget", {"session": "s"})).json == {"forgotten": True}
+        assert (await console.get("/v1/status")).json["nats"] == "ok"
     assert await replica.terminate() == 0
     assert [
         line["event"] for line in map(json.loads, replica.text.splitlines()) if "NATS" in line["event"]
