@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from aw_bridge import Response
 from aw_bridge.client.client import lasting, read_response
 from aw_runtime.core.events import Completed
-from aw_runtime.core.resume import NOTHING_PARKED
+from aw_runtime.core.resume import NOTHING_PARKED, InvalidResume, check_resume
 from aw_runtime.core.tokens import is_own_token, read_token
 from aw_serve.console.backend import Backend
 from aw_serve.console.problems import Problem
@@ -38,10 +38,16 @@ async def resume(
     A park takes one decision, so one that is sent twice, or by two people, is made once.
     """
     state, park_id = run.state, given["park_id"]
-    if not (state and (key or (state.park and state.park.id == park_id))):
+    waits_for_it = state and state.park and state.park.id == park_id
+    if not (state and (key or waits_for_it)):
         raise _too_late(run)
     dispatch_id = digest(f"resume {[user.name, park_id, key]}") if key else uuid.uuid4().hex
     given = given | {"session_id": state.start.session_id, "by": user.name}
+    try:  # A replica may take it when nobody is listening any more.
+        if waits_for_it:
+            check_resume(state, given)
+    except InvalidResume as misfit:
+        raise Problem(422, str(misfit), "invalid_resume") from None
     response = await _send(backend, run, "aw.resume", given, dispatch_id, seconds, awaited=True)
     if response and (error := response.error) and not response.output:
         if error.message == NOTHING_PARKED:
@@ -92,7 +98,8 @@ async def _send(
     awaited: bool,
 ) -> Response | None:
     client = await backend.client(run.tenant, run.env, seconds)
-    exchange = lasting(client, operation, given, dispatch_id, awaited=awaited)
+    in_stream = backend.settings.jetstream  # Otherwise only a response shows that it has arrived.
+    exchange = lasting(client, operation, given, dispatch_id, awaited=awaited or not in_stream)
     try:
         async with aclosing(exchange.frames()) as frames:
             async for frame in frames:
@@ -100,10 +107,11 @@ async def _send(
     except ValueError as error:
         raise Problem(413, f"It can't be sent: {error}.") from None
     except TimeoutError:
-        if not exchange.stored and (backend.settings.jetstream or not await backend.socket()):
-            raise Problem(
-                503, "NATS didn't say whether it has the request. It is safe to send it again."
-            ) from None
+        if not exchange.stored:
+            silent = (
+                "NATS didn't say whether it has the request" if in_stream else "No replica has answered yet"
+            )
+            raise Problem(503, f"{silent}. It is safe to send it again.") from None
     return None
 
 

@@ -1,6 +1,7 @@
 """Runs a turn for an HTTP caller, who may leave before it ends."""
 
 import asyncio
+import uuid
 from base64 import b64decode
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -10,9 +11,12 @@ from pydantic_core import to_json
 
 from aw_bridge import LiveEvent, Response
 from aw_bridge.protocol.responses import failure
+from aw_bridge.protocol.sessions import session_tag
+from aw_ledger.errors import LaterFormat, LedgerDamaged
 from aw_serve.console.backend import Backend
 from aw_serve.console.problems import Problem, problem_of
 from aw_serve.console.schemas import Turn
+from aw_serve.sessions.names import digest
 
 KEEPALIVE_SECONDS = 10
 
@@ -23,8 +27,12 @@ async def start_turn(
     backend: Backend, turn: Turn, tenant: str, env: str, key: str | None, *, live: bool
 ) -> News:
     """Its live events, if they are wanted, and then its response or what kept it from having one."""
+    named = turn.session or (turn.input or {}).get("session_id")
+    # A client's default is the dispatch id, which here is the caller's, and may be another session's name.
+    session = named if isinstance(named, str) and named else f"http-{digest(key or uuid.uuid4().hex)}"
     if backend.settings.on_ledger_error == "wait":
-        await backend.ledger.ping()
+        with suppress(LedgerDamaged, LaterFormat):
+            await backend.ledger.status(session_tag(tenant, env, session))
     client, news = await backend.client(tenant, env, turn.timeout), News()
 
     async def call() -> None:
@@ -33,7 +41,7 @@ async def start_turn(
                 await client.call(
                     turn.agent,
                     turn.text,
-                    session=turn.session,
+                    session=turn.session if named else session,
                     input=turn.input,
                     dispatch_id=key,
                     on_event=news.put_nowait if live else None,

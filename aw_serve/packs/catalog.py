@@ -1,6 +1,7 @@
 """The packs that a replica serves: which are warm, and their reloading."""
 
 import asyncio
+import gc
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -120,35 +121,31 @@ class Catalog:
         packs = dict(self.current.packs)
         for files in found:
             old = packs.get(files.name)
-            if not old or (old.fault and not old.loading and not files.same_as(old.files)):
+            if old.fault and not old.loading and not files.same_as(old.files) if old else not self.refusals:
                 packs[files.name] = self._adopt(files)
         return packs
 
     async def _reloaded(self, found: list[PackFiles]) -> dict[str, Pack]:
         """A pack that works is replaced only by one that has loaded."""
-        before, packs, refusals = self.current.packs, {}, []
+        before, loaded, refusals = self.current.packs, {}, []
         for files in found:
-            old = before.get(files.name)
-            if old and not old.fault and files.faults and files.digest == old.files.digest:
-                return self._refuse(before, files.faults)  # Another pack would take one of its agents.
-        for files in found:
-            old = before.get(files.name)
-            if old and files.same_as(old.files):
-                packs[files.name] = old
-            elif not old or old.fault:
-                packs[files.name] = self._adopt(files)
-            else:
+            if (old := before.get(files.name)) and not old.fault and not files.same_as(old.files):
                 self._open.add(new := Pack(files, self._credentials))
-                packs[files.name] = new if await new.load() else old
-                if new.fault:
-                    refusals += files.faults or [new.fault]
-                    await self._close(new)
-        changed = sorted(name for name in {*before, *packs} if before.get(name) is not packs.get(name))
-        if changed:
+                loaded[files.name] = new
+                refusals += [] if await new.load() else files.faults or [new.fault or "it won't load"]
+        # Beside an old pack that stays, an agent that came or went might clash with one of its own, or be lost.
+        packs = dict(before) if refusals else {}
+        for files in found:
+            old, fresh = before.get(files.name), loaded.get(files.name)
+            if refusals and not (old and _same_agents(files, old.files)):
+                continue
+            if fresh:
+                packs[files.name] = fresh if fresh.resources else before[files.name]
+            else:
+                packs[files.name] = old if old and files.same_as(old.files) else self._adopt(files)
+        await asyncio.gather(*map(self._close, {*loaded.values()} - {*packs.values()}))
+        if changed := sorted(name for name in {*before, *packs} if before.get(name) is not packs.get(name)):
             log.info("reloaded", packs=changed)
-        return self._refuse(packs, refusals)
-
-    def _refuse(self, packs: dict[str, Pack], refusals: list[str]) -> dict[str, Pack]:
         for refusal in refusals:
             log.error("a pack wasn't reloaded, so its last good version stays", error=refusal)
         self.refusals = refusals
@@ -169,6 +166,8 @@ class Catalog:
             pack for generation in (self.current, *self._retiring) for pack in generation.packs.values()
         }
         await asyncio.gather(*map(self._close, set(old.packs.values()) - needed))
+        # A module is full of cycles, and may hold a model's weights. This task has to end first.
+        asyncio.get_running_loop().call_later(0.1, gc.collect)
 
     async def _close(self, pack: Pack) -> None:
         await pack.aclose()
@@ -180,6 +179,11 @@ class Catalog:
 
     def _unknown(self) -> list[str]:
         return [name for name in self._warm_names if name != "*" and name not in self.current.packs]
+
+
+def _same_agents(ours: PackFiles, theirs: PackFiles) -> bool:
+    first, second = ({(a.agent_id, *a.tenants) for a in files.listings} for files in (ours, theirs))
+    return first == second
 
 
 def _read(folder: Path) -> list[PackFiles]:

@@ -25,8 +25,9 @@ async def read_inbox(ledger: Ledger, wanted: Filter, count: int, after: Place | 
     """Oldest first."""
     everything = [park for park in await list_parks(ledger, wanted.among) if park.for_person]
     parks = [park for park in everything if not after or Place(*park[:2]) > after]
-    parked, passed = await still_parked(ledger, parks, wanted, count)
-    runs = [run for run in parked if needs_person(run)]
+    runs, passed = await still_parked(
+        ledger, parks, lambda run: wanted.matches(run) and needs_person(run), count
+    )
     return Inbox(
         runs,
         len(everything) - passed + len(runs),
@@ -41,6 +42,8 @@ def needs_person(run: Run) -> bool:
 
 async def turns_around(ledger: Ledger, run: Run, count: int) -> tuple[list[Transcript], list[Transcript]]:
     """The session's last turns before the run, and the side turns that were answered while it was parked."""
+    if run.fault:
+        return [], []
     is_open = run.phase != "ended"
     try:
         stored = await ledger.history(tag_of(run.id), 4 * count if is_open else _TURNS_SEARCHED)

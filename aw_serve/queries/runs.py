@@ -2,11 +2,11 @@
 
 import asyncio
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from aw_ledger.errors import LaterFormat, LedgerDamaged
+from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
 from aw_ledger.ledger import Ledger
 from aw_ledger.run_lists import TOP, Among, Entry, ListName, Place
 from aw_runtime.core.codec import Unreadable, decode_journal
@@ -116,6 +116,17 @@ async def read_run(ledger: Ledger, run_id: str, entry: Entry | None = None) -> R
     return run
 
 
+async def _read_listed(ledger: Ledger, entry: Entry, likely: Phase) -> Run | None:
+    """One shard that is away mustn't hide the runs of the others."""
+    try:
+        return await read_run(ledger, entry.run_id, entry)
+    except LedgerUnavailable as error:
+        if not error.partial:
+            raise
+        fault = "its part of Redis is away"
+        return Run(entry.run_id, likely, entry.tenant, agent=entry.agent, started=entry.at, fault=fault)
+
+
 async def _from_journal(ledger: Ledger, run_id: str) -> Run | None:
     try:
         if not (journal := await ledger.journal(tag_of(run_id), run_id)):
@@ -141,7 +152,9 @@ async def list_runs(
         if len(runs) == count or checked >= _MOST_CHECKED:
             return runs, after
         entries, after, last = await ledger.lists.read(name, wanted.among, after, count - len(runs))
-        found = await asyncio.gather(*(read_run(ledger, entry.run_id, entry) for entry in entries))
+        found = await asyncio.gather(
+            *(_read_listed(ledger, entry, wanted.phase or "ended") for entry in entries)
+        )
         listed = {run.id for run in runs}  # Two releases each list a run that both have worked on.
         runs += {
             run.id: run for run in found if run and wanted.matches(run) and run.id not in listed
@@ -151,7 +164,7 @@ async def list_runs(
         return runs, None
     # A run stays parked for longer than `runs` lists it.
     parks = [park for park in reversed(await list_parks(ledger, wanted.among)) if Place(*park[:2]) < after]
-    parked, passed = await still_parked(ledger, parks, wanted, count - len(runs))
+    parked, passed = await still_parked(ledger, parks, wanted.matches, count - len(runs))
     runs += [run for run in parked if all(run.id != other.id for other in runs)]
     return runs, None if passed == len(parks) else Place(*parks[passed - 1][:2]) if passed else after
 
@@ -167,16 +180,16 @@ async def list_parks(ledger: Ledger, among: Among) -> list[Entry]:
 
 
 async def still_parked(
-    ledger: Ledger, parks: Sequence[Entry], wanted: Filter, count: int
+    ledger: Ledger, parks: Sequence[Entry], matches: Callable[[Run], bool], count: int
 ) -> tuple[list[Run], int]:
     """The first runs that are still in those parks, and how many parks were passed to find them."""
     runs: dict[str, Run] = {}
     passed = 0
     while passed < min(len(parks), count + _MOST_CHECKED) and len(runs) < count:
         batch = parks[passed : passed + count - len(runs)]
-        found = await asyncio.gather(*(read_run(ledger, park.run_id, park) for park in batch))
+        found = await asyncio.gather(*(_read_listed(ledger, park, "parked") for park in batch))
         for park, run in zip(batch, found, strict=True):
-            if run and wanted.matches(run) and _is_in(run, park):
+            if run and matches(run) and _is_in(run, park):
                 runs[run.id] = run
         passed += len(batch)
     return [*runs.values()], passed

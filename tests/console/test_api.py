@@ -7,6 +7,7 @@ from base64 import b64encode
 import pytest
 
 from tests.harness import desk
+from tests.harness.previous import previous_release
 from tests.harness.waiting import until
 
 STREAM = {"Accept": "text/event-stream"}
@@ -228,3 +229,21 @@ async def test_status_and_dead_letters_are_a_tenants_own(world, console):
     )
     assert (await console.post("/v1/forget?session=s&tenant=acme")).json == {"forgotten": True}
     assert [letter["tenant"] for letter in (await console.get("/v1/dead-letters")).json] == ["globex"]
+
+
+async def test_a_key_is_never_taken_for_a_session(world, console):
+    await world.start()
+    await console.turn("talk", "my private words", session="42")
+    keyed = {"body": {"agent": "talk", "text": "other"}, "headers": {"Idempotency-Key": "42"}}
+    first, again = [await console.post("/v1/turns", **keyed) for _ in range(2)]
+    assert ("private" in first.text, again.json["output"]) == (False, first.json["output"])
+
+
+async def test_waits_that_an_earlier_release_listed_do_not_crowd_the_inbox(world, console, tmp_path):
+    earlier = await world.start(**previous_release(tmp_path / "earlier", "6273c4c"))
+    waits = await asyncio.gather(*(world.ask("exporter") for _ in range(20)))
+    assert {answer.code for answer in waits} == {"waiting"}
+    await earlier.terminate()
+    await world.start()
+    await console.turn("clerk")
+    assert "clerk asks to refund" in (await console.get("/inbox")).text

@@ -108,3 +108,20 @@ def test_text_that_a_browser_would_hide_or_change_is_shown_escaped(text):
 )
 def test_with_no_useful_schema_the_values_say_what_they_are(schema):
     assert [field.kind for field in form(schema).values()] == ["text", "number", "json", "text"]
+
+
+def test_what_the_tool_takes_for_an_argument_that_is_left_out_is_shown():
+    assert {name: field.unset for name, field in form().items() if field.unset} == {
+        "size": "(Default: 1)",
+        "gift": "(Default: No)",
+    }
+
+
+@pytest.mark.parametrize("hidden", ["\u200b", "\U000e0041", "\ufeff", "\xad"])
+def test_an_invisible_character_is_shown_escaped(hidden):
+    fields = form(order_id=f"a{hidden}b", items=[hidden])
+    assert (fields["order_id"].text.isascii(), fields["items"].text.isascii(), edit(fields)) == (
+        True,
+        True,
+        {},
+    )

@@ -1,10 +1,14 @@
 """With NATS, Redis or the replicas away."""
 
 import asyncio
+import signal
 
 import pytest
+from redis.crc import key_slot
 
+from aw_bridge.protocol.sessions import session_tag
 from tests.harness.proxy import Proxy
+from tests.harness.topologies import redis_cluster
 from tests.harness.waiting import until
 
 
@@ -80,3 +84,51 @@ async def test_a_decision_whose_receipt_is_lost_is_made_once(world, console):
         proxy.deaf_after = None
         proxy.cut()
         assert ((await deciding).code, len(world.effects("refund"))) == ("ok", 1)
+
+
+async def test_a_decision_that_cannot_fit_is_refused_with_no_replica_up(world, console):
+    replica = await world.start()
+    (budget, over), (approval, asked) = (
+        (await console.turn("thrifty")).park,
+        (await console.turn("clerk")).park,
+    )
+    await replica.terminate()
+    answers = [
+        await console.post(budget, over | {"extend": {"steps": 1.5}}),
+        await console.post(approval, asked | {"approve": True, "edit": {"c2": {"amount": "all"}}}),
+    ]
+    assert ([answer.status for answer in answers], await world.queued()) == ([422, 422], 0)
+
+
+async def test_in_core_mode_nothing_is_called_stored_until_a_replica_answers(world, console):
+    replica = await world.start(jetstream="off")
+    await console.start(jetstream="off")
+    route, park = (await console.turn("clerk")).park
+    await console.turn("exporter")
+    replica.signal(signal.SIGSTOP)
+    page = route.replace("/v1/runs", "/inbox").removesuffix("/resume")
+    answers = await asyncio.gather(
+        console.request("POST", page, data=park | {"choice": "approve"}),
+        console.post(f"/v1/waits/{world.effects('export')[0]['token']}", {"result": 1}),
+    )
+    assert [(answer.status, "safe to send it again" in answer.text) for answer in answers] == [
+        (503, True)
+    ] * 2
+
+
+async def test_a_shard_that_is_away_hides_only_its_own_runs(world, console):
+    def shard(key):
+        return (key_slot(key.encode()) > 5460) + (key_slot(key.encode()) > 10922)
+
+    with redis_cluster(world.folder, "--cluster-require-full-coverage", "no") as servers:
+        world.configure(redis=servers[0].url, redis_cluster="on")
+        await asyncio.gather(console.start(), world.start())
+        shards = {f"s{n}": shard(session_tag("default", "default", f"s{n}")) for n in range(9)}
+        for session in shards:
+            await console.turn("clerk", session=session)
+        away = next(n for n in (2, 1) if n != shard(f"{world.name}:parked"))
+        servers[away].stop()
+        inbox, hidden = (await console.get("/inbox")).text, [*shards.values()].count(away)
+        assert (inbox.count("asks to refund"), inbox.count("part of Redis is away")) == (9 - hidden, hidden)
+        statuses = {n: (await console.turn("talk", session=session)).status for session, n in shards.items()}
+        assert statuses == {n: 503 if n == away else 200 for n in range(3)}

@@ -96,6 +96,28 @@ async def test_the_inbox_keeps_itself_up_to_date_and_takes_each_kind_of_decision
     assert made == [("fifth", 50), ("sixth", 50), ("first", 99.5), ("sixth", 50)]
 
 
+async def test_a_click_never_lands_on_the_form_of_a_park_that_the_reader_has_not_seen(
+    world, console, browser
+):
+    desk.open_desk(world, twice=desk.agent(150, 9000))
+    await world.start()
+    route, park = (await console.turn("twice")).park
+    pages = [
+        await browser(console, path) for path in ("/inbox", route.removeprefix("/v1").removesuffix("/resume"))
+    ]
+    for page in pages:  # A refresh between the two parks would show neither.
+        await page.context.set_offline(True)
+    await console.post(route, park | {"approve": True})
+    for page in pages:
+        await page.context.set_offline(False)
+        await expect(button(page, "Show it")).to_be_visible()
+        await expect(button(page, "Approve")).to_be_disabled()
+        await button(page, "Show it").click()
+        await expect(page.get_by_label("Amount")).to_have_value("9000")
+    await button(page, "Approve").click()
+    await until(lambda: [effect["amount"] for effect in world.effects("refund")] == [150, 9000])
+
+
 async def test_a_link_leads_to_its_item_which_works_with_no_script(world, console, browser):
     both = desk.agent(150, on_text_while_parked="side_turn")
     both["llm"]["script"][0]["tool_calls"].append({"name": "refund", "args": {"amount": 200}})

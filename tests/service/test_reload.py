@@ -90,6 +90,41 @@ async def test_a_bad_edit_leaves_the_old_pack_serving_and_is_shown(world):
     assert ((await world.resume(parked, approve=True)).code, len(world.effects("refund"))) == ("ok", 1)
 
 
+async def test_no_agent_is_lost_or_replaced_while_a_pack_is_refused(world):
+    def say(path, text):
+        (path := world.folder / "packs" / path).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps({"llm": {"provider": "mock", "script": [text]}}))
+        return path
+
+    async def replies():
+        return [(await world.ask(name)).output["reply"] for name in "abc"]
+
+    _, moving, last = say("own/a.json", "A"), say("own/b.json", "B"), say("z/c.json", "C")
+    replica = await world.start(packs=world.folder / "packs")
+    moving.rename(last.with_name("b.json"))
+    last.with_name("tools.py").write_text("1 / 0")
+    await reloaded(replica, REFUSED)
+    assert await replies() == ["A", "B", "C"]
+    last.with_name("tools.py").unlink()
+    await reloaded(replica)
+
+    for path, text in (("another/a.json", "Rival"), ("own/a.json", "A2"), ("z/c.json", "C2")):
+        say(path, text)
+    await reloaded(replica, REFUSED)
+    assert await replies() == ["A", "B", "C2"]
+
+
+async def test_a_replaced_packs_memory_is_freed(world):
+    release(world, "one")
+    with (world.folder / "packs" / "own" / "tools.py").open("a") as tools:
+        tools.write("import weakref\nclass Big: ...\nweakref.finalize(BIG := Big(), (LAB / 'freed').touch)")
+    replica = await world.start()
+    await world.ask("lead")
+    release(world, "two")
+    await reloaded(replica)
+    await until((world.folder / "freed").exists)
+
+
 async def test_with_reload_on_it_follows_agents_documents_and_packs(world):
     open_desk(world, reader=agent(knowledge={"path": "help"}))
     (help := world.folder / "packs" / "own" / "help").mkdir()

@@ -2,6 +2,7 @@
 
 import json
 import math
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -29,6 +30,8 @@ class Field:
     nullable: bool
     choices: dict[str, Any] = field(default_factory=dict)
     """By their texts."""
+    unset: str = ""
+    """What the tool takes for an argument that is left out."""
 
 
 def fields_of(checked: CheckedCall, prefix: str) -> list[Field]:
@@ -84,6 +87,8 @@ def _resolve(schema: Any, root: dict[str, Any], depth: int = 0) -> tuple[dict[st
 def _field(name: str, argument: str, value: Any, schema: dict[str, Any], nullable: bool) -> Field:
     label, hint = str(schema.get("title") or words(argument)), str(schema.get("description") or "")
     made = Field(name, argument, label, hint, "json", "", nullable)
+    if value is _ABSENT and schema.get("default") is not None:
+        made.unset = f"(Default: {_choice(schema['default'])})"
     blank = value is _ABSENT or (value is None and nullable)
     kind = schema.get("type") or {str: "string", int: "number", float: "number", bool: "boolean"}.get(
         type(value)
@@ -104,7 +109,12 @@ def _field(name: str, argument: str, value: Any, schema: dict[str, Any], nullabl
 
 def _is_plain(text: str) -> bool:
     """A browser shows it whole, and gives it back unchanged."""
-    return safe(text, lines=True) == text
+    return safe(text, lines=True) == text and not any(map(_is_invisible, set(text)))
+
+
+def _is_invisible(character: str) -> bool:
+    """The two joiners are let through, since emoji and Persian need them."""
+    return unicodedata.category(character) == "Cf" and character not in "\u200c\u200d"
 
 
 def _json(value: Any, indent: int | None = None) -> str:
@@ -115,7 +125,11 @@ def _json(value: Any, indent: int | None = None) -> str:
 def _choice(option: Any) -> str:
     if isinstance(option, bool):
         return "Yes" if option else "No"
-    return option if isinstance(option, str) and option and safe(option) == option else _json(option)
+    return (
+        option
+        if isinstance(option, str) and option and _is_plain(option) and option == safe(option)
+        else _json(option)
+    )
 
 
 def _read(given: Field, text: str) -> Any:

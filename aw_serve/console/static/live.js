@@ -45,8 +45,9 @@ function replace(old, fresh) {
   if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
 }
 
-// While its park is the same, a card's form is the reader's.
+// While its park is the same, a card's form is the reader's. Another park's never takes its place unasked.
 function updateCard(old, fresh) {
+  if (old.dataset.park !== fresh.dataset.park && [old, fresh].every((card) => card.querySelector("form"))) return offer(old, fresh);
   if (!old.dataset.park || old.dataset.park !== fresh.dataset.park || old.matches(".gone")) return replace(old, fresh);
   const [was, now] = [old, fresh].map((card) => card.querySelector("[data-fresh]"));
   if (was && now) replace(was, now);
@@ -67,6 +68,16 @@ function updateList(list, fresh) {
   for (const item of wanted.values()) {
     if (item.matches(".card") || !list.children.length) list.append(adopt(item));
   }
+}
+
+function offer(old, fresh) {
+  if (!old.matches(".gone")) markGone(old);
+  const notice = old.querySelector(".moved");
+  notice.hidden = false;
+  notice.querySelector("button").onclick = () => {
+    replace(old, fresh);
+    fresh.querySelector("h2").focus();
+  };
 }
 
 function markGone(card) {
