@@ -19,7 +19,7 @@ from aw_serve.dispatch.commit import Committer
 from aw_serve.dispatch.identity import Dispatch, named_run
 from aw_serve.dispatch.lookups import NOT_FOUND, look_up
 from aw_serve.dispatch.replay import replay
-from aw_serve.dispatch.scheduler import Scheduler
+from aw_serve.dispatch.scheduler import Place, Scheduler
 from aw_serve.dispatch.settle import TOMBSTONE, Settled, Settler
 from aw_serve.dispatch.verdicts import EXPIRED, Refuse
 from aw_serve.sessions.control import ASKED, Control
@@ -102,26 +102,39 @@ class Operations:
                 True  # The results stream would keep a copy of the text, which no forget erases.
             )
             return reply, report
-        run_id = named_run(dispatch.delivery) or ""
-        if run_id and (await call(partial(ledger.status, ticket.session))).scope != ticket.scope:
+        if (
+            named_run(dispatch.delivery)
+            and (await call(partial(ledger.status, ticket.session))).scope != ticket.scope
+        ):
             return settle.refusal(NOT_FOUND)
         with ExitStack() as barrier:
             place = barrier.enter_context(self._scheduler.barrier(dispatch, ticket))
-            if stored := await call(partial(ledger.result, ticket.session, ticket.dispatch)):
-                return await replay(self._store, dispatch, stored)
-            if operation == "aw.cancel":
-                held, why = place.first_request_ahead(), _why_cancelled(dispatch.request.input)
-                output = {"cancelled": await self._control.cancel(ticket, run_id, why, held, barrier.close)}
-            else:
-                notice = partial(self._committer.notice_of_forget, ticket, ended := list[list[Event]]())
-                output = {"forgotten": await self._control.forget(ticket, TOMBSTONE, barrier.close, notice)}
-                self._committer.tidy_after_forget(ended)
+            # Copies that are at work together act as one, on what came before the same position.
+            if position := await call(partial(ledger.first_copy, ticket)):
+                act = self._cancel if operation == "aw.cancel" else self._forget
+                output = await act(place, replace(ticket, position=position), barrier.close)
                 barrier.close()
-                output["forgotten"] |= await self._uploads.forget(ticket.session, ticket.sent_at)
-                if user := user_of(dispatch.request.tenant, dispatch.request.env, dispatch.request.input):
-                    erase = partial(ledger.notebook.erase_facts, owner_of(user), ticket.position)
-                    output["forgotten"] |= await call(erase)
-        return await self._settler.settle_operation(ticket, output)
+                return await self._settler.settle_operation(dispatch, ticket, output)
+        stored = await call(partial(ledger.result, ticket.session, ticket.dispatch))
+        return await (replay(self._store, dispatch, stored) if stored else self._perform(dispatch, ticket))
+
+    async def _cancel(self, place: Place, ticket: Ticket, marked: Callable[[], None]) -> dict[str, bool]:
+        run_id, why = named_run(place.dispatch.delivery) or "", _why_cancelled(place.dispatch.request.input)
+        return {
+            "cancelled": await self._control.cancel(ticket, run_id, why, place.first_request_ahead(), marked)
+        }
+
+    async def _forget(self, place: Place, ticket: Ticket, marked: Callable[[], None]) -> dict[str, bool]:
+        request = place.dispatch.request
+        notice = partial(self._committer.notice_of_forget, ticket, ended := list[list[Event]]())
+        erased = await self._control.forget(ticket, TOMBSTONE, marked, notice)
+        self._committer.tidy_after_forget(ended)
+        marked()
+        erased |= await self._uploads.forget(ticket.session, ticket.sent_at)
+        if user := user_of(request.tenant, request.env, request.input):
+            erase = partial(self._ledger.notebook.erase_facts, owner_of(user), ticket.position)
+            erased |= await self._retry.call(erase)
+        return {"forgotten": erased}
 
 
 def _why_cancelled(given: object) -> str:

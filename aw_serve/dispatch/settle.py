@@ -191,11 +191,14 @@ class Settler:
         await self._retry.call(partial(self._ledger.leave, ticket, result))
         return reply, report
 
-    async def settle_operation(self, ticket: Ticket, output: dict[str, Any]) -> Settled:
+    async def settle_operation(self, dispatch: Dispatch, ticket: Ticket, output: dict[str, Any]) -> Settled:
+        """If another copy has stored its answer meanwhile, that is this one's too."""
         reply, report = success(output)
-        await self._retry.call(
-            partial(self._ledger.leave, ticket, result_for(ticket, reply.body, final=True, effects=True))
-        )
+        result = result_for(ticket, reply.body, final=True, effects=True)
+        if not await self._retry.call(partial(self._ledger.leave, ticket, result)) and (
+            stored := await self._retry.call(partial(self._ledger.result, ticket.session, ticket.dispatch))
+        ):
+            return await replay(self._store, dispatch, stored)
         return reply, report
 
     async def pass_on(self, dispatch: Dispatch, verdict: PassOn, holder: Ticket | None = None) -> Settled:

@@ -113,6 +113,9 @@ class Ledger(Protocol):
     async def result(self, session: str, dispatch: str) -> Stored | None:
         """The dispatch's result, if that is final."""
 
+    async def first_copy(self, ticket: Ticket) -> str | None:
+        """The position of whichever copy of the dispatch asked this first. None once it has a final result."""
+
     async def status(self, session: str) -> Status: ...
 
     async def journal(self, session: str, run_id: str) -> bytes: ...

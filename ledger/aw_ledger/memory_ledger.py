@@ -246,6 +246,13 @@ class MemoryLedger(MemoryQueue):
         kept = self._results.get(f"{session}:{dispatch}")
         return Stored(kept.result.body, kept.result.position) if kept and kept.result.final else None
 
+    async def first_copy(self, ticket: Ticket) -> str | None:
+        if await self.result(ticket.session, ticket.dispatch):
+            return None
+        if not (first := self._first_copies.get(key := f"{ticket.session}:{ticket.dispatch}")):
+            self._first_copies.put(key, first := ticket.position, 0, self._lifetimes.results)
+        return first
+
     async def status(self, session: str) -> Status:
         found = self._session(session)
         return Status(

@@ -259,6 +259,8 @@ class MemoryQueue(MemoryTables):
 
     async def cancel(self, ticket: Ticket, only: str = "", held: Ticket | None = None) -> Cancelled:
         session, own = self._session(ticket.session), f"{ticket.session}:{ticket.dispatch}"
+        if (kept := self._results.get(own)) and kept.result.final:
+            return "ended"
         run = (
             session.run
             if session.run and (session.progress or session.run.dispatch in session.queue)

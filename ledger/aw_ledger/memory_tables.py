@@ -37,6 +37,7 @@ class MemoryTables:
         self._results = BoundedStore[Kept](MAX_RECORDS, MAX_BYTES, lambda kept: kept.hold == "held")
         self._journals = BoundedStore[bytes](MAX_RECORDS, MAX_BYTES)
         self._attachments = BoundedStore[tuple[str, bytes]](MAX_RECORDS, MAX_BYTES)
+        self._first_copies = BoundedStore[str](MAX_RECORDS, MAX_BYTES)
         self._cancels = BoundedStore[tuple[str, str]](MAX_RECORDS, MAX_BYTES)
         self._cancelled = BoundedStore[str](MAX_RECORDS, MAX_BYTES)
         self._overflow = BoundedStore[bool](MAX_RECORDS, MAX_BYTES)

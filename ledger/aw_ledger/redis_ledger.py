@@ -224,6 +224,10 @@ class RedisLedger:
         body, position, final = await self._command("HMGET", key, "body", "position", "final")
         return Stored(body, _text(position)) if final == b"1" else None
 
+    async def first_copy(self, ticket: Ticket) -> str | None:
+        key = f"{self._key(ticket.session)}:result:{ticket.dispatch}"
+        return _text(await self._script("first_copy", [key], ticket.position)) or None
+
     async def status(self, session: str) -> Status:
         run, leased, forgotten, scope = _checked(await self._script("status", [self._key(session)]))
         return Status(_run(run) if run else None, bool(leased), _text(forgotten), _text(scope))

@@ -15,16 +15,19 @@ class Proxy:
         self.cuts = 0
         self.silent = False
         """Bytes are held, in both directions, as in a partition that sends no reset."""
+        self.silent_to = None
+        """Likewise, but only for connections on which the client began by sending any of these bytes."""
         self.deaf_after = None
         """Once the client has sent these bytes, that connection's replies are held until this is None again."""
         self.deafened = False
         self.bytes_per_second = None
         """Shared by all connections."""
-        self._deaf, self._free_at = None, 0
+        self._deaf, self._free_at, self._greetings = None, 0, {}
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._connect, "127.0.0.1", 0)
-        self.url = f"{self._scheme}://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        self.port = self._server.sockets[0].getsockname()[1]
+        self.url = f"{self._scheme}://127.0.0.1:{self.port}"
         return self
 
     async def __aexit__(self, *_):
@@ -46,10 +49,16 @@ class Proxy:
             if self.open:
                 far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._target)
                 self._writers |= {writer, far_writer}
+                self._greetings[writer] = b""
                 await asyncio.gather(
                     self._pipe(reader, far_writer, writer), self._pipe(far_reader, writer, writer)
                 )
+        self._greetings.pop(writer, None)
         writer.transport.abort()
+
+    def _holds(self, writer, client):
+        chosen = self.silent_to and any(part in self._greetings.get(client, b"") for part in self.silent_to)
+        return self.silent or chosen or (self.deaf_after and writer is self._deaf)
 
     async def _pipe(self, reader, writer, client):
         outbound, clock = writer is not client, asyncio.get_running_loop().time
@@ -61,7 +70,9 @@ class Proxy:
                     return
                 if outbound and self.deaf_after and self.deaf_after in data:
                     self._deaf, self.deafened = client, True
-                while self.open and (self.silent or (self.deaf_after and writer is self._deaf)):
+                if outbound and len(self._greetings.get(client, b"")) < 100:
+                    self._greetings[client] = self._greetings.get(client, b"") + data[:100]
+                while self.open and self._holds(writer, client) and not writer.is_closing():
                     await asyncio.sleep(0.01)
                 if self.bytes_per_second:
                     self._free_at = max(self._free_at, clock()) + len(data) / self.bytes_per_second

@@ -231,6 +231,7 @@ class Twins:
     async def erase(self, again, which):
         ticket, run = self.control(f"erase{which}", again), (await self.both("status", self.session)).run
         notice = Notice(f"{run.id} {run.progress + (which and not again)}", b"news") if run else None
+        await self.both("first_copy", ticket)
         await self.both("erase", replace(ticket, token=self.ticket("").token), b"gone", notice)
 
     async def pass_on(self, which):

@@ -344,3 +344,30 @@ async def test_a_turn_keeps_its_number_when_older_ones_are_dropped(access):
     pages = [await desk.ledger.history_page(desk.session, before, 2) for before in (10**12, 5, 4)]
     assert [(first, turns) for first, turns in pages if turns] == [(1002, [b"1002", b"1003"]), (4, [b"4"])]
     await desk.ledger.aclose()
+
+
+async def test_a_cancel_whose_duplicate_has_been_answered_ends_no_second_turn(desk):
+    running, waiting = await desk.take(1), desk.ticket(2)
+    await desk.begin(waiting)
+    first, second = desk.ticket(3, "cancel"), desk.ticket(4, "cancel")
+    assert [await desk.ledger.first_copy(copy) for copy in (first, second)] == [first.position] * 2
+    assert isinstance(await desk.ledger.cancel(first), Asked)
+    await desk.commit(running)
+    assert await desk.ledger.leave(second, desk.result(second))
+    assert (await desk.ledger.cancel(first), await desk.ledger.first_copy(first)) == ("ended", None)
+    assert not (await desk.claims(waiting)).run.cancel
+
+
+@pytest.mark.parametrize("stop", ["forget", "cancel"])
+async def test_a_holder_whose_lease_redis_has_lost_is_stopped_by_a_later_forget_or_cancel(redis_url, stop):
+    desk = Desk(RedisAccess(redis_url))
+    running = await desk.take(1)
+    async with Redis.from_url(redis_url) as redis:
+        await redis.delete(*await redis.keys(f"{desk.session}:*"))
+    if stop == "forget":
+        await desk.ledger.erase(desk.ticket(3), b"gone")
+    else:
+        assert await desk.ledger.cancel(desk.ticket(3), held=desk.ticket(2, "d1")) == "ended"
+    with pytest.raises(LeaseLost):
+        await desk.flush(running, b"an intent")
+    await desk.ledger.aclose()

@@ -9,6 +9,7 @@ from redis.asyncio import Redis
 from redis.crc import key_slot
 
 from aw_bridge.protocol.sessions import session_tag
+from tests.harness.proxy import Proxy
 from tests.harness.topologies import redis_cluster, redis_pair, redis_sentinel
 from tests.harness.waiting import until
 
@@ -82,6 +83,27 @@ async def test_a_master_that_is_alone_is_used_with_a_warning(world):
         follower.stop()
         assert (await world.ask("payer")).code == "ok"
         assert replica.text.count("has no replica") == 1
+
+
+@pytest.mark.parametrize("was_alone", [False, True])
+async def test_an_old_master_that_restarts_gets_no_write_from_a_replica_that_missed_the_failover(
+    world, was_alone
+):
+    with redis_sentinel(world.folder) as (master, follower, sentinel):
+        async with Proxy(sentinel.url) as link, Redis.from_url(follower.url, password="pw-redis") as spare:
+            follow(world, link)
+            replica = await world.start()
+            if was_alone:
+                await spare.replicaof("NO", "ONE")
+            assert (await world.ask("payer")).code == "ok"
+            link.close()
+            sentinel.stop()  # Otherwise it would soon tell the old master.
+            master.stop()
+            await spare.replicaof("NO", "ONE")
+            master.start()
+            await replica.says("sentinel" if was_alone else "may no longer be the master")
+            assert (await world.ask("payer", fields={"deadline_ms": 1000})).code == "timeout"
+            assert len(world.effects("pay")) == 1
 
 
 @pytest.mark.parametrize("policy", ["wait", "proceed"])

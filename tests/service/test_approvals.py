@@ -74,3 +74,14 @@ async def test_an_approval_whose_tool_has_changed_leaves_the_run_parked(world, p
     (pack / file).write_text(original)
     await world.start()
     assert (await world.resume(parked[0], approve=True)).output["trail"][1]["result"] == 150
+
+
+async def test_a_message_that_a_write_in_doubt_turned_away_runs_when_it_comes_again(world):
+    """So two copies get different answers if the park is settled between them, though it runs only once."""
+    await world.start()
+    parked = await world.ask("payer", session="s", pay="raise")
+    turned_away = await world.ask("payer", "next", session="s", id="next")
+    await world.resume(parked, resolve={"result": 1})
+    copies = [await world.ask("payer", "next", session="s", id="next") for _ in range(2)]
+    assert (turned_away.body, copies[0].code, copies[1].body) == (parked.body, "ok", copies[0].body)
+    assert world.began("pay") == ["hi", "next"]

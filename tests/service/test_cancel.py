@@ -165,3 +165,16 @@ async def test_one_that_is_delivered_late_doesnt_end_a_park_that_its_sender_hadn
     assert (await world.operate("status", "s")).output["parked"] == parked.output["parked"]
     assert (await world.operate("cancel", "s")).output == {"cancelled": True}
     assert (await world.operate("status", "s")).output["state"] == "idle"
+
+
+@pytest.mark.parametrize(("operation", "said"), [("cancel", "cancelled"), ("forget", "forgotten")])
+async def test_copies_that_are_at_work_together_get_one_answer(world, operation, said):
+    await world.start_many(3, results_stream=f"{world.name}-kept")
+    for number in range(10):
+        await world.send("busy", session=f"s{number}", look="gate")
+    await world.running("look", 10)
+    copy = {"id": "stop", "fields": {"operation": f"aw.{operation}"}}
+    sent = [await world.send("-", session=f"s{number}", **copy) for number in range(10) for _ in range(3)]
+    assert [(await world.answer(one)).output for one in sent] == [{said: True}] * 30
+    await world.drained()
+    assert (await world.js.stream_info(f"{world.name}-kept")).state.messages == 20

@@ -1,12 +1,12 @@
--- The cancel's own result key notes the run that it found, so that a redelivery knows what it did.
+-- The cancel's own result key notes the run that it found, so that a redelivery or a duplicate knows what it did.
 local session_key, own_key = unpack(KEYS)
 local position, only, held_dispatch, held_position = unpack(ARGV)
 
 local session, queue = load(session_key)
 if session.newer then return {'newer'} end
 local open = session.run and (session.progress > 0 or queue[session.owner])
-local found, first_park = unpack(redis.call('HMGET', own_key, 'run', 'park'))
-if found and not (open and session.run == found) then return {'ended'} end
+local found, first_park, final = unpack(redis.call('HMGET', own_key, 'run', 'park', 'final'))
+if final == '1' or (found and not (open and session.run == found)) then return {'ended'} end
 
 local function note(run, park)
   allow_when_full()

@@ -3,6 +3,11 @@ local token, dispatch, position, delivery, run_id, progress, offset, data, side,
 
 local standing, news, keys_life = fence(session_key, token)
 if standing == 'lost' or standing == 'released' then return 'lost' end
+if standing == 'vacant' then  -- A failover has dropped the lease, so a forget or a cancel since then has missed it.
+  local cancelled = redis.pcall('HGET', session_key .. ':result:' .. dispatch, 'cancelled')
+  if asked < (redis.call('HGET', session_key, 'forgotten') or '') then return 'lost' end
+  if type(cancelled) == 'string' and position <= cancelled then return 'lost' end
+end
 if not write_journal(journal_key, offset, data, side == '1' and RESULT_LIFE or keys_life) then return 'gap' end
 
 local expires = now + LEASE * 1000

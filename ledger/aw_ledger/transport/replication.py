@@ -21,10 +21,16 @@ StillMaster = Callable[[str], Awaitable[bool | None]]
 
 
 class Replication:
-    """`needed` is None for one replica if there is one. `still_master` is None where nothing fails over."""
+    """`needed` is None for one replica if there is one. `still_master` is None where nothing fails over.
 
-    def __init__(self, needed: int | None, still_master: StillMaster | None) -> None:
-        self._needed, self._still_master = needed, still_master
+    `vouched` says whether the sentinels have just now named it. It is for a master that, unlike a cluster's,
+    goes on taking writes for as long as nobody tells it that it has been replaced, even after a restart.
+    """
+
+    def __init__(
+        self, needed: int | None, still_master: StillMaster | None, vouched: Callable[[], bool] | None = None
+    ) -> None:
+        self._needed, self._still_master, self._vouched = needed, still_master, vouched
         self._expected = 1
         self._lowered_until = 0.0
 
@@ -51,12 +57,14 @@ class Replication:
                 f"it is short of replicas: {have} of {needed} have its writes", partial=True
             )
         if self._still_master and have < wanted:
-            verdict = await self._still_master(key) if has_had_one else True
+            verdict = await self._still_master(key) if has_had_one or self._vouched else True
             if verdict is False or (verdict is None and not have):
                 raise LedgerUnavailable("it has lost a replica, and may no longer be the master")
             if has_had_one and not have:
                 log.warning("the Redis master has no replica, so a failover would lose what is written now")
             self._expected, self._lowered_until = have, time.monotonic() + SETTLE_SECONDS * bool(have)
+        elif self._vouched and not have and not self._vouched():
+            raise LedgerUnavailable("it has no replica, and no sentinel says that it is still the master")
         elif time.monotonic() > self._lowered_until:
             self._expected = max(attached, have)
         return None

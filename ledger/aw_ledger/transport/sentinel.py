@@ -26,6 +26,8 @@ from aw_ledger.transport.replication import Replication
 log = structlog.get_logger()
 POLL_SECONDS = 0.2
 ANSWER_SECONDS = 0.5
+FRESH_SECONDS = 2 * ANSWER_SECONDS + 2 * POLL_SECONDS
+"""Two rounds' time, if some sentinel is silent."""
 GOSSIP_SECONDS = 3
 """By then, a sentinel that we can't ask has told the others of its failover."""
 
@@ -38,6 +40,9 @@ class _View:
     master: Address
     failing_over: bool
     sentinels: int
+    replicas: int
+    """Those that are away too."""
+    asked_at: float
 
 
 class SentinelLink:
@@ -99,12 +104,19 @@ class SentinelLink:
     async def _adopt(self, view: _View) -> None:
         was, old, self._view = self._view, self._node, view
         if not was or was.master != view.master:
-            replication = Replication(self._min_replicas, partial(self._still_master, view.master))
+            replication = Replication(
+                self._min_replicas, partial(self._still_master, view.master), self._is_vouched_for
+            )
             self._node = Node(at(view.master, self._options), self._scripts, replication)
             if old:
                 log.info("the Redis master has changed", master="{}:{}".format(*view.master))
                 self._node.failed_at = time.monotonic()
                 await old.aclose()
+
+    def _is_vouched_for(self) -> bool:
+        """With no replica known, it can't have been replaced."""
+        view = self._view
+        return bool(view and (not view.replicas or time.monotonic() < view.asked_at + FRESH_SECONDS))
 
     async def _still_master(self, master: Address, _key: str) -> bool | None:
         if not (views := await asyncio.shield(self._views())):
@@ -123,6 +135,7 @@ class SentinelLink:
             return [view for view in await asyncio.gather(*map(self._ask, self._sentinels)) if view]
 
     async def _ask(self, sentinel: Connection) -> _View | None:
+        asked_at = time.monotonic()
         try:
             flat, named = await sentinel.ask(
                 ("SENTINEL", "MASTER", self._name),
@@ -139,6 +152,8 @@ class SentinelLink:
                 master=(named[0].decode(), int(named[1])),
                 failing_over=unchanged and b"failover_in_progress" in about[b"flags"],
                 sentinels=int(about[b"num-other-sentinels"]) + 1,
+                replicas=int(about[b"num-slaves"]),
+                asked_at=asked_at,
             )
         except Exception as error:
             fault = explained(error)
