@@ -1,40 +1,48 @@
-import asyncio
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
 
 import click
+import uvloop
 
-from tests.chaos.fleet import FAULTS
-from tests.chaos.storm import storm
+from tests.chaos.fleet import Fleet
+from tests.chaos.sabotage import SABOTAGES
+from tests.chaos.servers import Replicated, Single
+from tests.chaos.stories import STORIES
+from tests.chaos.storm import Plan, Storm
+
+KINDS = sorted({*Fleet.FAULTS, *Replicated.NATS_FAULTS, *Replicated.REDIS_FAULTS, *Single.REDIS_FAULTS})
 
 
-@click.command()
-@click.option("--dispatches", type=click.IntRange(1, 100_000), default=10_000, show_default=True)
-@click.option("--faults", type=click.IntRange(1, 1000), default=105, show_default=True)
+@click.command(context_settings={"show_default": True})
+@click.option("--dispatches", type=click.IntRange(1, 200_000), default=10_000, help="At least so many.")
+@click.option("--faults", type=click.IntRange(0, 2000), default=100)
+@click.option("--seed", default=1, help="Fixes the load and the faults, though not their timing.")
+@click.option("--replicated", is_flag=True, help="Three NATS servers, and Redis under Sentinel.")
+@click.option("--rate", type=click.FloatRange(1, 200), default=30, help="New sessions a second.")
 @click.option(
-    "--seed", default=1, show_default=True, help="Fixes the load and the faults, though not their timing."
+    "--slots", type=click.IntRange(1), default=256, help="For each replica. With 4, a backlog forms."
 )
-@click.option(
-    "--slots",
-    type=click.IntRange(1),
-    default=256,
-    show_default=True,
-    help="For each replica. With 4, a backlog forms.",
-)
-@click.option("--sabotage", type=click.Choice(["fencing", "intent"]), help="Switch a safeguard off.")
-@click.option("--kill-nats", is_flag=True, help="Also stop NATS with SIGKILL, not only with SIGTERM.")
-def main(kill_nats, **options):
-    """Load three replicas while killing, stalling and cutting them off, then check the promises."""
-    options["kinds"] = FAULTS + ("kill_nats",) * kill_nats
+@click.option("--story", "stories", type=click.Choice([*STORIES]), multiple=True, help="Only these.")
+@click.option("--fault", "kinds", type=click.Choice(KINDS), multiple=True, help="Only these, and no upgrade.")
+@click.option("--sabotage", type=click.Choice([*SABOTAGES]), help="Switch a safeguard off.")
+def main(**options):
+    """Load three replicas while they and their servers fail, then check the promises."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it stops its servers
     folder = Path(tempfile.mkdtemp(prefix="aw-chaos-"))
-    figures, violations = asyncio.run(storm(folder, **options, tell=lambda line: click.echo(line, err=True)))
-    for name, count in (figures | violations).items():
-        click.echo(f"{name:<40}{count:>7}")
-    if any(violations.values()):
-        sys.exit(f"A promise was broken. The logs are in {folder}")
+    click.echo(f"The logs are in {folder}, and stay there if a promise is broken.", err=True)
+    storm = Storm(folder, Plan(**options), lambda line: click.echo(line, err=True))
+    figures, failed = uvloop.run(storm.run())
+    for name, count in figures.items():
+        click.echo(f"{name:<45}{count:>7}")
+    for name, found in failed.items():
+        click.echo(f"{name:<45}{len(found):>7}")
+    if any(failed.values()):
+        sys.exit(f"A promise was broken: see {folder / 'broken.txt'}")
     shutil.rmtree(folder)
 
 
-main(prog_name="scripts/chaos")
+if __name__ == "__main__":
+    main(prog_name="scripts/chaos")

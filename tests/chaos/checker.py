@@ -1,34 +1,235 @@
-"""Judges a run by what callers were sent and what the tools logged. It never reads the ledger."""
+"""Judges a run by what callers saw and what the tools logged. It never reads the ledger.
+
+Each check takes one session's record, and gives whatever in it breaks the promise.
+"""
 
 import json
-from collections import Counter, defaultdict
-from itertools import groupby
+from collections import Counter
+from itertools import combinations, groupby
+
+from tests.chaos.seen import code_of, output_of, write_of
+from tests.chaos.tools import NAP_SECONDS, SECRET
+
+WRITES = {
+    **dict.fromkeys(("teller", "wavering", "manager", "keeper"), ("pay1", "pay2")),
+    **dict.fromkeys(("clerk", "hasty", "supervisor"), ("pay1",)),
+    "exporter": ("export", "pay1"),
+    "sleeper": ("pay1",),
+}
+"""Those that an agent has made by the time it answers `ok`, whether or not its refund was approved."""
+ASKED_AMOUNT = 120
 
 
-def check(sessions, answers, effects, queued):
-    """`sessions` maps each dispatch to its session, and `answers` maps it to every body sent for it."""
-    writes = Counter((effect["dispatch"], effect["step"]) for effect in effects)
-    lost, different, turns = [], [], defaultdict(list)
-    for dispatch, session in sessions.items():
-        bodies = answers.get(dispatch, [])
-        if len({json.dumps(body, sort_keys=True) for body in bodies}) > 1:
-            different.append(dispatch)
-        if bodies and bodies[0]["ok"] and writes[dispatch, 1] and writes[dispatch, 2]:
-            turns[session].append(bodies[0]["output"]["reply"])
-        elif not bodies or bodies[0].get("error", {}).get("code") != "needs_reconciliation":
-            lost.append(dispatch)
+class Record:
+    """Of one session."""
 
-    writers = defaultdict(list)
-    for effect in effects:
-        writers[effect["session"]].append(effect["dispatch"])
-    interleaved = {
-        session for session, order in writers.items() if len(list(groupby(order))) > len(set(order))
-    }
-    same_history = {session for session, numbers in turns.items() if len(numbers) > len(set(numbers))}
-    return {
-        "lost": len(lost),
-        "writes run twice": sum(count > 1 for count in writes.values()),
-        "dispatches with different answers": len(different),
-        "sessions with overlapping turns": len(interleaved | same_history),
-        "left in the queue": queued,
-    }
+    def __init__(self, seen, session):
+        self.codes, self.finished = seen.codes[session], session not in seen.unfinished
+        self.requests, self.effects, self._failovers = [], [], seen.failovers
+
+    def sent(self, what):
+        return [request for request in self.requests if request.what == what]
+
+    def bodies(self):
+        return [body for request in self.requests for body in (*request.answers, *request.outcomes)]
+
+    def outcomes_of(self, runs):
+        """Whoever was told them."""
+        return [b for b in self.bodies() if "trail" in output_of(b) and b["output"]["run_id"] in runs]
+
+    def writes_of(self, request):
+        return [effect for effect in self.effects if effect["dispatch"] == request.id]
+
+    def sure_writes(self):
+        """A write that was reported as in doubt may begin late, if its replica was stalled just before it."""
+        doubts = (body["output"] for body in self.bodies() if code_of(body) == "needs_reconciliation")
+        doubted = Counter((output["run_id"], write_of(output["parked"]["call"])) for output in doubts)
+        return [effect for effect in self.effects if not doubted[effect["run"], effect["write"]]]
+
+    def may_run_afresh(self, request):
+        """An answer that tells of no effect holds only for the copies that were waiting, and a failover may drop it."""
+        return request.copies > 1 or any(ended > request.sent_at for _, ended in self._failovers)
+
+
+def lost(record):
+    """Unanswered, or answered `ok` with a write missing."""
+    for request in record.requests:
+        if not request.answers and not request.waits:
+            yield request.id
+        made = {effect["write"] for effect in record.writes_of(request)}
+        runs = {effect["run"] for effect in record.writes_of(request)}
+        ends = request.answers + record.outcomes_of(runs)
+        if any(body["ok"] for body in ends) and not made >= set(WRITES.get(request.what, ())):
+            yield request.id
+
+
+def unexpected_answers(record):
+    """Also a failure that is said to be safe to retry, after a write."""
+    for request in record.requests:
+        for body in request.answers:
+            unsafe = not body["ok"] and body["error"]["retryable"] and record.writes_of(request)
+            if code_of(body) not in record.codes or (unsafe and request.copies == 1):
+                yield request.id
+
+
+def writes_run_twice(record):
+    counts = Counter((effect["dispatch"], effect["write"]) for effect in record.effects)
+    return [write for write, count in counts.items() if count > 1]
+
+
+def dispatches_with_different_answers(record):
+    for request in record.requests:
+        if (
+            not request.waits
+            and not request.only_reads
+            and len(_binding(record, request, request.answers)) > 1
+        ):
+            yield request.id
+
+
+def _binding(record, request, bodies):
+    """Those that no other answer may differ from, once each."""
+    runs = {effect["run"] for effect in record.writes_of(request)}
+    if request.deadline_ms is not None:  # A duplicate gets the outcome of a write that outlasted it.
+        bodies = [body for body in bodies if code_of(body) != "timeout"]
+    if record.sent("aw.forget"):  # It leaves a mark in each result's place.
+        bodies = [body for body in bodies if code_of(body) != "cancelled" or body["output"]]
+    if record.may_run_afresh(request) and not request.waits:
+        bodies = [body for body in bodies if _tells_of_effects(request, body, runs)]
+    return {json.dumps(body, sort_keys=True) for body in bodies}
+
+
+def _tells_of_effects(request, body, runs):
+    return output_of(body).get("run_id") in runs if request.is_turn else bool(body["output"])
+
+
+def sessions_with_overlapping_turns(record):
+    """Of two turns that wrote, or one that wrote and a later one, one's model was shown the other."""
+    order = [effect["dispatch"] for effect in record.sure_writes()]
+    if len(list(groupby(order))) > len(set(order)):
+        yield order
+    turns = [r for r in record.requests if r.is_turn and r.answers and r.answers[0]["ok"]]
+    shown = {turn.id: SECRET.findall(turn.answers[0]["output"]["reply"]) for turn in turns}
+    for first, second in combinations(turns, 2) if not record.sent("aw.forget") else ():
+        ordered = record.writes_of(first) and (record.writes_of(second) or first.answered_at < second.sent_at)
+        if (
+            ordered
+            and f"secret-{first.id}" not in shown[second.id]
+            and f"secret-{second.id}" not in shown[first.id]
+        ):
+            yield first.id, second.id
+
+
+def answers_with_another_sessions_text(record):
+    own = {"secret-fact", *(f"secret-{request.id}" for request in record.requests)}
+    return {secret for body in record.bodies() for secret in SECRET.findall(json.dumps(body))} - own
+
+
+def waiting_requesters_left_unanswered(record):
+    return [
+        request.id for request in record.requests if request.waits and not (request.answers or request.timer)
+    ]
+
+
+def waiting_requesters_told_another_outcome(record):
+    """Than that of their run's end. With a deadline, they may be told that it came."""
+    for request in (request for request in record.requests if request.waits):
+        runs = {output_of(body).get("run_id") for body in request.answers} - {None}
+        ends = [body for body in record.outcomes_of(runs) if "parked" not in body["output"]]
+        heard = request.answers
+        if request.deadline_ms is not None:
+            heard = [body for body in heard if code_of(body) != "needs_reconciliation"]
+        if (
+            any("parked" in output_of(body) for body in heard)
+            or len(_binding(record, request, heard + ends)) > 1
+        ):
+            yield request.id
+
+
+def writes_after_a_true_cancel(record):
+    """Or after a forget, by a turn that was requested before it."""
+    for stop in record.sent("aw.cancel") + record.sent("aw.forget"):
+        if stop.answers and stop.answers[0]["ok"] and output_of(stop.answers[0]).get("cancelled", True):
+            earlier = {request.id for request in record.requests if request.sent_at < stop.sent_at}
+            yield from (
+                e for e in record.sure_writes() if e["dispatch"] in earlier and e["at"] > stop.answered_at
+            )
+
+
+def writes_without_their_approval(record):
+    """A park takes one decision. A refund follows it, with its arguments."""
+    taken = [
+        request
+        for request in record.sent("aw.resume")
+        if "approve" in request.input and {*map(code_of, request.answers)} != {"invalid_resume"}
+    ]
+    if len(taken) > 1:
+        yield [request.id for request in taken]
+    for effect in (effect for effect in record.effects if effect["write"] == "refund"):
+        if not any(_approves(request, effect) for request in taken):
+            yield effect
+
+
+def _approves(request, effect):
+    given = request.input
+    amount = next((edit["amount"] for edit in given.get("edit", {}).values()), ASKED_AMOUNT)
+    return (
+        given["approve"]
+        and request.sent_at < effect["at"]
+        and (given["by"], amount) == (effect["by"], effect["amount"])
+    )
+
+
+def forgotten_text_that_remained(record):
+    for forget in (request for request in record.sent("aw.forget") if request.answers):
+        gone = {"secret-fact", *(f"secret-{r.id}" for r in record.requests if r.sent_at < forget.sent_at)}
+        for request in (request for request in record.requests if request.sent_at > forget.answered_at):
+            found = request.what == "aw.result" and any(body["ok"] for body in request.answers)
+            if found or gone & {*SECRET.findall(json.dumps(request.answers))}:
+                yield request.id
+
+
+def timers_that_did_not_fire_or_fired_early(record):
+    for request in (request for request in record.requests if request.timer):
+        if not request.answers or request.answered_at < request.sent_at + NAP_SECONDS:
+            yield request.id
+
+
+def sessions_stuck_at_the_end(record):
+    return [] if record.finished else ["unfinished"]
+
+
+CHECKS = (
+    lost,
+    unexpected_answers,
+    writes_run_twice,
+    dispatches_with_different_answers,
+    sessions_with_overlapping_turns,
+    answers_with_another_sessions_text,
+    waiting_requesters_left_unanswered,
+    waiting_requesters_told_another_outcome,
+    writes_after_a_true_cancel,
+    writes_without_their_approval,
+    forgotten_text_that_remained,
+    timers_that_did_not_fire_or_fired_early,
+    sessions_stuck_at_the_end,
+)
+
+
+def records_of(seen):
+    records = {session: Record(seen, session) for session in seen.codes}
+    for request in seen.requests.values():
+        records[request.session].requests.append(request)
+    for effect in seen.effects:
+        records[seen.requests[effect["dispatch"]].session].effects.append(effect)
+    return records
+
+
+def check(records):
+    """For each check, the sessions that fail it."""
+    failing = {each.__name__.replace("_", " "): [] for each in CHECKS}
+    for session, record in records.items():
+        for each in CHECKS:
+            if [*each(record)]:
+                failing[each.__name__.replace("_", " ")].append(session)
+    return failing

@@ -1,98 +1,114 @@
-"""Three replicas behind proxies, their servers, and the faults that befall them."""
+"""Three replicas, each with its own way to the servers, and the faults that befall them."""
 
 import asyncio
+import json
 import signal
 import sys
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from aw_serve.local_servers import nats_server, redis_server
-from tests.harness.proxy import Proxy
-from tests.harness.replica import AW_SERVE, Replica
+from tests.chaos.servers import LEASE
+from tests.harness.previous import previous_release
+from tests.harness.replica import Replica
 from tests.harness.waiting import until
 
 HERE = Path(__file__).parent
-LEASE = 1
-FAULTS = ("kill", "stall", "terminate", "cut_nats", "cut_redis", "restart_nats", "kill_redis")
+TENANTS = {"acme": {"weight": 3}, "globex": {"max_concurrency": 12}, "initech": {}}
 
 
 class Fleet(AsyncExitStack):
-    def __init__(self, folder, rng, sabotage, slots):
+    FAULTS = ("kill", "stall", "terminate", "cut_nats", "cut_redis", "silent_nats", "silent_redis")
+
+    def __init__(self, folder, rng, servers, env, sabotage=None):
         super().__init__()
-        self.folder, self.rng, self.slots = folder, rng, slots
-        self.command = [sys.executable, HERE / "sabotage.py", sabotage] if sabotage else [AW_SERVE]
-        self.replicas, self.proxies, self.started = {}, {}, []
-
-    async def open(self):
-        self.nats = self.enter_context(nats_server(self.folder))
-        self.redis = self.enter_context(
-            redis_server(self.folder, "--appendonly", "yes", "--appendfsync", "always")
-        )
-        for place in range(3):
-            self.proxies[place] = [
-                await self.enter_async_context(Proxy(s.url)) for s in (self.nats, self.redis)
-            ]
-        await asyncio.gather(*map(self._start, range(3)))
-
-    async def _start(self, place):
-        env = {
-            "GREENTIC_EVENTS_NATS_URL": self.proxies[place][0].url,
-            "GREENTIC_AW_REDIS_URL": self.proxies[place][1].url,
+        self.folder, self.rng, self._servers = folder, rng, servers
+        self._command = [sys.executable, HERE / "sabotage.py", sabotage] if sabotage else None
+        (folder / "tenants.json").write_text(json.dumps({"tenants": TENANTS}))
+        self._env = env | {
             "GREENTIC_AW_WARM_PACKS": "*",
-            "AW_SERVE_PACKS": str(HERE / "pack"),
+            "AW_SERVE_PACKS": str(HERE / "packs"),
+            "AW_SERVE_TENANTS": str(folder / "tenants.json"),
             "AW_SERVE_RESULTS_STREAM": "outcomes",
+            "AW_SERVE_AUDIT_STREAM": "audit",
             "AW_SERVE_LEASE_SECONDS": str(LEASE),
             "AW_SERVE_DRAIN_SECONDS": "0.05",
-            "AW_SERVE_CONCURRENCY": str(self.slots),
-            "LAB": str(self.folder),
+            "LAB": str(folder),
         }
-        replica = self.replicas[place] = Replica(
-            env, self.folder / f"replica-{len(self.started)}.log", self.command
+        self._replicas, self.started, self._previous = {}, [], None
+        self._awake = asyncio.Event()
+        self._awake.set()
+
+    async def open(self, count=3):
+        self._routes = [await self._servers.route() for _ in range(count)]
+        await asyncio.gather(*map(self._start, range(count)))
+
+    async def nobody_stalled(self):
+        await self._awake.wait()
+
+    async def _start(self, place, release=None):
+        env, log = (
+            self._env | self._routes[place][0] | (release or {}),
+            self.folder / f"replica-{len(self.started)}.log",
         )
-        self.started.append(replica)
+        self.started.append(replica := Replica(env, log, self._command))
+        self._replicas[place] = replica
         self.callback(replica.kill)
-        await replica.ready()
+        await until(replica.is_ready, 120)
 
-    async def inflict(self, fault):
-        await getattr(self, f"_{fault}")(self.rng.randrange(3), self.rng.random())
+    def _any(self):
+        return self.rng.randrange(len(self._routes))
 
-    async def _kill(self, place, _):
-        self.replicas[place].kill()
-        await self._start(place)
+    async def kill(self, place=None, release=None):
+        self._replicas[place := self._any() if place is None else place].kill()
+        await self._start(place, release)
 
-    async def _terminate(self, place, _):
-        assert await self.replicas[place].terminate() == 0
-        await self._start(place)
+    async def terminate(self, place=None, release=None):
+        replica = self._replicas[place := self._any() if place is None else place]
+        assert await replica.terminate() == 0, replica.log_path
+        await self._start(place, release)
 
-    async def _stall(self, place, share):
-        self.replicas[place].signal(signal.SIGSTOP)
-        await asyncio.sleep(LEASE * (1.5 + 1.5 * share))
-        self.replicas[place].signal(signal.SIGCONT)
+    async def stall(self):
+        self._awake.clear()
+        (replica := self._replicas[self._any()]).signal(signal.SIGSTOP)
+        await asyncio.sleep(LEASE * self.rng.uniform(1.5, 3))
+        replica.signal(signal.SIGCONT)
+        for _ in range(3):  # By then it has gone on with all that it had in hand.
+            await replica.get("/healthz")
+        self._awake.set()
 
-    async def _cut(self, proxy, share):
-        proxy.close()
-        await asyncio.sleep(LEASE * 2 * share**2)
-        proxy.open = True
+    async def cut_nats(self):
+        await self._cut(self._routes[self._any()][1])
 
-    async def _cut_nats(self, place, share):
-        await self._cut(self.proxies[place][0], share)
+    async def cut_redis(self):
+        await self._cut(self._routes[self._any()][2])
 
-    async def _cut_redis(self, place, share):
-        await self._cut(self.proxies[place][1], share)
+    async def silent_nats(self):
+        await self._silence(self._routes[self._any()][1])
 
-    async def _restart(self, server, share):
-        server.stop()
-        await asyncio.sleep(LEASE * 1.5 * share)
-        await asyncio.to_thread(server.start)
-        await until(self.replicas[0].is_ready)
+    async def silent_redis(self):
+        await self._silence(self._routes[self._any()][2])
 
-    async def _restart_nats(self, _, share):
-        self.nats.process.terminate()
-        await asyncio.to_thread(self.nats.process.wait)
-        await self._restart(self.nats, share)
+    async def upgrade(self):
+        """Roll back to the previous release and forward again, one replica at a time. Some are killed."""
+        self._previous = self._previous or previous_release(self.folder / "previous")
+        for release in (self._previous, None):
+            for place in range(len(self._routes)):
+                await self.rng.choice((self.terminate, self.terminate, self.kill))(place, release)
 
-    async def _kill_nats(self, _, share):
-        await self._restart(self.nats, share)
+    async def _cut(self, proxies):
+        for proxy in proxies:
+            proxy.close()
+        await asyncio.sleep(LEASE * 2 * self.rng.random() ** 2)
+        for proxy in proxies:
+            proxy.open = True
 
-    async def _kill_redis(self, _, share):
-        await self._restart(self.redis, share)
+    async def _silence(self, proxies):
+        """What was held back arrives late or, half the time, never."""
+        for proxy in proxies:
+            proxy.silent = True
+        await asyncio.sleep(LEASE * self.rng.uniform(0.5, 4))
+        lost = self.rng.random() < 0.5
+        for proxy in proxies:
+            proxy.silent = False
+            if lost:
+                proxy.cut()

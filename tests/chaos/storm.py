@@ -1,145 +1,229 @@
-"""Publishes turns with write tools, and duplicates of them, while faults befall the fleet."""
+"""Lives stories at a steady rate, while faults befall the replicas and, at the same time, the servers."""
 
 import asyncio
+import itertools
 import json
+import math
 import random
 import time
-from collections import Counter, defaultdict
-from contextlib import suppress
+from collections import Counter
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 
 import nats
 
-from tests.chaos.checker import check
-from tests.chaos.fleet import FAULTS, Fleet
+from aw_mock import FakeProvider
+from tests.chaos.account import account_of
+from tests.chaos.caller import Caller
+from tests.chaos.checker import check, records_of
+from tests.chaos.fleet import TENANTS, Fleet
+from tests.chaos.seen import Session
+from tests.chaos.servers import Replicated, Single
+from tests.chaos.stories import STORIES, Conversation, doubt_in
 from tests.harness.waiting import until
 
-PATIENCE = 60
+MOST_AT_ONCE = 150
+"""Stories. Past that, new ones wait, as callers would."""
+UPGRADE_EVERY = 40
+_WAVERING = [*({"tool_calls": [{"name": "pay", "args": {"step": step}}]} for step in (1, 2)), "Done."]
 
 
-class Caller:
-    def __init__(self, rng):
-        self.rng = rng
-        self.sessions, self.answers, self.copies = {}, defaultdict(list), 0
+@dataclass
+class Plan:
+    dispatches: int
+    faults: int
+    """It goes on until it has had both."""
+    seed: int = 1
+    replicated: bool = False
+    rate: float = 30
+    """Stories a second."""
+    replicas: int = 3
+    slots: int = 256
+    stories: tuple[str, ...] = ()
+    kinds: tuple[str, ...] = ()
+    """Of fault. None of either means all."""
+    sabotage: str | None = None
+    patience: float = 60
+    """At the end, how long it waits with nothing new."""
 
-    async def open(self, url):
-        async def ignore(_):
-            pass
 
-        self.nc = await nats.connect(
-            url, max_reconnect_attempts=-1, reconnect_time_wait=0.05, error_cb=ignore
-        )
-        self.js = self.nc.jetstream(timeout=1)
-        await self.nc.subscribe("greentic.agentic.response.v1", cb=self._hear)
-        self._read = 0
+class Storm:
+    def __init__(self, folder, plan, tell=lambda _: None):
+        self._folder, self._plan, self._tell = folder, plan, tell
+        self._rng, self._inflicted = random.Random(plan.seed), Counter()
+        self._talks, self._living, self._doubts = {}, {}, set()
+        self._upgrading, self._dispatches, self._counted = False, 0, 0
+        self._at_servers = asyncio.Lock()
+        (folder / "effects").touch()
+        self.caller = Caller(folder / "effects")
+        self.caller.on_body = self._look_for_doubt
 
-    async def _hear(self, message):
-        self.answers[message.headers["Greentic-Dispatch-Id"]].append(json.loads(message.data))
-
-    async def read_results(self):
-        """A response that is sent while this caller reconnects is missed, but the results stream has it."""
-        with suppress(nats.errors.Error):
-            last = (await self.js.stream_info("outcomes")).state.last_seq
-            while self._read < last:
-                numbers = range(self._read + 1, min(last, self._read + 100) + 1)
-                for message in await asyncio.gather(*(self.js.get_msg("outcomes", n) for n in numbers)):
-                    await self._hear(message)
-                self._read = numbers[-1]
-
-    async def publish(self, dispatch, session, body):
-        """Until the stream says that it has it. A publish whose receipt is lost makes one more duplicate."""
-        headers = {"Greentic-Correlation-Id": session, "Greentic-Dispatch-Id": dispatch}
-        for _ in range(PATIENCE * 10):
-            with suppress(nats.errors.Error):
-                return await self.js.publish(
-                    "greentic.agentic.request.v1", json.dumps(body).encode(), headers=headers
-                )
-            await asyncio.sleep(0.1)
-        raise TimeoutError("NATS never came back")
-
-    async def converse(self, session, dispatches):
-        """Several turns of one session at once, so that they have to queue."""
-        for dispatch in dispatches:
-            copies = 1 + (self.rng.random() < 0.2)
-            self.copies += copies - 1
-            for _ in range(copies):
-                await self.publish(dispatch, session, {"target": "teller", "input": {"user_text": dispatch}})
-
-    async def settle(self):
-        """Wait until the consumer has nothing to deliver and awaits no ack, or has stalled. Returns what is left."""
-        left, give_up_at = None, time.monotonic() + PATIENCE
-        while left != 0 and time.monotonic() < give_up_at:
-            await asyncio.sleep(0.1)
-            with suppress(nats.errors.Error):
-                consumer = await self.js.consumer_info("greentic-agentic", "agentic-workers")
-                was, left = left, consumer.num_pending + consumer.num_ack_pending
-                give_up_at = time.monotonic() + PATIENCE if was and left < was else give_up_at
-        await self.read_results()
-        return left
-
-    async def reconcile(self):
-        """Tell each parked run that its write happened. Returns how many there were, and how many then ended."""
-        parks = {
-            body["output"]["parked"]["id"]: body["output"]["parked"]["session_id"]
-            for bodies in self.answers.values()
-            for body in bodies
-            if "parked" in (body["output"] or ())
+    async def run(self):
+        """Its figures, and for each check what failed it."""
+        began, trouble = time.monotonic(), ()
+        async with AsyncExitStack() as stack:
+            await self._open(stack)
+            async with asyncio.TaskGroup() as self._tasks:
+                following = [
+                    self._tasks.create_task(f())
+                    for f in (self.caller.follow_outcomes, self.caller.follow_effects)
+                ]
+                try:
+                    await self._rage()
+                except* AssertionError as stopped:
+                    self._tell(f"It stops early: {(trouble := stopped.exceptions)[0]}")
+                queued = await self._settle()
+                self.caller.on_body = lambda *_: None
+                while left := [task for task in (*following, *self._living) if task.cancel()]:
+                    await asyncio.wait(left, timeout=0.1)  # nats-py can swallow a cancellation.
+        self.caller.read_effects()
+        records = records_of(seen := self.caller.seen)
+        failed = check(records)
+        self._account_for(failed, records)
+        failed["faults that never healed"] = [*trouble]
+        failed["left in the queue"] = [*range(queued)]
+        failed["unexpected errors"] = [
+            line for r in self.fleet.started for line in r.logged("unexpected error")
+        ]
+        figures = {
+            "dispatches": self._count(),
+            "duplicates sent": sum(r.copies - 1 for r in seen.requests.values() if not r.only_reads),
+            "sessions": len(seen.codes),
+            "writes": len(seen.effects),
+            "writes in doubt": len(self._doubts),
+            "faults": self._inflicted.total(),
+            **{f"fault: {fault}": count for fault, count in sorted(self._inflicted.items())},
+            "seconds": round(time.monotonic() - began),
         }
-        for park, session in parks.items():
-            given = {"park_id": park, "resolve": {"result": None}}
-            await self.publish(park, session, {"target": "teller", "operation": "aw.resume", "input": given})
-        await self.settle()
-        return len(parks), sum(any(body["ok"] for body in self.answers[park]) for park in parks)
+        return figures, failed
 
+    async def _rage(self):
+        """It stops with an AssertionError if a fault doesn't heal, or the stories don't get on."""
+        at_servers = (*self.servers.NATS_FAULTS, *self.servers.REDIS_FAULTS)
+        async with asyncio.TaskGroup() as group:
+            load = group.create_task(self._load())
+            await asyncio.wait(
+                [
+                    group.create_task(self._inflict_all(self._on_replicas, Fleet.FAULTS, 0.5)),
+                    group.create_task(self._inflict_all(self._on_servers, at_servers, 2)),
+                ]
+            )
+            await until(lambda: self._count() >= self._plan.dispatches, math.inf)
+            load.cancel()
 
-async def storm(
-    folder, *, dispatches, faults, seed, kinds=FAULTS, sabotage=None, slots=256, tell=lambda _: None
-):
-    rng = random.Random(seed)
-    caller, inflicted, began = Caller(random.Random(seed)), Counter(), time.monotonic()
+    def _account_for(self, failed, records):
+        if any(failed.values()):
+            logs = {
+                r.log_path.stem: [json.loads(line) for line in r.text.split("\n")[:-1] if line[:1] == "{"]
+                for r in self.fleet.started
+            }
+            accounts = (
+                f"{name}: {account_of(s, records[s], logs)}"
+                for name, found in failed.items()
+                for s in found[:10]
+            )
+            (self._folder / "broken.txt").write_text("\n\n".join(accounts) + "\n")
 
-    async def send(count):
-        conversations = []
-        while count:
-            size = min(count, rng.randint(1, 4))
-            session, first = f"s{len(caller.sessions)}", len(caller.sessions)
-            caller.sessions |= dict.fromkeys(ids := [f"d{first + n}" for n in range(size)], session)
-            conversations.append(asyncio.create_task(caller.converse(session, ids)))
-            count -= size
-            await asyncio.sleep(0.004 * size)
-        await asyncio.gather(*conversations)
-
-    async with Fleet(folder, random.Random(seed), sabotage, slots) as fleet:
-        await fleet.open()
-        await caller.open(fleet.nats.url)
-        fleet.push_async_callback(caller.nc.close)
-        schedule = [kind for _ in range(faults) for kind in rng.sample(kinds, len(kinds))][:faults]
-        for number, fault in enumerate(schedule, 1):
-            # Each fault strikes halfway through its share of the load.
-            share = dispatches * number // faults - len(caller.sessions)
-            await send(share // 2)
-            await asyncio.gather(fleet.inflict(fault), send(share - share // 2))
-            inflicted[fault] += 1
-            await until(lambda: caller.nc.is_connected)
-            await caller.read_results()
-            tell(f"{number}/{faults} faults, {len(caller.sessions)} sent, {len(caller.answers)} answered")
-        await caller.settle()
-        answered = dict(caller.answers)
-        parked, resumed = await caller.reconcile()
-        effects = [json.loads(line) for line in (folder / "effects").read_text().splitlines()]
-        violations = check(caller.sessions, answered, effects, await caller.settle())
-        # A server that was killed may keep messages that it has had acks for, and will never deliver.
-        kept = {"left in the stream": (await caller.js.stream_info("greentic-agentic")).state.messages}
-        violations |= {} if "kill_nats" in kinds else kept
-        violations["parked runs that couldn't be resumed"] = parked - resumed
-        violations["unexpected errors"] = sum(
-            len(replica.logged("unexpected error")) for replica in fleet.started
+    async def _open(self, stack):
+        plan, seeded = self._plan, lambda name: random.Random(f"{self._plan.seed} {name}")
+        self._provider = stack.enter_context(FakeProvider(_WAVERING))
+        self.servers = await stack.enter_async_context(
+            (Replicated if plan.replicated else Single)(self._folder, seeded("servers"))
         )
-    figures = {
-        "dispatches": len(caller.sessions),
-        "duplicates sent": caller.copies,
-        "writes": len(effects),
-        "runs parked for reconciliation": parked,
-        **{f"fault: {fault}": inflicted[fault] for fault in kinds},
-        "seconds": round(time.monotonic() - began),
-    }
-    return figures | kept, violations
+        await self.servers.open()
+        env = {"OPENAI_BASE_URL": f"{self._provider.url}/v1", "AW_SERVE_CONCURRENCY": str(plan.slots)}
+        self.fleet = await stack.enter_async_context(
+            Fleet(self._folder, seeded("fleet"), self.servers, env, plan.sabotage)
+        )
+        await self.fleet.open(plan.replicas)
+        await self.caller.open([server.url for server in self.servers.nats])
+        stack.push_async_callback(self.caller.nc.close)
+        self.servers.caller = self.caller
+        await self.servers.nats_healed()
+
+    def _count(self):
+        """Requests that only read aren't counted."""
+        requests = self.caller.seen.requests
+        self._dispatches += sum(not requests[f"d{n}"].only_reads for n in range(self._counted, len(requests)))
+        self._counted = len(requests)
+        return self._dispatches
+
+    async def _load(self):
+        """The tenants use the same session ids."""
+        names = self._plan.stories or [*STORIES]
+        for number, tenant in enumerate(itertools.cycle(TENANTS)):
+            session, rng = Session(tenant, f"s{number // len(TENANTS)}"), random.Random(self._rng.random())
+            story = "queue" if self._upgrading else rng.choice(names)
+            self._talks[session] = talk = Conversation(self.caller, session, rng)
+            self._begin(talk.live(STORIES[story]), story)
+            if story == "team" and rng.random() < 0.3:
+                rng.choice((self._provider.cut, lambda: self._provider.fail(503)))()
+            await asyncio.sleep(rng.expovariate(self._plan.rate))
+            await until(lambda: len(self._living) < MOST_AT_ONCE, self._plan.patience)
+
+    def _begin(self, work, story):
+        self._living[task := self._tasks.create_task(work)] = story
+        task.add_done_callback(self._living.pop)
+
+    def _look_for_doubt(self, request, body):
+        if (output := doubt_in(body)) and output["parked"]["id"] not in self._doubts:
+            self._doubts.add(output["parked"]["id"])
+            self._begin(self._talks[request.session].reconcile(output, self.fleet.nobody_stalled), "queue")
+
+    async def _inflict_all(self, inflict, kinds, pause):
+        """Each kind in turn, in ever new orders."""
+        rng = random.Random(f"{self._plan.seed} {kinds}")
+        kinds = [kind for kind in kinds if kind in (self._plan.kinds or kinds)]
+        while kinds:
+            for fault in rng.sample(kinds, len(kinds)):
+                await asyncio.sleep(pause * rng.uniform(0.5, 1.5))
+                await until(lambda: not self._upgrading, math.inf)
+                if self._inflicted.total() >= self._plan.faults:
+                    return
+                await inflict(fault)
+
+    def _announce(self, fault):
+        self._inflicted[fault] += 1
+        self._tell(
+            f"{time.strftime('%T', time.gmtime())} {self._inflicted.total()}/{self._plan.faults} {fault}:"
+            f" {self._count()} dispatches, {len(self._living)} stories going on"
+        )
+
+    async def _on_replicas(self, fault):
+        self._announce(fault)
+        await getattr(self.fleet, fault)()
+        if not self._plan.kinds and self._inflicted.total() // UPGRADE_EVERY > self._inflicted["upgrade"]:
+            await self._upgrade()
+
+    async def _upgrade(self):
+        """Meanwhile callers use nothing new, and Redis doesn't fail over: the previous release can't bear either."""
+        self._upgrading = True
+        async with self._at_servers:
+            await until(lambda: {*self._living.values()} <= {"queue"}, self._plan.patience)
+            self._announce("upgrade")
+            await self.fleet.upgrade()
+        self._upgrading = False
+
+    async def _on_servers(self, fault):
+        async with self._at_servers:
+            self._announce(fault)
+            began, of_nats = time.monotonic(), fault not in self.servers.REDIS_FAULTS
+            if of_nats:
+                self.caller.deaf_until = math.inf
+            await getattr(self.servers, fault)()
+            if of_nats:
+                self.caller.deaf_until = time.monotonic()
+            elif fault in self.servers.FAILOVERS:
+                self.caller.seen.failovers.append((began, time.monotonic()))
+
+    async def _settle(self):
+        """Until each story has ended and each request is acked, or nothing moves. Returns how many aren't acked."""
+        least, give_up_at, queued = math.inf, math.inf, 1
+        while (queued or self._living) and time.monotonic() < give_up_at:
+            await asyncio.sleep(0.1)
+            with suppress(nats.errors.Error):
+                consumer = await self.caller.js.consumer_info("greentic-agentic", "agentic-workers")
+                queued = consumer.num_pending + consumer.num_ack_pending
+            if (left := queued + len(self._living)) < least:
+                least, give_up_at = left, time.monotonic() + self._plan.patience
+        return queued

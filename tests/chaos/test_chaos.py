@@ -1,34 +1,86 @@
+"""Short storms, and for each check a sabotage that it must notice."""
+
 import pytest
 
-from tests.chaos.checker import check
-from tests.chaos.storm import storm
+from tests.chaos.checker import check, records_of
+from tests.chaos.seen import Request, Seen, Session
+from tests.chaos.storm import Plan, Storm
 
 
-@pytest.mark.parametrize("slots", [256, 3])
-async def test_a_short_storm_breaks_no_promise(tmp_path, slots):
-    figures, violations = await storm(tmp_path, dispatches=700, faults=7, seed=1, slots=slots)
-    assert {name: count for name, count in violations.items() if count != 0} == {}
-    assert figures["writes"] > 700
+async def broken(folder, **plan):
+    figures, failed = await Storm(folder, Plan(**plan), print).run()
+    assert figures["dispatches"] >= plan["dispatches"] or any(failed.values())
+    if (account := folder / "broken.txt").exists():
+        print(account.read_text())
+    return {name for name, found in failed.items() if found}
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(
+    "plan",
+    [{}, {"slots": 4}, {"replicated": True}],
+    ids=["single servers", "a backlog", "replicated servers"],
+)
+async def test_a_short_storm_breaks_no_promise(tmp_path, plan):
+    assert await broken(tmp_path, dispatches=400, faults=10, rate=10, **plan) == set()
 
 
 @pytest.mark.parametrize(("sabotage", "fault"), [("fencing", "stall"), ("intent", "kill")])
-async def test_the_checker_notices_a_missing_safeguard(tmp_path, sabotage, fault):
-    _, violations = await storm(tmp_path, dispatches=1200, faults=6, seed=1, kinds=[fault], sabotage=sabotage)
-    assert violations["writes run twice"] > 0
+async def test_the_checker_notices_a_write_that_a_fault_repeats(tmp_path, sabotage, fault):
+    plan = {"stories": ["queue"], "kinds": [fault], "sabotage": sabotage, "replicas": 2, "patience": 10}
+    assert "writes run twice" in await broken(tmp_path, dispatches=200, faults=3, rate=25, **plan)
 
 
-def test_the_checker_notices_each_broken_promise():
-    def ok(turn):
-        return {"ok": True, "output": {"reply": turn}}
+@pytest.mark.parametrize(
+    ("sabotage", "story", "noticed"),
+    [
+        ("tenants", "queue", "answers with another sessions text"),
+        ("owed", "webhook", "waiting requesters left unanswered"),
+        ("holding", "sleep", "waiting requesters told another outcome"),
+        ("cancel", "cancel", "writes after a true cancel"),
+        ("approval", "approval", "writes without their approval"),
+        ("edit", "approval", "writes without their approval"),
+        ("forget", "forget", "forgotten text that remained"),
+        ("timers", "sleep", "timers that did not fire or fired early"),
+        ("queue", "queue", "sessions stuck at the end"),
+    ],
+)
+async def test_the_checker_notices_a_missing_safeguard(tmp_path, sabotage, story, noticed):
+    plan = {"stories": [story], "sabotage": sabotage, "replicas": 1, "patience": 2}
+    assert noticed in await broken(tmp_path, dispatches=40, faults=0, rate=50, **plan)
 
-    sessions = {"a": "s", "b": "s", "c": "t", "d": "t", "unanswered": "u", "unwritten": "v"}
-    answers = {
-        "a": [ok("1"), ok("9")],
-        "b": [ok("2")],
-        "c": [ok("1")],
-        "d": [ok("1")],
-        "unwritten": [ok("1")],
-    }
-    order = ["a1", "b1", "a2", "b2", "c1", "c2", "c2", "d1", "d2"]
-    effects = [{"dispatch": name, "step": int(step), "session": sessions[name]} for name, step in order]
-    assert list(check(sessions, answers, effects, 3).values()) == [2, 1, 1, 2, 3]
+
+def ok(reply, run="r"):
+    return {"ok": True, "output": {"reply": reply, "run_id": run, "trail": []}}
+
+
+@pytest.mark.parametrize(
+    ("answers", "writes", "noticed"),
+    [
+        ({"a": [ok("")], "b": [ok("secret-a")]}, "a1 a2 b1 b2", None),
+        ({"a": [ok("")], "b": []}, "a1 a2", "lost"),
+        ({"a": [ok("")]}, "a1", "lost"),
+        (
+            {"a": [{"ok": False, "error": {"code": "overloaded", "retryable": True}}]},
+            "",
+            "unexpected answers",
+        ),
+        ({"a": [ok("")]}, "a1 a2 a2", "writes run twice"),
+        ({"a": [ok(""), ok("other")]}, "a1 a2", "dispatches with different answers"),
+        ({"a": [ok("")], "b": [ok("secret-a")]}, "a1 b1 a2 b2", "sessions with overlapping turns"),
+        ({"a": [ok("")], "b": [ok("")]}, "a1 a2 b1 b2", "sessions with overlapping turns"),
+    ],
+)
+def test_the_checker_notices_each_broken_promise_of_a_plain_turn(answers, writes, noticed):
+    session = Session("t", "s")
+    seen = Seen(
+        {
+            name: Request(name, session, "teller", copies=1, answers=bodies)
+            for name, bodies in answers.items()
+        },
+        [{"dispatch": name, "write": f"pay{step}", "run": name} for name, step in writes.split()],
+        {session: {"ok"}},
+    )
+    assert [name for name, found in check(records_of(seen)).items() if found] == (
+        [noticed] if noticed else []
+    )

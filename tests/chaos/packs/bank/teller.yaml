@@ -1,5 +1,6 @@
+# This pack uses nothing that the previous release lacks.
 tools: [look, pay]
-middleware: [count_turns]
+middleware: [recite]
 llm:
   provider: mock
   script:

@@ -1,0 +1,2 @@
+middleware: [recite]
+llm: {provider: mock, script: [Hello.]}

@@ -1,0 +1,3 @@
+from tests.chaos.tools import look, pay, recite
+
+__all__ = ["look", "pay", "recite"]

@@ -1,0 +1,66 @@
+"""All that the checker knows: what callers sent and were told, and what the tools logged."""
+
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Session(NamedTuple):
+    tenant: str
+    id: str
+
+
+@dataclass
+class Request:
+    """With its duplicates. Times are by the machine's monotonic clock."""
+
+    id: str
+    """Its correlation id, and as a rule its dispatch id."""
+    session: Session
+    what: str
+    """An agent or an operation."""
+    input: dict = field(default_factory=dict)
+    waits: bool = False
+    """It is to hear only its run's end."""
+    timer: bool = False
+    """Nothing but a timer will end its run."""
+    deadline_ms: int | None = None
+    copies: int = 0
+    sent_at: float = field(default_factory=time.monotonic)
+    answered_at: float = 0
+    answers: list[dict] = field(default_factory=list)
+    outcomes: list[dict] = field(default_factory=list)
+    """From the results stream, under its correlation id."""
+
+    @property
+    def is_turn(self):
+        return not self.what.startswith("aw.")
+
+    @property
+    def only_reads(self):
+        return self.what in ("aw.status", "aw.history", "aw.result")
+
+
+@dataclass
+class Seen:
+    requests: dict[str, Request] = field(default_factory=dict)
+    effects: list[dict] = field(default_factory=list)
+    codes: dict[Session, set[str]] = field(default_factory=dict)
+    """Those that each session's requests may be answered with."""
+    unfinished: set[Session] = field(default_factory=set)
+    """Those that have yet to be found idle, and to answer one more message."""
+    failovers: list[tuple[float, float]] = field(default_factory=list)
+    """When each of Redis's began and ended."""
+
+
+def code_of(body):
+    return "ok" if body["ok"] else body["error"]["code"]
+
+
+def output_of(body):
+    return body.get("output") or {}
+
+
+def write_of(call):
+    """The name under which a call, as a park or a trail shows it, is logged."""
+    return f"pay{call['args']['step']}" if call["name"] == "pay" else call["name"]
