@@ -50,7 +50,10 @@ def console(ctx: click.Context) -> None:
 @click.argument("name")
 @click.option("--role", type=click.Choice(get_args(Role)), required=True)
 @click.option(
-    "--tenant", "tenants", multiple=True, help="One that they may see. May be repeated. Default: all."
+    "--tenant",
+    "tenants",
+    multiple=True,
+    help="One that they may see. May be repeated. Default: all, or with --replace those that they have.",
 )
 @click.option("--replace", is_flag=True, help="Replace a user of that name, whose old token stops working.")
 def add(name: str, role: Role, tenants: tuple[str, ...], replace: bool) -> None:

@@ -22,7 +22,6 @@ from aw_serve.console.users import User
 from aw_serve.dispatch.lookups import DEFAULT_TURNS, MAX_TURNS, read_history
 from aw_serve.queries.letters import list_letters, summary_of
 from aw_serve.queries.runs import Filter, Phase, list_runs
-from aw_serve.queries.status import read_status
 from aw_serve.queries.usage import By, add_up, read_usage
 
 _FAILURES: dict[int | str, dict[str, Any]] = {
@@ -177,7 +176,7 @@ async def get_usage(
 @router.get("/status")
 async def get_status(user: Operator, backend: Connections) -> dict[str, Any]:
     """The servers' health and the backlog. It is a 200 even if `nats` or `redis` isn't `ok`."""
-    return await read_status(backend.settings, backend.socket, backend.ledger, user.tenants)
+    return await backend.status_for(user)
 
 
 @router.get("/dead-letters")

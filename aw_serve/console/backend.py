@@ -21,6 +21,7 @@ from aw_serve.console.problems import no_such_run
 from aw_serve.console.users import User
 from aw_serve.console.users_file import Users
 from aw_serve.queries.runs import Run, read_run
+from aw_serve.queries.status import read_status
 from aw_serve.settings import Settings, SettingsError
 from aw_serve.wiring import nats_access, open_ledger, topology
 
@@ -58,6 +59,10 @@ class Backend:
         """For work that is to outlast its HTTP request. It mustn't raise."""
         self._background.start_soon(work)
 
+    @property
+    def nats_is_away(self) -> bool:
+        return self._link.socket is None
+
     async def socket(self) -> Socket:
         try:
             return self._link.socket or await asyncio.wait_for(self._link.connected(), _RECONNECT_SECONDS)
@@ -73,6 +78,14 @@ class Backend:
 
     async def letters(self) -> DeadLetters:
         return DeadLetters(await self.socket(), topology(self.settings))
+
+    async def status_for(self, user: User) -> dict[str, Any]:
+        status = await read_status(self.settings, self.socket, self.ledger, user.tenants)
+        if self.users.fault and not user.tenants:
+            status.setdefault("warnings", []).append(
+                f"The last good users file stands in. {self.users.fault}"
+            )
+        return status
 
     async def run_for(self, user: User, run_id: str) -> Run:
         """Another tenant's is as good as none."""

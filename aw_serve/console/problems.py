@@ -1,8 +1,11 @@
 """Why a request to the console fails."""
 
+import structlog
+
 from aw_bridge.connection.errors import Unavailable
 from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
 
+log = structlog.get_logger()
 _CODES = {
     401: "unauthorized",
     403: "forbidden",
@@ -41,8 +44,9 @@ def problem_of(error: Exception) -> Problem | None:
             return error
         case LedgerUnavailable():
             return Problem(503, "Redis can't be reached right now.")
-        case Unavailable():
-            return Problem(503, f"NATS can't take the request: {str(error).rstrip('.')}.")
+        case Unavailable():  # Its text has the server's address, and a webhook's sender is a stranger.
+            log.warning("NATS didn't take a request", error=str(error))
+            return Problem(503, "NATS can't take the request right now. It is safe to send it again.")
         case LedgerDamaged() | LaterFormat():
             return Problem(409, f"A record in Redis can't be read: {error}.", "unreadable")
         case TimeoutError():

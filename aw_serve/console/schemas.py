@@ -51,14 +51,16 @@ class Attachment(_Given):
 
 class Turn(Scoped):
     agent: Id
-    text: str = ""
+    text: str = Field("", description="Required, unless there are attachments. It may be empty.")
     session: Id | None = Field(None, description="The conversation to continue. Default: one of its own.")
     input: dict[str, Any] | None = Field(None, description="More fields, for tools to read.")
     attachments: list[Attachment] | None = None
     timeout: float = Field(120, ge=0.1, le=3600, description="The turn's deadline, in seconds.")
 
     @model_validator(mode="after")
-    def _has_files_in_one_place(self) -> Self:
+    def _has_a_message(self) -> Self:
+        if "text" not in self.model_fields_set and not self.attachments:
+            raise ValueError("give `text`")
         if self.attachments and "attachments" in (self.input or {}):
             raise ValueError("give `attachments` here or in `input`, not in both")
         return self

@@ -39,7 +39,8 @@ class User:
 
     def check(self, right: Right) -> None:
         if not self.may(right):
-            roles = " or ".join(role for role, rights in _RIGHTS.items() if right in rights)
+            *others, last = (role for role, rights in _RIGHTS.items() if right in rights)
+            roles = f"{', '.join(others)} or {last}" if others else last
             raise Problem(403, f"That takes the role {roles}, and yours is {self.role}.")
 
     def check_tenant(self, tenant: str) -> None:

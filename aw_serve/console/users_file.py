@@ -88,14 +88,17 @@ def new_token() -> str:
 def add_user(path: Path, name: str, role: Role, tenants: Sequence[str], *, replace: bool) -> str:
     """Returns the token. The file keeps its comments, and is never seen half written. Raises PackFault."""
     path, token, yaml = path.resolve(), new_token(), YAML()
+    yaml.width = 4096
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
         content = path.read_bytes() if path.exists() else b""
-        if any(user.name == name for user in _read(path, content)) and not replace:
+        old = next((user for user in _read(path, content) if user.name == name), None)
+        if old and not replace:
             raise PackFault(
                 f"{path} has a user called {name}; add --replace to give them a new role and token"
             )
+        tenants = tenants or (old.tenants if old else ())
         text = content.decode("utf-8-sig").replace("\r\n", "\n")
         document = yaml.load(text) or yaml.load(f"{text}\nusers:".lstrip())
         document["users"] = users = document["users"] or {}

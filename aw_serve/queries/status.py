@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from aw_bridge.connection.errors import Unavailable
-from aw_bridge.connection.roll_call import call_roll
+from aw_bridge.connection.roll_call import Standing, call_roll
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream import topology as jetstream
 from aw_bridge.jetstream.dead_letters import DeadLetters
@@ -38,6 +38,10 @@ async def read_status(
     return _only(tenants, found) if tenants else found
 
 
+async def ask_replicas(settings: Settings, socket: Socket) -> list[Standing]:
+    return [one async for one in call_roll(socket, topology(settings).roll_call, _ROLL_CALL_SECONDS)]
+
+
 def _only(tenants: Collection[str], found: dict[str, Any]) -> dict[str, Any]:
     own: dict[str, Any] = {name: "ok" if found[name] == "ok" else "failing" for name in ("nats", "redis")}
     own |= {name: found[name] for name in ("parked", "dead_letters") if name in found}
@@ -50,7 +54,7 @@ async def _of_nats(settings: Settings, connect: Connect, tenants: Collection[str
     names = topology(settings)
     try:
         socket = await connect()
-        replicas = [asdict(one) async for one in call_roll(socket, names.roll_call, _ROLL_CALL_SECONDS)]
+        replicas = [*map(asdict, await ask_replicas(settings, socket))]
         if not names.jetstream:
             return {"nats": "ok", "replicas": replicas}
         backlog = await jetstream.backlog(socket, names)

@@ -38,9 +38,10 @@ TABLE = {
     "GET /overview": (READERS, 200, 200),
     "POST /dead-letters/{number}/retry": (OPERATORS, 200, 404),
     "GET /playground": (CALLERS, 200, 403),
+    "GET /playground/faults": (OPERATORS, 200, 200),
 }
 BODIES = {
-    "turns": {"agent": "talk"},
+    "turns": {"agent": "talk", "text": ""},
     "resume": {"park_id": "p", "approve": True},
     "forget": {"session": "gone"},
 }
@@ -165,6 +166,7 @@ async def test_bodies_are_bounded_and_must_be_plain_json(console):
     for body in (b"{", b'{"agent": NaN}', b'{"agent": "\\ud800"}', b"\xff", b"[" * 5000):
         refused = await console.request("POST", "/v1/turns", data=body)
         assert (refused.status, refused.code) == (400, "invalid_request")
+    assert "give `text`" in (await console.post("/v1/turns", {"agent": "talk"})).text
     assert "message: Extra inputs" in (await console.turn("talk", message="hi")).json["error"]["message"]
 
 
@@ -184,7 +186,8 @@ async def test_users_are_added_replaced_and_removed_while_it_runs(world, console
     )
     assert (first in (text := console.users_file.read_text()), "# Our approvers" in text) == (False, True)
     assert "--replace" in (await world.cli(*add))[1]
-    second = (await world.cli(*add, "--replace"))[1].strip()
+    second = (await world.cli(*add[:-2], "--replace"))[1].strip()
+    assert [user.tenants for user in Users(console.users_file).by_hash.values()] == [("acme",)]
     assert [await status(token) for token in (second, first, token_of("operator"))] == [200, 401, 401]
 
     console.users_file.write_text(f"users: {{ann: {{role: viewer, token_sha256: {second}}}}}")

@@ -49,7 +49,7 @@ async def test_turns_history_usage_and_forget(world, console):
 
 async def test_live_events_and_a_caller_that_leaves(world, console):
     await world.start()
-    streamed = await console.post("/v1/turns", {"agent": "finder"}, headers=STREAM)
+    streamed = await console.post("/v1/turns", {"agent": "finder", "text": ""}, headers=STREAM)
     events = [
         dict(line.split(": ", 1) for line in block.split("\n")) for block in streamed.text.split("\n\n")[:-1]
     ]

@@ -125,3 +125,11 @@ def test_an_invisible_character_is_shown_escaped(hidden):
         True,
         {},
     )
+
+
+def test_pressing_enter_in_a_text_changes_nothing():
+    fields = form(order_id="A-1")
+    assert (edit(fields, order_id="A-1\n"), edit(fields, order_id="\nA\n2\n")) == (
+        {},
+        {"order_id": "A\n2"},
+    )

@@ -37,6 +37,8 @@ async def test_routes_and_pages_say_which_server_is_away(own_world, own_console,
     assert [(answer.status, name in answer.text) for answer in answers] == [(503, True)] * 6
     reads = [await console.get(path) for path in ("/v1/runs", "/v1/usage", "/inbox", "/runs")]
     assert {answer.status for answer in reads} == {503 if server == "redis" else 200}
+    assert ('role="status">NATS can' in reads[2].text) == (server == "nats")
+    assert [answer.text for answer in answers if "127.0.0.1" in answer.text] == []
     overview = await console.get("/overview", health=1)
     assert (
         overview.status,

@@ -39,7 +39,7 @@ async def test_a_newcomer_causes_a_refund_approves_it_with_an_edit_and_reads_the
         await page.reload()
         await page.get_by_label("Amount").fill("80")
         await button(page, "Approve with changes").click()
-        await expect(page.get_by_text("I have dealt with order A-1001.")).to_be_visible()
+        await expect(page.get_by_text("I have done what I can for order A-1001.")).to_be_visible()
         await page.get_by_role("link", name="See the run").click()
         for step in (
             "Handed off to support",
@@ -71,7 +71,8 @@ async def test_the_inbox_keeps_itself_up_to_date_and_takes_each_kind_of_decision
     await edited.get_by_label("Amount").fill("1,000")
     await page.keyboard.press("Enter")
     await console.post(parks[2].park[0], parks[2].park[1] | {"approve": False})
-    await expect(foreign).to_contain_text("No longer waiting")
+    await expect(foreign).to_contain_text("Denied by operator")
+    await expect(edited.get_by_text("Was: 150")).to_be_visible()
     await button(edited, "Approve with changes").click()
     await expect(edited.get_by_role("alert")).to_contain_text("Amount must be a number")
     await edited.get_by_label("Amount").fill("99.5")
@@ -84,9 +85,13 @@ async def test_the_inbox_keeps_itself_up_to_date_and_takes_each_kind_of_decision
     await denied.get_by_label("Reason").fill("Too old")
     await button(denied, "Deny").click()
     await expect(denied).to_contain_text("denied: Too old")
+    await budget.get_by_label("More steps").fill("0.5")
+    await button(budget, "Extend the budget").click()
+    await expect(budget.get_by_role("alert")).to_have_text("The amount must be a positive whole number.")
     await budget.get_by_label("More steps").fill("5")
     await button(budget, "Extend the budget").click()
     await expect(budget).to_contain_text("Completed")
+    await expect(happened).to_contain_text("ConnectionError")
     await happened.get_by_label("Its result").fill("receipt 7")
     await button(happened, "It happened").click()
     await expect(happened).to_contain_text("tool: receipt 7")
@@ -116,6 +121,42 @@ async def test_a_click_never_lands_on_the_form_of_a_park_that_the_reader_has_not
         await expect(page.get_by_label("Amount")).to_have_value("9000")
     await button(page, "Approve").click()
     await until(lambda: [effect["amount"] for effect in world.effects("refund")] == [150, 9000])
+
+
+async def test_a_card_that_the_reader_has_begun_on_stays_when_another_decides_it(world, console, browser):
+    await world.start()
+    parks = [(await console.turn("clerk", text)).park for text in ("begun", "untouched", "last")]
+    page = await browser(console)
+    await page.get_by_label("Reason").first.fill("Half a thou")
+    await page.mouse.move(0, 0)
+    for route, park in parks[:2]:
+        await console.post(route, park | {"approve": False}, "approver")
+    await expect(page.locator(".said.user p")).to_have_text(["begun", "last"])
+    await expect(page.locator(".badge")).to_have_text(["Denied by approver", "Needs approval"])
+
+
+async def test_a_decision_that_no_replica_has_taken_is_still_shown_after_a_reload(world, console, browser):
+    replica = await world.start()
+    await console.turn("clerk")
+    _, page = await asyncio.gather(replica.terminate(), browser(console))
+    await button(page, "Approve").click()
+    await expect(page.get_by_role("heading", name="Your decision is stored")).to_be_visible()
+    await page.reload()
+    await expect(page.get_by_text("You sent a decision on this")).to_be_visible()
+
+
+async def test_the_playground_keeps_a_parked_conversations_order_and_shows_a_refused_edit(
+    world, console, browser
+):
+    desk.open_desk(world, patient=desk.agent(150, on_text_while_parked="side_turn"))
+    await world.start(reload="on", warm_packs="*")
+    for agent, text in (("talk", "before"), ("patient", "refund"), ("talk", "meanwhile")):
+        await console.turn(agent, text, session="s")
+    page = await browser(console, "/playground?agent=patient&session=s")
+    await expect(button(page, "Approve")).to_be_visible()
+    await expect(page.locator(".said.user p:visible")).to_have_text(["before", "refund", "meanwhile"])
+    (world.folder / "packs" / "own" / "tools.py").write_text("raise KeyError('oops')")
+    await expect(page.get_by_text("An edit was refused")).to_contain_text("KeyError")
 
 
 async def test_a_link_leads_to_its_item_which_works_with_no_script(world, console, browser):

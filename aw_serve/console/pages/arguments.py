@@ -46,8 +46,14 @@ def fields_of(checked: CheckedCall, prefix: str) -> list[Field]:
 
 def read_edit(fields: list[Field], form: Mapping[str, str]) -> dict[str, Any]:
     """Only what was changed, so that nothing else passes through a browser."""
-    texts = ((each, form.get(each.name, each.text).replace("\r\n", "\n")) for each in fields)
+    texts = ((each, _typed(each, form.get(each.name, each.text))) for each in fields)
     return {each.argument: _read(each, text) for each, text in texts if text != each.text}
+
+
+def _typed(given: Field, text: str) -> str:
+    """A line break that was added at either end can't be seen, and comes of pressing Enter or of pasting."""
+    text = text.replace("\r\n", "\n")
+    return text.strip("\n") if given.text == given.text.strip("\n") else text
 
 
 def read_number(label: str, text: str) -> int | float:

@@ -1,11 +1,12 @@
 """A run as the person who decides on it sees it, and their answer as a resume's input."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from aw_ledger.ledger import Ledger
-from aw_runtime.core.events import Resumed
+from aw_runtime.core.events import Intended, Resumed, ToolLost
 from aw_runtime.core.history import Transcript
 from aw_runtime.core.keys import idempotency_key
 from aw_runtime.core.messages import ToolCall
@@ -59,7 +60,14 @@ class Card:
         """Of the write in doubt."""
         if not ((state := self.run.state) and (pending := state.in_doubt)):
             return None
-        return {"key": idempotency_key(state, pending.checked.call), "intent": pending.intent}
+        causes = (event for event in reversed(self.run.events) if isinstance(event, ToolLost | Intended))
+        why = cause.detail if isinstance(cause := next(causes, None), ToolLost) else "Its replica stopped"
+        return {"key": idempotency_key(state, pending.checked.call), "intent": pending.intent, "why": why}
+
+    @property
+    def subject(self) -> str:
+        """What the user asked for."""
+        return self.run.state.start.text if self.run.state else ""
 
     @property
     def decision(self) -> str:
@@ -105,6 +113,12 @@ def read_decision(run: Run, form: Mapping[str, str]) -> dict[str, Any]:
         case "needs_reconciliation", "happened":
             return given | {"resolve": {"result": _result(form.get("result", "").strip() or "done")}}
     raise Problem(422, "Choose one of the buttons.")
+
+
+def in_form_words(refusal: str) -> str:
+    """A resume's refusal names its fields as JSON has them."""
+    refusal = re.sub(r"^`edit` doesn't fit \S+ (at \$\.?)?(, )?", "The change was refused: ", refusal)
+    return re.sub(r"^`extend\.\w+`", "The amount", refusal)
 
 
 def _result(text: str) -> Any:

@@ -16,7 +16,6 @@ from aw_serve.console.backend import Backend, Connections
 from aw_serve.console.pages.render import render
 from aw_serve.console.users import User
 from aw_serve.queries.letters import list_letters
-from aw_serve.queries.status import read_status
 from aw_serve.queries.usage import add_up, date_of, last_days, read_usage
 
 router = APIRouter()
@@ -42,21 +41,10 @@ async def overview(
     wanted = user.may("operate") and (health or "aw-script" in request.headers)
     usage, status, letters = await asyncio.gather(
         _usage(backend, user, days),
-        read_status(backend.settings, backend.socket, backend.ledger, user.tenants)
-        if wanted
-        else asyncio.sleep(0),
+        backend.status_for(user) if wanted else asyncio.sleep(0),
         _letters(backend, user) if wanted else asyncio.sleep(0),
     )
-    users_fault = None if user.tenants else backend.users.fault
-    return render(
-        request,
-        "overview.html",
-        days=days,
-        usage=usage,
-        status=status,
-        letters=letters,
-        users_fault=users_fault,
-    )
+    return render(request, "overview.html", days=days, usage=usage, status=status, letters=letters)
 
 
 @router.post("/dead-letters/{number}/retry")

@@ -2,6 +2,7 @@
 
 import secrets
 from functools import partial
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
@@ -9,13 +10,17 @@ from aw_bridge.protocol.sessions import session_tag
 from aw_mock.scripted import canned_agent
 from aw_runtime.core.codec import Unreadable
 from aw_runtime.engine.usercode import in_thread
-from aw_serve.console.auth import Caller
-from aw_serve.console.backend import Connections
+from aw_serve.console.auth import Caller, Operator
+from aw_serve.console.backend import Backend, Connections
+from aw_serve.console.pages.cards import card_of
 from aw_serve.console.pages.render import render
 from aw_serve.console.schemas import Id, Name
+from aw_serve.console.users import User
 from aw_serve.dispatch.lookups import DEFAULT_TURNS, read_history
 from aw_serve.packs.folder import read_packs
 from aw_serve.packs.listing import Directory
+from aw_serve.queries.runs import read_run
+from aw_serve.queries.status import ask_replicas
 from aw_serve.sessions.queries import session_status
 
 router = APIRouter()
@@ -40,15 +45,6 @@ async def playground(
         agents[settings.agent_id] = canned_agent(settings.agent_id, settings.reply)
     agent = agent or next(iter(agents), "")
     faults = next((pack.faults for pack, listing in found if listing.agent_id == agent), [])
-    history, parked = None, None
-    if session:
-        tag = session_tag(tenant, "default", session)
-        status = await session_status(backend.ledger, tag)
-        parked = status["run_id"] if status["state"] == "parked" else None
-        try:
-            history = await read_history(backend.ledger, tag, DEFAULT_TURNS, None)
-        except Unreadable:
-            history = None
     return render(
         request,
         "playground.html",
@@ -56,11 +52,38 @@ async def playground(
         agent=agent,
         tenant=tenant,
         tenants=user.tenants or ["default", *directory.tenants],
-        # A pack's faults may name its other tenants' agents.
-        faults=faults
-        if user.may("operate") and not user.tenants
-        else ["An operator can see why."] * bool(faults),
+        faults=faults if _sees_faults(user) else ["An operator can see why."] * bool(faults),
+        asks_replicas=_sees_faults(user),
         session=session or f"playground-{secrets.token_hex(6)}",
-        turns=history["turns"] if isinstance(history, dict) else [],
-        parked=parked,
+        turns=await _turns(backend, session_tag(tenant, "default", session)) if session else [],
     )
+
+
+@router.get("/playground/faults")
+async def reload_faults(request: Request, user: Operator, backend: Connections) -> Response:
+    """Only a replica runs a pack's code, so only it knows that an edit was refused."""
+    faults: list[str] = []
+    if _sees_faults(user) and not backend.nats_is_away:
+        replicas = await ask_replicas(backend.settings, await backend.socket())
+        faults = [*dict.fromkeys(fault for replica in replicas for fault in replica.packs)]
+    return render(request, "reload_faults.html", faults=faults)
+
+
+def _sees_faults(user: User) -> bool:
+    """They may name any tenant's agents."""
+    return user.may("operate") and not user.tenants
+
+
+async def _turns(backend: Backend, session: str) -> list[dict[str, Any]]:
+    """In the order in which they were said. So a parked run, which isn't in the history, is before its side turns."""
+    try:
+        history = await read_history(backend.ledger, session, DEFAULT_TURNS, None)
+    except Unreadable:
+        history = {}
+    turns: list[dict[str, Any]] = history.get("turns", []) if isinstance(history, dict) else []
+    status = await session_status(backend.ledger, session)
+    if status["state"] == "parked" and (run := await read_run(backend.ledger, status["run_id"])):
+        card = await card_of(backend.ledger, run, DEFAULT_TURNS)
+        parked = {"user": card.subject, "reply": "", "run_id": run.id, "parked": True}
+        turns.insert(max(0, len(turns) - len(card.meanwhile)), parked)
+    return turns

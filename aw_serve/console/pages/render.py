@@ -81,4 +81,5 @@ _templates.globals |= {"link": _link, "status_of": lambda name: _STATUSES.get(na
 def render(request: Request, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
     visit = visit_of(request)
     around = {"user": visit.user, "csrf": visit.csrf, "path": request.scope["path"], "method": request.method}
+    around["nats_is_away"] = request.app.state.backend.nats_is_away
     return HTMLResponse(_templates.get_template(template).render(around | values), status)

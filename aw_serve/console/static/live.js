@@ -2,9 +2,11 @@
 // The server renders everything: this only fetches a page again and takes the parts with the same ids.
 
 const GONE_MS = 4000;
+const SHIFT_MS = 1000;
 const UNREACHABLE = "The console can't be reached.";
 const sources = new WeakMap(); // Each part's markup as it was served
 let decisions = 0; // Changes when one is sent or answered, so that a page from before that is dropped
+let shiftedAt = -Infinity; // When cards last moved up
 
 export async function fetchPage(url, options = {}) {
   const signal = AbortSignal.timeout(30_000);
@@ -19,7 +21,15 @@ export function adopt(part) {
     sources.set(each, each.outerHTML);
   }
   showTimes(part);
+  [part, ...part.querySelectorAll(".card")].filter((each) => each.matches(".card")).forEach(showSent);
   return part;
+}
+
+// The server keeps no state, so only this tab knows of a decision that is stored and not yet taken.
+function showSent(card) {
+  const key = `sent ${card.dataset.park}`;
+  if ("sent" in card.dataset) sessionStorage.setItem(key, "1");
+  else if (sessionStorage.getItem(key)) card.querySelector(".sent")?.removeAttribute("hidden");
 }
 
 function showTimes(part) {
@@ -53,7 +63,8 @@ function updateCard(old, fresh) {
   if (was && now) replace(was, now);
 }
 
-// A card never moves from under the pointer, lest a click land on the next one's button.
+// Cards don't move while the reader is among them, lest a click land on the next one's button.
+// One that the reader has begun on stays, to say who decided first.
 function updateList(list, fresh) {
   const wanted = new Map([...fresh.children].map((item) => [item.dataset.key, item]));
   for (const old of [...list.children]) {
@@ -63,7 +74,10 @@ function updateList(list, fresh) {
     else if (!old.matches(".card")) old.remove();
     else if (old.matches(".settled")) follow(old);
     else if (!old.matches(".gone")) markGone(old);
-    else if (Date.now() > old.dataset.goneAt && !list.matches(":hover, :focus-within")) old.remove();
+    else if (Date.now() > old.dataset.goneAt && !old.matches(".touched") && !list.matches(":hover, :focus-within")) {
+      old.remove();
+      shiftedAt = performance.now();
+    }
   }
   for (const item of wanted.values()) {
     if (item.matches(".card") || !list.children.length) list.append(adopt(item));
@@ -80,11 +94,14 @@ function offer(old, fresh) {
   };
 }
 
-function markGone(card) {
+async function markGone(card) {
   card.classList.add("gone");
   card.dataset.goneAt = Date.now() + GONE_MS;
   card.querySelector(".badge").textContent = "No longer waiting";
   for (const control of card.querySelector("form").elements) control.disabled = true;
+  const { page } = await fetchPage(`/inbox/${card.dataset.key}`).catch(() => ({}));
+  const decided = page?.querySelector(".card")?.dataset.decided;
+  if (decided && decided !== card.dataset.decided) card.querySelector(".badge").textContent = decided;
 }
 
 // A card that was decided here stays, to show how its run goes on.
@@ -112,6 +129,7 @@ async function refresh(url, parts) {
   if (status !== 200) return status === 404 ? problem : `${problem} What you see may be out of date.`;
   if (before !== decisions || document.querySelector(".card [aria-busy]")) return;
   if (url === location.href) document.title = page.title;
+  document.getElementById("away").hidden = page.getElementById("away").hidden;
   for (const part of parts) {
     const fresh = page.getElementById(part.id);
     if (fresh && "live" in fresh.dataset) fresh.dataset.live = part.dataset.live;
@@ -172,9 +190,18 @@ document.addEventListener("submit", (event) => {
 
 document.addEventListener("input", ({ target }) => target.closest("[data-decision]") && markEdits(target.form));
 
+document.addEventListener("focusin", ({ target }) => target.closest("[data-decision]")?.closest(".card").classList.add("touched"));
+
+// A one-line argument's field is a textarea only so that it can wrap.
+document.addEventListener("keydown", (event) => {
+  const oneLine = event.target.matches("textarea[data-was]:not(.json)") && !event.target.value.includes("\n");
+  if (oneLine && event.key === "Enter" && !event.shiftKey && !event.isComposing) event.preventDefault();
+});
+
 document.addEventListener("click", (event) => {
-  // By a double click's second half, the button may be that of the run's next park.
-  if (event.detail > 1 && event.target.closest("[data-decision] button")) event.preventDefault();
+  // By a double click's second half, the button may be that of the run's next park. Just after a shift, another run's.
+  const unseen = event.detail > 1 || performance.now() < shiftedAt + SHIFT_MS;
+  if (unseen && event.target.closest("[data-decision] button")) event.preventDefault();
   const link = event.target.closest("a[data-copy]");
   if (link && navigator.clipboard && !event.ctrlKey && !event.metaKey) {
     event.preventDefault();

@@ -168,11 +168,9 @@ if (form) {
     event.preventDefault();
     form.requestSubmit();
   });
-  const card = form.dataset.parked && (await cardFor(form.dataset.parked));
-  if (card) {
-    chat.querySelector(".empty")?.remove();
-    card.classList.remove("embedded");
-    chat.append(card);
-  }
+  document.querySelector(".agents [aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
+  const parked = document.getElementById("parked");
+  const card = parked && (await cardFor(parked.dataset.run));
+  if (card) parked.replaceWith(card);
   chat.scrollTop = chat.scrollHeight;
 }

@@ -29,5 +29,5 @@ llm:
       <<: *like_a_model
     - tool_calls: [{name: refund, args: {order_id: A-1001, amount: 120}}]
       <<: *like_a_model
-    - text: I have dealt with order A-1001.
+    - text: I have done what I can for order A-1001.
       <<: *like_a_model
