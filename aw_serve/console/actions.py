@@ -1,7 +1,7 @@
 """What the API and the pages do to runs."""
 
 import uuid
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 import structlog
@@ -9,15 +9,17 @@ from pydantic_core import to_json
 
 from aw_bridge import Response
 from aw_bridge.client.client import lasting, read_response
+from aw_ledger.errors import LaterFormat, LedgerDamaged
 from aw_runtime.core.events import Completed
 from aw_runtime.core.resume import NOTHING_PARKED, InvalidResume, check_resume
 from aw_runtime.core.tokens import is_own_token, read_token
 from aw_serve.console.backend import Backend
 from aw_serve.console.problems import Problem
 from aw_serve.console.users import User
+from aw_serve.dispatch.identity import RUN_ID
 from aw_serve.queries.letters import NotRetried, erase_letters, retry_letter
 from aw_serve.queries.runs import Run, read_run
-from aw_serve.sessions.names import digest
+from aw_serve.sessions.names import digest, tag_of
 
 log = structlog.get_logger()
 ANSWER_SECONDS = 25
@@ -69,6 +71,9 @@ def _too_late(run: Run) -> Problem:
 async def complete(backend: Backend, token: str, given: dict[str, Any]) -> None:
     """Returns once the result is stored. A repeat is accepted and changes nothing, as webhooks' senders expect."""
     named = read_token(token)
+    if named and RUN_ID.fullmatch(named.run_id):  # Its sender won't try again after a refusal.
+        with suppress(LedgerDamaged, LaterFormat):
+            await backend.ledger.status(tag_of(named.run_id), sure=True)
     run = named and await read_run(backend.ledger, named.run_id)
     if run and run.fault:
         raise Problem(503, "The run can't be read right now.")

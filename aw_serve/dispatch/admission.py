@@ -12,7 +12,7 @@ from aw_runtime.engine.timers import Timeout
 from aw_serve.dispatch.due import aside_for, has_time, latest_return
 from aw_serve.dispatch.scheduler import Place, Scheduler
 from aw_serve.dispatch.sharing import Sharing
-from aw_serve.dispatch.verdicts import FORGOTTEN, LeftAside, OutOfTime, PutBack, Refuse, Verdict
+from aw_serve.dispatch.verdicts import FORGOTTEN, LeftAside, OutOfTime, Overdue, PutBack, Refuse, Verdict
 from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.retry import RETRY_SECONDS
 from aw_serve.sessions.store import SessionStore
@@ -241,15 +241,17 @@ class Admission:
 
     async def _last_look(self, place: Place) -> Admitted:
         """Its time is up. A lease is for a run of its own, which must be closed."""
-        dispatch = place.dispatch
+        dispatch, delivery = place.dispatch, place.dispatch.delivery
         try:
             async with asyncio.timeout(dispatch.time_to_answer(self._clock())):
                 begun = await self._begin(place, "own_run_only", 1)
         except (TimeoutError, LedgerUnavailable):
-            begun = "nothing"
+            begun = Held(PUT_BACK_SECONDS) if delivery.count > 1 and self._retry.waits else "nothing"
+        if isinstance(begun, Held) and delivery.redeliverable:
+            return Overdue(min(begun.seconds, self._store.lease_seconds))
         if isinstance(begun, Claim):
             return self._store.renewer.lease(place.ticket, begun)
-        if begun == "nothing" or isinstance(begun, Wait | SetAside):
+        if begun == "nothing" or isinstance(begun, Wait | SetAside | Held):
             return OutOfTime(place.lost_deliveries > 0)
         return self._verdict(begun)
 

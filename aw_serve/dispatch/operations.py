@@ -102,10 +102,8 @@ class Operations:
                 True  # The results stream would keep a copy of the text, which no forget erases.
             )
             return reply, report
-        if (
-            named_run(dispatch.delivery)
-            and (await call(partial(ledger.status, ticket.session))).scope != ticket.scope
-        ):
+        status = partial(ledger.status, ticket.session, sure=True)
+        if named_run(dispatch.delivery) and (await call(status)).scope != ticket.scope:
             return settle.refusal(NOT_FOUND)
         with ExitStack() as barrier:
             place = barrier.enter_context(self._scheduler.barrier(dispatch, ticket))

@@ -39,6 +39,7 @@ from aw_serve.dispatch.verdicts import (
     LeftAside,
     NothingDue,
     OutOfTime,
+    Overdue,
     PassOn,
     PutBack,
     Refuse,
@@ -163,7 +164,7 @@ class Settler:
             leaves = isinstance(verdict, NothingDue) or (
                 isinstance(verdict, Refuse) and not verdict.remembered
             )
-            await self._release(ticket, keep_place=not leaves)
+            await (self._let_go(dispatch, ticket) if leaves else self._release(ticket))
         match verdict:
             case Stored():
                 return await replay(self._store, dispatch, verdict)
@@ -173,6 +174,10 @@ class Settler:
                 return Reply(b""), Report("timer")
             case LeftAside():
                 return Abandon(), Report("set_aside")
+            case Overdue():
+                if not dispatch.expired:
+                    dispatch.delivery.answer_early(responses.failure("timeout", UNFINISHED))
+                return put_back(dispatch, verdict.delay)
             case OutOfTime():
                 return await self._out_of_time(place, verdict)
             case PutBack():
@@ -316,6 +321,14 @@ class Settler:
         return replace(
             settled[0], letter=Letter("uncommitted", detail, run_id, wrote=True), silent=False
         ), settled[1]
+
+    async def _let_go(self, dispatch: Dispatch, ticket: Ticket) -> None:
+        """It found nothing to carry on. A master that has been replaced would say that of any later park."""
+        timer = self.answer_at_cutoff(dispatch, Refuse("timeout", UNFINISHED))
+        try:
+            await self._retry.call(partial(self._ledger.release, ticket, False, sure=True))
+        finally:
+            timer.cancel()
 
     async def _release(self, ticket: Ticket, keep_place: bool = True) -> None:
         await self._retry.call(partial(self._ledger.release, ticket, keep_place))

@@ -63,13 +63,22 @@ class OutOfTime:
 
 
 @dataclass(frozen=True, slots=True)
+class Overdue:
+    """Its time is up, and a run of its own may be open that can't be closed yet. It comes again to see to that."""
+
+    delay: float
+
+
+@dataclass(frozen=True, slots=True)
 class PassOn:
     """This replica can't serve it, and another may. `letter` is for when none has, after ten minutes."""
 
     letter: Letter
 
 
-Verdict = Stored | Refuse | RepeatPark | PutBack | LeftAside | NothingDue | PassOn | OutOfTime | Abandon
+Verdict = (
+    Stored | Refuse | RepeatPark | PutBack | LeftAside | NothingDue | PassOn | OutOfTime | Overdue | Abandon
+)
 
 
 def unreadable(why: str, run_id: str = "", *, wrote: bool = True) -> Refuse:

@@ -25,8 +25,16 @@ async def proves_token(ledger: Ledger, token: str) -> bool:
     """Whether a run made it. Its secret is in the journal before any tool has it."""
     if not (named := read_token(token)):
         return False
+    if await _has_made(ledger, named.run_id, token):
+        return True
+    with suppress(LedgerDamaged):
+        await ledger.status(tag_of(named.run_id), sure=True)
+    return await _has_made(ledger, named.run_id, token)
+
+
+async def _has_made(ledger: Ledger, run_id: str, token: str) -> bool:
     try:
-        return is_own_token(decode_state(await ledger.journal(tag_of(named.run_id), named.run_id)), token)
+        return is_own_token(decode_state(await ledger.journal(tag_of(run_id), run_id)), token)
     except LaterRecord as error:
         raise LaterFormat(str(error)) from None
     except (Unreadable, LedgerDamaged):

@@ -84,8 +84,11 @@ class Ledger(Protocol):
     async def renew(self, ticket: Ticket, heeded: bool = False) -> bool:
         """Extend the lease. Returns whether the run has been asked to cancel, and `heeded` says that we know."""
 
-    async def release(self, ticket: Ticket, keep_place: bool) -> None:
-        """Give up the lease, leaving the run as it is. It doesn't count as a crash."""
+    async def release(self, ticket: Ticket, keep_place: bool, *, sure: bool = False) -> None:
+        """Give up the lease, leaving the run as it is. It doesn't count as a crash.
+
+        With `sure`, it returns only if the lease was from the true master, and so was what was read under it.
+        """
 
     async def leave(self, ticket: Ticket, result: Result) -> bool:
         """Leave the queue with a result. Does nothing, and returns False, if it has one or is at work."""
@@ -116,7 +119,8 @@ class Ledger(Protocol):
     async def first_copy(self, ticket: Ticket) -> str | None:
         """The position of whichever copy of the dispatch asked this first. None once it has a final result."""
 
-    async def status(self, session: str) -> Status: ...
+    async def status(self, session: str, *, sure: bool = False) -> Status:
+        """With `sure`, neither this nor a later read is from a master that had been replaced before the call."""
 
     async def journal(self, session: str, run_id: str) -> bytes: ...
 

@@ -168,7 +168,7 @@ class MemoryLedger(MemoryQueue):
             session.heeded = ticket.token if heeded else session.heeded
         return session.is_cancelled(ticket)
 
-    async def release(self, ticket: Ticket, keep_place: bool) -> None:
+    async def release(self, ticket: Ticket, keep_place: bool, *, sure: bool = False) -> None:
         session = self._holding(ticket)
         if session.expires and keep_place and ticket.dispatch in session.queue:
             session.queue[ticket.dispatch].expires = self._now() + self._lease
@@ -253,7 +253,7 @@ class MemoryLedger(MemoryQueue):
             self._first_copies.put(key, first := ticket.position, 0, self._lifetimes.results)
         return first
 
-    async def status(self, session: str) -> Status:
+    async def status(self, session: str, *, sure: bool = False) -> Status:
         found = self._session(session)
         return Status(
             found.run and replace(found.run), found.expires > self._now(), found.forget.position, found.scope

@@ -139,7 +139,7 @@ class SetAside:
 
 @dataclass(slots=True)
 class Held:
-    """An earlier delivery of the same message holds the lease, for this many more seconds."""
+    """An earlier delivery of the same message holds the lease, or may, for this many more seconds."""
 
     seconds: float
 

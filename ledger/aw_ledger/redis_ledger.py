@@ -165,9 +165,9 @@ class RedisLedger:
             ticket, await self._script("renew", keys, ticket.token, int(heeded), traffic="leases")
         )
 
-    async def release(self, ticket: Ticket, keep_place: bool) -> None:
-        keys = [self._key(ticket.session)]
-        _checked(await self._script("release", keys, ticket.token, ticket.dispatch, int(keep_place)))
+    async def release(self, ticket: Ticket, keep_place: bool, *, sure: bool = False) -> None:
+        keys, args = [self._key(ticket.session)], (ticket.token, ticket.dispatch, int(keep_place))
+        _checked(await self._script("release", keys, *args, traffic=self._traffic(0, sure)))
 
     async def leave(self, ticket: Ticket, result: Result) -> bool:
         key = self._key(ticket.session)
@@ -228,8 +228,9 @@ class RedisLedger:
         key = f"{self._key(ticket.session)}:result:{ticket.dispatch}"
         return _text(await self._script("first_copy", [key], ticket.position)) or None
 
-    async def status(self, session: str) -> Status:
-        run, leased, forgotten, scope = _checked(await self._script("status", [self._key(session)]))
+    async def status(self, session: str, *, sure: bool = False) -> Status:
+        reply = await self._script("status", [self._key(session)], traffic=self._traffic(0, sure))
+        run, leased, forgotten, scope = _checked(reply)
         return Status(_run(run) if run else None, bool(leased), _text(forgotten), _text(scope))
 
     async def journal(self, session: str, run_id: str) -> bytes:

@@ -57,7 +57,7 @@ async def test_live_events_and_a_caller_that_leaves(world, console):
     assert (events[-1]["event"], json.loads(events[-1]["data"])["ok"]) == ("response", True)
 
     for number, headers in enumerate(({}, STREAM), 2):
-        turn = {"agent": "finder", "session": f"s{number}", "input": {"find": "gate"}}
+        turn = {"agent": "finder", "text": "", "session": f"s{number}", "input": {"find": "gate"}}
         leaving = asyncio.create_task(console.post("/v1/turns", turn, headers=headers))
         await world.running("find", number)
         leaving.cancel()

@@ -9,6 +9,8 @@ from redis.asyncio import Redis
 from redis.crc import key_slot
 
 from aw_bridge.protocol.sessions import session_tag
+from aw_serve.local_servers import redis_server
+from tests.harness import desk
 from tests.harness.proxy import Proxy
 from tests.harness.topologies import redis_cluster, redis_pair, redis_sentinel
 from tests.harness.waiting import until
@@ -104,6 +106,41 @@ async def test_an_old_master_that_restarts_gets_no_write_from_a_replica_that_mis
             await replica.says("sentinel" if was_alone else "may no longer be the master")
             assert (await world.ask("payer", fields={"deadline_ms": 1000})).code == "timeout"
             assert len(world.effects("pay")) == 1
+
+
+@pytest.mark.parametrize("operation", ["resume", "complete"])
+async def test_a_master_that_has_been_replaced_refuses_no_approval_or_result(world, operation):
+    desk.open_desk(world, clerk=desk.agent(150 if operation == "resume" else "export"))
+    with (
+        redis_sentinel(world.folder) as (master, follower, sentinel),
+        redis_server(world.folder, "--requirepass", "pw-redis") as new,
+    ):
+        async with (
+            Proxy(sentinel.url) as link,
+            Redis.from_url(master.url, password="pw-redis") as old,
+            Redis.from_url(sentinel.url, password="pw-sentinel") as asking,
+        ):
+            ahead = await world.start(redis=new.url, redis_password="pw-redis")
+            parked = await world.ask("clerk", session="s")
+            await ahead.terminate()
+            follow(world, link)
+            await world.start()
+            link.close()
+            follower.stop()
+            await asking.execute_command("SENTINEL", "REMOVE", "Main")
+
+            given = {"session_id": "s", "park_id": parked.output["parked"]["id"], "approve": True}
+            if operation == "complete":
+                given = {"token": world.effects("export")[0]["token"], "result": 1}
+            async with old.monitor() as commands:
+                sent = await world.send("-", fields={"operation": f"aw.{operation}", "input": given})
+                while (
+                    session_tag("default", "default", "s") not in (await commands.next_command())["command"]
+                ):
+                    pass
+            await asking.execute_command("SENTINEL", "MONITOR", "Main", "127.0.0.1", new.port, 1)
+            link.open = True
+            assert (await world.answer(sent)).code == "ok"
 
 
 @pytest.mark.parametrize("policy", ["wait", "proceed"])

@@ -1,5 +1,7 @@
 """Deadlines that meet writes, orphans and odd numbers."""
 
+import signal
+
 import pytest
 
 from tests.harness.waiting import until
@@ -59,3 +61,22 @@ async def test_a_deadline_too_far_to_count_is_none(world, deadline):
     answers = [await world.ask("echo", fields=fields), await world.ask(None, fields=fields)]
     assert [answer.code for answer in answers] == ["ok", "invalid_request"]
     await world.drained()
+
+
+@pytest.mark.parametrize("redis_is", ["away", "just back"])
+async def test_a_write_in_doubt_parks_though_its_request_comes_back_late_to_a_failing_redis(
+    own_world, redis_is
+):
+    world = own_world
+    first = await world.start(warm="*")
+    sent = await world.send("payer", session="s", pay="gate", fields={"deadline_ms": 1500})
+    await world.running("pay")
+    assert (await world.answer(sent)).code == "timeout"
+    second = await world.start(warm="*")
+    first.signal(signal.SIGSTOP)
+    world.redis_server.stop()
+    await until(lambda: second.logged("dispatch" if redis_is == "away" else "the ledger is away"))
+    first.kill()
+    world.redis_server.start()
+    await world.drained()
+    assert (await world.operate("status", "s")).output["parked"]["call"]["name"] == "pay"
