@@ -13,6 +13,7 @@ from aw_bridge.connection.errors import Refused
 from aw_bridge.worker.bridge import Bridge
 from aw_ledger.errors import LedgerRefused, LedgerUnavailable
 from aw_runtime.core.codec import prepare_to_read
+from aw_runtime.engine.faults import first_of
 from aw_runtime.engine.usercode import in_thread
 from aw_serve.attachments.store import AttachmentStore
 from aw_serve.attachments.uploads import Uploads
@@ -52,9 +53,7 @@ async def serve(settings: Settings | None = None, *, stop: asyncio.Event | None 
     try:
         await Replica(settings).run(stop)
     except BaseExceptionGroup as group:
-        error: BaseException = group
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error = first_of(group)
         raise error from error.__cause__
 
 

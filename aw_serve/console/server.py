@@ -9,6 +9,7 @@ import anyio
 import structlog
 import uvicorn
 
+from aw_runtime.engine.faults import first_of
 from aw_serve.console.app import make_app
 from aw_serve.console.backend import Backend
 from aw_serve.console.users_file import Users
@@ -68,7 +69,4 @@ async def serve_console(
             await server.serve([listener])
             group.cancel_scope.cancel()
     except* SettingsError as refused:
-        error: BaseException = refused
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        raise error from None
+        raise first_of(refused) from None

@@ -18,7 +18,7 @@ from ruamel.yaml import YAML
 
 from aw_runtime.engine.usercode import in_thread
 from aw_serve.console.users import Role, User, hash_of
-from aw_serve.packs.agent_file import parse
+from aw_serve.packs.agent_file import TenantName, parse
 from aw_serve.packs.fault import PackFault
 from aw_serve.settings import SettingsError
 
@@ -31,9 +31,7 @@ class _Entry(BaseModel):
     model_config = _STRICT
 
     role: Role
-    tenants: Annotated[
-        list[Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,128}$")]], Field(min_length=1)
-    ] = []
+    tenants: Annotated[list[TenantName], Field(min_length=1)] = []
     token_sha256: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")]
 
 

@@ -17,6 +17,7 @@ from aw_runtime.core.strict import Strict
 from aw_serve.packs.fault import PackFault
 
 MAX_BYTES = 2**20
+TenantName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,128}$")]
 _JSON_ADVICE = "; JSON has no comments, and no comma before a closing bracket"
 _ONE_AGENT = "one agent as keys and values, such as `llm` and `system_prompt`"
 
@@ -66,9 +67,7 @@ def _by_name(ref: Any) -> Any:
 
 class AgentFile(AgentSettings):
     llm: Llm
-    tenants: Annotated[
-        list[Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,128}$")]], Field(min_length=1)
-    ] = []
+    tenants: Annotated[list[TenantName], Field(min_length=1)] = []
     tools: list[Annotated[ToolRef, BeforeValidator(_by_name)]] = []
     mcp_servers: dict[str, McpServerRef] = {}
     middleware: list[str] = []

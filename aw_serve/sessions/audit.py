@@ -53,7 +53,7 @@ def _records(event: e.Event, state: State) -> Iterator[tuple[str, Fields]]:
                 "parked",
                 {
                     "outcome": event.reason,
-                    "calls": [p.shown for p in state.waiting] or _calls(event),
+                    "calls": [p.shown for p in state.waiting] or event.shown_calls or None,
                     **about,
                 },
             )
@@ -63,7 +63,7 @@ def _records(event: e.Event, state: State) -> Iterator[tuple[str, Fields]]:
                 "resumed",
                 {
                     "park_id": event.park_id,
-                    "calls": state.park and _calls(state.park),
+                    "calls": (state.park and state.park.shown_calls) or None,
                     "by": event.by,
                     "approve": event.approve,
                     "edit": event.edit if isinstance(event, e.Edited) else None,
@@ -93,7 +93,3 @@ def _write(pending: PendingCall, state: State, outcome: str) -> Fields:
     key = idempotency_key(state, pending.checked.call)
     by = pending.decided.by if pending.decided else None
     return {"calls": [pending.shown], "outcome": outcome, "by": by, "idempotency_key": key}
-
-
-def _calls(park: e.Parked) -> Any:
-    return [park.details["call"]] if "call" in park.details else park.details.get("calls")

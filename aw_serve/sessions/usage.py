@@ -24,7 +24,7 @@ def _name(counter: tuple[str, str, int]) -> str:
 
 def _account(tenant: str, spec: AgentSpec, fallback: str | None = None) -> _Account:
     model = fallback or ((llm := spec.llm) and (llm.model or llm.provider)) or ""
-    return int(time.time() // 86_400), tenant, spec.agent_id, model
+    return today(), tenant, spec.agent_id, model
 
 
 class UsageCounter:

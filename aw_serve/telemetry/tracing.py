@@ -45,7 +45,16 @@ _PROVIDER_NAMES = {
     "xai": "x_ai",
 }
 """Where the conventions' name is not ours."""
-_FINE = ("ok", "replayed", "put_back", "approval_required", "budget_exceeded")
+_FINE = (
+    "ok",
+    "replayed",
+    "put_back",
+    "set_aside",
+    "timer",
+    "approval_required",
+    "budget_exceeded",
+    "waiting",
+)
 
 
 class Tracing:

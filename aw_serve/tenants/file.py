@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import ErrorDetails
 
 from aw_ledger.backlog import NO_LIMIT, Table, Terms
-from aw_serve.packs.agent_file import parse
+from aw_serve.packs.agent_file import TenantName, parse
 from aw_serve.packs.fault import PackFault
 
 _STRICT = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
@@ -35,9 +35,7 @@ class TenantsFile(BaseModel):
     model_config = _STRICT
 
     default: Annotated[Tenant, OrEmpty] = Tenant()
-    tenants: Annotated[
-        dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,128}$")], Annotated[Tenant, OrEmpty]], OrEmpty
-    ] = {}
+    tenants: Annotated[dict[TenantName, Annotated[Tenant, OrEmpty]], OrEmpty] = {}
 
 
 def read_rules(path: Path, content: bytes) -> tuple[Table, dict[str, float | None]]:

@@ -80,9 +80,8 @@ async def card_of(ledger: Ledger, run: Run, turns: int = 3) -> Card:
 
 
 def _call_forms(state: State) -> list[CallForm]:
-    details = state.park.details if state.park else {}
     forms = []
-    for number, shown in enumerate([details["call"]] if "call" in details else details.get("calls", ())):
+    for number, shown in enumerate(state.park.shown_calls if state.park else ()):
         checked, name = state.pending(shown["call_id"]).checked, f"call{number}"
         forms.append(CallForm(checked.call, name, fields_of(checked, name), shown.get("warning")))
     return forms

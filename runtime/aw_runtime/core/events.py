@@ -304,6 +304,11 @@ class Parked(Timed):
     expires_at: str | None = None
     """In ISO 8601. It is set when the event is recorded."""
 
+    @property
+    def shown_calls(self) -> list[dict[str, Any]]:
+        """Those that it is about: none for a budget."""
+        return [self.details["call"]] if "call" in self.details else self.details.get("calls", [])
+
 
 @dataclass(slots=True, kw_only=True)
 class Resumed(Timed):

@@ -54,10 +54,7 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
         if not isinstance(reason, str):
             raise InvalidResume("`reason` must be a string.")
         event.reason = clean(reason)
-    details, fits = state.park.details, fits or {}
-    waiting = [
-        call["call_id"] for call in ([details["call"]] if "call" in details else details.get("calls", ()))
-    ]
+    waiting, fits = [call["call_id"] for call in state.park.shown_calls], fits or {}
     if (by := given.get("by")) is not None:
         event.by = as_text(cut(by, _MAX_BY * 8))[:_MAX_BY]
     other = other_fields(given, event)

@@ -23,10 +23,7 @@ _WHY = {
 def beside(parked: State) -> Beside:
     """The parked run as one exchange: what the user asked, and where that stands."""
     assert parked.park
-    details = parked.park.details
-    calls = [p.shown for p in parked.waiting] or (
-        [details["call"]] if "call" in details else details.get("calls", [])
-    )
+    calls = [p.shown for p in parked.waiting] or parked.park.shown_calls
     lines = [f"I haven't finished that request. {_WHY[parked.park.reason]}"]
     lines += [f"- {call['name']}({as_text(call['args'])[:_SHOWN]})" for call in calls]
     done = [entry for entry in parked.trail + batch_trail(parked) if entry["kind"] == "tool_call"]

@@ -46,10 +46,16 @@ def text_of(error: BaseException) -> str:
         return type(error).__name__
 
 
-def describe(error: BaseException) -> str:
-    """`locate`, then a colon and a space, then the exception's text, which may quote a user."""
+def first_of(error: BaseException) -> BaseException:
+    """Itself, or the first that a group of them holds."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    return error
+
+
+def describe(error: BaseException) -> str:
+    """`locate`, then a colon and a space, then the exception's text, which may quote a user."""
+    error = first_of(error)
     return f"{locate(error)}: {scrub(text_of(error))}"
 
 
