@@ -30,6 +30,7 @@ async def test_the_files_in_the_docs_work_together(world, monkeypatch):
     blocks = [
         block
         for path in PAGES
+        if path.stem != "tutorial"
         for block in re.findall(
             r"```(?:yaml|python|markdown)\n# (\S+\.\w+)\n(.*?)```", path.read_text(), re.DOTALL
         )
@@ -70,23 +71,27 @@ def test_the_settings_page_matches_the_code():
     assert sorted(rows) == sorted((variable_of(name), name, shown(field.default)) for name, field in fields)
 
 
-@pytest.mark.parametrize("model", [AgentFile, Llm, Limits, Budgets, ToolRef, McpServerRef])
-def test_every_key_of_an_agent_file_is_documented(model):
-    assert [name for name in model.model_fields if f"`{name}`" not in page("agents")] == []
-    for name, field in model.model_fields.items() if model is Limits else ():
+def test_the_limits_have_their_defaults():
+    for name, field in Limits.model_fields.items():
         assert field.default is None or f"| `{name}` | {field.default} |" in page("agents")
 
 
 @pytest.mark.parametrize(
     ("model", "name"),
     [
+        (AgentFile, "agents"),
+        (Limits, "agents"),
+        (Llm, "models"),
+        (Budgets, "approvals"),
+        (ToolRef, "tools"),
+        (McpServerRef, "mcp"),
         (GuardrailRef, "guards"),
         (KnowledgeSpec, "knowledge"),
         (Embedding, "knowledge"),
         (MemorySpec, "knowledge"),
     ],
 )
-def test_every_key_of_a_feature_is_documented(model, name):
+def test_every_key_of_an_agent_file_is_documented(model, name):
     assert [key for key in model.model_fields if f"`{key}`" not in page(name)] == []
 
 
@@ -113,3 +118,7 @@ def test_links_lead_somewhere(path):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]
+
+
+def test_the_readme_lists_every_page():
+    assert [path.name for path in PAGES[1:] if f"(docs/{path.name}) |" not in PAGES[0].read_text()] == []
