@@ -1,6 +1,7 @@
 """Logs go to standard error: JSON lines, or text on a terminal."""
 
 import asyncio
+import io
 import logging
 import sys
 from datetime import UTC, datetime
@@ -51,13 +52,16 @@ class _Batched:
     """Standard error, flushed once for each tick of the event loop: a write for each line shows in a short turn."""
 
     def __init__(self) -> None:
-        self.write, self._flush_due_in = sys.stderr.buffer.write, cast(object, None)
+        self._stream = sys.stderr.buffer
+        if isinstance(self._stream, io.FileIO):  # As under PYTHONUNBUFFERED
+            self._stream = io.BufferedWriter(io.FileIO(self._stream.fileno(), "w", closefd=False))
+        self.write, self._flush_due_in = self._stream.write, cast(object, None)
 
     def flush(self) -> None:
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:
-            sys.stderr.buffer.flush()
+            self._stream.flush()
             return
         if self._flush_due_in is not loop:
             self._flush_due_in = loop
@@ -65,7 +69,7 @@ class _Batched:
 
     def _flush_now(self) -> None:
         self._flush_due_in = None
-        sys.stderr.buffer.flush()
+        self._stream.flush()
 
 
 class _Forward(logging.Handler):

@@ -69,11 +69,10 @@ class MemoryQueue(MemoryTables):
             result = kept.result
             if kept.answers(ticket.position) or 0 < since <= kept.at:
                 stale = ticket.position == result.position and ticket.delivery < result.delivery
-                return (
-                    "stale"
-                    if stale
-                    else Stored(result.body, result.position, kept.hold, kept.wall_at, kept.route_key)
-                )
+                if stale:
+                    return "stale"
+                kept.through = kept.through if result.final else max(kept.through, ticket.position)
+                return Stored(result.body, result.position, kept.hold, kept.wall_at, kept.route_key)
 
         holder, leased, mine = session.holder, session.expires > now, session.queue.get(dispatch)
         if holder.token == ticket.token and leased and mine and session.run:

@@ -27,6 +27,12 @@ KINDS = sorted({*Fleet.FAULTS, *Replicated.NATS_FAULTS, *Replicated.REDIS_FAULTS
 )
 @click.option("--story", "stories", type=click.Choice([*STORIES]), multiple=True, help="Only these.")
 @click.option("--fault", "kinds", type=click.Choice(KINDS), multiple=True, help="Only these, and no upgrade.")
+@click.option(
+    "--patience",
+    type=click.FloatRange(1, 3600),
+    default=600,
+    help="Seconds, before a session counts as stuck.",
+)
 @click.option("--sabotage", type=click.Choice([*SABOTAGES]), help="Switch a safeguard off.")
 def main(**options):
     """Load three replicas while they and their servers fail, then check the promises."""

@@ -43,8 +43,8 @@ class Plan:
     kinds: tuple[str, ...] = ()
     """Of fault. None of either means all."""
     sabotage: str | None = None
-    patience: float = 60
-    """At the end, how long it waits with nothing new."""
+    patience: float = 600
+    """How long it waits with nothing new. A request that is set aside, and whose hint is lost, may take so long."""
 
 
 class Storm:
@@ -52,7 +52,8 @@ class Storm:
         self._folder, self._plan, self._tell = folder, plan, tell
         self._rng, self._inflicted = random.Random(plan.seed), Counter()
         self._talks, self._living, self._doubts = {}, {}, set()
-        self._upgrading, self._dispatches, self._counted = False, 0, 0
+        self._upgrading = self._paused = False
+        self._dispatches = self._counted = 0
         self._at_servers = asyncio.Lock()
         (folder / "effects").touch()
         self.caller = Caller(folder / "effects")
@@ -159,7 +160,7 @@ class Storm:
             if story == "team" and rng.random() < 0.3:
                 rng.choice((self._provider.cut, lambda: self._provider.fail(503)))()
             await asyncio.sleep(rng.expovariate(self._plan.rate))
-            await until(lambda: len(self._living) < MOST_AT_ONCE, self._plan.patience)
+            await until(lambda: len(self._living) < MOST_AT_ONCE and not self._paused, self._plan.patience)
 
     def _begin(self, work, story):
         self._living[task := self._tasks.create_task(work)] = story
@@ -197,9 +198,10 @@ class Storm:
 
     async def _upgrade(self):
         """Meanwhile callers use nothing new, and Redis doesn't fail over: the previous release can't bear either."""
-        self._upgrading = True
+        self._upgrading = self._paused = True
         async with self._at_servers:
             await until(lambda: {*self._living.values()} <= {"queue"}, self._plan.patience)
+            self._paused = False
             self._announce("upgrade")
             await self.fleet.upgrade()
         self._upgrading = False

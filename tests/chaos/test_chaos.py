@@ -22,7 +22,7 @@ async def broken(folder, **plan):
     ids=["single servers", "a backlog", "replicated servers"],
 )
 async def test_a_short_storm_breaks_no_promise(tmp_path, plan):
-    assert await broken(tmp_path, dispatches=400, faults=10, rate=10, **plan) == set()
+    assert await broken(tmp_path, dispatches=400, faults=10, rate=10, patience=120, **plan) == set()
 
 
 @pytest.mark.parametrize(("sabotage", "fault"), [("fencing", "stall"), ("intent", "kill")])

@@ -371,3 +371,11 @@ async def test_a_holder_whose_lease_redis_has_lost_is_stopped_by_a_later_forget_
     with pytest.raises(LeaseLost):
         await desk.flush(running, b"an intent")
     await desk.ledger.aclose()
+
+
+async def test_a_copy_that_has_had_a_passing_result_gets_it_again_when_it_is_redelivered(desk):
+    first, waiting = await desk.take(1), desk.ticket(2, "d1")
+    await desk.begin(waiting)
+    await desk.commit(first, final=False)
+    copies = (waiting, desk.ticket(2, "d1", delivery=2), desk.ticket(3, "d1"))
+    assert [type(await desk.begin(copy)) for copy in copies] == [Stored, Stored, Claim]

@@ -7,8 +7,11 @@ import json
 import os
 import shutil
 import ssl
+import time
 from base64 import b64encode
+from contextlib import suppress
 
+import nats
 import nkeys
 import pytest
 from redis.asyncio import Redis
@@ -55,6 +58,27 @@ async def test_a_jetstream_cluster_loses_its_leader_under_load(redis_url, tmp_pa
             assert sorted(effect["run"] for effect in world.effects()) == sorted(
                 r.output.run_id for r in responses
             )
+        finally:
+            await world.close()
+
+
+async def test_a_redelivery_that_new_leaders_put_off_is_not_taken_for_one_that_never_comes(
+    redis_url, tmp_path
+):
+    with nats_cluster(tmp_path) as servers:
+        world = await World(",".join(server.url for server in servers.values()), redis_url, tmp_path).open()
+        step_down = f"$JS.API.CONSUMER.LEADER.STEPDOWN.{world.stream}.agentic-workers"
+        try:
+            await world.start_many(2, stream_replicas=3, warm="*")
+            first = await world.send("putter", "one", session="s", put="gate")
+            (await world.running("put")).kill()
+            world.open_gate()
+            second, began = await world.send("echo", "two", session="s"), time.monotonic()
+            while time.monotonic() < began + 10 and not world.answers_to(second):  # Five leases
+                with suppress(nats.errors.Error):
+                    await world.nc.request(step_down, b"", 1)
+                await world.ask("echo")
+            assert [(await world.answer(sent)).code for sent in (first, second)] == ["ok", "ok"]
         finally:
             await world.close()
 

@@ -62,7 +62,7 @@ class Bridge:
         self._denial, self._denial_until = "", 0.0
         self._opened = asyncio.Event()
         self._interrupted = asyncio.Event()
-        self._caught_up = self._seen_until = 0.0
+        self._caught_up = self._seen_until = self._redelivering_from = 0.0
         self._last_arrival = 0
         self._suffix = secrets.token_hex(4)
 
@@ -237,6 +237,8 @@ class Bridge:
                 self._catch_up,
                 self._acks.pull_withdrawn,
             )
+            # A server that has just started, or become the leader, may go an `ack_wait` before it redelivers.
+            self._redelivering_from = self._loop.time() + queue.ack_wait + 0.5
             self.news.on_backlog()
             clearing = asyncio.create_task(clear_stale_acks(socket, self._topology))
             try:
@@ -246,7 +248,9 @@ class Bridge:
             await self._acks.look()
 
     def _catch_up(self, until: float | None = None) -> None:
-        self._caught_up, self._seen_until = self._loop.time(), until or time.time()
+        self._seen_until = until or time.time()
+        if (now := self._loop.time()) > self._redelivering_from:
+            self._caught_up = now
 
     def _on_pulled(self, frame: Frame) -> None:
         position, count = read_ack_subject(frame.reply)

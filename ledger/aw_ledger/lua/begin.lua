@@ -21,6 +21,10 @@ local body, stored_position, stored_delivery, final, through, stored_at, plain, 
 if is_newer(format) then return {'newer'} end
 if body and (final == '1' or position <= through or (since > 0 and since <= tonumber(stored_at))) then
   if position == stored_position and delivery < tonumber(stored_delivery) then return {'stale'} end
+  if final ~= '1' and position > through then  -- Should its message be delivered again, it is to get the same.
+    allow_when_full()
+    redis.call('HSET', result_key, 'through', position)
+  end
   return reply({'stored', body, stored_position, plain == '1' and 1 or 0, hold or '', stored_at or '0', route or ''})
 end
 
