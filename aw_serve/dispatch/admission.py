@@ -192,7 +192,9 @@ class Admission:
                 if place.permitted
                 else min(LIMITED_SECONDS, latest_return(place.dispatch, self._clock()))
             )
-            return PutBack(delay) if in_time else OutOfTime(place.lost_deliveries > 0)
+            if in_time:
+                return PutBack(delay)
+            return self._overdue(place) if begun.recovers else OutOfTime(place.lost_deliveries > 0)
         if not (ready and place.permitted and self._sharing.hindered):
             slot.rest()
         await place.sleep(self._pause(place, wait, begun, ready), want_slot=ready and self._may_want(place))
@@ -244,16 +246,21 @@ class Admission:
         dispatch, delivery = place.dispatch, place.dispatch.delivery
         try:
             async with asyncio.timeout(dispatch.time_to_answer(self._clock())):
+                if delivery.count > 1 and self._store.ledger.replicates:
+                    await self._store.ledger.status(dispatch.session, sure=True)
                 begun = await self._begin(place, "own_run_only", 1)
         except (TimeoutError, LedgerUnavailable):
-            begun = Held(PUT_BACK_SECONDS) if delivery.count > 1 and self._retry.waits else "nothing"
-        if isinstance(begun, Held) and delivery.redeliverable:
-            return Overdue(min(begun.seconds, self._store.lease_seconds))
+            begun = Held(0) if delivery.count > 1 and self._retry.waits else "nothing"
+        if begun == Held(0):
+            return self._overdue(place)
         if isinstance(begun, Claim):
             return self._store.renewer.lease(place.ticket, begun)
-        if begun == "nothing" or isinstance(begun, Wait | SetAside | Held):
+        if begun == "nothing" or isinstance(begun, Wait | SetAside):
             return OutOfTime(place.lost_deliveries > 0)
         return self._verdict(begun)
+
+    def _overdue(self, place: Place) -> Verdict:
+        return Overdue() if place.dispatch.delivery.redeliverable else OutOfTime(maybe_ran=True)
 
     def _begin(self, place: Place, mode: Mode, turns: int) -> Awaitable[Begun]:
         return self._store.ledger.begin(place.ticket, mode, turns, self._queue.ack_wait, self._queue.behind)

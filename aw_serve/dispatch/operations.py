@@ -102,8 +102,7 @@ class Operations:
                 True  # The results stream would keep a copy of the text, which no forget erases.
             )
             return reply, report
-        status = partial(ledger.status, ticket.session, sure=True)
-        if named_run(dispatch.delivery) and (await call(status)).scope != ticket.scope:
+        if named_run(dispatch.delivery) and not await self._is_own_session(ticket):
             return settle.refusal(NOT_FOUND)
         with ExitStack() as barrier:
             place = barrier.enter_context(self._scheduler.barrier(dispatch, ticket))
@@ -115,6 +114,14 @@ class Operations:
                 return await self._settler.settle_operation(dispatch, ticket, output)
         stored = await call(partial(ledger.result, ticket.session, ticket.dispatch))
         return await (replay(self._store, dispatch, stored) if stored else self._perform(dispatch, ticket))
+
+    async def _is_own_session(self, ticket: Ticket) -> bool:
+        """Only a no has to wait for Redis's replicas."""
+        for sure in (False, True):
+            status = await self._retry.call(partial(self._ledger.status, ticket.session, sure=sure))
+            if status.scope == ticket.scope:
+                return True
+        return False
 
     async def _cancel(self, place: Place, ticket: Ticket, marked: Callable[[], None]) -> dict[str, bool]:
         run_id, why = named_run(place.dispatch.delivery) or "", _why_cancelled(place.dispatch.request.input)

@@ -57,6 +57,8 @@ Settled = tuple[Outcome, Report]
 Answered = tuple[Reply, Report]
 TOMBSTONE = responses.failure("cancelled", FORGOTTEN)
 PASS_ON_SECONDS = 1
+OVERDUE_SECONDS = 1
+"""By then it is past its deadline, so the shared subject gets no second response."""
 _TIMEOUT = "The request's turn didn't come in time."
 _OVERLOADED = Refuse("overloaded", "The service is busy. Please try again.", retryable=True)
 
@@ -164,7 +166,7 @@ class Settler:
             leaves = isinstance(verdict, NothingDue) or (
                 isinstance(verdict, Refuse) and not verdict.remembered
             )
-            await (self._let_go(dispatch, ticket) if leaves else self._release(ticket))
+            await (self._let_go(place, verdict) if leaves else self._release(ticket))
         match verdict:
             case Stored():
                 return await replay(self._store, dispatch, verdict)
@@ -177,7 +179,7 @@ class Settler:
             case Overdue():
                 if not dispatch.expired:
                     dispatch.delivery.answer_early(responses.failure("timeout", UNFINISHED))
-                return put_back(dispatch, verdict.delay)
+                return put_back(dispatch, OVERDUE_SECONDS)
             case OutOfTime():
                 return await self._out_of_time(place, verdict)
             case PutBack():
@@ -322,11 +324,13 @@ class Settler:
             settled[0], letter=Letter("uncommitted", detail, run_id, wrote=True), silent=False
         ), settled[1]
 
-    async def _let_go(self, dispatch: Dispatch, ticket: Ticket) -> None:
+    async def _let_go(self, place: Place, verdict: Verdict) -> None:
         """It found nothing to carry on. A master that has been replaced would say that of any later park."""
-        timer = self.answer_at_cutoff(dispatch, Refuse("timeout", UNFINISHED))
+        late = verdict if isinstance(verdict, Refuse) and verdict.retryable else Refuse("timeout", UNFINISHED)
+        timer = self.answer_at_cutoff(place.dispatch, late)
+        release = partial(self._ledger.release, place.ticket, False, sure=True)
         try:
-            await self._retry.call(partial(self._ledger.release, ticket, False, sure=True))
+            await self._retry.call(release, on_error=place.vacate)
         finally:
             timer.cancel()
 

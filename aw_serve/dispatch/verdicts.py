@@ -66,8 +66,6 @@ class OutOfTime:
 class Overdue:
     """Its time is up, and a run of its own may be open that can't be closed yet. It comes again to see to that."""
 
-    delay: float
-
 
 @dataclass(frozen=True, slots=True)
 class PassOn:

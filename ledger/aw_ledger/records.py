@@ -139,7 +139,10 @@ class SetAside:
 
 @dataclass(slots=True)
 class Held:
-    """An earlier delivery of the same message holds the lease, or may, for this many more seconds."""
+    """An earlier delivery of the same message holds the lease, for this many more seconds.
+
+    With none, that has run out, but perhaps only because Redis was away.
+    """
 
     seconds: float
 

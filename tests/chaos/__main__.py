@@ -27,6 +27,7 @@ KINDS = sorted({*Fleet.FAULTS, *Replicated.NATS_FAULTS, *Replicated.REDIS_FAULTS
 )
 @click.option("--story", "stories", type=click.Choice([*STORIES]), multiple=True, help="Only these.")
 @click.option("--fault", "kinds", type=click.Choice(KINDS), multiple=True, help="Only these, and no upgrade.")
+@click.option("--steady-nats", is_flag=True, help="Spare NATS, so that callers must hear every response.")
 @click.option(
     "--patience",
     type=click.FloatRange(1, 3600),

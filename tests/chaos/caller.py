@@ -138,8 +138,9 @@ class Caller:
 
     def _note(self, request, bodies, body):
         bodies.append(body)
-        if request.answers and not request.answered_at:
-            request.answered_at = time.monotonic()
+        if bodies is request.answers:
+            request.last_answered_at = time.monotonic()
+            request.answered_at = request.answered_at or request.last_answered_at
         self.on_body(request, body)
         self._wake(request.id)
 

@@ -4,10 +4,11 @@ Each check takes one session's record, and gives whatever in it breaks the promi
 """
 
 import json
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from itertools import combinations, groupby
 
-from tests.chaos.seen import code_of, output_of, write_of
+from tests.chaos.seen import code_of, doubt_in, output_of, write_of
 from tests.chaos.tools import NAP_SECONDS, SECRET
 
 WRITES = {
@@ -41,14 +42,27 @@ class Record:
         return [effect for effect in self.effects if effect["dispatch"] == request.id]
 
     def sure_writes(self):
-        """A write that was reported as in doubt may begin late, if its replica was stalled just before it."""
-        doubts = (body["output"] for body in self.bodies() if code_of(body) == "needs_reconciliation")
-        doubted = Counter((output["run_id"], write_of(output["parked"]["call"])) for output in doubts)
-        return [effect for effect in self.effects if not doubted[effect["run"], effect["write"]]]
+        """A write in doubt may begin late, if its replica was stalled just before it, until that doubt is settled."""
+        settled = {resume.input["park_id"]: resume.sent_at for resume in self.sent("aw.resume")}
+        doubted_until = defaultdict(float)
+        for output in filter(None, map(doubt_in, self.bodies())):
+            write, until = (
+                (output["run_id"], write_of(output["parked"]["call"])),
+                settled.get(output["parked"]["id"], math.inf),
+            )
+            doubted_until[write] = max(doubted_until[write], until)
+        return [e for e in self.effects if e["at"] >= doubted_until[e["run"], e["write"]]]
+
+    def decisions(self):
+        """The approvals and denials that were taken."""
+        resumes = (request for request in self.sent("aw.resume") if "approve" in request.input)
+        return [request for request in resumes if {*map(code_of, request.answers)} != {"invalid_resume"}]
 
     def may_run_afresh(self, request):
         """An answer that tells of no effect holds only for the copies that were waiting, and a failover may drop it."""
-        return request.copies > 1 or any(ended > request.sent_at for _, ended in self._failovers)
+        return request.copies > 1 or any(
+            began < request.last_answered_at and ended > request.sent_at for began, ended in self._failovers
+        )
 
 
 def lost(record):
@@ -61,6 +75,10 @@ def lost(record):
         ends = request.answers + record.outcomes_of(runs)
         if any(body["ok"] for body in ends) and not made >= set(WRITES.get(request.what, ())):
             yield request.id
+    refunded = any(effect["write"] == "refund" for effect in record.effects)
+    for approval in (request for request in record.decisions() if request.input["approve"]):
+        if any(body["ok"] for body in approval.answers) and not refunded:
+            yield approval.id
 
 
 def unexpected_answers(record):
@@ -134,7 +152,8 @@ def waiting_requesters_left_unanswered(record):
 def waiting_requesters_told_another_outcome(record):
     """Than that of their run's end. With a deadline, they may be told that it came."""
     for request in (request for request in record.requests if request.waits):
-        runs = {output_of(body).get("run_id") for body in request.answers} - {None}
+        runs = {output_of(body).get("run_id") for body in request.answers + request.outcomes} - {None}
+        runs |= {effect["run"] for effect in record.writes_of(request)}
         ends = [body for body in record.outcomes_of(runs) if "parked" not in body["output"]]
         heard = request.answers
         if request.deadline_ms is not None:
@@ -158,11 +177,7 @@ def writes_after_a_true_cancel(record):
 
 def writes_without_their_approval(record):
     """A park takes one decision. A refund follows it, with its arguments."""
-    taken = [
-        request
-        for request in record.sent("aw.resume")
-        if "approve" in request.input and {*map(code_of, request.answers)} != {"invalid_resume"}
-    ]
+    taken = record.decisions()
     if len(taken) > 1:
         yield [request.id for request in taken]
     for effect in (effect for effect in record.effects if effect["write"] == "refund"):

@@ -28,6 +28,7 @@ class Request:
     copies: int = 0
     sent_at: float = field(default_factory=time.monotonic)
     answered_at: float = 0
+    last_answered_at: float = 0
     answers: list[dict] = field(default_factory=list)
     outcomes: list[dict] = field(default_factory=list)
     """From the results stream, under its correlation id."""
@@ -64,3 +65,8 @@ def output_of(body):
 def write_of(call):
     """The name under which a call, as a park or a trail shows it, is logged."""
     return f"pay{call['args']['step']}" if call["name"] == "pay" else call["name"]
+
+
+def doubt_in(body):
+    """The output of a response that has a write in doubt."""
+    return body["output"] if code_of(body) == "needs_reconciliation" else None

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tests.chaos.seen import code_of, output_of, write_of
+from tests.chaos.seen import output_of, write_of
 
 TELLERS = ("teller", "teller", "manager", "wavering")
 """Each makes two writes."""
@@ -185,8 +185,3 @@ STORIES = {
         sleep,
     )
 }
-
-
-def doubt_in(body):
-    """The output of a response that has a write in doubt."""
-    return body["output"] if code_of(body) == "needs_reconciliation" else None

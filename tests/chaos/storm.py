@@ -17,9 +17,9 @@ from tests.chaos.account import account_of
 from tests.chaos.caller import Caller
 from tests.chaos.checker import check, records_of
 from tests.chaos.fleet import TENANTS, Fleet
-from tests.chaos.seen import Session
+from tests.chaos.seen import Session, doubt_in
 from tests.chaos.servers import Replicated, Single
-from tests.chaos.stories import STORIES, Conversation, doubt_in
+from tests.chaos.stories import STORIES, Conversation
 from tests.harness.waiting import until
 
 MOST_AT_ONCE = 150
@@ -42,6 +42,8 @@ class Plan:
     stories: tuple[str, ...] = ()
     kinds: tuple[str, ...] = ()
     """Of fault. None of either means all."""
+    steady_nats: bool = False
+    """No NATS server fails, so callers miss no response, and may make up for none."""
     sabotage: str | None = None
     patience: float = 600
     """How long it waits with nothing new. A request that is set aside, and whose hint is lost, may take so long."""
@@ -100,7 +102,7 @@ class Storm:
 
     async def _rage(self):
         """It stops with an AssertionError if a fault doesn't heal, or the stories don't get on."""
-        at_servers = (*self.servers.NATS_FAULTS, *self.servers.REDIS_FAULTS)
+        at_servers = (*self.servers.NATS_FAULTS * (not self._plan.steady_nats), *self.servers.REDIS_FAULTS)
         async with asyncio.TaskGroup() as group:
             load = group.create_task(self._load())
             await asyncio.wait(

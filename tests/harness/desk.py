@@ -101,10 +101,13 @@ async def complete(world, token, **input):
 
 
 async def timers(world):
-    """The time at which each is due, or is to be given out again."""
+    """The time at which each is due, or is to be given out again. In one read, since they move between keys."""
     async with world.redis() as redis:
-        keys = await redis.keys(f"{world.name}:{{timers*")
-        return [due / 1000 for key in keys for _, due in await redis.zrange(key, 0, -1, withscores=True)]
+        stems = {key.partition(b"}")[0] for key in await redis.keys(f"{world.name}:{{timers*")}
+        keys = [
+            stem + end for stem in stems for end in (b"}:turn", b"}:turn:out", b"}:chore", b"}:chore:out")
+        ]
+        return [float(due) / 1000 for _, due in await redis.zunion(keys, withscores=True)] if keys else []
 
 
 async def quiet(world):

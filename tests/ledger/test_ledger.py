@@ -12,7 +12,7 @@ from aw_ledger.errors import JournalGap, LeaseLost
 from aw_ledger.memory_ledger import MemoryLedger
 from aw_ledger.records import Asked, Claim, Entries, Held, Lifetimes, Result, Run, Stored, Ticket, Wait
 from aw_ledger.redis_ledger import RedisLedger
-from aw_ledger.run_lists import Entry
+from aw_ledger.run_lists import Among, Entry, Place
 from aw_ledger.transport.access import RedisAccess
 from tests.harness.waiting import until
 
@@ -288,6 +288,15 @@ async def test_tokens(desk):
     for _ in range(2):
         await ledger.add_tokens({"a": 3, "b": 1})
     assert [await ledger.tokens(counter) for counter in "abc"] == [6, 2, 0]
+
+
+async def test_a_cluster_lists_parks_whichever_node_their_list_is_on(cluster_url):
+    park = Entry(round(time.time(), 3), "r", "t", "00000000", "a")
+    for prefix in ("aw", *"abcdefg"):
+        ledger = RedisLedger(RedisAccess(cluster_url, cluster=True), Lifetimes(60), prefix)
+        await ledger.lists.add("parked", [park])
+        assert (await ledger.lists.read("parked", Among(), Place(time.time() + 1, ""), 10)).entries == [park]
+        await ledger.aclose()
 
 
 async def test_every_key_expires_and_a_holder_restores_what_redis_lost(redis_url):

@@ -171,6 +171,60 @@ async def test_min_replicas_holds_writes_parks_and_outcomes_but_no_plain_turn(wo
         assert len(world.effects("pay")) == (2 if policy == "wait" else 1)
 
 
+async def test_while_redis_is_short_of_replicas_a_cancel_is_noted_and_refusals_hold_no_slot(world):
+    with redis_pair(world.folder) as (master, follower):
+        await world.start(
+            redis=master.url, redis_password="pw-redis", redis_min_replicas=1, concurrency=2, warm="*"
+        )
+        follower.stop()
+        for session in "ab":
+            await world.send(
+                "-", session=session, fields={"operation": "aw.resume"}, park_id="none", approve=True
+            )
+        assert (await world.ask("echo")).code == "ok"
+
+        async def run_id():
+            return (await world.operate("status", "s")).output["run_id"]
+
+        paying = await world.send("payer", session="s")
+        cancel = await world.send("-", fields={"operation": "aw.cancel"}, run_id=await until(run_id))
+        async with Redis.from_url(master.url, password="pw-redis") as redis:
+            await until(
+                lambda: redis.hget(f"{world.name}:{{{session_tag('default', 'default', 's')}}}", "cancel")
+            )
+        follower.start()
+        assert ((await world.answer(cancel)).output, (await world.answer(paying)).code) == (
+            {"cancelled": True},
+            "cancelled",
+        )
+
+
+async def test_a_late_request_is_not_acked_on_a_replaced_masters_word_that_it_has_no_run(world):
+    with (
+        redis_sentinel(world.folder) as (_, follower, sentinel),
+        redis_server(world.folder, "--requirepass", "pw-redis") as new,
+    ):
+        async with (
+            Proxy(sentinel.url) as link,
+            Redis.from_url(sentinel.url, password="pw-sentinel") as asking,
+        ):
+            ahead = await world.start(redis=new.url, redis_password="pw-redis", warm="*")
+            assert (
+                await world.ask("payer", session="s", pay="gate", fields={"deadline_ms": 1500})
+            ).code == "timeout"
+            follow(world, link)
+            behind = await world.start()
+            link.close()
+            follower.stop()
+            ahead.kill()
+            await asking.execute_command("SENTINEL", "REMOVE", "Main")
+            await until(lambda: behind.logged("dispatch"))
+            await asking.execute_command("SENTINEL", "MONITOR", "Main", "127.0.0.1", new.port, 1)
+            link.open = True
+            await world.drained()
+            assert (await world.operate("status", "s")).output["state"] == "parked"
+
+
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "silent"])
 async def test_a_shard_that_fails_stops_only_its_own_sessions(world, how):
     def on_last_shard(session):

@@ -23,6 +23,8 @@ class Standing:
     own: list[str]
     packs: list[str] = field(default_factory=list)
     """Why it serves older packs than its files. That leaves it healthy."""
+    broken: list[str] = field(default_factory=list)
+    """Why it can't serve some packs at all. So does that, unless they must be warm."""
 
     @property
     def healthy(self) -> bool:

@@ -65,7 +65,7 @@ if not taken and session.expires > 0 and session.token ~= token then
   end
 end
 if mode == 'own_run_only' and (taken or not resuming) then
-  return reply(resuming and session.position == position and {'held', LEASE * 1000} or {'nothing'})
+  return reply(resuming and session.position == position and {'held', 0} or {'nothing'})
 end
 
 local joined, overflow = not mine and not was_aside and not resuming and not queued, false

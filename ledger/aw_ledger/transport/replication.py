@@ -37,9 +37,10 @@ class Replication:
     async def confirm(self, connection: Connection, script_call: Command) -> None:
         """A failover begins with a replica's leaving, so one fewer than before calls for a second opinion."""
         key = str(script_call[3])
+        mark = f"{key}:mark{{{key}}}"  # In the key's slot, whether or not that has a hash tag
         wanted = max(self._needed or 0, self._expected if self._still_master else 0)
         marked, have, info = await connection.ask(
-            ("EVAL", _MARK, 1, f"{key}:mark"), ("WAIT", wanted, WAIT_MS), ("INFO", "replication")
+            ("EVAL", _MARK, 1, mark), ("WAIT", wanted, WAIT_MS), ("INFO", "replication")
         )
         for reply in (marked, have):
             if isinstance(reply, Exception):
