@@ -41,7 +41,9 @@ class Readiness:
         if self._draining:
             return Standing(this_replica(), [], [], ["draining"])
         nats, redis = await asyncio.gather(self._bridge.faults(), self._ledger_faults())
-        return Standing(this_replica(), nats, redis, self._catalog.faults(), self._catalog.refusals)
+        catalog = self._catalog
+        broken = [pack.fault for pack in catalog.current.packs.values() if pack.fault]
+        return Standing(this_replica(), nats, redis, catalog.faults(), catalog.refusals, broken)
 
     async def take_requests(self) -> None:
         """Until cancelled. If no replica can reach Redis, all go on taking them, to answer each at its deadline."""

@@ -40,7 +40,10 @@ def _tls(settings: Settings, server: str) -> ssl.SSLContext | None:
 
 def nats_access(settings: Settings) -> NatsAccess:
     if settings.nats_url is None:
-        raise SettingsError("GREENTIC_EVENTS_NATS_URL: set it, for example to nats://127.0.0.1:4222")
+        raise SettingsError(
+            "GREENTIC_EVENTS_NATS_URL: set it, for example to nats://127.0.0.1:4222,"
+            " or paste the line that `aw-serve dev` prints"
+        )
     return NatsAccess(
         urls=tuple(settings.nats_url.get_secret_value().split(",")),
         user=settings.nats_user,

@@ -116,8 +116,9 @@ def _status_lines(found: dict[str, Any]) -> list[tuple[str, str]]:
         ]
     if "parked" in found:
         lines += [("Parked runs", str(found["parked"])), *(("Warning", text) for text in found["warnings"])]
-    refusals = dict.fromkeys(refusal for replica in found.get("replicas", ()) for refusal in replica["packs"])
-    lines += [("Not reloaded", refusal) for refusal in refusals]
+    for label, kind in (("Not reloaded", "packs"), ("Won't load", "broken")):
+        faults = dict.fromkeys(fault for replica in found.get("replicas", ()) for fault in replica[kind])
+        lines += [(label, fault) for fault in faults]
     return lines
 
 

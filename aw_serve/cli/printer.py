@@ -27,11 +27,14 @@ class Printer:
         if event.type == "model.delta":
             self._streamed += event.text
             click.echo(safe(event.text, lines=True), nl=False)
-        elif event.type in ("model.started", "tool.started"):
+        elif (failed := getattr(event, "ok", None) is False) or event.type in (
+            "model.started",
+            "tool.started",
+        ):
             self._end_line()
             if event.name:
                 whose = f"{safe(event.agent)}: " if event.parent_call_id else ""
-                click.secho(f"[{whose}{safe(event.name)}]", dim=True, err=True)
+                click.secho(f"[{whose}{safe(event.name)}{' failed' * failed}]", dim=not failed, err=True)
 
     def finish(self, response: Response) -> None:
         if self._as_json:

@@ -11,7 +11,7 @@ from aw_serve.cli.printer import describe_park, resume_advice
 from aw_serve.cli.terminal import compact
 from aw_serve.queries.runs import status_of
 from aw_serve.queries.steps import Step, steps_of
-from aw_serve.queries.text import safe, when
+from aw_serve.queries.text import counted, safe, when
 
 _WIDTH = 400
 
@@ -86,10 +86,8 @@ def _lines(step: Step) -> Iterator[tuple[str, str]]:
         case e.Admitted() | e.Guarded() if event.text is not None:
             yield "" if event.verdicts else "hook", f"rewrote it as {compact(event.text, _WIDTH)}"
         case e.Retrieved():
-            yield (
-                "search",
-                f"{event.duration_ms} ms, {len(event.passages)} passages, {len(event.facts)} facts",
-            )
+            found = f"{counted(len(event.passages), 'passage')}, {counted(len(event.facts), 'fact')}"
+            yield "search", f"{event.duration_ms} ms, {found}"
             for passage in event.passages:
                 page = f", page {passage.page}" if passage.page else ""
                 yield "", f"{safe(passage.source)}{page}: {compact(passage.text, _WIDTH // 4)}"

@@ -46,7 +46,7 @@ def problem_of(error: Exception) -> Problem | None:
             return Problem(503, "Redis can't be reached right now.")
         case Unavailable():  # Its text has the server's address, and a webhook's sender is a stranger.
             log.warning("NATS didn't take a request", error=str(error))
-            return Problem(503, "NATS can't take the request right now. It is safe to send it again.")
+            return Problem(503, "NATS can't take the request right now. The console's log says why.")
         case LedgerDamaged() | LaterFormat():
             return Problem(409, f"A record in Redis can't be read: {error}.", "unreadable")
         case TimeoutError():

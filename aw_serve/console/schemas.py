@@ -59,7 +59,7 @@ class Turn(Scoped):
 
     @model_validator(mode="after")
     def _has_a_message(self) -> Self:
-        if "text" not in self.model_fields_set and not self.attachments:
+        if not ("text" in self.model_fields_set or self.attachments or "attachments" in (self.input or {})):
             raise ValueError("give `text`")
         if self.attachments and "attachments" in (self.input or {}):
             raise ValueError("give `attachments` here or in `input`, not in both")

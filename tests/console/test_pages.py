@@ -37,6 +37,7 @@ async def test_a_newcomer_causes_a_refund_approves_it_with_an_edit_and_reads_the
         await page.get_by_text("find_order by support").click()
         await expect(page.get_by_text('"total": 120')).to_be_visible()
         await page.reload()
+        await expect(page.get_by_text("I am sorry to hear that.").first).to_be_visible()
         await page.get_by_label("Amount").fill("80")
         await button(page, "Approve with changes").click()
         await expect(page.get_by_text("I have done what I can for order A-1001.")).to_be_visible()
@@ -81,6 +82,7 @@ async def test_the_inbox_keeps_itself_up_to_date_and_takes_each_kind_of_decision
     await page.keyboard.press("Space")
     await expect(edited.get_by_role("heading")).to_have_text("Approved with changes by approver")
     await expect(edited.get_by_role("heading")).to_be_focused()
+    await expect(edited).to_contain_text('refund {"amount":99.5}')
 
     await denied.get_by_label("Reason").fill("Too old")
     await button(denied, "Deny").click()

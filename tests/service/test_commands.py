@@ -184,3 +184,14 @@ async def test_a_retry_that_seemed_to_fail_isnt_run_twice(world):
 
 def test_a_free_port_is_not_handed_out_twice():
     assert len({free_port() for _ in range(1000)}) == 1000
+
+
+async def test_a_call_that_fails_and_a_pack_that_will_not_load_are_told_of(world):
+    script = [{"tool_calls": [{"name": "missing"}]}, "Done."]
+    world.serve_agents(clumsy={"llm": {"provider": "mock", "script": script}})
+    (keyless := world.folder / "packs" / "keyless").mkdir()
+    (keyless / "real.yaml").write_text("llm: {provider: openai, model: gpt-4o-mini}")
+    await world.start()
+    assert "[missing failed]" in (await world.cli("call", "clumsy", "hi"))[1]
+    assert (await world.ask("real")).code == "invoke_failed"
+    assert re.search(r"Won't load .*OPENAI_API_KEY", (await world.cli("status"))[1])

@@ -82,7 +82,7 @@ async def test_a_session_that_was_only_shown_a_fact_keeps_no_copy(world, fake):
         run_id = (await client.call("keeper", order(call("look")), input={"user_id": 7})).output.run_id
         assert await client.forget("s", user_id="7")
     assert "green tea" not in await world.stored_text()
-    assert "0 passages, 1 facts" in (await world.cli("runs", "show", run_id))[1]
+    assert "0 passages, 1 fact\n" in (await world.cli("runs", "show", run_id))[1]
 
 
 async def test_a_turn_that_began_before_a_users_forget_saves_nothing(world, fake):

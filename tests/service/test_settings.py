@@ -51,7 +51,8 @@ def test_keywords_override_the_environment(monkeypatch):
 async def test_the_start_stops_with_one_line(world):
     assert await world.cli(nats="") == (
         1,
-        "aw-serve: GREENTIC_EVENTS_NATS_URL: set it, for example to nats://127.0.0.1:4222\n",
+        "aw-serve: GREENTIC_EVENTS_NATS_URL: set it, for example to nats://127.0.0.1:4222,"
+        " or paste the line that `aw-serve dev` prints\n",
     )
     with socket.create_server(("127.0.0.1", 0)) as taken:
         code, said = await world.cli(http=f"127.0.0.1:{taken.getsockname()[1]}")

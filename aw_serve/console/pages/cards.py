@@ -71,8 +71,17 @@ class Card:
 
     @property
     def decision(self) -> str:
-        """The latest."""
-        return next((decision_words(e) for e in reversed(self.run.events) if isinstance(e, Resumed)), "")
+        return decision_words(self._latest) if self._latest else ""
+
+    @property
+    def decided_calls(self) -> list[dict[str, Any]]:
+        """Those that the decision approved, as they were made."""
+        approved = (self._latest and self._latest.approve) or {}
+        return [call for call in self.done if approved.get(call["call_id"])]
+
+    @property
+    def _latest(self) -> Resumed | None:
+        return next((event for event in reversed(self.run.events) if isinstance(event, Resumed)), None)
 
 
 async def card_of(ledger: Ledger, run: Run, turns: int = 3) -> Card:

@@ -48,5 +48,6 @@ async def decide(request: Request, user: Approver, backend: Connections, run_id:
             raise
         card = await card_of(backend.ledger, await backend.run_for(user, run_id))
         card.error, card.given = in_form_words(problem.message), {} if problem.status == 409 else form
+        card.error += " Nothing was decided." * isinstance(error, ConnectionError)
         return render(request, "item.html", problem.status, card=card)
     return RedirectResponse(f"/inbox/{run.id}" + ("" if outcome else f"?sent={form['park_id']}"), 303)

@@ -61,12 +61,13 @@ async def playground(
 
 @router.get("/playground/faults")
 async def reload_faults(request: Request, user: Operator, backend: Connections) -> Response:
-    """Only a replica runs a pack's code, so only it knows that an edit was refused."""
+    """Only a replica runs a pack's code, so only it knows what is wrong with that."""
     faults: list[str] = []
     if _sees_faults(user) and not backend.nats_is_away:
-        replicas = await ask_replicas(backend.settings, await backend.socket())
-        faults = [*dict.fromkeys(fault for replica in replicas for fault in replica.packs)]
-    return render(request, "reload_faults.html", faults=faults)
+        for replica in await ask_replicas(backend.settings, await backend.socket()):
+            faults += [f"An edit was refused, so the last good version is served. {f}" for f in replica.packs]
+            faults += [f"A pack won't load. {fault}" for fault in replica.broken]
+    return render(request, "reload_faults.html", faults=dict.fromkeys(faults))
 
 
 def _sees_faults(user: User) -> bool:
@@ -84,6 +85,6 @@ async def _turns(backend: Backend, session: str) -> list[dict[str, Any]]:
     status = await session_status(backend.ledger, session)
     if status["state"] == "parked" and (run := await read_run(backend.ledger, status["run_id"])):
         card = await card_of(backend.ledger, run, DEFAULT_TURNS)
-        parked = {"user": card.subject, "reply": "", "run_id": run.id, "parked": True}
+        parked = {"user": card.subject, "reply": "", "run_id": run.id, "card": card}
         turns.insert(max(0, len(turns) - len(card.meanwhile)), parked)
     return turns

@@ -8,6 +8,7 @@ from aw_runtime.core.values import as_text
 from aw_serve.console.pages.render import duration, words
 from aw_serve.queries.runs import Run
 from aw_serve.queries.steps import Step, steps_of
+from aw_serve.queries.text import counted
 
 _LONGEST_PAUSE = 0.2
 """Of the time that the run was at work. A park of days would leave no room for a call of seconds."""
@@ -80,7 +81,7 @@ def _describe(step: Step) -> tuple[str, str, str]:
             title = "Guardrail" if judged else "Rewritten by a hook" if event.text is not None else ""
             return "guard", title, judged or event.text or ""
         case e.Retrieved():
-            found = f"{len(event.passages)} passages, {len(event.facts)} facts"
+            found = f"{counted(len(event.passages), 'passage')}, {counted(len(event.facts), 'fact')}"
             return (
                 "tool",
                 "Search",
