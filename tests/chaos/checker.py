@@ -60,7 +60,10 @@ class Record:
 
     def may_run_afresh(self, request):
         """An answer that tells of no effect holds only for the copies that were waiting, and a failover may drop it."""
-        return request.copies > 1 or any(
+        return request.copies > 1 or self.met_a_failover(request)
+
+    def met_a_failover(self, request):
+        return any(
             began < request.last_answered_at and ended > request.sent_at for began, ended in self._failovers
         )
 
@@ -122,14 +125,18 @@ def _tells_of_effects(request, body, runs):
 
 
 def sessions_with_overlapping_turns(record):
-    """Of two turns that wrote, or one that wrote and a later one, one's model was shown the other."""
+    """Of two turns that wrote, or one that wrote and a later one, one's model was shown the other.
+
+    During a failover, a turn that writes nothing may be served by the old master.
+    """
     order = [effect["dispatch"] for effect in record.sure_writes()]
     if len(list(groupby(order))) > len(set(order)):
         yield order
     turns = [r for r in record.requests if r.is_turn and r.answers and r.answers[0]["ok"]]
     shown = {turn.id: SECRET.findall(turn.answers[0]["output"]["reply"]) for turn in turns}
     for first, second in combinations(turns, 2) if not record.sent("aw.forget") else ():
-        ordered = record.writes_of(first) and (record.writes_of(second) or first.answered_at < second.sent_at)
+        later = first.answered_at < second.sent_at and not record.met_a_failover(second)
+        ordered = record.writes_of(first) and (record.writes_of(second) or later)
         if (
             ordered
             and f"secret-{first.id}" not in shown[second.id]

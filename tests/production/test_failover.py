@@ -108,6 +108,22 @@ async def test_an_old_master_that_restarts_gets_no_write_from_a_replica_that_mis
             assert len(world.effects("pay")) == 1
 
 
+async def test_with_no_sentinel_to_ask_a_plain_turn_needs_the_masters_replica(world):
+    with redis_sentinel(world.folder) as (master, follower, sentinel):
+        async with Redis.from_url(follower.url, password="pw-redis") as spare:
+            follow(world, sentinel)
+            await world.start(warm="*")
+            sentinel.stop()
+            await spare.replicaof("NO", "ONE")
+
+            async def held():
+                return (await world.ask("echo", fields={"deadline_ms": 1000})).code == "timeout"
+
+            await until(held)
+            await spare.replicaof("127.0.0.1", master.port)
+            assert (await world.ask("echo")).code == "ok"
+
+
 @pytest.mark.parametrize("operation", ["resume", "complete"])
 async def test_a_master_that_has_been_replaced_refuses_no_approval_or_result(world, operation):
     desk.open_desk(world, clerk=desk.agent(150 if operation == "resume" else "export"))

@@ -72,6 +72,8 @@ class SentinelLink:
             raise type(self._fault)(str(self._fault))
         if not self._steady.is_set():
             raise LedgerUnavailable("the sentinels are failing over")
+        if not self._is_vouched_for() and self._min_replicas != 0 and command[0] == "EVALSHA":
+            traffic = "replicated"  # Only its replica can show that it hasn't been replaced.
         return await self._node.call(command, traffic, reply_bytes)
 
     def calm(self, key: str) -> float:
