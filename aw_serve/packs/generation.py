@@ -11,6 +11,9 @@ class Generation:
     def __init__(self, packs: dict[str, Pack]) -> None:
         self.packs = packs
         self.directory = Directory(pack.files for pack in packs.values())
+        self._found = {
+            key: (packs[files.name], listing) for key, (files, listing) in self.directory.agents.items()
+        }
         self._holders = 0
 
     def __enter__(self) -> Self:
@@ -25,8 +28,7 @@ class Generation:
             await asyncio.sleep(0.05)
 
     def find(self, tenant: str, agent_id: str) -> tuple[Pack, Listing] | None:
-        found = self.directory.find(tenant, agent_id)
-        return (self.packs[found[0].name], found[1]) if found else None
+        return self._found.get((agent_id, tenant)) or self._found.get((agent_id, ""))
 
     def agents_of(self, tenant: str) -> list[tuple[Pack, Listing]]:
         """With no tenant, they are everyone's."""

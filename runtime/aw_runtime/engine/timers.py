@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Self
 
-TICK = 0.05
+TICK = 0.5
 
 
 class _Tick:
@@ -17,73 +17,89 @@ class _Tick:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop, self.over = loop, False
-        self.timers: set[Timer] = set()
+        self.alarms: set[_Alarm] = set()
         loop.call_later(TICK, self._arm_all)
 
     def _arm_all(self) -> None:
         self.over = True
-        while self.timers:
-            self.timers.pop().arm()
+        while self.alarms:
+            self.alarms.pop().arm()
 
 
-class Timer:
-    """Calls back at `when`, in loop time, which may be infinite."""
+class _Alarm:
+    """`when` is in loop time, and may be infinite."""
 
-    __slots__ = ("_callback", "_handle", "_loop", "_tick", "_when")
+    __slots__ = ("_handle", "_loop", "_tick", "_when")
+    _handle: asyncio.Handle | None
+    _tick: _Tick | None
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, when: float, callback: Callable[[], None]) -> None:
-        self._loop, self._callback = loop, callback
-        self._handle: asyncio.Handle | None = None
-        self._tick: _Tick | None = None
-        self.reschedule(when)
-
-    def reschedule(self, when: float) -> None:
-        self.cancel()
-        self._when, loop = when, self._loop
+    def _set(self, loop: asyncio.AbstractEventLoop, when: float) -> None:
+        self._loop, self._when = loop, when
+        self._handle = self._tick = None
         if when < loop.time() + 2 * TICK:
             self.arm()
         elif when < math.inf:
             if not (tick := _Tick.latest) or tick.over or tick.loop is not loop:
                 tick = _Tick.latest = _Tick(loop)
-            tick.timers.add(self)
+            tick.alarms.add(self)
             self._tick = tick
 
+    def reschedule(self, when: float) -> None:
+        self.cancel()
+        self._set(self._loop, when)
+
     def arm(self) -> None:
-        self._handle = self._loop.call_at(self._when, self._callback)
+        self._handle = self._loop.call_at(self._when, self._ring)
 
     def cancel(self) -> None:
         if self._handle:
             self._handle.cancel()
+            self._handle = None  # It refers back to us.
         elif self._tick:
-            self._tick.timers.discard(self)
-        self._handle = self._tick = None
+            self._tick.alarms.discard(self)
+
+    def _ring(self) -> None:
+        raise NotImplementedError
 
 
-class Timeout:
+class Timer(_Alarm):
+    """Calls back at `when`."""
+
+    __slots__ = ("_callback",)
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, when: float, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        self._set(loop, when)
+
+    def _ring(self) -> None:
+        self._callback()
+
+
+class Timeout(_Alarm):
     """In a `with` block: cancels the task at `when`, and raises TimeoutError."""
 
-    __slots__ = ("_cancels", "_task", "_timer", "expired")
+    __slots__ = ("_cancels", "_left", "_task", "expired")
 
     def __init__(self, loop: asyncio.AbstractEventLoop, when: float) -> None:
         task = asyncio.current_task(loop)
         assert task
-        self._task, self._cancels, self.expired = task, task.cancelling(), False
-        self._timer: Timer | None = Timer(loop, when, self._expire)
+        self._task, self._cancels = task, task.cancelling()
+        self.expired = self._left = False
+        self._set(loop, when)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None  # It refers back to us.
+        self._left = True
+        self.cancel()
         if self.expired and self._task.uncancel() <= self._cancels and kind is asyncio.CancelledError:
             raise TimeoutError from error
 
     def reschedule(self, when: float) -> None:
-        if self._timer and not self.expired:
-            self._timer.reschedule(when)
+        if not (self._left or self.expired):
+            super().reschedule(when)
 
-    def _expire(self) -> None:
+    def _ring(self) -> None:
         self.expired = True
         self._task.cancel()
