@@ -49,7 +49,9 @@ def result_for(ticket: Ticket, body: bytes, *, final: bool = False, effects: boo
 
 def outcome_for(ticket: Ticket, body: bytes, state: State) -> Result:
     """A run that has parked may yet have effects, by its resume."""
-    return result_for(ticket, body, final=state.final, effects=bool(state.effects or state.parks))
+    effects = bool(state.effects or state.parks)
+    plain = not (effects or state.withdrawn)
+    return Result(ticket.dispatch, ticket.position, ticket.delivery, body, state.final, effects, plain=plain)
 
 
 class Committer:

@@ -1,26 +1,33 @@
 """What people do. Each story is the whole life of one session."""
 
 import asyncio
+import time
 
 from tests.chaos.seen import output_of, write_of
 
 TELLERS = ("teller", "teller", "manager", "wavering")
 """Each makes two writes."""
+LONG_AFTER = 100
+"""Seconds from a story's last answer. By then, whatever was going to be redelivered has been."""
 
 
 class Conversation:
     def __init__(self, caller, session, rng):
         self.caller, self.session, self.rng = caller, session, rng
         self.codes = caller.seen.codes[session] = {"ok", "needs_reconciliation"}
-        self._sent = []
+        self._sent, self._born = [], time.monotonic()
 
     async def live(self, story):
         self.caller.seen.unfinished.add(self.session)
         await story(self)
         while self._sent:
             await self.answer(self._sent.pop())
-        while not (await self._is_idle() and (await self.ask("greeter"))["ok"]):
+        began = time.monotonic()
+        while not (await self._state() == "idle" and (await self.ask("greeter"))["ok"]):
             await asyncio.sleep(0.5)
+            lost = time.monotonic() > began + LONG_AFTER and await self._may_have_lost_its_end()
+            if lost and not (await self.ask("greeter"))["ok"]:
+                return
         self.caller.seen.unfinished.remove(self.session)
 
     async def send(self, what, **facts):
@@ -65,8 +72,13 @@ class Conversation:
     def chance(self, share):
         return self.rng.random() < share
 
-    async def _is_idle(self):
-        return output_of(await self.ask("aw.status")).get("state") == "idle"
+    async def _state(self):
+        return output_of(await self.ask("aw.status")).get("state")
+
+    async def _may_have_lost_its_end(self):
+        """A failover may drop the end of a turn with no effects. The next request closes that, with no park."""
+        failed_over = any(ended > self._born for _, ended in self.caller.seen.failovers)
+        return failed_over and await self._state() == "running"
 
 
 async def queue(talk, agents=("teller",)):

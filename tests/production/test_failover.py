@@ -215,6 +215,20 @@ async def test_while_redis_is_short_of_replicas_a_cancel_is_noted_and_refusals_h
         )
 
 
+async def test_a_run_that_took_back_its_intent_to_write_is_answered_only_once_that_is_replicated(world):
+    with redis_pair(world.folder) as (master, follower):
+        replica = await world.start(
+            redis=master.url, redis_password="pw-redis", redis_min_replicas=1, warm="*"
+        )
+        follower.stop()
+        late = await world.ask("payer", fields={"deadline_ms": 1500})
+        assert (late.code, late.body["error"]["retryable"]) == ("timeout", False)
+        assert not replica.logged("dispatch")
+        follower.start()
+        await world.drained()
+        assert world.effects("pay") == []
+
+
 async def test_a_late_request_is_not_acked_on_a_replaced_masters_word_that_it_has_no_run(world):
     with (
         redis_sentinel(world.folder) as (_, follower, sentinel),

@@ -75,6 +75,7 @@ def apply(state: State, event: Event) -> State:
             pending.intended = step > 0
             pending.intent = event if isinstance(event, Intended) else pending.intent
             state.effects += step
+            state.withdrawn |= step < 0
             state.writes += step * (pending.checked.effect == "write")
         case ToolEnded():
             state.detail = event.detail or state.detail

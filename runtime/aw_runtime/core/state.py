@@ -175,6 +175,8 @@ class State(Frame):
     effects: int = 0
     """Calls begun to tools that aren't reads."""
     writes: int = 0
+    withdrawn: bool = False
+    """A call was about to begin, and didn't. Were the journal cut short, it would seem to have begun."""
     secret: str | None = None
     resumed_at: float = 0
 
