@@ -20,6 +20,8 @@ from aw_serve.sessions.store import SessionStore
 SUSPECT_CRASHES = 2
 PUT_BACK_SECONDS = 1
 LIMITED_SECONDS = 10
+HAND_BACK_SECONDS = 5
+"""However short its lease, a replica needs so long to find that it alone can't reach Redis, and to hand a run back."""
 FEW_WAITERS = 128
 """Up to so many wait here for their sessions. Each polls the ledger, so more are set aside."""
 _RATE_LIMITED = Refuse(
@@ -263,7 +265,10 @@ class Admission:
         return Overdue() if place.dispatch.delivery.redeliverable else OutOfTime(maybe_ran=True)
 
     def _begin(self, place: Place, mode: Mode, turns: int) -> Awaitable[Begun]:
-        return self._store.ledger.begin(place.ticket, mode, turns, self._queue.ack_wait, self._queue.behind)
+        store, ack_wait, behind = self._store, self._queue.ack_wait, self._queue.behind
+        if (grace := ack_wait + store.lease_seconds) < HAND_BACK_SECONDS:
+            behind += HAND_BACK_SECONDS - grace
+        return store.ledger.begin(place.ticket, mode, turns, ack_wait, behind)
 
     def _verdict(self, begun: Stored | Held | str) -> Verdict:
         if isinstance(begun, Stored):

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, Self, get_args
 
@@ -121,8 +122,9 @@ class FakeProvider:
                 headers={"Content-Type": "application/json", "Content-Length": str(len(data))}
             )
             data = data[: len(data) // 2] if fault else data
-        await response.prepare(request)
-        await self._write(response, data)
+        with suppress(ConnectionResetError):  # The client has given up.
+            await response.prepare(request)
+            await self._write(response, data)
         if fault == "stall":
             await asyncio.Event().wait()
         if fault:

@@ -197,6 +197,18 @@ async def test_a_replica_that_is_cut_off_keeps_a_run_whose_write_only_it_knows_o
         assert (await world.answer(sent)).code == "ok"
 
 
+async def test_under_a_short_lease_a_cut_off_replicas_run_is_handed_back_before_it_is_given_up(world):
+    async with Proxy(world.redis_url) as proxy:
+        await world.start(redis=proxy.url, lease_seconds=0.5)
+        sent = [await world.send("busy", session="s", look="gate")]
+        await world.running("look")
+        await world.start(lease_seconds=0.5, warm="*")
+        proxy.silent = True
+        world.open_gate()
+        sent += [await world.send("echo", session="s") for _ in range(4)]
+        assert [(await world.answer(one)).code for one in sent] == ["ok"] * 5
+
+
 @pytest.mark.parametrize(
     ("spoil", "mend", "said"),
     [
