@@ -48,9 +48,9 @@ def result_for(ticket: Ticket, body: bytes, *, final: bool = False, effects: boo
 
 
 def outcome_for(ticket: Ticket, body: bytes, state: State) -> Result:
-    """A run that has parked may yet have effects, by its resume."""
+    """A run that has parked may yet have effects, by its resume. One that was interrupted must stay stopped."""
     effects = bool(state.effects or state.parks)
-    plain = not (effects or state.withdrawn)
+    plain = not (effects or state.withdrawn or (state.ending and state.ending.interrupted))
     return Result(ticket.dispatch, ticket.position, ticket.delivery, body, state.final, effects, plain=plain)
 
 

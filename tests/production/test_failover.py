@@ -229,6 +229,20 @@ async def test_a_run_that_took_back_its_intent_to_write_is_answered_only_once_th
         assert world.effects("pay") == []
 
 
+async def test_an_interrupted_turn_is_answered_only_once_that_is_replicated(world):
+    with redis_pair(world.folder) as (master, follower):
+        await world.start(redis=master.url, redis_password="pw-redis", redis_min_replicas=1, warm="*")
+        first = await world.send("busy", session="s", look="gate")
+        await world.running("look")
+        follower.stop()
+        await world.send("echo", session="s", headers={"Aw-On-Busy": "interrupt"})
+        async with Redis.from_url(master.url, password="pw-redis") as redis:
+            await until(lambda: redis.keys(f"{world.name}:*:result:*"))
+        assert ((await world.ask("echo")).code, world.answers_to(first)) == ("ok", [])
+        follower.start()
+        assert (await world.answer(first)).code == "cancelled"
+
+
 async def test_a_late_request_is_not_acked_on_a_replaced_masters_word_that_it_has_no_run(world):
     with (
         redis_sentinel(world.folder) as (_, follower, sentinel),
