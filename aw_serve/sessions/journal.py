@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Set
 from typing import Protocol, TypeVar
 
-from aw_ledger.errors import JournalGap, LedgerDamaged, LedgerUnavailable
+from aw_ledger.errors import JournalGap, LeaseLost, LedgerDamaged, LedgerUnavailable
 from aw_ledger.ledger import Ledger
 from aw_ledger.records import Entries, Result, Run, Sequel
 from aw_runtime.core.codec import (
@@ -84,6 +84,10 @@ class RunJournal:
             stored = await self._retry.call(lambda: self._ledger.journal(ticket.session, run.id))
         except LedgerDamaged as error:
             raise Unreadable(str(error)) from None
+        if not stored and not self.side:
+            known = (await self._retry.call(lambda: self._ledger.status(ticket.session))).run
+            if not (known and known.id == run.id and known.progress):
+                raise LeaseLost  # The claim was a master's that has since been replaced.
         self._bytes, self._stored = bytearray(stored), len(stored)
         state = decode_state(stored) if stored or not (run.park or self.side) else None
         self._writes_stored, self.parked_before = _finished_writes(state), state.parks if state else 0

@@ -170,11 +170,11 @@ class MemoryLedger(MemoryQueue):
 
     async def release(self, ticket: Ticket, keep_place: bool, *, sure: bool = False) -> None:
         session = self._holding(ticket)
-        if session.expires and keep_place and ticket.dispatch in session.queue:
+        held, session.expires = session.expires, 0
+        if held and keep_place and ticket.dispatch in session.queue:
             session.queue[ticket.dispatch].expires = self._now() + self._lease
-        elif session.expires:
+        elif held:
             session.leave(ticket.dispatch)
-        session.expires = 0
 
     async def seize(self, ticket: Ticket, run_id: str, patient: bool) -> Claim | None:
         session, now = self._session(ticket.session), self._now()

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from aw_ledger.memory_aside import AsideLine
 from aw_ledger.records import MAX_HISTORY, Hold, Notice, Result, Run, Ticket
@@ -74,6 +74,8 @@ class Session:
         self.queue.pop(dispatch, None)
         if self.run and self.run.dispatch == dispatch and not self.run.progress:
             self.run = None
+            if self.expires and self.holder.dispatch == dispatch:  # If it has stalled, it mustn't go on.
+                self.holder, self.expires = replace(self.holder, token=""), 0
 
     def close_run(self, dispatch: str) -> None:
         self.queue.pop(dispatch, None)

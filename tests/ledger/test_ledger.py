@@ -14,6 +14,9 @@ from aw_ledger.records import Asked, Claim, Entries, Held, Lifetimes, Result, Ru
 from aw_ledger.redis_ledger import RedisLedger
 from aw_ledger.run_lists import Among, Entry, Place
 from aw_ledger.transport.access import RedisAccess
+from aw_serve.sessions.journal import RunJournal
+from aw_serve.sessions.lease import Lease
+from aw_serve.sessions.retry import LedgerRetry
 from tests.harness.waiting import until
 
 
@@ -379,6 +382,35 @@ async def test_a_holder_whose_lease_redis_has_lost_is_stopped_by_a_later_forget_
         assert await desk.ledger.cancel(desk.ticket(3), held=desk.ticket(2, "d1")) == "ended"
     with pytest.raises(LeaseLost):
         await desk.flush(running, b"an intent")
+    await desk.ledger.aclose()
+
+
+@pytest.mark.parametrize("how", ["forgotten", "refused"])
+async def test_a_holder_that_stalled_before_its_first_flush_is_stopped_once_its_redelivery_has_left(
+    access, how
+):
+    desk = Desk(access, lease=0.5)
+    stalled, again = await desk.take(1), desk.ticket(1, delivery=2)
+    if how == "forgotten":
+        await desk.ledger.erase(desk.ticket(2), b"gone")
+    await desk.lease_ends()
+    if how == "forgotten":
+        assert await desk.begin(again) == "forgotten"
+    else:
+        assert await desk.ledger.leave(again, desk.result(again, final=False))
+    with pytest.raises(LeaseLost):
+        await desk.flush(stalled, b"an intent")
+    await desk.ledger.aclose()
+
+
+async def test_a_claim_on_a_run_that_a_failover_then_dropped_is_a_lost_lease_and_no_damage(redis_url):
+    desk = Desk(RedisAccess(redis_url), lease=0.05)
+    await desk.flush(await desk.take(1), b"its start")
+    lease = Lease(again := desk.ticket(1, delivery=2), await desk.claims(again), set())
+    async with Redis.from_url(redis_url) as redis:
+        await redis.delete(*await redis.keys(f"{desk.session}:*"))
+    with pytest.raises(LeaseLost):
+        await RunJournal(desk.ledger, LedgerRetry(wait=True), lease, 1, None).load()
     await desk.ledger.aclose()
 
 

@@ -11,7 +11,7 @@ if keep_place == '1' and queue[dispatch] then
   queue[dispatch].expires = now + LEASE * 1000
   redis.call('HSET', session_key, 'q:' .. dispatch, packed(queue[dispatch]))
 else
-  leave_queue(session_key, session, dispatch)
+  leave_queue(session_key, session, dispatch, true)
 end
 redis.call('HSET', session_key, 'expires', 0)
 return 0

@@ -90,10 +90,12 @@ local function is_gone(key, session, lapsed, calm)
   return now >= session.noticed + LEASE * 1000 and calm >= LEASE
 end
 
--- A run with no journal is nothing once its dispatch has gone.
-local function leave_queue(key, session, dispatch)
+-- A run with no journal is nothing once its dispatch has gone. So a holder that stalled on it mustn't go on.
+local function leave_queue(key, session, dispatch, releasing)
   redis.call('HDEL', key, 'q:' .. dispatch)
-  if session.owner == dispatch and session.progress == 0 then redis.call('HDEL', key, 'run', 'owner', 'asked', 'cancel') end
+  if session.owner ~= dispatch or session.progress > 0 then return end
+  redis.call('HDEL', key, 'run', 'owner', 'asked', 'cancel')
+  if session.expires > 0 and session.holder == dispatch and not releasing then redis.call('HSET', key, 'token', '-', 'expires', 0) end
 end
 
 local function close_run(key, dispatch)
