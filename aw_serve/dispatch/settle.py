@@ -166,7 +166,10 @@ class Settler:
             leaves = isinstance(verdict, NothingDue) or (
                 isinstance(verdict, Refuse) and not verdict.remembered
             )
-            await (self._let_go(place, verdict) if leaves else self._release(ticket))
+            if leaves or isinstance(verdict, RepeatPark):
+                await self._let_go(place, verdict, keep_place=not leaves)
+            else:
+                await self._release(ticket)
         match verdict:
             case Stored():
                 return await replay(self._store, dispatch, verdict)
@@ -324,11 +327,11 @@ class Settler:
             settled[0], letter=Letter("uncommitted", detail, run_id, wrote=True), silent=False
         ), settled[1]
 
-    async def _let_go(self, place: Place, verdict: Verdict) -> None:
-        """It found nothing to carry on. A master that has been replaced would say that of any later park."""
+    async def _let_go(self, place: Place, verdict: Verdict, *, keep_place: bool) -> None:
+        """Its verdict says that there is a park, or none. A master that has been replaced may be wrong on that."""
         late = verdict if isinstance(verdict, Refuse) and verdict.retryable else Refuse("timeout", UNFINISHED)
         timer = self.answer_at_cutoff(place.dispatch, late)
-        release = partial(self._ledger.release, place.ticket, False, sure=True)
+        release = partial(self._ledger.release, place.ticket, keep_place, sure=True)
         try:
             await self._retry.call(release, on_error=place.vacate)
         finally:

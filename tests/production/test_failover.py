@@ -159,6 +159,37 @@ async def test_a_master_that_has_been_replaced_refuses_no_approval_or_result(wor
             assert (await world.answer(sent)).code == "ok"
 
 
+async def test_a_master_that_has_been_replaced_turns_nobody_away_for_a_park_that_only_it_has(world):
+    with (
+        redis_sentinel(world.folder) as (master, follower, sentinel),
+        redis_server(world.folder, "--requirepass", "pw-redis") as new,
+    ):
+        async with (
+            Proxy(sentinel.url) as link,
+            Redis.from_url(master.url, password="pw-redis") as old,
+            Redis.from_url(sentinel.url, password="pw-sentinel") as asking,
+        ):
+            ahead = await world.start(redis=new.url, redis_password="pw-redis")
+            await world.ask("echo", session="s")
+            await ahead.terminate()
+            follow(world, link)
+            await world.start()
+            assert (await world.ask("payer", session="s", pay="raise")).code == "needs_reconciliation"
+            link.close()
+            follower.stop()
+            await asking.execute_command("SENTINEL", "REMOVE", "Main")
+            async with old.monitor() as commands:
+                sent, mark = (
+                    await world.send("echo", session="s"),
+                    session_tag("default", "default", "s") + "}:mark",
+                )
+                while mark not in (await commands.next_command())["command"]:
+                    pass
+            await asking.execute_command("SENTINEL", "MONITOR", "Main", "127.0.0.1", new.port, 1)
+            link.open = True
+            assert (await world.answer(sent)).code == "ok"
+
+
 @pytest.mark.parametrize("policy", ["wait", "proceed"])
 async def test_min_replicas_holds_writes_parks_and_outcomes_but_no_plain_turn(world, policy):
     with redis_pair(world.folder) as (master, follower):
