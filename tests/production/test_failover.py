@@ -24,6 +24,38 @@ def follow(world, sentinel):
     )
 
 
+class Switch:
+    """A failover to a master with other data, which a replica that follows `link` hears of only at its end."""
+
+    def __init__(self, link, old, follower, new, asking):
+        self.link, self.old, self.new = link, old, new
+        self._follower, self._asking = follower, asking
+
+    async def begin(self, meanwhile=lambda: None):
+        self.link.close()
+        self._follower.stop()
+        meanwhile()
+        await self._asking.execute_command("SENTINEL", "REMOVE", "Main")
+
+    async def end(self):
+        await self._asking.execute_command("SENTINEL", "MONITOR", "Main", "127.0.0.1", self.new.port, 1)
+        self.link.open = True
+
+
+@pytest.fixture
+async def switch(world):
+    with (
+        redis_sentinel(world.folder) as (master, follower, sentinel),
+        redis_server(world.folder, "--requirepass", "pw-redis") as new,
+    ):
+        async with (
+            Proxy(sentinel.url) as link,
+            Redis.from_url(master.url, password="pw-redis") as old,
+            Redis.from_url(sentinel.url, password="pw-sentinel") as asking,
+        ):
+            yield Switch(link, old, follower, new, asking)
+
+
 async def nothing_is_lost_around(world, fail_over, settled):
     """Send writes and approvals all through a failover, and afterwards send each write again."""
     payments, approvals = [], []
@@ -125,69 +157,43 @@ async def test_with_no_sentinel_to_ask_a_plain_turn_needs_the_masters_replica(wo
 
 
 @pytest.mark.parametrize("operation", ["resume", "complete"])
-async def test_a_master_that_has_been_replaced_refuses_no_approval_or_result(world, operation):
+async def test_a_master_that_has_been_replaced_refuses_no_approval_or_result(world, switch, operation):
     desk.open_desk(world, clerk=desk.agent(150 if operation == "resume" else "export"))
-    with (
-        redis_sentinel(world.folder) as (master, follower, sentinel),
-        redis_server(world.folder, "--requirepass", "pw-redis") as new,
-    ):
-        async with (
-            Proxy(sentinel.url) as link,
-            Redis.from_url(master.url, password="pw-redis") as old,
-            Redis.from_url(sentinel.url, password="pw-sentinel") as asking,
-        ):
-            ahead = await world.start(redis=new.url, redis_password="pw-redis")
-            parked = await world.ask("clerk", session="s")
-            await ahead.terminate()
-            follow(world, link)
-            await world.start()
-            link.close()
-            follower.stop()
-            await asking.execute_command("SENTINEL", "REMOVE", "Main")
+    ahead = await world.start(redis=switch.new.url, redis_password="pw-redis")
+    parked = await world.ask("clerk", session="s")
+    await ahead.terminate()
+    follow(world, switch.link)
+    await world.start()
+    await switch.begin()
 
-            given = {"session_id": "s", "park_id": parked.output["parked"]["id"], "approve": True}
-            if operation == "complete":
-                given = {"token": world.effects("export")[0]["token"], "result": 1}
-            async with old.monitor() as commands:
-                sent = await world.send("-", fields={"operation": f"aw.{operation}", "input": given})
-                while (
-                    session_tag("default", "default", "s") not in (await commands.next_command())["command"]
-                ):
-                    pass
-            await asking.execute_command("SENTINEL", "MONITOR", "Main", "127.0.0.1", new.port, 1)
-            link.open = True
-            assert (await world.answer(sent)).code == "ok"
+    given = {"session_id": "s", "park_id": parked.output["parked"]["id"], "approve": True}
+    if operation == "complete":
+        given = {"token": world.effects("export")[0]["token"], "result": 1}
+    async with switch.old.monitor() as commands:
+        sent = await world.send("-", fields={"operation": f"aw.{operation}", "input": given})
+        while session_tag("default", "default", "s") not in (await commands.next_command())["command"]:
+            pass
+    await switch.end()
+    assert (await world.answer(sent)).code == "ok"
 
 
-async def test_a_master_that_has_been_replaced_turns_nobody_away_for_a_park_that_only_it_has(world):
-    with (
-        redis_sentinel(world.folder) as (master, follower, sentinel),
-        redis_server(world.folder, "--requirepass", "pw-redis") as new,
-    ):
-        async with (
-            Proxy(sentinel.url) as link,
-            Redis.from_url(master.url, password="pw-redis") as old,
-            Redis.from_url(sentinel.url, password="pw-sentinel") as asking,
-        ):
-            ahead = await world.start(redis=new.url, redis_password="pw-redis")
-            await world.ask("echo", session="s")
-            await ahead.terminate()
-            follow(world, link)
-            await world.start()
-            assert (await world.ask("payer", session="s", pay="raise")).code == "needs_reconciliation"
-            link.close()
-            follower.stop()
-            await asking.execute_command("SENTINEL", "REMOVE", "Main")
-            async with old.monitor() as commands:
-                sent, mark = (
-                    await world.send("echo", session="s"),
-                    session_tag("default", "default", "s") + "}:mark",
-                )
-                while mark not in (await commands.next_command())["command"]:
-                    pass
-            await asking.execute_command("SENTINEL", "MONITOR", "Main", "127.0.0.1", new.port, 1)
-            link.open = True
-            assert (await world.answer(sent)).code == "ok"
+async def test_a_master_that_has_been_replaced_turns_nobody_away_for_a_park_that_only_it_has(world, switch):
+    ahead = await world.start(redis=switch.new.url, redis_password="pw-redis")
+    await world.ask("echo", session="s")
+    await ahead.terminate()
+    follow(world, switch.link)
+    await world.start()
+    assert (await world.ask("payer", session="s", pay="raise")).code == "needs_reconciliation"
+    await switch.begin()
+    async with switch.old.monitor() as commands:
+        sent, mark = (
+            await world.send("echo", session="s"),
+            session_tag("default", "default", "s") + "}:mark",
+        )
+        while mark not in (await commands.next_command())["command"]:
+            pass
+    await switch.end()
+    assert (await world.answer(sent)).code == "ok"
 
 
 @pytest.mark.parametrize("policy", ["wait", "proceed"])
@@ -274,30 +280,16 @@ async def test_an_interrupted_turn_is_answered_only_once_that_is_replicated(worl
         assert (await world.answer(first)).code == "cancelled"
 
 
-async def test_a_late_request_is_not_acked_on_a_replaced_masters_word_that_it_has_no_run(world):
-    with (
-        redis_sentinel(world.folder) as (_, follower, sentinel),
-        redis_server(world.folder, "--requirepass", "pw-redis") as new,
-    ):
-        async with (
-            Proxy(sentinel.url) as link,
-            Redis.from_url(sentinel.url, password="pw-sentinel") as asking,
-        ):
-            ahead = await world.start(redis=new.url, redis_password="pw-redis", warm="*")
-            assert (
-                await world.ask("payer", session="s", pay="gate", fields={"deadline_ms": 1500})
-            ).code == "timeout"
-            follow(world, link)
-            behind = await world.start()
-            link.close()
-            follower.stop()
-            ahead.kill()
-            await asking.execute_command("SENTINEL", "REMOVE", "Main")
-            await until(lambda: behind.logged("dispatch"))
-            await asking.execute_command("SENTINEL", "MONITOR", "Main", "127.0.0.1", new.port, 1)
-            link.open = True
-            await world.drained()
-            assert (await world.operate("status", "s")).output["state"] == "parked"
+async def test_a_late_request_is_not_acked_on_a_replaced_masters_word_that_it_has_no_run(world, switch):
+    ahead = await world.start(redis=switch.new.url, redis_password="pw-redis", warm="*")
+    assert (await world.ask("payer", session="s", pay="gate", fields={"deadline_ms": 1500})).code == "timeout"
+    follow(world, switch.link)
+    behind = await world.start()
+    await switch.begin(ahead.kill)
+    await until(lambda: behind.logged("dispatch"))
+    await switch.end()
+    await world.drained()
+    assert (await world.operate("status", "s")).output["state"] == "parked"
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "silent"])
