@@ -11,9 +11,6 @@ class Generation:
     def __init__(self, packs: dict[str, Pack]) -> None:
         self.packs = packs
         self.directory = Directory(pack.files for pack in packs.values())
-        self._found = {
-            key: (packs[files.name], listing) for key, (files, listing) in self.directory.agents.items()
-        }
         self._holders = 0
 
     def __enter__(self) -> Self:
@@ -28,7 +25,8 @@ class Generation:
             await asyncio.sleep(0.05)
 
     def find(self, tenant: str, agent_id: str) -> tuple[Pack, Listing] | None:
-        return self._found.get((agent_id, tenant)) or self._found.get((agent_id, ""))
+        found = self.directory.find(tenant, agent_id)
+        return (self.packs[found[0].name], found[1]) if found else None
 
     def agents_of(self, tenant: str) -> list[tuple[Pack, Listing]]:
         """With no tenant, they are everyone's."""

@@ -61,20 +61,19 @@ class Directory:
     """A tenant's own agent comes before one that is open to all, and a pack that works before a broken one."""
 
     def __init__(self, packs: Iterable[PackFiles]) -> None:
-        self.agents: dict[tuple[str, str], tuple[PackFiles, Listing]] = {}
-        """By id and tenant, which is empty for one that is open to all."""
+        self._agents: dict[tuple[str, str], tuple[PackFiles, Listing]] = {}
         for pack in sorted(packs, key=lambda pack: bool(pack.faults)):
             for listing in pack.listings:
                 for tenant in listing.tenants or [""]:
-                    self.agents.setdefault((listing.agent_id, tenant), (pack, listing))
+                    self._agents.setdefault((listing.agent_id, tenant), (pack, listing))
 
     @property
     def tenants(self) -> list[str]:
         """Those that some agent names."""
-        return sorted({tenant for _, tenant in self.agents if tenant})
+        return sorted({tenant for _, tenant in self._agents if tenant})
 
     def find(self, tenant: str, agent_id: str) -> tuple[PackFiles, Listing] | None:
-        return self.agents.get((agent_id, tenant)) or self.agents.get((agent_id, ""))
+        return self._agents.get((agent_id, tenant)) or self._agents.get((agent_id, ""))
 
     def colleague(self, pack: PackFiles, tenant: str, agent_id: str) -> Listing | None:
         """None too if the tenant's agent of that id is in another pack."""
@@ -86,4 +85,4 @@ class Directory:
 
     def agents_of(self, tenant: str) -> list[tuple[PackFiles, Listing]]:
         """With no tenant, they are everyone's."""
-        return [found for (_, owner), found in self.agents.items() if not tenant or owner in (tenant, "")]
+        return [found for (_, owner), found in self._agents.items() if not tenant or owner in (tenant, "")]

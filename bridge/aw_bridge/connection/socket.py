@@ -149,7 +149,7 @@ class Socket:
 
     def send(self, subject: bytes, body: bytes = b"", head: bytes = b"", reply: bytes = b"") -> bool:
         """False if the message is too large: sending it would make the server close the connection."""
-        fits = len(head) + len(body) <= self._nats.max_payload
+        fits = len(head) + len(body) <= self.max_payload
         if fits:
             self._write(publish_command(subject, reply, head, body))
         return fits

@@ -82,7 +82,7 @@ def result_of(state: State) -> TurnResult:
         tokens_in=state.tokens_in,
         tokens_out=state.tokens_out,
         cost_usd=state.cost_usd,
-        trail=state.trail + batch_trail(state) if state.batch else [*state.trail],
+        trail=state.trail + batch_trail(state),
         data=ending.data if ending else None,
         parked=_shown(park, state) if park else None,
         run_id=state.start.run_id,
