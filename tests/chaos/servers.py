@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 
 import nats
 from redis.asyncio import Redis
@@ -16,6 +16,7 @@ from tests.harness.waiting import until
 LEASE = 1
 STREAMS = ("greentic-agentic", "greentic-agentic-dead", "outcomes", "audit")
 _HEALING_SECONDS = 120
+_DOWN_AFTER_MS = 1000
 
 
 class Servers(AsyncExitStack):
@@ -26,6 +27,9 @@ class Servers(AsyncExitStack):
     def __init__(self, folder, rng):
         super().__init__()
         self.folder, self.rng = folder, rng
+
+    def no_failover(self):
+        return nullcontext()
 
     async def _a_while(self, leases):
         await asyncio.sleep(LEASE * leases * self.rng.random())
@@ -142,7 +146,7 @@ class Replicated(Servers):
     def _sentinel(self, port):
         (config := self.folder / f"sentinel-{port}.conf").write_text(
             f"bind 127.0.0.1\nport {port}\nsentinel monitor main 127.0.0.1 {self.fronts[0].port} 2\n"
-            "sentinel down-after-milliseconds main 1000\nsentinel failover-timeout main 2000\n"
+            f"sentinel down-after-milliseconds main {_DOWN_AFTER_MS}\nsentinel failover-timeout main 2000\n"
         )
         command = ["redis-server", str(config), "--sentinel"]
         return self.enter_context(LocalServer(command, "sentinel", port, self.folder))
@@ -158,6 +162,18 @@ class Replicated(Servers):
             "AW_SERVE_STREAM_REPLICAS": "3",
         }
         return env, to_nats, to_redis
+
+    @asynccontextmanager
+    async def no_failover(self):
+        """The sentinels see Redis through this process, so on a busy machine they can take it for dead unprovoked."""
+        await self._down_after(_HEALING_SECONDS * 1000)
+        await self._redis_healed()
+        yield
+        await self._down_after(_DOWN_AFTER_MS)
+
+    async def _down_after(self, milliseconds):
+        for sentinel in self._sentinels:
+            await sentinel.execute_command("SENTINEL", "SET", "main", "down-after-milliseconds", milliseconds)
 
     async def stall_nats(self):
         (server := self.rng.choice(self.nats)).process.send_signal(signal.SIGSTOP)

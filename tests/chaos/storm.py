@@ -203,9 +203,10 @@ class Storm:
         self._upgrading = self._paused = True
         async with self._at_servers:
             await until(lambda: {*self._living.values()} <= {"queue"}, self._plan.patience)
-            self._paused = False
-            self._announce("upgrade")
-            await self.fleet.upgrade()
+            async with self.servers.no_failover():
+                self._paused = False
+                self._announce("upgrade")
+                await self.fleet.upgrade()
         self._upgrading = False
 
     async def _on_servers(self, fault):
