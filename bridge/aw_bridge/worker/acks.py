@@ -43,7 +43,7 @@ class Acks:
         self._born = ""
         self._seen_on: Socket | None = None
         self._seen_at = 0.0
-        self._looking = asyncio.Lock()
+        self._looking: asyncio.Event | None = None
 
     def saw_stream(self, socket: Socket, created: str | None) -> None:
         if created != self._created:
@@ -101,14 +101,24 @@ class Acks:
         return socket if fresh and not self._withdrawn else None
 
     async def look(self) -> None:
-        async with self._looking:
-            while not self._trusted():
-                socket = await self._link.connected()
-                try:
-                    if withdrawn := self._withdrawn:
-                        await find_consumer(socket, self._topology)
-                        self._withdrawn -= withdrawn
-                    stream = await find(socket, f"STREAM.INFO.{self._topology.stream}")
-                    self.saw_stream(socket, stream["created"] if stream else None)
-                except Unavailable:
-                    await asyncio.sleep(0.1)
+        """One caller asks, and the rest go on together. Behind a lock, a busy replica's acks would pile up."""
+        while not self._trusted():
+            if self._looking:
+                await self._looking.wait()
+                continue
+            looked = self._looking = asyncio.Event()
+            try:
+                await self._ask(await self._link.connected())
+            finally:
+                self._looking = None
+                looked.set()
+
+    async def _ask(self, socket: Socket) -> None:
+        try:
+            if withdrawn := self._withdrawn:
+                await find_consumer(socket, self._topology)
+                self._withdrawn -= withdrawn
+            stream = await find(socket, f"STREAM.INFO.{self._topology.stream}")
+            self.saw_stream(socket, stream["created"] if stream else None)
+        except Unavailable:
+            await asyncio.sleep(0.1)
