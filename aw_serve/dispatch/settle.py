@@ -159,9 +159,8 @@ class Settler:
         if isinstance(verdict, PassOn):
             return await self.pass_on(dispatch, verdict, ticket if leased else None)
         if isinstance(verdict, NothingDue) and (state := verdict.tell):
-            await self._retry.call(
-                partial(self._ledger.tell, ticket.session, state.start.run_id, response_of(state)[1])
-            )
+            tell = partial(self._ledger.tell, ticket.session, state.start.run_id, response_of(state)[1])
+            await self._retry.call(partial(tell, token=ticket.token))
         if leased:
             leaves = isinstance(verdict, NothingDue) or (
                 isinstance(verdict, Refuse) and not verdict.remembered

@@ -70,10 +70,10 @@ class Ledger(Protocol):
     async def await_end(self, ticket: Ticket, route: Route) -> bytes:
         """Have a duplicate answered when its run ends. If it can't be, returns the body to answer it with now."""
 
-    async def tell(self, session: str, run_id: str, body: bytes, heard: str = "") -> None:
+    async def tell(self, session: str, run_id: str, body: bytes, heard: str = "", *, token: str = "") -> None:
         """Owe the run's requester this response, if it is still waiting, and leave the run as it is.
 
-        The route with the key `heard` has had it already.
+        The route with the key `heard` has had it already. A `token` must have the lease, or it raises LeaseLost.
         """
 
     async def notices(self, session: str, token: str) -> list[Notice]:

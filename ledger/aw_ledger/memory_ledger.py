@@ -141,8 +141,11 @@ class MemoryLedger(MemoryQueue):
         session.routes[route.key], kept.route_key = route.data, kept.route_key or route.key
         return b""
 
-    async def tell(self, session: str, run_id: str, body: bytes, heard: str = "") -> None:
-        if (found := self._session(session)).run and found.run.id == run_id:
+    async def tell(self, session: str, run_id: str, body: bytes, heard: str = "", *, token: str = "") -> None:
+        found = self._session(session)
+        if token and found.holder.token != token:
+            raise LeaseLost
+        if found.run and found.run.id == run_id:
             found.routes.pop(heard, None)
             self._tell(session, found, run_id, body, ends=False)
 

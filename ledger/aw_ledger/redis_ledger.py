@@ -141,8 +141,9 @@ class RedisLedger:
         )
         return body
 
-    async def tell(self, session: str, run_id: str, body: bytes, heard: str = "") -> None:
-        await self._script("tell", [self._key(session)], run_id, body, heard, traffic=self._safe)
+    async def tell(self, session: str, run_id: str, body: bytes, heard: str = "", *, token: str = "") -> None:
+        keys = [self._key(session)]
+        _checked(await self._script("tell", keys, run_id, body, heard, token, traffic=self._safe))
 
     async def notices(self, session: str, token: str) -> list[Notice]:
         key = self._key(session)

@@ -10,7 +10,20 @@ from redis.asyncio import Redis
 from aw_ledger import memory_tables
 from aw_ledger.errors import JournalGap, LeaseLost
 from aw_ledger.memory_ledger import MemoryLedger
-from aw_ledger.records import Asked, Claim, Entries, Held, Lifetimes, Result, Run, Stored, Ticket, Wait
+from aw_ledger.records import (
+    Asked,
+    Claim,
+    Entries,
+    Held,
+    Lifetimes,
+    Result,
+    Route,
+    Run,
+    Sequel,
+    Stored,
+    Ticket,
+    Wait,
+)
 from aw_ledger.redis_ledger import RedisLedger
 from aw_ledger.run_lists import Among, Entry, Place
 from aw_ledger.transport.access import RedisAccess
@@ -420,3 +433,17 @@ async def test_a_copy_that_has_had_a_passing_result_gets_it_again_when_it_is_red
     await desk.commit(first, final=False)
     copies = (waiting, desk.ticket(2, "d1", delivery=2), desk.ticket(3, "d1"))
     assert [type(await desk.begin(copy)) for copy in copies] == [Stored, Stored, Claim]
+
+
+async def test_only_the_holder_of_the_lease_tells_a_requester_what_it_read(desk):
+    asker, ledger = await desk.take(1), desk.ledger
+    held = Sequel(hold="held", route=Route("inbox", b"inbox"))
+    await ledger.commit(asker, desk.entries(asker, b"x", park="p1"), desk.result(asker), b"", held)
+    timer = await desk.take(2)
+    await ledger.release(timer, False)
+    resume = await desk.take(3)
+    with pytest.raises(LeaseLost):
+        await ledger.tell(desk.session, asker.run_id, b"stale", token=timer.token)
+    assert await ledger.notices(desk.session, "me") == []
+    await ledger.tell(desk.session, asker.run_id, b"fresh", token=resume.token)
+    assert [notice.outcome for notice in await ledger.notices(desk.session, "me")] == [b"fresh"]

@@ -1,6 +1,7 @@
-local run_id, body, heard = unpack(ARGV)
+local run_id, body, heard, token = unpack(ARGV)
 
-local run, requester = unpack(redis.call('HMGET', KEYS[1], 'run', 'requester'))
+local run, requester, holder = unpack(redis.call('HMGET', KEYS[1], 'run', 'requester', 'token'))
+if token ~= '' and holder ~= token then return 'lost' end
 allow_when_full()
 if run ~= run_id or not requester then return 0 end
 if heard ~= '' then redis.call('HDEL', ROUTES, heard) end
