@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable
 from functools import partial
 
+from aw_bridge.protocol.requests import Request
 from aw_runtime.core.events import Started, Stop, Stopped
 from aw_runtime.core.history import turns_to_load
 from aw_runtime.core.resume import Fit
@@ -13,7 +14,6 @@ from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.team import equip_team
 from aw_runtime.engine.tool_step import fits
 from aw_serve.dispatch.decide import Agent
-from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.verdicts import UNAVAILABLE
 from aw_serve.packs.generation import Generation
 from aw_serve.packs.listing import Listing
@@ -22,30 +22,30 @@ from aw_serve.packs.pack import Pack, PackUnavailable
 _LOAD_SECONDS = 10
 
 
+def _standing(found: tuple[Pack, Listing] | None) -> Agent:
+    return "missing" if not found else "broken" if found[0].files.faults else "ready"
+
+
 class Agents:
-    __slots__ = ("generation",)
+    """`target`, `spec` and `standing` are of the agent that a new run would have."""
 
-    def __init__(self, generation: Generation) -> None:
-        self.generation = generation
+    __slots__ = ("_request", "generation", "spec", "standing", "target")
 
-    def wishes(self, dispatch: Dispatch) -> tuple[int, bool]:
+    def __init__(self, generation: Generation, request: Request) -> None:
+        self.generation, self._request = generation, request
+        target = self.target = generation.find(request.tenant, request.target)
+        self.spec = target[1].spec if target else None
+        self.standing = _standing(target)
+
+    def wishes(self) -> tuple[int, bool]:
         """How many turns of history a new run would want, and whether its message interrupts."""
-        if not (spec := self.spec_for(dispatch)):
+        if not (spec := self.spec):
             return 1, False
-        return turns_to_load(spec.limits), (dispatch.request.on_busy or spec.on_busy) == "interrupt"
-
-    def spec_for(self, dispatch: Dispatch) -> AgentSpec | None:
-        """Of the agent that a new run would have."""
-        found = self.generation.find(dispatch.request.tenant, dispatch.request.target)
-        return found[1].spec if found else None
-
-    def standing(self, tenant: str, agent_id: str) -> Agent:
-        found = self.generation.find(tenant, agent_id)
-        return "missing" if not found else "broken" if found[0].files.faults else "ready"
+        return turns_to_load(spec.limits), (self._request.on_busy or spec.on_busy) == "interrupt"
 
     async def for_run(self, state: State, until: float) -> tuple[Agent, dict[str, Fit]]:
         """Loads the pack, to be sure. One that takes long goes on loading, and counts as broken for now."""
-        if (agent := self.standing(state.start.tenant, state.start.spec.agent_id)) != "ready":
+        if (agent := _standing(self._first(state.start))) != "ready":
             return agent, {}
         if not all(self._colleague(state.start, holder.spec.agent_id) for holder in state.everyone):
             return "missing", {}
@@ -72,8 +72,11 @@ class Agents:
             detail = f"the pack won't load: {error}"
         raise Stop(Stopped(reason="error", message=UNAVAILABLE, transient=True, detail=detail))
 
+    def _first(self, start: Started) -> tuple[Pack, Listing] | None:
+        return self.generation.find(start.tenant, start.spec.agent_id)
+
     def _colleague(self, start: Started, agent_id: str) -> tuple[Pack, Listing] | None:
-        first = self.generation.find(start.tenant, start.spec.agent_id)
+        first = self._first(start)
         found = first if agent_id == start.spec.agent_id else self.generation.find(start.tenant, agent_id)
         return found if first and found and found[0] is first[0] else None
 

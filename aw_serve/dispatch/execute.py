@@ -205,10 +205,8 @@ class TurnExecutor:
         files: SessionFiles,
         beside: Beside | None = None,
     ) -> State:
-        request = dispatch.request
-        found = agents.generation.find(request.tenant, request.target)
-        assert found and found[1].spec
-        pack, spec = found[0].files, found[1].spec
+        assert agents.target and agents.spec
+        request, pack, spec = dispatch.request, agents.target[0].files, agents.spec
         started = Started(
             run_id=run_id,
             tenant=request.tenant,

@@ -181,7 +181,7 @@ class Handler:
 
     async def _queue(self, dispatch: Dispatch, watchers: list[Watcher]) -> Settled:
         delivery, ticket, permit = dispatch.delivery, dispatch.ticket(self._store.new_token()), None
-        turns, interrupts = Agents(self._catalog.current).wishes(dispatch)
+        turns, interrupts = Agents(self._catalog.current, dispatch.request).wishes()
         ticket.role = "resumes" if dispatch.resumes else "interrupts" if interrupts else ""
         if dispatch.needs_slot:
             permit = self._sharing.permit_for(dispatch)
@@ -237,8 +237,11 @@ class Handler:
         while isinstance(admitted := await self._admission.admit(place, turns), Lease):
             try:
                 with admitted as lease, self._catalog.current as generation:
-                    journal = self._store.journal(lease, place)
-                    if settled := await self._use_lease(place, journal, Agents(generation), watchers):
+                    journal, agents = (
+                        self._store.journal(lease, place),
+                        Agents(generation, place.dispatch.request),
+                    )
+                    if settled := await self._use_lease(place, journal, agents, watchers):
                         return settled
             except LeaseLost:
                 pass  # The ledger knows who is to answer now: it may be us, after a forget or a failover.
@@ -303,11 +306,10 @@ class Handler:
     async def _proceed(self, place: Place, watchers: list[Watcher]) -> Settled:
         request = place.dispatch.request
         with self._catalog.current as generation:
-            agents = Agents(generation)
-            refused = refuse_agent(request.target, agents.standing(request.tenant, request.target))
+            agents = Agents(generation, request)
+            refused, spec = refuse_agent(request.target, agents.standing), agents.spec
             if place.dispatch.resumes:
                 refused = Refuse("invoke_failed", UNAVAILABLE, retryable=True)
-            spec = agents.spec_for(place.dispatch)
             files = refused or (await self._executor.receive_files(place.dispatch, spec) if spec else [])
             if not isinstance(files, Refuse):
                 execution = await self._executor.execute_unrecorded(place, files, agents, watchers)

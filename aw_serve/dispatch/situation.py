@@ -42,8 +42,7 @@ class SituationReader:
                 return found, await self._history(dispatch, state.start.spec)
             if dispatch.resumes:
                 return found, []
-            found.agent = agents.standing(dispatch.request.tenant, dispatch.request.target)
-            spec = agents.spec_for(dispatch)
+            found.agent, spec = agents.standing, agents.spec
             if spec and spec.attachments:
                 found.files = await self._executor.receive_files(dispatch, spec)
             starts = not state or state.takes_side_turns

@@ -1,9 +1,14 @@
-"""The ledger in Redis. Each script in `lua/` is behind one method."""
+"""The ledger in Redis. Each script in `lua/` is behind one method.
+
+Those that every turn calls take their small arguments as one JSON array, which is far cheaper to send.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
+
+from pydantic_core import to_json
 
 from aw_ledger.backlog import Backlog, Hint, Rank
 from aw_ledger.errors import JournalGap, LaterFormat, LeaseLost, LedgerRefused, LedgerUnavailable
@@ -75,15 +80,13 @@ class RedisLedger:
     async def begin(self, ticket: Ticket, mode: Mode, turns: int, ack_wait: float, behind: float) -> Begun:
         key = self._key(ticket.session)
         keys = (key, f"{key}:result:{ticket.dispatch}", f"{key}:history")
-        args = (
-            *(ticket.dispatch, ticket.position, ticket.delivery, ticket.token, ticket.run_id, ticket.since),
-            *(turns, int(ack_wait * 1000), int(behind * 1000), self._calm_ms(key)),
-            *(ticket.scope, ticket.route_key, ticket.role, *_mode(mode)),
-        )
+        who = (ticket.dispatch, ticket.position, ticket.delivery, ticket.token, ticket.run_id, ticket.since)
+        times = (int(ack_wait * 1000), int(behind * 1000), self._calm_ms(key))
+        args = (*who, turns, *times, ticket.scope, ticket.route_key, ticket.role, *_mode(mode))
         recalled, ticket.recalled, ticket.followed = ticket.recalled, False, None
-        reply = await self._script("begin", keys, int(recalled), *args)
+        reply = await self._script("begin", keys, to_json((recalled, *args)))
         if self.replicates and reply[0] == b"stored" and not reply[3]:
-            reply = await self._script("begin", keys, 0, *args, traffic="replicated")
+            reply = await self._script("begin", keys, to_json((False, *args)), traffic="replicated")
         match reply:
             case [b"claim", run, crashes, history, interrupted]:
                 ticket.interrupted = bool(interrupted)
@@ -123,11 +126,14 @@ class RedisLedger:
     ) -> bool:
         key, run, result = self._key(ticket.session), entries.run, result or _NO_RESULT
         keys = (key, f"{key}:journal:{run.id}", f"{key}:result:{result.dispatch}", f"{key}:history")
+        where = (ticket.token, run.id, run.position, run.park, run.progress, entries.offset)
         reply = await self._script(
             "commit",
             (*keys, f"{key}:records"),
-            *(ticket.token, run.id, run.position, run.park, run.progress, entries.offset, entries.data, turn),
-            *_fields(result),
+            to_json(where + _fields(result)),
+            entries.data,
+            turn,
+            result.body,
             *(_sequel(entries.side, sequel or Sequel()) if sequel or entries.side else ()),
             traffic=self._traffic(len(entries.data) + len(turn) + len(result.body), entries.replicate),
         )
@@ -174,7 +180,9 @@ class RedisLedger:
         key = self._key(ticket.session)
         keys = (key, f"{key}:result:{result.dispatch}", f"{key}:records")
         traffic = self._traffic(len(result.body), not result.plain)
-        return bool(await self._script("leave", keys, ticket.token, *_fields(result), traffic=traffic))
+        return bool(
+            await self._script("leave", keys, ticket.token, *_fields(result), result.body, traffic=traffic)
+        )
 
     async def cancel(self, ticket: Ticket, only: str = "", held: Ticket | None = None) -> Cancelled:
         key = self._key(ticket.session)
@@ -319,8 +327,8 @@ async def _all(calls: list[Awaitable[Any]]) -> None:
 
 
 def _fields(result: Result) -> tuple[Argument, ...]:
-    flags = (result.final, result.effects, result.plain)
-    return (result.dispatch, result.position, result.delivery, result.body, *map(int, flags))
+    final, effects, plain = int(result.final), int(result.effects), int(result.plain)
+    return result.dispatch, result.position, result.delivery, final, effects, plain
 
 
 def _sequel(side: bool, sequel: Sequel) -> tuple[Argument, ...]:

@@ -1,10 +1,9 @@
 local session_key, result_key, history_key = unpack(KEYS)
 local recalled, dispatch, position, delivery, token, run_id, since, turns, ack_wait, behind, calm,
-  scope, route_key, role, mode, reference, delay, latest_ms, kind = unpack(ARGV)
-delivery, since, calm = tonumber(delivery), tonumber(since), tonumber(calm)
+  scope, route_key, role, mode, reference, delay, latest_ms, kind = unpack(cjson.decode(ARGV[1]))
 
-local was_aside = (recalled == '1' or delivery > 1) and find_aside(position)
-if recalled == '1' and not was_aside then return {'stale'} end
+local was_aside = (recalled or delivery > 1) and find_aside(position)
+if recalled and not was_aside then return {'stale'} end
 if was_aside then since = was_aside.since end
 
 -- It is in hand, whatever comes of it. This is done last, since a full Redis is to refuse the first write.
@@ -152,7 +151,7 @@ if session.progress == 0 then
   session.run, session.owner, session.asked = run_id, dispatch, position
 end
 redis.call('HSET', session_key, 'format', FORMAT, 'q:' .. dispatch, packed(mine),
-  'token', token, 'expires', string.format('%d', mine.expires), 'holder', dispatch, 'position', position, 'delivery', ARGV[4],
+  'token', token, 'expires', string.format('%d', mine.expires), 'holder', dispatch, 'position', position, 'delivery', delivery,
   'scope', scope, 'run', session.run, 'owner', session.owner, 'asked', session.asked)
 redis.call('PEXPIRE', session_key, life(session.keep))
 return claim()

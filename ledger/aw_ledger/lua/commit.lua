@@ -1,7 +1,7 @@
 local session_key, journal_key, result_key, history_key, records_key = unpack(KEYS)
-local token, run_id, asked, park, progress, offset, data, turn,
-  dispatch, position, delivery, body, final, effects, plain,
-  side, park_ms, hold, route_key, route, notice_id, notice, outcome = unpack(ARGV)
+local token, run_id, asked, park, progress, offset, dispatch, position, delivery, final, effects, plain =
+  unpack(cjson.decode(ARGV[1]))
+local data, turn, body, side, park_ms, hold, route_key, route, notice_id, notice, outcome = unpack(ARGV, 2)
 
 local standing, news, keys_life = fence(session_key, token)
 local forgotten, aside, requester, kept, interrupter, notes =

@@ -1,5 +1,5 @@
 local session_key, result_key, records_key = unpack(KEYS)
-local token, dispatch, position, delivery, body, final, effects, plain = unpack(ARGV)
+local token, dispatch, position, delivery, final, effects, plain, body = unpack(ARGV)
 
 local stored_final, stored_token, through = unpack(redis.call('HMGET', result_key, 'final', 'token', 'through'))
 if stored_token == token then return 1 end

@@ -113,7 +113,7 @@ local function fence(key, token)
 end
 
 local function write_journal(key, offset, data, lifetime)
-  if offset == '0' and data ~= '' and redis.call('SET', key, data, 'NX', 'PX', lifetime) then return true end
+  if tonumber(offset) == 0 and data ~= '' and redis.call('SET', key, data, 'NX', 'PX', lifetime) then return true end
   local length = redis.pcall('STRLEN', key)
   if failed(length) then
     redis.call('DEL', key)
