@@ -6,7 +6,7 @@ from aw_bridge.protocol.responses import Park
 from aw_runtime.core import events as e
 from aw_runtime.core.fold import fold
 from aw_runtime.core.keys import idempotency_key
-from aw_runtime.core.result import result_of
+from aw_runtime.core.result import park_of
 from aw_serve.cli.printer import describe_park, resume_advice
 from aw_serve.cli.terminal import compact
 from aw_serve.queries.runs import status_of
@@ -53,7 +53,7 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
         yield f"         Its idempotency key is {idempotency_key(state, call)}"
     if state.park and state.park.reason != "waiting":
         yield ""
-        yield from resume_advice(first.run_id, Park.model_validate(result_of(state).parked))
+        yield from resume_advice(first.run_id, Park.model_validate(park_of(state)))
 
 
 def _tokens(usage: e.Usage) -> str:

@@ -167,8 +167,10 @@ class Committer:
         await self._store.timers.arm([RunTimer.of("tell", state.start, time.time() + delay)])
 
     def _is_capped(self, state: State) -> bool:
-        capped = any(holder.spec.limits.daily_token_cap_per_tenant is not None for holder in state.everyone)
-        return capped or self._tenants.daily_cost(state.start.tenant) is not None
+        for holder in state.everyone:
+            if holder.spec.limits.daily_token_cap_per_tenant is not None:
+                return True
+        return self._tenants.daily_cost(state.start.tenant) is not None
 
     def _tidy(self, journal: RunJournal, state: State, timers: Set[RunTimer], kept: bool) -> None:
         store = self._store

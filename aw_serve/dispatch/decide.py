@@ -55,7 +55,7 @@ class Situation:
     """Of the dispatch's message. Both are in seconds since the epoch."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Start:
     files: list[Attachment] = field(default_factory=list)
     beside: Beside | None = None

@@ -6,37 +6,38 @@ from pydantic_core import from_json
 
 from aw_bridge.protocol import responses
 from aw_ledger.errors import LedgerDamaged
-from aw_runtime.core.result import outcome_of, result_of, usage_of
+from aw_runtime.core.result import error_of, guardrail_of, outcome_of, park_of, sources_of, trail_of, usage_of
 from aw_runtime.core.state import State
 
 
 def response_of(state: State) -> tuple[str, bytes]:
     """`ok` or the error's code, and the body."""
-    result = result_of(state)
-    code, terminated_by = outcome_of(state)
+    ending, (code, terminated_by) = state.ending, outcome_of(state)
     output: dict[str, Any] = {
-        "reply": result.response,
+        "reply": ending.reply if ending else "",
         "terminated_by": terminated_by,
-        "run_id": result.run_id,
+        "run_id": state.start.run_id,
         "usage": usage_of(state),
-        "trail": result.trail,
+        "trail": trail_of(state),
     }
     if state.start.spec.colleagues:
-        output["agent"] = result.agent
-    if result.sources is not None:
-        output["sources"] = result.sources
-    if code == "ok":
-        if result.reply_truncated:
+        output["agent"] = state.top.spec.agent_id
+    if state.sources is not None:
+        output["sources"] = sources_of(state)
+    if ending and code == "ok":
+        if ending.truncated:
             output["reply_truncated"] = True
         if state.spec.output_schema is not None:
-            output["data"] = result.data
+            output["data"] = ending.data
         return code, responses.success(output)
-    if result.parked:
-        output["parked"] = result.parked
-    if result.guardrail:
-        output["guardrail"] = result.guardrail
-    retryable = bool(state.ending and state.ending.transient and not state.final)
-    return code, responses.failure(code, result.error or result.response, retryable=retryable, output=output)
+    if state.park:
+        output["parked"] = park_of(state)
+    if guardrail := guardrail_of(state):
+        output["guardrail"] = guardrail
+    retryable = bool(ending and ending.transient and not state.final)
+    return code, responses.failure(
+        code, error_of(state) or output["reply"], retryable=retryable, output=output
+    )
 
 
 def run_id_in(body: bytes) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections import Counter
+from operator import attrgetter
 from typing import Self
 
 from aw_bridge.worker.delivery import Delivery
@@ -14,6 +15,7 @@ from aw_serve.dispatch.permits import Permit
 from aw_serve.dispatch.slot_line import SlotLine
 
 _FEW = MAX_WAITING // 10
+_POSITION = attrgetter("ticket.position")
 
 
 class Scheduler:
@@ -114,7 +116,7 @@ class Place:
     def __enter__(self) -> Self:
         self._line = self._scheduler.lines.setdefault(self.ticket.session, [])
         self._line.append(self)
-        self._line.sort(key=lambda place: place.ticket.position)
+        self._line.sort(key=_POSITION)
         if self.urgent:
             for earlier in self._line[: self._line.index(self)]:
                 earlier.urgent = True
@@ -155,7 +157,7 @@ class Place:
         )
 
     def crashes(self, claim: Claim) -> int:
-        return max(claim.crashes, self.lost_deliveries)
+        return max(claim.crashes, self.lost_deliveries) if self.lost_deliveries else claim.crashes
 
     def reached_ledger(self) -> None:
         if self.stalled:

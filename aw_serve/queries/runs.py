@@ -12,7 +12,7 @@ from aw_ledger.run_lists import TOP, Among, Entry, ListName, Place
 from aw_runtime.core.codec import Unreadable, decode_journal
 from aw_runtime.core.events import Event
 from aw_runtime.core.fold import fold
-from aw_runtime.core.result import result_of, usage_of
+from aw_runtime.core.result import park_of, usage_of
 from aw_runtime.core.state import State
 from aw_serve.dispatch.identity import RUN_ID
 from aw_serve.queries.text import when
@@ -51,7 +51,7 @@ class Run:
         if state := self.state:
             start = state.start
             found |= {"session_id": start.session_id, "usage": usage_of(state)}
-            found["parked"] = result_of(state).parked if state.park else None
+            found["parked"] = park_of(state)
             found |= {"beside": start.beside.run_id} if start.beside else {}
             found |= {"handled_by": state.top.spec.agent_id} if start.spec.colleagues else {}
         return found

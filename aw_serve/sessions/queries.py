@@ -7,7 +7,7 @@ from typing import Any
 from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
 from aw_ledger.ledger import Ledger
 from aw_runtime.core.codec import LaterRecord, Unreadable, decode_state
-from aw_runtime.core.result import result_of
+from aw_runtime.core.result import park_of
 from aw_runtime.core.state import State
 from aw_runtime.core.tokens import is_own_token, read_token
 from aw_serve.sessions.names import tag_of
@@ -59,12 +59,7 @@ async def session_status(ledger: Ledger, session: str) -> dict[str, Any]:
     if run and run.park:
         try:
             if journal := await ledger.journal(session, run.id):
-                state = decode_state(journal)
-                return {
-                    "state": "parked",
-                    "run_id": run.id,
-                    "parked": result_of(state).parked if state.park else None,
-                }
+                return {"state": "parked", "run_id": run.id, "parked": park_of(decode_state(journal))}
         except (Unreadable, LedgerDamaged):
             return {"state": "parked", "run_id": run.id, "parked": None}
     if run and not run.park and (status.leased or run.progress):

@@ -15,7 +15,7 @@ _Account = tuple[int, str, str, str]
 
 
 def today() -> int:
-    return int(time.time() // 86_400)
+    return int(time.time()) // 86_400
 
 
 def _name(counter: tuple[str, str, int]) -> str:

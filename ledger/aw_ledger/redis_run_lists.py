@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from urllib.parse import quote, unquote
 
+from pydantic_core import to_json
+
 from aw_ledger.records import Lifetimes
 from aw_ledger.run_lists import MAX_LISTED, Among, Entry, ListName, Place, Stretch
 from aw_ledger.scripts import Scripts
@@ -50,10 +52,12 @@ class RedisRunLists:
             scored: list[float | str] = []
             for entry in entries[first : first + _AT_ONCE]:
                 # A run that was resumed long after its start is listed as a new one, to last as its journal does.
-                at = max(entry.at, until - life) if parks or entry.at > now - life / 10 else now
+                at = max(entry.at, until - life) if parks else entry.at if entry.at > now - life / 10 else now
                 scored += (at, _label(name, entry))
             traffic = self._scripts.traffic(len(scored) * _LABEL_BYTES // 2, replicate=parks)
-            await self._scripts.run("list_add", [f"{self._prefix}:{name}"], *limits, *scored, traffic=traffic)
+            await self._scripts.run(
+                "list_add", [f"{self._prefix}:{name}"], *limits, to_json(scored), traffic=traffic
+            )
 
     async def remove(self, name: ListName, entries: Sequence[Entry]) -> None:
         await self._scripts.command("ZREM", f"{self._prefix}:{name}", *(_label(name, e) for e in entries))

@@ -10,7 +10,7 @@ from aw_runtime.core.events import Intended, Resumed, ToolLost
 from aw_runtime.core.history import Transcript
 from aw_runtime.core.keys import idempotency_key
 from aw_runtime.core.messages import ToolCall
-from aw_runtime.core.result import result_of
+from aw_runtime.core.result import trail_of
 from aw_runtime.core.state import State
 from aw_runtime.core.values import parse_json
 from aw_serve.console.pages.arguments import Field, fields_of, read_edit, read_number
@@ -52,7 +52,7 @@ class Card:
     def done(self) -> list[dict[str, Any]]:
         """The calls that the run has made so far."""
         state = self.run.state
-        trail = [] if not state else result_of(state).trail if state.at_rest else state.trail
+        trail = [] if not state else trail_of(state) if state.at_rest else state.trail
         return [entry for entry in trail if entry["kind"] == "tool_call"]
 
     @property

@@ -22,7 +22,7 @@ def read_ack_subject(subject: bytes) -> tuple[str, int]:
     """The message's position, and how often it has been delivered."""
     tokens = subject.split(b".")
     count, sequence, _, stored = tokens[4:8] if len(tokens) == 9 else tokens[6:10]
-    return f"{int(stored):019}-{int(sequence):012}", int(count)
+    return (stored.zfill(19) + b"-" + sequence.zfill(12)).decode(), int(count)
 
 
 class Acks:

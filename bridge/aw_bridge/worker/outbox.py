@@ -22,6 +22,7 @@ from aw_bridge.worker.keeper import Keeper
 
 log = structlog.get_logger()
 _LETTER_ATTEMPTS = 5
+_REPLAYED = [(REPLAYED, b"true")]
 
 
 class Outbox:
@@ -72,7 +73,8 @@ class Outbox:
 
     async def _clear_socket(self) -> Socket:
         socket = self._link.socket or await self._link.connected()
-        await socket.drain()
+        if socket.congested:
+            await socket.drain()
         return socket
 
     def _respond(self, socket: Socket, delivery: Delivery, reply: Reply) -> asyncio.Future[bool]:
@@ -81,7 +83,7 @@ class Outbox:
         if not subject and self._clock() < delivery.deadline:
             subject = delivery.shared_subject
         if subject and not reply.silent:
-            head = head_of([*request.echo, *reply.headers, *[(REPLAYED, b"true")] * reply.replayed])
+            head = head_of([*request.echo, *reply.headers, *(_REPLAYED if reply.replayed else ())])
             if not socket.send(subject, fit(reply.body, socket.max_payload - len(head)), head):
                 log.error(
                     "the response's headers leave no room for it", correlation_id=request.correlation_id

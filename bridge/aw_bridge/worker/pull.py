@@ -78,13 +78,14 @@ class Pull:
         return 0 if self._pauses() else min(slots.free, math.ceil((MAX_BYTES - slots.bytes) / largest))
 
     def _schedule(self) -> None:
-        if not self._due and self._room() >= max(1, 2 * self._owed):
+        if not self._due:
             self._due = True
             self._loop.call_soon(self._top_up)
 
     def _top_up(self) -> None:
         self._due = False
-        self._ask(self._room() - self._owed)
+        if (room := self._room()) >= 2 * self._owed:
+            self._ask(room - self._owed)
 
     def _ask(self, batch: int) -> None:
         batch = min(batch, self._queue.max_batch or batch)

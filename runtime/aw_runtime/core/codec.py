@@ -1,8 +1,9 @@
 """The stored forms: a journal is JSON lines, and a turn of history is one JSON object."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
@@ -42,7 +43,6 @@ _AnyEvent: Any = Annotated[Event, Field(discriminator="type")]
 
 _ANSWERED = re.compile(rb'^\{"at":[^,]*,"type":"answered"', re.MULTILINE)
 _RETRIEVED = re.compile(rb'^\{"at":[^,]*,"type":"retrieved".*', re.MULTILINE)
-_SPEC = {"spec"}
 _AS_IDEMPOTENT, _AS_WRITE = b',"effect":"idempotent"', b',"effect":"write"     '
 
 
@@ -52,6 +52,11 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
+@cache
+def _encoder(kind: type) -> Callable[[Any], bytes]:
+    return partial(_adapter(kind).serializer.to_json, exclude_none=True)
+
+
 def prepare_to_read() -> None:
     """The first reading takes tens of milliseconds, which a turn at its deadline doesn't have."""
     _adapter(_AnyEvent)
@@ -59,10 +64,10 @@ def prepare_to_read() -> None:
 
 def encode_event(event: Event) -> bytes:
     kind: type = type(event)
-    if isinstance(event, Started):  # An agent's settings are most of it, and the same each time.
-        rest = _adapter(kind).serializer.to_json(event, exclude_none=True, exclude=_SPEC)
-        return b'%b,"spec":%b}\n' % (rest[:-1], event.spec.encoded)
-    return _adapter(kind).serializer.to_json(event, exclude_none=True) + b"\n"
+    line = _encoder(kind)(event)
+    return (
+        b'%b,"spec":%b}\n' % (line[:-1], event.spec.encoded) if isinstance(event, Started) else line + b"\n"
+    )
 
 
 def decode_journal(journal: bytes) -> list[Event]:
@@ -102,7 +107,7 @@ def guard_keys(journal: bytearray, state: State) -> int:
         return changed
     at = max((found.start() for found in _ANSWERED.finditer(journal)), default=0)
     for pending in state.batch:
-        call = _adapter(ToolCall).serializer.to_json(pending.checked.call, exclude_none=True)
+        call = _encoder(ToolCall)(pending.checked.call)
         if (found := journal.find(call, at)) < 0:
             break
         at = found + len(call)
@@ -155,7 +160,7 @@ def encode_turn(turn: list[Message]) -> bytes:
     stored = _StoredTurn(
         version, t, t.summary, t.fitted, t.refused, t.run_id, t.side, t.own_reply, t.handed, t.acts
     )
-    return _adapter(_StoredTurn).serializer.to_json(stored, exclude_none=True)
+    return _encoder(_StoredTurn)(stored)
 
 
 def decode_turn(stored: bytes) -> Transcript:
@@ -166,12 +171,12 @@ def decode_turn(stored: bytes) -> Transcript:
         turn = Transcript(
             [Message(m["role"], m["content"]) if len(m) == 2 else _message(m) for m in fields["messages"]]
         )
-        if summary := fields.get("summary"):
-            turn.summary = Summary(summary["text"], summary["keeps"])
-        if fitted := fields.get("fitted"):
-            turn.fitted = Fitted(fitted["origin"], fitted["turns"])
         turn.run_id = fields.get("run_id")
-        if len(fields) > 2 + bool(turn.run_id):
+        if len(fields) > (3 if turn.run_id else 2):
+            if summary := fields.get("summary"):
+                turn.summary = Summary(summary["text"], summary["keeps"])
+            if fitted := fields.get("fitted"):
+                turn.fitted = Fitted(fitted["origin"], fitted["turns"])
             turn.refused, turn.side, turn.own_reply = map(fields.get, ("refused", "side", "reply"))
             turn.handed, turn.acts = fields.get("handed"), fields.get("acts")
         return turn

@@ -55,8 +55,8 @@ def fold(events: Sequence[Event]) -> State:
 
 def apply(state: State, event: Event) -> State:
     """Update the state in place, so that a step costs the same however long the turn, and return it."""
-    if not state.park:
-        state.elapsed += max(0, event.at - state.last_at)
+    if not state.park and event.at > state.last_at:
+        state.elapsed += event.at - state.last_at
     state.last_at = event.at
     match event:
         case Admitted():
@@ -66,7 +66,8 @@ def apply(state: State, event: Event) -> State:
         case Ended():
             while state.callers:
                 leave(state)
-            close_batch(state)
+            if state.batch:
+                close_batch(state)
             state.phase = "ended"
             if event.reply:
                 state.trail.append({"kind": "reply", "text": event.reply, **state.who})

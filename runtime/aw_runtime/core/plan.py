@@ -104,7 +104,7 @@ def _for_approver(state: State, pending: PendingCall) -> dict[str, Any]:
 
 
 def _over_budget(state: State) -> Parked | Stopped | None:
-    for holder in state.everyone if state.callers else state.holders.values():
+    for holder in state.everyone:
         if (budgets := holder.spec.budgets) is None:
             continue
         for name, used in state.used.items():

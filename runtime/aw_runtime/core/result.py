@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from aw_runtime.core.batch import batch_trail
-from aw_runtime.core.events import ErrorCode, Parked, ParkReason, Passage, StopReason
+from aw_runtime.core.events import ErrorCode, ParkReason, Passage, StopReason
 from aw_runtime.core.state import Ending, State
 
 _CODE_AND_TERMINATION = {
@@ -62,41 +62,59 @@ class TurnResult:
 
 
 def result_of(state: State) -> TurnResult:
-    park, ending = state.park, state.ending
-    denial = ending.denial if ending else None
-    reason: _Reason
-    error: str | None
-    if park:
-        reason, error = park.reason, _PARK_MESSAGES[park.reason]
-    else:
-        assert ending
-        reason, error = reason_of(ending), None if state.completed else ending.message
+    ending = state.ending
     return TurnResult(
         success=state.completed,
         response=ending.reply if ending else "",
-        stop_reason=reason,
-        error=error,
+        stop_reason=_stop_reason(state),
+        error=error_of(state),
         detail=state.detail,
         iterations=state.iterations,
         tool_calls_count=state.tool_calls,
         tokens_in=state.tokens_in,
         tokens_out=state.tokens_out,
         cost_usd=state.cost_usd,
-        trail=state.trail + batch_trail(state),
+        trail=[*trail_of(state)],
         data=ending.data if ending else None,
-        parked=_shown(park, state) if park else None,
+        parked=park_of(state),
         run_id=state.start.run_id,
         reply_truncated=bool(ending and ending.truncated),
         tokens_cached=state.tokens_cached,
         estimated=state.estimated,
-        sources=None if state.sources is None else [*map(_source, state.sources)],
-        guardrail={"cap_id": denial.cap_id, "direction": denial.direction} if denial else None,
+        sources=sources_of(state),
+        guardrail=guardrail_of(state),
         agent=state.top.spec.agent_id,
     )
 
 
 def reason_of(ending: Ending) -> _Reason:
     return "conversation_ended" if ending.ends_conversation else ending.code or ending.reason
+
+
+def _stop_reason(state: State) -> _Reason:
+    if state.park:
+        return state.park.reason
+    assert state.ending
+    return reason_of(state.ending)
+
+
+def error_of(state: State) -> str | None:
+    if state.park:
+        return _PARK_MESSAGES[state.park.reason]
+    return state.ending.message if state.ending and not state.completed else None
+
+
+def trail_of(state: State) -> list[dict[str, Any]]:
+    return state.trail + batch_trail(state) if state.batch else state.trail
+
+
+def guardrail_of(state: State) -> dict[str, str] | None:
+    denial = state.ending.denial if state.ending else None
+    return {"cap_id": denial.cap_id, "direction": denial.direction} if denial else None
+
+
+def sources_of(state: State) -> list[dict[str, Any]] | None:
+    return None if state.sources is None else [*map(_source, state.sources)]
 
 
 def _source(passage: Passage) -> dict[str, Any]:
@@ -128,6 +146,8 @@ def usage_of(state: State) -> dict[str, Any]:
     return usage
 
 
-def _shown(park: Parked, state: State) -> dict[str, Any]:
+def park_of(state: State) -> dict[str, Any] | None:
+    if not (park := state.park):
+        return None
     shown = {"id": park.id, "session_id": state.start.session_id, **park.details}
     return shown | {"expires_at": park.expires_at} if park.expires_at else shown

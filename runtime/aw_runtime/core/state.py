@@ -188,7 +188,10 @@ class State(Frame):
     @property
     def everyone(self) -> list[Holder]:
         """Of each frame, the outermost first."""
-        return [holder for frame in (*self.callers, self) for holder in frame.holders.values()]
+        holders: list[Holder] = []
+        for frame in self.callers:
+            holders += frame.holders.values()
+        return [*holders, *self.holders.values()]
 
     @property
     def who(self) -> dict[str, str]:

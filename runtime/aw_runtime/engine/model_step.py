@@ -33,8 +33,9 @@ async def call_model(
 ) -> Answered:
     """`call_ids` starts empty, and is kept from step to step so that none has to search the history."""
     spec, toolkit, usage = state.spec, resources.toolkit, None
+    may_end = state.conversational and END_CONVERSATION.name not in toolkit.tools
     try:
-        request, answer, fitted = await _ask(state, history, resources, attempts, files)
+        request, answer, fitted = await _ask(state, history, resources, attempts, files, may_end)
         usage, stop = attempts.usage(answer), answer.stop
         answer.tool_calls = [ToolCall(c.id, c.name, read_args(c.args)) for c in answer.tool_calls]
         if stop == "length" and not (answer.text.strip() or answer.tool_calls):
@@ -44,7 +45,6 @@ async def call_model(
             raise Stop(Stopped(reason="error", message=NO_ANSWER, detail=detail, usage=usage))
         if stop == "refusal":
             answer.tool_calls = []
-        may_end = state.conversational and END_CONVERSATION.name not in toolkit.tools
         ends, verdicts = may_end and take_ending(request, answer), None
         if toolkit.after_model:
             answer = await _after_model(answer, state, resources)
@@ -97,12 +97,17 @@ async def call_model(
 
 
 async def _ask(
-    state: State, history: History, resources: Resources, attempts: Attempts, files: Files | None
+    state: State,
+    history: History,
+    resources: Resources,
+    attempts: Attempts,
+    files: Files | None,
+    may_end: bool,
 ) -> tuple[ModelRequest, ModelAnswer, Fitted | None]:
     """With less and less of the history, until the model has room for it."""
     spec, tools = state.spec, resources.toolkit.tools.values()
     schemas = [tool.schema for tool in tools if tool.only_reads or not state.start.beside]
-    if state.conversational and END_CONVERSATION.name not in resources.toolkit.tools:
+    if may_end:
         schemas.append(END_CONVERSATION)
     window, fitted = visible_history(state, history, schemas, attempts.origin), None
     while True:

@@ -16,12 +16,12 @@ class _Tick:
     latest: "_Tick | None" = None
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop, self.over = loop, False
+        self.loop, self.horizon = loop, loop.time() + 2 * TICK
         self.alarms: set[_Alarm] = set()
         loop.call_later(TICK, self._arm_all)
 
     def _arm_all(self) -> None:
-        self.over = True
+        _Tick.latest = None
         while self.alarms:
             self.alarms.pop().arm()
 
@@ -29,33 +29,31 @@ class _Tick:
 class _Alarm:
     """`when` is in loop time, and may be infinite."""
 
-    __slots__ = ("_handle", "_loop", "_tick", "_when")
+    __slots__ = ("_handle", "_tick", "_when")
     _handle: asyncio.Handle | None
-    _tick: _Tick | None
+    _tick: _Tick
 
     def _set(self, loop: asyncio.AbstractEventLoop, when: float) -> None:
-        self._loop, self._when = loop, when
-        self._handle = self._tick = None
-        if when < loop.time() + 2 * TICK:
+        if not (tick := _Tick.latest) or tick.loop is not loop:
+            tick = _Tick.latest = _Tick(loop)
+        self._tick, self._when, self._handle = tick, when, None
+        if when < tick.horizon:
             self.arm()
         elif when < math.inf:
-            if not (tick := _Tick.latest) or tick.over or tick.loop is not loop:
-                tick = _Tick.latest = _Tick(loop)
             tick.alarms.add(self)
-            self._tick = tick
 
     def reschedule(self, when: float) -> None:
         self.cancel()
-        self._set(self._loop, when)
+        self._set(self._tick.loop, when)
 
     def arm(self) -> None:
-        self._handle = self._loop.call_at(self._when, self._ring)
+        self._handle = self._tick.loop.call_at(self._when, self._ring)
 
     def cancel(self) -> None:
         if self._handle:
             self._handle.cancel()
             self._handle = None  # It refers back to us.
-        elif self._tick:
+        else:
             self._tick.alarms.discard(self)
 
     def _ring(self) -> None:
