@@ -22,6 +22,7 @@ class NatsClient(Client):
         super().__init__()
         self._ps = FrameParser(on_frame, self._ps.parse)  # type: ignore[assignment]
         self._greeting: bytes | None = None
+        self._call_soon = asyncio.get_running_loop().call_soon
 
     @property
     def ungreeted(self) -> bool:
@@ -33,10 +34,17 @@ class NatsClient(Client):
         self._reading_task.add_done_callback(lambda _: callback())
 
     def write(self, command: bytes) -> None:
+        """Those of one tick share a write, and keep their order with nats-py's own commands."""
+        if not self._pending:
+            self._call_soon(self._write_pending)
         self._pending.append(command)
         self._pending_data_size += len(command)
-        if self._flush_queue and self._flush_queue.empty():
-            self._flush_queue.put_nowait(asyncio.get_running_loop().create_future())
+
+    def _write_pending(self) -> None:
+        pending, self._pending, self._pending_data_size = self._pending, [], 0
+        if pending and self._transport:
+            with suppress(RuntimeError):  # It has closed, which the reader reports.
+                self._transport.writelines(pending)
 
     async def add_subscription(self, subject: str, queue: str) -> int:
         return (await self.subscribe(subject, queue))._id

@@ -10,6 +10,7 @@ from redis.asyncio import ConnectionPool
 from redis.asyncio.connection import AbstractConnection
 
 from aw_ledger.transport.access import Options
+from aw_ledger.transport.wire import Wire
 
 SILENCE_SECONDS = 3
 
@@ -23,6 +24,7 @@ class Connection:
     def __init__(self, options: Options) -> None:
         self._pool = ConnectionPool(**options)
         self._open: AbstractConnection | None = None
+        self._wire: Wire | None = None
 
     async def ask(self, *commands: Command, silence: float = SILENCE_SECONDS) -> list[Any]:
         """One reply or ResponseError for each command."""
@@ -32,34 +34,25 @@ class Connection:
 
     async def send(self, packed: Sequence[bytes], replies: list[Any], silence: float) -> None:
         """Add each reply to `replies` as it comes, and raise if none comes for `silence` seconds."""
-        was_open = self._open is not None
-        try:
-            await self._exchange(packed, replies, silence)
-        except exceptions.ConnectionError:
-            if replies or not was_open:
-                raise
-            await self._exchange(packed, replies, silence)  # Servers and proxies close idle connections.
+        may_be_stale = self._wire is not None
+        while True:
+            try:
+                wire = self._wire or await self._connect(silence)
+                return await wire.send(b"".join(packed), len(packed), replies, silence)
+            except BaseException as error:
+                await self.aclose()
+                if replies or not may_be_stale or not isinstance(error, exceptions.ConnectionError):
+                    raise
+                may_be_stale = False  # Servers and proxies close idle connections.
 
     async def aclose(self) -> None:
-        connection, self._open = self._open, None
+        connection, self._open, self._wire = self._open, None, None
         if connection:
             await connection.disconnect(nowait=True)
 
-    async def _exchange(self, packed: Sequence[bytes], replies: list[Any], silence: float) -> None:
-        clock = asyncio.get_running_loop().time
-        heard = clock()
-        try:
-            async with asyncio.timeout(silence) as timer:
-                if (connection := self._open) is None:
-                    connection = self._open = self._pool.make_connection()  # type: ignore[no-untyped-call]
-                await connection.send_packed_command(b"".join(packed), check_health=False)
-                for _ in packed:
-                    try:
-                        replies.append(await connection.read_response())
-                    except exceptions.ResponseError as error:
-                        replies.append(error)
-                    if clock() > heard + 0.5 and not timer.expired():
-                        timer.reschedule((heard := clock()) + silence)
-        except BaseException:
-            await self.aclose()
-            raise
+    async def _connect(self, silence: float) -> Wire:
+        connection = self._open = self._pool.make_connection()  # type: ignore[no-untyped-call]
+        async with asyncio.timeout(silence):
+            await connection.connect()
+        wire = self._wire = Wire.take_over(connection)
+        return wire

@@ -43,6 +43,7 @@ _AnyEvent: Any = Annotated[Event, Field(discriminator="type")]
 
 _ANSWERED = re.compile(rb'^\{"at":[^,]*,"type":"answered"', re.MULTILINE)
 _RETRIEVED = re.compile(rb'^\{"at":[^,]*,"type":"retrieved".*', re.MULTILINE)
+_SPEC = {"spec"}
 _AS_IDEMPOTENT, _AS_WRITE = b',"effect":"idempotent"', b',"effect":"write"     '
 
 
@@ -53,7 +54,7 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 
 @cache
-def _encoder(kind: type) -> Callable[[Any], bytes]:
+def _encoder(kind: type) -> Callable[..., bytes]:
     return partial(_adapter(kind).serializer.to_json, exclude_none=True)
 
 
@@ -64,10 +65,9 @@ def prepare_to_read() -> None:
 
 def encode_event(event: Event) -> bytes:
     kind: type = type(event)
-    line = _encoder(kind)(event)
-    return (
-        b'%b,"spec":%b}\n' % (line[:-1], event.spec.encoded) if isinstance(event, Started) else line + b"\n"
-    )
+    if isinstance(event, Started):  # An agent's settings are most of it, and the same each time.
+        return b'%b,"spec":%b}\n' % (_encoder(kind)(event, exclude=_SPEC)[:-1], event.spec.encoded)
+    return _encoder(kind)(event) + b"\n"
 
 
 def decode_journal(journal: bytes) -> list[Event]:

@@ -1,9 +1,7 @@
 """A journal's events. They are stored, so they only ever gain fields, each with a default."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
-
-from pydantic import Field
+from typing import Any, Literal
 
 from aw_runtime.core.history import Fitted, Summary
 from aw_runtime.core.messages import Attachment, Message, ToolCall
@@ -64,8 +62,7 @@ class Started(Timed):
     input: Any = None
     first: bool
     """No turn came before this one in the session."""
-    spec: Annotated[AgentSpec, Field(exclude=True)]
-    """The codec adds it ready-made, since it is most of the event and the same each time."""
+    spec: AgentSpec
     digest: str | None = None
     dispatch: str | None = None
     """Names the request, however often it is sent or delivered. Idempotency keys are made from it."""
