@@ -61,6 +61,14 @@ _AWAY = Refuse(
 )
 
 
+def _malformed(dispatch: Dispatch) -> Refuse | None:
+    if fault := dispatch.request.fault:
+        return Refuse("invalid_request", fault, letter=Letter("invalid_request", fault), detail=fault)
+    if dispatch.request.operation == "aw.complete" and not named_run(dispatch.delivery):
+        return Refuse("invalid_resume", NOTHING_WAITS)
+    return None
+
+
 class Handler:
     def __init__(
         self,
@@ -134,8 +142,15 @@ class Handler:
 
     async def _route(self, dispatch: Dispatch, watchers: list[Watcher]) -> Settled:
         request = dispatch.request
+        if refused := _malformed(dispatch):
+            return settle.refusal(refused)
+        operates = request.operation in CONTROL_OPERATIONS
         try:
-            return await self._attempt(dispatch, watchers)
+            try:
+                return await (self._operate(dispatch) if operates else self._queue(dispatch, watchers))
+            except LaterFormat as error:
+                letter = Letter("unreadable", str(error), wrote=not operates)
+                return await self._settler.pass_on(dispatch, PassOn(letter))
         except LedgerDamaged as error:
             return settle.refusal(unreadable(str(error)))
         except LedgerUnavailable:
@@ -150,25 +165,6 @@ class Handler:
             if dispatch.delivery.count >= MAX_CRASHES:
                 return settle.refusal(failed)
             return settle.put_back(dispatch, self._store.lease_seconds, failed)
-
-    async def _attempt(self, dispatch: Dispatch, watchers: list[Watcher]) -> Settled:
-        if fault := dispatch.request.fault:
-            letter = Letter("invalid_request", fault)
-            return settle.refusal(Refuse("invalid_request", fault, letter=letter, detail=fault))
-        operation = dispatch.request.operation
-        if operation == "aw.complete" and not named_run(dispatch.delivery):
-            return settle.refusal(Refuse("invalid_resume", NOTHING_WAITS))
-        try:
-            return await (
-                self._operate(dispatch)
-                if operation in CONTROL_OPERATIONS
-                else self._queue(dispatch, watchers)
-            )
-        except LaterFormat as error:
-            may_have_run = dispatch.request.operation not in CONTROL_OPERATIONS
-            return await self._settler.pass_on(
-                dispatch, PassOn(Letter("unreadable", str(error), wrote=may_have_run))
-            )
 
     async def _operate(self, dispatch: Dispatch) -> Settled:
         if self._sharing.looks_ahead or not dispatch.delivery.in_stream:

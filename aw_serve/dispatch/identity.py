@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Final
 
 from aw_bridge.protocol.requests import MAX_ID, Request
 from aw_bridge.protocol.sessions import session_tag
@@ -20,21 +21,22 @@ _MARGIN = 0.1
 RUN_ID = re.compile(r"[0-9a-f]{24}-[0-9a-z]{1,32}")
 
 
-class Dispatch(NamedTuple):
-    delivery: Delivery
-    request: Request
-    id: str
+@dataclass(slots=True)
+class Dispatch:
+    delivery: Final[Delivery]
+    request: Final[Request]
+    id: Final[str]
     """The same for all of its duplicates."""
-    session_id: str
+    session_id: Final[str]
     """The request's, or one of its own if it has none."""
-    session: str
+    session: Final[str]
     """The session's name in the ledger."""
-    arrived: float
-    cutoff: float
+    arrived: Final[float]
+    cutoff: Final[float]
     """When work stops, so that the `timeout` arrives before the deadline."""
-    resumes: bool
+    resumes: Final[bool]
     """It is for a run that has parked, and never starts one."""
-    needs_slot: bool
+    needs_slot: Final[bool]
 
     @property
     def expired(self) -> bool:

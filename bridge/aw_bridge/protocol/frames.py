@@ -17,7 +17,7 @@ class Frame:
     def headers(self) -> dict[bytes, bytes]:
         """By lower-case name. Blank counts as absent, and the first of a repeated name counts."""
         headers: dict[bytes, bytes] = {}
-        for line in self.head.split(b"\r\n")[:0:-1]:
+        for line in self.head.rstrip().split(b"\r\n")[:0:-1]:
             name, _, value = line.partition(b":")
             if value := value.strip():
                 headers[name.strip().lower()] = value
