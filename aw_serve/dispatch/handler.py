@@ -233,10 +233,8 @@ class Handler:
         while isinstance(admitted := await self._admission.admit(place, turns), Lease):
             try:
                 with admitted as lease, self._catalog.current as generation:
-                    journal, agents = (
-                        self._store.journal(lease, place),
-                        Agents(generation, place.dispatch.request),
-                    )
+                    journal = self._store.journal(lease, place)
+                    agents = Agents(generation, place.dispatch.request)
                     if settled := await self._use_lease(place, journal, agents, watchers):
                         return settled
             except LeaseLost:

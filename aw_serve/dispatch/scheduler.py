@@ -157,7 +157,7 @@ class Place:
         )
 
     def crashes(self, claim: Claim) -> int:
-        return max(claim.crashes, self.lost_deliveries) if self.lost_deliveries else claim.crashes
+        return max(claim.crashes, self.lost_deliveries)
 
     def reached_ledger(self) -> None:
         if self.stalled:

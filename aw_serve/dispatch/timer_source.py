@@ -152,7 +152,10 @@ class TimerSource:
         return not at_work
 
     async def _answer_overdue(self, timer: RunTimer) -> None:
-        """The session is busy, with a write or a side turn, and the requester can't wait for that."""
+        """The session is busy, with a write or a side turn, and the requester can't wait for that.
+
+        So there is no lease to be had, and it is told how the run stood at its deadline.
+        """
         if (state := await run_state(self._ledger, timer.run_id)) and state.phase != "ended":
             if not (state.park and state.in_doubt):
                 state.park, state.ending = None, Ending("timeout", message=UNFINISHED)

@@ -5,7 +5,7 @@ import io
 import logging
 import sys
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import structlog
 from pydantic_core import to_json
@@ -16,20 +16,26 @@ from aw_serve.settings import Settings
 
 def configure(settings: Settings) -> None:
     level = logging.getLevelNamesMapping()[settings.log_level.upper()]
-    logger = structlog.make_filtering_bound_logger(level)
+    factory: Any
+    processors: list[Any]
     if settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty()):
         console = structlog.dev.ConsoleRenderer(
             colors=sys.stderr.isatty(), repr_native_str=True, sort_keys=False
         )
-        processors: list[Any] = [
+        processors = [
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper("%H:%M:%S", utc=False),
             console,
         ]
-        structlog.configure(processors, logger, logger_factory=structlog.WriteLoggerFactory(sys.stderr))
+        factory = structlog.WriteLoggerFactory(sys.stderr)
     else:
-        structlog.configure(wrapper_class=_writing_json(logger, _Batched()))
-    structlog.configure(cache_logger_on_first_use=True)
+        processors, factory = [_json], structlog.BytesLoggerFactory(cast(BinaryIO, _Batched()))
+    structlog.configure(
+        processors,
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=factory,
+        cache_logger_on_first_use=True,
+    )
     logging.basicConfig(level=level, handlers=[_Forward()])
     logging.captureWarnings(True)
     # These quote addresses, requests and responses.
@@ -37,17 +43,9 @@ def configure(settings: Settings) -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
 
 
-def _writing_json(logger: Any, stream: "_Batched") -> Any:
-    """It has no processors, since the chain would copy each dispatch's line three times."""
-
-    class JsonLogger(logger):  # type: ignore[misc]
-        def _proxy_to_logger(self, method_name: str, event: str | None = None, /, **fields: Any) -> None:
-            fields["event"], fields["level"], fields["timestamp"] = event, method_name, datetime.now(UTC)
-            line = self._context | fields if self._context else fields
-            stream.write(to_json(line, ensure_ascii=True, fallback=repr) + b"\n")
-            stream.flush()
-
-    return JsonLogger
+def _json(_logger: object, level: str, event: dict[str, Any]) -> bytes:
+    event["level"], event["timestamp"] = level, datetime.now(UTC)
+    return to_json(event, ensure_ascii=True, fallback=repr)
 
 
 class _Batched:
@@ -57,17 +55,16 @@ class _Batched:
         self._stream = sys.stderr.buffer
         if isinstance(self._stream, io.FileIO):  # As under PYTHONUNBUFFERED
             self._stream = io.BufferedWriter(io.FileIO(self._stream.fileno(), "w", closefd=False))
-        self.write = self._stream.write
-        self._flush_due_in: asyncio.AbstractEventLoop | None = None
+        self.write, self._flush_due_in = self._stream.write, cast(object, None)
 
     def flush(self) -> None:
-        if (loop := self._flush_due_in) and loop.is_running():
-            return
         try:
-            loop = self._flush_due_in = asyncio.get_running_loop()
+            loop = asyncio.get_running_loop()
         except RuntimeError:
             self._stream.flush()
-        else:
+            return
+        if self._flush_due_in is not loop:
+            self._flush_due_in = loop
             loop.call_soon(self._flush_now)
 
     def _flush_now(self) -> None:

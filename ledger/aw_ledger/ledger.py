@@ -73,7 +73,7 @@ class Ledger(Protocol):
     async def tell(self, session: str, run_id: str, body: bytes, heard: str = "", *, token: str = "") -> None:
         """Owe the run's requester this response, if it is still waiting, and leave the run as it is.
 
-        The route with the key `heard` has had it already. A `token` must have the lease, or it raises LeaseLost.
+        The route with the key `heard` has had it already. It raises LeaseLost if a `token` isn't the last holder's.
         """
 
     async def notices(self, session: str, token: str) -> list[Notice]:

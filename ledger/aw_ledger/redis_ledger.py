@@ -80,9 +80,11 @@ class RedisLedger:
     async def begin(self, ticket: Ticket, mode: Mode, turns: int, ack_wait: float, behind: float) -> Begun:
         key = self._key(ticket.session)
         keys = (key, f"{key}:result:{ticket.dispatch}", f"{key}:history")
-        who = (ticket.dispatch, ticket.position, ticket.delivery, ticket.token, ticket.run_id, ticket.since)
-        times = (int(ack_wait * 1000), int(behind * 1000), self._calm_ms(key))
-        args = (*who, turns, *times, ticket.scope, ticket.route_key, ticket.role, *_mode(mode))
+        args = (
+            *(ticket.dispatch, ticket.position, ticket.delivery, ticket.token, ticket.run_id, ticket.since),
+            *(turns, int(ack_wait * 1000), int(behind * 1000), self._calm_ms(key)),
+            *(ticket.scope, ticket.route_key, ticket.role, *_mode(mode)),
+        )
         recalled, ticket.recalled, ticket.followed = ticket.recalled, False, None
         reply = await self._script("begin", keys, to_json((recalled, *args)))
         if self.replicates and reply[0] == b"stored" and not reply[3]:
@@ -126,11 +128,11 @@ class RedisLedger:
     ) -> bool:
         key, run, result = self._key(ticket.session), entries.run, result or _NO_RESULT
         keys = (key, f"{key}:journal:{run.id}", f"{key}:result:{result.dispatch}", f"{key}:history")
-        where = (ticket.token, run.id, run.position, run.park, run.progress, entries.offset)
+        small = (ticket.token, run.id, run.position, run.park, run.progress, entries.offset)
         reply = await self._script(
             "commit",
             (*keys, f"{key}:records"),
-            to_json(where + _fields(result)),
+            to_json(small + _fields(result)),
             entries.data,
             turn,
             result.body,

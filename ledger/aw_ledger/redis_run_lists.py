@@ -52,7 +52,7 @@ class RedisRunLists:
             scored: list[float | str] = []
             for entry in entries[first : first + _AT_ONCE]:
                 # A run that was resumed long after its start is listed as a new one, to last as its journal does.
-                at = max(entry.at, until - life) if parks else entry.at if entry.at > now - life / 10 else now
+                at = max(entry.at, until - life) if parks or entry.at > now - life / 10 else now
                 scored += (at, _label(name, entry))
             traffic = self._scripts.traffic(len(scored) * _LABEL_BYTES // 2, replicate=parks)
             await self._scripts.run(

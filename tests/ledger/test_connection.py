@@ -1,7 +1,8 @@
-"""One connection to a real Redis, with and without TLS, on both event loops."""
+"""One connection to a real Redis, of each kind, on both event loops."""
 
 import asyncio
 from contextlib import aclosing
+from tempfile import TemporaryDirectory
 
 import pytest
 from redis import exceptions
@@ -20,12 +21,12 @@ def anyio_backend(request):
     return "asyncio", {"use_uvloop": request.param}
 
 
-@pytest.fixture(scope="module", params=["plain", "tls"])
+@pytest.fixture(scope="module", params=["plain", "unix", "tls"])
 def options(request, tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("redis"), free_port()
-    if request.param == "plain":
-        with redis_server(folder) as server:
-            yield server_options(RedisAccess(server.url))
+    if request.param != "tls":
+        with TemporaryDirectory() as short, redis_server(folder, "--unixsocket", f"{short}/s") as server:
+            yield server_options(RedisAccess(f"unix://{short}/s" if request.param == "unix" else server.url))
         return
     ca, cert, key = certificates(folder)
     command = ["redis-server", "--bind", "127.0.0.1", "--port", "0", "--tls-port", str(port), "--save", ""]

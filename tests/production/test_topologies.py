@@ -9,13 +9,16 @@ import shutil
 import ssl
 import time
 from base64 import b64encode
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 import nats
 import nkeys
 import pytest
 from redis.asyncio import Redis
 
+from aw_bridge.connection.access import NatsAccess
+from aw_bridge.connection.link import connect
+from aw_bridge.connection.nats_client import NatsClient
 from aw_serve.local_servers import LocalServer, free_port
 from tests.harness.console import Console
 from tests.harness.topologies import certificates, nats_cluster, needs_nats, redis_cluster, redis_sentinel
@@ -163,6 +166,16 @@ async def test_nats_credentials_file(bare, tmp_path):
     assert await answers(world, creds_file=str(creds))
     creds.write_text("not credentials")
     assert "credentials" in await refused(world, nats_creds_file=creds)
+
+
+async def test_nats_over_a_websocket(bare, monkeypatch):
+    """With no ping to carry them, writes have to go out by themselves."""
+    world = bare(f'websocket {{listen: "127.0.0.1:{(port := free_port())}", no_tls: true}}')
+    await world.start(nats=(url := f"ws://127.0.0.1:{port}"))
+    assert await answers(world)
+    monkeypatch.setattr(NatsClient, "_ping_interval", lambda _: asyncio.Event().wait())
+    async with aclosing(await connect(NatsAccess((url,)))) as socket:
+        assert [await socket.confirm() for _ in range(3)] == [True] * 3
 
 
 async def test_nats_tls_with_a_private_ca(bare, tmp_path):

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from nats.aio.client import Client
+from nats.aio.transport import TcpTransport
 
 from aw_bridge.connection.access import Server
 from aw_bridge.protocol.frames import Frame, FrameParser
@@ -41,10 +42,12 @@ class NatsClient(Client):
         self._pending_data_size += len(command)
 
     def _write_pending(self) -> None:
-        pending, self._pending, self._pending_data_size = self._pending, [], 0
-        if pending and self._transport:
+        if self._pending and isinstance(self._transport, TcpTransport):
+            pending, self._pending, self._pending_data_size = self._pending, [], 0
             with suppress(RuntimeError):  # It has closed, which the reader reports.
-                self._transport.writelines(pending)
+                self._transport.write(b"".join(pending))
+        elif self._pending and self._flush_queue:  # A WebSocket is written to only by nats-py's own task.
+            self._flush_queue.put_nowait(asyncio.get_running_loop().create_future())
 
     async def add_subscription(self, subject: str, queue: str) -> int:
         return (await self.subscribe(subject, queue))._id

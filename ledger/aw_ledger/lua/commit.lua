@@ -1,4 +1,5 @@
 local session_key, journal_key, result_key, history_key, records_key = unpack(KEYS)
+-- Of these, `progress`, `offset`, `delivery` and the three flags are numbers.
 local token, run_id, asked, park, progress, offset, dispatch, position, delivery, final, effects, plain =
   unpack(cjson.decode(ARGV[1]))
 local data, turn, body, side, park_ms, hold, route_key, route, notice_id, notice, outcome = unpack(ARGV, 2)

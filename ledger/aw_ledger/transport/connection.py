@@ -1,6 +1,7 @@
 """One connection to one server, opened when it is needed."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,21 +35,27 @@ class Connection:
 
     async def send(self, packed: Sequence[bytes], replies: list[Any], silence: float) -> None:
         """Add each reply to `replies` as it comes, and raise if none comes for `silence` seconds."""
-        may_be_stale = self._wire is not None
-        while True:
-            try:
-                wire = self._wire or await self._connect(silence)
-                return await wire.send(b"".join(packed), len(packed), replies, silence)
-            except BaseException as error:
-                await self.aclose()
-                if replies or not may_be_stale or not isinstance(error, exceptions.ConnectionError):
-                    raise
-                may_be_stale = False  # Servers and proxies close idle connections.
+        was_open = self._wire is not None
+        try:
+            await self._exchange(packed, replies, silence)
+        except exceptions.ConnectionError:
+            if replies or not was_open:
+                raise
+            await self._exchange(packed, replies, silence)  # Servers and proxies close idle connections.
 
     async def aclose(self) -> None:
         connection, self._open, self._wire = self._open, None, None
         if connection:
             await connection.disconnect(nowait=True)
+
+    async def _exchange(self, packed: Sequence[bytes], replies: list[Any], silence: float) -> None:
+        began = time.monotonic()
+        try:
+            wire = self._wire or await self._connect(silence)
+            await wire.send(b"".join(packed), len(packed), replies, silence, since=began)
+        except BaseException:
+            await self.aclose()
+            raise
 
     async def _connect(self, silence: float) -> Wire:
         connection = self._open = self._pool.make_connection()  # type: ignore[no-untyped-call]

@@ -4,12 +4,14 @@ redis-py's own reader takes four coroutines for each reply, which is a twentieth
 """
 
 import asyncio
+import time
 from typing import Any, Self
 
 import hiredis
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection, DefaultParser
 
+Done = asyncio.Future[None]
 _INCOMPLETE = object()
 _CLOSED = "the connection was closed"
 
@@ -26,7 +28,7 @@ class Wire(asyncio.Protocol):
         )
         self._replies: list[Any] = []
         self._owed, self._silence, self._heard = 0, 0.0, 0.0
-        self._done: asyncio.Future[None] | None = None
+        self._done: Done | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._closed = False
 
@@ -37,17 +39,16 @@ class Wire(asyncio.Protocol):
         transport.set_protocol(wire := cls(transport))
         return wire
 
-    def send(self, data: bytes, count: int, replies: list[Any], silence: float) -> asyncio.Future[None]:
-        """Add each of `count` replies to `replies` as it comes, and fail if none comes for `silence` seconds."""
-        if (
-            self._closed or self._transport.is_closing()
-        ):  # A TLS transport doesn't say that its peer has gone.
+    def send(self, data: bytes, count: int, replies: list[Any], silence: float, since: float) -> Done:
+        """Add `count` replies to `replies` as they come. Each has `silence` seconds, the first of them from `since`."""
+        # A TLS transport doesn't say that its peer has gone.
+        if self._closed or self._transport.is_closing():
             raise exceptions.ConnectionError(_CLOSED)
-        self._replies, self._owed, self._silence, self._heard = replies, count, silence, self._loop.time()
-        self._done = self._loop.create_future()
-        self._timer = self._loop.call_later(silence, self._check_silence)
+        self._replies, self._owed, self._silence, self._heard = replies, count, silence, since
         self._transport.write(data)
-        return self._done
+        done = self._done = self._loop.create_future()
+        self._check_silence()
+        return done
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -58,7 +59,7 @@ class Wire(asyncio.Protocol):
                 if not self._owed:
                     raise exceptions.ConnectionError("Redis sent what nobody asked for")
                 self._replies.append(reply)
-                self._owed, self._heard = self._owed - 1, self._loop.time()
+                self._owed, self._heard = self._owed - 1, time.monotonic()
         except exceptions.RedisError as error:
             self._fail(error)
         else:
@@ -70,7 +71,7 @@ class Wire(asyncio.Protocol):
         self._finish(exceptions.ConnectionError(f"{_CLOSED} ({error})" if error else _CLOSED))
 
     def _check_silence(self) -> None:
-        if (left := self._heard + self._silence - self._loop.time()) > 0.01:
+        if (left := self._heard + self._silence - time.monotonic()) > 0.01:
             self._timer = self._loop.call_later(left, self._check_silence)
         else:
             self._fail(TimeoutError())
@@ -80,8 +81,12 @@ class Wire(asyncio.Protocol):
         self._transport.abort()
 
     def _finish(self, error: Exception | None) -> None:
-        self._owed = 0
+        self._owed, self._replies = 0, []
         if self._timer:
             self._timer.cancel()
-        if self._done and not self._done.done():
-            self._done.set_exception(error) if error else self._done.set_result(None)
+        if not self._done or self._done.done():
+            return
+        if error:
+            self._done.set_exception(error)
+        else:
+            self._done.set_result(None)

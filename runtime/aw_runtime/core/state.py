@@ -188,10 +188,8 @@ class State(Frame):
     @property
     def everyone(self) -> list[Holder]:
         """Of each frame, the outermost first."""
-        holders: list[Holder] = []
-        for frame in self.callers:
-            holders += frame.holders.values()
-        return [*holders, *self.holders.values()]
+        own = [*self.holders.values()]
+        return [h for frame in self.callers for h in frame.holders.values()] + own if self.callers else own
 
     @property
     def who(self) -> dict[str, str]:
