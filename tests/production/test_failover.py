@@ -3,10 +3,12 @@
 import asyncio
 import signal
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 from redis.asyncio import Redis
 from redis.crc import key_slot
+from redis.exceptions import ConnectionError as RedisConnectionError
 
 from aw_bridge.protocol.sessions import session_tag
 from aw_serve.local_servers import redis_server
@@ -89,7 +91,8 @@ async def test_a_planned_sentinel_failover_repeats_no_write_and_loses_no_approva
         ):
 
             async def demoted():
-                return (await old.info("replication"))["role"] == "slave"
+                with suppress(RedisConnectionError):  # The sentinel kills its clients as it demotes it.
+                    return (await old.info("replication"))["role"] == "slave"
 
             await nothing_is_lost_around(
                 world, lambda: asking.execute_command("SENTINEL", "FAILOVER", "Main"), demoted

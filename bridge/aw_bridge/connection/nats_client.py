@@ -45,7 +45,7 @@ class NatsClient(Client):
         if self._pending and isinstance(self._transport, TcpTransport):
             pending, self._pending, self._pending_data_size = self._pending, [], 0
             with suppress(RuntimeError):  # It has closed, which the reader reports.
-                self._transport.write(b"".join(pending))
+                self._transport.writelines(pending)  # type: ignore[no-untyped-call]
         elif self._pending and self._flush_queue:  # A WebSocket is written to only by nats-py's own task.
             self._flush_queue.put_nowait(asyncio.get_running_loop().create_future())
 
