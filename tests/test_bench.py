@@ -4,6 +4,8 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
+
 
 def test_the_benchmark_runs_and_writes_its_figures_and_chart(tmp_path):
     files = ["--json", tmp_path / "figures.json", "--chart", tmp_path / "chart.svg"]
@@ -13,12 +15,14 @@ def test_the_benchmark_runs_and_writes_its_figures_and_chart(tmp_path):
     assert "plain worker" in [element.text for element in ElementTree.parse(tmp_path / "chart.svg").iter()]
 
 
+@pytest.mark.long
 def test_the_realistic_turn_runs_in_each_client():
     command = [sys.executable, "-m", "bench", "--only", "realistic", "--scale", "0.01"]
     printed = subprocess.check_output(command, cwd=Path(__file__).parent.parent, text=True)
     assert (printed.count("CPU, realistic: "), printed.count("Against ")) == (7, 3)
 
 
+@pytest.mark.long
 def test_the_measures_of_knowledge_the_console_sharing_and_waiting_run():
     parts = [
         word for name in ("knowledge", "console", "backlog_size", "waiting") for word in ("--only", name)

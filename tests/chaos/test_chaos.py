@@ -25,14 +25,14 @@ async def test_a_short_storm_breaks_no_promise(tmp_path, plan):
     assert await broken(tmp_path, dispatches=400, faults=10, rate=10, patience=120, **plan) == set()
 
 
-@pytest.mark.sabotage
+@pytest.mark.long
 @pytest.mark.parametrize(("sabotage", "fault"), [("fencing", "stall"), ("intent", "kill")])
 async def test_the_checker_notices_a_write_that_a_fault_repeats(tmp_path, sabotage, fault):
     plan = {"stories": ["queue"], "kinds": [fault], "sabotage": sabotage, "replicas": 2, "patience": 10}
     assert "writes run twice" in await broken(tmp_path, dispatches=200, faults=3, rate=25, **plan)
 
 
-@pytest.mark.sabotage
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("sabotage", "story", "noticed"),
     [
