@@ -86,7 +86,9 @@ class RedisLedger:
             *(ticket.scope, ticket.route_key, ticket.role, *_mode(mode)),
         )
         recalled, ticket.recalled, ticket.followed = ticket.recalled, False, None
-        reply = await self._script("begin", keys, to_json((recalled, *args)))
+        # It may have a run. If a failover lost that it is set aside, that would be closed as an orphan.
+        traffic = self._safe if ticket.delivery > 1 and isinstance(mode, Aside) else "small"
+        reply = await self._script("begin", keys, to_json((recalled, *args)), traffic=traffic)
         if self.replicates and reply[0] == b"stored" and not reply[3]:
             reply = await self._script("begin", keys, to_json((False, *args)), traffic="replicated")
         match reply:

@@ -8,9 +8,10 @@ import pytest
 from redis.asyncio import Redis
 
 from aw_ledger import memory_tables
-from aw_ledger.errors import JournalGap, LeaseLost
+from aw_ledger.errors import JournalGap, LeaseLost, LedgerUnavailable
 from aw_ledger.memory_ledger import MemoryLedger
 from aw_ledger.records import (
+    Aside,
     Asked,
     Claim,
     Entries,
@@ -20,6 +21,7 @@ from aw_ledger.records import (
     Route,
     Run,
     Sequel,
+    SetAside,
     Stored,
     Ticket,
     Wait,
@@ -447,3 +449,11 @@ async def test_only_the_holder_of_the_lease_tells_a_requester_what_it_read(desk)
     assert await ledger.notices(desk.session, "me") == []
     await ledger.tell(desk.session, asker.run_id, b"fresh", token=resume.token)
     assert [notice.outcome for notice in await ledger.notices(desk.session, "me")] == [b"fresh"]
+
+
+async def test_a_redelivery_is_set_aside_only_once_redis_has_replicated_that(redis_url):
+    desk, aside = Desk(RedisAccess(redis_url, min_replicas=1)), Aside("ack", 60, 600)
+    assert isinstance(await desk.begin(desk.ticket(1), aside), SetAside)
+    with pytest.raises(LedgerUnavailable, match="short of replicas"):
+        await desk.begin(desk.ticket(2, delivery=2), aside)
+    await desk.ledger.aclose()
