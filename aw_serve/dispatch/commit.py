@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.protocol import responses
 from aw_ledger.errors import LedgerDamaged
 from aw_ledger.records import Notice, Result, Sequel, Ticket
@@ -17,7 +18,13 @@ from aw_runtime.core.fold import fold
 from aw_runtime.core.state import State
 from aw_runtime.engine.expiry import expiry_of
 from aw_runtime.engine.turn import Turn, Watcher, cancelled
-from aw_serve.dispatch.notices import for_audit, for_dead_letters, for_parked_list, for_results
+from aw_serve.dispatch.notices import (
+    for_audit,
+    for_dead_letters,
+    for_parked_list,
+    for_results,
+    letter_of_doubt,
+)
 from aw_serve.dispatch.requesters import waits
 from aw_serve.dispatch.responses import response_of
 from aw_serve.dispatch.verdicts import NEVER_CAME_BACK, UNREADABLE
@@ -101,13 +108,17 @@ class Committer:
             self._tidy(journal, state, timers, kept)
         return kept
 
-    async def close_run(self, journal: RunJournal, state: State | None, event: Stopped) -> None:
+    async def close_run(
+        self, journal: RunJournal, state: State | None, event: Stopped, letter: Letter | None = None
+    ) -> None:
         """End a run that nobody is running, or park it if a write is in doubt."""
         run, told = journal.run, {}
         was_parked = bool(run.park)
         owner = Ticket(journal.lease.ticket.session, run.dispatch, run.position, 0, "")
         if state:
-            told = for_dead_letters(state) if event.code == "park_expired" and state.in_doubt else {}
+            if event.code == "park_expired" and state.in_doubt:
+                letter = letter_of_doubt(state)
+            told = for_dead_letters(state.start, letter) if letter else {}
             Turn(state, journal, self._watchers, self._store.session_seconds).stop(event)
             result = outcome_for(owner, response_of(state)[1], state)
             # A message that may yet come back stores its own outcome.

@@ -54,6 +54,11 @@ class Situation:
     sent_at: float = 0
     """Of the dispatch's message. Both are in seconds since the epoch."""
 
+    @property
+    def keeps_crashing(self) -> bool:
+        """It is given up on. Its pack and attachments are left alone, since either may be the cause."""
+        return self.crashes >= MAX_CRASHES
+
 
 @dataclass(slots=True)
 class Start:
@@ -80,6 +85,7 @@ class CloseOther:
     """End the run that is in the way, then ask for the lease again."""
 
     event: Stopped
+    letter: Letter | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +108,7 @@ def carries_on(dispatch: Dispatch, run: Run) -> bool:
 
 def only_to_close(found: Situation) -> bool:
     """Whether an unfinished run is to be ended, which needs no agent."""
-    return found.late or found.run.cancel or found.crashes >= MAX_CRASHES
+    return found.late or found.run.cancel or found.keeps_crashing
 
 
 def decide(dispatch: Dispatch, found: Situation) -> Decision:
@@ -153,8 +159,10 @@ def _timer(dispatch: Dispatch, found: Situation) -> Decision:
     event = at_expiry(state) if found.now >= expiry_of(state) and carries_on(dispatch, found.run) else None
     if not isinstance(event, Completed):
         return NothingDue()
-    if found.crashes >= MAX_CRASHES:  # Nobody could send it again, so the run has to end.
-        return CloseOther(Stopped(reason="error", message=CRASHED, detail="its timer kept crashing replicas"))
+    if found.keeps_crashing:  # Nobody could send it again, so the run has to end.
+        detail = "its timer kept crashing replicas"
+        letter = Letter("crashed", detail, state.start.run_id, state.writes > 0)
+        return CloseOther(Stopped(reason="error", message=CRASHED, detail=detail), letter)
     return _carry_on(state, event, found)
 
 
@@ -178,7 +186,7 @@ def _resume(dispatch: Dispatch, found: Situation) -> Decision:
 
 
 def _carry_on(state: State, event: Resumed | Completed, found: Situation) -> Decision:
-    if found.crashes >= MAX_CRASHES:
+    if found.keeps_crashing:
         letter = Letter("crashed", CRASHED, state.start.run_id, state.writes > 0)
         return Refuse("invoke_failed", CRASHED, letter=letter)
     return Resume(state, event) if found.agent == "ready" else _lacking(state, found.agent)

@@ -270,9 +270,9 @@ class Handler:
             case Discard():
                 place.told = True
                 return await self._settler.discard(place, decision, journal)
-            case CloseOther(event):
+            case CloseOther(event, letter):
                 place.told = True
-                await self._committer.close_run(journal, found.state, event)
+                await self._committer.close_run(journal, found.state, event, letter)
                 if not place.dispatch.delivery.timer:  # Its own turn may be long.
                     self._store.retry.in_background(partial(self._notifier.send, place.ticket.session))
                 return None

@@ -40,16 +40,21 @@ def for_results(start: Started, id_: str, *, parked: bool) -> dict[str, Any]:
     return {"result": {"id": id_, "headers": as_text(headers)}}
 
 
-def for_dead_letters(state: State) -> dict[str, Any]:
+def for_dead_letters(start: Started, letter: Letter) -> dict[str, Any]:
+    about = {"tenant": start.tenant, "env": start.env, "session_id": start.session_id}
+    why = {"reason": letter.reason, "detail": letter.detail, "wrote": letter.wrote}
+    return {"letter": {**why, "run_id": start.run_id, **about}}
+
+
+def letter_of_doubt(state: State) -> Letter:
     """Of a run that is about to expire with a write in doubt."""
     assert state.in_doubt
-    start, call = state.start, state.in_doubt.checked.call
+    call = state.in_doubt.checked.call
     detail = (
         f"its park expired, and nobody had said whether {call.name}({json_text(call.args)[:_SHOWN]}) happened;"
         f" its idempotency key is {idempotency_key(state, call)}"
     )
-    about = {"tenant": start.tenant, "env": start.env, "session_id": start.session_id}
-    return {"letter": {"detail": detail, "run_id": start.run_id, **about}}
+    return Letter("in_doubt", detail, state.start.run_id, wrote=True)
 
 
 def for_parked_list(park: ParkEntry) -> dict[str, Any]:
@@ -108,8 +113,9 @@ class Notifier:
                 [], tenant=letter["tenant"], env=letter["env"], session_id=letter["session_id"]
             )
             frame = stand_in(self._root, request.tenant, request.env, letter["run_id"])
+            reason, wrote = letter.get("reason", "in_doubt"), letter.get("wrote", True)
             await self._outbox.bury(
-                Letter("in_doubt", letter["detail"], letter["run_id"], True), request, frame, notice.id
+                Letter(reason, letter["detail"], letter["run_id"], wrote), request, frame, notice.id
             )
         if results.stream and (result := told.get("result")):
             headers = as_bytes(result["headers"])

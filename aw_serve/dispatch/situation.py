@@ -10,11 +10,7 @@ from aw_runtime.core.codec import Unreadable, decode_turn
 from aw_runtime.core.history import History, lacks_turns, turns_to_load
 from aw_runtime.core.spec import AgentSpec
 from aw_serve.dispatch.agents import Agents
-from aw_serve.dispatch.decide import (
-    Situation,
-    carries_on,
-    only_to_close,
-)
+from aw_serve.dispatch.decide import Situation, carries_on, only_to_close
 from aw_serve.dispatch.execute import TurnExecutor
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.scheduler import Place
@@ -34,7 +30,7 @@ class SituationReader:
             if state:
                 found.sent_at = place.ticket.sent_at
             if state and carries_on(dispatch, claim.run):
-                if claim.run.park or not only_to_close(found):
+                if not found.keeps_crashing and (claim.run.park or not only_to_close(found)):
                     found.agent, found.fits = await agents.for_run(state, dispatch.cutoff)
                 found.late = self._clock() >= dispatch.cutoff - 0.002
                 if state.in_doubt and not claim.run.park:
@@ -43,7 +39,7 @@ class SituationReader:
             if dispatch.resumes:
                 return found, []
             found.agent, spec = agents.standing, agents.spec
-            if spec and spec.attachments:
+            if spec and spec.attachments and not found.keeps_crashing:
                 found.files = await self._executor.receive_files(dispatch, spec)
             starts = not state or state.takes_side_turns
             return found, await self._history(dispatch, spec, claim.history) if spec and starts else []

@@ -117,6 +117,15 @@ class World:
     async def start_many(self, count, **settings):
         return [await replica.ready() for replica in [self.spawn(**settings) for _ in range(count)]]
 
+    async def restart_until(self, condition, at_most):
+        """Keep one replica up, as a supervisor would, with at most that many starts."""
+        for _ in range(at_most):
+            process = self.spawn().process
+            await until(lambda process=process: process.poll() or condition())
+            if condition():
+                return
+        raise AssertionError(f"{at_most} replicas have died")
+
     async def cli(self, *args, stdin="", **settings):
         """The exit code, and standard output followed by standard error."""
         env = clean_environment() | self._environment(settings)

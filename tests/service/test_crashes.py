@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from tests.harness import desk
 from tests.harness.waiting import until
 
 
@@ -97,20 +98,42 @@ async def test_a_poison_request_becomes_a_dead_letter_and_bystanders_get_through
     world.configure(lease_seconds=1, warm="*", **redis)
     await world.cli("setup")
     bystander, poison = await world.send("looker", look=0.5), await world.send("looker", look="die")
-    replica = world.spawn()
-
-    def answered():
-        return world.answers_to(poison) and world.answers_to(bystander)
-
-    while not answered():
-        await until(lambda: replica.process.poll() or answered())
-        replica = world.spawn() if replica.process.poll() else replica
-        assert len(world.replicas) <= 7
+    await world.restart_until(lambda: world.answers_to(poison) and world.answers_to(bystander), at_most=7)
     assert ((await world.answer(poison)).code, (await world.answer(bystander)).code) == (
         "invoke_failed",
         "ok",
     )
     assert [letter["reason"] for letter in await world.dead_letters()] == ["crashed"]
+
+
+@pytest.mark.parametrize("what", ["message", "approval", "completion", "attachment"])
+async def test_a_request_is_given_up_on_without_loading_again_what_killed_the_replicas(world, what):
+    desk.open_desk(world, job=desk.agent("export" if what == "completion" else 150, attachments=True))
+    world.configure(lease_seconds=1)
+    first = await world.start()
+    await world.ask("job", session="s")
+    park = await desk.parked(world, "s")
+    assert await first.terminate() == 0
+    fatal = "os._exit(1)"
+    if what == "attachment":
+        world.configure(warm="*")
+        fatal = (
+            "from aw_serve.attachments import store\nstore.AttachmentStore.receive = lambda *_: os._exit(1)"
+        )
+    with open(world.folder / "packs" / "own" / "tools.py", "a") as tools:
+        tools.write(f"{fatal}\n")
+    if what == "approval":
+        resume = {"operation": "aw.resume"}
+        poison = await world.send("job", session="s", fields=resume, park_id=park["id"], approve=True)
+    elif what == "completion":
+        token = world.effects()[0]["token"]
+        poison = await world.send("job", fields={"operation": "aw.complete"}, token=token, result=1)
+    else:
+        poison = await world.send("job", session="other")
+    await world.restart_until(lambda: world.answers_to(poison), at_most=6)
+    assert (await world.answer(poison)).code == "invoke_failed"
+    assert [letter["reason"] for letter in await world.dead_letters()] == ["crashed"]
+    assert ((await desk.parked(world, "s"))["id"], world.effects("refund")) == (park["id"], [])
 
 
 @pytest.mark.parametrize(

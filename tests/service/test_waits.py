@@ -151,6 +151,26 @@ async def test_a_turn_that_a_timer_began_is_carried_on_when_its_replica_goes(wor
     assert ([a.code for a in world.answers_to(flow)], len(world.effects("refund"))) == (["ok"], 1)
 
 
+@pytest.mark.parametrize(
+    "where", [pytest.param("in a later step", marks=pytest.mark.long), "as its pack loads"]
+)
+async def test_a_run_whose_timer_keeps_killing_replicas_ends_and_its_requester_hears(world, where):
+    open_desk(world, job=agent("sleep", "find", 50, on_park="wait"))
+    world.configure(lease_seconds=1)
+    first = await world.start()
+    flow = await world.send("job", session="s", timeout=5)
+    await parked(world, "s")
+    assert await first.terminate() == 0
+    tools = world.folder / "packs" / "own" / "tools.py"
+    fatal = 'await act("find", ctx)' if where == "in a later step" else "mirror = Mirror()"
+    tools.write_text(tools.read_text().replace(fatal, "os._exit(1)"))
+    await world.restart_until(lambda: world.answers_to(flow), at_most=6)
+    await quiet(world)
+    assert ([a.code for a in world.answers_to(flow)], world.effects()) == (["invoke_failed"], [])
+    assert (await world.operate("status", "s")).output["state"] == "idle"
+    assert [letter["reason"] for letter in await world.dead_letters()] == ["crashed"]
+
+
 @pytest.mark.parametrize("setup", [{}, {"redis": ""}], ids=["default", "memory"])
 async def test_a_wait_longer_than_the_sessions_lifetime_survives_whatever_touches_the_session(world, setup):
     open_desk(world, job=agent("export"))
