@@ -7,7 +7,7 @@ import pytest
 
 from aw_mock import FakeProvider
 from aw_runtime.core.spec import AgentSpec
-from tests.harness.desk import agent, complete, open_desk
+from tests.harness.desk import agent, complete, open_desk, quiet
 from tests.harness.waiting import until
 from tests.harness.world import PACKS
 from tests.runtime.kit import call, calls
@@ -178,6 +178,26 @@ async def test_after_ten_minutes_it_is_a_dead_letter_and_the_run_is_intact(world
     await world.start()
     assert (await world.cli("dead", "retry", "1"))[0] == 0
     assert len(world.effects("pay")) == 1
+
+
+async def test_a_timer_whose_agent_is_gone_is_one_dead_letter_and_fires_once_the_agent_is_back(world):
+    open_desk(world)
+    lacking = shutil.copytree(world.folder / "packs", world.folder / "lacking")
+    open_desk(world, job=agent("sleep", 50, on_park="wait"))
+    first = await world.start()
+    flow = await world.send("job", session="s", timeout=5)
+    await until(lambda: first.logged("dispatch", outcome="waiting"))
+    assert await first.terminate() == 0
+    other = await world.start(packs=lacking)
+    await passed_on(other)
+    async with world.redis() as redis:
+        await redis.decrby(await world.key("passed:*"), 600 * 10**6)
+    await passed_on(other, len(other.logged("dispatch", outcome="put_back")) + 4)
+    assert [letter["reason"] for letter in await world.dead_letters()] == ["agent_missing"]
+    assert (world.answers_to(flow), world.effects()) == ([], [])
+    await world.start()
+    await quiet(world)
+    assert ([a.code for a in world.answers_to(flow)], len(world.effects("refund"))) == (["ok"], 1)
 
 
 async def test_turns_handed_over_while_no_other_replica_pulls_dont_wait_out_the_ack_wait(world):

@@ -1,0 +1,32 @@
+"""An agent that uses no optional feature, on a replica whose other pack uses them all."""
+
+import json
+import shutil
+
+from tests.harness.desk import RECORDED, agent, open_desk
+
+LIBRARIES = {"tantivy", "pypdf", "numpy", "phonenumbers", "mcp", "pydantic_ai", "jsonschema"}
+
+
+async def test_it_loads_none_of_their_libraries_and_stores_only_what_the_first_release_did(world):
+    open_desk(world, **{name: spec for name, spec in RECORDED.items() if name != "finder"})
+    (plain := world.folder / "packs" / "plain").mkdir()
+    shutil.copy(world.folder / "packs" / "own" / "tools.py", plain)
+    (plain / "payer.json").write_text(json.dumps(agent("find", 50)))
+    replica = await world.start(PYTHONPROFILEIMPORTTIME=1, results_stream="", audit_stream="")
+
+    def imported():
+        return {line.rpartition("|")[2].strip() for line in replica.text.splitlines()}
+
+    assert (await world.ask("payer")).code == "ok"
+    await world.drained()
+    assert imported() & LIBRARIES == set()
+    async with world.redis() as redis:
+        session = (await world.key("history")).removesuffix(b":history")
+        kinds = {key.removeprefix(session).decode() for key in await redis.keys(session + b":*")}
+        journal = [*map(json.loads, (await redis.get(await world.key("journal:*"))).splitlines())]
+    assert {kind.split(":")[1] for kind in kinds} == {"history", "journal", "result", "records"}
+    assert journal[0]["format"] == 1
+
+    assert (await world.ask("keeper")).code == "approval_required"
+    assert "tantivy" in imported()
