@@ -33,7 +33,8 @@ async def redact_letter(
         with packs:
             async with asyncio.timeout(_SECONDS):
                 for pack, listing in agents:
-                    redactor = await pack.redactor(listing)
+                    # The pack's own code may be what crashed.
+                    redactor = await pack.redactor(listing, run_code=letter.reason != "crashed")
                     body, detail = await _redacted(body, request, redactor), await redactor.redact(detail)
     except Exception:
         body, detail = b"", loggable(detail)

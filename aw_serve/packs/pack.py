@@ -70,13 +70,13 @@ class Pack:
             raise PackUnavailable(str(error)) from None
         return resources.of_tenant(tenant) if spec.llm and spec.llm.has_credentials else resources
 
-    async def redactor(self, listing: Listing) -> Redactor:
+    async def redactor(self, listing: Listing, *, run_code: bool = True) -> Redactor:
         """The built-in kinds need no loading. Raises PackUnavailable."""
         from aw_runtime.guards import redactor as built_in
 
         if set(listing.redact) <= set(built_in.KINDS):
             return built_in.Redactor(listing.redact)
-        if await self.load() and (redactor := self.resources[listing].toolkit.redactor):
+        if run_code and await self.load() and (redactor := self.resources[listing].toolkit.redactor):
             return redactor
         raise PackUnavailable(self.fault)
 

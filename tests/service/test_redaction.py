@@ -145,6 +145,20 @@ async def test_a_replica_that_is_stopped_before_it_has_redacted_leaves_the_text_
     assert (await world.operate("history", "s")).output["turns"][0]["user"] == "Pay with [REDACTED_CARD]"
 
 
+async def test_a_function_that_kills_replicas_isnt_run_on_the_dead_letter(world):
+    serve(world, clerk={"llm": {"provider": "mock", "script": ["ok"]}, "redact": ["card", "fatal"]})
+    (world.folder / "packs" / "own" / "tools.py").write_text("import os\ndef fatal(text): os._exit(1)\n")
+    world.configure(lease_seconds=1)
+    await world.cli("setup")
+    sent = await world.send("clerk", f"Pay with {CARD}", session="s")
+    await world.restart_until(lambda: world.answers_to(sent), at_most=6)
+    await world.drained()
+    assert [(letter["reason"], letter["redacted"]) for letter in await world.dead_letters()] == [
+        ("crashed", True)
+    ]
+    assert leaked(str(await letters(world)) + await world.stored_text()) == []
+
+
 async def test_a_broken_agent_file_doesnt_empty_the_letters_that_may_be_for_it(world):
     serve(world, clerk={"llm": {"provider": "mock", "script": ["ok"]}, "redact": ["card"], "typo": 1})
     await world.start()
