@@ -63,14 +63,25 @@ class Servers(AsyncExitStack):
     async def nats_healed(self):
         """Each server passes messages on to the caller, and each copy of a stream or consumer is up to date."""
 
+        behind = {}
+
         async def current():
             with suppress(nats.errors.Error):
                 infos = [await self.caller.js.stream_info(name) for name in STREAMS]
                 infos.append(await self.caller.js.consumer_info(STREAMS[0], "agentic-workers"))
-                groups = [info.cluster for info in infos if len(self.nats) > 1]
-                return all(g.leader and all(copy.current for copy in g.replicas) for g in groups)
+                groups = {info.config.name: info.cluster for info in infos if len(self.nats) > 1}
+                behind.clear()
+                behind.update(
+                    (name, g)
+                    for name, g in groups.items()
+                    if not g.leader or not all(c.current for c in g.replicas)
+                )
+                return not behind
 
-        await until(current, _HEALING_SECONDS)
+        try:
+            await until(current, _HEALING_SECONDS)
+        except AssertionError:
+            raise AssertionError(f"NATS didn't heal: {behind or 'it gives no answer'}") from None
         for server in self.nats:
             await until(lambda: _echoes(server.url), _HEALING_SECONDS)
 
