@@ -187,9 +187,12 @@ def _resume(dispatch: Dispatch, found: Situation) -> Decision:
 
 def _carry_on(state: State, event: Resumed | Completed, found: Situation) -> Decision:
     if found.keeps_crashing:
-        letter = Letter("crashed", CRASHED, state.start.run_id, state.writes > 0)
-        return Refuse("invoke_failed", CRASHED, letter=letter)
+        return given_up(state.start.run_id, wrote=state.writes > 0)
     return Resume(state, event) if found.agent == "ready" else _lacking(state, found.agent)
+
+
+def given_up(run_id: str = "", *, wrote: bool) -> Refuse:
+    return Refuse("invoke_failed", CRASHED, letter=Letter("crashed", CRASHED, run_id, wrote))
 
 
 def _lacking(state: State, agent: Agent) -> PassOn:

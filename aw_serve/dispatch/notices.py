@@ -114,7 +114,7 @@ class Notifier:
             )
             frame = stand_in(self._root, request.tenant, request.env, letter["run_id"])
             reason, wrote = letter.get("reason", "in_doubt"), letter.get("wrote", True)
-            await self._outbox.bury(
+            await self._outbox.store_letter(
                 Letter(reason, letter["detail"], letter["run_id"], wrote), request, frame, notice.id
             )
         if results.stream and (result := told.get("result")):

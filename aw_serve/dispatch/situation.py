@@ -10,7 +10,7 @@ from aw_runtime.core.codec import Unreadable, decode_turn
 from aw_runtime.core.history import History, lacks_turns, turns_to_load
 from aw_runtime.core.spec import AgentSpec
 from aw_serve.dispatch.agents import Agents
-from aw_serve.dispatch.decide import Situation, carries_on, only_to_close
+from aw_serve.dispatch.decide import Situation, carries_on, given_up, only_to_close
 from aw_serve.dispatch.execute import TurnExecutor
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.scheduler import Place
@@ -39,8 +39,12 @@ class SituationReader:
             if dispatch.resumes:
                 return found, []
             found.agent, spec = agents.standing, agents.spec
-            if spec and spec.attachments and not found.keeps_crashing:
-                found.files = await self._executor.receive_files(dispatch, spec)
+            if spec and spec.attachments:
+                found.files = (
+                    given_up(wrote=place.lost_deliveries > 0)
+                    if found.keeps_crashing
+                    else await self._executor.receive_files(dispatch, spec)
+                )
             starts = not state or state.takes_side_turns
             return found, await self._history(dispatch, spec, claim.history) if spec and starts else []
         except Unreadable as error:

@@ -1,6 +1,7 @@
 """One test's own subjects, stream and keys on real servers, with a caller that uses only nats-py."""
 
 import asyncio
+import inspect
 import json
 import shutil
 import subprocess
@@ -121,8 +122,12 @@ class World:
         """Keep one replica up, as a supervisor would, with at most that many starts."""
         for _ in range(at_most):
             process = self.spawn().process
-            await until(lambda process=process: process.poll() or condition())
-            if condition():
+
+            async def holds_or_died(process=process):
+                held = condition()
+                return "holds" if (await held if inspect.isawaitable(held) else held) else process.poll()
+
+            if await until(holds_or_died) == "holds":
                 return
         raise AssertionError(f"{at_most} replicas have died")
 

@@ -129,11 +129,13 @@ async def test_a_request_is_given_up_on_without_loading_again_what_killed_the_re
         token = world.effects()[0]["token"]
         poison = await world.send("job", fields={"operation": "aw.complete"}, token=token, result=1)
     else:
-        poison = await world.send("job", session="other")
+        file = {"media_type": "text/plain", "data": "U0VDUkVU"}
+        poison = await world.send("job", session="s" if what == "attachment" else "other", attachments=[file])
     await world.restart_until(lambda: world.answers_to(poison), at_most=6)
     assert (await world.answer(poison)).code == "invoke_failed"
     assert [letter["reason"] for letter in await world.dead_letters()] == ["crashed"]
     assert ((await desk.parked(world, "s"))["id"], world.effects("refund")) == (park["id"], [])
+    assert "U0VDUkVU" not in await world.stored_text()
 
 
 @pytest.mark.parametrize(

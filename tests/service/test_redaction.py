@@ -145,18 +145,32 @@ async def test_a_replica_that_is_stopped_before_it_has_redacted_leaves_the_text_
     assert (await world.operate("history", "s")).output["turns"][0]["user"] == "Pay with [REDACTED_CARD]"
 
 
-async def test_a_function_that_kills_replicas_isnt_run_on_the_dead_letter(world):
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [({}, "crashed"), ({"deadline_ms": 0}, "expired"), ({"mode": "odd"}, "invalid_request")],
+)
+async def test_a_function_that_kills_replicas_is_at_last_not_run_on_the_dead_letter(world, fields, reason):
     serve(world, clerk={"llm": {"provider": "mock", "script": ["ok"]}, "redact": ["card", "fatal"]})
     (world.folder / "packs" / "own" / "tools.py").write_text("import os\ndef fatal(text): os._exit(1)\n")
     world.configure(lease_seconds=1)
     await world.cli("setup")
-    sent = await world.send("clerk", f"Pay with {CARD}", session="s")
-    await world.restart_until(lambda: world.answers_to(sent), at_most=6)
+    await world.send("clerk", f"Pay with {CARD}", session="s", fields=fields)
+    await world.restart_until(lambda: letters(world), at_most=6)
     await world.drained()
     assert [(letter["reason"], letter["redacted"]) for letter in await world.dead_letters()] == [
-        ("crashed", True)
+        (reason, True)
     ]
     assert leaked(str(await letters(world)) + await world.stored_text()) == []
+
+
+async def test_no_function_is_run_on_the_letter_of_a_write_in_doubt(world):
+    desk.open_desk(world, job=desk.agent(50, redact=["fatal"], park_timeout=1))
+    with open(world.folder / "packs" / "own" / "tools.py", "a") as tools:
+        tools.write("def fatal(text): return os._exit(1) if 'idempotency' in text else text\n")
+    await world.start()
+    await world.ask("job", session="s", refund="raise")
+    (letter,) = await until(lambda: letters(world))
+    assert b"idempotency key" in letter
 
 
 async def test_a_broken_agent_file_doesnt_empty_the_letters_that_may_be_for_it(world):

@@ -343,7 +343,7 @@ class Bridge:
             return True
         if isinstance(outcome, Redeliver):
             if outcome.letter:
-                await self.outbox.bury(outcome.letter, delivery.request, delivery.frame, delivery.position)
+                await self.outbox.bury(delivery, outcome.letter)
             with suppress(TimeoutError):  # By then it has been redelivered anyway.
                 async with asyncio.timeout(self.ack_wait):
                     await self._acks.send(delivery, nak(outcome.delay))

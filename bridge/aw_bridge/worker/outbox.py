@@ -30,7 +30,7 @@ class Outbox:
         self.results = Keeper(link, topology.results, "results", partial(ensure_results, topology=topology))
         self.audit = Keeper(link, topology.audit, "audit", partial(ensure_audit, topology=topology))
         self.on_letter: Callable[[Letter], None] = lambda _: None
-        self.redact: Callable[[Letter, Request, Frame], Awaitable[tuple[Letter, Frame]]] | None = None
+        self.redact: Callable[[Letter, Delivery], Awaitable[tuple[Letter, Frame]]] | None = None
         self._link, self._topology = link, topology
         self._clock = asyncio.get_running_loop().time
 
@@ -46,7 +46,7 @@ class Outbox:
     async def send(self, delivery: Delivery, reply: Reply) -> None:
         """Return once the server has it all, sending the response again if the link breaks first."""
         if reply.letter:
-            await self._bury(delivery, reply.letter)
+            await self.bury(delivery, reply.letter)
         response = Reply(delivery.early.body) if delivery.early else reply
         confirmed = delivery.early and delivery.early.confirmed
         confirmed = confirmed or self._respond(await self._clear_socket(), delivery, response)
@@ -54,7 +54,7 @@ class Outbox:
             headers = [*delivery.request.echo, *reply.headers]
             refusal = await self.results.keep("results", delivery.position, headers, partial(fit, reply.body))
             if refusal and not reply.letter:
-                await self._bury(
+                await self.bury(
                     delivery, Letter("result_refused", f"it was answered, but {refusal}", wrote=True)
                 )
         while not await confirmed:
@@ -90,17 +90,17 @@ class Outbox:
                 )
         return socket.confirm()
 
-    async def _bury(self, delivery: Delivery, letter: Letter) -> None:
-        possible = delivery.in_stream or delivery.timer
-        await self.bury(letter, delivery.request, delivery.frame, delivery.position, possible=possible)
+    async def bury(self, delivery: Delivery, letter: Letter) -> None:
+        frame, possible = delivery.frame, delivery.in_stream or delivery.timer
+        if self.redact and not delivery.timer:  # A timer has no user's text.
+            letter, frame = await self.redact(letter, delivery)
+        await self.store_letter(letter, delivery.request, frame, delivery.position, possible=possible)
 
-    async def bury(
+    async def store_letter(
         self, letter: Letter, request: Request, frame: Frame, id_: str, *, possible: bool = True
     ) -> None:
         fault, attempts = "core mode has no dead letters", 0
         self.on_letter(letter)
-        if self.redact:
-            letter, frame = await self.redact(letter, request, frame)
         while possible and self._topology.jetstream and attempts < _LETTER_ATTEMPTS:
             socket = await self._link.connected()
             try:
