@@ -9,7 +9,7 @@ from aw_bridge import Response
 from aw_bridge.jetstream.dead_letters import DeadLetter, DeadLetters
 from aw_serve.cli import access
 from aw_serve.cli.printer import Printer
-from aw_serve.cli.terminal import json_option, print_json, print_table, run, timeout_option
+from aw_serve.cli.terminal import first_of, json_option, print_json, print_table, run, timeout_option
 from aw_serve.queries.letters import NotRetried, list_letters, retry_letter, summary_of
 from aw_serve.queries.text import safe
 from aw_serve.settings import Settings
@@ -38,9 +38,9 @@ def list_(limit: int, as_json: bool) -> None:
 
     async def read() -> list[dict[str, Any]]:
         async with access.nats(settings) as socket:
-            return [*map(summary_of, await list_letters(DeadLetters(socket, topology(settings)), limit))]
+            return [*map(summary_of, await list_letters(DeadLetters(socket, topology(settings)), limit + 1))]
 
-    rows, columns = run(read()), ("number", "time", "reason", "tenant", "detail")
+    rows, columns = first_of(run(read()), limit), ("number", "time", "reason", "tenant", "detail")
     if as_json:
         print_json(rows)
     elif rows:

@@ -18,6 +18,7 @@ class Printer:
     def __init__(self, as_json: bool) -> None:
         self._as_json = as_json
         self._streamed = ""
+        self._tool_failed = False
 
     @property
     def on_event(self) -> Callable[[LiveEvent], None] | None:
@@ -33,6 +34,7 @@ class Printer:
         ):
             self._end_line()
             if event.name:
+                self._tool_failed |= failed
                 whose = f"{safe(event.agent)}: " if event.parent_call_id else ""
                 click.secho(f"[{whose}{safe(event.name)}{' failed' * failed}]", dim=not failed, err=True)
 
@@ -58,11 +60,13 @@ class Printer:
         """Finish, say how to go on from a park, and exit."""
         self.finish(response)
         run_id = response.output and response.output.run_id
-        if run_id and not response.ok and not self._as_json:
+        if run_id and (self._tool_failed or not response.ok) and not self._as_json:
             park = response.parked
             advice = describe_park(park) if park else []
+            if self._tool_failed or not park or park.call:
+                advice.append(f"See: aw-serve runs show {safe(run_id)}")
             advice += resume_advice(run_id, park) if park and not is_waiting(response) else []
-            click.echo("\n".join(advice or [f"See: aw-serve runs show {safe(run_id)}"]), err=True)
+            click.echo("\n".join(advice), err=True)
         sys.exit(0 if response.ok else 1)
 
     def _end_line(self) -> str:

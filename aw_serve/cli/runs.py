@@ -15,7 +15,7 @@ from aw_runtime.core.state import State
 from aw_serve.cli import access
 from aw_serve.cli.deciding import by_option, read_edits
 from aw_serve.cli.printer import Printer
-from aw_serve.cli.terminal import json_option, print_json, print_table, run, timeout_option
+from aw_serve.cli.terminal import first_of, json_option, print_json, print_table, run, timeout_option
 from aw_serve.cli.timeline import timeline
 from aw_serve.dispatch.commit import Committer, Telling
 from aw_serve.queries.runs import Filter, Run, list_runs, read_run, status_of
@@ -58,7 +58,7 @@ def list_(parked: bool, tenant: str | None, agent: str, session: str, limit: int
     """List runs, newest first."""
     wanted = Filter([tenant] if tenant else (), "parked" if parked else None, agent, session)
 
-    async def find() -> list[dict[str, Any]]:
+    async def find(limit: int) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = []
         after: Place | None = TOP
         async with access.redis(Settings()) as store:
@@ -67,7 +67,8 @@ def list_(parked: bool, tenant: str | None, agent: str, session: str, limit: int
                 rows += [found.summary() for found in page]
         return rows
 
-    rows, columns = run(find()), ("run_id", "started", "agent", "tenant", "status", "session_id")
+    rows = first_of(run(find(limit + 1)), limit)
+    columns = ("run_id", "started", "agent", "tenant", "status", "session_id")
     if as_json:
         print_json(rows)
     elif rows:

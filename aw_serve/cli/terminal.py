@@ -32,6 +32,13 @@ def compact(value: Any, width: int | None = None) -> str:
     return text if width is None or len(text) <= width else text[: width - 1] + "…"
 
 
+def first_of(rows: list[T], limit: int) -> list[T]:
+    """Says so if that leaves any out."""
+    if len(rows) > limit:
+        click.echo(f"These are the newest {limit}. Raise --limit for more.", err=True)
+    return rows[:limit]
+
+
 def print_json(value: Any, *, indent: int | None = 2) -> None:
     click.echo(json.dumps(value, indent=indent, default=str))
 

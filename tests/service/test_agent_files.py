@@ -123,6 +123,7 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n + 1} [*a{n}, *a{n}]\n" for n in 
         (MOCK + "knowledge: {pth: help}", "did you mean `path`"),
         (MOCK + "knowledge: {tool: find}", "find must take the query"),
         (MOCK + "knowledge: {embedding: {base_url: 'http://a'}}", "knowledge.embedding: add `model`"),
+        ("llm: {provider: mok}", "check the provider's name: `mok` isn't `mock`"),
         (MOCK + "on_text_while_parked: queue", "on_text_while_parked: make it 'cancel' or 'side_turn'"),
         (MOCK + "output_schema: {type: thing}", "output_schema: correct the JSON Schema"),
         (MOCK + "tools: [{extension_id: 'mcp:t', tool_name: x}]", "add it to mcp_servers"),

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from aw_serve.local_servers import free_port
+from tests.harness import desk
 from tests.harness.replica import AW_SERVE, Replica
 from tests.harness.waiting import until
 
@@ -58,6 +59,13 @@ async def test_runs_from_a_park_to_its_end(world):
         ["echo"],
     )
     assert json.loads((await world.cli("status", "--json"))[1])["parked"] == 1
+    cut, whole = [(await world.cli("runs", "list", "--limit", limit))[1] for limit in "12"]
+    assert ("echo" in cut, "Raise --limit" in cut, "echo" in whole, "--limit" in whole) == (
+        False,
+        True,
+        True,
+        False,
+    )
 
     shown = (await world.cli("runs", "show", run_id))[1]
     assert "30 tokens in, 3 out" in shown
@@ -186,12 +194,24 @@ def test_a_free_port_is_not_handed_out_twice():
     assert len({free_port() for _ in range(1000)}) == 1000
 
 
+@pytest.mark.parametrize("step", ["export", "sleep"], ids=["in doubt", "waiting"])
+async def test_call_says_where_to_look_when_a_call_has_parked_its_run(world, step):
+    desk.open_desk(world, job=desk.agent(step))
+    tools = world.folder / "packs" / "own" / "tools.py"
+    tools.write_text(tools.read_text().replace('await act("export", ctx)', "forgotten_import"))
+    await world.start()
+    command = re.search("See: aw-serve (.*)", (await world.cli("call", "job", "hi"))[1])[1]
+    assert ("NameError" in (await world.cli(*command.split()))[1]) == (step == "export")
+
+
 async def test_a_call_that_fails_and_a_pack_that_will_not_load_are_told_of(world):
     script = [{"tool_calls": [{"name": "missing"}]}, "Done."]
     world.serve_agents(clumsy={"llm": {"provider": "mock", "script": script}})
     (keyless := world.folder / "packs" / "keyless").mkdir()
     (keyless / "real.yaml").write_text("llm: {provider: openai, model: gpt-4o-mini}")
     await world.start()
-    assert "[missing failed]" in (await world.cli("call", "clumsy", "hi"))[1]
+    said = (await world.cli("call", "clumsy", "hi"))[1]
+    assert "[missing failed]" in said
+    assert "missing" in (await world.cli(*said.partition("See: aw-serve ")[2].split()))[1]
     assert (await world.ask("real")).code == "invoke_failed"
     assert re.search(r"Won't load .*OPENAI_API_KEY", (await world.cli("status"))[1])

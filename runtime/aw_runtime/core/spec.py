@@ -85,7 +85,7 @@ class Llm(Strict):
     def _names_a_model(self) -> Self:
         if self.provider != "mock" and not self.model:
             raise ValueError(
-                f"add `model`, the name that the provider `{self.provider}` gives it; only `mock` needs none"
+                f"add `model`, or check the provider's name: `{self.provider}` isn't `mock`, which needs none"
             )
         return self
 
