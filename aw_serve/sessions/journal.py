@@ -90,6 +90,9 @@ class RunJournal:
                 raise LeaseLost  # The claim was a master's that has since been replaced.
         self._bytes, self._stored = bytearray(stored), len(stored)
         state = decode_state(stored) if stored or not (run.park or self.side) else None
+        if state and not self.side and state.progress != run.progress:
+            # After a stall, what was read may be a later holder's work. Then this raises LeaseLost.
+            self.lease.hear(await self._retry.call(lambda: self._ledger.renew(ticket)))
         self._writes_stored, self.parked_before = _finished_writes(state), state.parks if state else 0
         if self.parked_before:
             self.timers = timers_of(state)

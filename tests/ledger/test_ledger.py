@@ -29,6 +29,9 @@ from aw_ledger.records import (
 from aw_ledger.redis_ledger import RedisLedger
 from aw_ledger.run_lists import Among, Entry, Place
 from aw_ledger.transport.access import RedisAccess
+from aw_runtime.core.codec import encode_event
+from aw_runtime.core.events import Admitted, Answered, Started, Usage
+from aw_runtime.core.spec import AgentSpec
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.retry import LedgerRetry
@@ -427,6 +430,17 @@ async def test_a_claim_on_a_run_that_a_failover_then_dropped_is_a_lost_lease_and
     with pytest.raises(LeaseLost):
         await RunJournal(desk.ledger, LedgerRetry(wait=True), lease, 1, None).load()
     await desk.ledger.aclose()
+
+
+async def test_a_holder_that_stalls_before_it_reads_the_journal_doesnt_take_a_later_one_for_its_own(brief):
+    start = Started(run_id="r1", tenant="t", env="e", session_id="s", text="", first=True, spec=AgentSpec())
+    begun = encode_event(start) + encode_event(Admitted())
+    await brief.flush(await brief.take(1), begun)
+    stalled = Lease(ticket := brief.ticket(1, delivery=2), await brief.claims(ticket), set())
+    await brief.claims(later := brief.ticket(1, delivery=3))
+    await brief.flush(later, encode_event(Answered(text="Hello.", usage=Usage())), len(begun), progress=2)
+    with pytest.raises(LeaseLost):
+        await RunJournal(brief.ledger, LedgerRetry(wait=True), stalled, 1, None).load()
 
 
 async def test_a_copy_that_has_had_a_passing_result_gets_it_again_when_it_is_redelivered(desk):
