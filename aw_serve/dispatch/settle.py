@@ -311,6 +311,11 @@ class Settler:
                     )
                     await self._retry.call(tell, always=True)
             except (LedgerUnavailable, LedgerDamaged, LeaseLost) as cause:
+                if isinstance(cause, LeaseLost):
+                    if delivery.early and delivery.early.body != result.body:
+                        raise  # The caller has heard only that it is late, so the ledger still has the last word.
+                    # The new holder may find a write in doubt, and the results stream keeps only the first outcome.
+                    settled[0].duplicate |= not result.plain
                 return self._uncommitted(journal, settled, cause)
         return (
             settled

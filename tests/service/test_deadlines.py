@@ -4,6 +4,8 @@ import signal
 
 import pytest
 
+from tests.harness.desk import results
+from tests.harness.proxy import Proxy
 from tests.harness.waiting import until
 from tests.harness.world import EACH_SETUP
 
@@ -79,4 +81,30 @@ async def test_a_write_in_doubt_parks_though_its_request_comes_back_late_to_a_fa
     first.kill()
     world.redis_server.start()
     await world.drained()
+    assert (await world.operate("status", "s")).output["parked"]["call"]["name"] == "pay"
+
+
+@pytest.mark.parametrize("stalls_in", ["the write", "its intent"])
+async def test_a_holder_that_lost_its_lease_after_the_deadline_doesnt_hide_the_park(world, stalls_in):
+    """The new holder keeps no results, so whatever the stream has is the old one's word."""
+    async with Proxy(world.redis_url) as proxy:
+        world.configure(warm="*", lease_seconds=1)
+        stalled = await world.start(redis=proxy.url, results_stream=f"{world.name}-results")
+        await world.ask("putter")  # So that Redis has the scripts
+        proxy.deaf_after = b'"type":"intended"' if stalls_in == "its intent" else None
+        sent = await world.send("payer", session="s", pay="gate", fields={"deadline_ms": 1500})
+        await until(lambda: proxy.deafened or world.effects("pay"))
+        proxy.silent = True
+        assert (await world.answer(sent)).code == "timeout"
+        world.open_gate()
+        await until(lambda: proxy.deafened or world.effects("pay", "end"))
+        stalled.signal(signal.SIGSTOP)
+        second = await world.start()
+        await until(lambda: second.logged("dispatch", outcome="needs_reconciliation"))
+        stalled.signal(signal.SIGCONT)
+        await until(lambda: stalled.logged("the ledger is away"))
+        proxy.silent, proxy.deaf_after = False, None
+        await until(lambda: stalled.logged("dispatch", correlation_id=sent))
+        assert await stalled.terminate() == 0
+    assert {code for code, asker, _ in await results(world) if asker == sent} <= {"needs_reconciliation"}
     assert (await world.operate("status", "s")).output["parked"]["call"]["name"] == "pay"
