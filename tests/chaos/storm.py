@@ -82,12 +82,15 @@ class Storm:
         self.caller.read_effects()
         records = records_of(seen := self.caller.seen)
         failed = check(records)
-        self._account_for(failed, records)
+        accounts = self._account_for(failed, records)
         failed["faults that never healed"] = [*trouble]
         failed["left in the queue"] = [*range(queued)]
         failed["unexpected errors"] = [
             line for r in self.fleet.started for line in r.logged("unexpected error")
         ]
+        if any(failed.values()):
+            accounts += map(str, [*trouble, *failed["unexpected errors"]])
+            (self._folder / "broken.txt").write_text("\n\n".join(accounts) + "\n")
         figures = {
             "dispatches": self._count(),
             "duplicates sent": sum(r.copies - 1 for r in seen.requests.values() if not r.only_reads),
@@ -115,17 +118,15 @@ class Storm:
             load.cancel()
 
     def _account_for(self, failed, records):
-        if any(failed.values()):
-            logs = {
-                r.log_path.stem: [json.loads(line) for line in r.text.split("\n")[:-1] if line[:1] == "{"]
-                for r in self.fleet.started
-            }
-            accounts = (
-                f"{name}: {account_of(s, records[s], logs)}"
-                for name, found in failed.items()
-                for s in found[:10]
-            )
-            (self._folder / "broken.txt").write_text("\n\n".join(accounts) + "\n")
+        if not any(failed.values()):
+            return []
+        logs = {
+            r.log_path.stem: [json.loads(line) for line in r.text.split("\n")[:-1] if line[:1] == "{"]
+            for r in self.fleet.started
+        }
+        return [
+            f"{name}: {account_of(s, records[s], logs)}" for name, found in failed.items() for s in found[:10]
+        ]
 
     async def _open(self, stack):
         plan, seeded = self._plan, lambda name: random.Random(f"{self._plan.seed} {name}")
