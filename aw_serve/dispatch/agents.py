@@ -65,7 +65,7 @@ class Agents:
 
     async def _resources_of(self, start: Started, spec: AgentSpec) -> Resources:
         try:
-            if found := self._colleague(start, spec.agent_id):
+            if found := self.target if spec is self.spec else self._colleague(start, spec.agent_id):
                 return await found[0].equip(found[1], spec, start.tenant)
             detail = "its agent is gone"
         except PackUnavailable as error:

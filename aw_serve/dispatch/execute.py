@@ -1,5 +1,6 @@
 """Runs the turn that was decided on."""
 
+import asyncio
 import math
 import time
 from collections.abc import Callable
@@ -100,7 +101,7 @@ class TurnExecutor:
     ) -> None:
         self._tenants, self._metrics, self._clock = tenants, metrics, clock
         self._usage, self._index, self._attachments = store.usage, store.index, attachments
-        self._store = store
+        self._store, self._loop = store, asyncio.get_running_loop()
         self._park_seconds = store.session_seconds
         self._running: set[Turn] = set()
         self._closing = False
@@ -242,7 +243,8 @@ class TurnExecutor:
             live = Live(dispatch.delivery.emit)
             live.open(state)
             watchers.append(live.watch)
-        return Execution(dispatch, agents, Turn(state, journal, watchers, self._park_seconds), live, files)
+        turn = Turn(state, journal, watchers, self._park_seconds, self._loop)
+        return Execution(dispatch, agents, turn, live, files)
 
     async def _run(self, execution: Execution, history: History, lease: Lease | None) -> None:
         dispatch, turn, began = execution.dispatch, execution.turn, self._clock()

@@ -177,7 +177,8 @@ class Handler:
 
     async def _queue(self, dispatch: Dispatch, watchers: list[Watcher]) -> Settled:
         delivery, ticket, permit = dispatch.delivery, dispatch.ticket(self._store.new_token()), None
-        turns, interrupts = Agents(self._catalog.current, dispatch.request).wishes()
+        agents = Agents(self._catalog.current, dispatch.request)
+        turns, interrupts = agents.wishes()
         ticket.role = "resumes" if dispatch.resumes else "interrupts" if interrupts else ""
         if dispatch.needs_slot:
             permit = self._sharing.permit_for(dispatch)
@@ -187,7 +188,7 @@ class Handler:
         with self._scheduler.schedule(dispatch, ticket, permit) as place:
             if dispatch.request.operation == "aw.complete" and (refused := await self._check_token(place)):
                 return refused
-            settled = await self._serve(place, turns, watchers)
+            settled = await self._serve(place, agents, turns, watchers)
         moves_on = (place.known or delivery.again) and ticket.followed is not False
         tells = place.told or delivery.count > 1 or delivery.timer or (self._audits and place.known)
         return (
@@ -229,12 +230,13 @@ class Handler:
             reply.before_ack = before_ack
         return settled
 
-    async def _serve(self, place: Place, turns: int, watchers: list[Watcher]) -> Settled:
+    async def _serve(self, place: Place, agents: Agents, turns: int, watchers: list[Watcher]) -> Settled:
         while isinstance(admitted := await self._admission.admit(place, turns), Lease):
             try:
                 with admitted as lease, self._catalog.current as generation:
                     journal = self._store.journal(lease, place)
-                    agents = Agents(generation, place.dispatch.request)
+                    if agents.generation is not generation:
+                        agents = Agents(generation, place.dispatch.request)
                     if settled := await self._use_lease(place, journal, agents, watchers):
                         return settled
             except LeaseLost:

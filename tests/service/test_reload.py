@@ -61,6 +61,19 @@ async def test_a_running_turn_ends_on_the_old_pack_which_is_then_closed(world, s
     assert (await replica.terminate(), (world.folder / "closed-two").exists()) == (0, True)
 
 
+async def test_a_request_that_waited_through_a_reload_runs_on_the_new_pack(world):
+    release(world, "one")
+    replica = await world.start()
+    await world.send("lead", session="s", find="gate")
+    await world.running("find")
+    waiting = await world.send("lead", session="s")
+    await replica.reaches("aw_waiting", 1)
+    release(world, "two")
+    await reloaded(replica)
+    world.open_gate()
+    assert version_in(await world.answer(waiting)) == "two"
+
+
 async def test_a_bad_edit_leaves_the_old_pack_serving_and_is_shown(world):
     release(world, "one", clerk=agent(150))
     replica, pack = await world.start(), world.folder / "packs" / "own"

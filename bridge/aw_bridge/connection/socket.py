@@ -149,9 +149,12 @@ class Socket:
 
     def send(self, subject: bytes, body: bytes = b"", head: bytes = b"", reply: bytes = b"") -> bool:
         """False if the message is too large: sending it would make the server close the connection."""
-        fits = len(head) + len(body) <= self.max_payload
-        if fits:
-            self._write(publish_command(subject, reply, head, body))
+        fits = len(head) + len(body) <= self._nats.max_payload
+        if fits and not self.closed.is_set():
+            self._nats.write(command := publish_command(subject, reply, head, body))
+            self._written += len(command)
+            if not self._confirming and self.congested:
+                self.confirm()
         return fits
 
     @property
@@ -223,14 +226,6 @@ class Socket:
         self.drop()
         with suppress(Exception):
             await asyncio.wait_for(self._nats.close(), 1)
-
-    def _write(self, command: bytes) -> None:
-        if self.closed.is_set():
-            return
-        self._nats.write(command)
-        self._written += len(command)
-        if not self._confirming and self.congested:
-            self.confirm()
 
     def _send_echo(self) -> None:
         self._confirming, self._to_confirm = self._to_confirm, []

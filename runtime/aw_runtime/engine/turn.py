@@ -104,12 +104,13 @@ class Turn:
         journal: Journal,
         watchers: Sequence[Watcher] = (),
         park_seconds: float | None = None,
+        loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
         self.state, self._park_seconds = state, park_seconds
         self._journal = journal
         self._watchers = watchers
         self._forbidden: dict[Effect, str] = {}
-        self._loop = asyncio.get_running_loop()
+        self._loop = loop or asyncio.get_running_loop()  # Before Python 3.12, asking is a system call.
         self._timer: Timeout | None = None
         self._ends = self._deadline = math.inf
         self._writing = self._flushed = False
