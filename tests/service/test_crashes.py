@@ -1,9 +1,11 @@
 """Replicas that die, stall and drain."""
 
 import signal
+import time
 
 import pytest
 
+from aw_serve.sessions.timers import RunTimer
 from tests.harness import desk
 from tests.harness.waiting import until
 
@@ -151,6 +153,30 @@ async def test_an_orphan_is_closed_by_the_next_message_and_that_is_its_result(wo
     assert following.seen == ["one", "two"] if code == "cancelled" else following.code == code
     again = await world.ask(agent, session="s", id="orphan")
     assert (again.code, again.replayed, len(world.effects(tool))) == (code, True, 1)
+
+
+@pytest.mark.parametrize(("kind", "comes"), [("expiry", "the request"), ("wait", "the next message")])
+async def test_the_timer_of_a_park_that_was_never_stored_leaves_its_run_open(world, kind, comes):
+    await world.start_many(2, lease_seconds=1)
+    await world.send("putter", "one", session="s", id="late", put="gate")
+    holder = await world.running("put")
+    run_id = (await world.key("journal:*")).rpartition(b":")[2].decode()
+    await world.js.purge_stream(world.stream)
+    holder.kill()
+    alarm = RunTimer(kind, "default", "default", run_id, 1, int(time.time() * 1000)).alarm
+    async with world.redis() as redis:
+        key = f"{world.name}:{{timers.{world.stream}.agentic-workers}}:{alarm.lane}"
+        await redis.zadd(key, {alarm.name: alarm.due})
+
+    async def fired():
+        return not await desk.timers(world)
+
+    await until(fired, 60)
+    world.open_gate()
+    if comes == "the request":
+        assert (await world.ask("putter", "one", session="s", id="late")).code == "ok"
+    else:
+        assert (await world.ask("echo", "two", session="s")).seen == ["one", "two"]
 
 
 async def test_a_later_message_waits_for_a_crashed_turn_to_be_carried_on(world):
