@@ -118,15 +118,13 @@ def decide(dispatch: Dispatch, found: Situation) -> Decision:
     if found.unreadable:
         refusal = unreadable(str(found.unreadable), run.id, wrote=run.progress > 0)
         return refusal if run.park else Discard(refusal)  # Only a person may end a park.
-    is_timer = dispatch.request.operation == TIMER
     if not run.park and run.dispatch != dispatch.id:
-        if is_timer and state and not state.parks:
-            return NothingDue()  # It was armed for a commit that failed, and the request may yet come back.
         return CloseOther(cancelled(NEVER_CAME_BACK))
     if state and not run.park:
         return (
             Recover(state) if found.agent == "ready" or only_to_close(found) else _lacking(state, found.agent)
         )
+    is_timer = dispatch.request.operation == TIMER
     if state and (overdue := _overdue(state, found, found.now if is_timer else found.sent_at)):
         return CloseOther(overdue)
     if is_timer:

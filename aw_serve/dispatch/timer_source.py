@@ -121,7 +121,9 @@ class TimerSource:
         """Whether it has been dealt with."""
         if timer.kind == "tell":
             return await self._tell(timer)
-        if timer.kind in ("wait", "expiry") and not await self._has_seen(timer.due / 1000):
+        if timer.kind in ("wait", "expiry") and (
+            not await self._has_seen(timer.due / 1000) or await self._has_yet_to_park(timer.run_id)
+        ):
             return False
         while time.time() * 1000 < timer.due:  # The loop's timers may be early.
             await asyncio.sleep(0.001)
@@ -143,6 +145,15 @@ class TimerSource:
             while self._bridge.seen_until < until:
                 await asyncio.sleep(0.05)
         return self._bridge.seen_until >= until
+
+    async def _has_yet_to_park(self, run_id: str) -> bool:
+        """The commit that it was armed for is still to come. With the lease, it would take the run for an orphan."""
+        with suppress(LedgerDamaged, LaterFormat):  # The handler reports those.
+            run = (await self._ledger.status(tag_of(run_id))).run
+            if run and run.id == run_id and not run.park:
+                state = await run_state(self._ledger, run_id)
+                return not (state.parks if state else run.progress)
+        return False
 
     async def _tell(self, timer: RunTimer) -> bool:
         """It is armed before the commit, so it is kept while that may be still to come."""

@@ -168,15 +168,20 @@ async def test_the_timer_of_a_park_that_was_never_stored_leaves_its_run_open(wor
         key = f"{world.name}:{{timers.{world.stream}.agentic-workers}}:{alarm.lane}"
         await redis.zadd(key, {alarm.name: alarm.due})
 
-    async def fired():
+    async def has_outwaited_an_orphan():
+        return all(due > alarm.due / 1000 + 10 for due in await desk.timers(world))
+
+    async def is_gone():
         return not await desk.timers(world)
 
-    await until(fired, 60)
+    await until(has_outwaited_an_orphan, 60)
+    assert not await is_gone()
     world.open_gate()
     if comes == "the request":
         assert (await world.ask("putter", "one", session="s", id="late")).code == "ok"
     else:
         assert (await world.ask("echo", "two", session="s")).seen == ["one", "two"]
+    await until(is_gone)
 
 
 async def test_a_later_message_waits_for_a_crashed_turn_to_be_carried_on(world):
