@@ -122,7 +122,7 @@ class TimerSource:
         if timer.kind == "tell":
             return await self._tell(timer)
         if timer.kind in ("wait", "expiry") and (
-            not await self._has_seen(timer.due / 1000) or await self._has_yet_to_park(timer.run_id)
+            not await self._has_seen(timer.due / 1000) or await self._has_yet_to_park(timer)
         ):
             return False
         while time.time() * 1000 < timer.due:  # The loop's timers may be early.
@@ -146,13 +146,13 @@ class TimerSource:
                 await asyncio.sleep(0.05)
         return self._bridge.seen_until >= until
 
-    async def _has_yet_to_park(self, run_id: str) -> bool:
+    async def _has_yet_to_park(self, timer: RunTimer) -> bool:
         """The commit that it was armed for is still to come. With the lease, it would take the run for an orphan."""
         with suppress(LedgerDamaged, LaterFormat):  # The handler reports those.
-            run = (await self._ledger.status(tag_of(run_id))).run
-            if run and run.id == run_id and not run.park:
-                state = await run_state(self._ledger, run_id)
-                return not (state.parks if state else run.progress)
+            run = (await self._ledger.status(tag_of(timer.run_id))).run
+            if run and run.id == timer.run_id and not run.park:
+                state = await run_state(self._ledger, run.id)
+                return state.parks < timer.park if state else not run.progress
         return False
 
     async def _tell(self, timer: RunTimer) -> bool:

@@ -155,15 +155,12 @@ async def test_an_orphan_is_closed_by_the_next_message_and_that_is_its_result(wo
     assert (again.code, again.replayed, len(world.effects(tool))) == (code, True, 1)
 
 
-@pytest.mark.parametrize(("kind", "comes"), [("expiry", "the request"), ("wait", "the next message")])
-async def test_the_timer_of_a_park_that_was_never_stored_leaves_its_run_open(world, kind, comes):
-    await world.start_many(2, lease_seconds=1)
-    await world.send("putter", "one", session="s", id="late", put="gate")
-    holder = await world.running("put")
+async def outwait_a_timer(world, holder, kind, park):
+    """As if the holder had armed it for that park and died, and the request were slow to come back."""
     run_id = (await world.key("journal:*")).rpartition(b":")[2].decode()
     await world.js.purge_stream(world.stream)
     holder.kill()
-    alarm = RunTimer(kind, "default", "default", run_id, 1, int(time.time() * 1000)).alarm
+    alarm = RunTimer(kind, "default", "default", run_id, park, int(time.time() * 1000)).alarm
     async with world.redis() as redis:
         key = f"{world.name}:{{timers.{world.stream}.agentic-workers}}:{alarm.lane}"
         await redis.zadd(key, {alarm.name: alarm.due})
@@ -171,17 +168,32 @@ async def test_the_timer_of_a_park_that_was_never_stored_leaves_its_run_open(wor
     async def has_outwaited_an_orphan():
         return all(due > alarm.due / 1000 + 10 for due in await desk.timers(world))
 
+    await until(has_outwaited_an_orphan, 60)
+    world.open_gate()
+
+
+async def test_the_timer_of_a_first_park_that_was_never_stored_leaves_its_run_open(world):
+    await world.start_many(2, lease_seconds=1)
+    await world.send("putter", "one", session="s", id="late", put="gate")
+    await outwait_a_timer(world, await world.running("put"), "wait", 1)
+    assert await desk.timers(world)
+    assert (await world.ask("putter", "one", session="s", id="late")).code == "ok"
+
     async def is_gone():
         return not await desk.timers(world)
 
-    await until(has_outwaited_an_orphan, 60)
-    assert not await is_gone()
-    world.open_gate()
-    if comes == "the request":
-        assert (await world.ask("putter", "one", session="s", id="late")).code == "ok"
-    else:
-        assert (await world.ask("echo", "two", session="s")).seen == ["one", "two"]
     await until(is_gone)
+
+
+async def test_the_timer_of_a_second_park_that_was_never_stored_leaves_its_run_open(world):
+    desk.open_desk(world, clerk=desk.agent(150, "find"))
+    await world.start_many(2, lease_seconds=1)
+    park = (await world.ask("clerk", session="s", find="gate")).output["parked"]
+    approval = {"fields": {"operation": "aw.resume"}, "id": "yes", "park_id": park["id"], "approve": True}
+    await world.send("clerk", session="s", **approval)
+    await outwait_a_timer(world, await world.running("find"), "expiry", 2)
+    assert (await world.ask("clerk", session="s", **approval)).code == "ok"
+    assert len(world.effects("refund")) == 1
 
 
 async def test_a_later_message_waits_for_a_crashed_turn_to_be_carried_on(world):
