@@ -139,6 +139,7 @@ class Operations:
         if user := user_of(request.tenant, request.env, request.input):
             erase = partial(self._ledger.notebook.erase_facts, owner_of(user), ticket.position)
             erased |= await self._retry.call(erase)
+        await asyncio.sleep(self._ledger.stale_seconds())
         return {"forgotten": erased}
 
 

@@ -113,6 +113,9 @@ class Ledger(Protocol):
         A `notice` is for the run that it closes, and has the id "RUN PROGRESS". If that isn't so, nothing is done.
         """
 
+    def stale_seconds(self) -> float:
+        """For how long others may still read what was just erased, from a master that has been replaced."""
+
     async def result(self, session: str, dispatch: str) -> Stored | None:
         """The dispatch's result, if that is final."""
 

@@ -245,6 +245,9 @@ class MemoryLedger(MemoryQueue):
         }
         return erased > 0
 
+    def stale_seconds(self) -> float:
+        return 0
+
     async def result(self, session: str, dispatch: str) -> Stored | None:
         kept = self._results.get(f"{session}:{dispatch}")
         return Stored(kept.result.body, kept.result.position) if kept and kept.result.final else None

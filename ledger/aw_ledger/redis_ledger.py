@@ -232,6 +232,9 @@ class RedisLedger:
             found.update(name for name in names if b"}:passed:" not in name)
         return found
 
+    def stale_seconds(self) -> float:
+        return self._link.stale_seconds()
+
     async def result(self, session: str, dispatch: str) -> Stored | None:
         key = f"{self._key(session)}:result:{dispatch}"
         body, position, final = await self._command("HMGET", key, "body", "position", "final")

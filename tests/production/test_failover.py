@@ -3,7 +3,7 @@
 import asyncio
 import signal
 from collections import Counter
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 import pytest
 from redis.asyncio import Redis
@@ -11,6 +11,10 @@ from redis.crc import key_slot
 from redis.exceptions import ConnectionError as RedisConnectionError
 
 from aw_bridge.protocol.sessions import session_tag
+from aw_ledger.errors import LedgerUnavailable
+from aw_ledger.records import Lifetimes
+from aw_ledger.redis_ledger import RedisLedger
+from aw_ledger.transport.access import RedisAccess
 from aw_serve.local_servers import redis_server
 from tests.harness import desk
 from tests.harness.proxy import Proxy
@@ -24,6 +28,14 @@ def follow(world, sentinel):
         redis_sentinels=f"127.0.0.1:{sentinel.port}",
         redis_sentinel_password="pw-sentinel",
     )
+
+
+def ledger_behind(world, link):
+    """As another replica or the console has it."""
+    access = RedisAccess(
+        "redis://:pw-redis@Main", sentinels=(("127.0.0.1", link.port),), sentinel_password="pw-sentinel"
+    )
+    return RedisLedger(access, Lifetimes(), world.name)
 
 
 class Switch:
@@ -157,6 +169,40 @@ async def test_with_no_sentinel_to_ask_a_plain_turn_needs_the_masters_replica(wo
             await until(held)
             await spare.replicaof("127.0.0.1", master.port)
             assert (await world.ask("echo")).code == "ok"
+
+
+async def test_once_a_forget_is_answered_nobody_reads_its_text_from_the_old_master(world):
+    with redis_sentinel(world.folder) as (_, follower, sentinel):
+        follow(world, sentinel)
+        replica = await world.start(warm="*")
+        run_id, tag = (
+            (await world.ask("payer", session="s")).output["run_id"],
+            session_tag("default", "default", "s"),
+        )
+        await world.operate("forget", "other")  # A new replica waits as one that has seen a failover does.
+        async with (
+            Proxy(sentinel.url) as link,
+            Redis.from_url(follower.url, password="pw-redis") as spare,
+            Redis.from_url(sentinel.url, password="pw-sentinel") as asking,
+            aclosing(ledger_behind(world, link)) as behind,
+        ):
+            reads = (
+                lambda: behind.history_page(tag, 10, 10),
+                lambda: behind.history(tag, 10),
+                lambda: behind.journal(tag, run_id),
+            )
+            (_, page), history, journal = [await read() for read in reads]
+            assert (len(page), len(history), bool(journal)) == (1, 1, True)
+            link.close()
+            await asking.execute_command("SENTINEL", "REMOVE", "Main")
+            await spare.replicaof("NO", "ONE")
+            await asking.execute_command("SENTINEL", "MONITOR", "Main", "127.0.0.1", follower.port, 1)
+            await until(lambda: replica.logged("the Redis master has changed"))
+
+            assert (await world.operate("forget", "s")).output == {"forgotten": True}
+            for read in reads:
+                with pytest.raises(LedgerUnavailable):
+                    await read()
 
 
 @pytest.mark.parametrize("operation", ["resume", "complete"])

@@ -57,6 +57,9 @@ class ClusterLink:
         node = self._nodes.get(master) if (master := self._master(key)) else None
         return time.monotonic() - node.failed_at if node else math.inf
 
+    def stale_seconds(self) -> float:
+        return 0  # A master that is cut off stops by itself, at about the time that it is replaced.
+
     async def hash_tags(self) -> list[str]:
         await self._have_slots()
         tags: dict[Address | None, str] = {}

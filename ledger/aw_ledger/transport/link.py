@@ -17,6 +17,9 @@ class Link(Protocol):
     def calm(self, key: str) -> float:
         """Seconds since the key's master last failed us, or changed."""
 
+    def stale_seconds(self) -> float:
+        """How much longer others may read from a master that has been replaced, as far as that is known."""
+
     async def hash_tags(self) -> list[str]:
         """One that leads to each master."""
 
@@ -34,6 +37,9 @@ class ServerLink:
 
     def calm(self, key: str) -> float:
         return time.monotonic() - self._node.failed_at
+
+    def stale_seconds(self) -> float:
+        return 0
 
     async def hash_tags(self) -> list[str]:
         return ["ping"]

@@ -13,7 +13,7 @@ from aw_ledger.transport.lane import Lane
 from aw_ledger.transport.replication import Replication
 
 Traffic = Literal["small", "large", "leases", "replicated"]
-"""A `replicated` call must be a script. It returns once the master's replicas have what it wrote."""
+"""A `replicated` call must name a key. It returns once the master's replicas have what it wrote."""
 
 
 class Node:

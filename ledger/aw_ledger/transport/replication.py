@@ -34,9 +34,9 @@ class Replication:
         self._expected = 1
         self._lowered_until = 0.0
 
-    async def confirm(self, connection: Connection, script_call: Command) -> None:
+    async def confirm(self, connection: Connection, command: Command) -> None:
         """A failover begins with a replica's leaving, so one fewer than before calls for a second opinion."""
-        key = str(script_call[3])
+        key = str(command[3 if command[0] == "EVALSHA" else 1])
         mark = f"{key}:mark{{{key}}}"  # In the key's slot, whether or not that has a hash tag
         wanted = max(self._needed or 0, self._expected if self._still_master else 0)
         marked, have, info = await connection.ask(
@@ -52,7 +52,7 @@ class Replication:
         needed = min(1, attached) if self._needed is None else self._needed
         if needed > wanted:  # A replica has joined a master that was alone.
             self._expected = needed
-            return await self.confirm(connection, script_call)
+            return await self.confirm(connection, command)
         if have < needed:
             raise LedgerUnavailable(
                 f"it is short of replicas: {have} of {needed} have its writes", partial=True

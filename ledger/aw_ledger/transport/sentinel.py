@@ -30,6 +30,8 @@ FRESH_SECONDS = 2 * ANSWER_SECONDS + 2 * POLL_SECONDS
 """Two rounds' time, if some sentinel is silent."""
 GOSSIP_SECONDS = 3
 """By then, a sentinel that we can't ask has told the others of its failover."""
+_NEED_THE_MASTER = ("EVALSHA", "GET", "LRANGE")
+"""The scripts, and the reads of journals and histories that the console makes without one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +63,7 @@ class SentinelLink:
         self._fault = LedgerUnavailable("no sentinel has answered")
         self._steady = asyncio.Event()
         """Calls wait for it: the sentinels have been asked, and no failover is under way."""
-        self._doubted_at = self._last_doubt = -math.inf
+        self._adopted_at = self._doubted_at = self._last_doubt = -math.inf
 
     async def call(self, key: str, command: Command, traffic: Traffic, reply_bytes: int) -> Any:
         if not self._steady.is_set():
@@ -72,12 +74,18 @@ class SentinelLink:
             raise type(self._fault)(str(self._fault))
         if not self._steady.is_set():
             raise LedgerUnavailable("the sentinels are failing over")
-        if not self._is_vouched_for() and self._min_replicas != 0 and command[0] == "EVALSHA":
+        if not self._is_vouched_for() and self._min_replicas != 0 and command[0] in _NEED_THE_MASTER:
             traffic = "replicated"  # Only its replica can show that it hasn't been replaced.
         return await self._node.call(command, traffic, reply_bytes)
 
     def calm(self, key: str) -> float:
         return time.monotonic() - self._node.failed_at if self._node else math.inf
+
+    def stale_seconds(self) -> float:
+        """Counted from our first sight of the master, since a failover may have come just before we started."""
+        if self._min_replicas == 0:
+            return 0
+        return max(0, self._adopted_at + GOSSIP_SECONDS + FRESH_SECONDS - time.monotonic())
 
     async def hash_tags(self) -> list[str]:
         return ["ping"]
@@ -110,6 +118,7 @@ class SentinelLink:
                 self._min_replicas, partial(self._still_master, view.master), self._is_vouched_for
             )
             self._node = Node(at(view.master, self._options), self._scripts, replication)
+            self._adopted_at = time.monotonic()
             if old:
                 log.info("the Redis master has changed", master="{}:{}".format(*view.master))
                 self._node.failed_at = time.monotonic()
