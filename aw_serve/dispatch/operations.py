@@ -139,7 +139,10 @@ class Operations:
         if user := user_of(request.tenant, request.env, request.input):
             erase = partial(self._ledger.notebook.erase_facts, owner_of(user), ticket.position)
             erased |= await self._retry.call(erase)
-        await asyncio.sleep(self._ledger.stale_seconds())
+        if stale := self._ledger.stale_seconds():
+            place.dispatch.delivery.slot.give_back()
+            place.dispatch.delivery.slot.rest()
+            await asyncio.sleep(stale)
         return {"forgotten": erased}
 
 

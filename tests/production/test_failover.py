@@ -179,7 +179,7 @@ async def test_once_a_forget_is_answered_nobody_reads_its_text_from_the_old_mast
             (await world.ask("payer", session="s")).output["run_id"],
             session_tag("default", "default", "s"),
         )
-        await world.operate("forget", "other")  # A new replica waits as one that has seen a failover does.
+        await world.operate("forget", "other")  # A new sentinel's word is waited out, as a failover is.
         async with (
             Proxy(sentinel.url) as link,
             Redis.from_url(follower.url, password="pw-redis") as spare,
@@ -192,11 +192,14 @@ async def test_once_a_forget_is_answered_nobody_reads_its_text_from_the_old_mast
                 lambda: behind.journal(tag, run_id),
             )
             (_, page), history, journal = [await read() for read in reads]
-            assert (len(page), len(history), bool(journal)) == (1, 1, True)
+            assert (len(page), len(history), bool(journal), behind.stale_seconds()) == (1, 1, True, 0)
             link.close()
             await asking.execute_command("SENTINEL", "REMOVE", "Main")
             await spare.replicaof("NO", "ONE")
             await asking.execute_command("SENTINEL", "MONITOR", "Main", "127.0.0.1", follower.port, 1)
+            async with aclosing(ledger_behind(world, sentinel)) as newcomer:
+                await newcomer.ping()
+                assert newcomer.stale_seconds() > 0
             await until(lambda: replica.logged("the Redis master has changed"))
 
             assert (await world.operate("forget", "s")).output == {"forgotten": True}

@@ -45,6 +45,8 @@ class _View:
     replicas: int
     """Those that are away too."""
     asked_at: float
+    named_at: float
+    """When this sentinel first named that master, which may be before we started."""
 
 
 class SentinelLink:
@@ -63,7 +65,7 @@ class SentinelLink:
         self._fault = LedgerUnavailable("no sentinel has answered")
         self._steady = asyncio.Event()
         """Calls wait for it: the sentinels have been asked, and no failover is under way."""
-        self._adopted_at = self._doubted_at = self._last_doubt = -math.inf
+        self._named_at = self._doubted_at = self._last_doubt = -math.inf
 
     async def call(self, key: str, command: Command, traffic: Traffic, reply_bytes: int) -> Any:
         if not self._steady.is_set():
@@ -82,10 +84,9 @@ class SentinelLink:
         return time.monotonic() - self._node.failed_at if self._node else math.inf
 
     def stale_seconds(self) -> float:
-        """Counted from our first sight of the master, since a failover may have come just before we started."""
         if self._min_replicas == 0:
             return 0
-        return max(0, self._adopted_at + GOSSIP_SECONDS + FRESH_SECONDS - time.monotonic())
+        return max(0, self._named_at + GOSSIP_SECONDS + FRESH_SECONDS - time.monotonic())
 
     async def hash_tags(self) -> list[str]:
         return ["ping"]
@@ -118,7 +119,7 @@ class SentinelLink:
                 self._min_replicas, partial(self._still_master, view.master), self._is_vouched_for
             )
             self._node = Node(at(view.master, self._options), self._scripts, replication)
-            self._adopted_at = time.monotonic()
+            self._named_at = view.named_at
             if old:
                 log.info("the Redis master has changed", master="{}:{}".format(*view.master))
                 self._node.failed_at = time.monotonic()
@@ -158,6 +159,7 @@ class SentinelLink:
             about = dict(zip(flat[::2], flat[1::2], strict=True))
             # The second answer names the new master as soon as it is promoted, and the first only at the end.
             unchanged = named == [about[b"ip"], about[b"port"]]
+            age = int(about.get(b"role-reported-time", 0)) / 1000 if unchanged else 0
             return _View(
                 epoch=int(about[b"config-epoch"]),
                 master=(named[0].decode(), int(named[1])),
@@ -165,6 +167,7 @@ class SentinelLink:
                 sentinels=int(about[b"num-other-sentinels"]) + 1,
                 replicas=int(about[b"num-slaves"]),
                 asked_at=asked_at,
+                named_at=time.monotonic() - age,
             )
         except Exception as error:
             fault = explained(error)
