@@ -102,16 +102,25 @@ async def growth(scale: float) -> Figures:
         figures |= {
             f"CPU for a turn of {steps} steps (µs)": middle(samples[steps], "cpu") for steps in samples
         }
-    for depth in (int(3000 * scale), int(30_000 * scale)):
-        async with rig() as bench:
-            answers = [bench.send("plain") for _ in range(depth)]
-            worker = bench.start()
-            await answers[depth // 10]
-            before, left = cpu_seconds(worker.pid), sum(not answer.done() for answer in answers)
-            await asyncio.wait_for(asyncio.gather(*answers), PATIENCE)
-            figures[f"CPU, queue of {depth:,} (µs)"] = (cpu_seconds(worker.pid) - before) / max(1, left) * 1e6
-            figures[f"Peak memory, queue of {depth:,} (MB)"] = megabytes(worker.pid, "VmHWM")
+    queues = defaultdict(list)
+    for depth in (int(3000 * scale), int(30_000 * scale)) * max(1, int(5 * scale)):
+        queues[depth].append(await _work_off(depth))
+    for depth, rounds in queues.items():
+        cpu, memory = map(median, zip(*rounds, strict=True))
+        figures[f"CPU, queue of {depth:,} (µs)"] = cpu
+        figures[f"Peak memory, queue of {depth:,} (MB)"] = memory
     return figures
+
+
+async def _work_off(depth: int) -> tuple[float, float]:
+    """A new replica's CPU for each request of a queue, after the first tenth, and its peak memory."""
+    async with rig() as bench:
+        answers = [bench.send("plain") for _ in range(depth)]
+        worker = bench.start()
+        await answers[depth // 10]
+        before, left = cpu_seconds(worker.pid), sum(not answer.done() for answer in answers)
+        await asyncio.wait_for(asyncio.gather(*answers), PATIENCE)
+        return (cpu_seconds(worker.pid) - before) / max(1, left) * 1e6, megabytes(worker.pid, "VmHWM")
 
 
 async def large(scale: float) -> Figures:
