@@ -141,7 +141,6 @@ class Operations:
             erased |= await self._retry.call(erase)
         if stale := self._ledger.stale_seconds():
             place.dispatch.delivery.slot.give_back()
-            place.dispatch.delivery.slot.rest()
             await asyncio.sleep(stale)
         return {"forgotten": erased}
 
