@@ -172,12 +172,16 @@ async def outwait_a_timer(world, holder, kind, park):
     world.open_gate()
 
 
-async def test_the_timer_of_a_first_park_that_was_never_stored_leaves_its_run_open(world):
+@pytest.mark.parametrize(("kind", "comes"), [("expiry", "the request"), ("wait", "the next message")])
+async def test_the_timer_of_a_first_park_that_was_never_stored_leaves_its_run_open(world, kind, comes):
     await world.start_many(2, lease_seconds=1)
     await world.send("putter", "one", session="s", id="late", put="gate")
-    await outwait_a_timer(world, await world.running("put"), "wait", 1)
+    await outwait_a_timer(world, await world.running("put"), kind, 1)
     assert await desk.timers(world)
-    assert (await world.ask("putter", "one", session="s", id="late")).code == "ok"
+    if comes == "the request":
+        assert (await world.ask("putter", "one", session="s", id="late")).code == "ok"
+    else:
+        assert (await world.ask("echo", "two", session="s")).seen == ["one", "two"]
 
     async def is_gone():
         return not await desk.timers(world)
