@@ -1,12 +1,11 @@
 """Each measure returns its figures by name. `scale` shrinks the counts, for a quick look."""
 
 import asyncio
-import subprocess
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
+from itertools import product
 from statistics import median
 
 from redis.asyncio import Redis
@@ -15,7 +14,7 @@ from bench.console import console
 from bench.fairness import backlog_size, fairness
 from bench.knowledge import knowledge
 from bench.realistic import langgraph, paced, realistic
-from bench.rig import HERE, PATIENCE, QUIET, Sample, cpu_seconds, megabytes, peers_python, rig
+from bench.rig import PATIENCE, Sample, cpu_seconds, megabytes, peers_python, ratios, rig, start_peer
 from bench.waiting import waiting
 from tests.harness.proxy import Proxy
 
@@ -50,11 +49,11 @@ async def turns(scale: float) -> Figures:
     figures |= {f"Redis CPU: {name} (µs)": middle(many[name], "redis_cpu") for name in list(cases)[1:]}
     figures |= {f"Dispatches a second: {name}": middle(many[name], "per_second") for name in cases}
     figures |= {f"Round trip, one caller, p50: {name} (ms)": middle(one[name], "p50_ms") for name in cases}
-    ratios = [
-        ours.cpu / plain.cpu for ours, plain in zip(many["aw-serve"], many["plain worker"], strict=True)
-    ]
-    figures["CPU against the plain worker"] = median(ratios)
-    figures["... lowest round"], figures["... highest round"] = min(ratios), max(ratios)
+    cpu = ratios(*([sample.cpu for sample in many[name]] for name in ("aw-serve", "plain worker")))
+    trip = ratios(*([sample.p50_ms for sample in one[name]] for name in ("aw-serve", "plain worker")))
+    figures["CPU against the plain worker"] = median(cpu)
+    figures["... lowest round"], figures["... highest round"] = min(cpu), max(cpu)
+    figures["Round trip against the plain worker"] = median(trip)
     return figures
 
 
@@ -82,34 +81,39 @@ async def in_flight(scale: float) -> Figures:
 
 
 async def growth(scale: float) -> Figures:
-    figures = {}
+    """In each pair, the two sizes take turns."""
+    ages, steps, queues = defaultdict(list), defaultdict(list), defaultdict(list)
     async with rig() as bench:
         bench.start()
-        done = 0
-        for turn in (100, 1000):
-            lanes = max(1, int(32 * scale))
-            await bench.load("plain", (turn - 50 - done) * lanes, lanes, turns=10**6, sessions="long")
-            sample, done = (
-                await bench.load("plain", 100 * lanes, lanes, turns=10**6, sessions="long"),
-                turn + 50,
-            )
-            figures[f"CPU around a session's turn {turn:,} (µs)"] = sample.cpu
-        samples = defaultdict(list)
-        for steps in (10, 100) * ROUNDS:
-            samples[steps].append(
-                await bench.load(f"steps{steps}", max(32, int(6400 * scale) // steps), 32, turns=1)
-            )
-        figures |= {
-            f"CPU for a turn of {steps} steps (µs)": middle(samples[steps], "cpu") for steps in samples
-        }
-    queues = defaultdict(list)
+        lanes = max(1, int(32 * scale))
+
+        async def talk(age: int, turns: int) -> float:
+            return (await bench.load("plain", turns * lanes, lanes, turns=10**6, sessions=f"age{age}")).cpu
+
+        for age in (1000, 100):
+            await talk(age, age - 50)
+        for age in (100, 1000) * 10:
+            ages[age].append(await talk(age, 10))
+        for count in (10, 100) * 2 * ROUNDS:
+            sample = await bench.load(f"steps{count}", max(32, int(6400 * scale) // count), 32, turns=1)
+            steps[count].append(sample.cpu)
+    memory = defaultdict(list)
     for depth in (int(3000 * scale), int(30_000 * scale)) * max(1, int(5 * scale)):
-        queues[depth].append(await _work_off(depth))
-    for depth, rounds in queues.items():
-        cpu, memory = map(median, zip(*rounds, strict=True))
-        figures[f"CPU, queue of {depth:,} (µs)"] = cpu
-        figures[f"Peak memory, queue of {depth:,} (MB)"] = memory
-    return figures
+        cpu, peak = await _work_off(depth)
+        queues[depth].append(cpu)
+        memory[depth].append(peak)
+    return (
+        _pair("CPU around a session's turn {:,} (µs)", ages)
+        | _pair("CPU for a turn of {} steps (µs)", steps)
+        | _pair("CPU, queue of {:,} (µs)", queues)
+        | {f"Peak memory, queue of {depth:,} (MB)": median(peaks) for depth, peaks in memory.items()}
+    )
+
+
+def _pair(label: str, rounds: dict[int, list[float]]) -> Figures:
+    small, large = rounds
+    figures = {label.format(size): median(rounds[size]) for size in rounds}
+    return figures | {f"... {large:,} against {small:,}": median(ratios(rounds[large], rounds[small]))}
 
 
 async def _work_off(depth: int) -> tuple[float, float]:
@@ -180,9 +184,7 @@ async def start(scale: float) -> Figures:
                 await asyncio.wait_for(answer, PATIENCE)
                 times[name].append((time.perf_counter() - began) * 1000)
     figures = {f"Start to first reply: {name} (ms)": median(times[name][1:]) for name in cases}
-    figures["Start against the plain worker"] = median(times["aw-serve"][1:]) / median(
-        times["plain worker"][1:]
-    )
+    figures["Start against the plain worker"] = median(ratios(times["aw-serve"], times["plain worker"])[1:])
     return figures
 
 
@@ -210,15 +212,35 @@ async def provider(scale: float) -> Figures:
     return figures
 
 
-async def peers(_: float) -> Figures:
-    """Durable frameworks, with an instant model."""
-    python, figures = peers_python(), {}
-    for peer, name in (("dbos", "DBOS"), ("langgraph", "LangGraph")):
-        with tempfile.TemporaryDirectory() as folder:
-            command = [python, HERE / "peers" / "turns.py", peer, folder]
-            figures[f"CPU, one tool: {name} (µs)"] = float(
-                subprocess.check_output(command, env=QUIET).split()[-1]
-            )
+async def peers(scale: float) -> Figures:
+    """Durable frameworks, with an instant model. They take turns with aw-serve, each at its best concurrency."""
+    python, ours, theirs = peers_python(), defaultdict(list), defaultdict(lambda: defaultdict(list))
+    async with AsyncExitStack() as stack:
+        bench = await stack.enter_async_context(rig())
+        bench.start()
+        await bench.load("write", 640)
+        costs = {
+            name: start_peer(stack, python, "turns", name.lower(), str(bench.folder))
+            for name in ("DBOS", "LangGraph")
+        }
+        for cost in costs.values():
+            cost(96, 1)
+        for _ in range(max(1, int(2 * ROUNDS * scale))):
+            for agent in ("read", "write"):
+                ours[agent].append(await bench.load(agent, max(64, int(1920 * scale))))
+            for (name, cost), at_once in product(costs.items(), (1, 8, 32)):
+                theirs[name][at_once].append(cost(96, at_once))
+    best = {name: min(rounds.values(), key=median) for name, rounds in theirs.items()}
+    figures = {f"CPU, one tool: {name} (µs)": median(rounds) for name, rounds in best.items()}
+    cheaper = min(best.values(), key=median)
+    for agent, samples in ours.items():
+        figures[f"CPU, one tool: aw-serve, a {agent} (µs)"] = middle(samples, "cpu")
+        figures[f"... a {agent}, in % of the cheaper peer's"] = 100 * median(
+            ratios([sample.cpu for sample in samples], cheaper)
+        )
+        figures[f"... a {agent}, with Redis's CPU"] = 100 * median(
+            ratios([sample.cpu + sample.redis_cpu for sample in samples], cheaper)
+        )
     return figures
 
 

@@ -1,7 +1,6 @@
 """The turn that users really run, streamed: through the whole service, and through other clients alone."""
 
 import json
-import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -11,7 +10,7 @@ from pathlib import Path
 from statistics import median, quantiles
 
 from bench import workload
-from bench.rig import HERE, QUIET, Rig, peers_python, rig
+from bench.rig import Rig, peers_python, ratios, rig, start_peer
 
 CALLERS, ROUNDS = 8, 9
 PACED_CALLERS = 32
@@ -95,9 +94,9 @@ async def langgraph(scale: float) -> dict[str, float]:
 def _ratios(cpu: dict[str, list[float]], case: str) -> dict[str, float]:
     figures = {}
     for api, name in OURS.items():
-        ratios = [ours / theirs for ours, theirs in zip(cpu[name], cpu[BESIDE[api][1]], strict=True)]
-        figures[f"Against {BESIDE[api][1]}{case}"] = median(ratios)
-        figures[f"... {api}{case}, highest round"] = max(ratios)
+        rounds = ratios(cpu[name], cpu[BESIDE[api][1]])
+        figures[f"Against {BESIDE[api][1]}{case}"] = median(rounds)
+        figures[f"... {api}{case}, highest round"] = max(rounds)
     return figures
 
 
@@ -141,15 +140,6 @@ async def _lags(bench: Rig, agent: str, turns: int) -> list[float]:
 def _client(
     stack: AsyncExitStack, name: str, url: str, python: str | Path = sys.executable
 ) -> Callable[[int, int], float]:
-    command, pipe = [python, "-m", "bench.peers.clients", name, url], subprocess.PIPE
-    process = stack.enter_context(
-        subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=HERE.parent, env=QUIET)
-    )
-    stack.callback(process.kill)
-
-    def cost(turns: int, at_once: int) -> float:
-        print(turns, at_once, file=process.stdin, flush=True)
-        return float(process.stdout.readline())
-
+    cost = start_peer(stack, python, "clients", name, url)
     cost(CALLERS, CALLERS)
     return cost

@@ -59,6 +59,28 @@ def peers_python() -> Path:
     return home / "bin" / "python"
 
 
+def start_peer(
+    stack: AsyncExitStack, python: str | Path, module: str, *args: str
+) -> Callable[[int, int], float]:
+    """Returns a function that has it run so many turns, so many at once, and gives the CPU for each in microseconds."""
+    command, pipe = [python, "-m", f"bench.peers.{module}", *args], subprocess.PIPE
+    process = stack.enter_context(
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=HERE.parent, env=QUIET)
+    )
+    stack.callback(process.kill)
+
+    def cost(turns: int, at_once: int) -> float:
+        print(turns, at_once, file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
+    return cost
+
+
+def ratios(ours: Iterable[float], theirs: Iterable[float]) -> list[float]:
+    """Round by round, since the machine's speed changes less within a round than between them."""
+    return [one / other for one, other in zip(ours, theirs, strict=True)]
+
+
 class Rig:
     def __init__(
         self,

@@ -1,12 +1,12 @@
 """A one-tool turn (model, tool, model) in a durable framework, on SQLite: turns.py dbos|langgraph FOLDER
 
-Prints this process's CPU microseconds for one turn. There is no queue or network, which favours the peer.
+For each line `TURNS AT_ONCE` on standard input, it prints this process's CPU microseconds for one turn.
+There is no queue or network, which favours the peer.
 """
 
 import asyncio
 import operator
 import sqlite3
-import statistics
 import sys
 import time
 import uuid
@@ -82,17 +82,14 @@ async def langgraph(path: str) -> AsyncIterator[Turn]:
 
 async def main(peer: str, folder: str) -> None:
     async with {"dbos": dbos, "langgraph": langgraph}[peer](f"{folder}/{peer}.sqlite") as turn:
-
-        async def cost(at_once: int) -> float:
+        for line in sys.stdin:
+            turns, at_once = map(int, line.split())
             began = time.process_time()
-            for _ in range(96 // at_once):
+            for _ in range(turns // at_once):
                 assert {
                     len(messages) for messages in await asyncio.gather(*(turn() for _ in range(at_once)))
                 } == {4}
-            return (time.process_time() - began) / 96 * 1e6
-
-        await cost(1)
-        print(min([statistics.median([await cost(at_once) for _ in range(3)]) for at_once in (1, 8, 32)]))
+            print((time.process_time() - began) / turns * 1e6, flush=True)
 
 
 asyncio.run(main(*sys.argv[1:]))
