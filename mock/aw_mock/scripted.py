@@ -9,6 +9,7 @@ from aw_runtime import ModelAnswer, ModelRequest, ToolCall
 from aw_runtime.core.spec import AgentSpec, Llm, ScriptedAnswer
 
 Script = Iterable[str | Mapping[str, Any] | ScriptedAnswer]
+_NUMBERED = re.compile(r"c\d+")
 
 
 def read_script(script: Script) -> list[ScriptedAnswer]:
@@ -36,8 +37,7 @@ class ScriptedModel:
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None] | None) -> ModelAnswer:
         entry = self._script[min(request.step, len(self._script) - 1)]
-        if entry.delay:
-            await asyncio.sleep(entry.delay)
+        await asyncio.sleep(entry.delay)  # Even with none, other tasks run meanwhile, as with a real model.
         if on_text:
             for word in words(entry.text):
                 on_text(word)
@@ -54,7 +54,7 @@ class ScriptedModel:
 
 
 def _number(call_id: str) -> int:
-    return int(call_id[1:]) if re.fullmatch(r"c\d+", call_id) else 0
+    return int(call_id[1:]) if _NUMBERED.fullmatch(call_id) else 0
 
 
 def canned_agent(agent_id: str, reply: str) -> AgentSpec:

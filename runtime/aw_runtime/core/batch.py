@@ -49,11 +49,8 @@ def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
     if any(not pending.outcome and pending.wave == ended.wave for pending in state.batch):
         return
 
-    spec = state.spec
-    failed = [
-        (p.checked.call.name, o.result) for p in state.batch if (o := p.outcome) and o.status == "error"
-    ]
-    if failed and spec.on_tool_error == "stop":
+    failed = _failures(state) if state.spec.on_tool_error != "report" else []
+    if failed and state.spec.on_tool_error == "stop":
         state.ending = Ending("error", message="A tool failed, so the agent stopped.")
     elif ended.checked.ends_turn and event.status == "ok" and not (timed_out or event.withheld):
         if any(holder.spec.guardrails for holder in state.holders.values()):
@@ -61,15 +58,27 @@ def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
         else:
             _reply_with(state, event)
     elif all(pending.outcome for pending in state.batch):
-        acted = state.unsure | {pending.checked.call.name for pending in state.batch if pending.acts}
+        prompt = _retry_prompt(state, failed) if failed else None
         close_batch(state)
-        failed = [(name, error) for name, error in failed if name not in acted]
-        if failed and spec.on_tool_error == "retry":
-            prompt = spec.tool_error_prompt or TOOL_ERROR_PROMPT
-            prompt = prompt.replace("{tool_names}", ", ".join(name for name, _ in failed))
-            state.messages.append(Message("user", prompt.replace("{error}", "; ".join(e for _, e in failed))))
+        if prompt is not None:
+            state.messages.append(Message("user", prompt))
         if state.follow_up:
             state.messages.append(Message("user", state.follow_up))
+
+
+def _failures(state: State) -> list[tuple[str, str]]:
+    """Each tool's name and error."""
+    return [(p.checked.call.name, o.result) for p in state.batch if (o := p.outcome) and o.status == "error"]
+
+
+def _retry_prompt(state: State, failed: list[tuple[str, str]]) -> str | None:
+    """It leaves out the calls that may have acted."""
+    acted = state.unsure | {pending.checked.call.name for pending in state.batch if pending.acts}
+    if not (failed := [(name, error) for name, error in failed if name not in acted]):
+        return None
+    prompt = state.spec.tool_error_prompt or TOOL_ERROR_PROMPT
+    prompt = prompt.replace("{tool_names}", ", ".join(name for name, _ in failed))
+    return prompt.replace("{error}", "; ".join(error for _, error in failed))
 
 
 def _reply_with(state: State, event: ToolEnded) -> None:

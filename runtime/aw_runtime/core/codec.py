@@ -166,7 +166,7 @@ def encode_turn(turn: list[Message]) -> bytes:
 def decode_turn(stored: bytes) -> Transcript:
     """By hand, since each turn reads twenty of these and a validator takes three times as long."""
     try:
-        fields = from_json(stored)
+        fields = from_json(stored, cache_strings="keys")
         _check_format(fields["format"])
         turn = Transcript(
             [Message(m["role"], m["content"]) if len(m) == 2 else _message(m) for m in fields["messages"]]

@@ -1,7 +1,6 @@
 """A tool call's idempotency key, and the key under which a user's facts are kept."""
 
 from hashlib import blake2b
-from itertools import takewhile
 from typing import Any
 
 from pydantic_core import to_json
@@ -13,16 +12,16 @@ from aw_runtime.core.values import clean
 
 def idempotency_key(state: State, call: ToolCall) -> str:
     """The same for the same dispatch, tool, arguments and occurrence, so it outlives the loss of the journal."""
-    start = state.start
-    intent = next((pending.intent for pending in state.batch if pending.checked.call is call), None)
-    if intent:
-        # An intent with no key is from a release that made keys in this way.
-        return intent.key or f"{start.run_id}-{blake2b(to_json(call), digest_size=8).hexdigest()}"
-    ahead = takewhile(lambda pending: pending.checked.call is not call, state.batch)
-    own = signature(call)
-    occurrence = state.made.get(own, 0) + sum(
-        signature(p.checked.call) == own for p in ahead if not (p.refused or p.booked)
-    )
+    start, own = state.start, signature(call)
+    occurrence = state.made.get(own, 0)
+    for pending in state.batch:
+        if pending.checked.call is not call:
+            occurrence += not (pending.refused or pending.booked) and signature(pending.checked.call) == own
+        elif pending.intent:
+            # An intent with no key is from a release that made keys in this way.
+            return pending.intent.key or f"{start.run_id}-{blake2b(to_json(call), digest_size=8).hexdigest()}"
+        else:
+            break
     return blake2b(to_json([start.dispatch or start.run_id, occurrence]) + own, digest_size=16).hexdigest()
 
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -52,8 +51,13 @@ def as_text(value: Any) -> str:
 
 def salvage(value: Any, within: tuple[int, ...] = ()) -> Any:
     """Like `jsonable`, with a note in the place of each value that has no JSON form."""
-    with suppress(Exception):
+    try:
         return jsonable(value)
+    except Exception:
+        return _in_parts(value, within)
+
+
+def _in_parts(value: Any, within: tuple[int, ...]) -> Any:
     if isinstance(value, str):
         return clean(value)
     if isinstance(value, bytes | bytearray):

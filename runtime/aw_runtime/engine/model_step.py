@@ -37,7 +37,8 @@ async def call_model(
     try:
         request, answer, fitted = await _ask(state, history, resources, attempts, files, may_end)
         usage, stop = attempts.usage(answer), answer.stop
-        answer.tool_calls = [ToolCall(c.id, c.name, read_args(c.args)) for c in answer.tool_calls]
+        if may_end or toolkit.after_model or toolkit.outbound:  # These see the calls before they are checked.
+            answer.tool_calls = [ToolCall(c.id, c.name, read_args(c.args)) for c in answer.tool_calls]
         if stop == "length" and not (answer.text.strip() or answer.tool_calls):
             detail = (
                 "the token limit was reached before any answer; raise llm.max_tokens, or lower llm.reasoning"
@@ -106,7 +107,7 @@ async def _ask(
 ) -> tuple[ModelRequest, ModelAnswer, Fitted | None]:
     """With less and less of the history, until the model has room for it."""
     spec, tools = state.spec, resources.toolkit.tools.values()
-    schemas = [tool.schema for tool in tools if tool.only_reads or not state.start.beside]
+    schemas = [tool.schema for tool in tools if not state.start.beside or tool.only_reads]
     if may_end:
         schemas.append(END_CONVERSATION)
     window, fitted = visible_history(state, history, schemas, attempts.origin), None

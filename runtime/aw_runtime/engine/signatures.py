@@ -2,12 +2,12 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from types import SimpleNamespace
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
-from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
 from pydantic_core import to_json
 
 from aw_runtime.engine import usercode
@@ -25,7 +25,7 @@ class Signature:
     """`scope` has the names that were local where the tool was made, which its annotations may use."""
 
     def __init__(self, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
-        self._function, source = function, _source_of(function)
+        self._function, self._call, source = function, usercode.caller_of(function), _source_of(function)
         self.name: str = getattr(source, "__name__", type(source).__name__)
         code = source if inspect.isroutine(source) or inspect.isclass(source) else type(source).__call__
         if inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code):
@@ -39,18 +39,19 @@ class Signature:
         fields = self._read_parameters(code, notes, scope)
         config = ConfigDict(extra="forbid", allow_inf_nan=False)
         try:
-            self._model = create_model(self.name, __config__=config, **fields)
-            self.parameters = self._model.model_json_schema()
+            model = create_model(self.name, __config__=config, **fields)
+            self.parameters = model.model_json_schema()
         except PydanticUserError as error:
             problem = str(error).partition(". ")[0].splitlines()[0]
             raise TypeError(
                 f"the parameters of the tool {self.name} must have JSON types: {problem}"
             ) from None
+        self._validate = TypeAdapter(model).validator.validate_json
 
     def parse(self, args: dict[str, Any]) -> dict[str, Any]:
         try:
-            with usercode.no_exit():
-                parsed = self._model.model_validate_json(to_json(args))
+            with usercode.no_exit:
+                parsed = self._validate(to_json(args))
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:10])
             raise ToolError(f"bad arguments: {'; '.join(faults)}") from None
@@ -60,10 +61,14 @@ class Signature:
             raise ToolError(f"bad arguments: {type(error).__name__}") from None
         return {self._names[key]: value for key, value in vars(parsed).items()}
 
-    async def invoke(self, args: dict[str, Any], context: ToolContext) -> Any:
+    @property
+    def takes_context(self) -> bool:
+        return bool(self._contexts)
+
+    def invoke(self, args: dict[str, Any], context: ToolContext, _: object) -> Awaitable[Any]:
         named = args | dict.fromkeys(self._contexts, context)
-        positional = [named.pop(name) for name in self._positional]
-        return await usercode.call(self._function, *positional, **named)
+        positional = [*map(named.pop, self._positional)]
+        return self._call(*positional, **named)
 
     def _read_parameters(self, code: Any, notes: dict[str, str], scope: Mapping[str, Any]) -> dict[str, Any]:
         try:

@@ -39,15 +39,19 @@ class _Alarm:
         self._tick, self._when, self._handle = tick, when, None
         if when < tick.horizon:
             self.arm()
-        elif when < math.inf:
+        else:
             tick.alarms.add(self)
 
     def reschedule(self, when: float) -> None:
-        self.cancel()
-        self._set(self._tick.loop, when)
+        if self in self._tick.alarms and when >= self._tick.horizon:
+            self._when = when
+        else:
+            self.cancel()
+            self._set(self._tick.loop, when)
 
     def arm(self) -> None:
-        self._handle = self._tick.loop.call_at(self._when, self._ring)
+        if self._when < math.inf:
+            self._handle = self._tick.loop.call_at(self._when, self._ring)
 
     def cancel(self) -> None:
         if self._handle:

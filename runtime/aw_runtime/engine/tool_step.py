@@ -18,9 +18,10 @@ from aw_runtime.engine.redaction import redact_detail
 from aw_runtime.engine.resources import Resources, Toolkit
 from aw_runtime.engine.results import screen_end
 from aw_runtime.engine.timers import Timeout
-from aw_runtime.engine.tool_types import ToolError, UnsureError, Wait
+from aw_runtime.engine.tool_types import ToolContext, ToolError, UnsureError, Wait
 from aw_runtime.engine.tools import Tool
 
+_UNSEEN = ToolContext()
 _UNSURE = (
     "The action may have happened all the same. Find out before you try again: another call to this tool in this turn "
     "will wait for a person's approval."
@@ -81,10 +82,10 @@ async def call_tool(
     try:
         with Timeout(loop, loop.time() + limits.tool_timeout) as timer:
             deps = resources.memory if call.name in toolkit.memory_tools else resources.deps
-            context = tool_context(state, deps, call)
+            context = tool_context(state, deps, call) if tool.takes_context else _UNSEEN
             result = await tool.invoke(tool.parse(call.args), context, may_have_acted.append)
         if not isinstance(result, Wait):
-            with usercode.no_exit():
+            with usercode.no_exit:
                 event = ToolEnded(call_id=call.id, result=salvage(result))
         elif state.start.beside:
             event = ToolEnded(call_id=call.id, status="blocked", result=ONLY_READS)

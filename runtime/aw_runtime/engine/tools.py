@@ -14,6 +14,7 @@ from aw_runtime.engine.signatures import Signature, takes_self
 from aw_runtime.engine.tool_types import ToolContext
 
 MAX_NAME = 64
+_UNFIT = re.compile(r"[^A-Za-z0-9_-]")
 
 ApprovalRule = bool | Callable[[dict[str, Any], ToolContext], bool | Awaitable[bool]]
 
@@ -28,6 +29,7 @@ class Tool:
     """Turns a model's arguments into the tool's, or raises ToolError."""
     invoke: Callable[[dict[str, Any], ToolContext, Callable[[bool], None]], Awaitable[Any]]
     """The last argument may be told, as the call goes, whether the tool can have acted yet."""
+    takes_context: bool = True
     function: Callable[..., Any]
     approval: ApprovalRule = False
     ends_turn: bool = False
@@ -103,7 +105,8 @@ def tool(
             schema=ToolSchema(provider_name(signature.name), signature.description, signature.parameters),
             effect=effect,
             parse=signature.parse,
-            invoke=lambda args, context, _: signature.invoke(args, context),
+            invoke=signature.invoke,
+            takes_context=signature.takes_context,
             function=function,
             approval=approval,
             ends_turn=ends_turn,
@@ -120,4 +123,4 @@ def tool(
 
 def provider_name(name: str) -> str:
     """The nearest name that providers accept."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:MAX_NAME] or "_"
+    return _UNFIT.sub("_", name)[:MAX_NAME] or "_"

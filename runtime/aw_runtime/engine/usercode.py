@@ -5,9 +5,8 @@ import contextvars
 import ctypes
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Generator, Iterator
+from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import CancelledError, Future
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,15 +18,17 @@ class Interrupted(Exception):
     """User code raised what isn't an Exception: SystemExit, say, or a cancellation that nobody asked for."""
 
 
-@contextmanager
-def no_exit() -> Iterator[None]:
-    """Turn all that isn't an Exception into Interrupted."""
-    try:
-        yield
-    except Exception:
-        raise
-    except BaseException as error:
-        raise Interrupted(type(error).__name__) from error
+class _NoExit:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+        if kind and not issubclass(kind, Exception):
+            raise Interrupted(kind.__name__) from error
+
+
+no_exit = _NoExit()
+"""In a `with` block: turns all that isn't an Exception into Interrupted."""
 
 
 def check_parameters(function: Callable[..., Any], what: str, *names: str) -> None:
@@ -38,9 +39,20 @@ def check_parameters(function: Callable[..., Any], what: str, *names: str) -> No
         raise TypeError(f"{what} must be a function of ({', '.join(names)})") from None
 
 
-async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if inspect.iscoroutinefunction(function):
-        return await _in_task(function(*args, **kwargs))
+def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Awaitable[Any]:
+    return caller_of(function)(*args, **kwargs)
+
+
+def caller_of(function: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
+    """For a function that is to be called again and again."""
+    return partial(_call_async if inspect.iscoroutinefunction(function) else _call_sync, function)
+
+
+async def _call_async(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return await _in_task(function(*args, **kwargs))
+
+
+async def _call_sync(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     result = await in_thread(partial(function, *args, **kwargs))
     return await _in_task(result) if inspect.isawaitable(result) else result
 
@@ -52,7 +64,7 @@ async def in_thread(function: Callable[[], Any]) -> Any:
 
     def work() -> None:
         try:
-            with no_exit():
+            with no_exit:
                 outcome.set_result(function())
         except (StopIteration, CancelledError) as error:  # An asyncio future would misread these.
             outcome.set_exception(Interrupted(repr(error)))
@@ -67,18 +79,20 @@ async def _in_task(work: Awaitable[Any]) -> Any:
     """If the caller is cancelled, so is the work, and it is abandoned unless it ends within its grace."""
     loop, context = asyncio.get_running_loop(), contextvars.copy_context()
     family = context.run(guard_tasks)
-    task = context.run(_make_task, loop, work)
+    task, ended = context.run(_make_task, loop, work), loop.create_future()
+    task.add_done_callback(lambda _: None if ended.done() else ended.set_result(None))
     try:
-        return await asyncio.shield(task)
+        await ended
     except asyncio.CancelledError:
-        if task.done() and not ((caller := asyncio.current_task()) and caller.cancelling()):
-            raise Interrupted("CancelledError") from None
         task.cancel()
         task.add_done_callback(lambda _: task.cancelled() or task.exception())
         loop.call_later(GRACE_SECONDS, task.cancel)
         loop.call_later(GRACE_SECONDS + 0.1, _abandon, family)
         await asyncio.wait([task], timeout=GRACE_SECONDS + 0.2)
         raise
+    if task.cancelled():
+        raise Interrupted("CancelledError")
+    return task.result()
 
 
 def guard_tasks() -> "_Family":
