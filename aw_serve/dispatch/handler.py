@@ -255,6 +255,7 @@ class Handler:
     ) -> Settled | None:
         """None if it was spent on closing another's run."""
         found, history = await self._situations.read(place, journal, agents)
+        await self._keep_in_step()
         if isinstance(decision := decide(place.dispatch, found), Resume):
             decision = await screen(place.dispatch, decision, agents)
         match decision:
@@ -265,7 +266,9 @@ class Handler:
                 if isinstance(decision, Start) and decision.files:
                     await self._attachments.keep(place.ticket, decision.files)
                 execution = self._executor.prepare(place, decision, journal, history, agents, watchers)
+                await self._keep_in_step()
                 await self._execute(place, execution, history, journal.lease)
+                await self._keep_in_step()
                 settled = await self._settler.settle_turn(execution, journal)
                 place.told |= journal.left_notice
                 return settled
@@ -298,6 +301,11 @@ class Handler:
         finally:
             place.writes = max(place.writes, execution.turn.state.writes)
             timer.cancel()
+
+    async def _keep_in_step(self) -> None:
+        """Let other dispatches finish this stage first, while its code is still in the CPU's caches."""
+        if self._active > 1:
+            await asyncio.sleep(0)
 
     async def _proceed(self, place: Place, watchers: list[Watcher]) -> Settled:
         request = place.dispatch.request
