@@ -10,10 +10,12 @@ def main() -> None:
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
         signal.signal(signal.SIGHUP, lambda *_: None)  # It has yet to read the packs.
     # What is imported now lives for good, and most of the rest is freed without the collector's help.
-    gc.set_threshold(20_000, 20, 20)
+    gc.disable()
     from aw_serve import cli
 
     gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
+    gc.enable()
     cli.main()
 
 

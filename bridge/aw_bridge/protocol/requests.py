@@ -33,7 +33,7 @@ _MAX_ECHO = 12_000  # Four of these fit in the 64 KiB of headers that JetStream 
 NAME = re.compile(rb"[A-Za-z0-9._-]{1,128}")
 ROOT = re.compile(r"[\w-]{1,128}(\.[\w-]{1,128}){0,8}", re.ASCII)
 _INBOX = re.compile(rb"_INBOX(\.(?![*>](\.|\Z))[!-\-/-~]+)+")
-_LINE_BREAK = re.compile(rb"[\r\n]")
+_CR, _LF = b"\r\n"
 
 
 @with_config(ConfigDict(strict=True))
@@ -144,7 +144,7 @@ def _read_choice(request: Request, name: bytes, value: bytes, choices: tuple[str
 def _read_id(request: Request, name: bytes, value: bytes | None) -> str:
     if value is None:
         return ""
-    if _LINE_BREAK.search(value):
+    if _CR in value or _LF in value:
         request.fault = f"{name.decode()} has a line break."
         return ""
     if name is not IDEMPOTENCY_KEY and len(value) <= _MAX_ECHO:
