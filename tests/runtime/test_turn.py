@@ -364,3 +364,13 @@ async def test_whatever_a_tool_raises_is_its_calls_error(error, where):
         [calls(call("blocking" if where == "thread" else "risky", n=1)), "done"], [risky, blocking]
     ).send("go")
     assert (result.response, "error" in result.trail[1]["result"]) == ("done", True)
+
+
+@pytest.mark.parametrize("args", ["", "null", "{}", '""', '"null"', '"{}"', '"\\"{}\\""'])
+async def test_no_arguments_mean_none_however_often_they_were_encoded(args):
+    @tool(effect="read")
+    async def today():
+        return "Tuesday"
+
+    result = await Chat([calls({"name": "today", "args": args}), "ok"], [today]).send("go")
+    assert (result.trail[1]["args"], result.trail[1]["result"]) == ({}, "Tuesday")

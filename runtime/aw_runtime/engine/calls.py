@@ -34,7 +34,7 @@ def read_args(args: Any) -> Any:
         value = parse_json(clean(args)) if args.strip() else None
     except ValueError:
         return args if isinstance(args, str) else "(unreadable)"
-    if isinstance(value, str) and value.lstrip().startswith("{"):  # Some servers encode them twice.
+    if isinstance(value, str):  # Some servers encode them twice.
         return read_args(value)
     return {} if value is None else value
 
