@@ -55,17 +55,16 @@ class _Batched:
         self._stream = sys.stderr.buffer
         if isinstance(self._stream, io.FileIO):  # As under PYTHONUNBUFFERED
             self._stream = io.BufferedWriter(io.FileIO(self._stream.fileno(), "w", closefd=False))
-        self.write = self._stream.write
-        self._flush_due_in: asyncio.AbstractEventLoop | None = None
+        self.write, self._flush_due_in = self._stream.write, cast(object, None)
 
     def flush(self) -> None:
-        if (loop := self._flush_due_in) and loop.is_running():
-            return
         try:
-            loop = self._flush_due_in = asyncio.get_running_loop()
+            loop = asyncio.get_running_loop()
         except RuntimeError:
             self._stream.flush()
-        else:
+            return
+        if self._flush_due_in is not loop:
+            self._flush_due_in = loop
             loop.call_soon(self._flush_now)
 
     def _flush_now(self) -> None:
