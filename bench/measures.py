@@ -213,7 +213,7 @@ async def provider(scale: float) -> Figures:
 
 
 async def peers(scale: float) -> Figures:
-    """Durable frameworks, with an instant model. They take turns with aw-serve, each at its best concurrency."""
+    """Durable frameworks, with an instant model. They take turns with aw-serve, and their best concurrency counts."""
     python, ours, theirs = peers_python(), defaultdict(list), defaultdict(lambda: defaultdict(list))
     async with AsyncExitStack() as stack:
         bench = await stack.enter_async_context(rig())
@@ -228,8 +228,8 @@ async def peers(scale: float) -> Figures:
         for _ in range(max(1, int(2 * ROUNDS * scale))):
             for agent in ("read", "write"):
                 ours[agent].append(await bench.load(agent, max(64, int(1920 * scale))))
-            for (name, cost), at_once in product(costs.items(), (1, 8, 32)):
-                theirs[name][at_once].append(cost(96, at_once))
+            for (name, cost), at_once in product(costs.items(), (1, 8, 32, 64)):
+                theirs[name][at_once].append(cost(128, at_once))
     best = {name: min(rounds.values(), key=median) for name, rounds in theirs.items()}
     figures = {f"CPU, one tool: {name} (µs)": median(rounds) for name, rounds in best.items()}
     cheaper = min(best.values(), key=median)
