@@ -61,12 +61,8 @@ class Signature:
             raise ToolError(f"bad arguments: {type(error).__name__}") from None
         return {self._names[key]: value for key, value in vars(parsed).items()}
 
-    @property
-    def takes_context(self) -> bool:
-        return bool(self._contexts)
-
-    def invoke(self, args: dict[str, Any], context: ToolContext, _: object) -> Awaitable[Any]:
-        named = args | dict.fromkeys(self._contexts, context)
+    def invoke(self, args: dict[str, Any], context: Callable[[], ToolContext], _: object) -> Awaitable[Any]:
+        named = args | dict.fromkeys(self._contexts, context() if self._contexts else None)
         positional = [*map(named.pop, self._positional)]
         return self._call(*positional, **named)
 

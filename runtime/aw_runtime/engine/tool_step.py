@@ -18,10 +18,9 @@ from aw_runtime.engine.redaction import redact_detail
 from aw_runtime.engine.resources import Resources, Toolkit
 from aw_runtime.engine.results import screen_end
 from aw_runtime.engine.timers import Timeout
-from aw_runtime.engine.tool_types import ToolContext, ToolError, UnsureError, Wait
+from aw_runtime.engine.tool_types import ToolError, UnsureError, Wait
 from aw_runtime.engine.tools import Tool
 
-_UNSEEN = ToolContext()
 _UNSURE = (
     "The action may have happened all the same. Find out before you try again: another call to this tool in this turn "
     "will wait for a person's approval."
@@ -82,7 +81,7 @@ async def call_tool(
     try:
         with Timeout(loop, loop.time() + limits.tool_timeout) as timer:
             deps = resources.memory if call.name in toolkit.memory_tools else resources.deps
-            context = tool_context(state, deps, call) if tool.takes_context else _UNSEEN
+            context = partial(tool_context, state, deps, call)
             result = await tool.invoke(tool.parse(call.args), context, may_have_acted.append)
         if not isinstance(result, Wait):
             with usercode.no_exit:

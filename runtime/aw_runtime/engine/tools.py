@@ -27,9 +27,8 @@ class Tool:
     effect: Effect
     parse: Callable[[dict[str, Any]], dict[str, Any]]
     """Turns a model's arguments into the tool's, or raises ToolError."""
-    invoke: Callable[[dict[str, Any], ToolContext, Callable[[bool], None]], Awaitable[Any]]
-    """The last argument may be told, as the call goes, whether the tool can have acted yet."""
-    takes_context: bool = True
+    invoke: Callable[[dict[str, Any], Callable[[], ToolContext], Callable[[bool], None]], Awaitable[Any]]
+    """It asks for its context only if it needs one, and may tell the last argument whether it can have acted yet."""
     function: Callable[..., Any]
     approval: ApprovalRule = False
     ends_turn: bool = False
@@ -106,7 +105,6 @@ def tool(
             effect=effect,
             parse=signature.parse,
             invoke=signature.invoke,
-            takes_context=signature.takes_context,
             function=function,
             approval=approval,
             ends_turn=ends_turn,

@@ -112,8 +112,10 @@ class McpServer:
             "read" if hints.read_only_hint else "idempotent" if hints.idempotent_hint else "write"
         )
 
-        async def invoke(args: dict[str, Any], context: ToolContext, sent: Callable[[bool], None]) -> Any:
-            result = await self._call(listed.name, args, context, sent)
+        async def invoke(
+            args: dict[str, Any], context: Callable[[], ToolContext], sent: Callable[[bool], None]
+        ) -> Any:
+            result = await self._call(listed.name, args, context(), sent)
             if result.is_error:
                 raise (ToolError if safe_errors else UnsureError)(as_text(value_of(result)))
             return value_of(result)

@@ -37,7 +37,7 @@ class ToolSearch:
 
     async def search(self, query: str, count: int, context: ToolContext) -> tuple[list[Passage], str | None]:
         args = self._tool.parse({self._query: query, **dict.fromkeys(self._counts, count)})
-        result = await self._tool.invoke(args, context, lambda _: None)
+        result = await self._tool.invoke(args, lambda: context, lambda _: None)
         with usercode.no_exit:
             return [*map(self._passage, _hits(salvage(result))[:count])], None
 
