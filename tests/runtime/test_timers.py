@@ -37,6 +37,17 @@ async def test_only_the_last_schedule_counts(delay):
     assert calls == ["advanced"]
 
 
+@NEAR_AND_FAR
+async def test_a_timeout_whose_block_has_ended_cant_be_set_again(delay):
+    with Timeout(*after(3600)) as timeout:
+        pass
+    timeout.reschedule(after(delay)[1])
+    last = asyncio.Event()
+    Timer(*after(TICK * 4), last.set)
+    await last.wait()
+    assert not timeout.expired
+
+
 async def test_a_cancellation_from_outside_is_not_taken_for_a_timeout():
     async def wait():
         with Timeout(*after(-1)):

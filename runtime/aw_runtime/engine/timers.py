@@ -29,23 +29,24 @@ class _Tick:
 class _Alarm:
     """`when` is in loop time, and may be infinite."""
 
-    __slots__ = ("_handle", "_tick", "_when")
+    __slots__ = ("_handle", "_over", "_tick", "_when")
     _handle: asyncio.Handle | None
     _tick: _Tick
 
     def _set(self, loop: asyncio.AbstractEventLoop, when: float) -> None:
         if not (tick := _Tick.latest) or tick.loop is not loop:
             tick = _Tick.latest = _Tick(loop)
-        self._tick, self._when, self._handle = tick, when, None
+        self._tick, self._when, self._handle, self._over = tick, when, None, False
         if when < tick.horizon:
             self.arm()
         else:
             tick.alarms.add(self)
 
     def reschedule(self, when: float) -> None:
+        """Unless it has rung, or been cancelled."""
         if self in self._tick.alarms and when >= self._tick.horizon:
             self._when = when
-        else:
+        elif not self._over:
             self.cancel()
             self._set(self._tick.loop, when)
 
@@ -54,6 +55,7 @@ class _Alarm:
             self._handle = self._tick.loop.call_at(self._when, self._ring)
 
     def cancel(self) -> None:
+        self._over = True
         if self._handle:
             self._handle.cancel()
             self._handle = None  # It refers back to us.
@@ -74,34 +76,29 @@ class Timer(_Alarm):
         self._set(loop, when)
 
     def _ring(self) -> None:
+        self._over = True
         self._callback()
 
 
 class Timeout(_Alarm):
     """In a `with` block: cancels the task at `when`, and raises TimeoutError."""
 
-    __slots__ = ("_cancels", "_left", "_task", "expired")
+    __slots__ = ("_cancels", "_task", "expired")
 
     def __init__(self, loop: asyncio.AbstractEventLoop, when: float) -> None:
         task = asyncio.current_task(loop)
         assert task
-        self._task, self._cancels = task, task.cancelling()
-        self.expired = self._left = False
+        self._task, self._cancels, self.expired = task, task.cancelling(), False
         self._set(loop, when)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
-        self._left = True
         self.cancel()
         if self.expired and self._task.uncancel() <= self._cancels and kind is asyncio.CancelledError:
             raise TimeoutError from error
 
-    def reschedule(self, when: float) -> None:
-        if not (self._left or self.expired):
-            super().reschedule(when)
-
     def _ring(self) -> None:
-        self.expired = True
+        self.expired = self._over = True
         self._task.cancel()
