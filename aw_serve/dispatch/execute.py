@@ -14,11 +14,10 @@ from aw_bridge.jetstream.dead_letters import Letter
 from aw_runtime.core.attachments import InvalidAttachment, without_data
 from aw_runtime.core.events import (
     Admitted,
-    Answered,
     Beside,
-    Compacted,
     Ended,
     Event,
+    Intended,
     Progress,
     Recovered,
     Retrieved,
@@ -61,7 +60,7 @@ from aw_serve.tenants.tenants import Tenants
 
 log = structlog.get_logger()
 _NO_JOURNAL = "blocked: this request was delivered before, and the record of what it did then is gone"
-_UNEVENTFUL = frozenset((Progress, Admitted, Ended))
+_UNEVENTFUL = frozenset((Progress, Intended, Ended))
 
 
 @dataclass(slots=True)
@@ -294,14 +293,14 @@ class TurnExecutor:
         return cost is not None and await self._usage.cost_today(start.tenant) >= cost
 
     def _watch(self, event: Event | Progress, state: State) -> None:
-        if verdicts := getattr(event, "verdicts", None):
-            self._metrics.count_verdicts(state.spec.agent_id, verdicts)
         if type(event) in _UNEVENTFUL:
             return
-        if isinstance(event, Retrieved) and event.detail:
-            log.warning("search failed", run_id=state.start.run_id, detail=loggable(event.detail))
-        if not isinstance(event, (Answered, Compacted, Stopped)):
+        if verdicts := getattr(event, "verdicts", None):
+            self._metrics.count_verdicts(state.spec.agent_id, verdicts)
+        if usage := getattr(event, "usage", None):
+            self._metrics.count_usage(state.spec.agent_id, state.start.tenant, usage)
+            self._usage.add(state, usage)
+        elif type(event) is not Admitted:
             self._metrics.watch(event, state)
-        elif event.usage:
-            self._metrics.count_usage(state.spec.agent_id, state.start.tenant, event.usage)
-            self._usage.add(state, event.usage)
+        if type(event) is Retrieved and event.detail:
+            log.warning("search failed", run_id=state.start.run_id, detail=loggable(event.detail))

@@ -1,7 +1,8 @@
 """Takes each delivery through the stages, and reports what became of it."""
 
 import asyncio
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Generator
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -302,10 +303,11 @@ class Handler:
             place.writes = max(place.writes, execution.turn.state.writes)
             timer.cancel()
 
-    async def _keep_in_step(self) -> None:
+    @types.coroutine
+    def _keep_in_step(self) -> Generator[None, None, None]:
         """Let other dispatches finish this stage first, while its code is still in the CPU's caches."""
         if self._active > 1:
-            await asyncio.sleep(0)
+            yield  # As `asyncio.sleep(0)` does
 
     async def _proceed(self, place: Place, watchers: list[Watcher]) -> Settled:
         request = place.dispatch.request

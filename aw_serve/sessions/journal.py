@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Awaitable, Callable, Set
+from functools import partial
 from typing import Protocol, TypeVar
 
 from aw_ledger.errors import JournalGap, LeaseLost, LedgerDamaged, LedgerUnavailable
@@ -107,7 +108,7 @@ class RunJournal:
     async def flush(self, state: State) -> bool:
         if self._stored < len(self._bytes):
             try:
-                await self.insist(lambda: self._flush(state), state)
+                await self.insist(partial(self._flush, state), state)
             except LedgerUnavailable:
                 if self._retry.waits:
                     raise
@@ -164,4 +165,4 @@ class RunJournal:
 
 
 def _finished_writes(state: State | None) -> int:
-    return state.writes - bool(state.in_doubt) if state else 0
+    return state.writes - bool(state.batch and state.in_doubt) if state else 0

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from redis import exceptions
 
@@ -15,11 +15,8 @@ MAX_BATCH = 512
 MAX_BATCH_BYTES = 2**20
 SLOWEST_BYTES_PER_SECOND = 2**20
 
-
-class _Call(NamedTuple):
-    command: Command
-    reply_bytes: int
-    future: asyncio.Future[Any]
+_Call = tuple[Command, int, asyncio.Future[Any]]
+"""The command, a guess at its reply's size, and the reply."""
 
 
 class Lane:
@@ -41,11 +38,11 @@ class Lane:
 
     def call(self, command: Command, reply_bytes: int) -> asyncio.Future[Any]:
         loop = self._sender.get_loop() if self._sender else asyncio.get_running_loop()
-        call = _Call(command, reply_bytes, future := loop.create_future())
+        future = loop.create_future()
         if self._silent:
-            self._refuse(call, TimeoutError())
+            self._refuse(future, TimeoutError())
             return future
-        self._queued.append(call)
+        self._queued.append((command, reply_bytes, future))
         if self._sender is None:
             self._sender = loop.create_task(self._send_queued())
         return future
@@ -65,7 +62,7 @@ class Lane:
                 try:
                     await self._send(replies)
                     if self._confirm and self._batch:
-                        await self._confirm(self._connection, self._batch[-1].command)
+                        await self._confirm(self._connection, self._batch[-1][0])
                 except Exception as error:
                     self._answer([] if self._confirm else replies)
                     self._fail(error)
@@ -91,34 +88,35 @@ class Lane:
         packed: list[bytes] = []
         size = 0
         while self._queued and len(packed) < MAX_BATCH and size < MAX_BATCH_BYTES:
-            if not (call := self._queued.popleft()).future.done():
+            command, reply_bytes, future = call = self._queued.popleft()
+            if not future.done():
                 self._batch.append(call)
-                packed.append(pack(call.command))
-                size += len(packed[-1]) + call.reply_bytes
+                packed.append(data := pack(command))
+                size += len(data) + reply_bytes
         if not packed:
             return
         silence = SILENCE_SECONDS + size / SLOWEST_BYTES_PER_SECOND
         await self._connection.send(packed, replies, silence)
         if unknown := [i for i, reply in enumerate(replies) if isinstance(reply, exceptions.NoScriptError)]:
-            commands = (self._batch[i].command for i in unknown)
+            commands = (self._batch[i][0] for i in unknown)
             again = (("EVAL", self._scripts[str(command[1])], *command[2:]) for command in commands)
             for i, reply in zip(unknown, await self._connection.ask(*again, silence=silence), strict=True):
                 replies[i] = reply
 
     def _answer(self, replies: list[Any]) -> None:
-        for call, reply in zip(self._batch, replies, strict=False):
+        for (_, _, future), reply in zip(self._batch, replies, strict=False):
             if isinstance(reply, Exception):
-                self._refuse(call, reply)
-            elif not call.future.done():
-                call.future.set_result(reply)
+                self._refuse(future, reply)
+            elif not future.done():
+                future.set_result(reply)
 
     def _fail(self, error: Exception) -> None:
-        for call in (*self._batch, *self._queued):
-            self._refuse(call, error)
+        for _, _, future in (*self._batch, *self._queued):
+            self._refuse(future, error)
         self._queued.clear()
 
-    def _refuse(self, call: _Call, error: Exception) -> None:
+    def _refuse(self, future: asyncio.Future[Any], error: Exception) -> None:
         if isinstance(failure := explained(error), LedgerUnavailable):
             self._on_failure(failure)
-        if not call.future.done():
-            call.future.set_exception(failure)
+        if not future.done():
+            future.set_exception(failure)

@@ -46,7 +46,8 @@ def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
     state.troubled |= event.status != "ok"
     if event.unsure:
         doubt(state, {ended.checked.call.name})
-    if any(not pending.outcome and pending.wave == ended.wave for pending in state.batch):
+    waves_left = [pending.wave for pending in state.batch if not pending.outcome]
+    if ended.wave in waves_left:
         return
 
     failed = _failures(state) if state.spec.on_tool_error != "report" else []
@@ -57,7 +58,7 @@ def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
             state.last_word, ended.outcome = event, replace(event, result=WITHHELD)
         else:
             _reply_with(state, event)
-    elif all(pending.outcome for pending in state.batch):
+    elif not waves_left:
         prompt = _retry_prompt(state, failed) if failed else None
         close_batch(state)
         if prompt is not None:

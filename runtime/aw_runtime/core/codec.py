@@ -190,7 +190,7 @@ def _message(stored: dict[str, Any]) -> Message:
     return Message(
         stored["role"],
         stored["content"],
-        tuple(ToolCall(call["id"], call["name"], call["args"]) for call in calls) if calls else None,
+        tuple([ToolCall(call["id"], call["name"], call["args"]) for call in calls]) if calls else None,
         tuple(reasoning) if reasoning else None,
         stored.get("call_id"),
         stored.get("name"),

@@ -171,7 +171,7 @@ def _answer(state: State, event: Answered) -> None:
         state.fitted = event.fitted
     kept = event.text if spoke and not event.skip_push else ""
     if kept or event.calls:
-        calls = tuple(checked.call for checked in event.calls) if event.calls else None
+        calls = tuple([checked.call for checked in event.calls]) if event.calls else None
         state.messages.append(
             Message("assistant", kept, calls, event.reasoning, origin=event.origin, parts=event.parts)
         )

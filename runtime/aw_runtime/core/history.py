@@ -111,10 +111,12 @@ class Window:
 
     @property
     def messages(self) -> list[Message]:
-        messages = [message for turn in self.turns for message in turn.shown]
-        if self.summary is None:
-            return messages
-        return [Message("user", _SUMMARY + self.summary), Message("assistant", _SUMMARY_NOTED), *messages]
+        messages: list[Message] = []
+        if self.summary is not None:
+            messages += Message("user", _SUMMARY + self.summary), Message("assistant", _SUMMARY_NOTED)
+        for turn in self.turns:
+            messages += turn.shown if turn.refused else turn
+        return messages
 
     def newest(self, count: int) -> "Window":
         return (

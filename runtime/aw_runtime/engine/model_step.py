@@ -72,7 +72,7 @@ async def call_model(
             event.ends_conversation = (ends and not (answer.tool_calls or event.follow_up)) or None
         if answer.tool_calls:
             if not call_ids:
-                call_ids.update(state.call_ids, (m.call_id for turn in history for m in turn if m.call_id))
+                call_ids.update(state.call_ids, [m.call_id for turn in history for m in turn if m.call_id])
                 call_ids.update(state.start.beside.call_ids if state.start.beside else ())
             offered = {s.name: toolkit.tools[s.name] for s in request.tools if s.name in toolkit.tools}
             if state.start.beside:  # So that a call to one is blocked, and isn't taken for a mistake.
@@ -117,7 +117,7 @@ async def _ask(
         if resources.toolkit.before_model:
             request = await before_model(request, state, resources)
         try:
-            if state.start.attachments or any(turn[0].attachments for turn in window.turns):
+            if state.start.attachments or any(turn for turn in window.turns if turn[0].attachments):
                 return request, await ask_with_files(attempts.answer, request, files), fitted
             return request, await attempts.answer(request), fitted
         except ContextTooLong as error:

@@ -3,7 +3,6 @@
 import asyncio
 import math
 import os
-import secrets
 import socket
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -148,7 +147,7 @@ class Turn:
         if isinstance(event, Parked):
             event.expires_at = expires_at(self.state, event.at, self._park_seconds)
         elif not self.state.secret and isinstance(event, (Answered, Resumed, Recovered)):
-            event.secret = secrets.token_hex(16)
+            event.secret = os.urandom(16).hex()
 
     def forbid(self, effects: Sequence[Effect], reason: str) -> None:
         """From now on, block calls to tools that have these effects."""
@@ -323,7 +322,7 @@ class Turn:
         self._ends = min(self._deadline, self._ends + max(0, self._loop.time() - began - _PROMPT_SECONDS))
         self._stop_at(0 if self._interrupted else self._ends)
 
-    def _notify(self, event: Event | Progress) -> None:
+    def _notify(self, event: Progress) -> None:
         for watch in self._watchers:
             watch(event, self.state)
 
