@@ -85,15 +85,15 @@ async def growth(scale: float) -> Figures:
     ages, steps, queues = defaultdict(list), defaultdict(list), defaultdict(list)
     async with rig() as bench:
         bench.start()
-        lanes = max(1, int(32 * scale))
+        lanes = max(1, int(64 * scale))
 
         async def talk(age: int, turns: int) -> float:
             return (await bench.load("plain", turns * lanes, lanes, turns=10**6, sessions=f"age{age}")).cpu
 
         for age in (1000, 100):
             await talk(age, age - 50)
-        for age in (100, 1000) * 10:
-            ages[age].append(await talk(age, 10))
+        for age in (100, 1000) * 20:
+            ages[age].append(await talk(age, 5))
         for count in (10, 100) * 2 * ROUNDS:
             sample = await bench.load(f"steps{count}", max(32, int(6400 * scale) // count), 32, turns=1)
             steps[count].append(sample.cpu)
