@@ -110,6 +110,7 @@ class Admission:
         dispatch, permit = place.dispatch, place.permit
         dispatch.delivery.leaving, wait.leaving = wait.leaving and self._may_leave(place), False
         if dispatch.delivery.leaving:
+            place.offered = True
             ahead, paid = self._sharing.ahead_of(dispatch.request.tenant), bool(permit and permit.paid)
             return aside_for(dispatch, self._clock(), ahead, self._queue.ack_wait, paid=paid)
         may_run = (dispatch.delivery.slot.held or not dispatch.needs_slot) and place.permitted
@@ -245,14 +246,14 @@ class Admission:
 
     async def _last_look(self, place: Place) -> Admitted:
         """Its time is up. A lease is for a run of its own, which must be closed."""
-        dispatch, delivery = place.dispatch, place.dispatch.delivery
+        dispatch = place.dispatch
         try:
             async with asyncio.timeout(dispatch.time_to_answer(self._clock())):
-                if delivery.count > 1 and self._store.ledger.replicates:
+                if place.may_be_elsewhere and self._store.ledger.replicates:
                     await self._store.ledger.status(dispatch.session, sure=True)
                 begun = await self._begin(place, "own_run_only", 1)
         except (TimeoutError, LedgerUnavailable):
-            begun = Held(0) if delivery.count > 1 and self._retry.waits else "nothing"
+            begun = Held(0) if place.may_be_elsewhere and self._retry.waits else "nothing"
         if begun == Held(0):
             return self._overdue(place)
         if isinstance(begun, Claim):

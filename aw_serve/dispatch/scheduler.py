@@ -81,6 +81,7 @@ class Place:
         "dispatch",
         "known",
         "lost_deliveries",
+        "offered",
         "permit",
         "stalled",
         "ticket",
@@ -105,6 +106,8 @@ class Place:
         """The ledger has it in the session's queue."""
         self.stalled = False
         """The ledger was away when it tried to join that queue."""
+        self.offered = False
+        """It has asked to be set aside. That may have been done, even if no answer came."""
         self.barrier = False
         self.told = False
         """It may have left notices to send."""
@@ -139,6 +142,12 @@ class Place:
                 or (self.known and other.ticket.dispatch == self.ticket.dispatch)
             ):
                 other.wake()
+
+    @property
+    def may_be_elsewhere(self) -> bool:
+        """Another replica may have this very message, or have had it."""
+        delivery = self.dispatch.delivery
+        return delivery.count > 1 or delivery.recalled or self.offered
 
     @property
     def first(self) -> bool:

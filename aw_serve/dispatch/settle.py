@@ -265,7 +265,7 @@ class Settler:
                     partial(self._ledger.leave, ticket, result_for(ticket, body))
                 )
         except (TimeoutError, LedgerUnavailable):
-            untouched = dispatch.delivery.count == 1
+            untouched = not place.may_be_elsewhere
             self.leave_later(place, body)
         letter = Letter("expired", EXPIRED, wrote=verdict.maybe_ran or not untouched)
         return refusal(Refuse("timeout", _TIMEOUT, untouched, letter=letter if dispatch.expired else None))
