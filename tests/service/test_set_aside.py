@@ -288,3 +288,18 @@ async def test_a_replica_that_may_not_read_the_stream_serves_in_stream_order(str
     assert "MSG.GET" in json.dumps(replica.logged(UNFAIR))
     sent = [await world.send("looker", look=0.01) for _ in range(5)]
     assert {(await world.answer(one)).code for one in sent} == {"ok"}
+
+
+@pytest.mark.parametrize("unheard", [b'"late default"', b'"hints": ["late '], ids=["set aside", "listed"])
+async def test_one_that_may_have_been_recalled_elsewhere_isnt_called_safe_to_retry(world, unheard):
+    async with Proxy(world.redis_url) as proxy:
+        await world.start(redis=proxy.url, concurrency=1)
+        await world.send("looker", look="gate")
+        await world.running("look")
+        proxy.deaf_after = unheard
+        answer = await world.answer(await world.send("payer", tenant="late", fields={"deadline_ms": 2500}))
+        assert (proxy.deafened, answer.code, answer.body["error"]["retryable"]) == (True, "timeout", False)
+        proxy.deaf_after = None
+        world.open_gate()
+        await world.drained()
+    assert not world.began("pay")
