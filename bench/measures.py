@@ -10,6 +10,7 @@ from statistics import median
 
 from redis.asyncio import Redis
 
+from aw_serve.sessions.store import WRITE_SECONDS
 from bench.console import console
 from bench.fairness import backlog_size, fairness
 from bench.knowledge import knowledge
@@ -82,7 +83,7 @@ async def in_flight(scale: float) -> Figures:
 
 async def growth(scale: float) -> Figures:
     """In each pair, the two sizes take turns."""
-    ages, steps, queues = defaultdict(list), defaultdict(list), defaultdict(list)
+    ages, steps = defaultdict(list), defaultdict(list)
     async with rig() as bench:
         bench.start()
         lanes = max(1, int(64 * scale))
@@ -97,17 +98,8 @@ async def growth(scale: float) -> Figures:
         for count in (10, 100) * 2 * ROUNDS:
             sample = await bench.load(f"steps{count}", max(32, int(6400 * scale) // count), 32, turns=1)
             steps[count].append(sample.cpu)
-    memory = defaultdict(list)
-    for depth in (int(3000 * scale), int(30_000 * scale)) * max(1, int(5 * scale)):
-        cpu, peak = await _work_off(depth)
-        queues[depth].append(cpu)
-        memory[depth].append(peak)
-    return (
-        _pair("CPU around a session's turn {:,} (µs)", ages)
-        | _pair("CPU for a turn of {} steps (µs)", steps)
-        | _pair("CPU, queue of {:,} (µs)", queues)
-        | {f"Peak memory, queue of {depth:,} (MB)": median(peaks) for depth, peaks in memory.items()}
-    )
+    figures = _pair("CPU around a session's turn {:,} (µs)", ages)
+    return figures | _pair("CPU for a turn of {} steps (µs)", steps)
 
 
 def _pair(label: str, rounds: dict[int, list[float]]) -> Figures:
@@ -116,15 +108,33 @@ def _pair(label: str, rounds: dict[int, list[float]]) -> Figures:
     return figures | {f"... {large:,} against {small:,}": median(ratios(rounds[large], rounds[small]))}
 
 
+async def queue_depth(scale: float) -> Figures:
+    """What a queue costs beyond one that just fills the slots, so that the replica's start counts for neither."""
+    few, *depths = (max(1, int(depth * scale)) for depth in (300, 3000, 30_000))
+    cpu, memory = defaultdict(list), defaultdict(list)
+    for _ in range(max(1, int(9 * scale))):
+        to_start, _ = await _work_off(few)
+        for depth in depths:
+            seconds, peak = await _work_off(depth)
+            cpu[depth].append((seconds - to_start) / (depth - few) * 1e6)
+            memory[depth].append(peak)
+    figures = _pair("CPU, queue of {:,} (µs)", cpu)
+    each_round = ratios(*reversed(cpu.values()))
+    figures["... lowest round of queues"], figures["... highest round of queues"] = (
+        min(each_round),
+        max(each_round),
+    )
+    return figures | {f"Peak memory, queue of {depth:,} (MB)": median(memory[depth]) for depth in depths}
+
+
 async def _work_off(depth: int) -> tuple[float, float]:
-    """A new replica's CPU for each request of a queue, after the first tenth, and its peak memory."""
+    """All the CPU of a new replica that finds a queue, up to its last batch of counts, and its peak memory."""
     async with rig() as bench:
-        answers = [bench.send("plain") for _ in range(depth)]
+        answers = await bench.flood("plain", ["acme"] * depth)
         worker = bench.start()
-        await answers[depth // 10]
-        before, left = cpu_seconds(worker.pid), sum(not answer.done() for answer in answers)
-        await asyncio.wait_for(asyncio.gather(*answers), PATIENCE)
-        return (cpu_seconds(worker.pid) - before) / max(1, left) * 1e6, megabytes(worker.pid, "VmHWM")
+        await _all_ok(answers)
+        await asyncio.sleep(2 * WRITE_SECONDS)
+        return cpu_seconds(worker.pid), megabytes(worker.pid, "VmHWM")
 
 
 async def large(scale: float) -> Figures:
@@ -252,6 +262,7 @@ MEASURES = {
         turns,
         in_flight,
         growth,
+        queue_depth,
         large,
         soak,
         start,

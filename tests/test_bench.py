@@ -23,6 +23,13 @@ def test_the_realistic_turn_runs_in_each_client():
 
 
 @pytest.mark.long
+def test_queues_of_two_depths_are_compared():
+    command = [sys.executable, "-m", "bench", "--only", "queue_depth", "--scale", "0.01"]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parent.parent, text=True)
+    assert "... 300 against 30 " in printed
+
+
+@pytest.mark.long
 def test_the_measures_of_knowledge_the_console_sharing_and_waiting_run():
     parts = [
         word for name in ("knowledge", "console", "backlog_size", "waiting") for word in ("--only", name)
