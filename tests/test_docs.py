@@ -14,6 +14,7 @@ from aw_runtime.core.spec import Budgets, Limits, Llm
 from aw_serve.packs.agent_file import AgentFile, McpServerRef, ToolRef
 from aw_serve.settings import Settings, variable_of
 from aw_serve.telemetry.metrics import Metrics
+from aw_serve.tenants.tenants import Tenants
 from tests.harness.replica import AW_SERVE, Replica
 from tests.harness.waiting import until
 
@@ -103,7 +104,11 @@ def test_the_public_names_are_the_documented_ones():
 
 
 def test_every_metric_is_documented():
-    names = [family.name for family in Metrics(Slots(1)).registry.collect() if family.name.startswith("aw_")]
+    names = [
+        family.name
+        for family in Metrics(Slots(1), Tenants(None)).registry.collect()
+        if family.name.startswith("aw_")
+    ]
     assert names
     assert [name for name in names if f"`{name}" not in page("operations")] == []
 

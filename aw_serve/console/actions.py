@@ -11,15 +11,14 @@ from aw_bridge import Response
 from aw_bridge.client.client import lasting, read_response
 from aw_ledger.errors import LaterFormat, LedgerDamaged
 from aw_runtime.core.events import Completed
-from aw_runtime.core.resume import NOTHING_PARKED, InvalidResume, check_resume
+from aw_runtime.core.resume import NOTHING_PARKED, NOTHING_WAITS, InvalidResume, check_resume
 from aw_runtime.core.tokens import is_own_token, read_token
 from aw_serve.console.backend import Backend
 from aw_serve.console.problems import Problem
 from aw_serve.console.users import User
-from aw_serve.dispatch.identity import RUN_ID
 from aw_serve.queries.letters import NotRetried, erase_letters, retry_letter
 from aw_serve.queries.runs import Run, read_run
-from aw_serve.sessions.names import digest, tag_of
+from aw_serve.sessions.names import RUN_ID, digest, tag_of
 
 log = structlog.get_logger()
 ANSWER_SECONDS = 25
@@ -78,7 +77,7 @@ async def complete(backend: Backend, token: str, given: dict[str, Any]) -> None:
     if run and run.fault:
         raise Problem(503, "The run can't be read right now.")
     if not (named and run and run.state and is_own_token(run.state, token)):
-        raise Problem(404, "Nothing is waiting for that token.")
+        raise Problem(404, NOTHING_WAITS)
     if any(isinstance(e, Completed) and e.call_id == named.call_id and not e.timed_out for e in run.events):
         return
     if not any(

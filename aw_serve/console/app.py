@@ -30,11 +30,8 @@ def make_app(backend: Backend, *, link_signs_in: bool = False) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        telemetry={
-            "tracing": False,
-            "metrics": False,
-            "logs": False,
-        },  # It would record paths, and so tokens.
+        # It would record paths, and so tokens.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
         exception_handlers={RequestValidationError: _invalid, HTTPException: _unrouted},
     )
     app.state.backend, app.state.auth, app.state.link_signs_in = (

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from aw_bridge.protocol.requests import MAX_ID
+from aw_bridge.protocol.requests import MAX_ID, NAME
 from aw_bridge.protocol.responses import Error, HistoryTurn, Park, Usage
 from aw_ledger.run_lists import Place
 from aw_serve.queries.runs import Phase
@@ -16,7 +16,7 @@ def _fits(text: str) -> str:
     return text
 
 
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,128}$")]
+Name = Annotated[str, Field(pattern=f"^{NAME.pattern.decode()}$")]
 Id = Annotated[str, Field(min_length=1, max_length=MAX_ID), AfterValidator(_fits)]
 Cursor = Annotated[str, Field(pattern=r"^[0-9]{1,12}(\.[0-9]{1,20})?_[0-9a-z-]{1,64}$")]
 

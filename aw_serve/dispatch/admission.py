@@ -100,9 +100,8 @@ class Admission:
                     admitted = await self._act_on(place, wait, begun)
             if admitted:
                 return admitted
-            if (
-                not place.permit and place.dispatch.needs_slot
-            ):  # Its tenant may have been given a limit meanwhile.
+            if not place.permit and place.dispatch.needs_slot:
+                # Its tenant may have been given a limit meanwhile.
                 place.adopt(self._sharing.permit_for(place.dispatch))
         return PutBack()
 
@@ -151,9 +150,8 @@ class Admission:
         if isinstance(begun, Held) and not delivery.redeliverable:
             await place.sleep(min(begun.seconds, 1))
             return None
-        if (
-            begun == "stale" and delivery.recalled
-        ):  # Its delay is now `ack_wait`, which may be past its deadline.
+        if begun == "stale" and delivery.recalled:
+            # Its delay is now `ack_wait`, which may be past its deadline.
             left = latest_return(place.dispatch, self._clock())
             return PutBack(max(left, 0.01)) if left < self._queue.ack_wait else Abandon()
         return self._verdict(begun)

@@ -12,7 +12,7 @@ from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.protocol import responses
 from aw_ledger.errors import LedgerDamaged
 from aw_ledger.records import Notice, Result, Sequel, Ticket
-from aw_runtime.core.codec import Unreadable, decode_journal
+from aw_runtime.core.codec import Unreadable, decode_run
 from aw_runtime.core.events import Event, Stopped
 from aw_runtime.core.fold import fold
 from aw_runtime.core.state import State
@@ -28,7 +28,7 @@ from aw_serve.dispatch.notices import (
 from aw_serve.dispatch.requesters import waits
 from aw_serve.dispatch.responses import response_of
 from aw_serve.dispatch.verdicts import NEVER_CAME_BACK, UNREADABLE
-from aw_serve.sessions.journal import RunJournal
+from aw_serve.sessions.journal import RunJournal, UnstoredJournal
 from aw_serve.sessions.store import SessionStore
 from aw_serve.sessions.timers import RunTimer, timers_of
 from aw_serve.tenants.tenants import Tenants
@@ -43,11 +43,6 @@ class Telling:
     results: bool = True
     audit: bool = True
     sends: bool = False
-
-
-class _Events(list[Event]):
-    async def flush(self, state: State) -> bool:
-        return False
 
 
 def result_for(ticket: Ticket, body: bytes, *, final: bool = False, effects: bool = False) -> Result:
@@ -147,11 +142,10 @@ class Committer:
         if not (run and run.progress and run.position < max(ticket.position, status.forgotten)):
             return Notice("none", b"")
         try:
-            events = _Events(decode_journal(await self._store.ledger.journal(session, run.id)))
-            state = fold(events)
-        except (Unreadable, LedgerDamaged, LookupError):
+            events, state = decode_run(await self._store.ledger.journal(session, run.id))
+        except (Unreadable, LedgerDamaged):
             return Notice(f"{run.id} {run.progress}", b"")
-        ended.append([*events])
+        ended.append(events)
         if state.parks and waits(state.start):
             await self._arm_to_tell(state)
         told = (
@@ -160,10 +154,10 @@ class Committer:
             else {}
         )
         if self._telling.audit:
-            parks = state.parks
+            parks, journal = state.parks, UnstoredJournal(events)
             while state.phase != "ended":  # A write in doubt parks it first.
-                Turn(state, events).stop(cancelled())
-            told |= for_audit(events, parks)
+                Turn(state, journal).stop(cancelled())
+            told |= for_audit(journal, parks)
         return Notice(f"{run.id} {run.progress}", to_json(told) if told else b"")
 
     def tidy_after_forget(self, ended: list[list[Event]]) -> None:

@@ -13,7 +13,6 @@ from aw_bridge.connection.errors import Unavailable
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_runtime.core.attachments import InvalidAttachment, without_data
 from aw_runtime.core.events import (
-    Admitted,
     Beside,
     Ended,
     Event,
@@ -51,7 +50,7 @@ from aw_serve.dispatch.requesters import requester_of, waits
 from aw_serve.dispatch.scheduler import Place
 from aw_serve.dispatch.verdicts import EXHAUSTED, EXPIRED, UNAVAILABLE, Refuse
 from aw_serve.sessions.control import ASKED
-from aw_serve.sessions.journal import RunJournal
+from aw_serve.sessions.journal import RunJournal, UnstoredJournal
 from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.store import SessionStore
 from aw_serve.sessions.timers import deadline_of
@@ -74,14 +73,6 @@ class Execution:
     files: SessionFiles
     letter: Letter | None = None
     """Set if the turn was given up on."""
-
-
-class _NoJournal:
-    def append(self, event: Event) -> None:
-        pass
-
-    async def flush(self, state: State) -> bool:
-        return False
 
 
 def _outlives(dispatch: Dispatch, state: State) -> bool:
@@ -185,7 +176,7 @@ class TurnExecutor:
         self, place: Place, received: list[Attachment], agents: Agents, watchers: list[Watcher]
     ) -> Execution:
         """With no history, no duplicates noticed, and only tools that read."""
-        dispatch, journal = place.dispatch, _NoJournal()
+        dispatch, journal = place.dispatch, UnstoredJournal()
         files = SessionFiles(self._attachments, dispatch.session, received)
         state = self._open(dispatch, agents, journal, place.ticket.run_id, [], files)
         execution = self._attend(dispatch, agents, journal, state, files, watchers)
@@ -300,7 +291,7 @@ class TurnExecutor:
         if usage := getattr(event, "usage", None):
             self._metrics.count_usage(state.spec.agent_id, state.start.tenant, usage)
             self._usage.add(state, usage)
-        elif type(event) is not Admitted:
+        else:
             self._metrics.watch(event, state)
         if type(event) is Retrieved and event.detail:
             log.warning("search failed", run_id=state.start.run_id, detail=loggable(event.detail))

@@ -1,8 +1,7 @@
 """Takes each delivery through the stages, and reports what became of it."""
 
 import asyncio
-import types
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -122,7 +121,8 @@ class Handler:
         try:
             if self._tracing:
                 with self._tracing.span(delivery.request) as span:
-                    outcome, span.report = outcome, report = await self._route(dispatch, [span.watch])
+                    outcome, report = await self._route(dispatch, [span.watch])
+                    span.report = report
             else:
                 outcome, report = await self._route(dispatch, [])
         finally:
@@ -192,11 +192,9 @@ class Handler:
             settled = await self._serve(place, agents, turns, watchers)
         moves_on = (place.known or delivery.again) and ticket.followed is not False
         tells = place.told or delivery.count > 1 or delivery.timer or (self._audits and place.known)
-        return (
-            self._follow_up(dispatch, settled, moves_on=moves_on, tells=tells)
-            if moves_on or tells
-            else settled
-        )
+        if moves_on or tells:
+            return self._follow_up(dispatch, settled, moves_on=moves_on, tells=tells)
+        return settled
 
     async def _check_token(self, place: Place) -> Settled | None:
         """A token names its session, so it is proved before anything there is read or changed for it."""
@@ -303,11 +301,10 @@ class Handler:
             place.writes = max(place.writes, execution.turn.state.writes)
             timer.cancel()
 
-    @types.coroutine
-    def _keep_in_step(self) -> Generator[None, None, None]:
+    async def _keep_in_step(self) -> None:
         """Let other dispatches finish this stage first, while its code is still in the CPU's caches."""
         if self._active > 1:
-            yield  # As `asyncio.sleep(0)` does
+            await asyncio.sleep(0)
 
     async def _proceed(self, place: Place, watchers: list[Watcher]) -> Settled:
         request = place.dispatch.request

@@ -1,7 +1,6 @@
 """Gives a request its identity, which says what it duplicates and which session it is in."""
 
 import json
-import re
 from dataclasses import dataclass
 from typing import Final
 
@@ -10,7 +9,7 @@ from aw_bridge.protocol.sessions import session_tag
 from aw_bridge.worker.delivery import Delivery
 from aw_ledger.records import Ticket
 from aw_runtime.core.tokens import read_token
-from aw_serve.sessions.names import digest, tag_of
+from aw_serve.sessions.names import RUN_ID, digest, tag_of
 
 CONTROL_OPERATIONS = ("aw.cancel", "aw.status", "aw.forget", "aw.result", "aw.history")
 TIMER = "aw.timer"
@@ -18,7 +17,6 @@ TIMER = "aw.timer"
 RESUMES = ("aw.resume", "aw.complete", TIMER)
 _ANONYMOUS = "agentic-dispatch:"
 _MARGIN = 0.1
-RUN_ID = re.compile(r"[0-9a-f]{24}-[0-9a-z]{1,32}")
 
 
 @dataclass(slots=True)

@@ -6,13 +6,13 @@ from pydantic_core import from_json
 
 from aw_ledger.errors import LaterFormat, LedgerDamaged
 from aw_ledger.ledger import Ledger
-from aw_runtime.core.codec import LaterRecord, Unreadable, decode_journal, decode_turn
+from aw_runtime.core.codec import LaterRecord, Unreadable, decode_run, decode_turn
 from aw_runtime.core.events import Parked
 from aw_runtime.core.fold import fold
-from aw_serve.dispatch.identity import RUN_ID, Dispatch
+from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.responses import response_of
 from aw_serve.dispatch.verdicts import UNREADABLE, Refuse
-from aw_serve.sessions.names import tag_of
+from aw_serve.sessions.names import RUN_ID, tag_of
 
 DEFAULT_TURNS, MAX_TURNS = 50, 200
 MAX_PAGE_BYTES = 2**19
@@ -28,7 +28,7 @@ async def look_up(ledger: Ledger, dispatch: Dispatch) -> dict[str, Any] | Refuse
         return await _result(ledger, given.get("run_id"), f"{request.tenant} {request.env}")
     except LaterRecord as error:
         raise LaterFormat(str(error)) from None
-    except (Unreadable, LedgerDamaged, LookupError) as error:
+    except (Unreadable, LedgerDamaged) as error:
         return Refuse("invoke_failed", UNREADABLE, detail=str(error))
 
 
@@ -43,7 +43,7 @@ async def _result(ledger: Ledger, run_id: object, scope: str) -> dict[str, Any] 
     if not (journal := await ledger.journal(tag_of(run_id), run_id)):
         is_open = status.scope and status.run and status.run.id == run_id
         return {"state": "running", "response": None} if is_open else NOT_FOUND
-    state = fold(events := decode_journal(journal))
+    events, state = decode_run(journal)
     if f"{state.start.tenant} {state.start.env}" != scope:
         return NOT_FOUND
     if state.at_rest:

@@ -18,8 +18,15 @@ from aw_ledger.run_lists import Entry
 from aw_runtime.core.events import Event, Parked, Started
 from aw_runtime.core.keys import idempotency_key
 from aw_runtime.core.state import State
-from aw_runtime.core.values import as_text as json_text
-from aw_serve.dispatch.requesters import as_bytes, as_text, ids_of, origin_of, read_routes, scope_of
+from aw_runtime.core.values import as_text
+from aw_serve.dispatch.requesters import (
+    decode_headers,
+    encode_headers,
+    ids_of,
+    origin_of,
+    read_routes,
+    scope_of,
+)
 from aw_serve.sessions.audit import audit_records
 from aw_serve.sessions.index import ParkEntry
 from aw_serve.sessions.store import SessionStore
@@ -37,7 +44,7 @@ def for_audit(events: Sequence[Event], parks_told: int) -> dict[str, Any]:
 
 def for_results(start: Started, id_: str, *, parked: bool) -> dict[str, Any]:
     headers = [*ids_of(start), *scope_of(start.tenant, start.env), *(origin_of(start) if parked else ())]
-    return {"result": {"id": id_, "headers": as_text(headers)}}
+    return {"result": {"id": id_, "headers": decode_headers(headers)}}
 
 
 def for_dead_letters(start: Started, letter: Letter) -> dict[str, Any]:
@@ -51,7 +58,7 @@ def letter_of_doubt(state: State) -> Letter:
     assert state.in_doubt
     call = state.in_doubt.checked.call
     detail = (
-        f"its park expired, and nobody had said whether {call.name}({json_text(call.args)[:_SHOWN]}) happened;"
+        f"its park expired, and nobody had said whether {call.name}({as_text(call.args)[:_SHOWN]}) happened;"
         f" its idempotency key is {idempotency_key(state, call)}"
     )
     return Letter("in_doubt", detail, state.start.run_id, wrote=True)
@@ -118,7 +125,7 @@ class Notifier:
                 Letter(reason, letter["detail"], letter["run_id"], wrote), request, frame, notice.id
             )
         if results.stream and (result := told.get("result")):
-            headers = as_bytes(result["headers"])
+            headers = encode_headers(result["headers"])
             if refusal := await results.keep("results", result["id"], headers, partial(fit, notice.outcome)):
                 log.error("an outcome was not stored", run_id=notice.id.partition(" ")[0], error=refusal)
         for kind, id_, record in told.get("audit", ()) if audit.stream else ():

@@ -98,9 +98,8 @@ class Operations:
         if operation in ("aw.result", "aw.history"):
             found = await call(partial(look_up, ledger, dispatch))
             reply, report = settle.refusal(found) if isinstance(found, Refuse) else settle.success(found)
-            reply.duplicate = (
-                True  # The results stream would keep a copy of the text, which no forget erases.
-            )
+            # The results stream would keep a copy of the text, which no forget erases.
+            reply.duplicate = True
             return reply, report
         if named_run(dispatch.delivery) and not await self._is_own_session(ticket):
             return settle.refusal(NOT_FOUND)

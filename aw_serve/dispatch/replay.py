@@ -8,15 +8,9 @@ from aw_bridge.worker.delivery import Reply
 from aw_ledger.records import Stored
 from aw_runtime.core.state import State
 from aw_serve.dispatch.identity import Dispatch
-from aw_serve.dispatch.requesters import (
-    has_heard,
-    headers_after_park,
-    route_of,
-)
+from aw_serve.dispatch.requesters import has_heard, headers_after_park, route_of
 from aw_serve.dispatch.responses import run_id_in
-from aw_serve.dispatch.verdicts import (
-    EXPIRED,
-)
+from aw_serve.dispatch.verdicts import EXPIRED
 from aw_serve.sessions.queries import run_state
 from aw_serve.sessions.store import SessionStore
 from aw_serve.telemetry.report import Report

@@ -40,7 +40,7 @@ def route_of(dispatch: Dispatch, start: Started | None, now: float) -> Route | N
     bounded = not request.reply_to and delivery.deadline < math.inf
     route = {
         "subject": subject.decode("latin-1"),
-        "headers": as_text([*request.echo, *(origin_of(start) if start else ())]),
+        "headers": decode_headers([*request.echo, *(origin_of(start) if start else ())]),
         "until": time.time() + delivery.deadline - now if bounded else None,
     }
     return Route(dispatch.ticket("").route_key or digest(repr(subject), 8), json.dumps(route).encode())
@@ -59,7 +59,7 @@ def read_routes(data: bytes) -> list[tuple[bytes, Headers]]:
     routes = [
         route for route in map(json.loads, data.splitlines()) if time.time() < (route["until"] or math.inf)
     ]
-    return [(route["subject"].encode("latin-1"), as_bytes(route["headers"])) for route in routes]
+    return [(route["subject"].encode("latin-1"), encode_headers(route["headers"])) for route in routes]
 
 
 def has_heard(dispatch: Dispatch, stored: Stored, route: Route) -> bool:
@@ -92,9 +92,9 @@ def scope_of(tenant: str, env: str) -> Headers:
     return [(wire.TENANT, tenant.encode()), (wire.ENV, env.encode())]
 
 
-def as_text(headers: Headers) -> list[tuple[str, str]]:
+def decode_headers(headers: Headers) -> list[tuple[str, str]]:
     return [(name.decode(), value.decode()) for name, value in headers]
 
 
-def as_bytes(headers: list[tuple[str, str]]) -> Headers:
+def encode_headers(headers: list[tuple[str, str]]) -> Headers:
     return [(name.encode(), value.encode()) for name, value in headers]

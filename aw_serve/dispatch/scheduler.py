@@ -146,8 +146,7 @@ class Place:
     @property
     def may_be_elsewhere(self) -> bool:
         """Another replica may have this very message, or have had it."""
-        delivery = self.dispatch.delivery
-        return delivery.count > 1 or delivery.recalled or self.offered
+        return self.dispatch.delivery.again or self.offered
 
     @property
     def first(self) -> bool:

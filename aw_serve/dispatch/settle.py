@@ -23,11 +23,7 @@ from aw_serve.dispatch.decide import Discard
 from aw_serve.dispatch.execute import Execution
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.replay import replay
-from aw_serve.dispatch.requesters import (
-    first_sequel,
-    headers_after_park,
-    waits,
-)
+from aw_serve.dispatch.requesters import first_sequel, headers_after_park, waits
 from aw_serve.dispatch.responses import response_of
 from aw_serve.dispatch.scheduler import Place
 from aw_serve.dispatch.verdicts import (
@@ -115,9 +111,8 @@ class Settler:
         elif waits(state.start):
             sequel = first_sequel(dispatch, state, self._clock())
             reply.silent = sequel.hold == "held"
-        if (
-            dispatch.delivery.timer
-        ):  # Its outcome is the earlier request's, so that a forget sent since erases it.
+        if dispatch.delivery.timer:
+            # Its outcome is the earlier request's, so that a forget sent since erases it.
             ticket = replace(ticket, position=position)
         settled: Answered = reply, Report.of(code, state)
         settled = await self._conclude(
@@ -219,9 +214,8 @@ class Settler:
             await self._release(holder, keep_place=again and not delivery.timer)
         report = Report("put_back", run_id=letter.run_id, detail=letter.detail)
         if delivery.timer:  # It goes on trying, ever more seldom, and says so once.
-            return Redeliver(
-                letter=letter if 0 <= passed - MAX_PASSED_SECONDS < MAX_AGAIN_SECONDS else None
-            ), report
+            just_overdue = 0 <= passed - MAX_PASSED_SECONDS < MAX_AGAIN_SECONDS
+            return Redeliver(letter=letter if just_overdue else None), report
         if not again:
             retryable, kept = not letter.wrote, letter if delivery.in_stream else None
             return refusal(Refuse("invoke_failed", UNAVAILABLE, retryable, letter=kept, detail=letter.detail))
@@ -294,16 +288,10 @@ class Settler:
             delivery.slot.give_back()
             route = sequel.route if sequel and delivery.early and settled[0].silent else None
             try:
-                if (
-                    sequel and route
-                ):  # It has had its one response, whether or not an earlier attempt was stored.
-                    commit = partial(
-                        self._committer.commit,
-                        journal,
-                        state,
-                        result,
-                        replace(sequel, route=Route(route.key, b"")),
-                    )
+                if sequel and route:
+                    # It has had its one response, whether or not an earlier attempt was stored.
+                    heard = replace(sequel, route=Route(route.key, b""))
+                    commit = partial(self._committer.commit, journal, state, result, heard)
                 kept = await self._retry.call(commit, always=True)
                 if route:
                     tell = partial(
@@ -317,19 +305,16 @@ class Settler:
                     # The new holder may find a write in doubt, and the results stream keeps only the first outcome.
                     settled[0].duplicate |= not result.plain
                 return self._uncommitted(journal, settled, cause)
-        return (
-            settled
-            if kept
-            else (Reply(TOMBSTONE, headers=settled[0].headers), Report("cancelled", run_id=journal.run.id))
-        )
+        if not kept:
+            return Reply(TOMBSTONE, headers=settled[0].headers), Report("cancelled", run_id=journal.run.id)
+        return settled
 
     def _uncommitted(self, journal: RunJournal, settled: Answered, cause: Exception) -> Answered:
         why = "another holder took the session" if isinstance(cause, LeaseLost) else f"Redis failed ({cause})"
         run_id, detail = journal.run.id, f"it was answered, but its outcome was not stored, since {why}"
         log.error("an answered turn was not committed", run_id=run_id, detail=detail)
-        return replace(
-            settled[0], letter=Letter("uncommitted", detail, run_id, wrote=True), silent=False
-        ), settled[1]
+        letter = Letter("uncommitted", detail, run_id, wrote=True)
+        return replace(settled[0], letter=letter, silent=False), settled[1]
 
     async def _let_go(self, place: Place, verdict: Verdict, *, keep_place: bool) -> None:
         """Its verdict says that there is a park, or none. A master that has been replaced may be wrong on that."""

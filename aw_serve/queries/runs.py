@@ -9,15 +9,13 @@ from typing import Any, Literal
 from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
 from aw_ledger.ledger import Ledger
 from aw_ledger.run_lists import TOP, Among, Entry, ListName, Place
-from aw_runtime.core.codec import Unreadable, decode_journal
+from aw_runtime.core.codec import Unreadable, decode_run
 from aw_runtime.core.events import Event
-from aw_runtime.core.fold import fold
 from aw_runtime.core.result import park_of, usage_of
 from aw_runtime.core.state import State
-from aw_serve.dispatch.identity import RUN_ID
 from aw_serve.queries.text import when
 from aw_serve.sessions.index import session_mark
-from aw_serve.sessions.names import tag_of
+from aw_serve.sessions.names import RUN_ID, tag_of
 
 Phase = Literal["running", "parked", "ended"]
 _MOST_CHECKED = 1000
@@ -131,11 +129,9 @@ async def _from_journal(ledger: Ledger, run_id: str) -> Run | None:
     try:
         if not (journal := await ledger.journal(tag_of(run_id), run_id)):
             return None
-        state = fold(events := decode_journal(journal))
+        events, state = decode_run(journal)
     except (Unreadable, LedgerDamaged) as error:
         return Run(run_id, "ended", fault=str(error))
-    except LookupError as error:
-        return Run(run_id, "ended", fault=f"its events don't fit together ({error})")
     start = state.start
     phase: Phase = "parked" if state.park else "ended" if state.phase == "ended" else "running"
     return Run(run_id, phase, start.tenant, start.env, start.spec.agent_id, start.at, state, events, journal)

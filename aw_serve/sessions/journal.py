@@ -36,6 +36,13 @@ class Seat(Protocol):
     async def regain(self) -> None: ...
 
 
+class UnstoredJournal(list[Event]):
+    """For events that the ledger is never to have."""
+
+    async def flush(self, state: State) -> bool:
+        return False
+
+
 class RunJournal:
     __slots__ = (
         "_bytes",
@@ -165,4 +172,4 @@ class RunJournal:
 
 
 def _finished_writes(state: State | None) -> int:
-    return state.writes - bool(state.batch and state.in_doubt) if state else 0
+    return state.writes - bool(state.in_doubt) if state else 0

@@ -1,9 +1,12 @@
 """The names under which the ledger knows sessions, runs and holders."""
 
 import itertools
+import re
 import secrets
 from collections.abc import Callable
 from hashlib import blake2b
+
+RUN_ID = re.compile(r"[0-9a-f]{24}-[0-9a-z]{1,32}")
 
 
 def digest(text: str, size: int = 16) -> str:

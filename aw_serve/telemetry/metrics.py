@@ -43,9 +43,9 @@ class TenantLabels(Protocol):
 
 
 class Metrics:
-    def __init__(self, slots: Slots, tenants: TenantLabels | None = None) -> None:
+    def __init__(self, slots: Slots, tenants: TenantLabels) -> None:
         self._slots, self._tenants = slots, tenants
-        self._label = tenants.label if tenants else lambda _: None
+        self._label = tenants.label
         self.set_aside: Mapping[str, int] = {}
         disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = self.registry = CollectorRegistry()
@@ -91,8 +91,8 @@ class Metrics:
                 series[value,] = 0
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        labels = self._tenants.labels() if self._tenants else []
-        refused = bool(self._tenants and self._tenants.fault)
+        labels = self._tenants.labels()
+        refused = bool(self._tenants.fault)
         yield GaugeMetricFamily(
             "aw_tenants_file_refused", "1 while the last good file stands in", int(refused)
         )

@@ -125,15 +125,14 @@ class DispatchSpan:
                 }
                 steps[_MODEL] = self._start(f"chat {model}".strip(), about, state, kind=SpanKind.CLIENT)
             case Progress(call=call) if call:
-                name = state.pending(call.id).checked.label
+                checked = state.pending(call.id).checked
                 about = {
                     "gen_ai.operation.name": "execute_tool",
-                    "gen_ai.tool.name": name,
+                    "gen_ai.tool.name": checked.label,
                     "gen_ai.tool.call.id": call.id,
                 }
-                checked = state.pending(call.id).checked
                 if checked.hands_off or not checked.agent:  # A sub-agent's begins with its first step.
-                    steps[call.id] = self._start(f"execute_tool {name}", about, state)
+                    steps[call.id] = self._start(f"execute_tool {checked.label}", about, state)
             case Retrieved():
                 began, about = (
                     time.time_ns() - event.duration_ms * 10**6,

@@ -27,6 +27,7 @@ _TYPES = {
     529: "overloaded_error",
 }
 _TRICKLE_BYTES = 37
+_AZURE_PREFIXES = ("/openai", "/openai/v1", "/openai/deployments/{name}")
 
 
 class FakeProvider:
@@ -84,12 +85,7 @@ class FakeProvider:
     async def _serve(self, ready: Future[str]) -> None:
         app = web.Application(client_max_size=2**26)
         for dialect in (Chat(self._quirks), Responses(self._quirks), Anthropic(self._quirks)):
-            for prefix in (
-                "/v1",
-                "/openai",
-                "/openai/v1",
-                "/openai/deployments/{name}",
-            ):  # The last are Azure's.
+            for prefix in ("/v1", *_AZURE_PREFIXES):
                 app.router.add_post(f"{prefix}/{dialect.path}", partial(self._answer, dialect))
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True)
         await runner.setup()

@@ -13,8 +13,8 @@ from aw_serve.console.pages.cards import card_of
 from aw_serve.console.pages.render import render
 from aw_serve.console.pages.timeline import rows_of
 from aw_serve.console.schemas import Cursor, cursor_of, place_of
-from aw_serve.dispatch.identity import RUN_ID
 from aw_serve.queries.runs import Filter, Phase, list_runs
+from aw_serve.sessions.names import RUN_ID
 
 router = APIRouter()
 PAGE = 50

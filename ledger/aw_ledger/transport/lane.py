@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from redis import exceptions
@@ -15,8 +16,13 @@ MAX_BATCH = 512
 MAX_BATCH_BYTES = 2**20
 SLOWEST_BYTES_PER_SECOND = 2**20
 
-_Call = tuple[Command, int, asyncio.Future[Any]]
-"""The command, a guess at its reply's size, and the reply."""
+
+@dataclass(slots=True)
+class _Call:
+    command: Command
+    reply_bytes: int
+    """A guess."""
+    reply: asyncio.Future[Any]
 
 
 class Lane:
@@ -42,7 +48,7 @@ class Lane:
         if self._silent:
             self._refuse(future, TimeoutError())
             return future
-        self._queued.append((command, reply_bytes, future))
+        self._queued.append(_Call(command, reply_bytes, future))
         if self._sender is None:
             self._sender = loop.create_task(self._send_queued())
         return future
@@ -62,7 +68,7 @@ class Lane:
                 try:
                     await self._send(replies)
                     if self._confirm and self._batch:
-                        await self._confirm(self._connection, self._batch[-1][0])
+                        await self._confirm(self._connection, self._batch[-1].command)
                 except Exception as error:
                     self._answer([] if self._confirm else replies)
                     self._fail(error)
@@ -88,31 +94,31 @@ class Lane:
         packed: list[bytes] = []
         size = 0
         while self._queued and len(packed) < MAX_BATCH and size < MAX_BATCH_BYTES:
-            command, reply_bytes, future = call = self._queued.popleft()
-            if not future.done():
+            call = self._queued.popleft()
+            if not call.reply.done():
                 self._batch.append(call)
-                packed.append(data := pack(command))
-                size += len(data) + reply_bytes
+                packed.append(data := pack(call.command))
+                size += len(data) + call.reply_bytes
         if not packed:
             return
         silence = SILENCE_SECONDS + size / SLOWEST_BYTES_PER_SECOND
         await self._connection.send(packed, replies, silence)
         if unknown := [i for i, reply in enumerate(replies) if isinstance(reply, exceptions.NoScriptError)]:
-            commands = (self._batch[i][0] for i in unknown)
+            commands = (self._batch[i].command for i in unknown)
             again = (("EVAL", self._scripts[str(command[1])], *command[2:]) for command in commands)
             for i, reply in zip(unknown, await self._connection.ask(*again, silence=silence), strict=True):
                 replies[i] = reply
 
     def _answer(self, replies: list[Any]) -> None:
-        for (_, _, future), reply in zip(self._batch, replies, strict=False):
+        for call, reply in zip(self._batch, replies, strict=False):
             if isinstance(reply, Exception):
-                self._refuse(future, reply)
-            elif not future.done():
-                future.set_result(reply)
+                self._refuse(call.reply, reply)
+            elif not call.reply.done():
+                call.reply.set_result(reply)
 
     def _fail(self, error: Exception) -> None:
-        for _, _, future in (*self._batch, *self._queued):
-            self._refuse(future, error)
+        for call in (*self._batch, *self._queued):
+            self._refuse(call.reply, error)
         self._queued.clear()
 
     def _refuse(self, future: asyncio.Future[Any], error: Exception) -> None:

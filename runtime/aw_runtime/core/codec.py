@@ -146,9 +146,13 @@ def _restore_effects(events: list[Event]) -> None:
 
 
 def decode_state(journal: bytes) -> State:
+    return decode_run(journal)[1]
+
+
+def decode_run(journal: bytes) -> tuple[list[Event], State]:
     events = decode_journal(journal)
     try:
-        return fold(events)
+        return events, fold(events)
     except LookupError as error:
         raise Unreadable(f"its events don't fit together ({error})") from None
 

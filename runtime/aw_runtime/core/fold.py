@@ -244,8 +244,7 @@ def _stop(state: State, event: Stopped) -> None:
     state.ending.interrupted, state.ending.whole = bool(event.interrupted), not event.local
     state.ending.denial = next((v for v in event.verdicts or () if v.outcome == "denied"), None)
     if state.handed_by:
-        if (
-            event.reason == "error"
-        ):  # It was denied, or couldn't be judged, though the agent before had let it in.
+        if event.reason == "error":
+            # It was denied, or couldn't be judged, though the agent before had let it in.
             state.messages[0] = Message("user", NOT_SHOWN)
         undo_handoff(state, state.handed_by)

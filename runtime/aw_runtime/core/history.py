@@ -115,7 +115,7 @@ class Window:
         if self.summary is not None:
             messages += Message("user", _SUMMARY + self.summary), Message("assistant", _SUMMARY_NOTED)
         for turn in self.turns:
-            messages += turn.shown if turn.refused else turn
+            messages += turn.shown
         return messages
 
     def newest(self, count: int) -> "Window":

@@ -12,16 +12,19 @@ from aw_runtime.core.values import clean
 
 def idempotency_key(state: State, call: ToolCall) -> str:
     """The same for the same dispatch, tool, arguments and occurrence, so it outlives the loss of the journal."""
-    start, own = state.start, signature(call)
-    occurrence = state.made.get(own, 0)
+    start, earlier = state.start, []
     for pending in state.batch:
         if pending.checked.call is not call:
-            occurrence += not (pending.refused or pending.booked) and signature(pending.checked.call) == own
+            earlier.append(pending)
         elif pending.intent:
             # An intent with no key is from a release that made keys in this way.
             return pending.intent.key or f"{start.run_id}-{blake2b(to_json(call), digest_size=8).hexdigest()}"
         else:
             break
+    own = signature(call)
+    occurrence = state.made.get(own, 0)
+    for pending in earlier:
+        occurrence += not (pending.refused or pending.booked) and signature(pending.checked.call) == own
     return blake2b(to_json([start.dispatch or start.run_id, occurrence]) + own, digest_size=16).hexdigest()
 
 

@@ -7,12 +7,7 @@ fold the journal and carry on.
 from dataclasses import dataclass
 from typing import Any
 
-from aw_runtime.core.events import (
-    Ended,
-    Parked,
-    ParkReason,
-    Stopped,
-)
+from aw_runtime.core.events import Ended, Parked, ParkReason, Stopped
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import PendingCall, State
 

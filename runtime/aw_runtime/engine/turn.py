@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import secrets
 import socket
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -147,7 +148,7 @@ class Turn:
         if isinstance(event, Parked):
             event.expires_at = expires_at(self.state, event.at, self._park_seconds)
         elif not self.state.secret and isinstance(event, (Answered, Resumed, Recovered)):
-            event.secret = os.urandom(16).hex()
+            event.secret = secrets.token_hex(16)
 
     def forbid(self, effects: Sequence[Effect], reason: str) -> None:
         """From now on, block calls to tools that have these effects."""
