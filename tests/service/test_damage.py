@@ -41,6 +41,7 @@ async def test_a_park_that_cant_be_read_stays_parked_and_says_so(world):
         ("", ["HSET", "q:other", "?"]),
         ("history", ["SET", "?"]),
         ("history", ["RPUSH", "?"]),
+        ("history", ["RPUSH", '{"format":1,"messages":[]}']),
         ("result:*", ["SET", "?"]),
         ("result:*", ["HSET", "body", "?"]),
     ],

@@ -175,6 +175,8 @@ def decode_turn(stored: bytes) -> Transcript:
         turn = Transcript(
             [Message(m["role"], m["content"]) if len(m) == 2 else _message(m) for m in fields["messages"]]
         )
+        if not turn:
+            raise ValueError
         turn.run_id = fields.get("run_id")
         if len(fields) > (3 if turn.run_id else 2):
             if summary := fields.get("summary"):
