@@ -89,6 +89,18 @@ class LocalServer:
         self.stop()
 
 
+@contextmanager
+def ending_with_us(servers: Sequence[LocalServer], folder: Path) -> Iterator[None]:
+    """Should this process be killed, a shell that waits on a pipe from it ends the servers and removes their data."""
+    pids = [str(server.process.pid) for server in servers]
+    command = ["/bin/sh", "-c", 'read -r _; kill -9 "$@"; rm -rf "$0"', str(folder), *pids]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as shell:
+        try:
+            yield
+        finally:
+            shell.kill()
+
+
 def nats_server(folder: Path, *options: str, port: int | None = None) -> LocalServer:
     port = port or free_port()
     command = [

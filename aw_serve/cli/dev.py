@@ -15,7 +15,7 @@ from aw_bridge import Client
 from aw_serve.cli.check import packs_option
 from aw_serve.cli.deciding import login
 from aw_serve.cli.process import run_replica
-from aw_serve.local_servers import find_program, nats_server, ports_for, redis_server
+from aw_serve.local_servers import ending_with_us, find_program, nats_server, ports_for, redis_server
 from aw_serve.packs.folder import read_packs
 from aw_serve.queries.text import safe
 from aw_serve.replica import serve
@@ -43,10 +43,12 @@ def dev(packs: Path | None, once: bool, no_sample: bool) -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aw-serve-")))
         nats_port, redis_port, console_port = stack.enter_context(ports_for(given.packs or Path(), 3))
-        urls = {"nats_url": stack.enter_context(nats_server(folder, port=nats_port)).url}
+        servers = {"nats_url": stack.enter_context(nats_server(folder, port=nats_port))}
         if find_program("redis-server"):
             redis = redis_server(folder, "--appendonly", "yes", port=redis_port)
-            urls["redis_url"] = stack.enter_context(redis).url
+            servers["redis_url"] = stack.enter_context(redis)
+        stack.enter_context(ending_with_us([*servers.values()], folder))
+        urls = {name: server.url for name, server in servers.items()}
         usual = {"reload": True, "console": f"127.0.0.1:{console_port}"} | (
             {"log_level": "warning"} if once else {}
         )

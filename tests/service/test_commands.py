@@ -2,6 +2,7 @@ import json
 import re
 import shlex
 import signal
+import socket
 import sys
 from pathlib import Path
 
@@ -174,6 +175,25 @@ async def test_dev_serves_the_examples_until_it_is_stopped(world):
         dev.signal(signal.SIGINT)
     assert await dev.exited() == 0
     assert "can't reach NATS" in (await world.cli("setup"))[1]
+
+
+async def test_a_dev_that_is_killed_leaves_no_server_and_no_data(tmp_path):
+    (scratch := tmp_path / "tmp").mkdir()
+    env = {"TMPDIR": str(scratch), "PYTHONUNBUFFERED": "1"}
+    dev = Replica(env, tmp_path / "dev.log", [AW_SERVE, "dev", "--no-sample"])
+    try:
+        exported = (await until(lambda: re.search("export (.*)\n", dev.text)))[1]
+        assert any(scratch.iterdir())
+    finally:
+        dev.kill()
+
+    def listens(port):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", int(port))) == 0
+
+    ports = re.findall(r":(\d+)", exported)
+    assert len(ports) == 2
+    await until(lambda: not any(map(listens, ports)) and not any(scratch.iterdir()))
 
 
 async def test_a_retry_that_seemed_to_fail_isnt_run_twice(world):
