@@ -1,6 +1,7 @@
 """A journal as a timeline that a person can read."""
 
 from collections.abc import Iterator
+from datetime import datetime
 
 from aw_bridge.protocol.responses import Park
 from aw_runtime.core import events as e
@@ -46,7 +47,8 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
     usage = e.Usage(
         state.tokens_in, state.tokens_out, state.cost_usd, 0, state.tokens_cached, state.estimated
     )
-    yield f"Used     {state.iterations} model calls, {state.tool_calls} finished tool calls, {_tokens(usage)}"
+    calls = f"{counted(state.iterations, 'model call')}, {counted(state.tool_calls, 'finished tool call')}"
+    yield f"Used     {calls}, {_tokens(usage)}"
     if doubted := state.in_doubt:
         call = doubted.checked.call
         yield f"In doubt {call.name} ({call.id}) may or may not have happened"
@@ -118,7 +120,8 @@ def _lines(step: Step) -> Iterator[tuple[str, str]]:
         case e.Delegated():
             yield "asks", f"{safe(event.spec.agent_id)} ({event.call_id})"
         case e.Parked():
-            yield "parked", event.reason + (f", until {safe(event.expires_at)}" if event.expires_at else "")
+            until = event.expires_at and when(datetime.fromisoformat(event.expires_at).timestamp())
+            yield "parked", event.reason + (f", until {until}" if until else "")
             for line in describe_park(Park(id=event.id, session_id="", **event.details)):
                 yield "", line.strip()
         case e.Resumed():
