@@ -3,14 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 from aw_bridge.worker.delivery import Abandon
 from aw_ledger.errors import LedgerUnavailable
 from aw_ledger.records import Begun, Claim, Held, Mode, SetAside, Stored, Wait
 from aw_runtime.engine.timers import Timeout
 from aw_serve.dispatch.due import aside_for, has_time, latest_return
-from aw_serve.dispatch.scheduler import Place, Scheduler
+from aw_serve.dispatch.scheduler import Place, Queue, Scheduler
 from aw_serve.dispatch.sharing import Sharing
 from aw_serve.dispatch.verdicts import FORGOTTEN, LeftAside, OutOfTime, Overdue, PutBack, Refuse, Verdict
 from aw_serve.sessions.lease import Lease
@@ -46,16 +45,6 @@ class _Wait:
     suspect: bool = False
     ahead: int = -1
     moved_at: float = 0
-
-
-class Queue(Protocol):
-    """What tells whether a message may yet come back."""
-
-    @property
-    def ack_wait(self) -> float: ...
-
-    @property
-    def behind(self) -> float: ...
 
 
 class Admission:

@@ -19,7 +19,7 @@ from aw_runtime.engine.turn import Watcher
 from aw_serve.attachments.store import AttachmentStore
 from aw_serve.attachments.uploads import Uploads
 from aw_serve.dispatch import settle
-from aw_serve.dispatch.admission import Admission, Queue, Unrecorded
+from aw_serve.dispatch.admission import Admission, Unrecorded
 from aw_serve.dispatch.agents import Agents
 from aw_serve.dispatch.commit import Committer, Telling
 from aw_serve.dispatch.decide import (
@@ -36,7 +36,7 @@ from aw_serve.dispatch.execute import Execution, TurnExecutor
 from aw_serve.dispatch.identity import CONTROL_OPERATIONS, Dispatch, identify, named_run
 from aw_serve.dispatch.notices import Notifier
 from aw_serve.dispatch.operations import Operations
-from aw_serve.dispatch.scheduler import Place, Scheduler
+from aw_serve.dispatch.scheduler import Place, Queue, Scheduler
 from aw_serve.dispatch.screening import screen
 from aw_serve.dispatch.settle import Settled, Settler
 from aw_serve.dispatch.sharing import Sharing
@@ -89,7 +89,7 @@ class Handler:
     ) -> None:
         self._catalog = catalog
         self._store, self._tracing, self._dedup, self._clock = store, tracing, dedup, clock
-        self._scheduler = Scheduler(store.ledger.durable, slot_line)
+        self._scheduler = Scheduler(store.ledger.durable, slot_line, queue)
         self._admission = Admission(store, self._scheduler, sharing, queue, clock)
         self._executor = TurnExecutor(store, attachments, tenants, metrics, clock)
         self._situations = SituationReader(store, self._executor, clock)

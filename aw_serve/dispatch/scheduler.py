@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections import Counter
 from operator import attrgetter
-from typing import Self
+from typing import Protocol, Self
 
 from aw_bridge.worker.delivery import Delivery
 from aw_bridge.worker.slots import MAX_WAITING, MAX_WAITING_BYTES
@@ -18,8 +18,21 @@ _FEW = MAX_WAITING // 10
 _POSITION = attrgetter("ticket.position")
 
 
+class Queue(Protocol):
+    """What tells whether a message may yet come back, or may have gone to another replica."""
+
+    @property
+    def ack_wait(self) -> float: ...
+
+    @property
+    def behind(self) -> float: ...
+
+    @property
+    def heard_since(self) -> float: ...
+
+
 class Scheduler:
-    def __init__(self, durable: bool, slot_line: SlotLine) -> None:
+    def __init__(self, durable: bool, slot_line: SlotLine, queue: Queue) -> None:
         """`durable` says that the ledger outlives a replica, and so counts crashes itself."""
         self.closing = False
         self.lines: dict[str, list[Place]] = {}
@@ -27,7 +40,7 @@ class Scheduler:
         self.waiting_bytes = 0
         self.shares: Counter[str] = Counter()
         """Each tenant's waiters. A large one counts as several."""
-        self.slot_line = slot_line
+        self.slot_line, self.queue = slot_line, queue
         self.suspect: Place | None = None
         """The one request that may run here although it has crashed replicas before."""
         self._durable = durable
@@ -146,7 +159,10 @@ class Place:
     @property
     def may_be_elsewhere(self) -> bool:
         """Another replica may have this very message, or have had it."""
-        return self.dispatch.delivery.again or self.offered
+        delivery = self.dispatch.delivery
+        stored_at = self.dispatch.arrived - delivery.age
+        lapsed = delivery.in_stream and stored_at < self._scheduler.queue.heard_since
+        return delivery.again or self.offered or lapsed
 
     @property
     def first(self) -> bool:

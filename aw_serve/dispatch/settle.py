@@ -76,6 +76,8 @@ def put_back(dispatch: Dispatch, delay: float = 0, otherwise: Refuse = _OVERLOAD
         return Redeliver(delay), Report("put_back")
     if dispatch.delivery.in_stream and not otherwise.letter:
         otherwise = replace(otherwise, letter=Letter("exhausted", EXHAUSTED, wrote=True))
+    if dispatch.delivery.again:  # An earlier delivery may have made a write.
+        otherwise = replace(otherwise, retryable=False)
     return refusal(otherwise)
 
 
@@ -246,7 +248,7 @@ class Settler:
             if place.dispatch.delivery.in_stream:
                 await self._after_leaving(place.dispatch.request.tenant, ticket.session)
 
-        if place.known or place.dispatch.delivery.again:
+        if place.known or place.may_be_elsewhere:
             self._retry.in_background(leave)
 
     async def _out_of_time(self, place: Place, verdict: OutOfTime) -> Settled:

@@ -1,6 +1,7 @@
 """Redis goes away, or loses its data."""
 
 import asyncio
+import signal
 
 import pytest
 
@@ -40,6 +41,26 @@ async def test_wait_ends_at_the_deadline_and_a_finished_turn_is_still_answered(w
         assert (await finishing).ok
         proxy.open = True
         assert (await world.ask("echo", "three", session="s")).seen == ["one", "three"]
+
+
+@pytest.mark.parametrize("lapse", [None, "stalled", "silent"])
+async def test_a_timeout_is_retryable_only_if_no_other_replica_can_have_had_the_message(world, lapse):
+    async with Proxy(world.redis_url) as redis, Proxy(world.nats_url) as nats:
+        replica = await world.start(redis=redis.url, nats=nats.url, lease_seconds=2)
+        redis.close()
+        await world.listen(inbox := world.nc.new_inbox())
+        sent = await world.send("payer", headers={"Aw-Reply-To": inbox}, fields={"deadline_ms": 6000})
+        await replica.reaches("aw_in_flight", 1)
+        if lapse:
+            nats.silent = lapse == "silent"
+            replica.signal(signal.SIGSTOP if lapse == "stalled" else 0)
+            another = await world.js.pull_subscribe_bind("agentic-workers", world.stream)
+            assert (await another.fetch(timeout=30))[0].metadata.num_delivered > 1
+            nats.silent = False
+            replica.signal(signal.SIGCONT)
+        error = (await world.answer(sent)).body["error"]
+        assert (error["code"], error["retryable"]) == ("timeout", not lapse)
+        assert not lapse or await world.queued() == 1  # It is to come again, in case a run is open.
 
 
 async def test_proceed_answers_but_only_reads(own_world):

@@ -7,6 +7,7 @@ import time
 import pytest
 from nats.js.api import ConsumerConfig
 
+from aw_bridge.protocol.sessions import session_tag
 from aw_serve.local_servers import nats_server, redis_server
 from tests.harness.proxy import Proxy
 from tests.harness.waiting import until
@@ -237,11 +238,11 @@ async def test_one_that_times_out_while_redis_is_away_leaves_its_session_free(wo
         assert (await world.answer(sent[1])).code == "ok"
 
 
-async def keep_max_deliver(world, count):
+async def keep_max_deliver(world, count, ack_wait=30):
     """Where the server would let it be lifted, the replica's user may not."""
     await world.js.add_stream(name=world.stream, subjects=[f"{world.root}.request.v1"], retention="workqueue")
     config = ConsumerConfig(
-        durable_name="agentic-workers", max_deliver=count, max_ack_pending=-1, ack_wait=30
+        durable_name="agentic-workers", max_deliver=count, max_ack_pending=-1, ack_wait=ack_wait
     )
     await world.js.add_consumer(world.stream, config)
     return world.nats_url.replace("//", "//worker:pw@")
@@ -282,6 +283,22 @@ async def test_one_that_cant_be_served_on_its_last_delivery_is_answered_and_kept
     assert [letter["reason"] for letter in await world.dead_letters()] == ["exhausted"] * 2
 
 
+async def test_nor_is_it_called_safe_to_retry_if_an_earlier_delivery_began_a_write(strict_world):
+    world = strict_world
+    nats = await keep_max_deliver(world, 2, ack_wait=3)
+    first = await world.start(nats=nats)
+    sent = await world.send("payer", pay="gate")
+    await world.running("pay")
+    first.kill()
+    async with Proxy(world.redis_url) as proxy:
+        proxy.close()
+        last = world.spawn(nats=nats, redis=proxy.url, drain_seconds=0)
+        await last.reaches("aw_in_flight", 1)
+        assert await last.terminate() == 0
+    error = (await world.answer(sent)).body["error"]
+    assert (error["code"], error["retryable"]) == ("overloaded", False)
+
+
 async def test_a_replica_that_may_not_read_the_stream_serves_in_stream_order(strict_world):
     world = strict_world
     replica = await world.start(nats=world.nats_url.replace("//", "//blind:pw@"), concurrency=1)
@@ -303,3 +320,21 @@ async def test_one_that_may_have_been_recalled_elsewhere_isnt_called_safe_to_ret
         world.open_gate()
         await world.drained()
     assert not world.began("pay")
+
+
+async def test_under_proceed_such_a_one_gives_up_its_place_in_its_session(world):
+    async with Proxy(world.redis_url) as proxy:
+        await world.start(redis=proxy.url, concurrency=1, on_ledger_error="proceed")
+        await world.send("looker", look="gate")
+        await world.running("look")
+        proxy.deaf_after = b'"late default"'
+        answer = await world.ask("payer", tenant="late", session="s", fields={"deadline_ms": 2500})
+        assert (proxy.deafened, answer.code) == (True, "timeout")
+        proxy.deaf_after = None
+
+        async def has_left():
+            async with world.redis() as redis:
+                fields = await redis.hkeys(f"{world.name}:{{{session_tag('late', 'default', 's')}}}")
+                return not any(field.startswith(b"q:") for field in fields)
+
+        await until(has_left, 20)

@@ -71,6 +71,10 @@ class Bridge:
         return self._acks.ack_wait
 
     @property
+    def heard_since(self) -> float:
+        return self._acks.heard_since
+
+    @property
     def behind(self) -> float:
         """Seconds since the queue was last seen to hold no redelivery."""
         return self._loop.time() - self._caught_up if self._topology.jetstream else 0
@@ -261,6 +265,7 @@ class Bridge:
             self._hold(frame, position, count, frame.reply)
         elif not held.leaving:
             held.ack_subject = frame.reply  # Our heartbeats were missed, but the work is in hand.
+            self._acks.note_missed()
 
     def _on_recalled(self, frame: Frame, slot: Slot) -> None:
         slot.resize(len(frame.body))
