@@ -110,31 +110,35 @@ def _pair(label: str, rounds: dict[int, list[float]]) -> Figures:
 
 async def queue_depth(scale: float) -> Figures:
     """What a queue costs beyond one that just fills the slots, so that the replica's start counts for neither."""
-    few, *depths = (max(1, int(depth * scale)) for depth in (300, 3000, 30_000))
-    cpu, memory = defaultdict(list), defaultdict(list)
-    for _ in range(max(1, int(9 * scale))):
-        to_start, _ = await _work_off(few)
-        for depth in depths:
-            seconds, peak = await _work_off(depth)
-            cpu[depth].append((seconds - to_start) / (depth - few) * 1e6)
+    few = 300
+    depths = [few + int((depth - few) * scale) for depth in (3000, 30_000)]
+    cpu, memory = defaultdict(lambda: defaultdict(list)), defaultdict(list)
+    for number in range(max(1, int(10 * scale))):
+        used = {}
+        for depth in (few, *depths)[:: -1 if number % 2 else 1]:
+            used[depth], peak = await _work_off(depth)
             memory[depth].append(peak)
-    figures = _pair("CPU, queue of {:,} (µs)", cpu)
-    each_round = ratios(*reversed(cpu.values()))
-    figures["... lowest round of queues"], figures["... highest round of queues"] = (
-        min(each_round),
-        max(each_round),
-    )
+        for depth, name in product(depths, used[few]):
+            cpu[name][depth].append((used[depth][name] - used[few][name]) / (depth - few) * 1e6)
+    figures = _pair("CPU, queue of {:,} (µs)", cpu["replica"])
+    rounds = ratios(*reversed(cpu["replica"].values()))
+    figures["... lowest round of queues"], figures["... highest round of queues"] = min(rounds), max(rounds)
+    for name, depth in product(("Redis", "NATS"), depths):
+        figures[f"{name}'s CPU, queue of {depth:,} (µs)"] = median(cpu[name][depth])
     return figures | {f"Peak memory, queue of {depth:,} (MB)": median(memory[depth]) for depth in depths}
 
 
-async def _work_off(depth: int) -> tuple[float, float]:
-    """All the CPU of a new replica that finds a queue, up to its last batch of counts, and its peak memory."""
+async def _work_off(depth: int) -> tuple[dict[str, float], float]:
+    """Each process's CPU while a new replica works off a queue and writes its counts, and that one's peak memory."""
     async with rig() as bench:
         answers = await bench.flood("plain", ["acme"] * depth)
+        servers = {"Redis": bench.redis_pid, "NATS": bench.nats_pid}
+        before = {name: cpu_seconds(pid) for name, pid in servers.items()}
         worker = bench.start()
         await _all_ok(answers)
         await asyncio.sleep(2 * WRITE_SECONDS)
-        return cpu_seconds(worker.pid), megabytes(worker.pid, "VmHWM")
+        used = {name: cpu_seconds(pid) - before[name] for name, pid in servers.items()}
+        return used | {"replica": cpu_seconds(worker.pid)}, megabytes(worker.pid, "VmHWM")
 
 
 async def large(scale: float) -> Figures:

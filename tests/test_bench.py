@@ -26,7 +26,7 @@ def test_the_realistic_turn_runs_in_each_client():
 def test_queues_of_two_depths_are_compared():
     command = [sys.executable, "-m", "bench", "--only", "queue_depth", "--scale", "0.01"]
     printed = subprocess.check_output(command, cwd=Path(__file__).parent.parent, text=True)
-    assert "... 300 against 30 " in printed
+    assert "... 597 against 327 " in printed
 
 
 @pytest.mark.long
