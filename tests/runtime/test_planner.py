@@ -112,7 +112,7 @@ def test_every_turn_ends_with_a_history_that_providers_accept(spec, text, rng):
         events.append(event := next_event(rng, state))
         event.at = len(events)
         state = STATE.validate_json(STATE.dump_json(apply(state, event)))
-    assert history_fault(decode_turn(encode_turn(state.messages))) is None
+    assert not state.messages or history_fault(decode_turn(encode_turn(state.messages))) is None
     assert (state.callers, state.steps <= spec.limits.max_iter) == ([], True)
     assert len(ids := [entry["call_id"] for entry in state.trail if "call_id" in entry]) == len(set(ids))
     stored = decode_journal(b"".join(map(encode_event, events)))

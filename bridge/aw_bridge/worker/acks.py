@@ -1,10 +1,8 @@
 """The messages that a replica holds, and what it tells the stream about them."""
 
 import asyncio
-import math
 from collections.abc import Callable, Iterable
 from datetime import datetime
-from functools import partial
 
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link
@@ -46,16 +44,6 @@ class Acks:
         self._seen_on: Socket | None = None
         self._seen_at = 0.0
         self._looking: asyncio.Event | None = None
-        self._heard_at, self._missed_at = math.inf, -math.inf
-
-    @property
-    def heard_since(self) -> float:
-        """Loop time. A message that was stored before it may have gone `ack_wait` with no heartbeat."""
-        now = self._clock()
-        return self._missed_at if self._link.socket and now < self._heard_at + self.ack_wait else now
-
-    def note_missed(self) -> None:
-        self._missed_at = self._clock()
 
     def saw_stream(self, socket: Socket, created: str | None) -> None:
         if created != self._created:
@@ -85,19 +73,11 @@ class Acks:
         return f"NATS denies acks: let this user publish to {prefixes[0].decode()}.>"
 
     async def heartbeat(self, socket: Socket) -> None:
-        if self._heard_at < math.inf:  # A server that has restarted may have forgotten the last ones.
-            self.note_missed()
-        self._heard_at = self._clock()
         while True:
             for delivery in self.held.values():
                 if delivery.ack_subject:
                     socket.send(delivery.ack_subject, b"+WPI")
-            socket.confirm().add_done_callback(partial(self._on_confirmed, self._clock()))
             await asyncio.sleep(min(self.ack_wait / 4, 1 + len(self.held) / 1000))
-
-    def _on_confirmed(self, sent_at: float, confirmed: asyncio.Future[bool]) -> None:
-        if confirmed.result():
-            self._missed_at, self._heard_at = self.heard_since, sent_at
 
     async def send(self, delivery: Delivery, word: bytes) -> None:
         while delivery.ack_subject:
