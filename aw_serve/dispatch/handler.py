@@ -207,7 +207,7 @@ class Handler:
                 proved = await self._store.retry.call(check)
         except TimeoutError:
             late = Refuse("timeout", _AWAY.message, retryable=True)
-            return settle.put_back(dispatch, 1, late) if dispatch.delivery.again else settle.refusal(late)
+            return settle.put_back(dispatch, 1, late) if place.may_be_elsewhere else settle.refusal(late)
         return None if proved else settle.refusal(Refuse("invalid_resume", NOTHING_WAITS))
 
     def _follow_up(self, dispatch: Dispatch, settled: Settled, *, moves_on: bool, tells: bool) -> Settled:

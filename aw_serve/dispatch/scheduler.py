@@ -28,7 +28,7 @@ class Queue(Protocol):
     def behind(self) -> float: ...
 
     @property
-    def heard_since(self) -> float: ...
+    def unheard(self) -> bool: ...
 
 
 class Scheduler:
@@ -160,9 +160,7 @@ class Place:
     def may_be_elsewhere(self) -> bool:
         """Another replica may have this very message, or have had it."""
         delivery = self.dispatch.delivery
-        stored_at = self.dispatch.arrived - delivery.age
-        lapsed = delivery.in_stream and stored_at < self._scheduler.queue.heard_since
-        return delivery.again or self.offered or lapsed
+        return delivery.again or self.offered or (delivery.in_stream and self._scheduler.queue.unheard)
 
     @property
     def first(self) -> bool:

@@ -63,6 +63,25 @@ async def test_a_timeout_is_retryable_only_if_no_other_replica_can_have_had_the_
         assert not lapse or await world.queued() == 1  # It is to come again, in case a run is open.
 
 
+async def test_a_backlog_from_before_a_reconnect_still_gets_timeouts_that_are_retryable(world):
+    async with Proxy(world.redis_url) as redis, Proxy(world.nats_url) as nats:
+        replica = await world.start(redis=redis.url, nats=nats.url, lease_seconds=10)
+        redis.close()
+        nats.close()
+        await replica.says("NATS")
+
+        async def no_pull():
+            return not (await world.js.consumer_info(world.stream, "agentic-workers")).num_waiting
+
+        await until(no_pull)
+        await world.listen(inbox := world.nc.new_inbox())
+        sent = await world.send("payer", headers={"Aw-Reply-To": inbox}, fields={"deadline_ms": 3000})
+        await world.nc.flush()
+        nats.open = True
+        error = (await world.answer(sent)).body["error"]
+        assert (error["code"], error["retryable"]) == ("timeout", True)
+
+
 async def test_proceed_answers_but_only_reads(own_world):
     world = own_world
     replica = await world.start(on_ledger_error="proceed")

@@ -21,6 +21,7 @@ authorization {users: [
   {user: admin, password: pw}
   {user: worker, password: pw, permissions: {publish: {deny: ["$JS.API.CONSUMER.DURABLE.CREATE.>"]}}}
   {user: blind, password: pw, permissions: {publish: {deny: ["$JS.API.STREAM.MSG.GET.>"]}}}
+  {user: mute, password: pw, permissions: {publish: {deny: ["$JS.ACK.>"]}}}
 ]}
 """
 
@@ -297,6 +298,18 @@ async def test_nor_is_it_called_safe_to_retry_if_an_earlier_delivery_began_a_wri
         assert await last.terminate() == 0
     error = (await world.answer(sent)).body["error"]
     assert (error["code"], error["retryable"]) == ("overloaded", False)
+
+
+async def test_nor_if_its_heartbeats_reach_the_server_but_not_the_consumer(strict_world):
+    world = strict_world
+    async with Proxy(world.redis_url) as proxy:
+        proxy.close()
+        replica = world.spawn(redis=proxy.url, nats=world.nats_url.replace("//", "//mute:pw@"))
+        await until(lambda: replica.logged("serving"))
+        await world.listen(inbox := world.nc.new_inbox())
+        sent = await world.send("payer", headers={"Aw-Reply-To": inbox}, fields={"deadline_ms": 4000})
+        error = (await world.answer(sent)).body["error"]
+    assert (error["code"], error["retryable"]) == ("timeout", False)
 
 
 async def test_a_replica_that_may_not_read_the_stream_serves_in_stream_order(strict_world):

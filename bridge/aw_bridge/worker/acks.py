@@ -3,15 +3,19 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from datetime import datetime
+from functools import partial
 
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.api import find
 from aw_bridge.jetstream.topology import Topology, find_consumer
+from aw_bridge.protocol.frames import Frame
 from aw_bridge.worker.delivery import Delivery
 
 _TRUST_SECONDS = 0.5
+_NO_MESSAGE = b".1.%d.0.0.0" % 10**18
+"""Ends an ack subject. A server doesn't answer one for the number 0."""
 
 
 def nak(delay: float) -> bytes:
@@ -44,6 +48,12 @@ class Acks:
         self._seen_on: Socket | None = None
         self._seen_at = 0.0
         self._looking: asyncio.Event | None = None
+        self._heard_at = 0.0
+
+    @property
+    def unheard(self) -> bool:
+        """The consumer may by now have given what we hold to others."""
+        return not self._link.socket or self._clock() >= self._heard_at + self.ack_wait
 
     def saw_stream(self, socket: Socket, created: str | None) -> None:
         if created != self._created:
@@ -62,22 +72,47 @@ class Acks:
         self._withdrawn += 1
 
     async def denied(self, socket: Socket) -> str | None:
-        """Tries a heartbeat for no message. Until one has arrived, either form of the subject will do."""
-        names = f"{self._topology.stream}.{self._topology.consumer}".encode()
-        prefixes = [b"$JS.ACK." + names, b"$JS.ACK._.account." + names]
-        if tokens := self.last_subject and self.last_subject.split(b"."):
-            prefixes = [b".".join(tokens[: 4 if len(tokens) == 9 else 6])]
-        for prefix in prefixes:
-            if await socket.may_publish(prefix + b".1.0.0.0.0", b"+WPI"):
+        """Tries a heartbeat for no message."""
+        for prefix in (prefixes := self._prefixes()):
+            if await socket.may_publish(prefix + _NO_MESSAGE, b"+WPI"):
                 return None
         return f"NATS denies acks: let this user publish to {prefixes[0].decode()}.>"
 
+    def _prefixes(self) -> list[bytes]:
+        """Of our ack subjects. Until a message has arrived, either form may be the one."""
+        if tokens := self.last_subject and self.last_subject.split(b"."):
+            return [b".".join(tokens[: 4 if len(tokens) == 9 else 6])]
+        names = f"{self._topology.stream}.{self._topology.consumer}".encode()
+        return [b"$JS.ACK." + names, b"$JS.ACK._.account." + names]
+
     async def heartbeat(self, socket: Socket) -> None:
+        self._mark_lapsed()  # A server that has restarted may have forgotten that they are ours.
+        self._heard_at = self._clock()
         while True:
             for delivery in self.held.values():
                 if delivery.ack_subject:
                     socket.send(delivery.ack_subject, b"+WPI")
+            if self._topology.jetstream:
+                self._ask_if_heard(socket)
             await asyncio.sleep(min(self.ack_wait / 4, 1 + len(self.held) / 1000))
+
+    def _ask_if_heard(self, socket: Socket) -> None:
+        """By a heartbeat for no message. Only the consumer answers it, so the answer vouches for those before."""
+        subject = self._prefixes()[0] + _NO_MESSAGE
+        inbox = socket.listen(partial(self._on_answer, self._clock()), subject)
+        socket.send(subject, b"+WPI", reply=inbox)
+        asyncio.get_running_loop().call_later(self.ack_wait, socket.stop_listening, inbox)
+
+    def _on_answer(self, asked_at: float, answer: Frame) -> None:
+        """A status says that there is no consumer, or that we may not reach it."""
+        if answer.status or self.unheard:
+            self._mark_lapsed()
+        if not answer.status:
+            self._heard_at = max(self._heard_at, asked_at)
+
+    def _mark_lapsed(self) -> None:
+        for delivery in self.held.values():
+            delivery.lapsed = delivery.in_stream
 
     async def send(self, delivery: Delivery, word: bytes) -> None:
         while delivery.ack_subject:

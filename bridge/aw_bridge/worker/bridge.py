@@ -71,8 +71,8 @@ class Bridge:
         return self._acks.ack_wait
 
     @property
-    def heard_since(self) -> float:
-        return self._acks.heard_since
+    def unheard(self) -> bool:
+        return self._acks.unheard
 
     @property
     def behind(self) -> float:
@@ -264,8 +264,8 @@ class Bridge:
         if not (held := self._acks.held.get(position)):
             self._hold(frame, position, count, frame.reply)
         elif not held.leaving:
-            held.ack_subject = frame.reply  # Our heartbeats were missed, but the work is in hand.
-            self._acks.note_missed()
+            # Our heartbeats were missed, but the work is in hand.
+            held.ack_subject, held.lapsed = frame.reply, True
 
     def _on_recalled(self, frame: Frame, slot: Slot) -> None:
         slot.resize(len(frame.body))

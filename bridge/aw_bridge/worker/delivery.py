@@ -35,6 +35,8 @@ class Delivery:
     """It comes from a timer, which fires again until it is dealt with, and has nobody to answer."""
     leaving: bool = False
     """It is being set aside."""
+    lapsed: bool = False
+    """The consumer may have missed its heartbeats, and given it to another replica meanwhile."""
     early: "Early | None" = None
 
     @property
@@ -43,8 +45,8 @@ class Delivery:
 
     @property
     def again(self) -> bool:
-        """Some replica may have had it before."""
-        return self.count > 1 or self.recalled or self.timer
+        """Some replica may have had it before, or meanwhile."""
+        return self.count > 1 or self.recalled or self.timer or self.lapsed
 
     @property
     def shared_subject(self) -> bytes:
