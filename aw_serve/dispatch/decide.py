@@ -16,6 +16,7 @@ from aw_runtime.engine.turn import cancelled, timed_out
 from aw_serve.dispatch.identity import RESUMES, TIMER, Dispatch
 from aw_serve.dispatch.verdicts import (
     NEVER_CAME_BACK,
+    REQUESTER_LEFT,
     UNAVAILABLE,
     NothingDue,
     PassOn,
@@ -144,7 +145,7 @@ def decide(dispatch: Dispatch, found: Situation) -> Decision:
 def _overdue(parked: State, found: Situation, sent_at: float) -> Stopped | None:
     """Whoever comes first ends a run whose time is up. What was sent before its expiry is in time."""
     if found.now >= deadline_of(parked) and not parked.in_doubt:
-        return timed_out("its requester's deadline came")
+        return timed_out(REQUESTER_LEFT)
     event = at_expiry(parked) if sent_at >= expiry_of(parked) else None
     return event if isinstance(event, Stopped) else None
 

@@ -47,9 +47,10 @@ def route_of(dispatch: Dispatch, start: Started | None, now: float) -> Route | N
 
 
 def first_sequel(dispatch: Dispatch, state: State, now: float) -> Sequel:
-    """For the first commit of a run whose requester waits. A park is held back while the requester has time."""
+    """For the first commit of a run whose requester waits. Only a write in doubt is told, once it has no time."""
     route = route_of(dispatch, state.start, now)
-    if state.park and time.time() < deadline_of(state) and not dispatch.delivery.early:
+    told = dispatch.delivery.early or (state.in_doubt and time.time() >= deadline_of(state))
+    if state.park and not told:
         return Sequel(hold="held", route=route)
     return Sequel(hold="interrupted" if state.ending and state.ending.interrupted else "once", route=route)
 

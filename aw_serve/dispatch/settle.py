@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -17,7 +18,7 @@ from aw_ledger.errors import LeaseLost, LedgerDamaged, LedgerUnavailable
 from aw_ledger.records import MAX_PASSED_SECONDS, Result, Route, Sequel, Stored, Ticket
 from aw_runtime.core.state import Ending, State
 from aw_runtime.engine.timers import Timeout, Timer
-from aw_runtime.engine.turn import cancelled
+from aw_runtime.engine.turn import cancelled, timed_out
 from aw_serve.dispatch.commit import Committer, outcome_for, result_for
 from aw_serve.dispatch.decide import Discard
 from aw_serve.dispatch.execute import Execution
@@ -30,6 +31,7 @@ from aw_serve.dispatch.verdicts import (
     EXHAUSTED,
     EXPIRED,
     FORGOTTEN,
+    REQUESTER_LEFT,
     UNAVAILABLE,
     UNFINISHED,
     LeftAside,
@@ -45,7 +47,7 @@ from aw_serve.dispatch.verdicts import (
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.queries import is_forgotten
 from aw_serve.sessions.store import SessionStore
-from aw_serve.sessions.timers import MAX_AGAIN_SECONDS
+from aw_serve.sessions.timers import MAX_AGAIN_SECONDS, deadline_of
 from aw_serve.telemetry.report import Report
 
 log = structlog.get_logger()
@@ -106,6 +108,8 @@ class Settler:
         dispatch, ticket, position = execution.dispatch, lease.ticket, journal.run.position
         if state.park and lease.run.cancel and await is_forgotten(self._ledger, ticket.session, position):
             execution.turn.stop(cancelled())  # No park outlasts a forget.
+        if state.park and not state.in_doubt and time.time() >= deadline_of(state):
+            execution.turn.stop(timed_out(REQUESTER_LEFT))  # Its time ran out after it had parked.
         code, body = response_of(state)
         reply, sequel = Reply(body, letter=execution.letter), None
         if journal.parked_before:

@@ -13,6 +13,7 @@ UNAVAILABLE = "The agent is unavailable right now. Please try again later."
 UNFINISHED = "The request is taking longer than its deadline, and may yet take effect."
 UNREADABLE = "This conversation's record can't be read."
 NEVER_CAME_BACK = "its request never came back"
+REQUESTER_LEFT = "its requester's deadline came"
 FORGOTTEN = "The conversation was erased."
 
 

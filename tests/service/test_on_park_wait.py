@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+import sys
 
 import pytest
 
@@ -11,6 +12,7 @@ from aw_ledger.scripts import Scripts
 from aw_ledger.transport.access import RedisAccess
 from tests.harness.desk import WAIT, agent, audit, decide, open_desk, parked, quiet, results, timers
 from tests.harness.proxy import Proxy
+from tests.harness.replica import Replica
 from tests.harness.waiting import until
 from tests.harness.world import EACH_SETUP
 
@@ -220,6 +222,37 @@ async def test_at_its_deadline_it_hears_timeout(world, during):
     outcome = (await world.operate("result", "s", run_id=park["id"].rpartition("-")[0])).output
     assert (codes(world, flow), outcome["response"]["error"]["code"]) == (["timeout"], "timeout")
     assert len(world.effects("refund")) == bool(gates)
+
+
+STALLS_BEFORE_SETTLING = """
+import time
+from aw_serve.__main__ import main
+from aw_serve.dispatch.settle import Settler
+from aw_serve.sessions.timers import deadline_of
+
+def late(self, execution, journal, sound=Settler.settle_turn):
+    if execution.turn.state.park:
+        time.sleep(max(0, deadline_of(execution.turn.state) + 0.01 - time.time()))
+    return sound(self, execution, journal)
+
+Settler.settle_turn = late
+main()
+"""
+
+
+async def test_a_deadline_that_comes_between_the_park_and_its_commit_is_a_timeout_too(world):
+    open_desk(world, support=agent(150, on_park="wait"))
+    await world.listen(inbox := f"_INBOX.{world.name}")
+    command = (sys.executable, "-c", STALLS_BEFORE_SETTLING)
+    world.replicas.append(replica := Replica(world.env, world.folder / "stalling.log", command))
+    await replica.ready()
+    await world.ask("talk")
+    flow = await world.send(
+        "support", session="s", headers={"Aw-Reply-To": inbox}, fields={"deadline_ms": 3000}
+    )
+    await world.answer(flow)
+    await quiet(world)
+    assert (codes(world, flow), await status(world), world.effects("refund")) == (["timeout"], None, [])
 
 
 async def test_at_its_deadline_a_write_in_doubt_is_told_and_stays_parked(world):
