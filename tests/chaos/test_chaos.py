@@ -4,6 +4,7 @@ import pytest
 
 from tests.chaos.checker import check, records_of
 from tests.chaos.seen import Request, Seen, Session
+from tests.chaos.stories import STORIES, forget
 from tests.chaos.storm import Plan, Storm
 
 
@@ -42,7 +43,6 @@ async def test_the_checker_notices_a_write_that_a_fault_repeats(tmp_path, sabota
         ("cancel", "cancel", "writes after a true cancel"),
         ("approval", "approval", "writes without their approval"),
         ("edit", "approval", "writes without their approval"),
-        ("forget", "forget", "forgotten text that remained"),
         ("timers", "sleep", "timers that did not fire or fired early"),
         ("queue", "queue", "sessions stuck at the end"),
     ],
@@ -50,6 +50,18 @@ async def test_the_checker_notices_a_write_that_a_fault_repeats(tmp_path, sabota
 async def test_the_checker_notices_a_missing_safeguard(tmp_path, sabotage, story, noticed):
     plan = {"stories": [story], "sabotage": sabotage, "replicas": 1, "patience": 2}
     assert noticed in await broken(tmp_path, dispatches=40, faults=0, rate=50, **plan)
+
+
+@pytest.mark.long
+async def test_the_checker_notices_a_history_that_outlasts_a_forget(tmp_path, monkeypatch):
+    async def forget_after_a_turn(talk):
+        """The story's own turns race with its forget, so they may leave no history."""
+        await talk.ask("greeter")
+        await forget(talk)
+
+    monkeypatch.setitem(STORIES, "forget", forget_after_a_turn)
+    plan = {"stories": ["forget"], "sabotage": "forget", "replicas": 1, "patience": 2}
+    assert "forgotten text that remained" in await broken(tmp_path, dispatches=40, faults=0, rate=50, **plan)
 
 
 def ok(reply, run="r"):
