@@ -56,6 +56,11 @@ def _is_free(port: int) -> bool:
         return False
 
 
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 class LocalServer:
     """Runs for the length of a `with` block. It can be stopped and started again, with its data."""
 
@@ -70,9 +75,8 @@ class LocalServer:
             self.process = subprocess.Popen(self._command, stdout=log, stderr=log, start_new_session=True)
         give_up_at = time.monotonic() + 20
         while self.process.poll() is None and time.monotonic() < give_up_at:
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
-                    return
+            if is_listening(self.port):
+                return
             time.sleep(0.005)
         self.stop()
         raise RuntimeError(f"{self._command[0]} didn't start: {self._log.read_text()[-500:]}")

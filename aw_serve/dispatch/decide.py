@@ -24,7 +24,7 @@ from aw_serve.dispatch.verdicts import (
     RepeatPark,
     unreadable,
 )
-from aw_serve.sessions.timers import deadline_of
+from aw_serve.sessions.timers import deadline_of, is_overdue
 
 MAX_CRASHES = 5
 CRASHED = "The request kept crashing the service, so it was given up on."
@@ -144,7 +144,7 @@ def decide(dispatch: Dispatch, found: Situation) -> Decision:
 
 def _overdue(parked: State, found: Situation, sent_at: float) -> Stopped | None:
     """Whoever comes first ends a run whose time is up. What was sent before its expiry is in time."""
-    if found.now >= deadline_of(parked) and not parked.in_doubt:
+    if is_overdue(parked, found.now):
         return timed_out(REQUESTER_LEFT)
     event = at_expiry(parked) if sent_at >= expiry_of(parked) else None
     return event if isinstance(event, Stopped) else None

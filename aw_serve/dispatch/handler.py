@@ -191,6 +191,7 @@ class Handler:
                 return refused
             settled = await self._serve(place, agents, turns, watchers)
         moves_on = (place.known or delivery.again) and ticket.followed is not False
+        # Not `again`: being set aside leaves no notices, and a lapsed delivery is stale once another commits.
         tells = place.told or delivery.count > 1 or delivery.timer or (self._audits and place.known)
         if moves_on or tells:
             return self._follow_up(dispatch, settled, moves_on=moves_on, tells=tells)

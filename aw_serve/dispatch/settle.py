@@ -47,7 +47,7 @@ from aw_serve.dispatch.verdicts import (
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.queries import is_forgotten
 from aw_serve.sessions.store import SessionStore
-from aw_serve.sessions.timers import MAX_AGAIN_SECONDS, deadline_of
+from aw_serve.sessions.timers import MAX_AGAIN_SECONDS, is_overdue
 from aw_serve.telemetry.report import Report
 
 log = structlog.get_logger()
@@ -108,7 +108,7 @@ class Settler:
         dispatch, ticket, position = execution.dispatch, lease.ticket, journal.run.position
         if state.park and lease.run.cancel and await is_forgotten(self._ledger, ticket.session, position):
             execution.turn.stop(cancelled())  # No park outlasts a forget.
-        if state.park and not state.in_doubt and time.time() >= deadline_of(state):
+        if state.park and is_overdue(state, time.time()):
             execution.turn.stop(timed_out(REQUESTER_LEFT))  # Its time ran out after it had parked.
         code, body = response_of(state)
         reply, sequel = Reply(body, letter=execution.letter), None

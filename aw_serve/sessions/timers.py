@@ -48,6 +48,11 @@ def deadline_of(state: State) -> float:
     return requester.deadline if requester and requester.deadline and began < requester.deadline else math.inf
 
 
+def is_overdue(parked: State, now: float) -> bool:
+    """Whether a park is to end for its requester's deadline. `now` is in seconds since the epoch."""
+    return not parked.in_doubt and now >= deadline_of(parked)
+
+
 def timers_of(state: State | None) -> set[RunTimer]:
     if not (state and state.park):
         return set()

@@ -2,13 +2,12 @@ import json
 import re
 import shlex
 import signal
-import socket
 import sys
 from pathlib import Path
 
 import pytest
 
-from aw_serve.local_servers import free_port
+from aw_serve.local_servers import free_port, is_listening
 from tests.harness import desk
 from tests.harness.replica import AW_SERVE, Replica
 from tests.harness.waiting import until
@@ -187,13 +186,9 @@ async def test_a_dev_that_is_killed_leaves_no_server_and_no_data(tmp_path):
     finally:
         dev.kill()
 
-    def listens(port):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", int(port))) == 0
-
-    ports = re.findall(r":(\d+)", exported)
+    ports = [int(port) for port in re.findall(r":(\d+)", exported)]
     assert len(ports) == 2
-    await until(lambda: not any(map(listens, ports)) and not any(scratch.iterdir()))
+    await until(lambda: not any(map(is_listening, ports)) and not any(scratch.iterdir()))
 
 
 async def test_a_retry_that_seemed_to_fail_isnt_run_twice(world):
