@@ -141,6 +141,23 @@ async def _work_off(depth: int) -> tuple[dict[str, float], float]:
         return used | {"replica": cpu_seconds(worker.pid)}, megabytes(worker.pid, "VmHWM")
 
 
+async def bursts(scale: float) -> Figures:
+    """A warm replica's CPU for requests that are published as it works. With fairness off, it sets none aside."""
+    figures, sizes = {}, (int(3000 * scale), int(30_000 * scale))
+    for fair in ("on", "off"):
+        cpu = defaultdict(list)
+        for _ in range(max(1, int(3 * scale))):
+            async with rig() as bench:
+                worker = bench.start(AW_SERVE_FAIR=fair)
+                await bench.load("plain", 640)
+                for size in sizes:
+                    before = cpu_seconds(worker.pid)
+                    await _all_ok(await bench.flood("plain", ["acme"] * size))
+                    cpu[size].append((cpu_seconds(worker.pid) - before) / size * 1e6)
+        figures |= {f"CPU, burst of {size:,}, fairness {fair} (µs)": median(cpu[size]) for size in sizes}
+    return figures
+
+
 async def large(scale: float) -> Figures:
     """Requests that are all queued before the replica starts, and histories behind a slow link to Redis."""
     figures, count = {}, int(100 * scale)
@@ -267,6 +284,7 @@ MEASURES = {
         in_flight,
         growth,
         queue_depth,
+        bursts,
         large,
         soak,
         start,

@@ -24,9 +24,10 @@ def test_the_realistic_turn_runs_in_each_client():
 
 @pytest.mark.long
 def test_queues_of_two_depths_are_compared():
-    command = [sys.executable, "-m", "bench", "--only", "queue_depth", "--scale", "0.01"]
+    command = [sys.executable, "-m", "bench", "--only", "queue_depth", "--only", "bursts", "--scale", "0.01"]
     printed = subprocess.check_output(command, cwd=Path(__file__).parent.parent, text=True)
     assert "... 597 against 327 " in printed
+    assert printed.count("CPU, burst of 300, ") == 2
 
 
 @pytest.mark.long
