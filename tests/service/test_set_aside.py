@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import time
 
 import pytest
@@ -298,6 +299,30 @@ async def test_nor_is_it_called_safe_to_retry_if_an_earlier_delivery_began_a_wri
         assert await last.terminate() == 0
     error = (await world.answer(sent)).body["error"]
     assert (error["code"], error["retryable"]) == ("overloaded", False)
+
+
+async def test_a_last_delivery_that_reaches_the_replica_which_has_an_earlier_one_is_not_put_back(
+    strict_world,
+):
+    world = strict_world
+    nats = await keep_max_deliver(world, 2, ack_wait=2)
+    async with Proxy(world.redis_url) as proxy:
+        replica = await world.start(nats=nats, redis=proxy.url)
+        proxy.close()
+        sent = await world.send("payer", fields={"deadline_ms": 6000})
+        await replica.reaches("aw_in_flight", 1)
+        replica.signal(signal.SIGSTOP)
+
+        async def redelivered():
+            return (await world.js.consumer_info(world.stream, "agentic-workers")).delivered.consumer_seq == 2
+
+        await until(redelivered)
+        replica.signal(signal.SIGCONT)
+        error = (await world.answer(sent)).body["error"]
+        proxy.open = True
+        assert (await until(lambda: replica.logged("dispatch")))[0]["outcome"] == "timeout"
+        await world.drained()
+    assert (error["code"], error["retryable"]) == ("timeout", False)
 
 
 async def test_nor_if_its_heartbeats_reach_the_server_but_not_the_consumer(strict_world):

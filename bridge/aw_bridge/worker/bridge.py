@@ -265,7 +265,7 @@ class Bridge:
             self._hold(frame, position, count, frame.reply)
         elif not held.leaving:
             # Our heartbeats were missed, but the work is in hand.
-            held.ack_subject, held.lapsed = frame.reply, True
+            held.ack_subject, held.count, held.lapsed = frame.reply, count, True
 
     def _on_recalled(self, frame: Frame, slot: Slot) -> None:
         slot.resize(len(frame.body))
