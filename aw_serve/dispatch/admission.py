@@ -236,11 +236,11 @@ class Admission:
         dispatch = place.dispatch
         try:
             async with asyncio.timeout(dispatch.time_to_answer(self._clock())):
-                if place.may_be_elsewhere and self._store.ledger.replicates:
+                if place.may_have_run and self._store.ledger.replicates:
                     await self._store.ledger.status(dispatch.session, sure=True)
                 begun = await self._begin(place, "own_run_only", 1)
         except (TimeoutError, LedgerUnavailable):
-            begun = Held(0) if place.may_be_elsewhere and self._retry.waits else "nothing"
+            begun = Held(0) if place.may_have_run and self._retry.waits else "nothing"
         if begun == Held(0):
             return self._overdue(place)
         if isinstance(begun, Claim):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -155,8 +156,9 @@ class Handler:
         except LedgerDamaged as error:
             return settle.refusal(unreadable(str(error)))
         except LedgerUnavailable:
-            comes_again = self._store.retry.waits or dispatch.delivery.timer
-            return settle.put_back(dispatch, 0, _AWAY) if comes_again else settle.refusal(_AWAY)
+            if self._store.retry.waits or dispatch.delivery.timer:
+                return settle.put_back(dispatch, 0, _AWAY)
+            return settle.refusal(replace(_AWAY, retryable=operates or not dispatch.delivery.again))
         except Exception as error:
             # A fault of our own is treated as a crash: the lease runs out, and the journal is carried on.
             detail = locate(error)
@@ -208,7 +210,7 @@ class Handler:
                 proved = await self._store.retry.call(check)
         except TimeoutError:
             late = Refuse("timeout", _AWAY.message, retryable=True)
-            return settle.put_back(dispatch, 1, late) if place.may_be_elsewhere else settle.refusal(late)
+            return settle.put_back(dispatch, 1, late) if place.may_have_run else settle.refusal(late)
         return None if proved else settle.refusal(Refuse("invalid_resume", NOTHING_WAITS))
 
     def _follow_up(self, dispatch: Dispatch, settled: Settled, *, moves_on: bool, tells: bool) -> Settled:
@@ -318,6 +320,6 @@ class Handler:
             if not isinstance(files, Refuse):
                 execution = await self._executor.execute_unrecorded(place, files, agents, watchers)
                 return self._settler.settle_unrecorded(place, execution)
-        reply, report = settle.refusal(files)
+        reply, report = settle.refusal(replace(files, retryable=False) if place.may_have_run else files)
         self._settler.leave_later(place, reply.body)
         return reply, report

@@ -10,8 +10,8 @@ from aw_runtime.core.result import error_of, guardrail_of, outcome_of, park_of, 
 from aw_runtime.core.state import State
 
 
-def response_of(state: State) -> tuple[str, bytes]:
-    """`ok` or the error's code, and the body."""
+def response_of(state: State, *, ran_before: bool = False) -> tuple[str, bytes]:
+    """`ok` or the error's code, and the body. `ran_before` says that another run of its request may have written."""
     ending, (code, terminated_by) = state.ending, outcome_of(state)
     output: dict[str, Any] = {
         "reply": ending.reply if ending else "",
@@ -34,7 +34,7 @@ def response_of(state: State) -> tuple[str, bytes]:
         output["parked"] = park_of(state)
     if guardrail := guardrail_of(state):
         output["guardrail"] = guardrail
-    retryable = bool(ending and ending.transient and not state.final)
+    retryable = bool(ending and ending.transient and not state.final and not ran_before)
     return code, responses.failure(
         code, error_of(state) or output["reply"], retryable=retryable, output=output
     )

@@ -157,10 +157,11 @@ class Place:
                 other.wake()
 
     @property
-    def may_be_elsewhere(self) -> bool:
-        """Another replica may have this very message, or have had it."""
+    def may_have_run(self) -> bool:
+        """It has written here, or another replica may have had this very message. Only the ledger knows more."""
         delivery = self.dispatch.delivery
-        return delivery.again or self.offered or (delivery.in_stream and self._scheduler.queue.unheard)
+        unheard = delivery.in_stream and self._scheduler.queue.unheard
+        return self.writes > 0 or delivery.again or self.offered or unheard
 
     @property
     def first(self) -> bool:

@@ -150,7 +150,7 @@ class Settler:
             return Redeliver(), Report.of("put_back", state)
         if execution.live:
             execution.live.close(state)
-        code, body = response_of(state)
+        code, body = response_of(state, ran_before=place.may_have_run)
         self.leave_later(place, body)
         self._store.usage.add_turn(state)
         return Reply(body), Report.of(code, state)
@@ -252,7 +252,7 @@ class Settler:
             if place.dispatch.delivery.in_stream:
                 await self._after_leaving(place.dispatch.request.tenant, ticket.session)
 
-        if place.known or place.may_be_elsewhere:
+        if place.known or place.may_have_run:
             self._retry.in_background(leave)
 
     async def _out_of_time(self, place: Place, verdict: OutOfTime) -> Settled:
@@ -265,7 +265,7 @@ class Settler:
                     partial(self._ledger.leave, ticket, result_for(ticket, body))
                 )
         except (TimeoutError, LedgerUnavailable):
-            untouched = not place.may_be_elsewhere
+            untouched = not place.may_have_run
             self.leave_later(place, body)
         letter = Letter("expired", EXPIRED, wrote=verdict.maybe_ran or not untouched)
         return refusal(Refuse("timeout", _TIMEOUT, untouched, letter=letter if dispatch.expired else None))

@@ -2,9 +2,11 @@
 
 import asyncio
 import signal
+from base64 import urlsafe_b64encode
 
 import pytest
 
+from aw_bridge.protocol.sessions import session_tag
 from tests.harness.proxy import Proxy
 from tests.harness.waiting import until
 
@@ -61,6 +63,53 @@ async def test_a_timeout_is_retryable_only_if_no_other_replica_can_have_had_the_
         error = (await world.answer(sent)).body["error"]
         assert (error["code"], error["retryable"]) == ("timeout", not lapse)
         assert not lapse or await world.queued() == 1  # It is to come again, in case a run is open.
+
+
+async def test_nor_if_its_heartbeats_may_have_begun_too_late(world):
+    """The link recovers just before `ack_wait`, and the message's first heartbeat may be a round later."""
+    async with Proxy(world.redis_url) as redis, Proxy(world.nats_url) as nats:
+        await world.start(redis=redis.url, nats=nats.url, lease_seconds=2)
+        redis.close()
+        nats.silent = True
+        await world.listen(inbox := world.nc.new_inbox())
+        sent = await world.send("payer", headers={"Aw-Reply-To": inbox}, fields={"deadline_ms": 4000})
+        await asyncio.sleep(1.5)  # How long the fault lasts
+        nats.silent = False
+        error = (await world.answer(sent)).body["error"]
+    assert (error["code"], error["retryable"]) == ("timeout", False)
+
+
+@pytest.mark.parametrize("policy", ["wait", "proceed"])
+async def test_nor_if_it_wrote_here_and_then_lost_both_its_lease_and_redis(world, policy):
+    async with Proxy(world.redis_url) as proxy:
+        await world.start(redis=proxy.url, on_ledger_error=policy, lease_seconds=30)
+        sent = await world.send("payer", session="s", pay="gate", fields={"deadline_ms": 3000})
+        await world.running("pay")
+        proxy.deaf_after = b'"take"'
+        async with world.redis() as redis:
+            await redis.hset(f"{world.name}:{{{session_tag('default', 'default', 's')}}}", "token", "another")
+        world.open_gate()
+        error = (await world.answer(sent)).body["error"]
+        assert (proxy.deafened, error["code"], error["retryable"]) == (True, "timeout", False)
+
+
+@pytest.mark.parametrize("redelivered", [False, True])
+@pytest.mark.parametrize("operation", ["", "aw.resume", "aw.complete"])
+async def test_nor_is_a_redelivery_that_fails_under_proceed(world, operation, redelivered):
+    await world.cli("setup")
+    named = urlsafe_b64encode(f"default default {'0' * 24}-1 c1".encode()).decode().rstrip("=")
+    token = f"awt_{named}_{'0' * 32}"
+    given = {"aw.resume": {"park_id": "p"}, "aw.complete": {"token": token, "result": 1}}.get(operation, {})
+    async with Proxy(world.redis_url) as proxy:
+        proxy.close()
+        sent = await world.send("hasty", session="s", look="gate", fields={"operation": operation}, **given)
+        if redelivered:
+            another = await world.js.pull_subscribe_bind("agentic-workers", world.stream)
+            await (await another.fetch(timeout=30))[0].nak()
+        world.spawn(redis=proxy.url, on_ledger_error="proceed")
+        error = (await world.answer(sent)).body["error"]
+    assert error["code"] == ("invoke_failed" if operation else "timeout")
+    assert error["retryable"] is not redelivered
 
 
 async def test_a_backlog_from_before_a_reconnect_still_gets_timeouts_that_are_retryable(world):

@@ -52,8 +52,8 @@ class Acks:
 
     @property
     def unheard(self) -> bool:
-        """The consumer may by now have given what we hold to others."""
-        return not self._link.socket or self._clock() >= self._heard_at + self.ack_wait
+        """The consumer may give what we hold to others before the next round of heartbeats reaches it."""
+        return not self._link.socket or self._clock() >= self._heard_at + self.ack_wait * 3 / 4
 
     def saw_stream(self, socket: Socket, created: str | None) -> None:
         if created != self._created:
