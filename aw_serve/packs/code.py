@@ -151,6 +151,8 @@ def _named(code: Mapping[str, Any], name: str, key: str) -> Any:
             )
     nearest = difflib.get_close_matches(name, [name for name in code if not name.startswith("_")], 1)
     advice = f"did you mean `{nearest[0]}`?" if nearest else "define it there"
+    if not code:
+        advice = "the pack has no such file, so add one"
     if key == "tools" and not nearest:
         advice += ', or for an MCP tool write {extension_id: "mcp:SERVER", tool_name: ...}'
         advice += f", or for an agent {{agent: {name.removeprefix('ask_')}}}"

@@ -160,6 +160,14 @@ async def test_a_fault_names_the_file_the_key_and_what_to_do(tmp_path, content, 
             pass
 
 
+async def test_a_pack_whose_tools_are_in_a_misnamed_file_is_told_that_it_has_no_tools_py(tmp_path):
+    (tmp_path / "a.yaml").write_text(MOCK + "tools: [find]")
+    (tmp_path / "tool.py").write_text(TOOLS)
+    with pytest.raises(PackFault, match=r"tools\.py; the pack has no such file"):
+        async with open_session(tmp_path, "a"):
+            pass
+
+
 async def test_a_greentic_file_and_packs_with_modules_of_the_same_name(tmp_path):
     for number, tenants in enumerate([{}, {"tenants": ["acme"]}]):
         (pack := tmp_path / f"pack{number}").mkdir()
