@@ -15,6 +15,16 @@ for name in [
 ]:
     del os.environ[name]
 
+USERS = """
+no_auth_user: admin
+authorization {users: [
+  {user: admin, password: pw}
+  {user: worker, password: pw, permissions: {publish: {deny: ["$JS.API.CONSUMER.DURABLE.CREATE.>"]}}}
+  {user: blind, password: pw, permissions: {publish: {deny: ["$JS.API.STREAM.MSG.GET.>"]}}}
+  {user: mute, password: pw, permissions: {publish: {deny: ["$JS.ACK.>"]}}}
+]}
+"""
+
 
 @pytest.fixture
 def anyio_backend():
@@ -76,6 +86,16 @@ async def own_world(tmp_path):
     with nats_server(tmp_path) as nats, redis_server(tmp_path, *durable) as redis:
         world = await World(nats.url, redis.url, tmp_path).open()
         world.nats_server, world.redis_server = nats, redis
+        yield world
+        await world.close()
+
+
+@pytest.fixture
+async def strict_world(tmp_path):
+    """A world whose NATS has users that each lack one permission."""
+    (config := tmp_path / "nats.conf").write_text(USERS)
+    with nats_server(tmp_path, "-c", str(config)) as nats, redis_server(tmp_path) as redis:
+        world = await World(nats.url, redis.url, tmp_path).open()
         yield world
         await world.close()
 

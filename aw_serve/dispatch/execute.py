@@ -73,6 +73,8 @@ class Execution:
     files: SessionFiles
     letter: Letter | None = None
     """Set if the turn was given up on."""
+    lost: bool = False
+    """Its request may have written before, and the journal doesn't show it."""
 
 
 def _outlives(dispatch: Dispatch, state: State) -> bool:
@@ -144,7 +146,7 @@ class TurnExecutor:
         elif crashes or isinstance(decision, Recover):
             turn.record(Recovered(cause="crash" if crashes else "handover", replica=this_replica()))
 
-        lost = (crashes > 0 and place.lost_deliveries > 0) or place.writes > state.writes
+        lost = execution.lost = (crashes > 0 and place.lost_deliveries > 0) or place.writes > state.writes
         if lost:
             turn.forbid(("write",), _NO_JOURNAL)
         if dispatch.expired and not _outlives(dispatch, state):

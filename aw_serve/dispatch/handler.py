@@ -156,9 +156,7 @@ class Handler:
         except LedgerDamaged as error:
             return settle.refusal(unreadable(str(error)))
         except LedgerUnavailable:
-            if self._store.retry.waits or dispatch.delivery.timer:
-                return settle.put_back(dispatch, 0, _AWAY)
-            return settle.refusal(replace(_AWAY, retryable=operates or not dispatch.delivery.again))
+            return self._without_ledger(dispatch, replace(_AWAY, retryable=operates))
         except Exception as error:
             # A fault of our own is treated as a crash: the lease runs out, and the journal is carried on.
             detail = locate(error)
@@ -168,6 +166,11 @@ class Handler:
             if dispatch.delivery.count >= MAX_CRASHES:
                 return settle.refusal(failed)
             return settle.put_back(dispatch, self._store.lease_seconds, failed)
+
+    def _without_ledger(self, dispatch: Dispatch, away: Refuse) -> Settled:
+        if self._store.retry.waits or dispatch.delivery.timer:
+            return settle.put_back(dispatch, 0, away)
+        return settle.refusal(away)
 
     async def _operate(self, dispatch: Dispatch) -> Settled:
         if self._sharing.looks_ahead or not dispatch.delivery.in_stream:
@@ -189,9 +192,13 @@ class Handler:
             delivery.slot.give_back()
             delivery.slot.rest()
         with self._scheduler.schedule(dispatch, ticket, permit) as place:
-            if dispatch.request.operation == "aw.complete" and (refused := await self._check_token(place)):
-                return refused
-            settled = await self._serve(place, agents, turns, watchers)
+            try:
+                completes = dispatch.request.operation == "aw.complete"
+                if completes and (refused := await self._check_token(place)):
+                    return refused
+                settled = await self._serve(place, agents, turns, watchers)
+            except LedgerUnavailable:
+                return self._without_ledger(dispatch, settle.cautious(place, _AWAY))
         moves_on = (place.known or delivery.again) and ticket.followed is not False
         # Not `again`: being set aside leaves no notices, and a lapsed delivery is stale once another commits.
         tells = place.told or delivery.count > 1 or delivery.timer or (self._audits and place.known)
@@ -209,7 +216,7 @@ class Handler:
             ):
                 proved = await self._store.retry.call(check)
         except TimeoutError:
-            late = Refuse("timeout", _AWAY.message, retryable=True)
+            late = settle.cautious(place, Refuse("timeout", _AWAY.message, retryable=True))
             return settle.put_back(dispatch, 1, late) if place.may_have_run else settle.refusal(late)
         return None if proved else settle.refusal(Refuse("invalid_resume", NOTHING_WAITS))
 
@@ -320,6 +327,6 @@ class Handler:
             if not isinstance(files, Refuse):
                 execution = await self._executor.execute_unrecorded(place, files, agents, watchers)
                 return self._settler.settle_unrecorded(place, execution)
-        reply, report = settle.refusal(replace(files, retryable=False) if place.may_have_run else files)
+        reply, report = settle.refusal(settle.cautious(place, files))
         self._settler.leave_later(place, reply.body)
         return reply, report

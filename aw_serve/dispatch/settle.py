@@ -78,9 +78,12 @@ def put_back(dispatch: Dispatch, delay: float = 0, otherwise: Refuse = _OVERLOAD
         return Redeliver(delay), Report("put_back")
     if dispatch.delivery.in_stream and not otherwise.letter:
         otherwise = replace(otherwise, letter=Letter("exhausted", EXHAUSTED, wrote=True))
-    if dispatch.delivery.again:  # An earlier delivery may have made a write.
-        otherwise = replace(otherwise, retryable=False)
     return refusal(otherwise)
+
+
+def cautious(place: Place, refuse: Refuse) -> Refuse:
+    """For a refusal that is made without the ledger's word on what its request has done."""
+    return replace(refuse, retryable=False) if place.may_have_run else refuse
 
 
 class Settler:
@@ -110,7 +113,7 @@ class Settler:
             execution.turn.stop(cancelled())  # No park outlasts a forget.
         if state.park and is_overdue(state, time.time()):
             execution.turn.stop(timed_out(REQUESTER_LEFT))  # Its time ran out after it had parked.
-        code, body = response_of(state)
+        code, body = response_of(state, ran_before=execution.lost)
         reply, sequel = Reply(body, letter=execution.letter), None
         if journal.parked_before:
             reply.headers = headers_after_park(dispatch, state.start)
@@ -182,11 +185,11 @@ class Settler:
             case Overdue():
                 if not dispatch.expired:
                     dispatch.delivery.answer_early(responses.failure("timeout", UNFINISHED))
-                return put_back(dispatch, OVERDUE_SECONDS)
+                return put_back(dispatch, OVERDUE_SECONDS, cautious(place, _OVERLOADED))
             case OutOfTime():
                 return await self._out_of_time(place, verdict)
             case PutBack():
-                outcome, report = put_back(dispatch, verdict.delay)
+                outcome, report = put_back(dispatch, verdict.delay, cautious(place, _OVERLOADED))
                 if isinstance(outcome, Reply):
                     self.leave_later(place, outcome.body)
                 return outcome, report
@@ -194,7 +197,8 @@ class Settler:
                 code, body = response_of(state)
                 reply, report = Reply(body), Report(code, run_id=state.start.run_id)
             case Refuse():
-                reply, report = refusal(verdict)
+                lost = place.lost_deliveries or place.writes  # The ledger may not know what those did.
+                reply, report = refusal(replace(verdict, retryable=False) if lost else verdict)
                 if not verdict.remembered:
                     return reply, report
         result = replace(result_for(ticket, reply.body), plain=not isinstance(verdict, RepeatPark))
@@ -258,7 +262,8 @@ class Settler:
     async def _out_of_time(self, place: Place, verdict: OutOfTime) -> Settled:
         """It is retryable only if no copy of the dispatch is at work, or has been."""
         dispatch, ticket = place.dispatch, place.ticket
-        body = responses.failure("timeout", _TIMEOUT, retryable=True)
+        retryable = not verdict.maybe_ran and not place.writes
+        body = responses.failure("timeout", _TIMEOUT, retryable=retryable)
         try:
             async with asyncio.timeout(dispatch.time_to_answer(self._clock())):
                 untouched = await self._retry.call(
@@ -267,8 +272,9 @@ class Settler:
         except (TimeoutError, LedgerUnavailable):
             untouched = not place.may_have_run
             self.leave_later(place, body)
-        letter = Letter("expired", EXPIRED, wrote=verdict.maybe_ran or not untouched)
-        return refusal(Refuse("timeout", _TIMEOUT, untouched, letter=letter if dispatch.expired else None))
+        retryable &= untouched
+        letter = Letter("expired", EXPIRED, wrote=not retryable) if dispatch.expired else None
+        return refusal(Refuse("timeout", _TIMEOUT, retryable, letter=letter))
 
     async def _conclude(
         self,

@@ -61,6 +61,19 @@ async def test_with_the_ledger_in_memory_a_redelivery_may_not_write(world):
     assert (len(world.effects("pay")), len({effect["key"] for effect in world.effects("put")})) == (1, 1)
 
 
+@pytest.mark.parametrize("deadline_ms", [1800, 10_000], ids=["on arrival", "in its turn"])
+async def test_nor_is_its_timeout_called_safe_to_retry(world, deadline_ms):
+    script = [{"tool_calls": [{"name": "pay"}]}, {"tool_calls": [{"name": "look"}]}, {"text": "Done."}]
+    world.serve_agents(both={"tools": ["pay", "look"], "llm": {"provider": "mock", "script": script}})
+    await world.start_many(2, redis="")
+    await world.listen(inbox := world.nc.new_inbox())
+    options = {"headers": {"Aw-Reply-To": inbox}, "fields": {"deadline_ms": deadline_ms}}
+    sent = await world.send("both", pay="gate", look="gate", **options)
+    (await world.running("pay")).kill()
+    error = (await world.answer(sent)).body["error"]
+    assert (error["code"], error["retryable"]) == ("timeout", False)
+
+
 async def test_a_stalled_replica_wakes_and_does_nothing(world):
     await world.start_many(2)
     sent = await world.send("busy", put="gate")

@@ -2,29 +2,16 @@
 
 import asyncio
 import json
-import signal
 import time
 
 import pytest
-from nats.js.api import ConsumerConfig
 
 from aw_bridge.protocol.sessions import session_tag
-from aw_serve.local_servers import nats_server, redis_server
 from tests.harness.proxy import Proxy
 from tests.harness.waiting import until
-from tests.harness.world import World
 
 SESSIONS, LENGTH = 12, 5
 UNFAIR = "tenants can't share fairly, so requests are served in stream order"
-USERS = """
-no_auth_user: admin
-authorization {users: [
-  {user: admin, password: pw}
-  {user: worker, password: pw, permissions: {publish: {deny: ["$JS.API.CONSUMER.DURABLE.CREATE.>"]}}}
-  {user: blind, password: pw, permissions: {publish: {deny: ["$JS.API.STREAM.MSG.GET.>"]}}}
-  {user: mute, password: pw, permissions: {publish: {deny: ["$JS.ACK.>"]}}}
-]}
-"""
 
 
 async def backlog(world, replicas=2, **fields):
@@ -240,92 +227,7 @@ async def test_one_that_times_out_while_redis_is_away_leaves_its_session_free(wo
         assert (await world.answer(sent[1])).code == "ok"
 
 
-async def keep_max_deliver(world, count, ack_wait=30):
-    """Where the server would let it be lifted, the replica's user may not."""
-    await world.js.add_stream(name=world.stream, subjects=[f"{world.root}.request.v1"], retention="workqueue")
-    config = ConsumerConfig(
-        durable_name="agentic-workers", max_deliver=count, max_ack_pending=-1, ack_wait=ack_wait
-    )
-    await world.js.add_consumer(world.stream, config)
-    return world.nats_url.replace("//", "//worker:pw@")
-
-
-@pytest.fixture
-async def strict_world(tmp_path):
-    (config := tmp_path / "nats.conf").write_text(USERS)
-    with nats_server(tmp_path, "-c", str(config)) as nats, redis_server(tmp_path) as redis:
-        world = await World(nats.url, redis.url, tmp_path).open()
-        yield world
-        await world.close()
-
-
-async def test_none_is_lost_on_a_consumer_that_keeps_its_max_deliver(strict_world):
-    world = strict_world
-    replica = await world.start(nats=await keep_max_deliver(world, 1), concurrency=32, lease_seconds=30)
-    assert "max_deliver" in replica.logged(UNFAIR)[0]["why"]
-    sent = [await world.send("plain", session=f"s{number % 20}", look="gate") for number in range(1300)]
-    await replica.reaches("aw_waiting", 1000)
-    world.open_gate()
-    await until(lambda: len(world.answers) == len(sent), 90)
-    assert {answer.code for answer in world.answers} == {"ok"}
-
-
-async def test_one_that_cant_be_served_on_its_last_delivery_is_answered_and_kept(strict_world):
-    world = strict_world
-    replica = await world.start(nats=await keep_max_deliver(world, 1), drain_seconds=0)
-    sent = [await world.send("looker", session="s", look="gate") for _ in range(2)]
-    await replica.reaches("aw_waiting", 1)
-    await world.running("look")
-    assert await replica.terminate() == 0
-    errors = [(await world.answer(one)).body["error"] for one in sent]
-    assert [(error["code"], error["retryable"]) for error in errors] == [
-        ("cancelled", True),
-        ("overloaded", True),
-    ]
-    assert [letter["reason"] for letter in await world.dead_letters()] == ["exhausted"] * 2
-
-
-async def test_nor_is_it_called_safe_to_retry_if_an_earlier_delivery_began_a_write(strict_world):
-    world = strict_world
-    nats = await keep_max_deliver(world, 2, ack_wait=3)
-    first = await world.start(nats=nats)
-    sent = await world.send("payer", pay="gate")
-    await world.running("pay")
-    first.kill()
-    async with Proxy(world.redis_url) as proxy:
-        proxy.close()
-        last = world.spawn(nats=nats, redis=proxy.url, drain_seconds=0)
-        await last.reaches("aw_in_flight", 1)
-        assert await last.terminate() == 0
-    error = (await world.answer(sent)).body["error"]
-    assert (error["code"], error["retryable"]) == ("overloaded", False)
-
-
-async def test_a_last_delivery_that_reaches_the_replica_which_has_an_earlier_one_is_not_put_back(
-    strict_world,
-):
-    world = strict_world
-    nats = await keep_max_deliver(world, 2, ack_wait=2)
-    async with Proxy(world.redis_url) as proxy:
-        replica = await world.start(nats=nats, redis=proxy.url)
-        proxy.close()
-        sent = await world.send("payer", fields={"deadline_ms": 6000})
-        await replica.reaches("aw_in_flight", 1)
-        replica.signal(signal.SIGSTOP)
-
-        async def redelivered():
-            return (await world.js.consumer_info(world.stream, "agentic-workers")).delivered.consumer_seq == 2
-
-        await until(redelivered)
-        replica.signal(signal.SIGCONT)
-        error = (await world.answer(sent)).body["error"]
-        proxy.open = True
-        assert (await until(lambda: replica.logged("dispatch")))[0]["outcome"] == "timeout"
-        await world.drained()
-    assert (error["code"], error["retryable"]) == ("timeout", False)
-
-
-async def test_nor_if_its_heartbeats_reach_the_server_but_not_the_consumer(strict_world):
+async def test_a_timeout_isnt_retryable_if_its_heartbeats_reach_the_server_but_not_the_consumer(strict_world):
     world = strict_world
     async with Proxy(world.redis_url) as proxy:
         proxy.close()

@@ -13,6 +13,7 @@ from aw_bridge.jetstream.topology import Topology, find_consumer
 from aw_bridge.protocol.frames import Frame
 from aw_bridge.worker.delivery import Delivery
 
+ACK = b"+ACK"
 _TRUST_SECONDS = 0.5
 _NO_MESSAGE = b".1.%d.0.0.0" % 10**18
 """Ends an ack subject. A server doesn't answer one for the number 0."""
@@ -115,7 +116,8 @@ class Acks:
             delivery.lapsed = delivery.in_stream
 
     async def send(self, delivery: Delivery, word: bytes) -> None:
-        while delivery.ack_subject:
+        """No nak is sent for a last delivery, which may arrive while this waits."""
+        while delivery.ack_subject and (word == ACK or delivery.redeliverable):
             if socket := self._trusted():
                 socket.send(delivery.ack_subject, word)
                 delivery.ack_subject = b""  # A heartbeat after a nak would undo its delay.

@@ -29,7 +29,7 @@ from aw_bridge.jetstream.topology import (
 from aw_bridge.protocol import responses
 from aw_bridge.protocol.frames import Frame
 from aw_bridge.protocol.requests import REQUEST_SUFFIX, Request, read_request
-from aw_bridge.worker.acks import Acks, nak, read_ack_subject
+from aw_bridge.worker.acks import ACK, Acks, nak, read_ack_subject
 from aw_bridge.worker.aside import AsideMessages
 from aw_bridge.worker.delivery import Delivery, Handler, Outcome, Redeliver, Reply
 from aw_bridge.worker.news import News
@@ -277,7 +277,7 @@ class Bridge:
 
     def _hold(
         self, frame: Frame, position: str, count: int, ack_subject: bytes, recalled: Slot | None = None
-    ) -> None:
+    ) -> Delivery:
         age = max(0, time.time() - int(position[:19]) / 1e9) if ack_subject else 0
         try:
             request = read_request(frame, b"" if ack_subject else frame.reply)
@@ -305,6 +305,7 @@ class Bridge:
             recalled is not None,
         )
         self._start(delivery)
+        return delivery
 
     def hold_timer(self, request: Request, frame: Frame, position: str) -> tuple[Slot, asyncio.Task[bool]]:
         """Have it handled as a delivery. The task says whether it has been dealt with."""
@@ -321,9 +322,10 @@ class Bridge:
 
     async def _handle(self, delivery: Delivery) -> bool:
         """The slot is kept until the ack, so that a slow server can't make answered requests pile up here."""
+        count = delivery.count
         try:
             try:
-                return await self._conclude(delivery, await self._handler.handle(delivery))
+                done = await self._conclude(delivery, await self._handler.handle(delivery))
             except GeneratorExit:
                 raise
             except BaseException as error:
@@ -332,19 +334,24 @@ class Bridge:
                 # Left alone, the message would come back and fail again for ever.
                 detail = type(error).__name__
                 log.error("unexpected error", error=detail, correlation_id=delivery.request.correlation_id)
-                return await self._conclude(
+                done = await self._conclude(
                     delivery, Reply(_FAILED, letter=Letter("crashed", detail, wrote=True))
                 )
         finally:
             delivery.slot.close()
             del self._acks.held[delivery.position], self._tasks[delivery.position]
+        if delivery.ack_subject and delivery.count > count:
+            # It was left for a redelivery, which has already come here and may be the last.
+            again = self._hold(delivery.frame, delivery.position, delivery.count, delivery.ack_subject)
+            again.early = delivery.early
+        return done
 
     async def _conclude(self, delivery: Delivery, outcome: Outcome) -> bool:
         if isinstance(outcome, Reply):
             await self.outbox.send(delivery, outcome)
             if outcome.before_ack and not await outcome.before_ack():
                 return False
-            await self._acks.send(delivery, b"+ACK")
+            await self._acks.send(delivery, ACK)
             return True
         if isinstance(outcome, Redeliver):
             if outcome.letter:
