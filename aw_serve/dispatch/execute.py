@@ -10,7 +10,7 @@ from functools import partial
 import structlog
 
 from aw_bridge.connection.errors import Unavailable
-from aw_bridge.jetstream.dead_letters import Letter
+from aw_bridge.jetstream.dead_letters import Letter, Reason
 from aw_runtime.core.attachments import InvalidAttachment, without_data
 from aw_runtime.core.events import (
     Beside,
@@ -75,6 +75,10 @@ class Execution:
     """Set if the turn was given up on."""
     lost: bool = False
     """Its request may have written before, and the journal doesn't show it."""
+
+    def give_up(self, reason: Reason, detail: str) -> None:
+        state = self.turn.state
+        self.letter = Letter(reason, detail, state.start.run_id, wrote=self.lost or state.writes > 0)
 
 
 def _outlives(dispatch: Dispatch, state: State) -> bool:
@@ -146,15 +150,15 @@ class TurnExecutor:
         elif crashes or isinstance(decision, Recover):
             turn.record(Recovered(cause="crash" if crashes else "handover", replica=this_replica()))
 
-        lost = execution.lost = (crashes > 0 and place.lost_deliveries > 0) or place.writes > state.writes
-        if lost:
+        execution.lost = (crashes > 0 and place.lost_deliveries > 0) or place.writes > state.writes
+        if execution.lost:
             turn.forbid(("write",), _NO_JOURNAL)
         if dispatch.expired and not _outlives(dispatch, state):
             turn.stop(timed_out(EXPIRED))
-            execution.letter = Letter("expired", EXPIRED, journal.run.id, lost or state.writes > 0)
+            execution.give_up("expired", EXPIRED)
         elif crashes >= MAX_CRASHES:
             turn.stop(Stopped(reason="error", message=CRASHED, detail=f"{crashes} crashes with no progress"))
-            execution.letter = Letter("crashed", CRASHED, journal.run.id, lost or state.writes > 0)
+            execution.give_up("crashed", CRASHED)
         return execution
 
     async def execute(self, execution: Execution, history: History, lease: Lease) -> None:
@@ -260,9 +264,7 @@ class TurnExecutor:
         if not dispatch.delivery.redeliverable and not turn.state.at_rest:
             turn.stop(cancelled("the replica stopped, and the request won't be delivered again"))
             if dispatch.delivery.in_stream:
-                execution.letter = Letter(
-                    "exhausted", EXHAUSTED, turn.state.start.run_id, turn.state.writes > 0
-                )
+                execution.give_up("exhausted", EXHAUSTED)
         self._metrics.count_turn(turn.state.start.spec.agent_id, self._clock() - began)
 
     async def _equip(self, agents: Agents, state: State, lease: Lease | None) -> Resources:

@@ -83,7 +83,7 @@ def put_back(dispatch: Dispatch, delay: float = 0, otherwise: Refuse = _OVERLOAD
 
 def cautious(place: Place, refuse: Refuse) -> Refuse:
     """For a refusal that is made without the ledger's word on what its request has done."""
-    return replace(refuse, retryable=False) if place.may_have_run else refuse
+    return refuse.after_a_write() if place.may_have_run else refuse
 
 
 class Settler:
@@ -198,7 +198,7 @@ class Settler:
                 reply, report = Reply(body), Report(code, run_id=state.start.run_id)
             case Refuse():
                 lost = place.lost_deliveries or place.writes  # The ledger may not know what those did.
-                reply, report = refusal(replace(verdict, retryable=False) if lost else verdict)
+                reply, report = refusal(verdict.after_a_write() if lost else verdict)
                 if not verdict.remembered:
                     return reply, report
         result = replace(result_for(ticket, reply.body), plain=not isinstance(verdict, RepeatPark))

@@ -1,6 +1,6 @@
 """What can become of a dispatch that runs no turn."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.worker.delivery import Abandon
@@ -28,6 +28,10 @@ class Refuse:
     letter: Letter | None = None
     detail: str = ""
     """For the log."""
+
+    def after_a_write(self) -> "Refuse":
+        """As it is for a request that has written, or may have."""
+        return replace(self, retryable=False, letter=self.letter and replace(self.letter, wrote=True))
 
 
 @dataclass(frozen=True, slots=True)

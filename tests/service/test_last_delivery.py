@@ -7,6 +7,9 @@ from nats.js.api import ConsumerConfig
 from tests.harness.proxy import Proxy
 from tests.harness.waiting import until
 
+SCRIPT = [{"tool_calls": [{"name": "pay"}]}, {"tool_calls": [{"name": "look"}]}, {"text": "Done."}]
+PAYS_THEN_LOOKS = {"tools": ["pay", "look"], "llm": {"provider": "mock", "script": SCRIPT}}
+
 
 async def keep_max_deliver(world, count, ack_wait=30):
     """Where the server would let it be lifted, the replica's user may not."""
@@ -126,10 +129,25 @@ async def test_nor_is_it_dropped_because_another_replica_has_had_one_in_between(
         await world.drained()
 
 
+async def test_nor_is_it_answered_twice_if_its_ack_must_wait_for_redis(strict_world):
+    world = strict_world
+    nats = await keep_max_deliver(world, 2, ack_wait=2)
+    async with Proxy(world.redis_url) as proxy:
+        replica = await world.start(nats=nats, redis=proxy.url, drain_seconds=1)
+        proxy.close()
+        sent = await world.send("payer")
+        await replica.reaches("aw_in_flight", 1)
+        replica.signal(signal.SIGSTOP)
+        await delivered(world, 2)
+        replica.signal(signal.SIGCONT)
+        assert await replica.terminate() == 0
+    assert len(await world.dead_letters()) == 1
+    assert [answer.code for answer in world.answers_to(sent)] == ["overloaded"]
+
+
 async def test_one_that_wrote_and_then_gives_way_to_another_replica_isnt_called_safe_to_retry(strict_world):
     world = strict_world
-    script = [{"tool_calls": [{"name": "pay"}]}, {"tool_calls": [{"name": "look"}]}, {"text": "Done."}]
-    world.serve_agents(both={"tools": ["pay", "look"], "llm": {"provider": "mock", "script": script}})
+    world.serve_agents(both=PAYS_THEN_LOOKS)
     nats = await keep_max_deliver(world, 1)
     async with Proxy(world.redis_url) as proxy:
         await world.start(nats=nats, redis=proxy.url)
@@ -140,3 +158,29 @@ async def test_one_that_wrote_and_then_gives_way_to_another_replica_isnt_called_
         world.open_gate()
         error = (await world.answer(sent)).body["error"]
     assert (len(world.began("pay")), error["code"], error["retryable"]) == (1, "invoke_failed", False)
+
+
+async def test_its_dead_letter_warns_of_a_write_that_only_a_lost_ledger_knew_of(strict_world):
+    world = strict_world
+    world.serve_agents(both=PAYS_THEN_LOOKS)
+    nats = await keep_max_deliver(world, 2, ack_wait=2)
+    await world.start(nats=nats, redis="")
+    await world.send("both", pay="gate", look="gate")
+    (await world.running("pay")).kill()
+    await world.start(nats=nats, redis="", drain_seconds=0)
+    assert await (await world.running("look")).terminate() == 0
+    assert [(letter["reason"], letter["wrote"]) for letter in await world.dead_letters()] == [
+        ("exhausted", True)
+    ]
+
+
+async def test_a_new_consumer_serves_one_whose_replica_died_on_its_last_delivery(strict_world):
+    world = strict_world
+    await world.start(nats=await keep_max_deliver(world, 1, ack_wait=1))
+    sent = await world.send("busy", put="gate")
+    (await world.running("put")).kill()
+    world.open_gate()
+    await world.js.delete_consumer(world.stream, "agentic-workers")
+    await world.start()
+    assert (await world.answer(sent)).code == "ok"
+    assert (len(world.effects("look")), len(world.effects("pay"))) == (2, 1)

@@ -325,7 +325,8 @@ class Bridge:
         count = delivery.count
         try:
             try:
-                done = await self._conclude(delivery, await self._handler.handle(delivery))
+                outcome = await self._handler.handle(delivery)
+                done = await self._conclude(delivery, outcome)
             except GeneratorExit:
                 raise
             except BaseException as error:
@@ -334,13 +335,13 @@ class Bridge:
                 # Left alone, the message would come back and fail again for ever.
                 detail = type(error).__name__
                 log.error("unexpected error", error=detail, correlation_id=delivery.request.correlation_id)
-                done = await self._conclude(
+                return await self._conclude(
                     delivery, Reply(_FAILED, letter=Letter("crashed", detail, wrote=True))
                 )
         finally:
             delivery.slot.close()
             del self._acks.held[delivery.position], self._tasks[delivery.position]
-        if delivery.ack_subject and delivery.count > count:
+        if delivery.count > count and delivery.ack_subject and not isinstance(outcome, Reply):
             # It was left for a redelivery, which has already come here and may be the last.
             again = self._hold(delivery.frame, delivery.position, delivery.count, delivery.ack_subject)
             again.early = delivery.early
