@@ -1,5 +1,7 @@
 """`/healthz`, `/readyz` and `/metrics`."""
 
+import errno
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
@@ -10,6 +12,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from aw_serve.settings import DEFAULT_HTTP, SettingsError, host_and_port
 
 log = structlog.get_logger()
+
+
+async def _listen(runner: web.AppRunner, address: str) -> None:
+    site = web.TCPSite(runner, *host_and_port(address))
+    try:
+        await site.start()
+    except AttributeError:
+        # Another process took the port between bind and listen. uvloop hides that, and aiohttp finds no socket.
+        raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE)) from None
 
 
 @asynccontextmanager
@@ -33,7 +44,7 @@ async def serving(
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, *host_and_port(address)).start()
+            await _listen(runner, address)
             log.info("listening", http=f"{host_and_port(address)[0]}:{runner.addresses[0][1]}")
         except OSError as error:
             if address != DEFAULT_HTTP:
