@@ -9,7 +9,7 @@ import click
 
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream import topology as jetstream
-from aw_bridge.jetstream.dead_letters import DeadLetters
+from aw_bridge.jetstream.dead_letters import DeadLetters, ensure_dead_letters
 from aw_bridge.jetstream.objects import BUCKET, Objects
 from aw_serve.cli import access
 from aw_serve.cli.terminal import env_option, json_option, print_json, run, tenant_option
@@ -35,7 +35,7 @@ def setup() -> None:
         async with access.nats(settings) as socket:
             if names.jetstream:
                 queue = await jetstream.ensure_queue(socket, names)
-                await jetstream.ensure_dead_letters(socket, names)
+                await ensure_dead_letters(socket, names)
                 click.echo(
                     f"The streams {names.stream} and {names.dead} and the consumer {names.consumer} are ready."
                 )

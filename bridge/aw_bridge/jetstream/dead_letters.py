@@ -11,7 +11,7 @@ from typing import Literal
 from aw_bridge.connection.errors import NoResponders
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.api import ApiError, Json, api, checked, find
-from aw_bridge.jetstream.topology import Topology, ensure_dead_letters
+from aw_bridge.jetstream.topology import WEEK, Topology, ensure_stream
 from aw_bridge.protocol.frames import Frame, head_of
 from aw_bridge.protocol.requests import Request
 
@@ -57,6 +57,11 @@ class DeadLetter:
     frame: Frame
     cut: bool
     """The request was too large to keep whole."""
+
+
+async def ensure_dead_letters(socket: Socket, topology: Topology) -> None:
+    limits = {"max_age": WEEK, "max_msgs": 100_000, "max_bytes": 128 * 2**20}
+    await ensure_stream(socket, topology, topology.dead, subjects=[f"{topology.dead}.*"], **limits)
 
 
 async def store(

@@ -14,7 +14,7 @@ from aw_bridge.jetstream.api import ApiError, Json, api, find
 log = structlog.get_logger()
 
 _SECOND = 10**9
-_WEEK = 7 * 86_400 * _SECOND
+WEEK = 7 * 86_400 * _SECOND
 _ABOUT_SIZE = (10002, 10047, 10113, 10122)
 _SIZES = [size * 2**10 for size in (190_000, 44_000, 9000, 1900, 400)]
 """Not round, so that an account's round limit leaves room for the next stream."""
@@ -82,7 +82,7 @@ class Backlog:
     fault: str | None
 
 
-async def _ensure_stream(socket: Socket, topology: Topology, name: str, **config: Any) -> Json:
+async def ensure_stream(socket: Socket, topology: Topology, name: str, **config: Any) -> Json:
     if found := await find(socket, f"STREAM.INFO.{name}"):
         return found
     config |= {"name": name, "storage": "file", "num_replicas": topology.replicas}
@@ -111,26 +111,21 @@ def _within_limits(config: Json, error: ApiError) -> Json:
     return config
 
 
-async def ensure_dead_letters(socket: Socket, topology: Topology) -> None:
-    limits = {"max_age": _WEEK, "max_msgs": 100_000, "max_bytes": 128 * 2**20}
-    await _ensure_stream(socket, topology, topology.dead, subjects=[f"{topology.dead}.*"], **limits)
-
-
 async def ensure_results(socket: Socket, topology: Topology) -> None:
     if name := topology.results:
-        limits = {"max_age": _WEEK, "duplicate_window": 1800 * _SECOND}
-        await _ensure_stream(socket, topology, name, subjects=[f"{name}.results"], **limits)
+        limits = {"max_age": WEEK, "duplicate_window": 1800 * _SECOND}
+        await ensure_stream(socket, topology, name, subjects=[f"{name}.results"], **limits)
 
 
 async def ensure_audit(socket: Socket, topology: Topology) -> None:
     if name := topology.audit:
         limits = {"max_age": topology.audit_days * 86_400 * _SECOND, "duplicate_window": 1800 * _SECOND}
         subjects = [f"{name}.{kind}" for kind in ("parked", "resumed", "write", "guardrail", "ended")]
-        await _ensure_stream(socket, topology, name, subjects=subjects, **limits)
+        await ensure_stream(socket, topology, name, subjects=subjects, **limits)
 
 
 async def ensure_queue(socket: Socket, topology: Topology) -> Queue:
-    stream = await _ensure_stream(
+    stream = await ensure_stream(
         socket, topology, topology.stream, subjects=topology.subjects, retention="workqueue"
     )
     config = await _ensure_consumer(socket, topology)

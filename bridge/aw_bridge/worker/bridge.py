@@ -15,13 +15,12 @@ from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link
 from aw_bridge.connection.roll_call import Standing, answer_roll_calls, call_roll
 from aw_bridge.connection.socket import Socket
-from aw_bridge.jetstream.dead_letters import Letter
+from aw_bridge.jetstream.dead_letters import Letter, ensure_dead_letters
 from aw_bridge.jetstream.topology import (
     Queue,
     Topology,
     consumer_fault,
     ensure_audit,
-    ensure_dead_letters,
     ensure_queue,
     ensure_results,
     find_consumer,

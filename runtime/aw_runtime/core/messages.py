@@ -89,6 +89,10 @@ class ModelAnswer:
     parts: tuple[dict[str, Any], ...] | None = None
 
 
+Cause = Literal["rate_limited", "unavailable", "credentials", "rejected"]
+"""Why a provider gave no answer, as a response's `error.cause` has it."""
+
+
 class ModelError(Exception):
     """A model call failed. Its text goes to the journal, never to the caller."""
 
@@ -97,6 +101,10 @@ class ModelError(Exception):
         self.retryable = retryable
         self.retry_after = retry_after
 
+    @property
+    def cause(self) -> Cause:
+        return "unavailable" if self.retryable else "rejected"
+
 
 class ContextTooLong(ModelError):
     """The request is more than the model can read. The call is made again with less of the history."""
@@ -104,6 +112,22 @@ class ContextTooLong(ModelError):
 
 class Overloaded(ModelError):
     """The provider is busy, which lasts longer than other passing faults."""
+
+
+class RateLimited(Overloaded):
+    """The key has made more calls, or used more tokens, than the provider allows for now."""
+
+    @property
+    def cause(self) -> Cause:
+        return "rate_limited"
+
+
+class BadCredentials(ModelError):
+    """The key is missing or refused, or its account has no credit left."""
+
+    @property
+    def cause(self) -> Cause:
+        return "credentials"
 
 
 class BadRequest(ModelError):
