@@ -43,7 +43,7 @@ class AttachmentStore:
         return files
 
     async def keep(self, ticket: Ticket, files: list[Attachment]) -> None:
-        """Before any record names them."""
+        """Store the files' bytes, before any record names them."""
         for file in files:
             if file.data is not None:
                 await self._retry.call(partial(self._ledger.attach, ticket, file.digest or "", file.data))
@@ -58,6 +58,10 @@ class AttachmentStore:
         except LedgerDamaged:
             return None
         except (Unavailable, LedgerUnavailable) as error:
+            if isinstance(error, LedgerUnavailable) and not self._retry.waits:
+                return (
+                    None  # Under `proceed` the turn goes on, and the model is told that the file is missing.
+                )
             raise Stop(
                 Stopped(reason="error", message=UNREADABLE, transient=True, detail=str(error))
             ) from None
@@ -71,7 +75,7 @@ class AttachmentStore:
         file.object, file.size, file.digest = name, record["size"], record.get("digest")
         check_content(file, None)
         if file.media_type in TEXT_TYPES:
-            async with self.room.hold(file.size):
+            async with self.room.hold(tenant, file.size):
                 check_content(file, await objects.get(name, file.size, file.digest))
 
     async def _patiently(self, call: Callable[[Objects], Awaitable[T]], until: float = float("inf")) -> T:
@@ -97,7 +101,10 @@ class SessionFiles:
     """For one turn. The bytes that came with its request needn't be read back."""
 
     store: AttachmentStore
+    tenant: str
     session: str
+    ticket: Ticket | None
+    """None if the turn is served with no ledger."""
     received: list[Attachment]
 
     @property
@@ -105,7 +112,15 @@ class SessionFiles:
         return tuple(replace(file, data=None) for file in self.received) if self.received else None
 
     def room_for(self, size: int) -> AbstractAsyncContextManager[object]:
-        return self.store.room.hold(size)
+        return self.store.room.hold(self.tenant, size)
+
+    async def keep(self, attachment: Attachment) -> Attachment:
+        sent = (file.data for file in self.received if file.digest == attachment.digest)
+        file = replace(attachment, data=next(sent, attachment.data))
+        self.received.append(file)
+        if self.ticket:
+            await self.store.keep(self.ticket, [file])
+        return replace(file, data=None)
 
     async def read(self, attachment: Attachment) -> bytes | None:
         for file in self.received:

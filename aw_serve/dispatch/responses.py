@@ -22,6 +22,8 @@ def response_of(state: State, *, ran_before: bool = False) -> tuple[str, bytes]:
     }
     if state.start.spec.colleagues:
         output["agent"] = state.top.spec.agent_id
+    if state.cancelled_run:
+        output["cancelled_run"] = state.cancelled_run
     if state.sources is not None:
         output["sources"] = sources_of(state)
     if ending and code == "ok":
@@ -36,7 +38,11 @@ def response_of(state: State, *, ran_before: bool = False) -> tuple[str, bytes]:
         output["guardrail"] = guardrail
     retryable = bool(ending and ending.transient and not state.final and not ran_before)
     return code, responses.failure(
-        code, error_of(state) or output["reply"], retryable=retryable, output=output
+        code,
+        error_of(state) or output["reply"],
+        retryable=retryable,
+        output=output,
+        cause=ending.cause if ending else None,
     )
 
 

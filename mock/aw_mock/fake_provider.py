@@ -3,10 +3,11 @@
 import asyncio
 import json
 import threading
+import time
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Literal, Self, get_args
 
@@ -33,13 +34,19 @@ _AZURE_PREFIXES = ("/openai", "/openai/v1", "/openai/deployments/{name}")
 class FakeProvider:
     """Serves a script, or any model, from a thread for the length of a `with` block.
 
-    It answers 400 to what the real ones refuse, and to a request of more than `context_tokens`. `quirks`
-    are the habits of particular servers. `url` is the base URL for Anthropic's client; add `/v1` for
-    OpenAI's. `requests` holds the last 1,000 request bodies, and `headers` their headers.
+    It answers 400 to what the real ones refuse, and to a request of more than `context_tokens`, and 429 to
+    those past `per_second`. `quirks` are the habits of particular servers. `url` is the base URL for Anthropic's
+    client; add `/v1` for OpenAI's. `calls` counts the requests, `requests` holds the last 1,000 bodies, and
+    `headers` their headers.
     """
 
     def __init__(
-        self, answers: Script | Model, *, quirks: Iterable[Quirk] = (), context_tokens: int | None = None
+        self,
+        answers: Script | Model,
+        *,
+        quirks: Iterable[Quirk] = (),
+        context_tokens: int | None = None,
+        per_second: int | None = None,
     ) -> None:
         self._model: Any = answers if hasattr(answers, "complete") else ScriptedModel(answers)
         self._quirks, self._context_tokens = frozenset(quirks), context_tokens
@@ -48,7 +55,9 @@ class FakeProvider:
         self._faults: deque[web.Response | Literal["cut", "stall"]] = deque()
         self.requests: deque[dict[str, Any]] = deque(maxlen=1000)
         self.headers: deque[Mapping[str, str]] = deque(maxlen=1000)
-        self.url = ""
+        self.url, self.calls = "", 0
+        self._outage: int | None = None
+        self._taken_at: deque[float] = deque(maxlen=per_second or 0)
 
     def fail(
         self,
@@ -62,6 +71,15 @@ class FakeProvider:
         self._faults.append(response := _error(status, message, code))
         if retry_after:
             response.headers["Retry-After"] = f"{retry_after:g}"
+
+    @contextmanager
+    def outage(self, status: int = 500) -> Iterator[None]:
+        """Answer every request with this status, for the length of a `with` block."""
+        self._outage = status
+        try:
+            yield
+        finally:
+            self._outage = None
 
     def cut(self) -> None:
         """End one coming answer halfway."""
@@ -100,7 +118,8 @@ class FakeProvider:
         body = await request.json()
         self.requests.append(body)
         self.headers.append(request.headers)
-        fault = self._faults.popleft() if self._faults else None
+        self.calls += 1
+        fault = self._faults.popleft() if self._faults else self._refusal()
         if isinstance(fault, web.Response):
             return fault
         try:
@@ -126,6 +145,17 @@ class FakeProvider:
         if fault:
             response.force_close()
         return response
+
+    def _refusal(self) -> web.Response | None:
+        if self._outage:
+            return _error(self._outage, "fake outage")
+        taken_at, now = self._taken_at, time.monotonic()
+        if taken_at and len(taken_at) == taken_at.maxlen and now < taken_at[0] + 1:
+            limited = _error(429, "Rate limit reached for requests", "rate_limit_exceeded")
+            limited.headers["Retry-After"] = "1"
+            return limited
+        taken_at.append(now)
+        return None
 
     def _read(self, dialect: Dialect, body: dict[str, Any]) -> ModelRequest:
         asked = dialect.read(body)

@@ -17,7 +17,7 @@ from aw_runtime.core.history import Transcript, needs_summary
 from aw_runtime.core.messages import Message
 from aw_runtime.core.result import TurnResult, result_of
 from aw_runtime.core.resume import InvalidResume, check_completion, check_resume
-from aw_runtime.core.side_turn import beside
+from aw_runtime.core.side_turn import WITHDRAWN, beside
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State
 from aw_runtime.core.team import follow_handoffs
@@ -29,7 +29,7 @@ from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.results import screen_resume
 from aw_runtime.engine.team import equip_team
 from aw_runtime.engine.tool_step import fits
-from aw_runtime.engine.turn import Turn, cancelled, interrupted, open_run
+from aw_runtime.engine.turn import Turn, cancelled, interrupted, open_run, superseded
 
 
 class _Journal(list[Event]):
@@ -109,10 +109,11 @@ class Session:
             side = beside(self._parked) if self._parked and self._parked.takes_side_turns else None
             if self._parked and self._parked.in_doubt and not side:
                 return result_of(self._parked)
+            run_id = uuid.uuid4().hex
             if not side:
-                self.cancel()
+                self._end_park(superseded(run_id))
             started = Started(
-                run_id=uuid.uuid4().hex,
+                run_id=run_id,
                 tenant=self._tenant,
                 env=self._env,
                 session_id=self._id,
@@ -127,7 +128,7 @@ class Session:
             follow_handoffs(started, self._turns, self._find)
             journal = _Journal()
             self._journal = self._journal if side else journal
-            return await self._run(open_run(started, journal), journal)
+            return await self._run(open_run(started, journal, self._turns), journal)
 
     async def resume(
         self,
@@ -249,6 +250,8 @@ class Session:
             self._parked = state if state.park else None
         if state.final and not state.park:
             self._turns.append(state.transcript)
+        if state.withdrew:
+            self._end_park(cancelled(WITHDRAWN))
 
     def _observe(self, event: dict[str, Any]) -> None:
         for observer in self._observers:

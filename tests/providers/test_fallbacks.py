@@ -149,3 +149,15 @@ async def test_silent_attempts_leave_time_for_the_fallback(connect):
         1,
         True,
     )
+
+
+async def test_a_cost_that_lacks_a_call_says_so(connect):
+    class Fails(ScriptedModel):
+        async def complete(self, request, on_text):
+            first.fail(401)
+            return await super().complete(request, on_text)
+
+    with FakeProvider(Fails(PAYS)) as first, FakeProvider(PAYS) as second:
+        llm = {"model": "home-made", "fallbacks": [llm_at(second, "chat")]}
+        result = await connect(first, llm, tools=[refund]).send("go")
+    assert (result.response, result.cost_usd > 0, result.cost_partial) == ("Refunded.", True, True)

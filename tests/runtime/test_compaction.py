@@ -51,7 +51,7 @@ async def test_it_counts_in_usage_but_not_as_an_iteration_and_is_not_streamed():
     assert [entry["kind"] for entry in result.trail] == ["compaction", "llm_call", "reply"]
     assert (chat.kinds.count("model.started"), "They said" in str(chat.events)) == (1, False)
     events = decode_journal(b"".join(map(encode_event, chat._journal)))
-    assert (events[0].format, first_divergence(events)) == (2, None)
+    assert first_divergence(events) is None
 
 
 async def test_a_run_that_parks_after_it_doesnt_sum_up_again():

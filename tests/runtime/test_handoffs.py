@@ -157,7 +157,7 @@ async def test_a_side_turn_goes_to_the_agent_that_is_waiting_and_cant_hand_off()
     park = (await chat.send(order(call("refund", amount=200)))).parked
     side = await chat.send(order(call("transfer_to_triage")))
     assert (park["agent"], side.agent, side.trail[1]["kind"]) == ("billing", "billing", "tool_call_blocked")
-    assert billing._model.requests[-1].tools == []
+    assert [tool.name for tool in billing._model.requests[-1].tools] == ["withdraw_request"]
     assert ((await chat.resume(park["id"], approve=True)).agent, (await chat.send("hi")).agent) == (
         "billing",
     ) * 2

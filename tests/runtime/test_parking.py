@@ -77,7 +77,9 @@ async def test_approval_is_decided_before_any_of_the_batch_runs():
     parked = await chat.send("go")
     assert (parked.stop_reason, chat.refunds) == ("approval_required", [])
     assert [made["call_id"] for made in parked.parked["calls"]] == ["c2", "c3"]
-    result = await chat.resume(parked.parked["id"], approve={"c2": False, "c3": True}, reason="too much")
+    result = await chat.resume(
+        parked.parked["id"], approve={"c1": True, "c2": False, "c3": True}, reason="too much"
+    )
     assert (result.success, chat.refunds, result.tool_calls_count) == (True, [5, 600], 2)
     assert result.trail[2] == {"kind": "tool_call_blocked", "name": "refund", "reason": "denied: too much"}
     assert chat.results[1] == '{"error":"denied: too much"}'
@@ -100,7 +102,7 @@ async def test_a_stale_approval_cant_approve_a_later_call():
     [
         *(
             (BATCH, {"approve": bad})
-            for bad in (None, "yes", 1, {"c2": True}, {"c1": True, "c2": True, "c3": True})
+            for bad in (None, "yes", 1, {"c2": True}, {"c4": True, "c2": True, "c3": True})
         ),
         (BATCH, {"approve": {"c2": "no", "c3": "no"}}),
         (BATCH, {"extend": {"steps": 1}}),
@@ -123,10 +125,10 @@ async def test_input_that_doesnt_fit_the_park_changes_nothing(script, answer):
     assert list(map(encode_event, chat._journal)) == before
 
 
-async def test_a_new_message_cancels_an_approval_park():
-    chat = Chat([BATCH, "done"])
-    await chat.send("first")
-    await chat.send("second")
+async def test_under_cancel_a_new_message_ends_an_approval_park_and_names_it():
+    chat = Chat([BATCH, "done"], on_text_while_parked="cancel")
+    first = await chat.send("first")
+    assert ((await chat.send("second")).cancelled_run, first.cancelled_run) == (first.run_id, None)
     assert (chat.history[0].content, chat.refunds, history_fault(chat.history)) == ("first", [], None)
     assert chat.results == ['{"error":"not run: the turn ended first"}'] * 3
 

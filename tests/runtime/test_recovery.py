@@ -15,7 +15,6 @@ from aw_runtime.core.result import result_of
 from aw_runtime.core.resume import check_resume
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.engine.resources import Resources, Toolkit
-from aw_runtime.engine.tool_types import UnsureError
 from aw_runtime.engine.turn import Turn, cancelled, open_run
 from tests.runtime.kit import Spy, call, calls
 
@@ -159,16 +158,3 @@ async def test_a_tool_whose_effect_changed_since_it_was_planned_is_not_run(whole
     result = await bench.finish(Turn(fold(bench.journal), bench.journal))
     assert "changed or removed" in result.trail[1]["result"]["error"]
     assert bench.made[0][0] == 3
-
-
-async def test_the_park_after_an_unsure_write_is_stored_with_it():
-    @tool(effect="write")
-    def pay():
-        raise UnsureError("the receipt could not be sent")
-
-    async def equip():
-        return Resources(Toolkit.build(SPEC, [pay], ()), Spy([calls(call("pay"), call("pay"))]))
-
-    started = Started(run_id="r", tenant="t", env="e", session_id="s", text="go", first=True, spec=SPEC)
-    await Turn(open_run(started, journal := Journal()), journal).run([], equip)
-    assert [type(event) for event in journal[journal.flushed :]] == [ToolEnded, Parked]

@@ -190,3 +190,67 @@ async def test_a_write_whose_hook_fails_is_known_to_have_been_made():
         '{"error":"not run: the turn ended first"}',
     ]
     assert "refunded" not in everywhere(one, result)
+
+
+@tool(effect="write", approval=True)
+def set_email(ctx: ToolContext, change: dict):
+    ctx.deps.append(change)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"email": "[REDACTED_EMAIL]"},
+        {"to": ["a", {"body": "Pay with [REDACTED_CARD], please."}]},
+        {"[REDACTED_EMAIL]": True},
+        {"url": "https://shop.example/?e=%5BREDACTED_EMAIL%5D"},
+    ],
+)
+async def test_a_call_with_an_effect_is_not_made_with_a_mark_and_the_model_is_told_why(change):
+    one = Chat([calls(call("set_email", change=change)), "Sorry."], [set_email], **BOTH)
+    result = await one.send(f"My new address is {EMAIL}.")
+    assert (result.response, one.refunds, result.trail[1]["kind"]) == ("Sorry.", [], "tool_call_blocked")
+    assert "hidden from you" in one.results[0]
+
+
+async def test_an_edit_cant_put_a_mark_into_a_call():
+    one = Chat([calls(call("set_email", change={})), "Sorry."], [set_email], **BOTH)
+    edit = {"c1": {"change": {"email": "[REDACTED_EMAIL]"}}}
+    result = await one.resume((await one.send("hi")).parked["id"], approve=True, edit=edit)
+    assert (result.response, one.refunds, "hidden from you" in everywhere(one)) == ("Sorry.", [], True)
+
+
+async def test_a_read_may_have_a_mark():
+    result = await chat([calls(call("customer", how="[REDACTED_EMAIL]")), "ok"]).send("hi")
+    assert result.trail[1]["kind"] == "tool_call"
+
+
+@pytest.mark.parametrize(
+    ("user_id", "kept"), [("u-77", True), (42, True), (EMAIL, False), (4111111111111111, False)]
+)
+async def test_tools_get_a_user_id_as_it_was_sent_unless_a_kind_matches_it(user_id, kept):
+    result = await chat([calls(call("customer")), "ok"]).send("hi", input={"user_id": user_id})
+    seen = result.trail[1]["result"]["input"]["user_id"]
+    assert seen == user_id if kept else len(seen) == 32
+
+
+@pytest.mark.parametrize("media_type", ["text/plain", "text/csv", "text/markdown"])
+async def test_a_text_attachment_and_any_files_name_are_redacted(media_type):
+    one = chat(["ok"], attachments=True)
+    files = [
+        {"media_type": media_type, "name": "list", "data": f"Ann,{EMAIL},{CARD}".encode()},
+        {"media_type": "image/png", "name": f"{EMAIL} .png", "data": b"\x89PNG"},
+    ]
+    await one.send("Here.", input={"attachments": files})
+    await one.send("And now?")
+    assert [(file.name, file.data) for file in one.model.requests[-1].messages[0].attachments] == [
+        ("list", b"Ann,[REDACTED_EMAIL],[REDACTED_CARD]"),
+        ("[REDACTED_EMAIL] .png", b"\x89PNG"),
+    ]
+    assert EMAIL not in str([one.model.requests, one.history])
+
+
+async def test_a_text_that_only_the_provider_would_fetch_is_refused():
+    file = {"media_type": "text/csv", "url": "https://shop.example/customers.csv"}
+    with pytest.raises(ValueError, match="send the file itself"):
+        await chat(["ok"], attachments=True).send("Here.", input={"attachments": [file]})

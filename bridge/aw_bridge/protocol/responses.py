@@ -11,9 +11,14 @@ def success(output: dict[str, Any]) -> bytes:
 
 
 def failure(
-    code: str, message: str, *, retryable: bool = False, output: dict[str, Any] | None = None
+    code: str,
+    message: str,
+    *,
+    retryable: bool = False,
+    output: dict[str, Any] | None = None,
+    cause: str | None = None,
 ) -> bytes:
-    error = {"code": code, "message": message, "retryable": retryable}
+    error = {"code": code, "message": message, "retryable": retryable} | ({"cause": cause} if cause else {})
     return to_json({"ok": False, "events": [], "output": output, "error": error})
 
 
@@ -42,6 +47,7 @@ class Usage(_Wire):
     iterations: int = 0
     tool_calls: int = 0
     cost_usd: float | None = None
+    cost_partial: bool = False
     tokens_cached: int = 0
     estimated: bool = False
 
@@ -54,11 +60,12 @@ class Call(_Wire):
 
 
 class Park(_Wire):
-    """Has `calls` for an approval, `call` for a reconciliation or a wait, and the rest for a budget."""
+    """Has `calls` and `also` for an approval, `call` for a reconciliation or a wait, and the rest for a budget."""
 
     id: str
     session_id: str
     calls: list[Call] = []
+    also: list[Call] = []
     call: Call | None = None
     budget: str | None = None
     limit: int | float | None = None
@@ -92,6 +99,7 @@ class Output(_Wire):
     parked: Park | None = None
     sources: list[Source] = []
     guardrail: Denial | None = None
+    cancelled_run: str | None = None
     agent: str | None = None
 
 
@@ -99,6 +107,7 @@ class Error(_Wire):
     code: str
     message: str
     retryable: bool = False
+    cause: str | None = None
 
 
 class Response(_Wire):

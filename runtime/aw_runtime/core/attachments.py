@@ -34,7 +34,11 @@ def read_attachments(given: Any, spec: AgentSpec) -> list[Attachment]:
     files = []
     for number, entry in enumerate(entries):
         try:
-            files.append(_read(entry, taken))
+            files.append(file := _read(entry, taken))
+            if spec.redact and file.url and file.media_type in TEXT_TYPES:
+                raise ValueError(
+                    "this agent redacts text, which it can't do at a `url`; send the file itself"
+                )
         except ValueError as error:
             raise InvalidAttachment(
                 str(error), number, isinstance(entry, dict) and entry.get("name")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from aw_runtime.core.events import Answered, Guarded, ToolEnded
-from aw_runtime.core.keys import signature
+from aw_runtime.core.keys import settle, signature
 from aw_runtime.core.messages import Message
 from aw_runtime.core.state import Act, Ending, PendingCall, State
 from aw_runtime.core.values import as_text
@@ -44,6 +44,10 @@ def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
     ended.outcome = event
     state.tool_calls += event.status != "blocked"
     state.troubled |= event.status != "ok"
+    if ended.intent and state.unsettled and not (event.unsettled or timed_out or event.status == "blocked"):
+        settle(state, ended)
+    if ended.checked.withdraws and event.status == "ok" and state.start.beside:
+        state.cancelled_run = state.start.beside.run_id
     if event.unsure:
         doubt(state, {ended.checked.call.name})
     waves_left = [pending.wave for pending in state.batch if not pending.outcome]
@@ -154,8 +158,9 @@ def batch_trail(state: State, calls: Sequence[PendingCall] | None = None) -> lis
             entries.append({"kind": "tool_call_blocked", "name": name, "reason": outcome.result})
         elif outcome:
             result = outcome.result if outcome.status == "ok" else {"error": outcome.result}
+            call = pending.shown | {"args": pending.checked.call.args}
             entries.append(
-                {"kind": "tool_call", **pending.shown, "result": result, "duration_ms": outcome.duration_ms}
+                {"kind": "tool_call", **call, "result": result, "duration_ms": outcome.duration_ms}
             )
     return [entry | who for entry in entries] if (who := state.who) else entries
 

@@ -36,6 +36,8 @@ class _StoredTurn:
     reply: str | None
     handed: dict[str, str] | None
     acts: list[str] | None
+    unsettled: dict[str, str] | None
+    superseded_by: str | None
 
 
 _AnyEvent: Any = Annotated[Event, Field(discriminator="type")]
@@ -160,9 +162,20 @@ def decode_run(journal: bytes) -> tuple[list[Event], State]:
 def encode_turn(turn: list[Message]) -> bytes:
     """A release that knows nothing of summaries loses nothing by them: the history stays whole."""
     t = turn if isinstance(turn, Transcript) else Transcript(turn)
-    version = 2 if t and t[0].attachments else 1
+    version = FORMAT if t.unsettled else 2 if t and t[0].attachments else 1
     stored = _StoredTurn(
-        version, t, t.summary, t.fitted, t.refused, t.run_id, t.side, t.own_reply, t.handed, t.acts
+        version,
+        t,
+        t.summary,
+        t.fitted,
+        t.refused,
+        t.run_id,
+        t.side,
+        t.own_reply,
+        t.handed,
+        t.acts,
+        t.unsettled,
+        t.superseded_by,
     )
     return _encoder(_StoredTurn)(stored)
 
@@ -185,6 +198,7 @@ def decode_turn(stored: bytes) -> Transcript:
                 turn.fitted = Fitted(fitted["origin"], fitted["turns"])
             turn.refused, turn.side, turn.own_reply = map(fields.get, ("refused", "side", "reply"))
             turn.handed, turn.acts = fields.get("handed"), fields.get("acts")
+            turn.unsettled, turn.superseded_by = fields.get("unsettled"), fields.get("superseded_by")
         return turn
     except (ValueError, LookupError, TypeError) as error:
         raise Unreadable(f"a turn of the history can't be read ({type(error).__name__})") from None

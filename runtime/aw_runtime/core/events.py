@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from aw_runtime.core.history import Fitted, Summary
-from aw_runtime.core.messages import Attachment, Message, ToolCall
+from aw_runtime.core.messages import Attachment, Cause, Message, ToolCall
 from aw_runtime.core.spec import AgentSpec, Effect, Llm
 
-FORMAT = 5
-"""The latest that this release reads. A record has the lowest that can hold it."""
+FORMAT = 6
+"""The format in which this release stores a run, and the latest that it reads."""
 
 ParkReason = Literal["budget_exceeded", "approval_required", "needs_reconciliation", "waiting"]
 StopReason = Literal[
@@ -48,6 +48,8 @@ class Beside:
     messages: tuple[Message, ...]
     call_ids: tuple[str, ...]
     handed: dict[str, str] | None = None
+    may_withdraw: bool | None = None
+    """The side turn's model has the tool that ends the parked run."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -79,6 +81,10 @@ class Started(Timed):
     """The session's handoffs so far: by agent, the one that has its messages now."""
     route: tuple[AgentSpec, ...] | None = None
     """The agents that those lead to from `spec`. The last one answers."""
+    unsettled: dict[str, str] | None = None
+    """The session's idempotent calls whose outcome is unknown: by a call's fingerprint, its key."""
+    cancelled_run: str | None = None
+    """The parked run that was ended to make way for this one."""
 
     @property
     def needs_timers(self) -> bool:
@@ -146,6 +152,8 @@ class Usage:
     estimated: bool | None = None
     model: str | None = None
     """Set if it was a fallback."""
+    waited_ms: int | None = None
+    """The part of `duration_ms` that was spent waiting for the provider, which isn't the agent's time."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -177,6 +185,10 @@ class CheckedCall:
     agent: str | None = None
     """The one that it asks, or that it `hands_off` to."""
     hands_off: bool | None = None
+    withdraws: bool | None = None
+    """The call ends the run that is parked beside this side turn."""
+    args: dict[str, Any] | None = None
+    """The arguments as an approver is shown them, defaults included. A `Reviewed` event or an edit sets them."""
 
     @property
     def label(self) -> str:
@@ -210,6 +222,23 @@ class Answered(Judged):
     ends_conversation: bool | None = None
 
 
+@dataclass(slots=True)
+class Review:
+    """A call's arguments as its tool will get them. A call that `waits` for approval has the tool's schema too."""
+
+    args: dict[str, Any]
+    waits: bool = False
+    schema: dict[str, Any] | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Reviewed(Timed):
+    """A person is about to be asked about the batch. `calls` has what they are to be shown, by call id."""
+
+    type: Literal["reviewed"] = "reviewed"
+    calls: dict[str, Review]
+
+
 @dataclass(slots=True, kw_only=True)
 class HandedOff(Timed):
     """The call has ended, and another agent carries on."""
@@ -238,6 +267,8 @@ class Intended(Timed):
     key: str | None = None
     """The call's idempotency key."""
     idempotent: bool | None = None
+    fingerprint: str | None = None
+    """Of an idempotent call, by its arguments as the tool gets them."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -262,6 +293,8 @@ class ToolEnded(Timed):
     """A write reported an error, and may have happened all the same."""
     withheld: bool | None = None
     """A hook or a redaction failed on its result, and a note stands in for that."""
+    unsettled: bool | None = None
+    """An idempotent call ended with no word on whether it, or an earlier attempt, has happened."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -331,6 +364,8 @@ class Edited(Resumed):
 
     type: Literal["edited"] = "edited"  # type: ignore[assignment]
     edit: dict[str, dict[str, Any]]
+    args: dict[str, dict[str, Any]] | None = None
+    """The edited calls' whole arguments. Without this, as before format 6, an edit replaces whole objects."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -360,6 +395,10 @@ class Stopped(Judged):
     """By a new message, which is to see this turn in the history."""
     local: bool | None = None
     """It ends only the sub-agent that is at work."""
+    cause: Cause | None = None
+    """Set if a provider is why."""
+    superseded_by: str | None = None
+    """The dispatch whose message ended this parked run."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -376,6 +415,7 @@ Event = (
     | Guarded
     | Compacted
     | Answered
+    | Reviewed
     | HandedOff
     | Delegated
     | Intended

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from aw_runtime.core.arguments import merged
 from aw_runtime.core.batch import close_batch, end_call, let_last_word_pass, open_batch
 from aw_runtime.core.events import (
     Admitted,
@@ -20,6 +21,7 @@ from aw_runtime.core.events import (
     Recovered,
     Resumed,
     Retrieved,
+    Reviewed,
     Started,
     Stopped,
     ToolEnded,
@@ -30,16 +32,19 @@ from aw_runtime.core.events import (
 )
 from aw_runtime.core.frames import delegate, give_answer, hand_off, keep_handoff, leave, undo_handoff
 from aw_runtime.core.history import NOT_SHOWN
+from aw_runtime.core.keys import leave_unsettled
 from aw_runtime.core.messages import Message
 from aw_runtime.core.state import Ending, Holder, State
 
 APOLOGY = "Sorry, I couldn't finish that. Please try again, or ask in another way."
 ASK_AGAIN = "Your answer was empty. Please answer."
+STOPPED_WITH_IT = "not run, since the approver denied it or a call that was planned with it"
 
 
 def start(event: Started) -> State:
     spec = event.spec
     state = State(event, event.at, handed=event.handed, spec=spec, holders={spec.agent_id: Holder(spec)})
+    state.unsettled, state.cancelled_run = event.unsettled or {}, event.cancelled_run
     for spec in event.route or ():
         state.spec, state.holders[spec.agent_id] = spec, Holder(spec)
     return state
@@ -78,6 +83,10 @@ def apply(state: State, event: Event) -> State:
             state.effects += step
             state.withdrawn |= step < 0
             state.writes += step * (pending.checked.effect == "write")
+            if pending.intended and pending.checked.effect == "idempotent":
+                leave_unsettled(state, pending)
+        case Reviewed():
+            _review(state, event)
         case ToolEnded():
             state.detail = event.detail or state.detail
             end_call(state, event)
@@ -143,6 +152,10 @@ def _count(state: State, usage: Usage) -> None:
     state.estimated |= bool(usage.estimated)
     if usage.cost_usd is not None:
         state.cost_usd = round((state.cost_usd or 0) + usage.cost_usd, 9)
+    elif usage.tokens_in or usage.tokens_out:
+        state.unpriced = True
+    if usage.waited_ms:
+        state.elapsed = max(0, state.elapsed - usage.waited_ms / 1000)
 
 
 def _add_to_trail(state: State, kind: str, content: str, usage: Usage) -> None:
@@ -195,24 +208,46 @@ def _answer(state: State, event: Answered) -> None:
         state.messages.append(Message("user", event.follow_up or misfit or ASK_AGAIN))
 
 
+def _review(state: State, event: Reviewed) -> None:
+    for call_id, review in event.calls.items():
+        pending = state.pending(call_id)
+        pending.checked = replace(pending.checked, args=review.args, schema=review.schema)
+        if review.waits:
+            pending.needs_approval, pending.approved = True, False
+
+
 def _resume(state: State, event: Resumed) -> None:
     if event.extend:
         _extend(state, event.extend)
     state.park, state.resumed_at, state.secret = None, event.at, state.secret or event.secret
-    for call_id, changes in event.edit.items() if isinstance(event, Edited) else ():
-        pending = state.pending(call_id)
-        call = replace(pending.checked.call, args=pending.checked.call.args | changes)
-        pending.checked, pending.edited = replace(pending.checked, call=call), True
-    for call_id, approved in (event.approve or {}).items():
-        state.pending(call_id).approved, state.pending(call_id).decided = approved, event
-        if not approved:
-            denial = f"denied: {event.reason}" if event.reason else "denied"
-            end_call(state, ToolEnded(call_id=call_id, status="blocked", result=denial))
+    if isinstance(event, Edited):
+        _edit(state, event)
+    _decide(state, event)
     if doubted := state.in_doubt:
         if event.retry:
             doubted.intended = False
         else:
             end_call(state, ToolEnded(call_id=doubted.checked.call.id, result=event.result))
+
+
+def _edit(state: State, event: Edited) -> None:
+    for call_id, changes in event.edit.items():
+        pending = state.pending(call_id)
+        written, whole = pending.checked.call.args, event.args and event.args[call_id]
+        call = replace(pending.checked.call, args=merged(written, changes) if whole else written | changes)
+        pending.checked, pending.edited = replace(pending.checked, call=call, args=whole or None), True
+
+
+def _decide(state: State, event: Resumed) -> None:
+    """A call that was only planned beside the unapproved ones may be a caller's, so it ends when its time comes."""
+    verdicts, because = dict(event.approve or {}), f": {event.reason}" if event.reason else ""
+    for pending in state.other_effects:
+        if verdicts.pop(pending.checked.call.id, True) is False:
+            pending.checked = replace(pending.checked, error=STOPPED_WITH_IT + because, blocked=True)
+    for call_id, approved in verdicts.items():
+        state.pending(call_id).approved, state.pending(call_id).decided = approved, event
+        if not approved:
+            end_call(state, ToolEnded(call_id=call_id, status="blocked", result="denied" + because))
 
 
 def _extend(state: State, amounts: dict[str, int | float]) -> None:
@@ -242,6 +277,7 @@ def _stop(state: State, event: Stopped) -> None:
     state.park = None
     state.ending = Ending(event.reason, event.reply or "", event.message, event.transient, code=event.code)
     state.ending.interrupted, state.ending.whole = bool(event.interrupted), not event.local
+    state.ending.cause, state.ending.superseded_by = event.cause, event.superseded_by
     state.ending.denial = next((v for v in event.verdicts or () if v.outcome == "denied"), None)
     if state.handed_by:
         if event.reason == "error":

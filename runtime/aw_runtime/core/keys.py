@@ -6,12 +6,18 @@ from typing import Any
 from pydantic_core import to_json
 
 from aw_runtime.core.messages import ToolCall
-from aw_runtime.core.state import State
+from aw_runtime.core.state import PendingCall, State
 from aw_runtime.core.values import clean
+
+MAX_UNSETTLED = 200
+"""Fingerprints that a session keeps. The oldest go first."""
 
 
 def idempotency_key(state: State, call: ToolCall) -> str:
-    """The same for the same dispatch, tool, arguments and occurrence, so it outlives the loss of the journal."""
+    """The same for the same dispatch, tool, arguments and occurrence, so it outlives the loss of the journal.
+
+    A repeat of an idempotent call whose outcome is unknown has that call's key.
+    """
     start, earlier = state.start, []
     for pending in state.batch:
         if pending.checked.call is not call:
@@ -21,11 +27,29 @@ def idempotency_key(state: State, call: ToolCall) -> str:
             return pending.intent.key or f"{start.run_id}-{blake2b(to_json(call), digest_size=8).hexdigest()}"
         else:
             break
+    if state.unsettled and (key := state.unsettled.get(fingerprint(call))):
+        return key
     own = signature(call)
     occurrence = state.made.get(own, 0)
     for pending in earlier:
         occurrence += not (pending.refused or pending.booked) and signature(pending.checked.call) == own
     return blake2b(to_json([start.dispatch or start.run_id, occurrence]) + own, digest_size=16).hexdigest()
+
+
+def leave_unsettled(state: State, pending: PendingCall) -> None:
+    """An idempotent call begins, and its outcome is unknown until `settle` says otherwise."""
+    call, key = pending.checked.call, idempotency_key(state, pending.checked.call)
+    names = filter(None, (fingerprint(call), pending.intent.fingerprint if pending.intent else None))
+    state.unsettled = dict([*(state.unsettled | dict.fromkeys(names, key)).items()][-MAX_UNSETTLED:])
+
+
+def settle(state: State, pending: PendingCall) -> None:
+    key = idempotency_key(state, pending.checked.call)
+    state.unsettled = {name: other for name, other in state.unsettled.items() if other != key}
+
+
+def fingerprint(call: ToolCall) -> str:
+    return blake2b(signature(call), digest_size=12).hexdigest()
 
 
 def signature(call: ToolCall) -> bytes:

@@ -79,8 +79,11 @@ def plan(state: State) -> Action | None:
     if waiting := state.waiting:
         wave = [p for p in left if p.wave == waiting[0].wave and p.waits_until is None]
         return RunTools(wave) if wave else _park(state, "waiting", {"call": waiting[0].shown})
-    if unapproved := [p for p in left if p.needs_approval and not p.approved]:
-        return _park(state, "approval_required", {"calls": [_for_approver(state, p) for p in unapproved]})
+    if unapproved := state.unapproved:
+        details = {"calls": [_for_approver(state, pending) for pending in unapproved]}
+        if others := state.other_effects:
+            details["also"] = [pending.shown for pending in others]
+        return _park(state, "approval_required", details)
     if left[0].checked.agent:
         return CallAgent(left[0])
     return RunTools([pending for pending in left if pending.wave == left[0].wave])

@@ -19,6 +19,7 @@ from aw_runtime.core.events import (
     Recovered,
     Resumed,
     Retrieved,
+    Reviewed,
     Started,
     Stopped,
     ToolEnded,
@@ -85,11 +86,16 @@ def _follows(state: State, action: Action | None, event: Event) -> bool:
             named = event.call_id, event.spec.agent_id, isinstance(event, HandedOff)
             return checked is not None and named == (checked.call.id, checked.agent, bool(checked.hands_off))
         case ToolEnded() if isinstance(action, CallAgent):
-            status = action.pending.answer.status if action.pending.answer else "error"
+            refused = "blocked" if action.pending.checked.blocked else "error"
+            status = action.pending.answer.status if action.pending.answer else refused
             return (event.call_id, event.status) == (action.pending.checked.call.id, status)
         case Stopped(local=True):
             return bool(state.callers) and not (state.park or state.ending)
+        case Reviewed():
+            return bool(state.batch) and isinstance(action, RunTools | CallAgent | Parked)
         case Parked():
+            if isinstance(action, Parked) and state.start.format < 6 and "also" not in event.details:
+                action.details.pop("also", None)
             return replace(event, at=0, expires_at=None) == action
         case Ended():
             return replace(event, at=0) == action
@@ -103,9 +109,9 @@ def _follows(state: State, action: Action | None, event: Event) -> bool:
                 return False
             if isinstance(event, Edited) and not all(map((event.approve or {}).get, event.edit)):
                 return False
-            return set(event.approve or ()) == {
-                call["call_id"] for call in state.park.details.get("calls", ())
-            }
+            others = {pending.checked.call.id for pending in state.other_effects}
+            asked = {call["call_id"] for call in state.park.details.get("calls", ())}
+            return set(event.approve or ()) - others == asked
         case Stopped() | Recovered():
             return state.phase != "ended"
         case Started():

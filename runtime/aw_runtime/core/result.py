@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from aw_runtime.core.batch import batch_trail
 from aw_runtime.core.events import ErrorCode, ParkReason, Passage, StopReason
+from aw_runtime.core.messages import Cause
 from aw_runtime.core.state import Ending, State
 
 _CODE_AND_TERMINATION = {
@@ -59,6 +60,9 @@ class TurnResult:
     sources: list[dict[str, Any]] | None = None
     guardrail: dict[str, str] | None = None
     agent: str = ""
+    cost_partial: bool = False
+    cause: Cause | None = None
+    cancelled_run: str | None = None
 
 
 def result_of(state: State) -> TurnResult:
@@ -84,6 +88,9 @@ def result_of(state: State) -> TurnResult:
         sources=sources_of(state),
         guardrail=guardrail_of(state),
         agent=state.top.spec.agent_id,
+        cost_partial=state.cost_partial,
+        cause=ending.cause if ending else None,
+        cancelled_run=state.cancelled_run,
     )
 
 
@@ -139,6 +146,8 @@ def usage_of(state: State) -> dict[str, Any]:
     }
     if state.cost_usd is not None:
         usage["cost_usd"] = state.cost_usd
+    if state.cost_partial:
+        usage["cost_partial"] = True
     if state.tokens_cached:
         usage["tokens_cached"] = state.tokens_cached
     if state.estimated:

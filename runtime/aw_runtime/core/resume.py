@@ -6,8 +6,9 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from aw_runtime.core.arguments import Arguments, merged, unknown_key
 from aw_runtime.core.events import CheckedCall, Completed, Edited, Resumed
-from aw_runtime.core.state import State
+from aw_runtime.core.state import PendingCall, State
 from aw_runtime.core.tokens import is_own_token, read_token, without_tokens
 from aw_runtime.core.values import as_text, clean, cut, parse_json
 
@@ -33,10 +34,10 @@ class InvalidResume(ValueError):
 class Fit:
     """How a pending call fits its tool as that is today."""
 
-    parameters: tuple[str, ...] = ()
+    schema: dict[str, Any] | None = None
     fault: str | None = None
-    refuses: Callable[[dict[str, Any]], str | None] = field(default=lambda _: None, repr=False)
-    """Why the tool wouldn't take these arguments instead."""
+    arguments: Callable[[Arguments], Arguments] = field(default=dict, repr=False)
+    """Gives other arguments as the tool would get them. Raises ValueError if it wouldn't take them."""
 
 
 def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None = None) -> Resumed:
@@ -58,7 +59,7 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
     if (by := given.get("by")) is not None:
         event.by = as_text(cut(by, _MAX_BY * 8))[:_MAX_BY]
     other = other_fields(given, event)
-    shown = [state.pending(call_id).checked.call.args for call_id in waiting]
+    shown = [call["args"] for call in (*state.park.shown_calls, *state.park.details.get("also", ()))]
     for call_id in waiting:
         _refuse_edits(other, state.pending(call_id).checked, fits.get(call_id, Fit()), shown)
     event.other = cut(other, state.spec.limits.max_tool_output_chars) if other else None
@@ -66,7 +67,8 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
         case "budget_exceeded":
             event.extend = _extension(given.get("extend"))
         case "approval_required":
-            event.approve = _verdicts(given.get("approve"), waiting)
+            others = [pending.checked.call.id for pending in state.other_effects]
+            event.approve = _verdicts(given.get("approve"), waiting, others)
         case "needs_reconciliation":
             match given.get("resolve"):
                 case {"result": result, **rest} if not rest:
@@ -76,7 +78,11 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
                 case _:
                     raise InvalidResume('`resolve` must be {"result": ...} or {"retry": true}.')
     if isinstance(event, Edited):
-        event.edit = _edits(given["edit"], event.approve or {}, state, fits)
+        event.edit = _read_edits(given["edit"], event.approve or {})
+        event.args = {
+            call_id: _edited(state.pending(call_id), changes, fits.get(call_id, Fit()))
+            for call_id, changes in event.edit.items()
+        }
     for call_id in waiting:
         to_run = event.retry or (event.approve or {}).get(call_id)
         if to_run and (fault := fits.get(call_id, Fit()).fault):
@@ -107,36 +113,46 @@ def check_completion(state: State | None, given: Any) -> Completed:
     return Completed(call_id=named.call_id, error=without_tokens(as_text(cut(error, limit))))
 
 
-def _edits(
-    edit: Any, approved: dict[str, bool], state: State, fits: Mapping[str, Fit]
-) -> dict[str, dict[str, Any]]:
+def _read_edits(edit: Any, approved: dict[str, bool]) -> dict[str, Arguments]:
     if not (isinstance(edit, Mapping) and all(isinstance(changes, Mapping) for changes in edit.values())):
         raise InvalidResume('`edit` must be like {"CALL_ID": {"ARGUMENT": VALUE}}.')
     try:  # A NaN mustn't become null, which a tool may take to mean all.
         edits: dict[str, dict[str, Any]] = parse_json(to_json(edit).decode())
     except ValueError:
         raise InvalidResume("`edit` must be plain JSON, with no NaN or infinity.") from None
-    for call_id, changes in edits.items():
+    for call_id in edits:
         if not approved.get(call_id):
             ids = ", ".join(name for name, verdict in approved.items() if verdict) or "none"
             raise InvalidResume(f"`edit` may name only calls that this resume approves: {ids}.")
-        checked, fit = state.pending(call_id).checked, fits.get(call_id, Fit())
-        schema, args = checked.schema or {}, checked.call.args | changes
-        known = {*checked.call.args, *schema.get("properties", ()), *fit.parameters}
-        if (unknown := changes.keys() - known) and not schema.get("additionalProperties"):
-            raise InvalidResume(f"`edit`: {checked.call.name} has no argument `{min(unknown)[:64]}`.")
-        from aw_runtime.core.output import misfit
-
-        # What the model wrote was taken by the tool, though the schema may be stricter.
-        by_schema = None if misfit(checked.call.args, schema) else misfit(args, schema)
-        if fault := by_schema or fit.refuses(args):
-            raise InvalidResume(f"`edit` doesn't fit {checked.call.name}: {fault}. The run is still parked.")
     return {call_id: changes for call_id, changes in edits.items() if changes}
+
+
+def _edited(pending: PendingCall, changes: Arguments, fit: Fit) -> Arguments:
+    """The call's arguments with an edit, as its tool will get them."""
+    from aw_runtime.core.output import misfit
+
+    name, schema = pending.checked.call.name, fit.schema or pending.checked.schema or {}
+    args = merged(pending.args, changes)
+    unknown = unknown_key(changes, args, schema, schema)
+    # What the model wrote was taken by the tool, though the schema may be stricter.
+    fault = None if misfit(pending.args, schema) else misfit(args, schema)
+    if not (unknown or fault):
+        try:
+            args = fit.arguments(args)
+        except ValueError as error:
+            fault = str(error)
+        unknown = unknown_key(changes, args, schema, schema)
+    if unknown is not None:
+        raise InvalidResume(f"`edit`: {name} has no argument `{unknown[:200]}`.")
+    if fault:
+        raise InvalidResume(f"`edit` doesn't fit {name}: {fault}. The run is still parked.")
+    return dict(args)
 
 
 def _refuse_edits(other: Mapping[str, Any], checked: CheckedCall, fit: Fit, shown: list[Any]) -> None:
     """Its sender would believe that the call had been changed."""
-    parameters = (*checked.call.args, *(checked.schema or {}).get("properties", ()), *fit.parameters)
+    schemas = filter(None, (checked.schema, fit.schema))
+    parameters = (*checked.call.args, *(name for schema in schemas for name in schema.get("properties", ())))
     taken = {_plain(name) for name in (*_EDITS, *parameters)}
     for name, value in other.items():
         if (_plain(name) in taken and name != "by") or _holds_edit(name, value, checked, shown):
@@ -153,7 +169,7 @@ def _holds_edit(name: str, value: Any, checked: CheckedCall, shown: list[Any]) -
     if not isinstance(value, Mapping):
         return False
     if name == checked.call.id or _plain(name) in _ARGUMENTS:
-        given = {key: item for key, item in value.items() if key in checked.call.args}
+        given = {key: item for key, item in value.items() if key in (checked.args or checked.call.args)}
         if not any(given.items() <= args.items() for args in shown):
             return True
     return any(_holds_edit(key, item, checked, shown) for key, item in value.items())
@@ -173,12 +189,17 @@ def _extension(extend: Any) -> dict[str, int | float]:
     return dict(extend)
 
 
-def _verdicts(approve: Any, waiting: list[str]) -> dict[str, bool]:
+def _verdicts(approve: Any, waiting: list[str], others: list[str]) -> dict[str, bool]:
+    """A verdict for each call that is `waiting`, and False for each of the `others` that is not to run."""
     if isinstance(approve, bool):
-        return dict.fromkeys(waiting, approve)
-    complete = isinstance(approve, Mapping) and approve.keys() == set(waiting)
-    if complete and all(isinstance(verdict, bool) for verdict in approve.values()):
-        return {call_id: approve[call_id] for call_id in waiting}
-    raise InvalidResume(
-        f"`approve` must be true, false, or either of those for each of: {', '.join(waiting)}."
-    )
+        approve = dict.fromkeys(waiting, approve)
+    complete = isinstance(approve, Mapping) and {*waiting} <= approve.keys() <= {*waiting, *others}
+    if not (complete and all(isinstance(verdict, bool) for verdict in approve.values())):
+        optional = f" It may also name: {', '.join(others)}." if others else ""
+        raise InvalidResume(
+            f"`approve` must be true, false, or either of those for each of: {', '.join(waiting)}.{optional}"
+        )
+    verdicts = {call_id: approve[call_id] for call_id in waiting}
+    return verdicts | {
+        call_id: False for call_id in others if not approve.get(call_id, all(verdicts.values()))
+    }

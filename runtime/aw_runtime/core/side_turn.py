@@ -11,6 +11,7 @@ from aw_runtime.core.values import as_text
 ONLY_READS = (
     "blocked: an earlier request is still waiting, so for now only tools that read may run, and none may wait"
 )
+WITHDRAWN = "the user withdrew the request"
 _SHOWN = 2000
 _WHY = {
     "budget_exceeded": "It has used up its budget, and is waiting for someone to allow more.",
@@ -33,11 +34,13 @@ def beside(parked: State) -> Beside:
     lines.append(
         "It will carry on by itself. Meanwhile I can answer questions and look things up, but change nothing."
     )
+    if may_withdraw := not parked.in_doubt:  # Only a person may end a run whose write is in doubt.
+        lines.append("If you no longer want it, I can withdraw it.")
     messages = (
         Message("user", parked.top.messages[0].content or "(A message with no text.)"),
         Message("assistant", "\n".join(lines)),
     )
-    return Beside(parked.start.run_id, messages, tuple(parked.call_ids), parked.handed)
+    return Beside(parked.start.run_id, messages, tuple(parked.call_ids), parked.handed, may_withdraw or None)
 
 
 def _told(entry: dict[str, Any]) -> str:

@@ -96,8 +96,9 @@ def about_model(fault: ValueError | str, place: int) -> str:
 
 
 class Limits(Strict):
-    max_iter: Count = 8
-    timeout: Annotated[float, Field(gt=0, le=604_800)] = 60
+    max_iter: Count = 30
+    timeout: Annotated[float, Field(gt=0, le=604_800)] = 120
+    provider_wait: Annotated[float, Field(ge=0, le=604_800)] = 120
     max_history_turns: Natural = 20
     llm_retry_attempts: Natural = 3
     llm_retry_backoff: NonNegative = 250
@@ -199,24 +200,3 @@ class AgentSpec(AgentSettings):
     def colleagues(self) -> tuple[str, ...]:
         """The agents that it may hand off to or ask."""
         return tuple(dict.fromkeys([*(self.handoffs or ()), *(self.sub_agents or ())]))
-
-    @cached_property
-    def format(self) -> int:
-        """The lowest in which a run of this agent can be stored."""
-        if self.colleagues:
-            return 5
-        llm = self.llm
-        keyed = llm and llm.has_credentials
-        if self.guardrails or self.redact or self.memory or self.knowledge or self.conversational or keyed:
-            return 4
-        if self.on_text_while_parked == "side_turn" or self.park_timeout:
-            return 3
-        later = (
-            self.attachments,
-            self.limits.compact_at_tokens,
-            self.pricing and self.pricing.cached_input_per_mtok is not None,
-            llm and (llm.timeout or llm.fallbacks or not llm.cache),
-            llm
-            and any(answer.stop or answer.tokens_cached or answer.reasoning for answer in llm.script or ()),
-        )
-        return 2 if any(later) else 1

@@ -17,7 +17,7 @@ from aw_runtime.core.events import (
     Verdict,
 )
 from aw_runtime.core.history import Fitted, Summary, Transcript
-from aw_runtime.core.messages import Message, ToolCall
+from aw_runtime.core.messages import Cause, Message, ToolCall
 from aw_runtime.core.spec import AgentSpec
 
 
@@ -33,7 +33,7 @@ class Act:
         return "done" if self.sure else "outcome unknown"
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class PendingCall:
     """A call of the current batch. Calls of one `wave` run together."""
 
@@ -67,10 +67,20 @@ class PendingCall:
         return bool(self.checked.error or (self.outcome and self.outcome.status == "blocked"))
 
     @property
+    def has_effect(self) -> bool:
+        """A task for a sub-agent counts, since that agent may call any of its tools."""
+        return self.checked.effect != "read" or bool(self.checked.agent and not self.checked.hands_off)
+
+    @property
+    def args(self) -> dict[str, Any]:
+        """With their defaults, once the call has been put to a person."""
+        args: dict[str, Any] = self.checked.call.args if self.checked.args is None else self.checked.args
+        return args
+
+    @property
     def shown(self) -> dict[str, Any]:
-        """As a park or the trail names it."""
-        call = self.checked.call
-        return {"call_id": call.id, "name": call.name, "args": call.args}
+        """The call as a park or an audit record names it."""
+        return {"call_id": self.checked.call.id, "name": self.checked.call.name, "args": self.args}
 
 
 @dataclass(slots=True)
@@ -87,6 +97,8 @@ class Ending:
     denial: Verdict | None = None
     whole: bool = False
     """It ends the run, whichever agent is at work."""
+    cause: Cause | None = None
+    superseded_by: str | None = None
 
 
 @dataclass(slots=True)
@@ -153,8 +165,12 @@ class State(Frame):
     """The tools whose calls may have happened without the model's being sure. Another call to one needs approval."""
     orphaned: frozenset[str] = frozenset()
     """Those of them that a sub-agent called before it failed."""
-    unredacted: tuple[str, Any] | None = None
-    """A new run's text and input, until they have been redacted. It is never stored."""
+    unsettled: dict[str, str] = field(default_factory=dict)
+    """The idempotent calls whose outcome is unknown: by a call's fingerprint, the key that its next attempt gets."""
+    cancelled_run: str | None = None
+    """The parked run that this turn's message has ended."""
+    unredacted: Started | None = None
+    """A new run's first event as it came, until its text has been redacted. It is never stored."""
     searches: int = 0
     sources: list[Passage] | None = None
     compacting: bool = False
@@ -170,6 +186,9 @@ class State(Frame):
     tokens_cached: int = 0
     estimated: bool = False
     cost_usd: float | None = None
+    """Of the model calls whose price is known."""
+    unpriced: bool = False
+    """A model call's price wasn't known."""
     elapsed: float = 0
     parks: int = 0
     effects: int = 0
@@ -224,6 +243,27 @@ class State(Frame):
         return None
 
     @property
+    def cost_partial(self) -> bool:
+        return self.unpriced and self.cost_usd is not None
+
+    @property
+    def unapproved(self) -> list[PendingCall]:
+        return [p for p in self.batch if p.needs_approval and not (p.approved or p.outcome or p.refused)]
+
+    @property
+    def other_effects(self) -> list[PendingCall]:
+        """The calls with effects that are planned beside the unapproved ones, in this batch and its callers'."""
+        frames, unapproved = [self, *reversed(self.callers)], self.unapproved
+        at_work = [frame.asked_by.id for frame in frames if frame.asked_by]
+        return [
+            p
+            for frame in frames
+            for p in frame.batch
+            if p.has_effect and not (p.outcome or p.intended or p.refused or p.answer)
+            if p not in unapproved and p.checked.call.id not in at_work
+        ]
+
+    @property
     def waiting(self) -> list[PendingCall]:
         """The calls whose results are to come, the first to time out first."""
         found = [pending for pending in self.batch if pending.waits_until is not None and not pending.outcome]
@@ -241,18 +281,24 @@ class State(Frame):
     @property
     def takes_side_turns(self) -> bool:
         chosen = self.start.spec.on_text_while_parked
-        return chosen == "side_turn" if chosen else bool(self.waiting)
+        awaits_approval = bool(self.park and self.park.reason == "approval_required")
+        return chosen == "side_turn" if chosen else bool(self.waiting) or awaits_approval
+
+    @property
+    def withdrew(self) -> bool:
+        """This side turn has withdrawn the request that is parked beside it."""
+        return bool(self.start.beside and self.cancelled_run)
 
     @property
     def transcript(self) -> Transcript:
         """The turn as the history keeps it."""
         turn = Transcript(self.messages)
         turn.summary, turn.fitted, turn.run_id = self.summary, self.fitted, self.start.run_id
-        turn.handed = self.handed
+        turn.handed, turn.unsettled = self.handed, self.unsettled or None
         if self.start.beside:
             turn.side = True
         if ending := self.ending:
-            turn.refused = ending.code == "refused" or None
+            turn.refused, turn.superseded_by = ending.code == "refused" or None, ending.superseded_by
             if turn.refused and self.acts:
                 turn.acts = [f"{act.call.name} ({act.outcome})" for act in self.acts]
             turn.own_reply = ending.reply if ending.reply != turn.reply else None
@@ -274,6 +320,7 @@ class State(Frame):
             self.completed
             or self.effects > 0
             or self.parks > 0
+            or self.withdrew
             or bool(self.ending and self.ending.interrupted)
         )
 

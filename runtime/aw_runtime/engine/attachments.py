@@ -1,17 +1,15 @@
 """Puts attachments' bytes into a request, for as long as a model call lasts. Records hold only their names."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
 from typing import Protocol
 
-from aw_runtime.core.messages import Attachment, Message, ModelAnswer, ModelRequest
+from aw_runtime.core.messages import Attachment, Message, ModelRequest
 
 EARLIER_BYTES = 20 * 2**20
 """Earlier messages' files are sent, newest first, while a request has no more than this."""
 EARLIER_FILES = 20
-
-Ask = Callable[[ModelRequest], Awaitable[ModelAnswer]]
 
 
 class Files(Protocol):
@@ -23,15 +21,20 @@ class Files(Protocol):
     async def read(self, attachment: Attachment) -> bytes | None:
         """None if it is gone, or is no longer what was sent."""
 
+    async def keep(self, attachment: Attachment) -> Attachment:
+        """Store a file of the turn's own message, once it has been redacted. Returns it as records name it."""
 
-async def ask_with_files(ask: Ask, request: ModelRequest, files: Files | None) -> ModelAnswer:
+
+@asynccontextmanager
+async def with_files(request: ModelRequest, files: Files | None) -> AsyncIterator[ModelRequest]:
     """With no `files`, the messages hold their own bytes."""
+    if not any(message.attachments for message in request.messages):
+        yield request
+        return
     wanted = [file for file in _wanted(request.messages) if not file.url]
     async with files.room_for(sum(file.size for file in wanted)) if files else nullcontext():
         loaded = {id(f): await files.read(f) if files and f.data is None else f.data for f in wanted}
-        return await ask(
-            replace(request, messages=[_filled(message, loaded) for message in request.messages])
-        )
+        yield replace(request, messages=[_filled(message, loaded) for message in request.messages])
 
 
 def _wanted(messages: list[Message]) -> list[Attachment]:

@@ -1,11 +1,12 @@
-"""Gets an answer to one request: with retries, a time limit for each attempt, and then from each fallback."""
+"""Gets an answer to one request: with retries, then from each fallback, and last by waiting for a provider."""
 
 import asyncio
 import math
 import random
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from aw_runtime.core.events import Progress, Stop, Stopped, Usage
 from aw_runtime.core.messages import (
@@ -20,53 +21,98 @@ from aw_runtime.core.messages import (
 from aw_runtime.core.spec import Llm
 from aw_runtime.core.state import State
 from aw_runtime.core.values import clean
+from aw_runtime.engine.attachments import Files, with_files
 from aw_runtime.engine.breaker import Breaker
+from aw_runtime.engine.clock import Seat, TurnClock
 from aw_runtime.engine.deltas import Deltas, Notify
 from aw_runtime.engine.faults import describe, scrub
 from aw_runtime.engine.pricing import cost_usd
+from aw_runtime.engine.provider_line import wait_for_any
 from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.timers import Timeout
+from aw_runtime.engine.traffic import LONGEST_PAUSE, Failure, Permit, Traffic
 
 MAX_BACKOFF = 30
 OVERLOAD_FACTOR = 16
+UNATTENDED_WAIT = 3600
+"""How long a turn that nobody awaits outlasts an outage."""
 PROVIDER_FAILED = "The assistant is unavailable right now. Please try again later."
+_COMPANY_SECONDS = 0.25
+"""How long a call with no attempts left waits to see whether those in flight fail too."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Choice:
+    """One of the agent's models, and how this call has fared with it."""
+
     llm: Llm | None
     model: Model
+    attempts: int = 0
+    spent: int = 0
+    """The attempts that failed alone. Only those count against `llm_retry_attempts`."""
+    failure: ModelError | None = None
+    detail: str = ""
+    _breaker: Breaker | None = None
+    _own_traffic: Traffic = field(default_factory=Traffic)
 
     @property
     def breaker(self) -> Breaker | None:
-        return getattr(self.model, "breaker", None)
+        """A model of the user's own has none, and one with a tenant's key has none until its first call."""
+        self._breaker = self._breaker or getattr(self.model, "breaker", None)
+        return self._breaker
+
+    @property
+    def traffic(self) -> Traffic:
+        return breaker.traffic if (breaker := self.breaker) else self._own_traffic
 
 
 class _Silence(ModelError):
-    pass
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"llm.timeout: nothing came for {seconds:.3g} s", retryable=True)
+        self.seconds = seconds
+
+
+@dataclass(frozen=True, slots=True)
+class Surroundings:
+    """What a turn gives each of its model calls."""
+
+    notify: Notify
+    clock: TurnClock
+    seat: Seat
+    files: Files | None
 
 
 class Attempts:
-    """Those of one model call. `ends` is in loop time."""
+    """The attempts of one model call. It has until the turn's end, or until `ends` in loop time if that is sooner."""
 
-    def __init__(self, state: State, resources: Resources, notify: Notify, stream: bool, ends: float) -> None:
+    def __init__(
+        self, state: State, resources: Resources, around: Surroundings, stream: bool, ends: float = math.inf
+    ) -> None:
         spec = self._spec = state.spec
-        self._notify, self._stream, self._ends = notify, stream, ends
+        self._around, self._clock, self._stream, self._ends = around, around.clock, stream, ends
         self._redactor = resources.toolkit.redactor
         self._deltas: Deltas | None = None
-        self._began, self._left = time.monotonic(), len(resources.fallbacks)
-        self.failures: list[str] = []
-        """Of each model that was given up on."""
-        self._choice = _Choice(spec.llm, resources.model)
+        self._began, self._waited = time.monotonic(), 0.0
+        self._lane = state.start.tenant, around.seat.unattended, state.iterations > 0
+        self._patience = spec.limits.provider_wait
+        if self._patience and around.seat.unattended:
+            self._patience = max(self._patience, UNATTENDED_WAIT)
+        self._choice, self._untried = _Choice(spec.llm, resources.model), 0
         if resources.fallbacks and spec.llm:
-            fallbacks = map(_Choice, spec.llm.fallbacks or (), resources.fallbacks)
+            fallbacks = [*map(_Choice, spec.llm.fallbacks or (), resources.fallbacks)]
             self._choices = _failing_ones_last([self._choice, *fallbacks])
-            self._choice = next(self._choices)
+            self._choice, self._untried = next(self._choices), len(fallbacks)
+        self._tried, self._usable = [self._choice], [self._choice]
+        """Each model that the call has come to, and those of them that it hasn't given up on."""
 
     @property
     def origin(self) -> str:
         """Of the model that is being asked, or that answered."""
         return self._choice.llm.origin if self._choice.llm else ""
+
+    @property
+    def why_a_fallback(self) -> str | None:
+        return self._failures([choice for choice in self._tried if choice is not self._choice]) or None
 
     def usage(self, answer: ModelAnswer) -> Usage:
         llm = self._choice.llm
@@ -78,6 +124,7 @@ class Attempts:
             answer.tokens_cached or None,
             answer.estimated or None,
             llm.model or llm.provider if llm and llm is not self._spec.llm else None,
+            int(self._waited * 1000) or None,
         )
 
     def retell(self, text: str) -> None:
@@ -87,69 +134,193 @@ class Attempts:
 
     async def answer(self, request: ModelRequest) -> ModelAnswer:
         """Raises Stop, or ContextTooLong: after that, the same model can be asked something shorter."""
-        details, transient = self.failures, False
-        while isinstance(outcome := await self._ask(request), ModelError):
-            llm = self._choice.llm
-            details.append(f"{outcome} from {llm.model}" if llm and (details or self._left) else str(outcome))
-            transient |= outcome.retryable
-            if not self._left:
-                message = self._spec.limits.provider_failure_message or PROVIDER_FAILED
-                detail = "; then ".join(details)
-                raise Stop(
-                    Stopped(
-                        reason="error", message=message, transient=transient, detail=detail, usage=Usage()
-                    )
-                )
-            self._choice, self._left = next(self._choices), self._left - 1
-        return outcome
+        choices, delay = [self._choice], 0.0
+        try:
+            while permit := await self._permit(choices, delay):
+                if isinstance(outcome := await self._ask(request, permit), ModelAnswer):
+                    return outcome
+                choices, delay = await self._after_failure(outcome, permit)
+        finally:
+            for choice in self._tried:
+                choice.traffic.leave(self)
+        raise self._given_up()
 
-    async def _ask(self, request: ModelRequest) -> ModelAnswer | ModelError:
-        """One model, as often as is allowed."""
-        attempts, breaker = 0, self._choice.breaker
-        while True:
-            attempts += 1
-            try:
-                answer = await self._attempt(request)
-            except ContextTooLong:
-                raise
-            except ModelError as error:
-                failure, detail = error, scrub(str(error))
-            except Exception as error:
-                failure, detail = ModelError(""), describe(error)
-            else:
-                if breaker:
-                    breaker.note(True)
-                return answer
-            if (delay := self._delay(failure, attempts)) is None:
-                if breaker and not isinstance(failure, BadRequest):
-                    breaker.note(False)
-                return ModelError(f"{detail} (attempt {attempts})", retryable=failure.retryable)
-            await asyncio.sleep(delay)
+    async def _permit(self, choices: list[_Choice], delay: float) -> Permit | None:
+        """Leave to call one of these models, which becomes the choice. None if no model is left to wait for."""
+        if delay:
+            with self._waiting():
+                await asyncio.sleep(delay)
+        while choices:
+            traffics, now = [choice.traffic for choice in choices], time.monotonic()
+            ready = [each for each in traffics if each.is_open(now) or (each.down and not self._patience)]
+            if not ready and self._untried:
+                self._choice.detail = self._choice.detail or f"passed over as {traffics[0].cause}"
+                choices = self._move_on()
+                continue
+            permit = ready[0].begin(now) if ready else await self._wait_in_line(traffics)
+            if permit and await self._take_seat(permit):
+                self._choice, self._clock.waiting_for = choices[traffics.index(permit.traffic)], None
+                return permit
+            if not permit and self._patience:
+                break
+        return None
 
-    def _delay(self, failure: ModelError, attempts: int) -> float | None:
-        """Before the next attempt. None if there is to be none."""
-        limits, time_left = self._spec.limits, self._ends - asyncio.get_running_loop().time()
-        if not failure.retryable or attempts >= limits.llm_retry_attempts:
+    async def _wait_in_line(self, traffics: list[Traffic]) -> Permit | None:
+        """Turns that are further on, and calls that haven't failed yet, don't wait behind all the rest."""
+        lane = *self._lane, any(choice.attempts for choice in self._tried)
+        with self._waiting():
+            return await wait_for_any(traffics, lane, self._patience)
+
+    async def _take_seat(self, permit: Permit) -> bool:
+        """False, with the permit given back, if its provider goes down while the turn waits for a slot."""
+        seated = self._around.seat.held
+        try:
+            if not seated:
+                with self._waiting():
+                    await self._around.seat.regain()
+                seated = permit.probe or not (permit.traffic.down and self._patience)
+        finally:
+            if not seated:
+                permit.traffic.end(permit)
+        return seated
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        """The turn holds no slot, and the time isn't the agent's."""
+        began, self._clock.waiting_for = time.monotonic(), self._choice.traffic.cause
+        self._around.seat.vacate()
+        with self._clock.paused():
+            yield
+        self._waited += time.monotonic() - began
+
+    async def _ask(self, request: ModelRequest, permit: Permit) -> ModelAnswer | ModelError:
+        """One attempt. The request holds its attachments' bytes only for that long."""
+        choice = self._choice
+        choice.attempts += 1
+        try:
+            async with with_files(request, self._around.files) as whole:
+                try:
+                    answer = await self._attempt(whole)
+                except ContextTooLong:
+                    choice.traffic.reached(permit)
+                    raise
+                except ModelError as error:
+                    choice.failure, detail = error, scrub(str(error))
+                except Exception as error:
+                    choice.failure, detail = ModelError(""), describe(error)
+                else:
+                    choice.traffic.answered(permit, time.monotonic())
+                    if choice.breaker:
+                        choice.breaker.note(True)
+                    return answer
+        finally:
+            permit.traffic.end(permit)
+        choice.detail = f"{detail} (attempt {choice.attempts})"
+        return choice.failure
+
+    async def _after_failure(self, error: ModelError, permit: Permit) -> tuple[list[_Choice], float]:
+        """The models to ask next, and the seconds to wait first."""
+        choice, failure, now = self._choice, self._classify(error, permit), time.monotonic()
+        if failure == "alone":
+            choice.spent += 1
+            if (delay := self._retry_delay(error)) is not None:
+                return [choice], delay
+            if error.retryable and choice.traffic.in_flight and self._patience and not self._has_others:
+                await asyncio.sleep(_COMPANY_SECONDS)
+                failure = "together" if choice.traffic.down else failure
+        if failure == "alone" or self._is_past_waiting_for(choice):
+            self._usable.remove(choice)
+        else:
+            self._clock.give_back(now - permit.at)
+            self._waited += now - permit.at
+        if choice.breaker and not isinstance(error, BadRequest):
+            choice.breaker.note(False)
+        if failure == "limited" and not self._has_others:
+            return self._move_on(), min(
+                max(error.retry_after or 0, self._backoff(choice.attempts)), LONGEST_PAUSE
+            )
+        return self._move_on(), 0
+
+    def _classify(self, error: ModelError, permit: Permit) -> Failure:
+        traffic = self._choice.traffic
+        if not error.retryable:
+            traffic.reached(permit)
+            return "alone"
+        failure = traffic.failed(self, permit, error, time.monotonic(), self._patience)
+        return "alone" if failure == "together" and not self._patience else failure
+
+    def _move_on(self) -> list[_Choice]:
+        """To the next fallback or, after the last, to all the models that are worth waiting for."""
+        if not self._untried:
+            return [*self._usable]
+        self._choice, self._untried = next(self._choices), self._untried - 1
+        self._tried.append(self._choice)
+        self._usable.append(self._choice)
+        return [self._choice]
+
+    @property
+    def _has_others(self) -> bool:
+        return bool(self._untried or len(self._usable) > 1)
+
+    @property
+    def _time_left(self) -> float:
+        return min(self._ends, self._clock.ends) - self._clock.now()
+
+    def _is_past_waiting_for(self, choice: _Choice) -> bool:
+        return choice.traffic.down and choice.traffic.down_for(time.monotonic()) >= self._patience > 0
+
+    def _retry_delay(self, error: ModelError) -> float | None:
+        """Before the next attempt of a call that fails alone. None if there is to be none."""
+        if not error.retryable or self._choice.spent >= self._spec.limits.llm_retry_attempts:
             return None
-        backoff = limits.llm_retry_backoff / 1000 * 2 ** min(attempts - 1, 20)
-        if isinstance(failure, Overloaded) and not (self._left or failure.retry_after):
-            backoff = max(backoff, min(backoff * OVERLOAD_FACTOR, time_left / 3))
-        backoff = min(backoff, max(MAX_BACKOFF, limits.llm_retry_backoff / 1000))
-        delay = max(failure.retry_after or 0, backoff * random.uniform(0.5, 1))
-        llm = self._choice.llm
-        if not self._left:
-            return delay if delay < time_left else None
-        another_silence = llm.timeout or 0 if llm and isinstance(failure, _Silence) else 0
-        return delay if delay + another_silence < time_left / 4 else None  # The rest is for the fallbacks.
+        overloaded = isinstance(error, Overloaded) and not (self._untried or error.retry_after)
+        delay = max(error.retry_after or 0, self._backoff(self._choice.spent, overloaded=overloaded))
+        if not self._untried:
+            return delay if delay < self._time_left else None
+        another_silence = error.seconds if isinstance(error, _Silence) else 0
+        return (
+            delay if delay + another_silence < self._time_left / 4 else None
+        )  # The rest is for the fallbacks.
+
+    def _backoff(self, failures: int, *, overloaded: bool = False) -> float:
+        first = self._spec.limits.llm_retry_backoff / 1000
+        seconds: float = first * 2 ** min(failures - 1, 20)
+        if overloaded:
+            seconds = max(seconds, min(seconds * OVERLOAD_FACTOR, self._time_left / 3))
+        return min(seconds, max(MAX_BACKOFF, first)) * random.uniform(0.5, 1)
+
+    def _failures(self, choices: list[_Choice]) -> str:
+        several = len(self._tried) > 1
+        return "; then ".join(
+            choice.detail + (f" from {choice.llm.model}" if several and choice.llm else "")
+            for choice in choices
+            if choice.detail
+        )
+
+    def _given_up(self) -> Stop:
+        for choice in self._usable:  # Each is down, and has been for longer than the turn may wait.
+            down = f"its calls have been failing for {choice.traffic.down_for(time.monotonic()):.0f} s"
+            choice.detail = f"{choice.detail}, and {down}" if choice.failure else down
+        last = self._tried[-1]
+        return Stop(
+            Stopped(
+                reason="error",
+                message=self._spec.limits.provider_failure_message or PROVIDER_FAILED,
+                transient=any(not choice.failure or choice.failure.retryable for choice in self._tried),
+                detail=self._failures(self._tried),
+                usage=Usage(),
+                cause=last.failure.cause if last.failure else last.traffic.cause,
+            )
+        )
 
     async def _attempt(self, request: ModelRequest) -> ModelAnswer:
-        llm, model = self._choice.llm, self._choice.model
-        self._notify(Progress("model.started" if request.step >= 0 else "summary.started", llm=llm))
-        seconds = llm.timeout if llm else None
+        llm, model, notify = self._choice.llm, self._choice.model, self._around.notify
+        notify(Progress("model.started" if request.step >= 0 else "summary.started", llm=llm))
+        seconds = (llm and llm.timeout) or (self._time_left / 2 if self._has_others else None)
         if not (seconds or self._stream):
             return await model.complete(request, None)
         loop, redactor = asyncio.get_running_loop(), self._redactor
-        deltas = self._deltas = Deltas(self._notify, redactor.stream() if redactor else None)
+        deltas = self._deltas = Deltas(notify, redactor.stream() if redactor else None)
 
         def on_text(text: str) -> None:
             if seconds:
@@ -162,7 +333,7 @@ class Attempts:
         except TimeoutError:
             if not timer.expired:
                 raise
-            raise _Silence(f"llm.timeout: nothing came for {seconds:g} s", retryable=True) from None
+            raise _Silence(seconds or 0) from None
         if self._stream:
             deltas.finish(redactor.mask(clean(answer.text)) if redactor else clean(answer.text))
         return answer

@@ -3,6 +3,8 @@
 import time
 from weakref import WeakValueDictionary
 
+from aw_runtime.engine.traffic import Traffic
+
 FAILURES = 3
 FIRST_REST, LONGEST_REST = 5, 60
 
@@ -16,6 +18,7 @@ class Breaker:
         return cls._shared.setdefault((endpoint, model, key), cls())
 
     def __init__(self) -> None:
+        self.traffic = Traffic()
         self._failures = 0
         self._rest: float = FIRST_REST
         self._next_try = 0.0

@@ -6,12 +6,14 @@ import string
 from contextlib import suppress
 from typing import Any
 
+from aw_runtime.core.arguments import forms, types_of
 from aw_runtime.core.events import CheckedCall
 from aw_runtime.core.frames import AFTER_HANDOFF, MAX_DEPTH, MAX_TASKS
 from aw_runtime.core.messages import ToolCall
 from aw_runtime.core.side_turn import ONLY_READS
+from aw_runtime.core.spec import Effect
 from aw_runtime.core.state import State
-from aw_runtime.core.values import clean, jsonable, parse_json
+from aw_runtime.core.values import as_text, clean, jsonable, parse_json
 from aw_runtime.engine import usercode
 from aw_runtime.engine.context import tool_context
 from aw_runtime.engine.faults import text_of
@@ -22,6 +24,11 @@ MAX_CALLS = 128
 CUT = (
     "not run: your answer was cut off at the token limit, so none of its calls was made. "
     "Make them again, with less before them or fewer at a time"
+)
+_MARK = re.compile(r"REDACTED_[A-Z]+")
+_REDACTED = (
+    "not run: its arguments hold [{}], which stands for something that was hidden from you, so the tool "
+    "would get that mark and not the real value. Leave it out, or tell the user that this can't be done here"
 )
 CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
@@ -74,17 +81,32 @@ async def check_calls(
         except ToolError as error:
             checked.append(CheckedCall(call, error=clean(text_of(error))))
             continue
-        approval = call.name in state.unsure or tool.approval
+        if reason := holds_a_mark(tool.effect, call.args):
+            checked.append(CheckedCall(call, error=reason, blocked=True))
+            continue
         barred = bool(state.start.beside) and not tool.only_reads
-        if callable(approval) and not barred:
-            approval = await usercode.call(approval, parsed, tool_context(state, deps, call))
+        approval = not barred and await needs_approval(tool, call, parsed, state, deps)
         if barred or (approval and state.start.beside):
             checked.append(CheckedCall(call, error=ONLY_READS, blocked=True))
             continue
-        schema = tool.schema.parameters if approval else None
-        checked.append(CheckedCall(call, tool.effect, bool(approval), tool.ends_turn, schema=schema))
+        checked.append(
+            CheckedCall(call, tool.effect, approval, tool.ends_turn, withdraws=tool.withdraws or None)
+        )
         checked[-1].agent, checked[-1].hands_off = tool.agent, (handed_off := tool.hands_off) or None
     return tuple(checked)
+
+
+async def needs_approval(tool: Tool, call: ToolCall, parsed: dict[str, Any], state: State, deps: Any) -> bool:
+    rule = call.name in state.unsure or tool.approval
+    return bool(
+        await usercode.call(rule, parsed, tool_context(state, deps, call)) if callable(rule) else rule
+    )
+
+
+def holds_a_mark(effect: Effect, args: dict[str, Any]) -> str | None:
+    """Why a call isn't made, if it would write a redaction's mark in place of the real value."""
+    found = effect != "read" and _MARK.search(as_text(args))
+    return _REDACTED.format(found[0]) if found else None
 
 
 def _own_id(call_id: str, taken: set[str]) -> str:
@@ -110,32 +132,15 @@ def _parse(tool: Tool, call: ToolCall) -> dict[str, Any]:
 
 def _decoded(value: Any, schema: Any, root: dict[str, Any]) -> Any:
     """Some servers send a list or an object as JSON text. Read it, wherever the schema has no place for text."""
-    forms = _forms(schema, root)
-    types = {kind for form in forms for kind in _types(form)}
+    choices = forms(schema, root)
+    types = {kind for form in choices for kind in types_of(form)}
     if isinstance(value, str) and not types & {"string", None}:
         with suppress(ValueError):
             value = parse_json(value)
     if isinstance(value, dict):
-        fields = {name: field for form in forms for name, field in form.get("properties", {}).items()}
+        fields = {name: field for form in choices for name, field in form.get("properties", {}).items()}
         return {name: _decoded(item, fields.get(name), root) for name, item in value.items()}
     if isinstance(value, list):
-        items = next((form["items"] for form in forms if "items" in form), None)
+        items = next((form["items"] for form in choices if "items" in form), None)
         return [_decoded(item, items, root) for item in value]
     return value
-
-
-def _forms(schema: Any, root: dict[str, Any], depth: int = 0) -> list[dict[str, Any]]:
-    """The alternatives that a schema offers, with references followed."""
-    if not isinstance(schema, dict) or depth > 8:
-        return [{}]
-    if isinstance(ref := schema.get("$ref"), str):
-        section, _, name = ref.removeprefix("#/").partition("/")
-        return _forms(root.get(section, {}).get(name), root, depth + 1)
-    if choices := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
-        return [form for choice in choices for form in _forms(choice, root, depth + 1)]
-    return [schema]
-
-
-def _types(form: dict[str, Any]) -> list[str | None]:
-    kind = form.get("type")
-    return kind if isinstance(kind, list) else [kind]

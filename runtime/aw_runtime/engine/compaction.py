@@ -18,7 +18,6 @@ from aw_runtime.core.messages import ContextTooLong, Message, ModelAnswer, Model
 from aw_runtime.core.spec import TEXT_TYPES
 from aw_runtime.core.state import State
 from aw_runtime.core.values import as_text, clean
-from aw_runtime.engine.attachments import Files, ask_with_files
 from aw_runtime.engine.attempts import Attempts
 from aw_runtime.engine.hooks import before_model, hook_failed
 from aw_runtime.engine.redaction import redact_detail
@@ -42,12 +41,12 @@ _PROMPT = (
 
 
 async def compact(
-    state: State, history: History, resources: Resources, attempts: Attempts, files: Files | None, ends: float
+    state: State, history: History, resources: Resources, attempts: Attempts, ends: float
 ) -> Compacted:
     loop = asyncio.get_running_loop()
     try:
         with Timeout(loop, ends):
-            return await _sum_up(state, history, resources, attempts, files)
+            return await _sum_up(state, history, resources, attempts)
     except TimeoutError:
         detail = "it took half of the turn's time"
     except Stop as stop:
@@ -61,9 +60,7 @@ async def compact(
     return Compacted(usage=Usage(), detail=f"no summary: {detail}")
 
 
-async def _sum_up(
-    state: State, history: History, resources: Resources, attempts: Attempts, files: Files | None
-) -> Compacted:
+async def _sum_up(state: State, history: History, resources: Resources, attempts: Attempts) -> Compacted:
     limits = state.start.spec.limits
     limit, window = limits.compact_at_tokens or 0, since_summary(history, state.summary)
     recent = Window(None, window.turns).newest(limits.max_history_turns // 2).within(int(limit * RECENT))
@@ -73,7 +70,7 @@ async def _sum_up(
     while True:
         try:
             request = await _request(Window(window.summary, older[:count]), limit, longest, state, resources)
-            answer = await ask_with_files(attempts.answer, request, files)
+            answer = await attempts.answer(request)
             break
         except ContextTooLong:
             if count > 1:

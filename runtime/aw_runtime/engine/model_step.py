@@ -7,7 +7,6 @@ from aw_runtime.core.history import Fitted, History
 from aw_runtime.core.messages import ContextTooLong, ModelAnswer, ModelRequest, ToolCall
 from aw_runtime.core.state import State
 from aw_runtime.core.values import clean, jsonable
-from aw_runtime.engine.attachments import Files, ask_with_files
 from aw_runtime.engine.attempts import Attempts
 from aw_runtime.engine.calls import check_calls, read_args
 from aw_runtime.engine.context import own_messages, visible_history
@@ -28,14 +27,13 @@ async def call_model(
     history: History,
     resources: Resources,
     attempts: Attempts,
-    files: Files | None,
     call_ids: set[str],
 ) -> Answered:
     """`call_ids` starts empty, and is kept from step to step so that none has to search the history."""
     spec, toolkit, usage = state.spec, resources.toolkit, None
     may_end = state.conversational and END_CONVERSATION.name not in toolkit.tools
     try:
-        request, answer, fitted = await _ask(state, history, resources, attempts, files, may_end)
+        request, answer, fitted = await _ask(state, history, resources, attempts, may_end)
         usage, stop = attempts.usage(answer), answer.stop
         if may_end or toolkit.after_model or toolkit.outbound:  # These see the calls before they are checked.
             answer.tool_calls = [ToolCall(c.id, c.name, read_args(c.args)) for c in answer.tool_calls]
@@ -64,7 +62,7 @@ async def call_model(
             follow_up=clean(answer.follow_up) if answer.follow_up else None,
             cut=stop == "length" or None,
             fitted=fitted,
-            detail="; then ".join(attempts.failures) or None,
+            detail=attempts.why_a_fallback,
             verdicts=verdicts,
         )
         if ends or toolkit.redactor:
@@ -102,7 +100,6 @@ async def _ask(
     history: History,
     resources: Resources,
     attempts: Attempts,
-    files: Files | None,
     may_end: bool,
 ) -> tuple[ModelRequest, ModelAnswer, Fitted | None]:
     """With less and less of the history, until the model has room for it."""
@@ -117,8 +114,6 @@ async def _ask(
         if resources.toolkit.before_model:
             request = await before_model(request, state, resources)
         try:
-            if state.start.attachments or any(turn for turn in window.turns if turn[0].attachments):
-                return request, await ask_with_files(attempts.answer, request, files), fitted
             return request, await attempts.answer(request), fitted
         except ContextTooLong as error:
             if (smaller := window.halved()) is None:

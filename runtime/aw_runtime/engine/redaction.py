@@ -1,12 +1,16 @@
 """Says which parts of a turn are redacted, and which are left alone."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from hashlib import sha256
 from typing import Any
 
-from aw_runtime.core.events import Stopped
-from aw_runtime.core.messages import ModelAnswer
+from aw_runtime.core.events import Stop, Stopped
+from aw_runtime.core.messages import Attachment, ModelAnswer
+from aw_runtime.core.spec import TEXT_TYPES
 from aw_runtime.core.state import State
 from aw_runtime.core.values import as_text, clean, jsonable, parse_reply, salvage
+from aw_runtime.engine.attachments import Files
 from aw_runtime.engine.faults import loggable
 from aw_runtime.engine.hooks import hook_failed
 from aw_runtime.engine.parts import Redactor
@@ -15,29 +19,55 @@ _IDS = ("session_id", "park_id", "token", "by")
 _SIGNATURES = ("signature", "data", "thought_signature", "encrypted_content")
 
 
-async def redact_start(state: State, redactor: Redactor | None) -> None:
-    """Give a new run its text and input. Raises Stop."""
+async def redact_start(state: State, redactor: Redactor | None, files: Files | None) -> None:
+    """Give a new run its text, input and attachments. Raises Stop."""
     assert state.unredacted
-    start, (text, given) = state.start, state.unredacted
+    start, sent = state.start, state.unredacted
+    text, given, attachments = sent.text, sent.input, [*(sent.attachments or ())]
     try:
         if redactor:
-            left_alone = ("attachments",) if start.attachments else ()
-            text, given = (
-                await redactor.redact(text),
-                await redact_input(given, redactor, start.user, left_alone),
-            )
+            text = await redactor.redact(text)
+            given = await redact_input(given, redactor, start.user, ("attachments",) if attachments else ())
+            attachments = [await _redact_file(file, redactor, files) for file in attachments]
+            if attachments:
+                given["attachments"] = [await _redact_entry(e, redactor) for e in given["attachments"]]
+    except Stop:
+        raise
     except Exception as error:
         raise hook_failed(error) from None
-    start.text, start.input = text, given
+    if files:
+        attachments = [await files.keep(file) for file in attachments]
+    start.text, start.input, start.attachments = text, given, tuple(attachments) or None
+
+
+async def _redact_file(file: Attachment, redactor: Redactor, files: Files | None) -> Attachment:
+    """A text that has a match becomes a file of its own, with its bytes as `data`."""
+    file = replace(file, name=await redactor.redact(file.name))
+    if file.media_type not in TEXT_TYPES:
+        return file
+    async with files.room_for(file.size) if files else nullcontext():
+        sent = await files.read(file) if files else file.data
+        data = sent and (await redactor.redact(sent.decode())).encode()
+    if data is None or data == sent:
+        return file
+    return Attachment(file.media_type, file.name, digest=sha256(data).hexdigest(), size=len(data), data=data)
+
+
+async def _redact_entry(entry: dict[str, Any], redactor: Redactor) -> dict[str, Any]:
+    """An entry of `input.attachments` keeps the address of its file."""
+    kept = {name: entry[name] for name in ("url", "object") if name in entry}
+    rest: dict[str, Any] = await redactor.redact({k: v for k, v in entry.items() if k not in kept})
+    return rest | kept
 
 
 async def redact_input(given: Any, redactor: Redactor, user: str | None, left_alone: tuple[str, ...]) -> Any:
-    """`user` takes the place of `user_id`."""
+    """The digest `user` takes the place of a `user_id` that has a match, so that users stay apart."""
     if not isinstance(given := salvage(given), dict):
         return await redactor.redact(given)
     kept = {name: given[name] for name in (*_IDS, *left_alone) if name in given}
-    kept |= {"user_id": user} if user else {}
     rest: dict[str, Any] = await redactor.redact({k: v for k, v in given.items() if k not in kept})
+    if user and rest.get("user_id") != given["user_id"]:
+        kept["user_id"] = user
     return rest | kept
 
 

@@ -3,13 +3,15 @@
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
-from pydantic_core import to_json
+from pydantic_core import to_json, to_jsonable_python
 
+from aw_runtime.core.arguments import merged
 from aw_runtime.engine import usercode
 from aw_runtime.engine.tool_types import ToolContext, ToolError
 
@@ -60,6 +62,25 @@ class Signature:
         except Exception as error:  # From a validator
             raise ToolError(f"bad arguments: {type(error).__name__}") from None
         return {self._names[key]: value for key, value in vars(parsed).items()}
+
+    def spell_out(self, args: dict[str, Any]) -> dict[str, Any]:
+        """The arguments with their defaults, in JSON that `parse` reads back as the same values. Raises ToolError."""
+        parsed, full = self.parse(args), dict(args)
+        for name, value in parsed.items():
+            with suppress(Exception), usercode.no_exit:  # The value has no JSON form.
+                dumped = to_jsonable_python(value, by_alias=True, round_trip=True)
+                # A validator may have changed what was written, as from dollars to cents. Then that is kept.
+                for form in (dumped, merged(dumped, args.get(name, dumped))):
+                    if self._reads_back(full | {name: form}, name, value):
+                        full[name] = args[name] if name in args and args[name] == form else form
+                        break
+        return full
+
+    def _reads_back(self, args: dict[str, Any], name: str, value: Any) -> bool:
+        try:
+            return bool(self.parse(args)[name] == value)
+        except ToolError:
+            return False
 
     def invoke(self, args: dict[str, Any], context: Callable[[], ToolContext], _: object) -> Awaitable[Any]:
         named = args | dict.fromkeys(self._contexts, context() if self._contexts else None)

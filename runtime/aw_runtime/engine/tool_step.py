@@ -2,16 +2,21 @@
 
 import asyncio
 import time
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
+from aw_runtime.core.arguments import Arguments, with_defaults, with_shown_defaults
 from aw_runtime.core.events import CheckedCall, ToolEnded, ToolLost, Waiting
+from aw_runtime.core.keys import fingerprint
 from aw_runtime.core.resume import Fit
 from aw_runtime.core.side_turn import ONLY_READS
 from aw_runtime.core.state import PendingCall, State
 from aw_runtime.core.tokens import without_tokens
 from aw_runtime.core.values import clean, salvage
 from aw_runtime.engine import usercode
+from aw_runtime.engine.calls import holds_a_mark
 from aw_runtime.engine.context import tool_context
 from aw_runtime.engine.faults import describe, text_of
 from aw_runtime.engine.redaction import redact_detail
@@ -36,18 +41,40 @@ def _fit(pending: PendingCall, toolkit: Toolkit) -> Fit:
     tool, fault = toolkit.tools.get(pending.checked.call.name), None
     if tool is None:
         return Fit(fault="the agent no longer has that tool")
-    if _refuses(tool, pending.checked.call.args):
+    try:
+        _arguments(tool, pending.args)
+    except ValueError:
         fault = "the tool no longer takes those arguments"
     if not _same_effect(pending, tool):
         fault = f"the tool's effect was `{pending.checked.effect}`, and is now `{tool.effect}`"
-    return Fit(tuple(tool.schema.parameters.get("properties", ())), fault, partial(_refuses, tool))
+    return Fit(tool.schema.parameters, fault, partial(_arguments, tool))
 
 
-def _refuses(tool: Tool, args: dict[str, Any]) -> str | None:
+def _arguments(tool: Tool, args: Arguments) -> Arguments:
     try:
-        tool.parse(args)
+        return tool.arguments(args)
     except ToolError as error:
-        return clean(text_of(error))
+        raise ValueError(clean(text_of(error))) from None
+
+
+def arguments_for(checked: CheckedCall, tool: Tool) -> Arguments:
+    """What to call the tool with, so that it gets what an approver was shown though its defaults have changed."""
+    written: Arguments = checked.call.args
+    shown = checked.args
+    if shown is None and checked.schema:  # A park from before format 6 has its defaults only in the schema.
+        shown = with_defaults(written, checked.schema, checked.schema)
+    if shown is None:
+        return written
+    with suppress(ToolError):
+        if tool.spell_out:
+            return dict(with_shown_defaults(written, shown, tool.spell_out(written)))
+    return shown
+
+
+def fingerprint_of(checked: CheckedCall, tool: Tool) -> str | None:
+    """The same for calls that give the tool the same arguments, however the model wrote them."""
+    with suppress(ToolError):
+        return fingerprint(replace(checked.call, args=tool.arguments(arguments_for(checked, tool))))
     return None
 
 
@@ -63,10 +90,13 @@ def refusal(pending: PendingCall, resources: Resources) -> ToolEnded | None:
     error, tool = pending.checked.error, resources.toolkit.tools.get(call.name)
     if not error and not (tool and _same_effect(pending, tool)):
         error = "not run: the tool was changed or removed after this call was planned"
-    status: Literal["blocked", "error"] = (
-        "blocked" if pending.checked.cut or pending.checked.blocked else "error"
-    )
-    return ToolEnded(call_id=call.id, status=status, result=error) if error else None
+    blocked = pending.checked.cut or pending.checked.blocked
+    if not error and (error := holds_a_mark(pending.checked.effect, pending.args)):
+        blocked = True  # An edit has put it there.
+    if not error:
+        return None
+    status: Literal["blocked", "error"] = "blocked" if blocked else "error"
+    return ToolEnded(call_id=call.id, status=status, result=error, unsettled=pending.intended or None)
 
 
 async def call_tool(
@@ -77,12 +107,14 @@ async def call_tool(
     tool = toolkit.tools[call.name]
     event: ToolEnded | ToolLost | Waiting
     began, loop = time.monotonic(), asyncio.get_running_loop()
-    may_have_acted = [True]
+    may_have_acted, repeatable = [True], checked.effect == "idempotent"
     try:
         with Timeout(loop, loop.time() + limits.tool_timeout) as timer:
             deps = resources.memory if call.name in toolkit.memory_tools else resources.deps
             context = partial(tool_context, state, deps, call)
-            result = await tool.invoke(tool.parse(call.args), context, may_have_acted.append)
+            result = await tool.invoke(
+                tool.parse(arguments_for(checked, tool)), context, may_have_acted.append
+            )
         if not isinstance(result, Wait):
             with usercode.no_exit:
                 event = ToolEnded(call_id=call.id, result=salvage(result))
@@ -94,6 +126,8 @@ async def call_tool(
         unsure = isinstance(error, UnsureError) and checked.effect == "write"
         text = without_tokens(clean(text_of(error)))
         event = ToolEnded(call_id=call.id, status="error", result=text, unsure=unsure or None)
+        # An attempt that never reached the tool says nothing of an earlier one.
+        event.unsettled = (repeatable and (isinstance(error, UnsureError) or not may_have_acted[-1])) or None
     except Exception as error:
         if timer.expired:
             shown = detail = f"timed out after {limits.tool_timeout:g} s"
@@ -104,6 +138,7 @@ async def call_tool(
             event = ToolLost(call_id=call.id, detail=detail)
         else:
             event = ToolEnded(call_id=call.id, status="error", result=shown, detail=detail)
+            event.unsettled = repeatable or None
     event.duration_ms = int((time.monotonic() - began) * 1000)
     if isinstance(event, ToolEnded) and event.status != "blocked" and not event.detail:
         await screen_end(event, call, state, resources)

@@ -7,11 +7,12 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
+from aw_runtime.core.arguments import Arguments, with_defaults
 from aw_runtime.core.messages import ToolSchema
 from aw_runtime.core.spec import Effect
 from aw_runtime.engine import usercode
 from aw_runtime.engine.signatures import Signature, takes_self
-from aw_runtime.engine.tool_types import ToolContext
+from aw_runtime.engine.tool_types import ToolContext, ToolError
 
 MAX_NAME = 64
 _UNFIT = re.compile(r"[^A-Za-z0-9_-]")
@@ -35,6 +36,22 @@ class Tool:
     agent: str | None = None
     """The one that it asks, or that it `hands_off` to. Such a tool is never invoked."""
     hands_off: bool = False
+    withdraws: bool = False
+    """A call to it ends the run that is parked beside a side turn."""
+    spell_out: Callable[[Arguments], Arguments] | None = None
+    """Gives a function's arguments with their defaults, in JSON. A tool that runs elsewhere has only its schema."""
+
+    def arguments(self, args: Arguments) -> Arguments:
+        """The arguments as the tool will get them, defaults included, in JSON. Raises ToolError."""
+        if self.spell_out:
+            return self.spell_out(args)
+        self.parse(args)
+        full: Arguments = with_defaults(args, self.schema.parameters, self.schema.parameters)
+        try:
+            self.parse(full)
+        except ToolError:
+            return args  # The schema refuses a default of its own.
+        return full
 
     @property
     def only_reads(self) -> bool:
@@ -105,6 +122,7 @@ def tool(
             effect=effect,
             parse=signature.parse,
             invoke=signature.invoke,
+            spell_out=signature.spell_out,
             function=function,
             approval=approval,
             ends_turn=ends_turn,

@@ -7,9 +7,11 @@ import secrets
 import socket
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from aw_runtime.core.events import (
+    FORMAT,
     Answered,
     Ended,
     Event,
@@ -32,7 +34,8 @@ from aw_runtime.core.plan import Action, Admit, CallAgent, CallModel, Compact, R
 from aw_runtime.core.spec import Effect
 from aw_runtime.core.state import PendingCall, State
 from aw_runtime.engine.attachments import Files
-from aw_runtime.engine.attempts import Attempts
+from aw_runtime.engine.attempts import Attempts, Surroundings
+from aw_runtime.engine.clock import Seat, TurnClock
 from aw_runtime.engine.compaction import compact
 from aw_runtime.engine.expiry import expires_at
 from aw_runtime.engine.guardrails import admit, guard_reply
@@ -40,9 +43,12 @@ from aw_runtime.engine.model_step import call_model
 from aw_runtime.engine.redaction import redact_start, redact_stop
 from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.retrieve import retrieve
+from aw_runtime.engine.review import review
 from aw_runtime.engine.team import call_agent
 from aw_runtime.engine.timers import Timeout
-from aw_runtime.engine.tool_step import call_tool, refusal
+from aw_runtime.engine.tool_step import call_tool, fingerprint_of, refusal
+from aw_runtime.engine.tools import Tool
+from aw_runtime.engine.withdrawal import with_withdrawal
 
 _HOST = socket.gethostname()
 _PROMPT_SECONDS = 0.05
@@ -78,15 +84,24 @@ def timed_out(detail: str | None = None) -> Stopped:
     return Stopped(reason="timeout", message="The agent ran out of time.", transient=True, detail=detail)
 
 
-def open_run(started: Started, journal: Journal) -> State:
-    later = started.beside or (started.requester and started.requester.waits)
-    spec, state = started.spec, start(started)
-    started.at = state.last_at = time.time()
-    started.format = max(3, spec.format) if later else spec.format
+def superseded(dispatch: str) -> Stopped:
+    """For a parked run that a new message ends."""
+    return replace(cancelled("a new message came"), superseded_by=dispatch)
+
+
+def open_run(started: Started, journal: Journal, history: History = ()) -> State:
+    """A new run, which takes over what the session's last turn left."""
+    spec, started.format, started.at = started.spec, FORMAT, time.time()
+    if history:
+        started.unsettled = history[-1].unsettled
+        if history[-1].superseded_by == (started.dispatch or started.run_id):
+            started.cancelled_run = history[-1].run_id
     if spec.memory or spec.redact or spec.colleagues:
         started.user = user_of(started.tenant, started.env, started.input)
+    state = start(started)
     if spec.redact:  # That may take the pack's code, so the turn does it, and only then is the run recorded.
-        state.unredacted, started.text, started.input = (started.text, started.input), "", None
+        state.unredacted = replace(started)
+        started.text, started.input, started.attachments = "", None, None
     else:
         journal.append(started)
     return state
@@ -111,16 +126,18 @@ class Turn:
         self._watchers = watchers
         self._forbidden: dict[Effect, str] = {}
         self._loop = loop or asyncio.get_running_loop()  # Before Python 3.12, asking is a system call.
-        self._timer: Timeout | None = None
-        self._ends = self._deadline = math.inf
+        self._clock = TurnClock(self._loop)
         self._writing = self._flushed = False
-        self._interrupted = False
         self._stop_with: Stopped | None = None
         self._once_admitted: Stopped | None = None
         self._unrecorded: list[Event] = []
         self._resources: Resources | None = None
         self._call_ids: set[str] = set()
         self._halfway = math.inf
+        self._planned_before = {p.checked.call.id for frame in (*state.callers, state) for p in frame.batch}
+        """The calls that an earlier holder of the run checked, perhaps under other approval rules."""
+        self._reviewed = False
+        """The latest event is a review, or one found nothing to record since."""
 
     def record(self, event: Event) -> None:
         event.at = time.time()
@@ -132,7 +149,7 @@ class Turn:
             self._unrecorded.append(event)
             if type(event) is Ended:
                 self._record_start()
-        self._flushed = False
+        self._flushed = self._reviewed = False
         for watch in self._watchers:
             watch(event, self.state)
         apply(self.state, event)
@@ -159,11 +176,11 @@ class Turn:
         if stop_with and stop_with.interrupted and self.state.phase == "new":
             self._once_admitted = stop_with  # The history is to have the user's message.
             return
-        self._interrupted = True
+        self._clock.interrupted = True
         if stop_with and (not self._stop_with or self._stop_with.interrupted):
             self._stop_with = stop_with
         if not self._writing:
-            self._stop_at(0)
+            self._clock.stop_at(0)
 
     def stop(self, event: Stopped) -> None:
         """End the run now, or park it if a write is in doubt. Needs no model, tool or user code."""
@@ -180,26 +197,36 @@ class Turn:
         deadline: float = math.inf,
         stream: bool = False,
         files: Files | None = None,
+        seat: Seat | None = None,
     ) -> None:
         """Work until the run ends, parks or is interrupted. The last events are left for the caller to store.
 
         `equip` is awaited before the first step that needs it and whenever another agent has come to work. It may raise
         Stop. `deadline` is loop time. Neither it nor the agent's timeout cuts a write short: only `tool_timeout` does.
         """
-        self._deadline = deadline
-        self._ends = min(deadline, self._loop.time() + self.state.start.spec.limits.timeout)
+        clock = self._clock
+        clock.deadline, clock.ends = (
+            deadline,
+            min(deadline, clock.now() + self.state.start.spec.limits.timeout),
+        )
         try:
-            with Timeout(self._loop, self._ends) as self._timer:
-                await self._work(history, equip, stream, files)
+            with Timeout(self._loop, clock.ends) as clock.timer:
+                await self._work(
+                    history, equip, stream, Surroundings(self._notify, clock, seat or Seat(), files)
+                )
         except TimeoutError:
-            if not (self._timer and self._timer.expired):
+            if not (clock.timer and clock.timer.expired):
                 raise
         except Stop as stop:
             self.stop(stop.event)
         finally:
-            self._timer = None
-        if not self.state.at_rest and (event := self._stop_with if self._interrupted else timed_out()):
+            clock.timer = None
+        if not self.state.at_rest and (event := self._stop_with if clock.interrupted else self._timed_out()):
             self.stop(await self._guard_last_word(event))
+
+    def _timed_out(self) -> Stopped:
+        cause = self._clock.waiting_for
+        return replace(timed_out("while it waited for its provider"), cause=cause) if cause else timed_out()
 
     async def _guard_last_word(self, otherwise: Stopped) -> Stopped:
         """The result of a write that ends the turn is its reply, however late. Returns what to stop with if not."""
@@ -220,32 +247,50 @@ class Turn:
         return otherwise
 
     async def _work(
-        self, history: History, equip: Callable[[], Awaitable[Resources]], stream: bool, files: Files | None
+        self, history: History, equip: Callable[[], Awaitable[Resources]], stream: bool, around: Surroundings
     ) -> None:
         state, equipped_at = self.state, -1
-        self._halfway = (self._loop.time() + self._ends) / 2
+        self._halfway = (self._loop.time() + self._clock.ends) / 2
         while action := plan(state):
             if isinstance(action, Parked) and self._ends_instead():
                 return
-            if isinstance(action, (Ended, Parked, Stopped)):
+            reviews = self._needs_review(action)
+            if isinstance(action, (Ended, Parked, Stopped)) and not reviews:
                 self.record(action)
                 continue
-            if self._must_return():
+            if self._clock.is_up:
                 return
             moves = state.moves
             try:
-                if self._resources and equipped_at == moves:
-                    await self._step(action, self._resources, history, stream, files)
-                else:
-                    self._resources, equipped_at = await equip(), moves
+                if not self._resources or equipped_at != moves:
+                    self._resources, equipped_at = with_withdrawal(await equip(), state), moves
                     if state.unredacted:
-                        await redact_start(state, self._resources.toolkit.redactor)
+                        await redact_start(state, self._resources.toolkit.redactor, around.files)
                         self._record_start()
+                elif reviews:
+                    await self._review(self._resources)
+                else:
+                    await self._step(action, self._resources, history, stream, around)
             except Stop as stop:
                 await self._fail(stop, moves)
 
+    def _needs_review(self, action: Action) -> bool:
+        """Before a person is asked, and before a call is made that was planned before a park or a crash."""
+        if isinstance(action, Parked):
+            return action.reason == "approval_required" and not self._reviewed
+        if not (self._planned_before and isinstance(action, RunTools | CallAgent)) or self.state.start.beside:
+            return False
+        return self.state.batch[0].checked.call.id in self._planned_before
+
+    async def _review(self, resources: Resources) -> None:
+        ids = {pending.checked.call.id for pending in self.state.batch}
+        if event := await review(self.state, resources, ask_rules=ids <= self._planned_before):
+            self.record(event)
+        self._planned_before -= ids
+        self._reviewed = True
+
     async def _step(
-        self, action: Action, resources: Resources, history: History, stream: bool, files: Files | None
+        self, action: Action, resources: Resources, history: History, stream: bool, around: Surroundings
     ) -> None:
         state = self.state
         if isinstance(action, Admit):
@@ -255,11 +300,11 @@ class Turn:
         elif isinstance(action, CallModel):
             if state.progress > 1 or resources.toolkit.inbound:
                 await self._flush()
-                if self._interrupted:
+                if self._clock.interrupted:
                     return
             live = stream and not state.callers and resources.toolkit.streams(state.spec)
-            attempts = Attempts(state, resources, self._notify, live, self._ends)
-            self.record(await call_model(state, history, resources, attempts, files, self._call_ids))
+            attempts = Attempts(state, resources, around, live)
+            self.record(await call_model(state, history, resources, attempts, self._call_ids))
         elif isinstance(action, RunTools):
             reads = action.calls[0].checked.effect == "read"
             await (self._read(action, resources) if reads else self._change(action.calls[0], resources))
@@ -270,10 +315,10 @@ class Turn:
         elif isinstance(action, Compact):
             if state.compactions:
                 await self._flush()
-            attempts = Attempts(state, resources, self._notify, False, self._halfway)
-            self.record(await compact(state, history, resources, attempts, files, self._halfway))
+            attempts = Attempts(state, resources, around, False, self._halfway)
+            self.record(await compact(state, history, resources, attempts, self._halfway))
         elif isinstance(action, Retrieve):
-            self.record(await retrieve(state, resources, (self._loop.time() + self._ends) / 2))
+            self.record(await retrieve(state, resources, (self._loop.time() + self._clock.ends) / 2))
         else:
             self.record(await guard_reply(state, resources))
 
@@ -281,7 +326,7 @@ class Turn:
         """A step has failed. That ends the run, unless it was a sub-agent's."""
         if stop.after:
             self.record(stop.after)
-            self._stop_at(self._ends)
+            self._clock.stop_at(self._clock.ends)
         if self.state.moves != moves:
             return  # The call's end has ended the sub-agent.
         event = await self._redacted(stop.event)
@@ -298,30 +343,16 @@ class Turn:
     def _ends_instead(self) -> bool:
         """Of parking: it has been stopped, or its requester waited for the end and can wait no longer."""
         requester = self.state.start.requester
-        overdue = bool(requester and requester.waits) and self._loop.time() >= self._deadline
+        overdue = bool(requester and requester.waits) and self._loop.time() >= self._clock.deadline
         return not self.state.in_doubt and (overdue or self._stop_with is not None)
 
-    def _must_return(self) -> bool:
-        # The clock is read as well as the timer, which is late after a stall and which user code can swallow.
-        expired = self._timer is not None and self._timer.expired
-        return self._interrupted or expired or self._loop.time() >= self._ends
-
-    def _stop_at(self, when: float) -> None:
-        if self._timer:
-            self._timer.reschedule(when)
-
     async def _flush(self) -> None:
-        """Waiting for an absent ledger isn't the agent's time, so only the deadline bounds it."""
-        if self._flushed:
-            return
-        began = self._loop.time()
-        if not self._interrupted:
-            self._stop_at(self._deadline)
-        self._flushed = await self._journal.flush(self.state)
+        """Waiting for an absent ledger isn't the agent's time."""
         if not self._flushed:
-            self.forbid(("idempotent", "write"), _NO_LEDGER)
-        self._ends = min(self._deadline, self._ends + max(0, self._loop.time() - began - _PROMPT_SECONDS))
-        self._stop_at(0 if self._interrupted else self._ends)
+            with self._clock.paused(after=_PROMPT_SECONDS):
+                self._flushed = await self._journal.flush(self.state)
+            if not self._flushed:
+                self.forbid(("idempotent", "write"), _NO_LEDGER)
 
     def _notify(self, event: Progress) -> None:
         for watch in self._watchers:
@@ -361,12 +392,12 @@ class Turn:
             return self.record(ToolEnded(call_id=call_id, status="blocked", result=reason))
         if refused := refusal(pending, resources):
             return self.record(refused)
-        if not await self._intend(pending, resources.toolkit.tools[checked.call.name].effect):
+        if not await self._intend(pending, resources.toolkit.tools[checked.call.name]):
             return None
         self._notify(Progress("tool.started", call=checked.call))
         self._writing = checked.effect == "write"
         if self._writing:
-            self._stop_at(math.inf)  # Cutting a write short would leave it in doubt.
+            self._clock.stop_at(math.inf)  # Cutting a write short would leave it in doubt.
         try:
             self.record(await call_tool(checked, self.state, resources))
         except asyncio.CancelledError:
@@ -375,20 +406,22 @@ class Turn:
             raise
         finally:
             self._writing = False
-        # After an unsure write, the park is stored with it. An older release wouldn't know to make one.
-        if not (self._must_return() or (self.state.unsure and isinstance(plan(self.state), Parked))):
+        if not self._clock.is_up:
             await self._flush()
         return None
 
-    async def _intend(self, pending: PendingCall, effect: Effect) -> bool:
+    async def _intend(self, pending: PendingCall, tool: Tool) -> bool:
         """Whether the call may be made now."""
         call, first, go = pending.checked.call, not pending.intended, False
         if first:
-            key, idempotent = idempotency_key(self.state, call), effect == "idempotent" or None
-            self.record(Intended(call_id=call.id, replica=this_replica(), key=key, idempotent=idempotent))
+            intent = Intended(call_id=call.id, replica=this_replica(), key=idempotency_key(self.state, call))
+            if tool.effect == "idempotent":
+                intent.idempotent, intent.fingerprint = True, fingerprint_of(pending.checked, tool)
+                intent.key = self.state.unsettled.get(intent.fingerprint or "", intent.key)
+            self.record(intent)
         try:
             await self._flush()
-            go = not self._must_return() and pending.checked.effect not in self._forbidden
+            go = not self._clock.is_up and pending.checked.effect not in self._forbidden
         finally:
             if first and not go:
                 self.record(Withdrawn(call_id=call.id))

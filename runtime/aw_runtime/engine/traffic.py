@@ -1,0 +1,127 @@
+"""What a provider's answers say of its rate limit and its outages, and so when the next call may be made.
+
+Times are in seconds, on one monotonic clock. Nothing here waits: `provider_line.py` does.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from aw_runtime.core.messages import Cause, ModelError, RateLimited
+
+FIRST_RATE, LOWEST_RATE, UNLIMITED_RATE = 100, 1, 2000
+"""Calls a second. Pacing begins at a provider's first 429, and ends once the rate has grown past any need for it."""
+SLOWER = 0.85
+"""What a 429 multiplies the rate by."""
+FASTER = 0.04
+"""Each answer adds this to the rate, times the answers since the last 429. About one call in ten is then limited."""
+BURST_SECONDS = 0.2
+"""Calls may be made this far ahead of their pace."""
+PROBE_SECONDS = 0.5
+"""Between calls in an outage. Each that is still unanswered makes the gap four times as long."""
+SHORTEST_LIMIT = 5
+"""A rate limit is taken for an outage only if it has let no call through for this long, or for `provider_wait`."""
+LONGEST_PAUSE = 60
+FORGET_SECONDS = 120
+
+Failure = Literal["limited", "together", "alone"]
+"""A call met a rate limit that lets others through, or failed with other turns' calls, or failed by itself."""
+
+
+@dataclass(frozen=True, slots=True)
+class Permit:
+    """Leave to make one call. A `probe` finds out whether an outage is over."""
+
+    traffic: "Traffic"
+    at: float
+    probe: bool
+
+
+class Traffic:
+    """The calls of one process to one endpoint and model, with one key."""
+
+    def __init__(self) -> None:
+        self.down = False
+        self.cause: Cause = "unavailable"
+        """Of the latest failure."""
+        self.waiting = self.in_flight = 0
+        self._rate, self._answers = math.inf, 0
+        self._next_at = self._slowed_at = self._paused_until = self._probed_at = -math.inf
+        self._answered_at = self._failed_at = -math.inf
+        self._failing_since = math.inf
+        self._failing: dict[object, float] = {}
+        """The model calls that are still trying, and when each last failed."""
+        self._probes = 0
+
+    def down_for(self, now: float) -> float:
+        return now - self._failing_since if self.down else 0
+
+    def is_open(self, now: float) -> bool:
+        """Whether a call may be made at once, and would overtake none that waits for its turn."""
+        self._forget_old_failures(now)
+        unhindered = self._rate == math.inf and not self.down
+        return unhindered or (not self.waiting and self.opens_in(now) <= 0)
+
+    def opens_in(self, now: float) -> float:
+        due = (
+            self._probed_at + PROBE_SECONDS * 4**self._probes if self.down else self._next_at - BURST_SECONDS
+        )
+        return max(due, self._paused_until) - now
+
+    def begin(self, now: float) -> Permit:
+        self.in_flight += 1
+        self._next_at = max(self._next_at, now) + 1 / self._rate
+        if self.down:
+            self._probes, self._probed_at = self._probes + 1, now
+        return Permit(self, now, self.down)
+
+    def end(self, permit: Permit) -> None:
+        self.in_flight -= 1
+        self._probes -= permit.probe
+
+    def answered(self, permit: Permit, now: float) -> None:
+        self.reached(permit)
+        self._answered_at, self._paused_until, self._answers = now, -math.inf, self._answers + 1
+        self._rate += min(1, FASTER * self._answers)
+        if self._rate > UNLIMITED_RATE:
+            self._rate = math.inf
+
+    def reached(self, permit: Permit) -> None:
+        """The provider has answered or refused a call, so it is up. That says nothing of later calls that failed."""
+        self.down, self._failing_since = False, math.inf
+        if self._failing:
+            self._failing = {caller: at for caller, at in self._failing.items() if at > permit.at}
+
+    def failed(
+        self, caller: object, permit: Permit, error: ModelError, now: float, patience: float
+    ) -> Failure:
+        """For an error that may pass. `patience` is the caller's `provider_wait`."""
+        self.cause, self._failed_at = error.cause, now
+        self._failing_since = min(self._failing_since, now)
+        limited = isinstance(error, RateLimited)
+        if limited:
+            self._slow_down(permit, now)
+        if error.retry_after and (self.down or self._rate == LOWEST_RATE):
+            self._paused_until = now + min(error.retry_after, LONGEST_PAUSE)
+        if limited and now < self._answered_at + max(patience, SHORTEST_LIMIT):
+            return "limited"
+        self._failing[caller] = now
+        if len(self._failing) > 1 and not self.down:
+            self.down, self._probed_at = True, now
+        return "together" if self.down else "alone"
+
+    def leave(self, caller: object) -> None:
+        """The model call has its answer, or has given up."""
+        self._failing.pop(caller, None)
+
+    def _slow_down(self, permit: Permit, now: float) -> None:
+        """Calls that were on their way when the rate was last lowered don't lower it again."""
+        self._answers = 0
+        if permit.at > self._slowed_at:
+            slower = FIRST_RATE if self._rate == math.inf else self._rate * SLOWER
+            self._rate, self._slowed_at = max(LOWEST_RATE, slower), now
+
+    def _forget_old_failures(self, now: float) -> None:
+        """After a quiet spell, a failure begins a new outage, and the limit is found out anew."""
+        if now > self._failed_at + FORGET_SECONDS and not (self.waiting or self._probes):
+            self.down, self._failing_since, self._rate, self._failed_at = False, math.inf, math.inf, math.inf
