@@ -14,6 +14,7 @@ from aw_serve.sessions.store import WRITE_SECONDS
 from bench.console import console
 from bench.fairness import backlog_size, fairness
 from bench.knowledge import knowledge
+from bench.providers import providers
 from bench.realistic import langgraph, paced, realistic
 from bench.rig import PATIENCE, Sample, cpu_seconds, megabytes, peers_python, ratios, rig, start_peer
 from bench.waiting import waiting
@@ -292,6 +293,7 @@ MEASURES = {
         fairness,
         backlog_size,
         waiting,
+        providers,
         knowledge,
         console,
     )

@@ -1,0 +1,60 @@
+"""A turn that waits for its provider gives up its slot, so that agents on other endpoints go on."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from aw_runtime.engine.clock import Seat
+from aw_serve.dispatch.scheduler import Place
+
+MAX_TURNS, MAX_BYTES = 2500, 64 * 2**20
+"""Of the turns that wait in one replica, and of their requests. Each has a lease to renew and a history in memory."""
+
+
+class WaitingRoom:
+    """The turns of this replica that have given up their slots."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[Place, int] = {}
+        self._bytes = 0
+
+    @contextmanager
+    def seat(self, place: Place, when_full: Callable[[], None]) -> Iterator[Seat]:
+        """For the length of a turn. If the room is full, the turn keeps its slot and `when_full` is called."""
+        try:
+            yield _Seat(self, place, when_full)
+        finally:
+            self.leave(place)
+
+    def enter(self, place: Place) -> bool:
+        if len(self._sizes) >= MAX_TURNS or self._bytes >= MAX_BYTES:
+            return False
+        self._sizes[place] = size = place.dispatch.delivery.slot.size
+        self._bytes += size
+        return True
+
+    def leave(self, place: Place) -> None:
+        self._bytes -= self._sizes.pop(place, 0)
+
+
+class _Seat(Seat):
+    def __init__(self, room: WaitingRoom, place: Place, when_full: Callable[[], None]) -> None:
+        self._room, self._place, self._when_full = room, place, when_full
+        self._slot, self.unattended = place.dispatch.delivery.slot, not place.dispatch.request.awaited
+
+    @property
+    def held(self) -> bool:
+        return self._slot.held
+
+    def vacate(self) -> None:
+        if not self.held:
+            return
+        if self._room.enter(self._place):
+            self._place.give_up_slot()
+            self._slot.rest()
+        else:
+            self._when_full()
+
+    async def regain(self) -> None:
+        while not self.held:
+            await self._place.sleep(1, want_slot=True)
+        self._room.leave(self._place)
