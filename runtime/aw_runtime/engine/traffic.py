@@ -11,9 +11,9 @@ from aw_runtime.core.messages import Cause, ModelError, RateLimited
 
 FIRST_RATE, LOWEST_RATE, UNLIMITED_RATE = 100, 1, 2000
 """Calls a second. Pacing begins at a provider's first 429, and ends once the rate has grown past any need for it."""
-SLOWER = 0.85
+SLOWER = 0.93
 """What a 429 multiplies the rate by."""
-FASTER = 0.04
+FASTER = 0.01
 """Each answer adds this to the rate, times the answers since the last 429. About one call in ten is then limited."""
 BURST_SECONDS = 0.2
 """Calls may be made this far ahead of their pace."""
