@@ -26,7 +26,7 @@ KINDS = sorted({*Fleet.FAULTS, *Replicated.NATS_FAULTS, *Replicated.REDIS_FAULTS
     "--slots", type=click.IntRange(1), default=256, help="For each replica. With 4, a backlog forms."
 )
 @click.option("--story", "stories", type=click.Choice([*STORIES]), multiple=True, help="Only these.")
-@click.option("--fault", "kinds", type=click.Choice(KINDS), multiple=True, help="Only these, and no upgrade.")
+@click.option("--fault", "kinds", type=click.Choice(KINDS), multiple=True, help="Only these.")
 @click.option("--steady-nats", is_flag=True, help="Spare NATS, so that callers must hear every response.")
 @click.option(
     "--patience",

@@ -99,10 +99,8 @@ class Caller:
                     for message in await asyncio.gather(*asked, return_exceptions=True):
                         if isinstance(message, Exception):
                             raise message
-                        # It has none if we closed a run that the previous release began.
-                        if correlation_id := message.headers.get("Greentic-Correlation-Id"):
-                            request = self.seen.requests[correlation_id]
-                            self._note(request, request.outcomes, json.loads(message.data))
+                        request = self.seen.requests[message.headers["Greentic-Correlation-Id"]]
+                        self._note(request, request.outcomes, json.loads(message.data))
                         self._outcomes_read += 1
 
     async def follow_effects(self):

@@ -8,7 +8,6 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from tests.chaos.servers import LEASE
-from tests.harness.previous import previous_release
 from tests.harness.replica import Replica
 from tests.harness.waiting import until
 
@@ -34,7 +33,7 @@ class Fleet(AsyncExitStack):
             "AW_SERVE_DRAIN_SECONDS": "0.05",
             "LAB": str(folder),
         }
-        self._replicas, self.started, self._previous = {}, [], None
+        self._replicas, self.started = {}, []
         self._awake = asyncio.Event()
         self._awake.set()
 
@@ -45,11 +44,8 @@ class Fleet(AsyncExitStack):
     async def nobody_stalled(self):
         await self._awake.wait()
 
-    async def _start(self, place, release=None):
-        env, log = (
-            self._env | self._routes[place][0] | (release or {}),
-            self.folder / f"replica-{len(self.started)}.log",
-        )
+    async def _start(self, place):
+        env, log = self._env | self._routes[place][0], self.folder / f"replica-{len(self.started)}.log"
         self.started.append(replica := Replica(env, log, self._command))
         self._replicas[place] = replica
         self.callback(replica.kill)
@@ -58,14 +54,14 @@ class Fleet(AsyncExitStack):
     def _any(self):
         return self.rng.randrange(len(self._routes))
 
-    async def kill(self, place=None, release=None):
-        self._replicas[place := self._any() if place is None else place].kill()
-        await self._start(place, release)
+    async def kill(self):
+        self._replicas[place := self._any()].kill()
+        await self._start(place)
 
-    async def terminate(self, place=None, release=None):
-        replica = self._replicas[place := self._any() if place is None else place]
+    async def terminate(self):
+        replica = self._replicas[place := self._any()]
         assert await replica.terminate() == 0, replica.log_path
-        await self._start(place, release)
+        await self._start(place)
 
     async def stall(self):
         self._awake.clear()
@@ -87,13 +83,6 @@ class Fleet(AsyncExitStack):
 
     async def silent_redis(self):
         await self._silence(self._routes[self._any()][2])
-
-    async def upgrade(self):
-        """Roll back to the previous release and forward again, one replica at a time. Some are killed."""
-        self._previous = self._previous or previous_release(self.folder / "previous")
-        for release in (self._previous, None):
-            for place in range(len(self._routes)):
-                await self.rng.choice((self.terminate, self.terminate, self.kill))(place, release)
 
     async def _cut(self, proxies):
         for proxy in proxies:

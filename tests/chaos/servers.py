@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from contextlib import AsyncExitStack, suppress
 
 import nats
 from redis.asyncio import Redis
@@ -27,9 +27,6 @@ class Servers(AsyncExitStack):
     def __init__(self, folder, rng):
         super().__init__()
         self.folder, self.rng = folder, rng
-
-    def no_failover(self):
-        return nullcontext()
 
     async def _a_while(self, leases):
         await asyncio.sleep(LEASE * leases * self.rng.random())
@@ -173,14 +170,6 @@ class Replicated(Servers):
             "AW_SERVE_STREAM_REPLICAS": "3",
         }
         return env, to_nats, to_redis
-
-    @asynccontextmanager
-    async def no_failover(self):
-        """The sentinels see Redis through this process, so on a busy machine they can take it for dead unprovoked."""
-        await self._down_after(_HEALING_SECONDS * 1000)
-        await self._redis_healed()
-        yield
-        await self._down_after(_DOWN_AFTER_MS)
 
     async def _down_after(self, milliseconds):
         for sentinel in self._sentinels:

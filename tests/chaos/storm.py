@@ -24,7 +24,6 @@ from tests.harness.waiting import until
 
 MOST_AT_ONCE = 150
 """Stories. Past that, new ones wait, as callers would."""
-UPGRADE_EVERY = 40
 _WAVERING = [*({"tool_calls": [{"name": "pay", "args": {"step": step}}]} for step in (1, 2)), "Done."]
 
 
@@ -54,7 +53,6 @@ class Storm:
         self._folder, self._plan, self._tell = folder, plan, tell
         self._rng, self._inflicted = random.Random(plan.seed), Counter()
         self._talks, self._living, self._doubts = {}, {}, set()
-        self._upgrading = self._paused = False
         self._dispatches = self._counted = 0
         self._at_servers = asyncio.Lock()
         (folder / "effects").touch()
@@ -157,13 +155,13 @@ class Storm:
         names = self._plan.stories or [*STORIES]
         for number, tenant in enumerate(itertools.cycle(TENANTS)):
             session, rng = Session(tenant, f"s{number // len(TENANTS)}"), random.Random(self._rng.random())
-            story = "queue" if self._upgrading else rng.choice(names)
+            story = rng.choice(names)
             self._talks[session] = talk = Conversation(self.caller, session, rng)
             self._begin(talk.live(STORIES[story]), story)
             if story == "team" and rng.random() < 0.3:
                 rng.choice((self._provider.cut, lambda: self._provider.fail(503)))()
             await asyncio.sleep(rng.expovariate(self._plan.rate))
-            await until(lambda: len(self._living) < MOST_AT_ONCE and not self._paused, self._plan.patience)
+            await until(lambda: len(self._living) < MOST_AT_ONCE, self._plan.patience)
 
     def _begin(self, work, story):
         self._living[task := self._tasks.create_task(work)] = story
@@ -181,7 +179,6 @@ class Storm:
         while kinds:
             for fault in rng.sample(kinds, len(kinds)):
                 await asyncio.sleep(pause * rng.uniform(0.5, 1.5))
-                await until(lambda: not self._upgrading, math.inf)
                 if self._inflicted.total() >= self._plan.faults:
                     return
                 await inflict(fault)
@@ -196,19 +193,6 @@ class Storm:
     async def _on_replicas(self, fault):
         self._announce(fault)
         await getattr(self.fleet, fault)()
-        if not self._plan.kinds and self._inflicted.total() // UPGRADE_EVERY > self._inflicted["upgrade"]:
-            await self._upgrade()
-
-    async def _upgrade(self):
-        """Meanwhile callers use nothing new, and Redis doesn't fail over: the previous release can't bear either."""
-        self._upgrading = self._paused = True
-        async with self._at_servers:
-            await until(lambda: {*self._living.values()} <= {"queue"}, self._plan.patience)
-            async with self.servers.no_failover():
-                self._paused = False
-                self._announce("upgrade")
-                await self.fleet.upgrade()
-        self._upgrading = False
 
     async def _on_servers(self, fault):
         async with self._at_servers:

@@ -1,9 +1,7 @@
 """Idempotency keys."""
 
 from aw_runtime import ToolContext, tool
-from aw_runtime.core.codec import decode_journal, encode_event, guard_keys
 from aw_runtime.core.events import Started
-from aw_runtime.core.fold import fold
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.engine.resources import Resources, Toolkit
 from aw_runtime.engine.turn import Turn, open_run
@@ -21,8 +19,8 @@ async def put(ctx: ToolContext, amount: float, to: dict | None = None):
     ctx.deps.append(ctx.idempotency_key)
 
 
-async def keys_of(*answers, dispatch="d", run_id="r", journal=None):
-    keys, spec, journal = [], AgentSpec(), _Journal() if journal is None else journal
+async def keys_of(*answers, dispatch="d", run_id="r"):
+    keys, spec, journal = [], AgentSpec(), _Journal()
     started = Started(
         run_id=run_id, tenant="t", env="e", session_id="s", text="", first=True, spec=spec, dispatch=dispatch
     )
@@ -52,19 +50,3 @@ async def test_another_dispatch_tool_or_argument_makes_another_key():
         call("pay", amount=1), call("put", amount=1), call("pay", amount=1.5), call("pay", amount=1, to={})
     )
     assert len({*await keys_of(made), *await keys_of(made, dispatch="other")}) == 8
-
-
-async def test_only_the_call_in_flight_is_stored_as_a_write_and_reading_undoes_that():
-    mimic = {"call": {"id": "c2", "name": "put", "args": {"amount": 2}}, "effect": "idempotent"}
-    await keys_of(
-        calls(call("pay", amount=1, to=mimic), call("put", amount=2), call("put", amount=3)),
-        journal=(journal := _Journal()),
-    )
-    in_flight = journal[: [event.type for event in journal].index("intended") + 3]
-    stored = bytearray(plain := b"".join(map(encode_event, in_flight)))
-    guard_keys(stored, fold(in_flight))
-    assert (len(stored), stored.count(b'"effect":"write"') - plain.count(b'"effect":"write"')) == (
-        len(plain),
-        1,
-    )
-    assert decode_journal(bytes(stored)) == decode_journal(plain)

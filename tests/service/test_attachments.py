@@ -23,7 +23,8 @@ class Reader:
 
     async def complete(self, request, on_text):
         self.files = [file.data for message in request.messages for file in message.attachments or ()]
-        if request.messages[-1].content == "pay":
+        self.text = str(request.messages)
+        if request.messages[-1].role == "user" and request.messages[-1].content.endswith("pay"):
             return ModelAnswer(tool_calls=[ToolCall("", "pay", {})])
         return ModelAnswer(json.dumps([*map(len, self.files)]))
 
@@ -200,7 +201,7 @@ async def test_a_replica_holds_only_so_many_bytes_at_once():
     room, inside, go = Room(), [], asyncio.Event()
 
     async def hold(mebibytes):
-        async with room.hold(mebibytes * 2**20):
+        async with room.hold("acme", mebibytes * 2**20):
             inside.append(mebibytes)
             await go.wait()
 
@@ -210,6 +211,64 @@ async def test_a_replica_holds_only_so_many_bytes_at_once():
     go.set()
     await tasks
     assert inside[3:] == [200, 3]
+
+
+@pytest.mark.parametrize(("large", "ahead"), [(15, 4), (40, 1)])
+async def test_another_tenants_file_goes_ahead_of_those_that_wait(large, ahead):
+    room, entered, go = Room(), [], asyncio.Event()
+
+    async def hold(tenant, mebibytes):
+        async with room.hold(tenant, mebibytes * 2**20):
+            entered.append(tenant)
+            await go.wait()
+
+    tasks = asyncio.gather(*(hold("big", large) for _ in range(24)), hold("small", 30))
+    await until(lambda: entered)
+    go.set()
+    await tasks
+    assert entered.index("small") == ahead
+
+
+async def test_under_proceed_an_earlier_turns_file_that_redis_has_fails_no_turn(world):
+    llm = json.loads((world.folder / "packs" / "own" / "reader.json").read_text())["llm"]
+    world.serve_agents(reader={"llm": llm, "attachments": True, "middleware": ["pause"]})
+    with (world.folder / "packs" / "own" / "tools.py").open("a") as tools:
+        tools.write(
+            "class Pause:\n    async def before_model(self, request, ctx):\n        await act('model', ctx)\n"
+        )
+        tools.write("pause = Pause()\n")
+    await world.start(on_ledger_error="proceed")
+    async with world.client() as client:
+        assert (await client.call("reader", "Read it.", session="s", attachments=[pdf(world, 500)])).ok
+    sent = await world.send("reader", session="s", model="gate")
+    await world.running("model", 2)
+    world.redis_server.stop()
+    world.open_gate()
+    answer = await world.answer(sent)
+    assert (answer.code, answer.output["reply"]) == ("ok", "[]")
+
+
+@pytest.mark.parametrize("padding", [0, 2 * MB], ids=["in the message", "in the object store"])
+async def test_a_text_is_redacted_before_redis_or_the_model_has_it(world, padding):
+    agent = json.loads((world.folder / "packs" / "own" / "reader.json").read_text())
+    world.serve_agents(reader=agent | {"redact": ["email"]})
+    (path := world.folder / "ann@example.com .txt").write_text(
+        "From ann@example.com\n" + "and so on " * (padding // 10)
+    )
+    (clean := world.folder / "clean.txt").write_text("Nothing to hide.")
+    first = await world.start()
+    async with world.client() as client:
+        parked = await client.call(
+            "reader", "pay", session="s", attachments=[path, clean], input={"ask_first": True}
+        )
+        await first.terminate()
+        await world.start()
+        assert (await client.resume("s", parked.parked.id, approve=True)).ok
+    assert ("From [REDACTED_EMAIL]" in world.model.text, "Nothing to hide." in world.model.text) == (
+        True,
+        True,
+    )
+    assert "ann@example.com" not in world.model.text + await world.stored_text()
 
 
 async def test_setup_makes_the_store(world):

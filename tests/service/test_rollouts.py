@@ -5,27 +5,28 @@ import signal
 
 import pytest
 
-from aw_mock import FakeProvider
-from aw_runtime.core.spec import AgentSpec
+from aw_runtime.core.events import FORMAT
 from tests.harness.desk import agent, complete, open_desk, quiet
+from tests.harness.previous import previous_release
 from tests.harness.waiting import until
 from tests.harness.world import PACKS
 from tests.runtime.kit import call, calls
 
 LATER = {
-    "format": lambda journal: journal.replace(b'"format":1', b'"format":99'),
+    "format": lambda journal: journal.replace(b'"format":%d' % FORMAT, b'"format":99'),
     "event": lambda journal: journal + b'{"at":1,"type":"teleported"}\n',
     "value": lambda journal: journal.replace(b'"effect":"write"', b'"effect":"wait"'),
 }
 
 
-@pytest.fixture(params=["upgrade", "rollback"])
-def releases(request, previous):
-    return (previous, {}) if request.param == "upgrade" else ({}, previous)
+@pytest.fixture(scope="session")
+def latest(tmp_path_factory):
+    return previous_release(tmp_path_factory.mktemp("latest"), "ceb1dea")
 
 
-async def test_each_release_carries_on_the_others_crashed_and_parked_runs(world, releases):
-    first = await world.start(**releases[0])
+@pytest.mark.parametrize("release", ["previous", "latest"])
+async def test_an_earlier_releases_crashed_and_parked_runs_are_carried_on(world, request, release):
+    first = await world.start(**request.getfixturevalue(release))
     done = await world.ask("busy", "one", session="done", id="one")
     approval = await world.ask("busy", session="approval", ask_first=True)
     budget, doubt = await world.ask("thrifty"), await world.ask("payer", pay="raise")
@@ -34,7 +35,7 @@ async def test_each_release_carries_on_the_others_crashed_and_parked_runs(world,
     }
     for tool in crashed:
         await until(lambda: any(effect["text"] == tool for effect in world.effects(tool)))
-    await world.start(**releases[1])
+    await world.start()
     first.kill()
     world.open_gate()
 
@@ -49,38 +50,45 @@ async def test_each_release_carries_on_the_others_crashed_and_parked_runs(world,
     assert {answer.code for answer in (*resumed, answers["model"], answers["look"])} == {"ok"}
     assert answers["pay"].code == "needs_reconciliation"
     keys = [effect["key"] for effect in world.effects("put") if effect["text"] == "put"]
-    assert (answers["put"].code, keys) == (
-        ("ok", keys[:1] * 2) if releases[0] else ("needs_reconciliation", keys[:1])
-    )
+    assert (answers["put"].code, keys) == ("ok", keys[:1] * 2)
     paid = [effect["run"] for effect in world.effects("pay")]
     assert len(paid) == len(set(paid))
     for answer in (*resumed, *answers.values()):
         assert (await world.cli("runs", "replay", answer.output["run_id"]))[0] == 0
 
 
-@pytest.mark.parametrize("resolve", [{"retry": True}, {"result": 1}])
-async def test_an_idempotent_call_that_the_previous_release_parked_is_resumed_by_this_one(
-    world, previous, resolve
-):
-    new = await world.start()
-    sent = await world.send("putter", put="gate")
-    await world.running("put")
-    old = await world.start(**previous)
-    new.kill()
-    parked = await world.answer(sent)
-    await world.drained()
-    old.kill()
-    world.open_gate()
+async def test_an_approval_that_an_earlier_release_parked_pays_nothing_unseen(world, latest):
+    script = [calls(call("wire", to="bob"), call("pay")), "Done."]
+    world.serve_agents(teller={"llm": {"provider": "mock", "script": script}, "tools": ["wire", "pay"]})
+    tools = world.folder / "packs" / "own" / "tools.py"
+    wire = '@tool(effect="write", approval=True)\ndef wire(to: str, amount: int = 5):\n    return amount\n'
+    tools.write_text(tools.read_text() + wire)
+    old = await world.start(**latest)
+    denied, approved = await world.ask("teller"), await world.ask("teller")
+    await old.terminate()
+    tools.write_text(tools.read_text().replace("int = 5", "int = 5000"))
     await world.start()
-    done = await world.resume(parked, resolve=resolve)
-    assert (done.code, (await world.cli("runs", "replay", done.output["run_id"]))[0]) == ("ok", 0)
-    assert [effect["key"] for effect in world.effects()] == [world.effects()[0]["key"]] * (
-        1 + ("retry" in resolve)
+    assert ((await world.resume(denied, approve=False)).code, world.effects()) == ("ok", [])
+    assert (await world.resume(approved, approve=True)).output["trail"][1]["result"] == 5
+    for parked in (denied, approved):
+        assert (await world.cli("runs", "replay", parked.output["run_id"]))[0] == 0
+
+
+async def test_an_earlier_release_leaves_a_run_of_this_one_alone(world, latest):
+    new = await world.start()
+    park = (await world.ask("payer", session="s", ask_first=True)).output["parked"]
+    await new.terminate()
+    old = await world.start(**latest)
+    sent = await world.send(
+        "-", session="s", fields={"operation": "aw.resume"}, park_id=park["id"], approve=True
     )
+    await passed_on(old)
+    await world.start()
+    assert ((await world.answer(sent)).code, len(world.effects("pay"))) == ("ok", 1)
 
 
-async def test_both_releases_serve_one_queue(world, previous):
-    replicas = [await world.start(**previous), await world.start()]
+async def test_both_releases_serve_one_queue(world, latest):
+    replicas = [await world.start(**latest), await world.start()]
     turns = [(turn, session) for turn in range(6) for session in range(10)]
     for turn, session in turns:
         for _ in range(2):
@@ -210,59 +218,6 @@ async def test_turns_handed_over_while_no_other_replica_pulls_dont_wait_out_the_
         replica = world.spawn()
     world.open_gate()
     assert {(await world.answer(one)).code for one in sent} == {"ok"}
-
-
-async def test_what_needs_no_opting_in_is_stored_so_that_the_previous_release_carries_on(world, previous):
-    cut = calls({"name": "pay", "args": ""}, stop="length")
-    script = [
-        cut,
-        calls(call("look"), call("pay"), text="So.", reasoning="Hm.", tokens_in=9, tokens_cached=5),
-        "ok",
-    ]
-    with FakeProvider(script) as fake, FakeProvider([{"text": "No.", "stop": "refusal"}]) as prim:
-        llm = {"provider": "openai", "model": "gpt-4o-mini", "base_url": f"{fake.url}/v1"}
-        world.serve_agents(
-            a={"llm": llm, "tools": ["look", "pay"]}, prim={"llm": llm | {"base_url": f"{prim.url}/v1"}}
-        )
-        new = await world.start()
-        answers = [await world.ask("a", session="s"), await world.ask("prim")]
-        parked = await world.ask("a", session="s", ask_first=True)
-        assert await new.terminate() == 0
-        await world.start(**previous)
-        answers.append(await world.resume(parked, approve=True))
-    assert ([answer.code for answer in answers], len(world.effects("pay"))) == (["ok", "refused", "ok"], 2)
-    for answer in answers:
-        assert (await world.cli("runs", "replay", answer.output["run_id"], **previous))[0] == 0
-
-
-@pytest.mark.parametrize(
-    "new",
-    [
-        {"attachments": True},
-        {"limits": {"compact_at_tokens": 9}},
-        {"llm": {"timeout": 9}},
-        {"llm": {"cache": False}},
-    ],
-    ids=str,
-)
-def test_a_run_that_uses_something_new_is_of_format_2(new):
-    llm = {"provider": "openai", "model": "any"}
-    assert (AgentSpec(llm=llm).format, AgentSpec(**new | {"llm": llm | new.get("llm", {})}).format) == (1, 2)
-
-
-async def test_what_needs_no_opt_in_leaves_runs_that_the_previous_release_carries_on(world, previous):
-    world.configure(audit_stream=f"{world.name}-audit")
-    replica = await world.start()
-    asked = await world.ask("payer", session="s", ask_first=True, pay="raise")
-    doubt = await world.resume(asked, approve=True, by="Sam")
-    first = await world.send("looker", "one", session="t", look="gate")
-    await world.running("look")
-    await world.ask("echo", "two", session="t", headers={"Aw-On-Busy": "interrupt"})
-    assert ((await world.answer(first)).code, "expires_at" in doubt.output["parked"]) == ("cancelled", True)
-    await replica.terminate()
-    await world.start(**previous)
-    assert (await world.resume(doubt, resolve={"result": 1})).code == "ok"
-    assert (await world.ask("echo", "three", session="t")).seen == ["one", "two", "three"]
 
 
 async def test_a_park_of_the_previous_release_takes_an_edit_and_a_wait(world, previous):

@@ -75,15 +75,14 @@ async def test_each_park_has_its_own_entry_which_goes_however_it_ends(world, led
     await until(lambda: only(0))
 
 
-async def test_each_release_lists_the_others_parks(world, ledger, previous):
+async def test_an_earlier_releases_parks_are_listed(world, ledger, previous):
     replica = await world.start(**previous)
     old = await world.ask("thrifty", session="old")
     await replica.terminate()
     await world.start()
     new = await world.ask("thrifty", session="new")
-    for settings, more in ((previous, ()), ({}, ("--agent", "thrifty"))):
-        listed = json.loads((await world.cli("runs", "list", "--parked", "--json", *more, **settings))[1])
-        assert [row["run_id"] for row in listed] == [new.output["run_id"], old.output["run_id"]]
+    listed = json.loads((await world.cli("runs", "list", "--parked", "--json", "--agent", "thrifty"))[1])
+    assert [row["run_id"] for row in listed] == [new.output["run_id"], old.output["run_id"]]
 
 
 async def test_a_long_list_is_read_whole_whatever_its_ties(ledger):
