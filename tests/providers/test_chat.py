@@ -217,31 +217,16 @@ async def test_half_a_character_waits_for_the_other():
     assert (result.response, [event["text"] for event in events if "text" in event]) == ("👍", ["👍"])
 
 
-@pytest.mark.parametrize(
-    ("llm", "own", "header"),
-    [
-        ({"provider": "openai"}, "OPENAI_API_KEY", "authorization"),
-        ({"provider": "openai-responses"}, "OPENAI_API_KEY", "authorization"),
-        ({"provider": "azure"}, "AZURE_OPENAI_API_KEY", "api-key"),
-        ({"provider": "azure", "model": "gpt-5.6"}, "AZURE_OPENAI_API_KEY", "api-key"),
-    ],
-)
-async def test_a_providers_own_key_comes_before_greentics(monkeypatch, llm, own, header):
+@pytest.mark.parametrize("model", ["any", "gpt-5.6"])
+async def test_azure_gets_its_key_in_its_own_header(monkeypatch, model):
     with FakeProvider(["ok"]) as fake:
-        for name, value in {
-            own: "its-own",
-            "GREENTIC_LLM_API_KEY": "greentics",
-            "GREENTIC_LLM_BASE_URL": f"{fake.url}/v1",
-            "AZURE_OPENAI_ENDPOINT": fake.url,
-            "OPENAI_API_VERSION": "2025-04-01-preview",
-        }.items():
-            monkeypatch.setenv(name, value)
-        agent = Agent(llm={"model": "any"} | llm, tools=[add])
+        monkeypatch.setenv("AZURE_OPENAI_API_KEY", "its-own")
+        monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", fake.url)
+        monkeypatch.setenv("OPENAI_API_VERSION", "2025-04-01-preview")
+        agent = Agent(llm={"provider": "azure", "model": model}, tools=[add])
         result = await Session(agent).send("go")
         await agent.aclose()
-    assert (result.response, fake.headers[0][header].removeprefix("Bearer ")) == ("ok", "its-own"), (
-        result.detail
-    )
+    assert (result.response, fake.headers[0]["api-key"]) == ("ok", "its-own"), result.detail
 
 
 async def test_a_fallback_on_another_server_never_gets_greentics_key(monkeypatch):

@@ -1,43 +1,89 @@
-"""Finds a model's key and address."""
+"""Finds a model's address, and the key that was set for that address."""
 
 import os
 from typing import NamedTuple
 
+from aw_runtime.core.addresses import OPENAI_URL, same_address
 from aw_runtime.core.spec import Llm
 from aw_runtime.engine.faults import keep_secret
+
+NO_KEY = "none"
+"""An SDK that is given no key looks in the environment for one, so it is given this instead."""
+_GATEWAY_URL, _GATEWAY_KEY = "GREENTIC_LLM_BASE_URL", "GREENTIC_LLM_API_KEY"
+_HOSTS = {"openai": OPENAI_URL, "anthropic": "https://api.anthropic.com"}
+# The variables that SDKs read, where their names don't follow from the provider's.
+_OTHER_KEYS = {
+    "azure": ["AZURE_OPENAI_API_KEY"],
+    "bedrock": ["AWS_BEARER_TOKEN_BEDROCK"],
+    "cloudflare": ["CLOUDFLARE_API_TOKEN"],
+    "openai": ["OPENAI_API_KEY"],
+    "snowflake": ["SNOWFLAKE_TOKEN"],
+}
+_OTHER_URLS = {
+    "azure": ["AZURE_OPENAI_ENDPOINT"],
+    "bedrock": ["AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "AWS_ENDPOINT_URL"],
+    "cohere": ["CO_BASE_URL"],
+    "heroku": ["HEROKU_INFERENCE_URL"],
+    "litellm": ["OPENAI_BASE_URL"],
+    "openai": ["OPENAI_BASE_URL"],
+}
 
 
 class Access(NamedTuple):
     key: str | None
+    """None leaves it to the SDK, which may have other ways to sign in, such as an AWS role."""
     url: str | None
-
-
-def key_variables(provider: str, known: tuple[str, ...]) -> list[str]:
-    """`known` are those that Pydantic AI names."""
-    family = provider.partition("-")[0]
-    usual = {"openai": ["OPENAI_API_KEY"], "azure": ["AZURE_OPENAI_API_KEY"]}.get(family, [])
-    return [f"{_prefix(provider)}_API_KEY", *known, *usual]
+    """None is the provider's own host."""
+    variable: str | None = None
+    """The variable that held the key."""
 
 
 def find_access(llm: Llm, first: Llm, known: tuple[str, ...], key: str | None = None) -> Access:
-    """Greentic's variables come last, and are for the agent's `first` model: another server never gets that key."""
-    greentic = (llm.provider, llm.base_url) == (first.provider, first.base_url)
-    family = ["OPENAI_BASE_URL"] if llm.provider.startswith("openai-") else []
-    url = llm.base_url or _first_set(
-        [f"{_prefix(llm.provider)}_BASE_URL", *family, *["GREENTIC_LLM_BASE_URL"] * greentic]
-    )
-    if key:
-        return Access(key, url)
-    if not llm.api_key_env:
-        key = _first_set([*key_variables(llm.provider, known), *["GREENTIC_LLM_API_KEY"] * greentic])
-    elif not (key := _first_set([llm.api_key_env])):
+    """`first` is the agent's first model, `known` the key's variables that Pydantic AI names, and `key` a tenant's.
+
+    A key is for the address in the variable that goes with it. With none there, it is for the first model's address.
+    """
+    family, gateway = _family(llm.provider), _value(_GATEWAY_URL)
+    greentics = _family(_value("GREENTIC_LLM_PROVIDER") or family) == family
+    like_first = family == _family(first.provider) and same_address(llm.base_url, first.base_url)
+    own_url = _value(f"{_prefix(llm.provider)}_BASE_URL", *_OTHER_URLS.get(family, ()))
+    uses_gateway = greentics and like_first and family != "xai"  # Its SDK takes no address.
+    url = llm.base_url or own_url or (gateway if uses_gateway else None)
+
+    if key or llm.api_key_env:
+        if url and not (llm.base_url or own_url) and (key or llm.api_key_env != _GATEWAY_KEY):
+            raise ValueError(
+                f"llm: add `base_url` to say where its own key goes, since {_GATEWAY_URL} gets only {_GATEWAY_KEY}"
+            )
+        if key:
+            return Access(key, url)
+        if found := _from_variables(url, llm.api_key_env or ""):
+            return found
         raise ValueError(f"llm.api_key_env: set the variable {llm.api_key_env}")
-    return Access(key and keep_secret(key), url)
+
+    if own_url:
+        own_keys_fit = same_address(url, own_url)
+    else:
+        at_home = not url or same_address(url, _HOSTS.get(family))
+        own_keys_fit = at_home or (like_first and not same_address(url, gateway))
+    variables = [f"{_prefix(llm.provider)}_API_KEY", *known, *_OTHER_KEYS.get(family, ())] * own_keys_fit
+    if greentics and (same_address(url, gateway) if gateway else like_first):
+        variables.append(_GATEWAY_KEY)
+    return _from_variables(url, *variables) or Access(None if own_keys_fit else NO_KEY, url)
+
+
+def _from_variables(url: str | None, *names: str) -> Access | None:
+    return next((Access(keep_secret(key), url, name) for name in names if (key := _value(name))), None)
+
+
+def _family(provider: str) -> str:
+    return provider.lower().partition("-")[0]
 
 
 def _prefix(provider: str) -> str:
     return provider.upper().replace("-", "_")
 
 
-def _first_set(names: list[str]) -> str | None:
+def _value(*names: str) -> str | None:
+    """Of the first of these variables that is set."""
     return next((value for name in names if (value := os.getenv(name, "").strip())), None)

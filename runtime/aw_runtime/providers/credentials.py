@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
-from aw_runtime.core.messages import ModelAnswer, ModelError, ModelRequest
+from aw_runtime.core.messages import BadCredentials, ModelAnswer, ModelRequest
 from aw_runtime.core.spec import Llm
 from aw_runtime.engine.breaker import Breaker
 from aw_runtime.engine.faults import keep_secret
 from aw_runtime.engine.usercode import in_thread
+from aw_runtime.providers.access import NO_KEY
 from aw_runtime.providers.provider_model import ProviderModel
 from aw_runtime.providers.registry import open_model, open_warm_model
 
@@ -24,7 +25,7 @@ NO_FOLDER = (
 
 
 def read_key(folder: Path, tenant: str, ref: str) -> str:
-    """A tenant whose own file is of no use doesn't get the shared key. Raises ModelError."""
+    """A tenant whose own file is of no use doesn't get the shared key. Raises BadCredentials."""
     name = quote(ref, safe=" @+=,")
     has_folder = tenant and not tenant.startswith(".") and Path(tenant).name == tenant
     for path in [*[folder / tenant / name] * bool(has_folder), folder / name]:
@@ -33,14 +34,14 @@ def read_key(folder: Path, tenant: str, ref: str) -> str:
                 key = file.read(_MAX_KEY_BYTES).decode("utf-8-sig", "replace").strip()
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             if path.is_symlink() and not path.exists():
-                raise ModelError(f"the key {path} is a link to nothing") from None
+                raise BadCredentials(f"the key {path} is a link to nothing") from None
             continue
         except OSError as error:
-            raise ModelError(f"the key {path} can't be read ({error.strerror})") from None
+            raise BadCredentials(f"the key {path} can't be read ({error.strerror})") from None
         if not (key and key.isascii() and key.isprintable() and " " not in key):
-            raise ModelError(f"the file {path} must hold a key and nothing else, in UTF-8")
+            raise BadCredentials(f"the file {path} must hold a key and nothing else, in UTF-8")
         return keep_secret(key)
-    raise ModelError(f"llm.credential_ref needs the file {tenant}/{name} or {name} in {folder}")
+    raise BadCredentials(f"llm.credential_ref needs the file {tenant}/{name} or {name} in {folder}")
 
 
 @dataclass(slots=True)
@@ -57,7 +58,7 @@ class KeyedModels:
         self._open = partial(open_model, llm, first, None)
         self._key_of = partial(read_key, folder, ref=llm.credential_ref or "")
         # With no key, it only finds the faults in `llm` now.
-        self._clients = {"": _Client((open_warm_model if warm else open_model)(llm, first, key="none"))}
+        self._clients = {"": _Client((open_warm_model if warm else open_model)(llm, first, key=NO_KEY))}
         self._opening = asyncio.Lock()
 
     def of_tenant(self, tenant: str) -> "_TenantModel":
@@ -75,7 +76,7 @@ class KeyedModels:
     def breaker_of(self, tenant: str) -> Breaker | None:
         try:
             client = self._clients.get(self._key_of(tenant))
-        except ModelError:
+        except BadCredentials:
             return None
         return client.model.breaker if client else None
 

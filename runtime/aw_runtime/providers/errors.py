@@ -1,53 +1,106 @@
 """What a provider's error means for the turn. Servers word the same thing in many ways."""
 
+import math
 import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
-from aw_runtime.core.messages import BadRequest, ContextTooLong, ModelError, Overloaded
+from aw_runtime.core.messages import (
+    BadCredentials,
+    BadRequest,
+    ContextTooLong,
+    ModelError,
+    Overloaded,
+    RateLimited,
+)
 
-_TOO_LONG = re.compile(
-    r"context[ _](length|window|size|limit)|(prompt|input|messages?) (is |was |are )?too long|too many tokens"
-    r"|maximum (prompt|model|input) length|max_model_len|input token count|reduce the length|max_new_tokens` must"
-    r"|request[ _]too[ _]large|exceeded model token limit|range of input length",
-    re.IGNORECASE,
+GAVE_UP = ("error", "abort", "insufficient_system_resource", "network_error")
+"""The finish reasons of an answer that the provider didn't finish."""
+
+
+def _words(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+_CONTEXT = r"context[ _](length|window|size|limit)"
+_TOO_LONG = _words(
+    rf"(exceed|longer than|larger than|maximum).{{0,40}}{_CONTEXT}|{_CONTEXT}.{{0,20}}(exceeded|of only)",
+    r"ContextWindowExceeded|(prompt|input|messages?) (is |was |are )?too long|too many (input tokens|tokens:)",
+    r"maximum (prompt|model|input) length|max_model_len|input token count.{0,20}exceeds|max_new_tokens` must",
+    r"request[ _]too[ _]large|exceeded model token limit|range of input length",
 )
-_UNUSABLE = re.compile(
-    r"insufficient_quota|credit balance|billing_hard_limit|api[ _]key|model_not_found|invalid[ _]model",
-    re.IGNORECASE,
+_MAYBE_TOO_LONG = _words(_CONTEXT, "too many tokens|input token count|reduce the length")
+"""Passing faults use these words too, so they count only in the rejection of a request."""
+_THROTTLED = _words(
+    r"throttl(ed|ingException)|rate.?limit.?(error|exceeded|reached)|too.?many.?requests|resource.exhausted",
+    r"too many tokens\W+(please )?(wait|try|retry)|(tokens|requests) per (sec|min|hour|day)",
 )
+_MAYBE_THROTTLED = _words("too many tokens|throttl|rate.?limit")
+"""Rejections use these words too, so they count only outside one."""
+_NO_CREDIT = _words(
+    "insufficient.(quota|balance|credits)|credit balance|billing_(hard_limit|error|not_active)"
+)
+_BAD_KEY = _words("api[ _]key|authentication_?error|permission_error")
+_NO_MODEL = _words("model_not_found|invalid[ _]model")
+_REJECTED = _words("invalid_request_error|BadRequestError")
 _FILTERED = re.compile(
     r"""code["']: ?["'](content_filter|content_policy_violation|invalid_prompt|data_inspection_failed)["']"""
 )
-_BUSY = re.compile(r"overloaded|rate[ _]limit", re.IGNORECASE)
-_REJECTED = re.compile(r"invalid_request_error|BadRequestError")
+_QUOTED = re.compile(r"""["'](?:input|content|failed_generation)["']: ?(["'])(?:\\.|(?!\1)[^\\])*+""")
+"""Some errors quote what the user or the model wrote, which says nothing of the fault."""
 
 
 class Filtered(ModelError):
     """A content filter refused the request, which some providers answer with an error."""
 
 
-def provider_error(status: int | None, body: str, retry_after: float | None = None) -> ModelError:
-    """With no status, the error came in place of an answer or in the middle of one."""
+def provider_error(
+    status: int | None, body: str, retry_after: float | None = None, *, read_as: int | None = None
+) -> ModelError:
+    """With no status, the error came in place of an answer or in the middle of one.
+
+    `read_as` is the usual status for this kind of error, if an SDK has told its kind.
+    """
     detail = f"HTTP {status}: {body}" if status else f"the provider failed: {body}"
-    body = body[:4000]
-    # Of a 429 that is about one request's size, waiting changes nothing.
-    if status == 413 or (status == 429 and "request too large" in body.lower()):
-        return ContextTooLong(detail)
-    if status not in (401, 403, 404, 429) and _TOO_LONG.search(body):
-        return ContextTooLong(detail)
-    if _FILTERED.search(body):
-        return Filtered(detail)
-    if "insufficient_quota" in body or (status in (None, 400) and _UNUSABLE.search(body)):
-        return ModelError(detail)
-    if status in (429, 503, 529) or (status is None and _BUSY.search(body)):
-        return Overloaded(detail, retryable=True, retry_after=retry_after)
-    if status in (400, 415, 422) or (status is None and _REJECTED.search(body)):
-        return BadRequest(detail)
-    retryable = status is None or status in (408, 409) or status >= 500
-    return ModelError(detail, retryable=retryable, retry_after=retry_after)
+    status, words = read_as or status, _QUOTED.sub("", body[:4000])
+    kind = _kind_of(status, words)
+    if kind is ModelError:
+        passes = status in (408, 409) or status >= 500 if status else not _NO_MODEL.search(words)
+    else:
+        passes = issubclass(kind, Overloaded)
+    waits = passes and retry_after and 0 < retry_after < math.inf
+    return kind(detail, retryable=passes, retry_after=retry_after if waits else None)
+
+
+def _kind_of(status: int | None, words: str) -> type[ModelError]:
+    """The first rule that fits decides. Words come before most statuses, since gateways change those."""
+    rejected = status in (400, 415, 422) or (not status and bool(_REJECTED.search(words)))
+    if status in (401, 402) or _NO_CREDIT.search(words):
+        return BadCredentials
+    # One request is larger than the whole of a rate limit, so waiting changes nothing.
+    if status in (413, 429, None) and "request too large" in words.lower():
+        return ContextTooLong
+    if _FILTERED.search(words):
+        return Filtered
+    if status == 429 or _THROTTLED.search(words):
+        return RateLimited
+    if status == 403:
+        return BadCredentials
+    if status == 404:
+        return ModelError
+    if status == 529 or (not rejected and "overloaded" in words.lower()):
+        return Overloaded
+    if status == 413 or _TOO_LONG.search(words) or (rejected and _MAYBE_TOO_LONG.search(words)):
+        return ContextTooLong
+    if not rejected and _MAYBE_THROTTLED.search(words):
+        return RateLimited
+    if status in (None, 400) and _BAD_KEY.search(words):
+        return BadCredentials
+    if status == 503:
+        return Overloaded
+    return BadRequest if rejected and not _NO_MODEL.search(words) else ModelError
 
 
 def ended_early() -> ModelError:

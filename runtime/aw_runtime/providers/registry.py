@@ -16,7 +16,8 @@ from pydantic_ai.settings import ModelSettings
 from aw_runtime.core.messages import Message, ModelRequest, ToolSchema
 from aw_runtime.core.spec import Llm
 from aw_runtime.engine.breaker import Breaker
-from aw_runtime.providers.access import Access, find_access
+from aw_runtime.providers import sdk_clients
+from aw_runtime.providers.access import NO_KEY, Access, find_access
 from aw_runtime.providers.library.events import tidy_events
 from aw_runtime.providers.library.route import LibraryRoute
 from aw_runtime.providers.provider_model import ProviderModel, Route
@@ -25,7 +26,12 @@ from aw_runtime.providers.provider_model import ProviderModel, Route
 _ANTHROPIC_MAX_TOKENS = 8192
 # No cap on connections: a replica's concurrency is the cap.
 _POOL = httpx2.Limits(max_connections=1_000_000, keepalive_expiry=15)
-_HTTP: dict[str, Any] = {"limits": _POOL, "event_hooks": {"response": [tidy_events]}}
+# A redirect would take the key to another address.
+_HTTP: dict[str, Any] = {
+    "limits": _POOL,
+    "follow_redirects": False,
+    "event_hooks": {"response": [tidy_events]},
+}
 _OPENAI = ("openai", "openai-chat", "openai-responses")
 _RESPONSES_ONLY = re.compile(r"(gpt-[\d.]+|o\d)(-mini)?-(pro|codex|deep-research)|codex-|computer-use")
 _MISTRAL = re.compile(r"(mi|mix|mini|magi|dev|code|pix)s?tral", re.IGNORECASE)
@@ -74,6 +80,9 @@ def open_model(
         model = (
             _anthropic(llm, access, http) if llm.provider == "anthropic" else _other(llm, access, provider)
         )
+    client = getattr(model, "client", None)
+    sdk_clients.stop_retries(client)
+    sdk_clients.drop_others_headers(client, access.variable)
     breaker = Breaker.of(model.base_url or llm.provider, llm.model, access.key)
     return ProviderModel(_routes(llm, model), llm.origin, breaker, bool(_MISTRAL.search(llm.model)))
 
@@ -127,8 +136,9 @@ def _settings(llm: Llm, model: LibraryModel) -> ModelSettings:
     if type(model).__name__ == "OpenAIResponsesModel":
         # As in Chat Completions. What it stored, `aw.forget` couldn't erase.
         settings["openai_store"] = False
-    # The turn does the retrying, and counts every attempt. The clients that we make know that already.
-    if llm.provider not in (*_OPENAI, "anthropic") and "max_retries" not in model.unsupported_settings:
+    # Only where `stop_retries` couldn't help, since this setting has a client read the environment again.
+    retries = getattr(getattr(model, "client", None), "max_retries", None)
+    if retries != 0 and "max_retries" not in model.unsupported_settings:
         settings["max_retries"] = 0
     return cast(ModelSettings, settings)
 
@@ -136,7 +146,7 @@ def _settings(llm: Llm, model: LibraryModel) -> ModelSettings:
 def _client_options(llm: Llm, access: Access) -> dict[str, Any]:
     if not access.key and not access.url:
         raise ValueError(f"llm: set the variable {llm.provider.partition('-')[0].upper()}_API_KEY")
-    return {"api_key": access.key or "none", "base_url": access.url, "max_retries": 0}
+    return {"api_key": access.key or NO_KEY, "base_url": access.url}
 
 
 def _openai(llm: Llm, access: Access, http: httpx2.AsyncClient | None) -> LibraryModel:
@@ -167,15 +177,26 @@ def _anthropic(llm: Llm, access: Access, http: httpx2.AsyncClient | None) -> Lib
 
 def _other(llm: Llm, access: Access, provider: type[Provider[Any]]) -> LibraryModel:
     accepted = inspect.signature(provider).parameters
-    address = "azure_endpoint" if "azure_endpoint" in accepted and llm.base_url else "base_url"
+    key = "token" if "token" in accepted else "api_key"
+    address = next((name for name in ("azure_endpoint", "api_base") if name in accepted), "base_url")
     for option, setting, value in (
-        ("api_key", "api_key_env", llm.api_key_env),
-        ("api_key", "credential_ref", llm.credential_ref),
+        (key, "api_key_env", llm.api_key_env),
+        (key, "credential_ref", llm.credential_ref),
         (address, "base_url", llm.base_url),
     ):
         if value and option not in accepted:
             raise ValueError(f"llm.{setting}: remove it, as the provider {llm.provider} has no such option")
-    given = {"api_key": access.key, address: access.url}
+    if access.url and address not in accepted:
+        raise ValueError(
+            f"llm: the provider {llm.provider} can't call {access.url}; unset that address's variable"
+        )
+    if access.key == NO_KEY and key not in accepted:
+        raise ValueError(
+            f"llm: the provider {llm.provider} signs in by itself, so it can't call {access.url}"
+        )
+    if address == "api_base" and not access.url:  # LiteLLM's key would go to OpenAI.
+        raise ValueError(f"llm: add `base_url`, as the provider {llm.provider} has no host of its own")
+    given = {key: access.key, address: access.url}
     options = {name: value for name, value in given.items() if value and name in accepted}
     try:
         model = infer_model(f"{llm.provider}:{llm.model}", lambda _: provider(**options))

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
+from aw_runtime.core.addresses import OPENAI_URL, same_address
 from aw_runtime.core.features import GREENTIC_EMBED, Embedding
 from aw_runtime.engine.faults import describe, keep_secret
 from aw_runtime.engine.usercode import in_thread
 
 BATCH, BATCH_SECONDS, QUERY_SECONDS, WARM_SECONDS = 32, 120, 5, 20
 _FIRST_REST, _LONGEST_REST = 1, 60
-_OPENAI = "https://api.openai.com/v1"
 
 
 class EmbeddingError(Exception):
@@ -103,12 +103,13 @@ def _endpoint_of(embedding: Embedding) -> tuple[str, str, str]:
     """The address, key and model. Raises EmbeddingError, which names the variable to set."""
     prefix = GREENTIC_EMBED if embedding.is_greentic else "OPENAI_"
     variable = embedding.api_key_env or f"{prefix}API_KEY"
-    url, key = (
-        embedding.base_url or os.getenv(f"{prefix}BASE_URL", "").strip(),
-        os.getenv(variable, "").strip(),
-    )
+    usual_url = os.getenv(f"{prefix}BASE_URL", "").strip()
+    url = embedding.base_url or usual_url
+    # OPENAI_API_KEY was set for OPENAI_BASE_URL, or else for OpenAI.
+    key_fits = embedding.api_key_env or not url or same_address(url, usual_url or OPENAI_URL)
+    key = os.getenv(variable, "").strip() if key_fits else ""
     if not key and (not url or (embedding.api_key_env and not embedding.is_greentic)):
         raise EmbeddingError(f"set the variable {variable}")
     if not (model := embedding.model or os.getenv(f"{prefix}MODEL", "").strip()):
         raise EmbeddingError(f"set the variable {prefix}MODEL")
-    return url or _OPENAI, key and keep_secret(key), model
+    return url or OPENAI_URL, key and keep_secret(key), model

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from typing import Any
 
 from pydantic_core import from_json
@@ -10,12 +11,11 @@ from aw_runtime.core.messages import ModelAnswer, ModelError, ToolCall
 from aw_runtime.engine.calls import CALL_ID
 from aw_runtime.providers.chat import thinking
 from aw_runtime.providers.chat.calls import Call, add_piece, read_piece, without_echoes
-from aw_runtime.providers.errors import ended_early, provider_error
+from aw_runtime.providers.errors import GAVE_UP, ended_early, provider_error
 
 REASONING_FIELDS = ("reasoning", "reasoning_content")
 _LENGTH = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
 _FILTER = ("content_filter", "sensitive", "safety", "recitation", "refusal", "prohibited_content")
-_FAILED = ("error", "abort", "insufficient_system_resource", "network_error")
 _DONE = b"\n\ndata: [DONE]"
 
 
@@ -90,16 +90,15 @@ class Reader:
 
     def _add(self, chunk: dict[str, Any]) -> None:
         if error := chunk.get("error") or (chunk.get("object") == "error" and chunk):
-            code = error.get("code") if isinstance(error, dict) else None
-            raise provider_error(
-                code if isinstance(code, int) and 400 <= code < 600 else None, json.dumps(error)
-            )
+            raise _failure(error)
         self.chunks += 1
         if usage := chunk.get("usage"):
             self._usage = usage
         if not (choices := chunk.get("choices")):
             return
         choice, self._answered = choices[0], True
+        if error := choice.get("error"):
+            raise _failure(error)
         self.finish = choice.get("finish_reason") or self.finish
         self._usage = choice.get("usage") or self._usage
         if delta := choice.get("delta"):
@@ -148,7 +147,7 @@ class Reader:
         # A proxy may add the last line to a stream that broke, but not the usage.
         if self._streamed and not (finish or (self.done and self._usage)):
             raise ended_early()
-        if finish in _FAILED:
+        if finish in GAVE_UP:
             raise ModelError(f"the provider gave up on its answer ({finish})", retryable=True)
         answer = ModelAnswer("".join(self._text))
         self._count(answer)
@@ -214,6 +213,17 @@ class Reader:
             for call in self._calls
             if call.extra
         ]
+
+
+def _failure(error: Any) -> ModelError:
+    """Of an error inside a response of 200, which may name the status that it would have had."""
+    codes = (
+        [str(error.get(name)) for name in ("code", "status_code", "status")]
+        if isinstance(error, dict)
+        else []
+    )
+    status = next((int(code) for code in codes if re.fullmatch("[45][0-9][0-9]", code)), None)
+    return provider_error(status, json.dumps(error))
 
 
 def _decode(text: str) -> Any:

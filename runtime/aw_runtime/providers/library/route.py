@@ -13,20 +13,23 @@ from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
 
-from aw_runtime.core.messages import (
-    BadRequest,
-    ContextTooLong,
-    ModelAnswer,
-    ModelError,
-    ModelRequest,
-    ToolSchema,
-)
-from aw_runtime.providers.errors import Filtered, ended_early, provider_error
+from aw_runtime.core.messages import ModelAnswer, ModelError, ModelRequest, ToolSchema
+from aw_runtime.providers.errors import GAVE_UP, Filtered, ended_early, provider_error
 from aw_runtime.providers.library.messages import Translator, answer_of
 from aw_runtime.providers.parameters import PerToolset, parameters_of
 
 _NO_TOOL = ToolSchema("no_tool", "You have no tools. Never call this.", {"type": "object", "properties": {}})
 """Bedrock refuses a history that has calls, as after a handoff, in a request that has no tools."""
+_USUAL_STATUS = {
+    errors.ModelQuotaExceededError: 402,
+    errors.ModelAuthenticationError: 403,
+    errors.ModelNotFoundError: 404,
+    errors.ModelContextWindowExceededError: 413,
+    errors.ModelRateLimitError: 429,
+    errors.ModelUnavailableError: 503,
+    errors.ModelServerError: 500,
+}
+"""For each kind of error that Pydantic AI tells from a provider's own codes."""
 
 
 class LibraryRoute:
@@ -36,7 +39,6 @@ class LibraryRoute:
         kinds = {kind.__name__ for kind in type(model).__mro__}
         responses, anthropic = "OpenAIResponsesModel" in kinds, "AnthropicModel" in kinds
         self.alternates = not (responses or anthropic)
-        self._always_says_why = responses or anthropic
         self._needs_a_tool = "BedrockConverseModel" in kinds
         self._translator = Translator(
             model.system,
@@ -74,10 +76,15 @@ class LibraryRoute:
             raise Filtered(str(error)) from None
         except (errors.UnexpectedModelBehavior, httpx2.TransportError, aiohttp.ClientError, OSError) as error:
             raise ModelError(f"{type(error).__name__}: {error}", retryable=True) from None
-        unfinished = (
-            on_text and self._always_says_why and not (response.finish_reason or response.provider_details)
-        )
-        if response.state != "complete" or response.finish_reason == "error" or unfinished:
+        # Pydantic AI calls most providers' streams complete once they close. Only a finish reason shows the end.
+        reason = (response.provider_details or {}).get("finish_reason")
+        unfinished = on_text and not (response.finish_reason or reason)
+        if (
+            response.state != "complete"
+            or response.finish_reason == "error"
+            or reason in GAVE_UP
+            or unfinished
+        ):
             raise ended_early()
         return answer_of(response)
 
@@ -97,16 +104,10 @@ def _model_error(error: errors.ModelAPIError) -> ModelError:
     body = error.body or f"{type(error).__name__}: {error} ({error.provider_error_code})"
     body = body if isinstance(body, str) else json.dumps(body, default=str, ensure_ascii=False)
     status = error.status_code if isinstance(error, errors.ModelHTTPError) else None
-    failure = provider_error(status, body, error.retry_after)
-    if isinstance(error, errors.ModelContextWindowExceededError):
-        return ContextTooLong(str(failure))
-    if isinstance(
-        error, errors.ModelQuotaExceededError | errors.ModelAuthenticationError | errors.ModelNotFoundError
-    ):
-        return ModelError(str(failure))
-    if failure.retryable and status is None and isinstance(error, errors.ModelRequestRejectedError):
-        return BadRequest(str(failure))
-    return failure
+    read_as = next((usual for kind, usual in _USUAL_STATUS.items() if isinstance(error, kind)), None)
+    if not (status or read_as) and isinstance(error, errors.ModelRequestRejectedError):
+        read_as = 400
+    return provider_error(status, body, error.retry_after, read_as=read_as)
 
 
 def _text_of(event: parts.ModelResponseStreamEvent) -> str:
