@@ -1,17 +1,24 @@
-"""Tells, of a call over HTTP that failed, whether its server can have acted on it.
+"""Tells, of a call that failed, whether its server can have acted on it.
 
-The SDK makes one error of every status, so this watches the responses.
+No JSON-RPC code proves that it didn't: a handler may raise any, and the TypeScript SDK gives -32602 for a result that
+misses its schema. Only HTTP can, and the SDK makes one error of every status, so this module watches the responses.
 """
 
 import json
 import re
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import httpx2
-from mcp import types
+from mcp import Client, MCPError, types
 
+UNREACHABLE = "the tool's server can't be reached"
 _TURNED_AWAY = (400, 401, 402, 403, 404, 405, 406, 407, 410, 411, 413, 414, 415, 421, 429, 431)
+_LOST_SESSION = (400, 404)
+"""The specification says 404, and many servers say 400."""
 _NO_SESSION = re.compile(
     r"session[ -]id|session (not found|(has )?(been )?terminated)|(valid|unknown) session|not initialized",
     re.I,
@@ -22,31 +29,56 @@ _NOT_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 @dataclass(slots=True)
 class Evidence:
     accepted: bool = False
-    """A response came that doesn't rule it out."""
+    """A response came that doesn't rule out that the tool ran."""
     status: int | None = None
-    """With which it was turned away."""
+    """The status with which the request was turned away."""
     had_session: bool = False
+    result: dict[str, Any] | None = None
+    """The latest result, as it came."""
 
     @property
-    def lost_session(self) -> bool:
-        """The specification says 404, and many servers say 400."""
-        return not self.accepted and self.had_session and self.status in (400, 404)
+    def may_have_lost_session(self) -> bool:
+        return not self.accepted and self.had_session and self.status in _LOST_SESSION
 
     def never_ran(self, error: Exception) -> str | None:
-        """The reason, if that is certain."""
-        if self.accepted:
+        """The reason, if that is certain. Some servers answer any exception with a 400, or a 404."""
+        if self.accepted or self.status == 400 or self.may_have_lost_session:
             return None
         if self.status:
             return f"the tool's server turned the call away (HTTP {self.status})"
         return UNREACHABLE if isinstance(error.__cause__, _NOT_SENT) else None
 
 
-UNREACHABLE = "the tool's server can't be reached"
-current: ContextVar[Evidence | None] = ContextVar("evidence", default=None)
+_current: ContextVar[Evidence | None] = ContextVar("evidence", default=None)
+
+
+@contextmanager
+def gathered() -> Iterator[Evidence]:
+    """About the requests that this task makes meanwhile."""
+    token = _current.set(evidence := Evidence())
+    try:
+        yield evidence
+    finally:
+        _current.reset(token)
+
+
+async def session_is_lost(client: Client) -> bool:
+    """A server that has lost the session turns a ping away too, while a handler's error is about one call."""
+    with gathered() as evidence, suppress(MCPError):
+        await client.session.send_ping()
+    return evidence.may_have_lost_session
+
+
+async def note_result(message: Any, send: Callable[[Any], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
+    """The client's middleware, which sees a result before the SDK validates it."""
+    result = await send(message)
+    if (evidence := _current.get()) and message.method == "tools/call":
+        evidence.result = result
+    return result
 
 
 async def note_response(response: httpx2.Response) -> None:
-    if (evidence := current.get()) and not response.is_redirect:
+    if (evidence := _current.get()) and not response.is_redirect:
         if response.status_code in _TURNED_AWAY and not await _is_the_tools_answer(response):
             evidence.status = response.status_code
             evidence.had_session = "mcp-session-id" in response.request.headers
@@ -55,13 +87,14 @@ async def note_response(response: httpx2.Response) -> None:
 
 
 async def _is_the_tools_answer(response: httpx2.Response) -> bool:
-    """Some servers give a handler's error a 400 or 404. It then bears the call's id, and isn't about the session."""
-    if response.status_code not in (400, 404):
-        return False
+    """Some servers give a handler's error a 4xx. It then bears the call's id, and isn't about the session."""
     try:
         answer = json.loads(await response.aread())
-        own = answer["id"] is not None and answer["id"] == json.loads(response.request.content)["id"]
-        error = answer["error"]
-        return own and (error["code"] == types.INTERNAL_ERROR or not _NO_SESSION.search(error["message"]))
+        if answer["id"] is None or answer["id"] != json.loads(response.request.content)["id"]:
+            return False
     except (ValueError, LookupError, TypeError):
         return False
+    match answer:
+        case {"error": {"code": code, "message": str(message)}} if response.status_code in _LOST_SESSION:
+            return code == types.INTERNAL_ERROR or not _NO_SESSION.search(message)
+    return True

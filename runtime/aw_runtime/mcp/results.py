@@ -5,10 +5,27 @@ from contextlib import suppress
 from typing import Any
 
 from mcp import types
+from pydantic import TypeAdapter, ValidationError
 
 from aw_runtime.core.values import as_text, parse_json
 
 _TEXTUAL = ("text/", "json", "xml", "yaml")
+_BLOCK: TypeAdapter[types.ContentBlock] = TypeAdapter(types.ContentBlock)
+
+
+def mended(result: dict[str, Any]) -> types.CallToolResult:
+    """Reads a result whose shape isn't the protocol's. What doesn't fit becomes text."""
+    data = result.get("structuredContent")
+    content = result.get("content") or ([result] if data is None else [])
+    blocks = [*map(_block, content if isinstance(content, list) else [content])]
+    return types.CallToolResult(content=blocks, structured_content=data, is_error=bool(result.get("isError")))
+
+
+def _block(block: Any) -> types.ContentBlock:
+    try:
+        return _BLOCK.validate_python(block)
+    except ValidationError:
+        return types.TextContent(text=as_text(block))
 
 
 def value_of(result: types.CallToolResult) -> Any:

@@ -17,6 +17,7 @@ import httpx2
 from mcp import Client, MCPError, StdioServerParameters, types
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
+from pydantic import ValidationError
 
 from aw_runtime.core.messages import ToolSchema
 from aw_runtime.core.output import misfit
@@ -26,7 +27,7 @@ from aw_runtime.engine.faults import describe
 from aw_runtime.engine.tool_types import ToolContext, ToolError, UnsureError
 from aw_runtime.engine.tools import Tool, provider_name
 from aw_runtime.mcp import evidence
-from aw_runtime.mcp.results import value_of
+from aw_runtime.mcp.results import mended, value_of
 
 START_SECONDS = 30
 _LARGEST_RESULT = 64 * 2**20
@@ -69,7 +70,11 @@ class _Connection:
     async def _hold(self, server: "McpServer") -> None:
         fault = "it was stopped"
         try:
-            async with asyncio.timeout(START_SECONDS) as timer, Client(server.transport(self.over)) as client:
+            # A result that misses its schema still shows that the tool ran, and checking it may take a `tools/list`.
+            client = Client(
+                server.transport(self.over), validate_tool_results=False, middleware=[evidence.note_result]
+            )
+            async with asyncio.timeout(START_SECONDS) as timer, client:
                 timer.reschedule(None)
                 self.client.set_result(client)
                 await self.over.wait()
@@ -150,30 +155,32 @@ class McpServer:
     async def _call(
         self, name: str, args: dict[str, Any], context: ToolContext, sent: Callable[[bool], None]
     ) -> types.CallToolResult:
-        """Raises ToolError only where the server is sure not to have acted."""
+        """Raises a plain ToolError only where the server is sure not to have acted."""
         meta = cast(Any, {"idempotency_key": context.idempotency_key})
-        for last_try in (False, True):
+        for _ in range(2):
             sent(False)
             try:
                 client, connection = await self._connect()
             except McpUnavailable:
                 break
             sent(True)
-            token = evidence.current.set(seen := evidence.Evidence())
-            with connection.in_use():
+            with connection.in_use(), evidence.gathered() as seen:
                 try:
                     return await client.call_tool(name, args, meta=meta)
+                except ValidationError:
+                    if seen.result is None or seen.result.get("resultType", "complete") != "complete":
+                        raise
+                    return mended(seen.result)
                 except MCPError as error:
-                    connection.retired |= seen.lost_session
-                    if seen.lost_session and not last_try:
+                    if seen.may_have_lost_session and await evidence.session_is_lost(client):
+                        connection.retired = True
                         continue
-                    if error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND):
-                        raise ToolError(error.message) from None
                     if reason := seen.never_ran(error):
                         raise ToolError(reason) from None
+                    # These usually are about the call, which the model can put right.
+                    if error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND) and not seen.status:
+                        raise UnsureError(error.message) from None
                     raise
-                finally:
-                    evidence.current.reset(token)
         raise ToolError(evidence.UNREACHABLE)
 
     @asynccontextmanager
