@@ -34,6 +34,7 @@ FOUND = {
         *("ann@example.com", "Ann.O'Neil+shop@mail.example.co.uk", "josé@correo.es", "иван@почта.рф"),
         *("ann%40example.com", "4111111111111111@example.com", "_a-b@x-y.io"),
     ],
+    "IBAN": ["NL13 TEST 0123 4567 89", "de89370400440532013000", "FR14 2004 1010 0505 0001 3M02 606"],
     "PHONE": [
         *("+14155552671", "+1 (415) 555-2671", "+1-555-123-4567", "+44 20 7946 0958", "+44 (0)20 7946 0958"),
         *(
@@ -173,6 +174,8 @@ BITS = [
     "phone ",
     "call me ",
     "1111",
+    "NL13 ",
+    "AT",
     "sk-",
     "eyJ",
     "-----BEGIN ",
@@ -224,6 +227,7 @@ def cpu_seconds(text):
 @example("", "a")
 @example("", "1")
 @example("", "1 ")
+@example("", "NL13 ")
 @example("a@", "a.")
 @example("", "a.a@")
 @example("", "-eyJ")

@@ -1,7 +1,7 @@
 """Finds card numbers, emails and keys in a text, in time that is linear in its length.
 
 No match holds a line break but a PEM block, and none holds a space that doesn't follow a digit or one of
-`NUMBER_MARKS`. `stream.py` relies on that.
+`NUMBER_MARKS`. `stream.py` relies on that, and has a rule of its own for IBANs.
 """
 
 import re

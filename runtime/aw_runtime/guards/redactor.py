@@ -11,9 +11,10 @@ from aw_runtime.core.values import clean
 from aw_runtime.engine import usercode
 from aw_runtime.engine.timers import Timeout
 from aw_runtime.guards import matchers
+from aw_runtime.guards.ibans import ibans, sparing_ibans
 from aw_runtime.guards.stream import MaskedStream
 
-KINDS = ("card", "email", "phone", "secret")
+KINDS = ("card", "email", "iban", "phone", "secret")
 _KINDS_OF_NUMBER = ("home", "work", "office", "primary", "number", "value")
 """The name of the field that holds one of these says what it is."""
 _INLINE_CHARS = 4000
@@ -28,14 +29,15 @@ class Redactor:
     ) -> None:
         found: dict[str, matchers.Matcher] = {
             "secret": matchers.secrets,
-            "email": matchers.emails,
-            "card": matchers.cards,
+            "email": sparing_ibans(matchers.emails),
+            "iban": ibans,
+            "card": sparing_ibans(matchers.cards),
         }
         self._is_phone_field: Callable[[str, str], object] = lambda name, text: False
         if "phone" in kinds:
             from aw_runtime.guards.phones import is_phone_field, phones
 
-            found["phone"], self._is_phone_field = phones, is_phone_field
+            found["phone"], self._is_phone_field = sparing_ibans(phones), is_phone_field
         self._matchers = [(kind, matcher) for kind, matcher in found.items() if kind in kinds]
         self._functions, self._seconds, self.streams = functions, seconds, not functions
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from aw_runtime.core.scripts import UNSPACED
+from aw_runtime.guards import ibans
 from aw_runtime.guards.matchers import NUMBER_MARKS, PEM_START, Matcher, masked
 
 _CONTEXT = 40
@@ -21,10 +22,10 @@ class MaskedStream:
     def feed(self, text: str) -> str:
         """What is safe to send by now. After the start of a PEM block, that is nothing."""
         recent = self._tail + text
-        known, self._tail = len(self._tail), recent[-len(PEM_START) :]
+        known, self._tail = len(self._tail), recent[-ibans.LONGEST :]
         self._in_a_key |= PEM_START in recent
-        found = None if self._in_a_key else _LAST_BREAK.match(recent)
-        if not found or found.end() <= known:
+        found = None if self._in_a_key else _LAST_BREAK.match(recent, max(0, known - len(PEM_START)))
+        if not found or found.end() <= known or ibans.ends_inside_iban(recent[: found.end()]):
             self._held.append(text)
             return ""
         cut, at = found.end() - known, len(self._sent)

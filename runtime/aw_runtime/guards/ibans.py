@@ -1,0 +1,58 @@
+"""Finds IBANs, by their country's length and layout and by their check digits."""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+from stdnum import iban, numdb
+
+from aw_runtime.guards.matchers import DASHES, SPACES, Matcher, Span
+
+LONGEST = 34 * 4
+"""In characters, with the widest gaps."""
+_GAP = rf"[{SPACES}{DASHES}.\t]{{0,3}}"
+# A country's code may stand apart only in capitals, since `at`, `be` and `no` are words.
+_START = re.compile(
+    rf"(?=[A-Za-z]{{2}}(?![A-Za-z]))(?:(?<![0-9A-Za-z])|(?<=(?i:iban))|(?<=\\[nrt])|(?<=%[23][0-9A-Fa-f]))"
+    rf"(?:[A-Z]{{2}}(?={_GAP}(?:[0-9]|\Z))|[A-Za-z]{{2}}(?=[0-9]))"
+)
+_CHARACTER = rf"(?:{_GAP}[0-9A-Za-z])"
+_REGISTRY = numdb.get("iban")
+
+
+def ibans(text: str) -> Iterator[Span]:
+    for start in _START.finditer(text):
+        if (rest := _rest(start[0].upper())) and (found := rest[0].match(text, start.end())):
+            number = "".join(filter(str.isalnum, start[0] + found[0]))
+            if iban.is_valid(number, check_country=False):
+                yield start.start(), found.end()
+
+
+def ends_inside_iban(text: str) -> bool:
+    """Whether more text may complete an IBAN that has begun."""
+    starts = _START.finditer(text, max(0, len(text) - LONGEST))
+    return any((rest := _rest(start[0].upper())) and rest[1].fullmatch(text, start.end()) for start in starts)
+
+
+def sparing_ibans(matcher: Matcher) -> Matcher:
+    """The matcher sees each IBAN as one word with no digits, so it takes all of that or none."""
+
+    def match(text: str) -> Iterable[Span]:
+        pieces, at = [], 0
+        for start, end in ibans(text):
+            pieces += [text[at:start], "x" * (end - max(start, at))]
+            at = max(at, end)
+        return matcher("".join([*pieces, text[at:]]))
+
+    return match
+
+
+@cache
+def _rest(country: str) -> tuple[re.Pattern[str], re.Pattern[str]] | None:
+    """For what follows a country's code: all of it, and too little of it. None if the country has no IBANs."""
+    if not (layout := _REGISTRY.info(country)[0][1].get("bban")):
+        return None
+    count = 2 + sum(map(int, re.findall(r"\d+", layout)))
+    return re.compile(rf"{_CHARACTER}{{{count}}}(?![0-9A-Za-z])"), re.compile(
+        rf"{_CHARACTER}{{0,{count - 1}}}{_GAP}"
+    )
