@@ -6,6 +6,7 @@ from typing import Any
 
 from aw_serve.packs.fault import PackFault
 from aw_serve.packs.listing import UNKNOWN, Listing, PackFiles
+from aw_serve.packs.salvage import tenants_in
 from aw_serve.packs.teams import link_teams
 
 AGENT_SUFFIXES = (".yaml", ".yml", ".json")
@@ -67,7 +68,18 @@ def _read_pack(name: str, folder: Path) -> PackFiles:
                 pack.faults += _read_agent(listing, found)
         except (PackFault, OSError) as error:
             redact, handoffs = ([UNKNOWN] * (key in content) for key in (b"redact", b"handoffs"))
-            pack.listings.append(Listing(default_id(path), [], path, redact=redact, handoffs=handoffs))
+            all_read = not isinstance(error, OSError) and len(content) <= MAX_BYTES
+            # Without its zero bytes and its byte order mark, UTF-16 is good enough.
+            tenants = tenants_in(content.replace(b"\0", b"").decode(errors="ignore").lstrip("\ufeff"))
+            pack.listings.append(
+                Listing(
+                    default_id(path),
+                    tenants if all_read else [UNKNOWN],
+                    path,
+                    redact=redact,
+                    handoffs=handoffs,
+                )
+            )
             pack.faults.append(f"{path}: {error.strerror}" if isinstance(error, OSError) else str(error))
     pack.digest = digest.hexdigest()[:12]
     return pack
@@ -85,6 +97,7 @@ def _read_agent(listing: Listing, found: dict[str, Any]) -> list[str]:
     try:
         listing.file = validate(listing.where, listing.agent_id, found)
     except PackFault as fault:
+        listing.tenants = listing.tenants or tenants_in(str(found))
         return [str(fault)]
     listing.spec = listing.file.spec()
     return []

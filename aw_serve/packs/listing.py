@@ -70,7 +70,7 @@ class Directory:
     @property
     def tenants(self) -> list[str]:
         """Those that some agent names."""
-        return sorted({tenant for _, tenant in self._agents if tenant})
+        return sorted({tenant for _, tenant in self._agents} - {"", UNKNOWN})
 
     def find(self, tenant: str, agent_id: str) -> tuple[PackFiles, Listing] | None:
         return self._agents.get((agent_id, tenant)) or self._agents.get((agent_id, ""))
@@ -84,5 +84,6 @@ class Directory:
         return lambda agent_id: listing.spec if (listing := self.colleague(pack, tenant, agent_id)) else None
 
     def agents_of(self, tenant: str) -> list[tuple[PackFiles, Listing]]:
-        """With no tenant, they are everyone's."""
-        return [found for (_, owner), found in self._agents.items() if not tenant or owner in (tenant, "")]
+        """With no tenant, they are everyone's. They include those that may be the tenant's, but that `find` hides."""
+        owners = (tenant, "", UNKNOWN)
+        return [found for (_, owner), found in self._agents.items() if not tenant or owner in owners]
