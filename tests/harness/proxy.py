@@ -7,7 +7,10 @@ from contextlib import suppress
 class Proxy:
     def __init__(self, url):
         self._scheme, _, address = url.partition("://")
-        self._target = int(address.rpartition(":")[2])
+        self.target = int(address.rpartition(":")[2])
+        """The port that new connections go to."""
+        self.rewrite = {}
+        """Bytes that the client sends, and what the server gets in their place."""
         self._writers = set()
         self.open = True
         self.cut_on = None
@@ -47,7 +50,7 @@ class Proxy:
     async def _connect(self, reader, writer):
         with suppress(OSError, asyncio.CancelledError):
             if self.open:
-                far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._target)
+                far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.target)
                 self._writers |= {writer, far_writer}
                 self._greetings[writer] = b""
                 await asyncio.gather(
@@ -79,6 +82,8 @@ class Proxy:
                     await asyncio.sleep(self._free_at - clock())
                 if writer.is_closing():
                     break
+                for sent, given in self.rewrite.items() if outbound else ():
+                    data = data.replace(sent, given)
                 writer.write(data)
                 await writer.drain()
         writer.close()

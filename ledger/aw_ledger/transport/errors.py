@@ -6,9 +6,9 @@ from aw_ledger.errors import LedgerDamaged, LedgerRefused, LedgerUnavailable
 
 # Told by their text, since an error inside a script comes wrapped in another.
 _FULL = "'maxmemory'"
+_READ_ONLY = ("read only replica", "read-only replica")
 _SERVER_STATES = {
-    "read only replica": "it is read-only",
-    "read-only replica": "it is read-only",
+    **dict.fromkeys(_READ_ONLY, "it is read-only"),
     "Not enough good replicas": "it has fewer replicas than its min-replicas-to-write",
     "MISCONF": "it refuses writes, since it can't save to its disk",
 }
@@ -18,6 +18,10 @@ _NOT_ABOUT_DATA = ("ACL", "NOPERM", "permission", "can't run this command", "can
 
 class Redirected(LedgerUnavailable):
     """The key's slot is on another node of the Cluster, or is on its way there."""
+
+
+def is_read_only(reply: object) -> bool:
+    return isinstance(reply, Exception) and any(mark in str(reply) for mark in _READ_ONLY)
 
 
 def explained(error: BaseException) -> LedgerUnavailable | LedgerDamaged:

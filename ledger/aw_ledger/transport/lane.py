@@ -68,7 +68,12 @@ class Lane:
                 try:
                     await self._send(replies)
                     if self._confirm and self._batch:
+                        times_opened = self._connection.times_opened
                         await self._confirm(self._connection, self._batch[-1].command)
+                        if self._connection.times_opened != times_opened:  # Another server may have answered.
+                            raise LedgerUnavailable(
+                                "the connection was lost before its writes were confirmed"
+                            )
                 except Exception as error:
                     self._answer([] if self._confirm else replies)
                     self._fail(error)

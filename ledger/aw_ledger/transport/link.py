@@ -30,7 +30,9 @@ class ServerLink:
     """`scripts` has each script's source under its digest."""
 
     def __init__(self, access: RedisAccess, scripts: Mapping[str, str]) -> None:
-        self._node = Node(server_options(access), scripts, Replication(access.min_replicas, None))
+        self._node = Node(
+            server_options(access), scripts, Replication(access.min_replicas, None), movable=True
+        )
 
     def call(self, key: str, command: Command, traffic: Traffic, reply_bytes: int) -> Awaitable[Any]:
         return self._node.call(command, traffic, reply_bytes)

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 from aw_ledger.errors import LedgerUnavailable
 from aw_ledger.transport.access import Options
-from aw_ledger.transport.connection import Command, Connection
+from aw_ledger.transport.connection import Command, Connection, MasterConnection
 from aw_ledger.transport.lane import Lane
 from aw_ledger.transport.replication import Replication
 
@@ -17,11 +17,15 @@ Traffic = Literal["small", "large", "leases", "replicated"]
 
 
 class Node:
-    def __init__(self, options: Options, scripts: Mapping[str, str], replication: Replication) -> None:
+    """If its address is `movable`, a failover takes that to another server, and nothing else tells of it."""
+
+    def __init__(
+        self, options: Options, scripts: Mapping[str, str], replication: Replication, *, movable: bool = False
+    ) -> None:
         self.failed_at = -math.inf
         self._lanes = {
             traffic: Lane(
-                Connection(options),
+                MasterConnection(options, self._mark_failed) if movable else Connection(options),
                 scripts,
                 self._note,
                 replication.confirm if traffic == "replicated" else None,
@@ -37,4 +41,7 @@ class Node:
 
     def _note(self, failure: LedgerUnavailable) -> None:
         if not failure.partial:
-            self.failed_at = time.monotonic()
+            self._mark_failed()
+
+    def _mark_failed(self) -> None:
+        self.failed_at = time.monotonic()
