@@ -171,10 +171,6 @@ class Replicated(Servers):
         }
         return env, to_nats, to_redis
 
-    async def _down_after(self, milliseconds):
-        for sentinel in self._sentinels:
-            await sentinel.execute_command("SENTINEL", "SET", "main", "down-after-milliseconds", milliseconds)
-
     async def stall_nats(self):
         (server := self.rng.choice(self.nats)).process.send_signal(signal.SIGSTOP)
         await self._a_while(5)

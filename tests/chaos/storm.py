@@ -54,7 +54,6 @@ class Storm:
         self._rng, self._inflicted = random.Random(plan.seed), Counter()
         self._talks, self._living, self._doubts = {}, {}, set()
         self._dispatches = self._counted = 0
-        self._at_servers = asyncio.Lock()
         (folder / "effects").touch()
         self.caller = Caller(folder / "effects")
         self.caller.on_body = self._look_for_doubt
@@ -195,16 +194,15 @@ class Storm:
         await getattr(self.fleet, fault)()
 
     async def _on_servers(self, fault):
-        async with self._at_servers:
-            self._announce(fault)
-            began, of_nats = time.monotonic(), fault not in self.servers.REDIS_FAULTS
-            if of_nats:
-                self.caller.deaf_until = math.inf
-            await getattr(self.servers, fault)()
-            if of_nats:
-                self.caller.deaf_until = time.monotonic()
-            elif fault in self.servers.FAILOVERS:
-                self.caller.seen.failovers.append((began, time.monotonic()))
+        self._announce(fault)
+        began, of_nats = time.monotonic(), fault not in self.servers.REDIS_FAULTS
+        if of_nats:
+            self.caller.deaf_until = math.inf
+        await getattr(self.servers, fault)()
+        if of_nats:
+            self.caller.deaf_until = time.monotonic()
+        elif fault in self.servers.FAILOVERS:
+            self.caller.seen.failovers.append((began, time.monotonic()))
 
     async def _settle(self):
         """Until each story has ended and each request is acked, or nothing moves. Returns how many aren't acked."""
