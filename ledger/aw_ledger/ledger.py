@@ -14,6 +14,7 @@ from aw_ledger.records import (
     Cancelled,
     Claim,
     Entries,
+    Lifetimes,
     Mode,
     Notice,
     Result,
@@ -30,6 +31,7 @@ from aw_ledger.usage import UsageBook
 
 class Ledger(Protocol):
     durable: bool
+    lifetimes: Lifetimes
     replicates: bool
     """What isn't plain waits for Redis's replicas."""
     backlog: Backlog
@@ -93,11 +95,14 @@ class Ledger(Protocol):
     async def leave(self, ticket: Ticket, result: Result) -> bool:
         """Leave the queue with a result. Does nothing, and returns False, if it has one or is at work."""
 
-    async def cancel(self, ticket: Ticket, only: str = "", held: Ticket | None = None) -> Cancelled:
+    async def cancel(
+        self, ticket: Ticket, only: str = "", held: Ticket | None = None, why: str = ""
+    ) -> Cancelled:
         """Ask the run to cancel, if it has the id `only` or, with none given, was requested before the ticket.
 
         From then on the ticket's dispatch means that run, and is told when it has ended. With no such run,
         the first request that is waiting is cancelled, and `held` is one that may not have joined the queue.
+        The run keeps the `why` of the first cancel that reaches it.
         """
 
     async def seize(self, ticket: Ticket, run_id: str, patient: bool) -> Claim | None:
@@ -118,6 +123,15 @@ class Ledger(Protocol):
 
     async def result(self, session: str, dispatch: str) -> Stored | None:
         """The dispatch's result, if that is final."""
+
+    async def watch(self, session: str, dispatch: str) -> None:
+        """For RETRY_SECONDS, remember whether the dispatch has had a final result, even once that has expired."""
+
+    async def ended_at(self, session: str, dispatch: str) -> str | None:
+        """The position of a watched dispatch's last final result, or "" if it has had none. None if not watched."""
+
+    async def reopen(self, session: str, dispatch: str, position: str) -> None:
+        """Let later copies of the dispatch run again, if its result was made for the message at `position`."""
 
     async def first_copy(self, ticket: Ticket) -> str | None:
         """The position of whichever copy of the dispatch asked this first. None once it has a final result."""

@@ -13,6 +13,7 @@ from aw_ledger.records import (
     MAX_PASSED_SECONDS,
     MAX_WAITING,
     OWED,
+    RETRY_SECONDS,
     Claim,
     Entries,
     Hold,
@@ -39,8 +40,12 @@ class MemoryLedger(MemoryQueue):
         cancel, session.expires = session.is_cancelled(ticket), self._now() + self._lease
         self._write(ticket.session, session, entries)
         if not entries.side:
-            session.run = Run(
-                entries.run.id, ticket.dispatch, entries.run.position, "", entries.run.progress, cancel
+            session.run = replace(
+                entries.run,
+                dispatch=ticket.dispatch,
+                park="",
+                cancel=cancel,
+                why_cancelled=ticket.why_cancelled,
             )
         return cancel
 
@@ -49,7 +54,7 @@ class MemoryLedger(MemoryQueue):
         journal = bytearray(self._journals.get(key) or b"") if entries.side else session.journal
         journal[entries.offset : entries.offset + len(entries.data)] = entries.data
         if entries.side:
-            self._journals.put(key, bytes(journal), len(journal), self._lifetimes.results)
+            self._journals.put(key, bytes(journal), len(journal), self.lifetimes.results)
 
     async def commit(
         self,
@@ -85,9 +90,9 @@ class MemoryLedger(MemoryQueue):
             self._journals.pop(f"{name}:{run.id}")
         else:
             self._write(name, session, entries)
-        life = self._lifetimes.sessions + sequel.park_seconds
+        life = self.lifetimes.sessions + sequel.park_seconds
         if result:
-            self._store(ticket, result, life if run.park else self._lifetimes.results, hold, route)
+            self._store(ticket, result, life if run.park else self.lifetimes.results, hold, route)
         if turn:
             session.add_turn(turn)
         if notice.id:
@@ -97,7 +102,13 @@ class MemoryLedger(MemoryQueue):
             session.queue.pop(dispatch, None)
             session.heeded = None
         elif run.park:
-            self._park(name, session, replace(run, dispatch=dispatch, cancel=ticket.cancelled), life)
+            why = session.run.why_cancelled if session.run else ""
+            self._park(
+                name,
+                session,
+                replace(run, dispatch=dispatch, cancel=ticket.cancelled, why_cancelled=why),
+                life,
+            )
             if hold == "held":
                 session.requester = dispatch
                 session.routes = {route: sequel.route.data} if sequel.route and sequel.route.data else {}
@@ -106,7 +117,7 @@ class MemoryLedger(MemoryQueue):
             session.close_run(dispatch)
             journal, session.journal = bytes(session.journal), bytearray()
             if not erased:
-                self._journals.put(f"{name}:{run.id}", journal, len(journal), self._lifetimes.results)
+                self._journals.put(f"{name}:{run.id}", journal, len(journal), self.lifetimes.results)
         session.expires = 0
         self._keep(name, session)
         return not erased
@@ -210,7 +221,7 @@ class MemoryLedger(MemoryQueue):
         elif run and earlier:
             if session.unfinished_by(run.dispatch):
                 result = Result(run.dispatch, run.position, 0, tombstone, True, True)
-                self._store(ticket, result, self._lifetimes.results)
+                self._store(ticket, result, self.lifetimes.results)
             if closes and notice and notice.data:
                 session.outbox[closes] = Notice(closes, notice.data, tombstone)
             self._tell(ticket.session, session, run.id, tombstone)
@@ -225,14 +236,19 @@ class MemoryLedger(MemoryQueue):
             forget.erased |= self._erase_records(ticket.session, session)
         forget.erased, forget.erasing = forget.erased or earlier, earlier and leased
         self._keep(ticket.session, session)
+        if position > (self._forgotten.get(ticket.session) or ""):
+            self._forgotten.put(ticket.session, position, 0, RETRY_SECONDS)
         return None if forget.erasing else forget.erased
 
     def _erase_records(self, name: str, session: Session) -> bool:
         prefix, position = f"{name}:", session.forget.position
-        for kept in self._results.prefixed(prefix).values():
+        for kept in (results := self._results.prefixed(prefix)).values():
             if kept.result.position < position:
                 kept.result = replace(kept.result, body=session.forget.tombstone, final=kept.result.effects)
                 kept.through = position
+        for key in self._why_cancelled.prefixed(prefix):
+            if key not in results:
+                self._why_cancelled.pop(key)
         erased = len(session.history) + sum(map(self._journals.pop, self._journals.prefixed(prefix)))
         for key, (attached, _) in self._attachments.prefixed(prefix).items():
             erased += attached < position and self._attachments.pop(key)
@@ -252,18 +268,28 @@ class MemoryLedger(MemoryQueue):
         kept = self._results.get(f"{session}:{dispatch}")
         return Stored(kept.result.body, kept.result.position) if kept and kept.result.final else None
 
+    async def watch(self, session: str, dispatch: str) -> None:
+        key, stored = f"{session}:{dispatch}", await self.result(session, dispatch)
+        self._watched.put(key, stored.position if stored else self._watched.get(key) or "", 0, RETRY_SECONDS)
+
+    async def ended_at(self, session: str, dispatch: str) -> str | None:
+        return self._watched.get(f"{session}:{dispatch}")
+
+    async def reopen(self, session: str, dispatch: str, position: str) -> None:
+        if (kept := self._results.get(f"{session}:{dispatch}")) and kept.result.position == position:
+            kept.result = replace(kept.result, final=False)
+
     async def first_copy(self, ticket: Ticket) -> str | None:
         if await self.result(ticket.session, ticket.dispatch):
             return None
         if not (first := self._first_copies.get(key := f"{ticket.session}:{ticket.dispatch}")):
-            self._first_copies.put(key, first := ticket.position, 0, self._lifetimes.results)
+            self._first_copies.put(key, first := ticket.position, 0, self.lifetimes.results)
         return first
 
     async def status(self, session: str, *, sure: bool = False) -> Status:
         found = self._session(session)
-        return Status(
-            found.run and replace(found.run), found.expires > self._now(), found.forget.position, found.scope
-        )
+        forgotten = max(found.forget.position, self._forgotten.get(session) or "")
+        return Status(found.run and replace(found.run), found.expires > self._now(), forgotten, found.scope)
 
     async def journal(self, session: str, run_id: str) -> bytes:
         found = self._session(session)

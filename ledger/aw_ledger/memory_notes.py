@@ -5,7 +5,7 @@ from collections.abc import Callable
 from aw_ledger.errors import LeaseLost
 from aw_ledger.memory_records import Forget, Session
 from aw_ledger.memory_store import BoundedStore
-from aw_ledger.notes import FACTS_SECONDS, MAX_FACTS, MAX_NOTES
+from aw_ledger.notes import FACTS_SECONDS, FORGET_SECONDS, MAX_FACTS, MAX_NOTES
 from aw_ledger.records import Ticket
 
 
@@ -17,14 +17,8 @@ class MemoryNotebook:
         session: Callable[[str], Session],
         facts: BoundedStore[dict[str, str]],
         forgets: BoundedStore[Forget],
-        session_seconds: float,
     ) -> None:
-        self._session, self._facts, self._forgets, self._session_seconds = (
-            session,
-            facts,
-            forgets,
-            session_seconds,
-        )
+        self._session, self._facts, self._forgets = session, facts, forgets
 
     async def remember(self, ticket: Ticket, position: str, key: str, value: str) -> bool:
         session = self._session(ticket.session)
@@ -60,7 +54,7 @@ class MemoryNotebook:
             owner,
             last if last.position > position else Forget(position, erased=erased),
             0,
-            self._session_seconds,
+            FORGET_SECONDS,
         )
         return erased
 

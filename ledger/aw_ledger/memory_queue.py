@@ -139,7 +139,7 @@ class MemoryQueue(MemoryTables):
             if overflow:
                 self._overflow.put(key, True, 0, 2 * MAX_ASIDE_SECONDS)
             if cancelled:
-                self._cancelled.put(key, cancelled, 0, max(self._lifetimes.results, 2 * MAX_ASIDE_SECONDS))
+                self._cancelled.put(key, cancelled, 0, max(self.lifetimes.results, 2 * MAX_ASIDE_SECONDS))
             delay = mode.seconds if ready or behind_aside else min(mode.seconds, ack_wait)
             due, latest = (now // 1000 + int(min(seconds, 10**8) * 1000) for seconds in (delay, mode.latest))
             kind = "exempt" if recovers and mode.kind == "turn" else mode.kind
@@ -158,8 +158,11 @@ class MemoryQueue(MemoryTables):
             session.spared = session.interrupt if ticket.role == "resumes" else ""
         run = session.run
         if not run or not run.progress:
-            cancel = ticket.position <= cancelled or bool(run and run.cancel and run.dispatch == dispatch)
-            session.run = Run(ticket.run_id, dispatch, ticket.position, cancel=cancel)
+            session.run = new = Run(ticket.run_id, dispatch, ticket.position)
+            if ticket.position <= cancelled:
+                new.cancel, new.why_cancelled = True, self._why_cancelled.get(key) or ""
+            elif run and run.dispatch == dispatch:
+                new.cancel, new.why_cancelled = run.cancel, run.why_cancelled
         session.holder, session.expires, session.scope = replace(ticket), mine.expires, ticket.scope
         return _claim(session, ticket, mine, turns)
 
@@ -252,11 +255,13 @@ class MemoryQueue(MemoryTables):
             return False
         if result.position < session.forget.position and not result.final:
             result = replace(result, body=session.forget.tombstone)
-        self._store(ticket, result, self._lifetimes.results)
+        self._store(ticket, result, self.lifetimes.results)
         session.leave(dispatch)
         return True
 
-    async def cancel(self, ticket: Ticket, only: str = "", held: Ticket | None = None) -> Cancelled:
+    async def cancel(
+        self, ticket: Ticket, only: str = "", held: Ticket | None = None, why: str = ""
+    ) -> Cancelled:
         session, own = self._session(ticket.session), f"{ticket.session}:{ticket.dispatch}"
         if (kept := self._results.get(own)) and kept.result.final:
             return "ended"
@@ -270,25 +275,28 @@ class MemoryQueue(MemoryTables):
             if not run or run.id != found[0]:
                 return "ended"
         elif wanted and (dispatch := self._next_in_line(session, ticket, held)):
-            self._cancels.put(own, ("none", ""), 0, self._lifetimes.results)
-            self._mark(ticket.session, dispatch, ticket.position)
+            self._cancels.put(own, ("none", ""), 0, self.lifetimes.results)
+            self._mark(ticket.session, dispatch, ticket.position, why)
             return "ended"
         elif run and (run.id == only if only else run.position < ticket.position):
-            self._cancels.put(own, found := (run.id, run.park), 0, self._lifetimes.results)
+            self._cancels.put(own, found := (run.id, run.park), 0, self.lifetimes.results)
             holder = session.holder
             if not run.park:
-                self._mark(ticket.session, run.dispatch, max(ticket.position, run.position))
+                self._mark(ticket.session, run.dispatch, max(ticket.position, run.position), why)
             elif session.expires and holder.dispatch in session.queue and holder.position < ticket.position:
-                self._mark(ticket.session, holder.dispatch, ticket.position)
+                self._mark(ticket.session, holder.dispatch, ticket.position, why)
         else:
             return "nothing"
-        run.cancel = True
+        if not run.cancel:
+            run.cancel, run.why_cancelled = True, why
         return Asked(
             replace(run), session.expires > self._now(), session.heeded == session.holder.token, found[1]
         )
 
-    def _mark(self, session: str, dispatch: str, position: str) -> None:
-        self._cancelled.put(f"{session}:{dispatch}", position, 0, self._lifetimes.results)
+    def _mark(self, session: str, dispatch: str, position: str, why: str) -> None:
+        self._cancelled.put(key := f"{session}:{dispatch}", position, 0, self.lifetimes.results)
+        if self._why_cancelled.get(key) is None:
+            self._why_cancelled.put(key, why, len(why), self.lifetimes.results)
 
     def _next_in_line(self, session: Session, ticket: Ticket, held: Ticket | None) -> str | None:
         line = [(entry.position, dispatch) for dispatch, entry in session.queue.items()]

@@ -83,6 +83,7 @@ class Session:
 
     def is_cancelled(self, ticket: Ticket) -> bool:
         cancel = bool(self.run and self.run.cancel)
+        ticket.why_cancelled = self.run.why_cancelled if self.run else ""
         ticket.interrupted = not cancel and self.holder.position < self.interrupt != self.spared
         return cancel
 

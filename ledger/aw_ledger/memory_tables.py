@@ -12,7 +12,7 @@ from aw_ledger.memory_store import BoundedStore
 from aw_ledger.memory_timers import MemoryTimers
 from aw_ledger.memory_usage import MemoryUsage
 from aw_ledger.notes import Notebook
-from aw_ledger.records import Hold, Lifetimes, Result, Ticket
+from aw_ledger.records import RETRY_SECONDS, Hold, Lifetimes, Result, Ticket
 from aw_ledger.run_lists import NoLists, RunLists
 from aw_ledger.timers import Timers
 from aw_ledger.usage import UsageBook
@@ -29,7 +29,7 @@ class MemoryTables:
     """Keeps the most recent sessions, results, journals and attachments, up to MAX_RECORDS and MAX_BYTES of each."""
 
     def __init__(self, lifetimes: Lifetimes, now: Callable[[], int] = _microseconds) -> None:
-        self._lifetimes, self._now = lifetimes, now
+        self.lifetimes, self._now = lifetimes, now
         self._lease = int(lifetimes.lease * 1e6)
         self._sessions = BoundedStore[Session](
             MAX_RECORDS, MAX_BYTES, lambda s: bool(s.progress or s.queue or s.outbox)
@@ -40,6 +40,9 @@ class MemoryTables:
         self._first_copies = BoundedStore[str](MAX_RECORDS, MAX_BYTES)
         self._cancels = BoundedStore[tuple[str, str]](MAX_RECORDS, MAX_BYTES)
         self._cancelled = BoundedStore[str](MAX_RECORDS, MAX_BYTES)
+        self._why_cancelled = BoundedStore[str](MAX_RECORDS, MAX_BYTES)
+        self._forgotten = BoundedStore[str](MAX_RECORDS, MAX_BYTES)
+        self._watched = BoundedStore[str](MAX_RECORDS, MAX_BYTES)
         self._overflow = BoundedStore[bool](MAX_RECORDS, MAX_BYTES)
         self._passed = BoundedStore[int](MAX_RECORDS, MAX_BYTES)
         self._tokens = BoundedStore[int](MAX_RECORDS, MAX_BYTES)
@@ -51,7 +54,7 @@ class MemoryTables:
         self.timers: Timers = MemoryTimers(lifetimes.lease, now)
         self._facts = BoundedStore[dict[str, str]](MAX_RECORDS, MAX_BYTES)
         self.notebook: Notebook = MemoryNotebook(
-            self._session, self._facts, BoundedStore(MAX_RECORDS, MAX_BYTES), lifetimes.sessions
+            self._session, self._facts, BoundedStore(MAX_RECORDS, MAX_BYTES)
         )
 
     def _session(self, name: str) -> Session:
@@ -66,7 +69,7 @@ class MemoryTables:
             self._sessions.put(name, session, session.size, self._life(session))
 
     def _life(self, session: Session) -> float:
-        return max(self._lifetimes.sessions, (session.keep - self._now()) / 1e6)
+        return max(self.lifetimes.sessions, (session.keep - self._now()) / 1e6)
 
     def _holding(self, ticket: Ticket) -> Session:
         session = self._session(ticket.session)
@@ -87,5 +90,8 @@ class MemoryTables:
             route_key,
         )
         self._cancelled.pop(key)
+        self._why_cancelled.pop(key)
         self._overflow.pop(key)
+        if result.final and self._watched.get(key) is not None:
+            self._watched.put(key, result.position, 0, RETRY_SECONDS)
         self._results.put(key, kept, len(result.body), lifetime)

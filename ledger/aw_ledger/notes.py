@@ -6,6 +6,8 @@ from aw_ledger.records import Ticket
 
 MAX_NOTES, MAX_FACTS = 100, 500
 FACTS_SECONDS = 400 * 86_400
+FORGET_SECONDS = 1000 * 86_400
+"""How long a user's forget is remembered. Nothing may be saved for a request that is older."""
 
 
 class Notebook(Protocol):

@@ -11,12 +11,19 @@ MAX_HISTORY = 1000
 MAX_INLINE = 2**16
 """Bytes of history that come with a claim."""
 MAX_PASSED_SECONDS = 600
+RETRY_SECONDS = 30 * 86_400
+"""How long a session's forget and a watched dispatch's end are remembered, for the retry of a dead letter."""
 MAX_ASIDE_SECONDS = 595
 ASIDE_GAP_MS = 300
 """Between the times at which a session's requests are due, so that they come back in order with no ledger."""
 
 OWED = "owed "
 """Starts the id of a notice that is a requester's one response, as in `lua/notices.lua`."""
+
+
+def time_of(position: str) -> float:
+    """When the message at that position was stored, in seconds since the epoch."""
+    return int(position[:19]) / 1e9
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,13 +63,15 @@ class Ticket:
     """A later message has asked that its turn end. Set by each call that is made with the lease."""
     cancelled: bool = False
     """Its commit found that the session's run had been asked to cancel."""
+    why_cancelled: str = ""
+    """Who asked its run to cancel, as the last flush or renewal found."""
     taken_over: bool = False
     """Its commit found that the message which interrupted it is to be answered on its route, in its place."""
 
     @property
     def sent_at(self) -> float:
         """When its message was stored, in seconds since the epoch."""
-        return int(self.position[:19]) / 1e9
+        return time_of(self.position)
 
 
 Hold = Literal["", "once", "held", "told"]
@@ -92,6 +101,7 @@ class Run:
     park: str = ""
     progress: int = 0
     cancel: bool = False
+    why_cancelled: str = ""
 
 
 @dataclass(slots=True)
@@ -225,7 +235,7 @@ class Status:
     run: Run | None
     leased: bool
     forgotten: str = ""
-    """The position of the latest forget."""
+    """The position of the latest forget, which is known for at least RETRY_SECONDS."""
     scope: str = field(default="", compare=False)
 
 

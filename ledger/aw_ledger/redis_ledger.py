@@ -61,7 +61,7 @@ class RedisLedger:
         self, access: RedisAccess, lifetimes: Lifetimes, prefix: str = "aw", queue: str = ""
     ) -> None:
         """Replicas that take requests from the same `queue` share a backlog."""
-        self._prefix = prefix
+        self._prefix, self.lifetimes = prefix, lifetimes
         scripts = Scripts(access, lifetimes)
         self._link, self._script, self._command = scripts.link, scripts.run, scripts.command
         self._traffic, self._calm_ms = scripts.traffic, scripts.calm_ms
@@ -188,10 +188,12 @@ class RedisLedger:
             await self._script("leave", keys, ticket.token, *_fields(result), result.body, traffic=traffic)
         )
 
-    async def cancel(self, ticket: Ticket, only: str = "", held: Ticket | None = None) -> Cancelled:
+    async def cancel(
+        self, ticket: Ticket, only: str = "", held: Ticket | None = None, why: str = ""
+    ) -> Cancelled:
         key = self._key(ticket.session)
-        keys = (key, f"{key}:result:{ticket.dispatch}")
-        args = (ticket.position, only, *((held.dispatch, held.position) if held else ("", "")))
+        keys = (key, f"{key}:result:{ticket.dispatch}", f"{key}:records")
+        args = (ticket.position, only, *((held.dispatch, held.position) if held else ("", "")), why)
         match reply := await self._script("cancel", keys, *args, traffic=self._safe):
             case [b"asked", run, leased, heeded, first_park]:
                 return Asked(_run(run), bool(leased), bool(heeded), _text(first_park))
@@ -239,6 +241,20 @@ class RedisLedger:
         key = f"{self._key(session)}:result:{dispatch}"
         body, position, final = await self._command("HMGET", key, "body", "position", "final")
         return Stored(body, _text(position)) if final == b"1" else None
+
+    async def watch(self, session: str, dispatch: str) -> None:
+        await self._script("letter", self._letter_keys(session, dispatch), "watch")
+
+    async def ended_at(self, session: str, dispatch: str) -> str | None:
+        position = await self._command("GET", self._letter_keys(session, dispatch)[1])
+        return None if position is None else _text(position)
+
+    async def reopen(self, session: str, dispatch: str, position: str) -> None:
+        await self._script("letter", self._letter_keys(session, dispatch), "reopen", position)
+
+    def _letter_keys(self, session: str, dispatch: str) -> tuple[str, str]:
+        key = self._key(session)
+        return f"{key}:result:{dispatch}", f"{key}:letter:{dispatch}"
 
     async def first_copy(self, ticket: Ticket) -> str | None:
         key = f"{self._key(ticket.session)}:result:{ticket.dispatch}"
@@ -346,7 +362,9 @@ def _sequel(side: bool, sequel: Sequel) -> tuple[Argument, ...]:
 
 def _is_cancelled(ticket: Ticket, news: Any) -> bool:
     ticket.interrupted = _checked(news) == 2
-    return bool(news == 1)
+    cancel = news if isinstance(news, bytes) else b""
+    ticket.why_cancelled = _text(cancel[1:])
+    return bool(cancel)
 
 
 def _mode(mode: Mode) -> tuple[Argument, ...]:
@@ -367,7 +385,15 @@ def _text(stored: bytes | None) -> str:
 
 def _run(fields: list[Any]) -> Run:
     run_id, dispatch, position, park, progress, cancel = fields
-    return Run(_text(run_id), _text(dispatch), _text(position), _text(park), progress, bool(cancel))
+    return Run(
+        _text(run_id),
+        _text(dispatch),
+        _text(position),
+        _text(park),
+        progress,
+        bool(cancel),
+        _text(cancel[1:]),
+    )
 
 
 def _checked(reply: Any) -> Any:

@@ -6,7 +6,7 @@ from importlib.resources import files
 from typing import Any
 
 from aw_ledger.backlog import LAST_CALL_MS, RATE_WINDOW_SECONDS
-from aw_ledger.notes import FACTS_SECONDS, MAX_FACTS, MAX_NOTES
+from aw_ledger.notes import FACTS_SECONDS, FORGET_SECONDS, MAX_FACTS, MAX_NOTES
 from aw_ledger.records import (
     ASIDE_GAP_MS,
     FORMAT,
@@ -15,6 +15,7 @@ from aw_ledger.records import (
     MAX_INLINE,
     MAX_PASSED_SECONDS,
     MAX_WAITING,
+    RETRY_SECONDS,
     Lifetimes,
 )
 from aw_ledger.transport.access import RedisAccess
@@ -25,7 +26,7 @@ from aw_ledger.transport.sentinel import SentinelLink
 
 _SCRIPTS = (
     "begin flush commit renew release leave cancel seize erase status attach attachment pass_on probe first_copy"
-    " next_aside exchange queued usage await_end tell outbox page timers note facts list_add list_read"
+    " next_aside exchange queued usage await_end tell outbox page timers note facts list_add list_read letter"
 )
 _HELPERS = {
     **{name: ["aside"] for name in ("begin", "cancel", "next_aside")},
@@ -51,6 +52,7 @@ class Scripts:
             f"local RESULT_LIFE, SESSION_LIFE = '{int(lifetimes.results * 1000)}', '{int(lifetimes.sessions * 1000)}'\n"
             f"local MAX_ASIDE, ASIDE_GAP = {MAX_ASIDE_SECONDS * 1000}, {ASIDE_GAP_MS}\n"
             f"local MAX_NOTES, MAX_FACTS, FACTS_SECONDS = {MAX_NOTES}, {MAX_FACTS}, {FACTS_SECONDS}\n"
+            f"local FORGET_SECONDS, RETRY_SECONDS = {FORGET_SECONDS}, {RETRY_SECONDS}\n"
             f"local HINT_LIFE, LAST_CALL, RATE_WINDOW = 2 * MAX_ASIDE, {LAST_CALL_MS}, {RATE_WINDOW_SECONDS * 1000}\n"
         )
         sources = {name: constants + _source(name) for name in _SCRIPTS.split()}

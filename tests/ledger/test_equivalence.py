@@ -63,6 +63,7 @@ STEPS = {
     "seize": (flag,),
     "erase": (flag, flag),
     "pass_on": (recent,),
+    "letter": (recent, flag),
     "tick": (st.sampled_from([1, 6, 11, 21]),),
 }
 steps = st.sampled_from([*STEPS, "publish", "begin", "flush", "commit", "tick", "set_aside"]).flatmap(
@@ -221,7 +222,7 @@ class Twins:
         if how == "held":
             self.tickets.insert(0, self.ticket("c"))
         only, held = f"r{self.count}" * (how == "only"), self.tickets[0] if how == "held" else None
-        await self.both("cancel", self.control("cancel", again), only, held)
+        await self.both("cancel", self.control("cancel", again), only, held, f"by {self.count}")
 
     async def seize(self, patient):
         run, ticket = (await self.both("status", self.session)).run, self.ticket("seize")
@@ -238,6 +239,12 @@ class Twins:
         for ticket in self.tickets[which : which + 1]:
             await self.both("pass_on", ticket)
 
+    async def letter(self, which, reopens):
+        for ticket in self.tickets[which : which + 1]:
+            await self.both("watch", self.session, ticket.dispatch)
+            if reopens:
+                await self.both("reopen", self.session, ticket.dispatch, ticket.position)
+
     async def play(self, steps):
         for name, *args in steps:
             await self.tick(0.001)
@@ -248,6 +255,7 @@ class Twins:
         await self.notices(False, False)
         for dispatch in "abc":
             await self.both("result", self.session, dispatch)
+            await self.both("ended_at", self.session, dispatch)
         for run_id in {run.id for _, run, _ in self.holders}:
             await self.both("journal", self.session, run_id)
 

@@ -142,8 +142,8 @@ if session.interrupt and not resuming then
 end
 if session.progress == 0 then
   if cancelled and position <= cancelled then
-    session.cancel = 1
-    redis.call('HSET', session_key, 'cancel', 1)
+    session.cancel = '1' .. (redis.call('HGET', result_key, 'why') or '')
+    redis.call('HSET', session_key, 'cancel', session.cancel)
   elseif session.cancel and session.owner ~= dispatch then
     session.cancel = nil
     redis.call('HDEL', session_key, 'cancel')

@@ -1,6 +1,6 @@
 -- The cancel's own result key notes the run that it found, so that a redelivery or a duplicate knows what it did.
-local session_key, own_key = unpack(KEYS)
-local position, only, held_dispatch, held_position = unpack(ARGV)
+local session_key, own_key, records_key = unpack(KEYS)
+local position, only, held_dispatch, held_position, why = unpack(ARGV)
 
 local session, queue = load(session_key)
 if session.newer then return {'newer'} end
@@ -18,7 +18,9 @@ end
 local function mark(dispatch, asked)
   local key = session_key .. ':result:' .. dispatch
   if not failed(redis.pcall('HSET', key, 'cancelled', asked > position and asked or position)) then
+    redis.call('HSETNX', key, 'why', why)
     redis.call('PEXPIRE', key, RESULT_LIFE)
+    list_records(records_key, RESULT_LIFE, key)
   end
 end
 
@@ -62,6 +64,6 @@ if not found then
   end
 end
 allow_when_full()
-session.cancel = 1
-redis.call('HSET', session_key, 'cancel', 1)
+session.cancel = session.cancel or '1' .. why
+redis.call('HSET', session_key, 'cancel', session.cancel)
 return {'asked', run_of(session), session.leased and 1 or 0, session.heeded == session.token and 1 or 0, first_park}

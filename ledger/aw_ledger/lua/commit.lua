@@ -7,10 +7,11 @@ local data, turn, body, side, park_ms, hold, route_key, route, notice_id, notice
 local standing, news, keys_life = fence(session_key, token)
 local forgotten, aside, requester, kept, interrupter, notes =
   unpack(redis.call('HMGET', session_key, 'forgotten', 'aside', 'requester', 'keep', 'interrupter', 'notes'))
+local cancel = type(news) == 'string' and news
 local taken_over = hold == 'interrupted' and route_key ~= '' and route_key == interrupter
 if hold == 'interrupted' then hold = taken_over and 'told' or 'once' end
 local erased = forgotten and asked < forgotten
-local reply = {erased and 1 or 0, aside and redis.call('EXISTS', session_key .. ':aside') or 0, news == 1 and 1 or 0,
+local reply = {erased and 1 or 0, aside and redis.call('EXISTS', session_key .. ':aside') or 0, cancel and 1 or 0,
   taken_over and 1 or 0}
 if standing == 'lost' and redis.call('HGET', result_key, 'token') ~= token then return 'lost' end
 if standing == 'lost' or standing == 'released' then return reply end
@@ -64,7 +65,7 @@ end
 if parks then
   redis.call('HSET', session_key, 'run', run_id, 'owner', dispatch, 'asked', asked, 'progress', progress, 'park', park,
     'keep', string.format('%d', now / 1000 + keys_life))
-  if news == 1 then redis.call('HSET', session_key, 'cancel', 1) end  -- So that no resume can begin a write
+  if cancel then redis.call('HSET', session_key, 'cancel', cancel) end  -- So that no resume can begin a write
 end
 redis.call('HSET', session_key, 'token', token, 'expires', '0')
 redis.call('PEXPIRE', session_key, keys_life)

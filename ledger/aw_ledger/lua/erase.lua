@@ -40,7 +40,7 @@ end
 local at_work = earlier and session.leased
 if at_work then
   erased = true
-  redis.call('HSET', session_key, 'cancel', 1)
+  redis.call('HSETNX', session_key, 'cancel', 1)
 elseif earlier then
   erased = true
   erase(session_key .. ':journal:' .. session.run)
@@ -83,6 +83,8 @@ if not (repeated and session.erasing == '0') then
         erase(key)
       elseif stored[1] and stored[1] < position then
         redis.call('HSET', key, 'body', tombstone, 'final', stored[2] or '1', 'through', position)
+      elseif not stored[1] then
+        redis.call('HDEL', key, 'why')
       end
     end
   end
@@ -95,4 +97,6 @@ end
 redis.call('HSET', session_key, 'forgotten', position, 'tombstone', tombstone, 'erased', erased and 1 or 0,
   'erasing', at_work and 1 or 0)
 redis.call('PEXPIRE', session_key, life(session.keep))
+local lasting = session_key .. ':forgotten'  -- For dead letters, which may outlast the session
+if position > (redis.call('GET', lasting) or '') then redis.call('SET', lasting, position, 'EX', RETRY_SECONDS) end
 return at_work and 'at work' or erased and 1 or 0

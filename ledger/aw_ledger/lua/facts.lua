@@ -18,7 +18,7 @@ if action == 'erase' then
     if each.position < position then erased = redis.call('HDEL', facts_key, each.text) > 0 end
   end
   if position >= forgotten then redis.call('HSET', owner_key, 'forgotten', position, 'erased', erased and 1 or 0) end
-  redis.call('PEXPIRE', owner_key, SESSION_LIFE)
+  redis.call('EXPIRE', owner_key, FORGET_SECONDS)
   return erased and 1 or 0
 end
 

@@ -5,6 +5,7 @@
 --   format
 --   token, expires, holder, position, delivery   the last lease; `expires` is 0 once it is released
 --   run, owner, asked, progress, park, cancel    the open run, its dispatch and that one's position
+--                                                `cancel` is 1, followed by any words on who asked
 --   heeded                                       the token of a holder that has seen `cancel`
 --   noticed                                      when a lease or queue entry was last found to have lapsed
 --   forgotten, tombstone                         what was requested before that position ends with that body
@@ -76,7 +77,7 @@ end
 
 local function run_of(session)
   if not session.run then return {} end
-  return {session.run, session.owner, session.asked, session.park or '', session.progress, session.cancel and 1 or 0}
+  return {session.run, session.owner, session.asked, session.park or '', session.progress, session.cancel or ''}
 end
 
 -- Whether someone whose lease or entry ran out at `lapsed` has had a lease's time to renew it since that was
@@ -103,12 +104,12 @@ local function close_run(key, dispatch)
 end
 
 -- A session with no token at all means that Redis has lost its data, not that the lease has moved.
--- It also gives the news, which is 1 for a cancel and 2 for an interruption, and how long the keys are to last.
+-- It also gives the news, which is `cancel`'s text, or 2 for an interruption, or 0, and how long the keys are to last.
 local function fence(key, token)
   local lease = redis.call('HMGET', key, 'token', 'expires', 'cancel', 'position', 'interrupt', 'keep', 'spared')
   if not lease[1] then return 'vacant', 0, SESSION_LIFE end
   if lease[1] ~= token then return 'lost' end
-  local news = lease[3] and 1 or (lease[4] and lease[4] < (lease[5] or '') and lease[5] ~= lease[7]) and 2 or 0
+  local news = lease[3] or (lease[4] and lease[4] < (lease[5] or '') and lease[5] ~= lease[7]) and 2 or 0
   return lease[2] == '0' and 'released' or 'held', news, life(lease[6])
 end
 
@@ -147,4 +148,7 @@ local function store_result(key, lifetime, body, position, delivery, final, effe
   redis.call('HSET', key, 'format', FORMAT, 'body', body, 'position', position, 'through', through, 'delivery', delivery,
     'final', final, 'effects', effects, 'plain', plain, 'token', token, 'at', string.format('%d', now))
   redis.call('PEXPIRE', key, lifetime)
+  if tostring(final) == '1' then  -- See `letter.lua`.
+    redis.call('SET', (string.gsub(key, '}:result:', '}:letter:')), position, 'XX', 'KEEPTTL')
+  end
 end
