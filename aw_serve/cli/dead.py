@@ -1,16 +1,16 @@
 """`aw-serve dead`."""
 
 from base64 import b64encode
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from aw_bridge import Response
-from aw_bridge.jetstream.dead_letters import DeadLetter, DeadLetters
+from aw_bridge.jetstream.dead_letters import DeadLetter, DeadLetters, Reason
 from aw_serve.cli import access
 from aw_serve.cli.printer import Printer
 from aw_serve.cli.terminal import first_of, json_option, print_json, print_table, run, timeout_option
-from aw_serve.queries.letters import NotRetried, list_letters, retry_letter, summary_of
+from aw_serve.queries.letters import NotRetried, delete_letters, list_letters, retry_letter, summary_of
 from aw_serve.queries.text import safe
 from aw_serve.settings import Settings
 from aw_serve.wiring import topology
@@ -80,11 +80,11 @@ def show(number: int, as_json: bool) -> None:
 
 @dead.command()
 @number_argument
-@click.option("--force", is_flag=True, help="Send it even though its run began a write.")
+@click.option("--force", is_flag=True, help="Send it even though that may repeat a write.")
 @timeout_option
 @json_option
 def retry(number: int, force: bool, timeout: float, as_json: bool) -> None:
-    """Send a dead letter again, as a new dispatch that is answered here. Once answered, it is removed."""
+    """Send a dead letter again, to be answered here. It and its caller's own retry run once between them."""
     settings = Settings()
 
     async def send() -> Response:
@@ -100,3 +100,23 @@ def retry(number: int, force: bool, timeout: float, as_json: bool) -> None:
                 ) from None
 
     Printer(as_json).conclude(run(send()))
+
+
+@dead.command()
+@click.argument("number", type=click.IntRange(1, 2**63), required=False)
+@click.option("--tenant", help="All of this tenant's, except those that may follow a write.")
+@click.option("--reason", type=click.Choice(get_args(Reason)), help="With --tenant: only these.")
+def delete(number: int | None, tenant: str | None, reason: str | None) -> None:
+    """Delete one dead letter, or a tenant's, to make room for new ones."""
+    if (number is None) == (tenant is None) or (reason and number):
+        raise click.UsageError("give either a NUMBER or --tenant")
+    settings = Settings()
+
+    async def remove() -> int:
+        async with access.nats(settings) as socket:
+            letters = DeadLetters(socket, topology(settings))
+            if number:
+                return int(await letters.delete((await _get(letters, number)).number))
+            return await delete_letters(letters, tenant or "", reason)
+
+    click.echo(f"Dead letters deleted: {run(remove())}.")

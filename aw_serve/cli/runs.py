@@ -20,7 +20,7 @@ from aw_serve.cli.timeline import timeline
 from aw_serve.dispatch.commit import Committer, Telling
 from aw_serve.queries.runs import Filter, Run, list_runs, read_run, status_of
 from aw_serve.queries.text import safe
-from aw_serve.sessions.control import Control
+from aw_serve.sessions.control import Control, asked_by
 from aw_serve.sessions.names import tag_of
 from aw_serve.sessions.queries import session_status
 from aw_serve.settings import Settings
@@ -190,8 +190,9 @@ def resume(
 
 @runs.command()
 @run_argument
+@click.option("--by", default="an operator", metavar="NAME", help="Who cancels, for the journal.")
 @json_option
-def cancel(run_id: str, as_json: bool) -> None:
+def cancel(run_id: str, by: str, as_json: bool) -> None:
     """End a running or parked run. It goes straight to the ledger, so it needs no replica."""
 
     async def end() -> tuple[bool, Run | None, dict[str, Any]]:
@@ -199,7 +200,7 @@ def cancel(run_id: str, as_json: bool) -> None:
             before = await session_status(store.ledger, tag_of(run_id))
             ticket = Ticket(tag_of(run_id), store.new_token(), f"{time.time_ns():019}", 1, "")
             control = Control(store, Committer(store, Telling(), Tenants(None)).close_run, time.monotonic)
-            cancelled = await control.cancel(ticket, run_id, "asked by an operator")
+            cancelled = await control.cancel(ticket, run_id, asked_by(by))
             return cancelled, await read_run(store.ledger, run_id), before["parked"] or {}
 
     cancelled, row, park = run(end())

@@ -114,7 +114,9 @@ class Committer:
             if event.code == "park_expired" and state.in_doubt:
                 letter = letter_of_doubt(state)
             told = for_dead_letters(state.start, letter) if letter else {}
-            Turn(state, journal, self._watchers, self._store.session_seconds).stop(event)
+            why = run.why_cancelled if event.reason == "cancelled" else ""
+            stopped = replace(event, detail=why or event.detail)
+            Turn(state, journal, self._watchers, self._store.session_seconds).stop(stopped)
             result = outcome_for(owner, response_of(state)[1], state)
             # A message that may yet come back stores its own outcome.
             if self._telling.results and (was_parked or event.detail == NEVER_CAME_BACK):

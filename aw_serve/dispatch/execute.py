@@ -47,6 +47,7 @@ from aw_serve.dispatch.agents import Agents
 from aw_serve.dispatch.decide import CRASHED, MAX_CRASHES, Recover, Resume, Start
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.requesters import requester_of, waits
+from aw_serve.dispatch.retries import REPLICA_STOPPED
 from aw_serve.dispatch.scheduler import Place
 from aw_serve.dispatch.verdicts import EXHAUSTED, EXPIRED, UNAVAILABLE, Refuse
 from aw_serve.sessions.control import ASKED
@@ -167,7 +168,7 @@ class TurnExecutor:
 
         def heed() -> None:
             if lease.run.cancel or lease.lost:
-                turn.interrupt(cancelled(ASKED) if lease.run.cancel else None)
+                turn.interrupt(cancelled(lease.run.why_cancelled or ASKED) if lease.run.cancel else None)
             elif lease.ticket.interrupted:
                 turn.interrupt(interrupted())
 
@@ -219,7 +220,7 @@ class TurnExecutor:
             compact=(not beside and needs_summary(history, spec.limits)) or None,
             requester=requester_of(dispatch, spec, self._clock()),
             beside=beside,
-            position=dispatch.delivery.position if spec.memory or spec.colleagues else None,
+            position=dispatch.origin if spec.memory or spec.colleagues else None,
         )
         follow_handoffs(started, history, agents.generation.directory.finder(pack, request.tenant))
         return open_run(started, journal)
@@ -262,7 +263,7 @@ class TurnExecutor:
         finally:
             self._running.discard(turn)
         if not dispatch.delivery.redeliverable and not turn.state.at_rest:
-            turn.stop(cancelled("the replica stopped, and the request won't be delivered again"))
+            turn.stop(cancelled(REPLICA_STOPPED))
             if dispatch.delivery.in_stream:
                 execution.give_up("exhausted", EXHAUSTED)
         self._metrics.count_turn(turn.state.start.spec.agent_id, self._clock() - began)

@@ -11,6 +11,7 @@ import structlog
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.worker.delivery import Delivery, Outcome, Redeliver, Reply
 from aw_ledger.errors import LaterFormat, LeaseLost, LedgerDamaged, LedgerUnavailable
+from aw_ledger.records import Run
 from aw_runtime.core.codec import Unreadable
 from aw_runtime.core.history import History
 from aw_runtime.core.resume import NOTHING_WAITS
@@ -19,7 +20,7 @@ from aw_runtime.engine.timers import Timeout
 from aw_runtime.engine.turn import Watcher
 from aw_serve.attachments.store import AttachmentStore
 from aw_serve.attachments.uploads import Uploads
-from aw_serve.dispatch import settle
+from aw_serve.dispatch import retries, settle
 from aw_serve.dispatch.admission import Admission, Unrecorded
 from aw_serve.dispatch.agents import Agents
 from aw_serve.dispatch.commit import Committer, Telling
@@ -34,7 +35,15 @@ from aw_serve.dispatch.decide import (
     refuse_agent,
 )
 from aw_serve.dispatch.execute import Execution, TurnExecutor
-from aw_serve.dispatch.identity import CONTROL_OPERATIONS, Dispatch, identify, named_run
+from aw_serve.dispatch.identity import (
+    CONTROL_OPERATIONS,
+    Dispatch,
+    dispatch_id,
+    identify,
+    named_run,
+    names_a_conversation,
+)
+from aw_serve.dispatch.letters import letter_for
 from aw_serve.dispatch.notices import Notifier
 from aw_serve.dispatch.operations import Operations
 from aw_serve.dispatch.scheduler import Place, Queue, Scheduler
@@ -47,7 +56,7 @@ from aw_serve.dispatch.verdicts import UNAVAILABLE, PassOn, Refuse, unreadable
 from aw_serve.packs.catalog import Catalog
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.lease import Lease
-from aw_serve.sessions.queries import is_forgotten, proves_token
+from aw_serve.sessions.queries import has_served, proves_token
 from aw_serve.sessions.store import SessionStore
 from aw_serve.telemetry.metrics import Metrics
 from aw_serve.telemetry.report import Reporter
@@ -97,7 +106,9 @@ class Handler:
         self._committer = Committer(store, telling, tenants, [metrics.watch])
         self._settler = Settler(store, self._committer, sharing.move_on, clock)
         self._notifier, self._audits = notifier, telling.audit
-        self._operations = Operations(store, uploads, self._scheduler, self._settler, self._committer, clock)
+        self._operations = Operations(
+            store, uploads, notifier.erase_letters, self._scheduler, self._settler, self._committer, clock
+        )
         self._reporter = Reporter(metrics)
         self._attachments, self._sharing, self._active = attachments, sharing, 0
 
@@ -133,10 +144,8 @@ class Handler:
             )
         if isinstance(outcome, Reply) and delivery.timer and not report.agent and not outcome.headers:
             outcome.duplicate = True  # It is no run's outcome, so the results stream isn't to have it.
-        if isinstance(outcome, Reply) and outcome.letter:
-            outcome.letter.session_id = dispatch.session_id
-            if await is_forgotten(self._store.ledger, dispatch.session, delivery.position):
-                outcome.letter = None  # It would keep the request's text.
+        if isinstance(outcome, Reply):
+            outcome.letter = await letter_for(self._store.ledger, dispatch, outcome, report)
         untouched = report.outcome == "set_aside" or (isinstance(outcome, Redeliver) and not report.agent)
         self._scheduler.note_put_back(dispatch, untouched)
         self._reporter.report(delivery, outcome, report, self._clock() - dispatch.arrived)
@@ -182,6 +191,8 @@ class Handler:
         return self._follow_up(dispatch, settled, moves_on=True, tells=True) if changes else settled
 
     async def _queue(self, dispatch: Dispatch, watchers: list[Watcher]) -> Settled:
+        if dispatch.delivery.again and names_a_conversation(dispatch.request.key):
+            dispatch = await self._as_first_known(dispatch)
         delivery, ticket, permit = dispatch.delivery, dispatch.ticket(self._store.new_token()), None
         agents = Agents(self._catalog.current, dispatch.request)
         turns, interrupts = agents.wishes()
@@ -196,6 +207,8 @@ class Handler:
                 completes = dispatch.request.operation == "aw.complete"
                 if completes and (refused := await self._check_token(place)):
                     return refused
+                if retry := dispatch.request.retry:
+                    await self._store.retry.call(partial(retries.reopen, self._store.ledger, dispatch, retry))
                 settled = await self._serve(place, agents, turns, watchers)
             except LedgerUnavailable:
                 return self._without_ledger(dispatch, settle.cautious(place, _AWAY))
@@ -205,6 +218,22 @@ class Handler:
         if moves_on or tells:
             return self._follow_up(dispatch, settled, moves_on=moves_on, tells=tells)
         return settled
+
+    async def _as_first_known(self, dispatch: Dispatch) -> Dispatch:
+        """A message keeps the identity under which an earlier release began it, or it would write again."""
+        position, store = dispatch.delivery.position, self._store
+        by_key = dispatch_id(dispatch.request, position, self._dedup)
+        served = partial(has_served, store.ledger, dispatch.session, by_key, position)
+        try:
+            return (
+                replace(dispatch, id=by_key)
+                if by_key != dispatch.id and await store.retry.call(served)
+                else dispatch
+            )
+        except LedgerUnavailable:
+            if store.retry.waits:
+                raise
+            return dispatch
 
     async def _check_token(self, place: Place) -> Settled | None:
         """A token names its session, so it is proved before anything there is read or changed for it."""
@@ -263,6 +292,11 @@ class Handler:
         self, place: Place, journal: RunJournal, agents: Agents, watchers: list[Watcher]
     ) -> Settled | None:
         """None if it was spent on closing another's run."""
+        if refused := await self._refuse_retry(place.dispatch, journal.run):
+            await self._store.retry.call(partial(self._store.ledger.release, place.ticket, False))
+            reply, report = settle.refusal(refused)
+            reply.duplicate = True  # The refusal is the retry's own, so the results stream isn't to have it.
+            return reply, report
         found, history = await self._situations.read(place, journal, agents)
         await self._keep_in_step()
         if isinstance(decision := decide(place.dispatch, found), Resume):
@@ -291,7 +325,16 @@ class Handler:
                     self._store.retry.in_background(partial(self._notifier.send, place.ticket.session))
                 return None
             case _:
-                return await self._settler.settle_verdict(place, decision, leased=True)
+                verdict = retries.keeping_letter(decision) if place.dispatch.request.retry else decision
+                return await self._settler.settle_verdict(place, verdict, leased=True)
+
+    async def _refuse_retry(self, dispatch: Dispatch, run: Run) -> Refuse | None:
+        """A run that the dispatch has begun already is carried on."""
+        if not (retry := dispatch.request.retry) or (
+            run.progress and not run.park and run.dispatch == dispatch.id
+        ):
+            return None
+        return await self._store.retry.call(partial(retries.refusal_of, self._store.ledger, dispatch, retry))
 
     async def _side_turn(
         self, place: Place, lease: Lease, start: Start
@@ -321,7 +364,7 @@ class Handler:
         with self._catalog.current as generation:
             agents = Agents(generation, request)
             refused, spec = refuse_agent(request.target, agents.standing), agents.spec
-            if place.dispatch.resumes:
+            if place.dispatch.resumes or request.retry:
                 refused = Refuse("invoke_failed", UNAVAILABLE, retryable=True)
             files = refused or (await self._executor.receive_files(place.dispatch, spec) if spec else [])
             if not isinstance(files, Refuse):

@@ -37,6 +37,10 @@ class Dispatch:
     needs_slot: Final[bool]
 
     @property
+    def origin(self) -> str:
+        return origin_of(self.delivery)
+
+    @property
     def expired(self) -> bool:
         """It was delivered past its deadline."""
         return self.arrived >= self.delivery.deadline
@@ -57,6 +61,17 @@ class Dispatch:
         return ticket
 
 
+def origin_of(delivery: Delivery) -> str:
+    """The position at which the request was first sent: its own, unless it is a dead letter's retry."""
+    retry = delivery.request.retry
+    return min(retry.origin, delivery.position) if retry else delivery.position
+
+
+def names_a_conversation(key: str) -> bool:
+    """Greentic's runner sends one such key with every message of a conversation."""
+    return "::pack=" in key and "::flow=" in key
+
+
 def named_run(delivery: Delivery) -> str | None:
     """The run that a timer or a cancel is for, or that a completion's token names in its own tenant and env."""
     request = delivery.request
@@ -70,19 +85,23 @@ def named_run(delivery: Delivery) -> str | None:
     return named.run_id if named and ours and RUN_ID.fullmatch(named.run_id) else None
 
 
-def identify(delivery: Delivery, dedup: str, now: float) -> Dispatch:
-    request, position = delivery.request, delivery.position
+def dispatch_id(request: Request, position: str, dedup: str) -> str:
     by_key = request.key and request.operation not in CONTROL_OPERATIONS
     if by_key and dedup == "key":
-        identity = f"key {request.key}"
-    elif request.dispatch_id:
-        identity = f"id {request.dispatch_id}"
-    elif by_key and dedup == "auto":
-        identity = "body " + json.dumps(
-            [request.key, request.target, request.operation, request.input], sort_keys=True
+        return digest(f"key {request.key}")
+    if request.dispatch_id:
+        return digest(f"id {request.dispatch_id}")
+    if by_key and dedup == "auto":
+        return digest(
+            "body "
+            + json.dumps([request.key, request.target, request.operation, request.input], sort_keys=True)
         )
-    else:
-        identity = f"position {position}"
+    return digest(f"position {position}")
+
+
+def identify(delivery: Delivery, dedup: str, now: float) -> Dispatch:
+    request, position = delivery.request, origin_of(delivery)
+    id_ = dispatch_id(request, position, "message" if names_a_conversation(request.key) else dedup)
     if not (session_id := request.session_id):
         own = request.dispatch_id or position
         session_id = _ANONYMOUS + (own if len(own.encode()) + len(_ANONYMOUS) <= MAX_ID else digest(own))
@@ -91,6 +110,4 @@ def identify(delivery: Delivery, dedup: str, now: float) -> Dispatch:
     if (resumes or request.operation == "aw.cancel") and (run_id := named_run(delivery)):
         session = tag_of(run_id)
     cutoff = delivery.deadline - min(_MARGIN, (request.deadline_ms or 0) / 5000)
-    return Dispatch(
-        delivery, request, digest(identity), session_id, session, now, cutoff, resumes, needs_slot
-    )
+    return Dispatch(delivery, request, id_, session_id, session, now, cutoff, resumes, needs_slot)

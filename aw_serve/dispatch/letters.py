@@ -1,6 +1,7 @@
-"""Redacts a request that becomes a dead letter."""
+"""Makes a request's dead letter: whether it leaves one, and what of the request that keeps."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,16 +10,70 @@ from pydantic_core import from_json, to_json
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.protocol.frames import Frame
 from aw_bridge.protocol.requests import OPERATIONS, Request
-from aw_bridge.worker.delivery import Delivery
+from aw_bridge.worker.delivery import Delivery, Reply
+from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
+from aw_ledger.ledger import Ledger
 from aw_runtime.core.keys import user_of
 from aw_runtime.engine.faults import loggable
 from aw_runtime.engine.parts import Redactor
 from aw_runtime.engine.redaction import redact_input
 from aw_serve.dispatch.decide import MAX_CRASHES
+from aw_serve.dispatch.identity import CONTROL_OPERATIONS, Dispatch
+from aw_serve.dispatch.retries import is_recent
+from aw_serve.dispatch.verdicts import NEVER_CAME_BACK
 from aw_serve.packs.catalog import Catalog
+from aw_serve.sessions.queries import run_state
+from aw_serve.telemetry.report import Report
 
 _SECONDS = 10
 _AS_SENT = ("attachments", "edit")
+_LEDGER_SECONDS = 0.5
+_LEDGER_FAULTS = (LedgerUnavailable, LedgerDamaged, LaterFormat, TimeoutError)
+_READS = ("aw.status", "aw.result", "aw.history")
+
+
+async def letter_for(ledger: Ledger, dispatch: Dispatch, reply: Reply, report: Report) -> Letter | None:
+    """None if the request was forgotten, since its letter would keep its text."""
+    request = dispatch.request
+    if request.retry and reply.letter and _error_in(reply).get("retryable"):
+        return None  # The letter that was retried stays.
+    if not (letter := reply.letter or await _unheard_failure(ledger, dispatch, reply, report)):
+        return None
+    forgotten = bool(request.retry and request.fault)
+    with suppress(*_LEDGER_FAULTS):
+        async with asyncio.timeout(_LEDGER_SECONDS):
+            forgotten = dispatch.origin < (await ledger.status(dispatch.session)).forgotten
+            # A message that is delivered for the first time is ahead of all its later copies.
+            sure = is_recent(ledger, dispatch) or not (dispatch.delivery.again or request.retry)
+            if sure and not (forgotten or request.fault or request.operation in CONTROL_OPERATIONS):
+                await ledger.watch(dispatch.session, dispatch.id)
+    return None if forgotten else replace(letter, session_id=dispatch.session_id)
+
+
+def _error_in(reply: Reply) -> dict[str, Any]:
+    error: dict[str, Any] = from_json(reply.body).get("error", {})
+    return error
+
+
+async def _unheard_failure(ledger: Ledger, dispatch: Dispatch, reply: Reply, report: Report) -> Letter | None:
+    """For a `fire_and_forget` request that may work another time. Its redelivery makes the same letter."""
+    request = dispatch.request
+    if request.awaited or request.retry or request.operation in _READS or dispatch.delivery.timer:
+        return None
+    if reply.duplicate or report.outcome == "ok" or not (error := _error_in(reply)).get("retryable"):
+        return None
+    if error["code"] == "cancelled" and not await _was_orphaned(ledger, report.run_id):
+        return None
+    return Letter("failed", f"{error['code']}: {error['message']}", report.run_id)
+
+
+async def _was_orphaned(ledger: Ledger, run_id: str) -> bool:
+    """Nobody cancelled the run: it was closed while its message was on the way back from a dead replica."""
+    with suppress(*_LEDGER_FAULTS):
+        async with asyncio.timeout(_LEDGER_SECONDS):
+            state = await run_state(ledger, run_id)
+            return bool(state and state.detail == NEVER_CAME_BACK)
+    return False
 
 
 async def redact_letter(catalog: Catalog, letter: Letter, delivery: Delivery) -> tuple[Letter, Frame]:

@@ -78,6 +78,7 @@ class Notifier:
     def __init__(self, store: SessionStore, bridge: Bridge, root: str) -> None:
         self._store, self._ledger, self._retry = store, store.ledger, store.retry
         self._link, self._outbox, self._root = bridge.link, bridge.outbox, root
+        self.erase_letters = bridge.outbox.erase_letters
         self._clock = asyncio.get_running_loop().time
 
     async def send(self, session: str) -> None:

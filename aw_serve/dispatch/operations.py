@@ -1,10 +1,12 @@
 """The operations that run no turn and wait for none."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+
+import structlog
 
 from aw_bridge.connection.errors import Denied, Unavailable
 from aw_bridge.jetstream.dead_letters import Letter
@@ -22,12 +24,14 @@ from aw_serve.dispatch.replay import replay
 from aw_serve.dispatch.scheduler import Place, Scheduler
 from aw_serve.dispatch.settle import TOMBSTONE, Settled, Settler
 from aw_serve.dispatch.verdicts import EXPIRED, Refuse
-from aw_serve.sessions.control import ASKED, Control
+from aw_serve.sessions.control import Control, asked_by
 from aw_serve.sessions.memory import owner_of
 from aw_serve.sessions.queries import session_status
 from aw_serve.sessions.store import SessionStore
 
+log = structlog.get_logger()
 SLOW_SECONDS = 0.05
+_ERASE_ATTEMPTS = 5
 MAX_SLOW, MAX_SLOW_FOR_A_TENANT = 2000, 250
 
 
@@ -36,12 +40,13 @@ class Operations:
         self,
         store: SessionStore,
         uploads: Uploads,
+        erase_letters: Callable[[str, str, str], Awaitable[bool]],
         scheduler: Scheduler,
         settler: Settler,
         committer: Committer,
         clock: Callable[[], float],
     ) -> None:
-        self._scheduler, self._uploads = scheduler, uploads
+        self._scheduler, self._uploads, self._erase_letters = scheduler, uploads, erase_letters
         self._slow: dict[str, set[Slot]] = {}
         self._ledger, self._retry, self._new_token = store.ledger, store.retry, store.new_token
         self._store, self._settler, self._committer = store, settler, committer
@@ -70,13 +75,16 @@ class Operations:
     async def _perform_in_time(self, dispatch: Dispatch) -> Settled:
         operation, ticket = dispatch.request.operation, dispatch.ticket(self._new_token())
         late = Refuse("timeout", f"{operation} didn't finish in time.", retryable=True)
-        if operation == "aw.forget":  # It is carried out however late that is.
+        if operation in ("aw.cancel", "aw.forget"):  # They are carried out however late that is.
             timer = self._settler.answer_at_cutoff(dispatch, late)
             try:
                 return await self._perform(dispatch, ticket)
             except Unavailable as error:
                 left = Refuse(
-                    "invoke_failed", "The session's attachments can't be erased yet.", True, detail=str(error)
+                    "invoke_failed",
+                    "The session's attachments or dead letters can't be erased yet.",
+                    True,
+                    detail=str(error),
                 )
                 return (
                     settle.refusal(left) if isinstance(error, Denied) else settle.put_back(dispatch, 1, left)
@@ -106,7 +114,7 @@ class Operations:
         with ExitStack() as barrier:
             place = barrier.enter_context(self._scheduler.barrier(dispatch, ticket))
             # Copies that are at work together act as one, on what came before the same position.
-            if position := await call(partial(ledger.first_copy, ticket)):
+            if position := await call(partial(ledger.first_copy, replace(ticket, position=dispatch.origin))):
                 act = self._cancel if operation == "aw.cancel" else self._forget
                 output = await act(place, replace(ticket, position=position), barrier.close)
                 barrier.close()
@@ -123,7 +131,8 @@ class Operations:
         return False
 
     async def _cancel(self, place: Place, ticket: Ticket, marked: Callable[[], None]) -> dict[str, bool]:
-        run_id, why = named_run(place.dispatch.delivery) or "", _why_cancelled(place.dispatch.request.input)
+        run_id, given = named_run(place.dispatch.delivery) or "", place.dispatch.request.input
+        why = asked_by(given.get("by") if isinstance(given, dict) else None)
         return {
             "cancelled": await self._control.cancel(ticket, run_id, why, place.first_request_ahead(), marked)
         }
@@ -138,12 +147,21 @@ class Operations:
         if user := user_of(request.tenant, request.env, request.input):
             erase = partial(self._ledger.notebook.erase_facts, owner_of(user), ticket.position)
             erased |= await self._retry.call(erase)
+        erased |= await self._forget_letters(place.dispatch, ticket)
         if stale := self._ledger.stale_seconds():
             place.dispatch.delivery.slot.give_back()
             await asyncio.sleep(stale)
         return {"forgotten": erased}
 
-
-def _why_cancelled(given: object) -> str:
-    by = given.get("by") if isinstance(given, dict) else None
-    return f"asked by {by[:256]}" if isinstance(by, str) and by else ASKED
+    async def _forget_letters(self, dispatch: Dispatch, ticket: Ticket) -> bool:
+        """A letter that has to be left can't be retried, since the ledger remembers the forget."""
+        request = dispatch.request
+        try:
+            return await self._erase_letters(request.tenant, ticket.session, ticket.position)
+        except Unavailable as error:
+            if not isinstance(error, Denied) and dispatch.delivery.count < _ERASE_ATTEMPTS:
+                raise
+            log.warning(
+                "can't delete a forgotten session's dead letters", tenant=request.tenant, error=str(error)
+            )
+            return False

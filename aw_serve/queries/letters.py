@@ -1,5 +1,6 @@
 """Lists dead letters, sends them again and erases them."""
 
+from collections import deque
 from collections.abc import Collection
 from contextlib import aclosing
 from dataclasses import asdict
@@ -7,10 +8,15 @@ from typing import Any
 
 from aw_bridge import Client, Response
 from aw_bridge.client.client import resend
-from aw_bridge.jetstream.dead_letters import DeadLetter, DeadLetters
+from aw_bridge.jetstream.dead_letters import MASKED_TOKEN, DeadLetter, DeadLetters
+from aw_bridge.jetstream.letter_eraser import LetterEraser
+from aw_bridge.protocol.retries import Retry
+from aw_bridge.protocol.sessions import session_tag
+from aw_serve.dispatch.retries import NEEDS_FORCE
 from aw_serve.queries.text import when
 
 _MOST_SEARCHED = 2000
+_END_OF_TIME = "9" * 19
 
 
 class NotRetried(Exception):
@@ -33,39 +39,57 @@ def summary_of(found: DeadLetter) -> dict[str, Any]:
 
 
 async def list_letters(letters: DeadLetters, count: int, tenants: Collection[str] = ()) -> list[DeadLetter]:
-    """Newest first. Given tenants, only theirs, among the latest that there are."""
+    """Newest first. Given tenants, only theirs."""
     found: list[DeadLetter] = []
     others = 0
     async with aclosing(letters.newest_first()) as each:
         async for letter in each:
             if not tenants or letter.tenant in tenants:
                 found.append(letter)
-            else:
-                others += 1
-            if len(found) == count or others == _MOST_SEARCHED:
+            elif (others := others + 1) == _MOST_SEARCHED:
+                return await _list_by_subject(letters, count, tenants)
+            if len(found) == count:
                 break
     return found
 
 
+async def _list_by_subject(letters: DeadLetters, count: int, tenants: Collection[str]) -> list[DeadLetter]:
+    """For tenants whose letters are buried under others'. NATS reads a subject only from its oldest message."""
+    found: list[DeadLetter] = []
+    for subject in (await letters.subjects_of(tenants)).names:
+        latest = deque[DeadLetter](maxlen=count)
+        async for letter in letters.on(subject):
+            if letter.tenant in tenants:
+                latest.append(letter)
+        found += latest
+    return sorted(found, key=lambda letter: -letter.number)[:count]
+
+
 async def retry_letter(letters: DeadLetters, found: DeadLetter, client: Client, *, force: bool) -> Response:
-    """As a new dispatch. Once that is answered, the letter is removed."""
-    if found.letter.redacted:
+    """Under the request's own identity. The letter is removed unless the response is retryable."""
+    if found.letter.redacted or MASKED_TOKEN in found.frame.body:
         raise NotRetried("it was redacted, so it can't be sent again; ask its sender to")
     if found.cut:
         raise NotRetried("it was too large to keep whole, so it can't be sent again")
     if found.letter.wrote and not force:
         raise NotRetried("its run may have made a write, which a retry could repeat", forceable=True)
-    # The same for each retry of this letter, so that one which seemed to fail isn't run twice.
-    response = await resend(client, found.frame, f"dead-{found.number}-{found.time.timestamp()}")
-    if not (response.error and response.error.retryable) and await letters.get(found.number):
+    response = await resend(client, found.frame, Retry(found.origin, found.position, force))
+    if response.error and response.error.code == NEEDS_FORCE:
+        raise NotRetried(f"{response.error.message}, so a retry could repeat a write", forceable=True)
+    if not (response.error and response.error.retryable):
         await letters.delete(found.number)
     return response
 
 
 async def erase_letters(letters: DeadLetters, tenant: str, env: str, session: str) -> int:
+    return await LetterEraser().erase(letters, tenant, session_tag(tenant, env, session), _END_OF_TIME)
+
+
+async def delete_letters(letters: DeadLetters, tenant: str, reason: str | None) -> int:
+    """A letter that may follow a write is left."""
     count = 0
-    async for dead in letters.newest_first():
-        if (dead.tenant, dead.env, dead.session_id) == (tenant, env, session):
-            await letters.delete(dead.number)
-            count += 1
+    for subject in (await letters.subjects_of([tenant])).names:
+        async for dead in letters.on(subject):
+            if dead.tenant == tenant and reason in (None, dead.letter.reason) and not dead.letter.wrote:
+                count += await letters.delete(dead.number)
     return count

@@ -11,6 +11,7 @@ from aw_ledger.records import Asked, Notice, Run, Ticket
 from aw_runtime.core.codec import Unreadable
 from aw_runtime.core.events import Stopped
 from aw_runtime.core.state import State
+from aw_runtime.core.values import clean
 from aw_runtime.engine.turn import cancelled
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.queries import check_format, run_state
@@ -23,6 +24,10 @@ ASKED = "asked by aw.cancel"
 
 CloseRun = Callable[[RunJournal, State | None, Stopped], Awaitable[None]]
 """Ends a run that nobody is running, for a reason, and commits it."""
+
+
+def asked_by(name: object) -> str:
+    return f"asked by {clean(name[:256])}" if isinstance(name, str) and name else ASKED
 
 
 class Control:
@@ -42,10 +47,10 @@ class Control:
     ) -> bool:
         """True once the run is sure to begin no further write, and False if there was none to end."""
         await self._check_format(ticket)
-        began, ask = self._clock(), partial(self._ledger.cancel, ticket, only, held)
+        began, ask = self._clock(), partial(self._ledger.cancel, ticket, only, held, why)
         while isinstance(asked := await self._retry.call(ask), Asked):
             marked()
-            self._store.renewer.cancel(asked.run.id)
+            self._store.renewer.interrupt(asked.run.id)  # Its holder then learns who asked from the ledger.
             waited = self._clock() - began
             if not asked.leased and await self._close(ticket, asked, why):
                 return True

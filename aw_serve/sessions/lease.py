@@ -35,6 +35,7 @@ class Lease:
     def hear(self, cancelled: bool) -> None:
         """What a call to the ledger found."""
         if cancelled:
+            self.run.why_cancelled = self.ticket.why_cancelled
             self.cancel()
         elif self.ticket.interrupted and self.on_news:
             self.on_news()

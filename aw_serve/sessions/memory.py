@@ -1,8 +1,10 @@
 """What a run remembers, in the ledger."""
 
+import time
 from functools import partial
 
-from aw_ledger.notes import Notebook
+from aw_ledger.notes import FORGET_SECONDS, Notebook
+from aw_ledger.records import time_of
 from aw_runtime.core.events import Started
 from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.retry import LedgerRetry
@@ -28,7 +30,9 @@ class RunMemory:
         return await self._call(partial(self._notebook.recall, self._ticket.session, key))
 
     async def save_fact(self, fact: str) -> None:
-        await self._call(partial(self._notebook.save_fact, self._owner, self._asked_at, fact))
+        """Nothing is saved for a request so old that a forget since then may no longer be known."""
+        if time.time() < time_of(self._asked_at) + FORGET_SECONDS:
+            await self._call(partial(self._notebook.save_fact, self._owner, self._asked_at, fact))
 
     async def facts(self) -> list[str]:
         return await self._call(partial(self._notebook.facts, self._owner))

@@ -67,6 +67,15 @@ async def session_status(ledger: Ledger, session: str) -> dict[str, Any]:
     return {"state": "idle", "run_id": None, "parked": None}
 
 
+async def has_served(ledger: Ledger, session: str, dispatch: str, position: str) -> bool:
+    """Whether the message at that position has the open run, or a final result, as that dispatch."""
+    run = (await ledger.status(session)).run
+    if run and run.progress and (run.dispatch, run.position) == (dispatch, position):
+        return True
+    stored = await ledger.result(session, dispatch)
+    return bool(stored and stored.position == position)
+
+
 async def is_forgotten(ledger: Ledger, session: str, position: str) -> bool:
     """Whether a forget came after that position, as far as can be told at once."""
     with suppress(LedgerUnavailable, LedgerDamaged, LaterFormat, TimeoutError):

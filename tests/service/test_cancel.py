@@ -1,5 +1,6 @@
 """A cancel's true means that the turn begins no further write, and its false that there was nothing to end."""
 
+import json
 import signal
 
 import pytest
@@ -178,3 +179,47 @@ async def test_copies_that_are_at_work_together_get_one_answer(world, operation,
     assert [(await world.answer(one)).output for one in sent] == [{said: True}] * 30
     await world.drained()
     assert (await world.js.stream_info(f"{world.name}-kept")).state.messages == 20
+
+
+async def stopped_by(world, run_id):
+    events = json.loads((await world.cli("runs", "show", run_id, "--json"))[1])["events"]
+    return {event["detail"] for event in events if event["type"] == "stopped"}
+
+
+async def test_a_cancel_sent_with_no_replica_up_ends_only_what_came_before_it(world):
+    replica = await world.start()
+    runs = [(await world.ask("payer", session=session, ask_first=True)).output["run_id"] for session in "ab"]
+    await replica.terminate()
+    async with world.client(timeout=0.2) as client:
+        for which in ({"session": "a"}, {"run_id": runs[1]}, {"session": "c"}):
+            with pytest.raises(TimeoutError):
+                await client.cancel(**which, by="ann")
+    later = await world.send("payer", session="c")
+    await world.start()
+    await world.drained()
+    assert [await stopped_by(world, run_id) for run_id in runs] == [{"asked by ann"}] * 2
+    assert ((await world.answer(later)).code, await world.dead_letters()) == ("ok", [])
+
+
+@pytest.mark.parametrize("where", ["here", "elsewhere", "recovered", "waiting"])
+async def test_the_cancel_of_a_run_that_isnt_parked_keeps_who_asked(world, where):
+    replica = await world.start()
+    sent = await world.send("busy", session="s", pay="gate")
+    await world.running("pay")
+    run_id = world.effects("pay")[0]["run"]
+    if where == "elsewhere":
+        assert (await world.cli("runs", "cancel", run_id, "--by", "ann"))[0] == 0
+    else:
+        assert (await world.operate("cancel", "s", by="bob" if where == "waiting" else "ann")).code == "ok"
+    if where == "waiting":
+        sent = await world.send("echo", session="s")
+        await world.operate("cancel", "s", by="ann")
+    if where == "recovered":
+        replica.kill()
+        await world.start()
+        answer = await world.resume(await world.answer(sent), resolve={"result": "done"})
+    else:
+        world.open_gate()
+        answer = await world.answer(sent)
+    assert (answer.code, await stopped_by(world, answer.output["run_id"])) == ("cancelled", {"asked by ann"})
+    assert "asked by ann" in (await world.cli("runs", "show", answer.output["run_id"]))[1]

@@ -197,12 +197,9 @@ async def test_a_retry_that_seemed_to_fail_isnt_run_twice(world):
     replica = await world.start()
     await world.drained()
     await replica.terminate()
-    # As if it had had no deadline, and had crashed the service.
-    letter = await world.js.get_msg(f"{world.stream}-dead", 1)
-    await world.js.publish(letter.subject, letter.data.replace(b'"deadline_ms": 0', b'"deadline_xx": 0'))
-    assert "it may yet run" in (await world.cli("dead", "retry", "2", "--timeout", "0.5"))[1]
+    assert "it may yet run" in (await world.cli("dead", "retry", "1", "--timeout", "0.5"))[1]
     await world.start()
-    assert ((await world.cli("dead", "retry", "2"))[0], len(world.effects("pay"))) == (0, 1)
+    assert ((await world.cli("dead", "retry", "1"))[0], len(world.effects("pay"))) == (0, 1)
 
 
 def test_a_free_port_is_not_handed_out_twice():

@@ -222,3 +222,15 @@ async def test_a_conversation_ends_and_a_denial_leaves_it_open(world, setup):
         assert record.items() >= (denied.output["guardrail"] | {"outcome": "denied"}).items()
         shown = (await world.cli("runs", "show", denied.output["run_id"]))[1]
         assert "guardrail greentic:guardrail/pii denies the inbound text" in shown
+
+
+@pytest.mark.parametrize("dedup", ["auto", "key", "message"])
+async def test_a_conversations_key_by_itself_makes_nothing_a_duplicate(world, dedup):
+    await world.start(dedup=dedup)
+    body = json.dumps({"target": "echo", "input": {"user_text": "yes"}}).encode()
+    for header in ("Greentic-Correlation-Id", "Greentic-Idempotency-Key"):
+        for more in ({}, {}, {"Greentic-Dispatch-Id": "d"}, {"Greentic-Dispatch-Id": "d"}):
+            headers = {header: f"{header}::pack=p::flow=f", **more}
+            await world.js.publish(f"{world.root}.request.v1", body, headers=headers)
+            await world.drained()
+    assert [len(answer.seen) for answer in world.answers] == [1, 2, 3, 3] * 2

@@ -226,9 +226,10 @@ async def test_forget_doesnt_let_a_crashed_write_run_again(world):
     )
 
 
-async def test_an_operation_that_expired_can_be_sent_again(world):
+async def test_a_cancel_that_expired_is_carried_out_and_its_duplicate_gets_the_answer(world):
     await world.start()
     await world.ask("thrifty", session="s")
     await world.send("any", session="s", id="one", fields={"operation": "aw.cancel", "deadline_ms": 0})
     await world.drained()
+    assert (await world.operate("status", "s")).output["state"] == "idle"
     assert (await world.operate("cancel", "s", id="one")).output == {"cancelled": True}

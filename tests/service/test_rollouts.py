@@ -117,8 +117,6 @@ async def test_a_run_from_a_later_release_is_left_as_it_is(world, later, operati
         await passed_on(next(replica for replica in replicas if replica is not dead))
         refused = await world.ask("any", session="s", fields={"operation": operation, "deadline_ms": 800})
         assert refused.code == "timeout"
-        if operation == "aw.cancel":
-            await until(lambda: any(r.logged("dispatch", dead_letter="expired") for r in replicas))
         assert (await world.cli("runs", "cancel", world.effects("pay")[0]["run"]))[0] == 1
         assert (await redis.get(key), world.answers_to(sent)) == (LATER[later](journal), [])
         await redis.set(key, journal)
@@ -126,7 +124,11 @@ async def test_a_run_from_a_later_release_is_left_as_it_is(world, later, operati
             await world.drained()
             assert not await redis.exists(key)
         else:
-            assert (await world.answer(sent)).code == "needs_reconciliation"
+            await world.drained()
+            assert ((await world.answer(sent)).code, await world.dead_letters()) == (
+                "needs_reconciliation",
+                [],
+            )
 
 
 @pytest.mark.parametrize("kind", ["", "result:*", "history"])

@@ -20,6 +20,7 @@ from aw_bridge.connection.link import Link, connect
 from aw_bridge.protocol import requests as wire
 from aw_bridge.protocol.frames import Frame
 from aw_bridge.protocol.responses import HistoryTurn, LiveEvent, Response, RunResult, SessionStatus, failure
+from aw_bridge.protocol.retries import Retry
 from aw_bridge.protocol.sessions import session_tag
 
 _OVERHEAD = 32 * 1024
@@ -171,7 +172,10 @@ class Client:
     async def cancel(
         self, session: str | None = None, *, run_id: str | None = None, by: str | None = None
     ) -> bool:
-        """End the session's running or parked turn, or else just the run `run_id`. False if there was none."""
+        """End the session's running or parked turn, or else just the run `run_id`. False if there was none.
+
+        After a TimeoutError it is still carried out, once a replica is up.
+        """
         if (session is None) == (run_id is None):
             raise ValueError("give either a session or a run_id")
         given = {"session_id": session, "run_id": run_id, "by": by}
@@ -296,11 +300,12 @@ def _turn_input(text: str, session: str | None, more: Mapping[str, Any] | None) 
     return {**(more or {}), "user_text": text} | ({"session_id": session} if session else {})
 
 
-async def resend(client: Client, request: Frame, dispatch_id: str) -> Response:
-    """Publish a stored request as it was, but as a new dispatch that is answered to this client."""
-    replaced = (wire.DISPATCH_ID.lower(), b"aw-", b"nats-")
-    headers = [(name, value) for name, value in request.headers.items() if not name.startswith(replaced)]
-    headers += [(wire.DISPATCH_ID, dispatch_id.encode()), (wire.ON_PARK, b"answer")]
+async def resend(client: Client, request: Frame, retry: Retry) -> Response:
+    """Publish a stored request under its own identity, to be answered to this client. It interrupts no turn."""
+    headers = [
+        (name, value) for name, value in request.headers.items() if not name.startswith((b"aw-", b"nats-"))
+    ]
+    headers += [retry.header, (wire.ON_PARK, b"answer"), (wire.ON_BUSY, b"queue")]
     async with aclosing(
         Exchange(client._route, headers, lambda _: request.body, client._timeout).frames()
     ) as frames:

@@ -65,10 +65,9 @@ class Exchange:
             ):
                 break
         if self._maybe_taken:
-            dispatch = dict(self._headers)[DISPATCH_ID].decode()
-            raise TimeoutError(
-                f"no response in {self._timeout:g} s; it may yet run, as the dispatch {dispatch}"
-            )
+            dispatch = dict(self._headers).get(DISPATCH_ID)
+            named = f", as the dispatch {dispatch.decode()}" if dispatch else ""
+            raise TimeoutError(f"no response in {self._timeout:g} s; it may yet run{named}")
         raise Unavailable(self._refusal if route.link.socket else route.link.fault)
 
     def _left(self) -> float:

@@ -1,22 +1,28 @@
 """Dead letters. Each is a line of JSON, then the request's header block and body, byte for byte but for wait tokens."""
 
 import json
+import math
 import re
 from base64 import b64decode
-from collections.abc import AsyncGenerator
+from collections import Counter
+from collections.abc import AsyncGenerator, Collection
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
-from aw_bridge.connection.errors import NoResponders
 from aw_bridge.connection.socket import Socket
+from aw_bridge.jetstream import letter_shares as shares
 from aw_bridge.jetstream.api import ApiError, Json, api, checked, find
 from aw_bridge.jetstream.topology import WEEK, Topology, ensure_stream
 from aw_bridge.protocol.frames import Frame, head_of
 from aw_bridge.protocol.requests import Request
+from aw_bridge.protocol.retries import read_retry
 
 FORMAT = 1
 _WAIT_TOKEN = re.compile(rb"awt_[\w-]{41,}")
+MASKED_TOKEN = b"awt_***"
+_POSITION = re.compile(rb"Nats-Msg-Id: (\d{19}-\w{1,32})\r\n")
+_CUT_BYTES = 1024
 Reason = Literal[
     "invalid_request",
     "expired",
@@ -27,6 +33,7 @@ Reason = Literal[
     "result_refused",
     "exhausted",
     "in_doubt",
+    "failed",
 ]
 
 
@@ -57,17 +64,35 @@ class DeadLetter:
     frame: Frame
     cut: bool
     """The request was too large to keep whole."""
+    position: str
+    """Of the request's message. For a letter that no message caused, it is made from the letter's own time."""
+
+    @property
+    def origin(self) -> str:
+        """The position at which the request was first sent."""
+        retry = read_retry(self.frame.headers)
+        return min(retry.origin, self.position) if retry else self.position
 
 
-async def ensure_dead_letters(socket: Socket, topology: Topology) -> None:
-    limits = {"max_age": WEEK, "max_msgs": 100_000, "max_bytes": 128 * 2**20}
-    await ensure_stream(socket, topology, topology.dead, subjects=[f"{topology.dead}.*"], **limits)
+@dataclass(frozen=True, slots=True)
+class Subjects:
+    """The subjects that may have some tenants' letters, with the stream's creation time and lowest number."""
+
+    names: list[str]
+    created: str
+    first: int
+
+
+async def ensure_dead_letters(socket: Socket, topology: Topology) -> Json:
+    limits = {"max_age": WEEK, "duplicate_window": WEEK, "max_msgs": 100_000, "max_bytes": 128 * 2**20}
+    return await ensure_stream(socket, topology, topology.dead, subjects=[f"{topology.dead}.*"], **limits)
 
 
 async def store(
     socket: Socket, topology: Topology, letter: Letter, request: Request, frame: Frame, position: str
-) -> None:
-    frame = replace(frame, body=_WAIT_TOKEN.sub(b"awt_***", frame.body))
+) -> Literal["stored", "cut", "no room"]:
+    """Past its tenant's share of the stream, a letter is cut short, and then left out. Store one at a time."""
+    frame = replace(frame, body=_WAIT_TOKEN.sub(MASKED_TOKEN, frame.body))
     summary = {
         "format": FORMAT,
         "reason": letter.reason,
@@ -84,30 +109,31 @@ async def store(
         **({"redacted": True} if letter.redacted else {}),
     }
     head = head_of([(b"Nats-Msg-Id", position.encode())])
-    line, subject = json.dumps(summary).encode() + b"\n", f"{topology.dead}.{letter.reason}".encode()
-
-    async def publish(limit: int) -> None:
-        room = max(0, limit - len(head) - len(line))
-        await checked(socket, subject, line + (frame.head + frame.body)[:room], head)
-
-    try:
-        await publish(socket.max_payload)
-    except NoResponders:
-        await ensure_dead_letters(socket, topology)
-        await publish(socket.max_payload)
-    except ApiError as error:
-        if not error.too_large:
-            raise
-        await publish((await api(socket, f"STREAM.INFO.{topology.dead}"))["config"]["max_msg_size"])
+    line, info = json.dumps(summary).encode() + b"\n", await ensure_dead_letters(socket, topology)
+    largest = min(
+        limit for limit in (socket.max_payload, info["config"].get("max_msg_size", -1)) if limit > 0
+    )
+    sent = (frame.head + frame.body)[: max(0, largest - len(head) - len(line))]
+    if crowded := shares.is_crowded(info, len(line) + len(sent)):
+        info = await api(socket, f"STREAM.INFO.{topology.dead}", {"subjects_filter": ">"})
+    for cut in (False, True):
+        data = line + (sent[:_CUT_BYTES] if cut else sent)
+        if not crowded or shares.fits(info, request.tenant, len(data), wrote=letter.wrote, cut=cut):
+            subject = shares.subject_for(topology.dead, letter.reason, request.tenant, len(data))
+            await checked(socket, subject.encode(), data, head)
+            return "cut" if cut and len(sent) > _CUT_BYTES else "stored"
+    return "no room"
 
 
 def decode(message: Json) -> DeadLetter:
     line, _, request = b64decode(message["data"]).partition(b"\n")
     summary = json.loads(line)
     split, redacted = summary["head_bytes"], summary.get("redacted", False)
+    number, time = message["seq"], datetime.fromisoformat(message["time"])
+    position = _POSITION.search(b64decode(message.get("hdrs", "")))
     return DeadLetter(
-        number=message["seq"],
-        time=datetime.fromisoformat(message["time"]),
+        number=number,
+        time=time,
         letter=Letter(
             summary["reason"], summary["detail"], summary["run_id"], summary["wrote"], redacted=redacted
         ),
@@ -116,11 +142,12 @@ def decode(message: Json) -> DeadLetter:
         session_id=summary["session_id"],
         frame=Frame(summary["subject"].encode(), b"", request[:split], request[split:]),
         cut=len(request) < split + summary["body_bytes"] - redacted,
+        position=position[1].decode() if position else f"{int(time.timestamp() * 1e9):019}-{number}",
     )
 
 
 class DeadLetters:
-    """For operators."""
+    """Reads and deletes dead letters."""
 
     def __init__(self, socket: Socket, topology: Topology) -> None:
         self._socket, self._stream = socket, topology.dead
@@ -129,20 +156,55 @@ class DeadLetters:
         return bool(await find(self._socket, f"STREAM.INFO.{self._stream}"))
 
     async def counts(self) -> dict[str, int]:
+        counts = Counter[str]()
+        for subject, count in (await self._with_subjects())["state"].get("subjects", {}).items():
+            counts[shares.reason_in(subject)] += count
+        return counts
+
+    async def _with_subjects(self) -> Json:
         info = await find(self._socket, f"STREAM.INFO.{self._stream}", {"subjects_filter": ">"})
-        subjects = info["state"].get("subjects", {}) if info else {}
-        return {subject.rpartition(".")[2]: count for subject, count in subjects.items()}
+        return info or {"created": "", "state": {"first_seq": 0}}
 
     async def get(self, number: int) -> DeadLetter | None:
         found = await find(self._socket, f"STREAM.MSG.GET.{self._stream}", {"seq": number})
         return decode(found["message"]) if found else None
 
     async def newest_first(self) -> AsyncGenerator[DeadLetter]:
+        """NATS skips deleted numbers only forwards, so letters are read in pages, which are wider over a gap."""
         info = await find(self._socket, f"STREAM.INFO.{self._stream}")
-        if info and info["state"]["messages"]:
-            for number in range(info["state"]["last_seq"], info["state"]["first_seq"] - 1, -1):
-                if letter := await self.get(number):
-                    yield letter
+        if not (info and info["state"]["messages"]):
+            return
+        top, width = info["state"]["last_seq"], 8
+        while top >= info["state"]["first_seq"]:
+            page = [letter async for letter in self.on(">", max(0, top - width), top)]
+            for letter in reversed(page):
+                yield letter
+            top, width = top - width, 8 if page else 64
 
-    async def delete(self, number: int) -> None:
-        await api(self._socket, f"STREAM.MSG.DELETE.{self._stream}", {"seq": number})
+    async def subjects_of(self, tenants: Collection[str]) -> Subjects:
+        info = await self._with_subjects()
+        names = [name for name in info["state"].get("subjects", ()) if shares.may_be_of(name, tenants)]
+        return Subjects(names, info["created"], info["state"]["first_seq"])
+
+    async def on(self, subject: str, after: int = 0, last: float = math.inf) -> AsyncGenerator[DeadLetter]:
+        """Oldest first. A message that isn't a letter is passed over."""
+        call = f"STREAM.MSG.GET.{self._stream}"
+        while after < last:
+            found = await find(self._socket, call, {"seq": after + 1, "next_by_subj": subject})
+            if not found or (after := found["message"]["seq"]) > last:
+                return
+            try:
+                letter = decode(found["message"])
+            except (ValueError, LookupError, TypeError):
+                continue
+            yield letter
+
+    async def delete(self, number: int) -> bool:
+        """False if it has gone already."""
+        try:
+            await api(self._socket, f"STREAM.MSG.DELETE.{self._stream}", {"seq": number})
+        except ApiError:
+            if await self.get(number):
+                raise
+            return False
+        return True

@@ -1,7 +1,8 @@
 """Sends an outcome on its way: dead letter, response, results stream, and only then the ack."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,8 @@ from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream import dead_letters
-from aw_bridge.jetstream.dead_letters import Letter
+from aw_bridge.jetstream.dead_letters import DeadLetters, Letter
+from aw_bridge.jetstream.letter_eraser import LetterEraser
 from aw_bridge.jetstream.topology import Topology, ensure_audit, ensure_results
 from aw_bridge.protocol.frames import Frame, head_of
 from aw_bridge.protocol.requests import EVENT, REPLAYED, Request
@@ -32,6 +34,8 @@ class Outbox:
         self.on_letter: Callable[[Letter], None] = lambda _: None
         self.redact: Callable[[Letter, Delivery], Awaitable[tuple[Letter, Frame]]] | None = None
         self._link, self._topology = link, topology
+        self._storing, self._eraser = asyncio.Lock(), LetterEraser()
+        self._unanswered: Unavailable | None = None
         self._clock = asyncio.get_running_loop().time
 
     def emit(self, delivery: Delivery, event: dict[str, Any]) -> None:
@@ -99,22 +103,47 @@ class Outbox:
     async def store_letter(
         self, letter: Letter, request: Request, frame: Frame, id_: str, *, possible: bool = True
     ) -> None:
-        fault, attempts = "core mode has no dead letters", 0
+        fault, attempts, stored = "core mode has no dead letters", 0, ""
         self.on_letter(letter)
-        while possible and self._topology.jetstream and attempts < _LETTER_ATTEMPTS:
+        while possible and self._topology.jetstream and not stored and attempts < _LETTER_ATTEMPTS:
             socket = await self._link.connected()
             try:
-                return await dead_letters.store(socket, self._topology, letter, request, frame, id_)
+                async with self._turn_to_store():
+                    stored = await dead_letters.store(socket, self._topology, letter, request, frame, id_)
+                fault = "the stream has no more room for this tenant: see `aw-serve dead delete`"
             except Unavailable as error:
                 fault = str(error)
                 attempts += not socket.closed.is_set()
                 await asyncio.sleep(0.1 * attempts)
-        log.warning(
-            "dead letter not stored",
-            reason=letter.reason,
-            detail=letter.detail,
-            correlation_id=request.correlation_id,
-            tenant=request.tenant,
-            error=fault,
-        )
-        return None
+        if stored != "stored":
+            log.warning(
+                "dead letter cut" if stored == "cut" else "dead letter not stored",
+                reason=letter.reason,
+                detail=letter.detail,
+                run_id=letter.run_id,
+                wrote=letter.wrote,
+                correlation_id=request.correlation_id,
+                tenant=request.tenant,
+                error=fault,
+            )
+
+    @asynccontextmanager
+    async def _turn_to_store(self) -> AsyncIterator[None]:
+        """When the stream doesn't answer, the letters that are waiting fail too, and don't each wait for it."""
+        earlier = self._unanswered
+        async with self._storing:
+            if self._unanswered is not earlier:
+                raise Unavailable(str(self._unanswered))
+            try:
+                yield
+            except Unavailable as error:
+                if type(error) is Unavailable:
+                    self._unanswered = error
+                raise
+
+    async def erase_letters(self, tenant: str, session: str, before: str) -> bool:
+        """Whether the session had any from before that position. Raises Unavailable if some may be left."""
+        if not self._topology.jetstream:
+            return False
+        letters = DeadLetters(await self._link.connected(), self._topology)
+        return bool(await self._eraser.erase(letters, tenant, session, before))

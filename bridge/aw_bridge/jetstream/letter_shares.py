@@ -1,0 +1,70 @@
+"""Each tenant's share of the dead letters' stream.
+
+A full stream drops its oldest message, whoever's that is, so it is never let fill. A letter's subject is
+`STREAM.REASON-TENANT-BITS`, with a digest of its tenant and a bound of 2**BITS on its size. The stream's
+counts by subject then say how much each tenant holds, to anyone who may ask after the stream.
+"""
+
+from collections.abc import Collection
+from hashlib import blake2b
+
+from aw_bridge.jetstream.api import Json
+
+_OVERHEAD = 256
+"""Bytes that the server counts for a message beyond its body."""
+_RESERVE = 1 / 8
+"""Of the stream, for letters that may follow a write."""
+
+
+def _digest(tenant: str) -> str:
+    """Short, so that made-up tenants can't make the list of subjects long."""
+    return blake2b(tenant.encode(), digest_size=2).hexdigest()[:3]
+
+
+def subject_for(stream: str, reason: str, tenant: str, size: int) -> str:
+    return f"{stream}.{reason}-{_digest(tenant)}-{(size + _OVERHEAD).bit_length()}"
+
+
+def _parts(subject: str) -> list[str]:
+    """Only the reason, for a letter of a release that had no shares."""
+    return subject.rpartition(".")[2].split("-")
+
+
+def reason_in(subject: str) -> str:
+    return _parts(subject)[0]
+
+
+def may_be_of(subject: str, tenants: Collection[str]) -> bool:
+    return len(parts := _parts(subject)) != 3 or parts[1] in map(_digest, tenants)
+
+
+def is_crowded(info: Json, size: int) -> bool:
+    """Whether the stream would be over half full. Until then every letter fits, whoever holds the rest."""
+    config, state = info["config"], info["state"]
+    return bool(
+        0 < config["max_bytes"] < 2 * (state["bytes"] + size + _OVERHEAD)
+        or 0 < config["max_msgs"] < 2 * (state["messages"] + 1)
+    )
+
+
+def fits(info: Json, tenant: str, size: int, *, wrote: bool, cut: bool) -> bool:
+    """A tenant may hold as much as is left free, so one alone gets half of the stream.
+
+    It may hold more for a letter that is cut short, and more again for one that may follow a write.
+    """
+    config, state, digest = info["config"], info["state"], _digest(tenant)
+    own = [
+        (count, 2 ** int(parts[2]))
+        for subject, count in state.get("subjects", {}).items()
+        if len(parts := _parts(subject)) == 3 and parts[1] == digest
+    ]
+    multiple = (2 if wrote else 1) * (1.5 if cut else 1)
+
+    def within(limit: int, used: int, held: int, more: int) -> bool:
+        free, reserve = limit - used - more, 0 if wrote else limit * _RESERVE
+        return limit <= 0 or (free >= reserve and min(held, used) + more <= multiple * free)
+
+    held_bytes, held_letters = sum(count * bound for count, bound in own), sum(count for count, _ in own)
+    return within(config["max_bytes"], state["bytes"], held_bytes, size + _OVERHEAD) and within(
+        config["max_msgs"], state["messages"], held_letters, 1
+    )
