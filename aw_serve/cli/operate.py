@@ -136,11 +136,11 @@ def forget(session: str | None, user: str | None, tenant: str, env: str) -> None
 
     async def erase() -> None:
         async with access.nats(settings) as socket, client:
-            forgotten = await client.forget(session, user_id=user)
             letters = DeadLetters(socket, topology(settings))
             count = (
                 await erase_letters(letters, tenant, env, session) if settings.jetstream and session else 0
             )
+            forgotten = await client.forget(session, user_id=user)
         if not forgotten and not count:
             where = f"tenant {tenant}, env {env}"
             raise click.ClickException(

@@ -98,7 +98,7 @@ class Completion(BaseModel):
 
 
 class Retry(_Given):
-    force: bool = Field(False, description="Send it even though its run may have made a write.")
+    force: bool = Field(False, description="Send it even though that may repeat a write.")
 
 
 class Failure(BaseModel):

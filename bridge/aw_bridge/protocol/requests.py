@@ -9,6 +9,7 @@ from pydantic_core import from_json
 from typing_extensions import TypedDict
 
 from aw_bridge.protocol.frames import Frame
+from aw_bridge.protocol.retries import Retry, read_retry
 
 CORRELATION_ID = b"Greentic-Correlation-Id"
 IDEMPOTENCY_KEY = b"Greentic-Idempotency-Key"
@@ -72,6 +73,7 @@ class Request:
     trace: dict[str, str] | None = None
     on_park: str = ""
     on_busy: str = ""
+    retry: Retry | None = None
 
     @property
     def text(self) -> str:
@@ -95,7 +97,7 @@ def read_request(frame: Frame, native_reply: bytes = b"") -> Request:
     request.operation = fields.get("operation") or ""
     request.awaited = fields.get("mode") != "fire_and_forget"
     request.input = given = fields.get("input")
-    if request.awaited and (fields.get("deadline_ms") or 0) < _FOR_EVER_MS:
+    if request.awaited and not request.retry and (fields.get("deadline_ms") or 0) < _FOR_EVER_MS:
         request.deadline_ms = fields.get("deadline_ms")
 
     session = given.get("session_id") if isinstance(given, dict) else None
@@ -129,6 +131,7 @@ def _read_headers(request: Request, headers: dict[bytes, bytes], native_reply: b
         request.on_park = _read_choice(request, ON_PARK, given, ("answer", "wait"))
     if given := headers.get(b"aw-on-busy"):
         request.on_busy = _read_choice(request, ON_BUSY, given, ("queue", "interrupt"))
+    request.retry = read_retry(headers)
     if b"traceparent" in headers:
         names = (b"traceparent", b"tracestate")
         request.trace = {name.decode(): headers[name].decode("latin-1") for name in names if name in headers}
