@@ -12,7 +12,7 @@ from aw_runtime.core.resume import Fit, InvalidResume, check_completion, check_r
 from aw_runtime.core.side_turn import beside
 from aw_runtime.core.state import State
 from aw_runtime.engine.expiry import at_expiry, expiry_of
-from aw_runtime.engine.turn import cancelled, timed_out
+from aw_runtime.engine.turn import cancelled, superseded, timed_out
 from aw_serve.dispatch.identity import RESUMES, TIMER, Dispatch
 from aw_serve.dispatch.verdicts import (
     NEVER_CAME_BACK,
@@ -139,7 +139,7 @@ def decide(dispatch: Dispatch, found: Situation) -> Decision:
         return refused
     if isinstance(found.files, Refuse):
         return found.files
-    return CloseOther(cancelled("a new message came")) if run.park and not side else Start(found.files, side)
+    return CloseOther(superseded(dispatch.name)) if run.park and not side else Start(found.files, side)
 
 
 def _overdue(parked: State, found: Situation, sent_at: float) -> Stopped | None:

@@ -45,10 +45,12 @@ from aw_runtime.engine.turn import (
 from aw_serve.attachments.store import UNREADABLE, AttachmentStore, SessionFiles
 from aw_serve.dispatch.agents import Agents
 from aw_serve.dispatch.decide import CRASHED, MAX_CRASHES, Recover, Resume, Start
+from aw_serve.dispatch.due import has_time, latest_return
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.requesters import requester_of, waits
 from aw_serve.dispatch.retries import REPLICA_STOPPED
 from aw_serve.dispatch.scheduler import Place
+from aw_serve.dispatch.seats import WaitingRoom
 from aw_serve.dispatch.verdicts import EXHAUSTED, EXPIRED, UNAVAILABLE, Refuse
 from aw_serve.sessions.control import ASKED
 from aw_serve.sessions.journal import RunJournal, UnstoredJournal
@@ -67,7 +69,7 @@ _UNEVENTFUL = frozenset((Progress, Intended, Ended))
 class Execution:
     """A turn on behalf of one dispatch."""
 
-    dispatch: Dispatch
+    place: Place
     agents: Agents
     turn: Turn
     live: Live | None
@@ -76,6 +78,12 @@ class Execution:
     """Set if the turn was given up on."""
     lost: bool = False
     """Its request may have written before, and the journal doesn't show it."""
+    delay: float = 0
+    """If the turn is left unfinished, its request comes again after so many seconds."""
+
+    @property
+    def dispatch(self) -> Dispatch:
+        return self.place.dispatch
 
     def give_up(self, reason: Reason, detail: str) -> None:
         state = self.turn.state
@@ -101,6 +109,7 @@ class TurnExecutor:
         self._store, self._loop = store, asyncio.get_running_loop()
         self._park_seconds = store.session_seconds
         self._running: set[Turn] = set()
+        self._waiting_room = WaitingRoom()
         self._closing = False
 
     def hand_over(self) -> None:
@@ -135,13 +144,13 @@ class TurnExecutor:
     ) -> Execution:
         dispatch, lease = place.dispatch, journal.lease
         crashes = place.crashes(lease.claim)
-        files = SessionFiles(self._attachments, dispatch.session, [])
+        files = SessionFiles(self._attachments, dispatch.request.tenant, dispatch.session, place.ticket, [])
         if isinstance(decision, Start):
             files.received = decision.files
             state = self._open(dispatch, agents, journal, journal.run.id, history, files, decision.beside)
         else:
             state = decision.state
-        execution = self._attend(dispatch, agents, journal, state, files, watchers)
+        execution = self._attend(place, agents, journal, state, files, watchers)
         turn = execution.turn
         if isinstance(decision, Resume):
             lease.run.dispatch, crashes = dispatch.id, 0
@@ -184,9 +193,9 @@ class TurnExecutor:
     ) -> Execution:
         """With no history, no duplicates noticed, and only tools that read."""
         dispatch, journal = place.dispatch, UnstoredJournal()
-        files = SessionFiles(self._attachments, dispatch.session, received)
+        files = SessionFiles(self._attachments, dispatch.request.tenant, dispatch.session, None, received)
         state = self._open(dispatch, agents, journal, place.ticket.run_id, [], files)
-        execution = self._attend(dispatch, agents, journal, state, files, watchers)
+        execution = self._attend(place, agents, journal, state, files, watchers)
         await self._run(execution, [], None)
         if state.park:
             detail = "it would park, but nobody could resume it"
@@ -216,18 +225,18 @@ class TurnExecutor:
             first=not history and not beside,
             spec=spec,
             digest=pack.digest,
-            dispatch=f"{dispatch.session}-{dispatch.id}",
+            dispatch=dispatch.name,
             compact=(not beside and needs_summary(history, spec.limits)) or None,
             requester=requester_of(dispatch, spec, self._clock()),
             beside=beside,
             position=dispatch.origin if spec.memory or spec.colleagues else None,
         )
         follow_handoffs(started, history, agents.generation.directory.finder(pack, request.tenant))
-        return open_run(started, journal)
+        return open_run(started, journal, history)
 
     def _attend(
         self,
-        dispatch: Dispatch,
+        place: Place,
         agents: Agents,
         journal: Journal,
         state: State,
@@ -235,13 +244,13 @@ class TurnExecutor:
         watchers: list[Watcher],
     ) -> Execution:
         self._index.begin(state.start)
-        watchers, live = [*watchers, self._watch], None
+        dispatch, watchers, live = place.dispatch, [*watchers, self._watch], None
         if dispatch.request.stream:
             live = Live(dispatch.delivery.emit)
             live.open(state)
             watchers.append(live.watch)
         turn = Turn(state, journal, watchers, self._park_seconds, self._loop)
-        return Execution(dispatch, agents, turn, live, files)
+        return Execution(place, agents, turn, live, files)
 
     async def _run(self, execution: Execution, history: History, lease: Lease | None) -> None:
         dispatch, turn, began = execution.dispatch, execution.turn, self._clock()
@@ -250,16 +259,20 @@ class TurnExecutor:
         self._metrics.queue_wait.observe(dispatch.delivery.age + began - dispatch.arrived)
         self._running.add(turn)
         try:
-            await turn.run(
-                history,
-                partial(self._equip, execution.agents, turn.state, lease),
-                deadline=min(
-                    math.inf if _outlives(dispatch, turn.state) else dispatch.cutoff,
-                    began + deadline_of(turn.state) - time.time(),
-                ),
-                stream=bool(execution.live),
-                files=execution.files,
-            )
+            with self._waiting_room.seat(
+                execution.place, partial(self._wait_in_stream, execution, lease)
+            ) as seat:
+                await turn.run(
+                    history,
+                    partial(self._equip, execution.agents, turn.state, lease),
+                    deadline=min(
+                        math.inf if _outlives(dispatch, turn.state) else dispatch.cutoff,
+                        began + deadline_of(turn.state) - time.time(),
+                    ),
+                    stream=bool(execution.live),
+                    files=execution.files,
+                    seat=seat,
+                )
         finally:
             self._running.discard(turn)
         if not dispatch.delivery.redeliverable and not turn.state.at_rest:
@@ -267,6 +280,13 @@ class TurnExecutor:
             if dispatch.delivery.in_stream:
                 execution.give_up("exhausted", EXHAUSTED)
         self._metrics.count_turn(turn.state.start.spec.agent_id, self._clock() - began)
+
+    def _wait_in_stream(self, execution: Execution, lease: Lease | None) -> None:
+        """Put back a turn for which this replica has no more room, if its journal is sure to carry it on."""
+        dispatch, now = execution.dispatch, self._clock()
+        if lease and self._store.ledger.durable and dispatch.delivery.in_stream and has_time(dispatch, now):
+            execution.delay = min(self._store.lease_seconds, latest_return(dispatch, now))
+            execution.turn.interrupt()
 
     async def _equip(self, agents: Agents, state: State, lease: Lease | None) -> Resources:
         if state.admitting and await self._is_past_a_cap(state):

@@ -53,7 +53,9 @@ from aw_serve.dispatch.sharing import Sharing
 from aw_serve.dispatch.situation import SituationReader
 from aw_serve.dispatch.slot_line import SlotLine
 from aw_serve.dispatch.verdicts import UNAVAILABLE, PassOn, Refuse, unreadable
+from aw_serve.dispatch.withdrawal import withdrawing
 from aw_serve.packs.catalog import Catalog
+from aw_serve.sessions.control import Control
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.queries import has_served, proves_token
@@ -109,6 +111,7 @@ class Handler:
         self._operations = Operations(
             store, uploads, notifier.erase_letters, self._scheduler, self._settler, self._committer, clock
         )
+        self._control = Control(store, self._committer.close_run, clock)
         self._reporter = Reporter(metrics)
         self._attachments, self._sharing, self._active = attachments, sharing, 0
 
@@ -306,14 +309,24 @@ class Handler:
                 if isinstance(decision, Start) and decision.beside:
                     journal, decision = await self._side_turn(place, journal.lease, decision)
                 place.told |= journal.parked_before > 0
-                if isinstance(decision, Start) and decision.files:
+                if (
+                    isinstance(decision, Start)
+                    and decision.files
+                    and not (agents.spec and agents.spec.redact)
+                ):
+                    # An agent that redacts has its turn store them, once that has been done.
                     await self._attachments.keep(place.ticket, decision.files)
                 execution = self._executor.prepare(place, decision, journal, history, agents, watchers)
                 await self._keep_in_step()
                 await self._execute(place, execution, history, journal.lease)
                 await self._keep_in_step()
-                settled = await self._settler.settle_turn(execution, journal)
-                place.told |= journal.left_notice
+                state = execution.turn.state
+                if withdraws := state.withdrew and state.at_rest and not journal.lease.lost:
+                    async with withdrawing(self._store, self._control, place.ticket, state):
+                        settled = await self._settler.settle_turn(execution, journal)
+                else:
+                    settled = await self._settler.settle_turn(execution, journal)
+                place.told |= journal.left_notice or withdraws
                 return settled
             case Discard():
                 place.told = True

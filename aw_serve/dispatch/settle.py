@@ -107,7 +107,7 @@ class Settler:
         if not state.at_rest:
             await journal.flush(state)
             await self._release(lease.ticket)
-            return Redeliver(), Report.of("put_back", state)
+            return Redeliver(execution.delay), Report.of("put_back", state)
         dispatch, ticket, position = execution.dispatch, lease.ticket, journal.run.position
         if state.park and lease.run.cancel and await is_forgotten(self._ledger, ticket.session, position):
             execution.turn.stop(cancelled())  # No park outlasts a forget.

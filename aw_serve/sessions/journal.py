@@ -16,7 +16,6 @@ from aw_runtime.core.codec import (
     decode_state,
     encode_event,
     encode_turn,
-    guard_keys,
 )
 from aw_runtime.core.events import Event
 from aw_runtime.core.state import State
@@ -164,8 +163,6 @@ class RunJournal:
     def _entries(self, state: State | None, replicate: bool) -> Entries:
         if state:
             self.run.progress = state.progress
-            if state.batch:
-                self._stored = min(self._stored, guard_keys(self._bytes, state))
             if state.searches and state.phase == "ended":
                 self._stored = min(self._stored, blank_facts(self._bytes))
         return Entries(self.run, self._stored, bytes(self._bytes[self._stored :]), replicate, self.side)

@@ -86,9 +86,9 @@ def write(path, content):
 async def test_a_file_that_maps_ids_to_agents(tmp_path, name, around):
     write(tmp_path / name, around({"full": FULL, "llm": PLAIN | {"agent_id": "another"}}))
     (pack,) = read_packs(tmp_path)
-    assert (pack.faults, [(a.agent_id, a.spec.format) for a in pack.listings]) == (
+    assert (pack.faults, [a.agent_id for a in pack.listings]) == (
         [],
-        [("full", 4), ("llm", 1)],
+        ["full", "llm"],
     )
     assert (
         b"hunter2" not in pack.listings[0].spec.encoded and b"Project X" not in pack.listings[0].spec.encoded
@@ -122,7 +122,7 @@ def test_what_is_empty_stays_off_and_is_stored_as_before(tmp_path, off):
     for name, agent in (("off", PLAIN | off), ("plain", PLAIN)):
         write(tmp_path / name / "a.json", agent | {"tenants": [name]})
     first, second = (pack.listings[0].spec for pack in read_packs(tmp_path))
-    assert (first.encoded, first.format) == (second.encoded, 1)
+    assert first.encoded == second.encoded
 
 
 def test_the_top_folders_documents_are_no_pack(tmp_path):

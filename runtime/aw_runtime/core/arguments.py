@@ -59,7 +59,7 @@ def unknown_key(changes: Any, kept: Any, schema: Any, root: Arguments) -> str | 
     elif isinstance(changes, dict) and isinstance(kept, dict):
         fields = {name: _field(name, forms(schema, root)) for name in changes}
         if unknown := [name for name in changes if name not in kept or fields[name] is False]:
-            return unknown[0]
+            return str(unknown[0])
         inner = {name: (changes[name], kept[name], fields[name]) for name in changes}
     else:
         return None

@@ -43,10 +43,8 @@ class _StoredTurn:
 _AnyEvent: Any = Annotated[Event, Field(discriminator="type")]
 
 
-_ANSWERED = re.compile(rb'^\{"at":[^,]*,"type":"answered"', re.MULTILINE)
 _RETRIEVED = re.compile(rb'^\{"at":[^,]*,"type":"retrieved".*', re.MULTILINE)
 _SPEC = {"spec"}
-_AS_IDEMPOTENT, _AS_WRITE = b',"effect":"idempotent"', b',"effect":"write"     '
 
 
 @cache
@@ -98,29 +96,6 @@ def _why_unreadable(number: int, line: bytes, error: ValidationError) -> Unreada
     return Unreadable(f"event {number} can't be read ({kinds[0]})")
 
 
-def guard_keys(journal: bytearray, state: State) -> int:
-    """Have the journal call each idempotent call that has begun a write. Returns the first offset changed.
-
-    The first release of format 1 makes keys in another way, and would run such a call again under a new
-    one. Taking it for a write, it parks. The change keeps the journal's length, and reading undoes it.
-    """
-    changed = len(journal)
-    if not any(pending.intent and pending.intent.idempotent for pending in state.batch):
-        return changed
-    at = max((found.start() for found in _ANSWERED.finditer(journal)), default=0)
-    for pending in state.batch:
-        call = _encoder(ToolCall)(pending.checked.call)
-        if (found := journal.find(call, at)) < 0:
-            break
-        at = found + len(call)
-        was, now = (_AS_IDEMPOTENT, _AS_WRITE) if pending.intended else (_AS_WRITE, _AS_IDEMPOTENT)
-        ours = pending.intent and pending.intent.idempotent and pending.checked.effect == "idempotent"
-        if ours and journal.startswith(was, at):
-            journal[at : at + len(now)] = now
-            changed = min(changed, at)
-    return changed
-
-
 def blank_facts(journal: bytearray) -> int:
     """Empty the facts that a run was shown, so that erasing a user's leaves no copy in each of their sessions.
 
@@ -137,7 +112,7 @@ def blank_facts(journal: bytearray) -> int:
 
 
 def _restore_effects(events: list[Event]) -> None:
-    """Undo `guard_keys`, except for a call that has been parked as a write."""
+    """Before format 6, an idempotent call in flight was stored as a write. One that was parked as such stays so."""
     idempotent = {event.call_id for event in events if isinstance(event, Intended) and event.idempotent}
     idempotent -= {
         event.details.get("call", {}).get("call_id") for event in events if isinstance(event, Parked)
