@@ -50,6 +50,7 @@ services:
     read_only: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
+    # The drain (25 s), and answering what is left and closing.
     stop_grace_period: 35s
     # The image's own is for a replica.
     healthcheck:

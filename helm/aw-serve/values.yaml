@@ -89,7 +89,7 @@ credentials:
 
 # Other variables, as name -> value.
 env: {}
-# Provider keys and other secret variables, as name -> {name, key}.
+# Provider keys and other secret variables, as name -> {name, key}. Only replicas get these, and envFrom.
 secretEnv: {}
 # As in a container's spec.
 envFrom: []
@@ -103,6 +103,10 @@ console:
   # Its own identity on NATS, in place of the replicas': any of user, urlSecret, passwordSecret, tokenSecret,
   # credsSecret, nkeySecret, certSecret and keySecret.
   nats: {}
+  # The console gets none of the replicas' own three, which may carry a provider's key.
+  serviceAccountName: default
+  extraVolumes: []
+  extraVolumeMounts: []
   resources:
     requests:
       cpu: 50m
@@ -123,6 +127,12 @@ keda:
   monitoringEndpoint: ""
   useHttps: false
   account: $G
+
+# The hook for keda.minReplicas 0. Like the console, it has these three of its own.
+setup:
+  serviceAccountName: default
+  extraVolumes: []
+  extraVolumeMounts: []
 
 podDisruptionBudget:
   enabled: true
@@ -178,7 +188,7 @@ securityContext:
   capabilities:
     drop: [ALL]
 
-# An existing ServiceAccount. Its API token isn't mounted.
+# An existing ServiceAccount for the replicas. Its API token isn't mounted.
 serviceAccountName: default
 priorityClassName: ""
 podAnnotations: {}
@@ -187,5 +197,6 @@ nodeSelector: {}
 tolerations: []
 affinity: {}
 topologySpreadConstraints: []
+# Only for the replicas.
 extraVolumes: []
 extraVolumeMounts: []

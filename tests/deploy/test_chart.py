@@ -230,7 +230,7 @@ def test_the_hook_sets_up_the_replicas_queue_and_needs_no_pack(everything):
     assert variables(everything, "Job") == {
         name: value
         for name, value in variables(everything).items()
-        if name not in ("AW_SERVE_PACKS", "AW_SERVE_TENANTS", "AW_SERVE_CREDENTIALS_DIR")
+        if name not in ("AW_SERVE_PACKS", "AW_SERVE_TENANTS", "AW_SERVE_CREDENTIALS_DIR", "OPENAI_API_KEY")
     }
     assert not any("configMap" in volume for volume in template(everything, "Job")["spec"]["volumes"])
 

@@ -26,11 +26,15 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- if and .Values.keda.enabled (eq (int .Values.keda.minReplicas) 0) }}true{{ end -}}
 {{- end }}
 
+{{- define "aw-serve.hasRedis" -}}
+{{- if or .Values.redis.url .Values.redis.urlSecret }}true{{ end -}}
+{{- end }}
+
 {{/* The rules that span several values. values.schema.json has the rest. */}}
 {{- define "aw-serve.validate" -}}
 {{- $keda := .Values.keda -}}
 {{- $most := ternary $keda.maxReplicas .Values.replicas $keda.enabled | int -}}
-{{- if and (gt $most 1) (not (or .Values.redis.url .Values.redis.urlSecret)) -}}
+{{- if and (gt $most 1) (not (include "aw-serve.hasRedis" .)) -}}
   {{- fail (printf "%s is %d, and more than one replica needs a shared ledger: set redis.url or redis.urlSecret" (ternary "keda.maxReplicas" "replicas" $keda.enabled) $most) -}}
 {{- end -}}
 {{- if not (or .Values.nats.url .Values.nats.urlSecret) -}}
@@ -52,7 +56,7 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
   {{- if gt (int $keda.minReplicas) $most }}{{ fail "keda.minReplicas is above keda.maxReplicas" }}{{ end -}}
 {{- end -}}
 {{- if .Values.console.enabled -}}
-  {{- if not (or .Values.redis.url .Values.redis.urlSecret) }}{{ fail "the console reads the ledger: set redis.url or redis.urlSecret" }}{{ end -}}
+  {{- if not (include "aw-serve.hasRedis" .) }}{{ fail "the console reads the ledger: set redis.url or redis.urlSecret" }}{{ end -}}
   {{- if not .Values.console.usersSecret }}{{ fail "set console.usersSecret to the file that `aw-serve console add-user` writes" }}{{ end -}}
 {{- end -}}
 {{- if and .Values.alerts.enabled (not .Values.serviceMonitor.enabled) -}}

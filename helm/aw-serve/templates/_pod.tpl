@@ -93,6 +93,17 @@
 {{- end }}
 {{- end }}
 
+{{/* Removes from `values`, a copy, all that may hold a provider's or a tool's secret. `own` has what the pod gets instead. */}}
+{{- define "aw-serve.dropReplicaSecrets" -}}
+{{- $_ := set .values "secretEnv" dict -}}
+{{- $_ := set .values "envFrom" list -}}
+{{- $_ := set .values "credentials" (dict "tenants" dict "shared" dict) -}}
+{{- $_ := unset .values.env "AW_SERVE_CREDENTIALS_DIR" -}}
+{{- $_ := set .values "serviceAccountName" .own.serviceAccountName -}}
+{{- $_ := set .values "extraVolumes" (default list .own.extraVolumes) -}}
+{{- $_ := set .values "extraVolumeMounts" (default list .own.extraVolumeMounts) -}}
+{{- end }}
+
 {{/* A pod's spec, ending inside its container. Takes `root`, and `withPacks`: a hook runs before the ConfigMaps exist. */}}
 {{- define "aw-serve.pod" -}}
 {{- $values := .root.Values -}}
@@ -100,7 +111,7 @@
 {{- $packs := ternary (include "aw-serve.packConfigMaps" .root | fromJson) dict .withPacks -}}
 {{- $tenants := ternary (include "aw-serve.tenantsConfigMap" .root) "" .withPacks -}}
 {{- $files := include "aw-serve.secretFiles" .root | fromJson -}}
-{{- $keys := ternary (include "aw-serve.credentials" .root | fromJson) dict .withPacks -}}
+{{- $keys := include "aw-serve.credentials" .root | fromJson -}}
 # Always named: the API server keeps the last name when the field is dropped, as a rollback would do.
 serviceAccountName: {{ default "default" $values.serviceAccountName | quote }}
 automountServiceAccountToken: false

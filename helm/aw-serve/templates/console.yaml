@@ -7,9 +7,7 @@
 
 {{- /* Its pod is a replica's, with the users file and without the providers' and tools' secrets. */}}
 {{- $values := deepCopy .Values }}
-{{- $_ := set $values "secretEnv" dict }}
-{{- $_ := set $values "envFrom" list }}
-{{- $_ := set $values "credentials" (dict "tenants" dict "shared" dict) }}
+{{- include "aw-serve.dropReplicaSecrets" (dict "values" $values "own" $console) }}
 {{- $_ := set $values "resources" $console.resources }}
 {{- $_ := set $values.env "AW_SERVE_CONSOLE" "0.0.0.0:8080" }}
 {{- $_ := set $values.env "AW_SERVE_CONSOLE_USERS" "/etc/aw-serve-console/users.yaml" }}
@@ -37,9 +35,14 @@ spec:
         checksum/packs: {{ include "aw-serve.packsChecksum" . | quote }}
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
-      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 10 }}
+      # The pause before the stop, the drain, and 10 s to answer what is left and close.
+      terminationGracePeriodSeconds: {{ add 5 .Values.drainSeconds 10 }}
       {{- include "aw-serve.pod" (dict "root" (dict "Values" $values "Release" .Release "Chart" .Chart) "withPacks" true) | nindent 6 }}
           args: [console]
+          # Requests keep coming until the pod has left every proxy's endpoints. The `sleep` action needs Kubernetes 1.30.
+          lifecycle:
+            preStop:
+              exec: {command: [sleep, "5"]}
           ports:
             - name: web
               containerPort: 8080

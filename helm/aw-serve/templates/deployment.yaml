@@ -9,10 +9,15 @@ spec:
   replicas: {{ .Values.replicas }}
   {{- end }}
   strategy:
+    {{- if include "aw-serve.hasRedis" . }}
     type: RollingUpdate
     rollingUpdate:
       maxUnavailable: 0
       maxSurge: 25%
+    {{- else }}
+    # With no shared ledger, a new pod stays unready until the old one has gone.
+    type: Recreate
+    {{- end }}
   selector:
     matchLabels: {{- include "aw-serve.selector" . | nindent 6 }}
   template:

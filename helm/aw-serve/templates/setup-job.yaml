@@ -1,4 +1,6 @@
 {{- if include "aw-serve.scalesToZero" . }}
+{{- $values := deepCopy .Values }}
+{{- include "aw-serve.dropReplicaSecrets" (dict "values" $values "own" (default dict .Values.setup)) }}
 # KEDA starts the first pod by the consumer's lag, so the consumer must exist before any pod does.
 apiVersion: batch/v1
 kind: Job
@@ -20,6 +22,6 @@ spec:
       {{- end }}
     spec:
       restartPolicy: Never
-      {{- include "aw-serve.pod" (dict "root" . "withPacks" false) | nindent 6 }}
+      {{- include "aw-serve.pod" (dict "root" (dict "Values" $values "Release" .Release "Chart" .Chart) "withPacks" false) | nindent 6 }}
           args: [setup]
 {{- end }}
