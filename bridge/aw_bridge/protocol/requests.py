@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, Generic, Literal, NotRequired, TypeVar
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 from pydantic_core import from_json
@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 
 from aw_bridge.protocol.frames import Frame
 from aw_bridge.protocol.retries import Retry, read_retry
+from aw_bridge.protocol.values import FEW_VALUES, MAX_VALUES, TOO_MANY, count_values, find_scalars
 
 CORRELATION_ID = b"Greentic-Correlation-Id"
 IDEMPOTENCY_KEY = b"Greentic-Idempotency-Key"
@@ -30,23 +31,33 @@ MAX_ID = 4096
 MAX_REPLY_TO = 1024
 _FOR_EVER_MS = 10**11
 _MAX_ECHO = 12_000  # Four of these fit in the 64 KiB of headers that JetStream allows.
+_VALUE_WEIGHT = 10
 
 NAME = re.compile(rb"[A-Za-z0-9._-]{1,128}")
 ROOT = re.compile(r"[\w-]{1,128}(\.[\w-]{1,128}){0,8}", re.ASCII)
 _INBOX = re.compile(rb"_INBOX(\.(?![*>](\.|\Z))[!-\-/-~]+)+")
 _CR, _LF = b"\r\n"
+_Input = TypeVar("_Input")
 
 
 @with_config(ConfigDict(strict=True))
-class _Body(TypedDict):
+class _Body(TypedDict, Generic[_Input]):
     target: Annotated[str, Field(min_length=1)]
     operation: NotRequired[str | None]
     mode: NotRequired[Literal["await", "fire_and_forget"] | None]
-    input: NotRequired[Any]
+    input: NotRequired[_Input]
     deadline_ms: NotRequired[Annotated[int, Field(ge=0)] | None]
 
 
-_read_body = TypeAdapter(_Body).validator.validate_json
+class _Ids(TypedDict, total=False):
+    session_id: Any
+    user_id: Any
+
+
+_read_body = TypeAdapter(_Body[Any]).validator.validate_json
+_read_ids_only = TypeAdapter(
+    _Body[Annotated[_Ids | Any, Field(union_mode="left_to_right")]]
+).validator.validate_json
 
 
 @dataclass(slots=True)
@@ -74,6 +85,8 @@ class Request:
     on_park: str = ""
     on_busy: str = ""
     retry: Retry | None = None
+    weight: int = 0
+    """Its share of the bytes that a replica may hold: its body's size, and more if that has many values."""
 
     @property
     def text(self) -> str:
@@ -84,15 +97,35 @@ class Request:
         return ""
 
 
+class _BulkyRequest(Request):
+    """A request with many values. Its input is built at each use and not kept, so that waiting takes little memory."""
+
+    def __init__(self, body: bytes, values: int) -> None:
+        super().__init__([], weight=len(body) + values * _VALUE_WEIGHT)
+        self._body = body
+
+    @property
+    def input(self) -> Any:
+        return _object_in(self._body).get("input")
+
+    @input.setter
+    def input(self, _: Any) -> None:
+        """The body has it already."""
+
+
 def read_request(frame: Frame, native_reply: bytes = b"") -> Request:
-    request = Request([])
-    _read_headers(request, frame.headers, native_reply)
     body = frame.body.removeprefix(b"\xef\xbb\xbf")
-    try:
-        fields = _read_body(body)
-    except ValidationError as error:
-        request.fault = request.fault or _explain(error)
-        fields = _salvage(body)
+    values = count_values(body) if len(body) > 2 * FEW_VALUES else 0
+    bulky = FEW_VALUES < values <= MAX_VALUES
+    request = _BulkyRequest(body, values) if bulky else Request([], weight=len(body))
+    _read_headers(request, frame.headers, native_reply)
+    if values > MAX_VALUES:
+        request.fault, fields = request.fault or TOO_MANY, _salvage(_outline(body))
+    else:
+        try:
+            fields = _read_ids_only(body) if bulky else _read_body(body)
+        except ValidationError as error:
+            request.fault, fields = request.fault or _explain(error), _salvage(_object_in(body))
     request.target = fields["target"]
     request.operation = fields.get("operation") or ""
     request.awaited = fields.get("mode") != "fire_and_forget"
@@ -100,16 +133,32 @@ def read_request(frame: Frame, native_reply: bytes = b"") -> Request:
     if request.awaited and not request.retry and (fields.get("deadline_ms") or 0) < _FOR_EVER_MS:
         request.deadline_ms = fields.get("deadline_ms")
 
-    session = given.get("session_id") if isinstance(given, dict) else None
-    if not isinstance(session, str) or not session:
-        request.session_id = request.key
-    elif len(session.encode()) <= MAX_ID:
-        request.session_id = session
-    else:
-        request.fault = request.fault or f"input.session_id is over {MAX_ID} bytes."
+    try:
+        _read_input_ids(request, given)
+    except ValueError as error:
+        request.fault = request.fault or f"{error}."
     if request.operation.startswith("aw.") and request.operation not in OPERATIONS:
         request.fault = request.fault or f"operation is not one of ours: {', '.join(OPERATIONS)}."
     return request
+
+
+def read_input_id(given: Any, name: str) -> str:
+    """An id in a request's input, as text: empty if there is none, and a whole number's digits. Raises ValueError."""
+    value = given.get(name) if isinstance(given, dict) else None
+    if value is None:
+        return ""
+    if type(value) not in (str, int):
+        raise ValueError(f"input.{name} must be a string or a whole number")
+    return str(value)
+
+
+def _read_input_ids(request: Request, given: Any) -> None:
+    """An id that was ignored would leave the request to act on someone else. Raises ValueError."""
+    if len((session := read_input_id(given, "session_id")).encode()) > MAX_ID:
+        raise ValueError(f"input.session_id is over {MAX_ID} bytes")
+    request.session_id = session or request.key
+    if request.operation == "aw.forget" or request.operation not in OPERATIONS:
+        read_input_id(given, "user_id")
 
 
 def _read_headers(request: Request, headers: dict[bytes, bytes], native_reply: bytes) -> None:
@@ -178,14 +227,25 @@ def _explain(error: ValidationError) -> str:
     return f"{first['loc'][0]}: {first['msg']}." if first["loc"] else "The body must be a JSON object."
 
 
-def _salvage(body: bytes) -> dict[str, Any]:
-    """What decides whether a refusal may be sent at all, and whose it is."""
+def _object_in(body: bytes) -> dict[str, Any]:
     try:
         fields = from_json(body)
     except ValueError:
-        fields = None
-    if not isinstance(fields, dict):
-        return {"target": ""}
+        return {}
+    return fields if isinstance(fields, dict) else {}
+
+
+def _outline(body: bytes) -> dict[str, Any]:
+    """The fields that `_salvage` wants, from a body that has too many values to be built."""
+    found = {
+        (depth, name): value for depth, name, value in find_scalars(body, "mode", "deadline_ms", "session_id")
+    }
+    outer = {name: value for (depth, name), value in found.items() if depth == 1}
+    return outer | {"input": {"session_id": found.get((2, "session_id"))}}
+
+
+def _salvage(fields: dict[str, Any]) -> dict[str, Any]:
+    """What decides whether a refusal may be sent at all, and whose it is."""
     deadline = fields.get("deadline_ms")
     deadline = deadline if type(deadline) is int and deadline >= 0 else None
     return {"target": "", "mode": fields.get("mode"), "input": fields.get("input"), "deadline_ms": deadline}
