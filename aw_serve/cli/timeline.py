@@ -10,6 +10,7 @@ from aw_runtime.core.keys import idempotency_key
 from aw_runtime.core.result import park_of
 from aw_serve.cli.printer import describe_park, resume_advice
 from aw_serve.cli.terminal import compact
+from aw_serve.queries.costs import Cost, cost_of
 from aw_serve.queries.runs import status_of
 from aw_serve.queries.steps import Step, steps_of
 from aw_serve.queries.text import counted, safe, when
@@ -48,7 +49,7 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
         state.tokens_in, state.tokens_out, state.cost_usd, 0, state.tokens_cached, state.estimated
     )
     calls = f"{counted(state.iterations, 'model call')}, {counted(state.tool_calls, 'finished tool call')}"
-    yield f"Used     {calls}, {_tokens(usage)}"
+    yield f"Used     {calls}, {_tokens(usage, cost_of(events))}"
     if doubted := state.in_doubt:
         call = doubted.checked.call
         yield f"In doubt {call.name} ({call.id}) may or may not have happened"
@@ -58,13 +59,13 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
         yield from resume_advice(first.run_id, Park.model_validate(park_of(state)))
 
 
-def _tokens(usage: e.Usage) -> str:
-    cost = "" if usage.cost_usd is None else f", ${usage.cost_usd:.6f}"
+def _tokens(usage: e.Usage, cost: Cost) -> str:
+    price = ", cost unknown" * cost.lacks_a_part if cost.usd is None else f", {cost.words('${:.6f}')}"
     cached = f" ({usage.tokens_cached} cached)" if usage.tokens_cached else ""
     notes = ", estimated" * bool(usage.estimated) + (
         f", from the fallback {safe(usage.model)}" if usage.model else ""
     )
-    return f"{usage.tokens_in} tokens in{cached}, {usage.tokens_out} out{cost}{notes}"
+    return f"{usage.tokens_in} tokens in{cached}, {usage.tokens_out} out{price}{notes}"
 
 
 def _verdicts(event: e.Event) -> Iterator[tuple[str, str]]:
@@ -83,7 +84,7 @@ def _lines(step: Step) -> Iterator[tuple[str, str]]:
         case e.Compacted(summary=None):
             yield "summary", safe(event.detail)
         case e.Compacted(summary=summary) if summary:
-            yield "summary", f"{event.usage.duration_ms} ms, {_tokens(event.usage)}"
+            yield "summary", f"{event.usage.duration_ms} ms, {_tokens(event.usage, cost_of([event]))}"
             yield "", f"of all but the last {summary.keeps} turns: {compact(summary.text, _WIDTH)}"
         case e.Admitted() | e.Guarded() if event.text is not None:
             yield "" if event.verdicts else "hook", f"rewrote it as {compact(event.text, _WIDTH)}"
@@ -97,7 +98,7 @@ def _lines(step: Step) -> Iterator[tuple[str, str]]:
             if event.detail:
                 yield "", safe(event.detail)
         case e.Answered():
-            yield "model", f"{event.usage.duration_ms} ms, {_tokens(event.usage)}"
+            yield "model", f"{event.usage.duration_ms} ms, {_tokens(event.usage, cost_of([event]))}"
             if event.detail:
                 yield "", f"after {safe(event.detail)}"
             if event.text:

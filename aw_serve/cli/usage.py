@@ -1,16 +1,14 @@
 """`aw-serve usage`."""
 
-from typing import Any, get_args
+from typing import get_args
 
 import click
 
 from aw_ledger.usage import USAGE_DAYS
 from aw_serve.cli import access
 from aw_serve.cli.terminal import json_option, print_json, print_table, run
-from aw_serve.queries.usage import By, add_up, read_usage
+from aw_serve.queries.usage import By, Sum, add_up, read_usage
 from aw_serve.settings import Settings
-
-_COLUMNS = {"turns": ",", "tokens_in": ",", "tokens_out": ",", "cost_usd": ",.4f"}
 
 
 @click.command()
@@ -23,15 +21,15 @@ _COLUMNS = {"turns": ",", "tokens_in": ",", "tokens_out": ",", "cost_usd": ",.4f
 def usage(by: By, days: int, tenant: str | None, as_json: bool) -> None:
     """Show turns, tokens and cost, dearest first."""
 
-    async def read() -> list[dict[str, Any]]:
+    async def read() -> list[Sum]:
         async with access.redis(Settings()) as store:
             return add_up(await read_usage(store.ledger, days, [tenant] if tenant else ()), by)
 
     sums = run(read())
     if as_json:
-        print_json(sums)
+        print_json([used.fields(by) for used in sums])
     elif sums:
-        rows = [(used[by], *(format(used[name], how) for name, how in _COLUMNS.items())) for used in sums]
+        rows = [(name, *map("{:,}".format, counts), cost.words("{:,.4f}")) for name, *counts, cost in sums]
         print_table((by.upper(), "TURNS", "TOKENS IN", "TOKENS OUT", "COST (USD)"), rows)
     else:
         click.echo("No usage today." if days == 1 else f"No usage in the last {days} days.")

@@ -13,6 +13,7 @@ from aw_runtime.core.codec import Unreadable, decode_run
 from aw_runtime.core.events import Event
 from aw_runtime.core.result import park_of, usage_of
 from aw_runtime.core.state import State
+from aw_serve.queries.costs import Cost, cost_of
 from aw_serve.queries.text import when
 from aw_serve.sessions.index import session_mark
 from aw_serve.sessions.names import RUN_ID, tag_of
@@ -41,6 +42,10 @@ class Run:
     def status(self) -> str:
         return "unreadable" if self.fault else status_of(self.state) if self.state else "running"
 
+    @property
+    def cost(self) -> Cost:
+        return cost_of(self.events)
+
     def summary(self) -> dict[str, Any]:
         known = {"started": self.started and when(self.started), "agent": self.agent}
         known |= {"tenant": self.tenant, "env": self.env}
@@ -48,7 +53,7 @@ class Run:
         found |= {"state": self.phase, "status": self.status}
         if state := self.state:
             start = state.start
-            found |= {"session_id": start.session_id, "usage": usage_of(state)}
+            found |= {"session_id": start.session_id, "usage": usage_of(state) | self.cost.fields()}
             found["parked"] = park_of(state)
             found |= {"beside": start.beside.run_id} if start.beside else {}
             found |= {"handled_by": state.top.spec.agent_id} if start.spec.colleagues else {}
@@ -117,7 +122,11 @@ async def read_run(ledger: Ledger, run_id: str, entry: Entry | None = None) -> R
 async def _read_listed(ledger: Ledger, entry: Entry, likely: Phase) -> Run | None:
     """One shard that is away mustn't hide the runs of the others."""
     try:
-        return await read_run(ledger, entry.run_id, entry)
+        if (run := await read_run(ledger, entry.run_id, entry)) and run.state:
+            run.state.start.input = (
+                None  # No list shows it, and a page of large inputs would fill the memory.
+            )
+        return run
     except LedgerUnavailable as error:
         if not error.partial:
             raise

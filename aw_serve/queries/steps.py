@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from aw_runtime.core import events as e
 from aw_runtime.core.fold import apply, start
 from aw_runtime.core.messages import ToolCall
+from aw_serve.queries.costs import Cost, cost_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,10 @@ class Step:
     @property
     def usage(self) -> e.Usage | None:
         return getattr(self.event, "usage", None)
+
+    @property
+    def cost(self) -> Cost:
+        return cost_of([self.event])
 
 
 def steps_of(events: list[e.Event]) -> Iterator[Step]:

@@ -3,16 +3,29 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import asdict
 from datetime import date, timedelta
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from aw_ledger.ledger import Ledger
 from aw_ledger.usage import Account, Amounts
+from aw_serve.queries.costs import Cost, total
 from aw_serve.sessions.usage import today
 
 By = Literal["tenant", "agent", "model", "day"]
 _DAYS_AT_ONCE = 20
+
+
+class Sum(NamedTuple):
+    name: str
+    """Of the tenant, agent, model or day."""
+    turns: int
+    tokens_in: int
+    tokens_out: int
+    cost: Cost
+
+    def fields(self, by: By) -> dict[str, Any]:
+        counts = {"turns": self.turns, "tokens_in": self.tokens_in, "tokens_out": self.tokens_out}
+        return {by: self.name, **counts, **self.cost.fields()}
 
 
 def last_days(days: int) -> range:
@@ -34,12 +47,26 @@ async def read_usage(ledger: Ledger, days: int, tenants: Collection[str]) -> dic
     return found
 
 
-def add_up(usage: Mapping[Account, Amounts], by: By) -> list[dict[str, Any]]:
+def add_up(usage: Mapping[Account, Amounts], by: By) -> list[Sum]:
     """Dearest first, or by day in order."""
-    sums = defaultdict[str, Amounts](Amounts)
+    groups = defaultdict[str, list[Amounts]](list)
     for account, amounts in usage.items():
-        sums[str(date_of(account.day)) if by == "day" else getattr(account, by)].add(amounts)
-    names = sorted(sums)
-    if by != "day":
-        names.sort(key=lambda name: (-sums[name].cost_usd, -sums[name].tokens_in))
-    return [{by: name, **asdict(sums[name]), "cost_usd": round(sums[name].cost_usd, 9)} for name in names]
+        groups[str(date_of(account.day)) if by == "day" else getattr(account, by)].append(amounts)
+    sums = [
+        Sum(
+            name,
+            sum(each.turns for each in group),
+            sum(each.tokens_in for each in group),
+            sum(each.tokens_out for each in group),
+            total(map(_cost_of, group)),
+        )
+        for name, group in sorted(groups.items())
+    ]
+    return sums if by == "day" else sorted(sums, key=lambda each: (-(each.cost.usd or 0), -each.tokens_in))
+
+
+def _cost_of(amounts: Amounts) -> Cost:
+    """Release 0.1.0 counted no calls, so there tokens with no cost are taken to have had no price."""
+    if amounts.priced_calls or amounts.cost_usd:
+        return Cost(amounts.cost_usd, bool(amounts.unpriced_calls))
+    return Cost(None, bool(amounts.tokens_in or amounts.tokens_out))

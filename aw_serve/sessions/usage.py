@@ -44,6 +44,8 @@ class UsageCounter:
         amounts.tokens_in += usage.tokens_in
         amounts.tokens_out += usage.tokens_out
         amounts.cost_usd += usage.cost_usd or 0
+        amounts.priced_calls += usage.cost_usd is not None
+        amounts.unpriced_calls += usage.unpriced
         self._tokens[start.tenant, start.env, account[0]] += usage.tokens_in + usage.tokens_out
 
     def add_turn(self, state: State) -> None:

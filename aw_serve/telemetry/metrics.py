@@ -62,6 +62,7 @@ class Metrics:
         self._tool_time = times("aw_tool_seconds", "Tool calls", ["agent", "tool", "status"])
         self._tokens = counts("aw_tokens", "Tokens used", ["agent", "direction"]).of
         self._cost = counts("aw_cost_usd", "Cost of model calls whose price is known", ["agent"]).of
+        self._unpriced = counts("aw_unpriced_calls", "Model calls whose cost is unknown", ["agent"]).of
         self.replays = counter("aw_replays", "Responses sent from the ledger")
         self._recoveries = counts("aw_recoveries", "Runs taken over", ["cause"]).of
         self._parks = counts("aw_parks", "Runs parked", ["reason"]).of
@@ -123,6 +124,7 @@ class Metrics:
         self._model_time.observe(usage.duration_ms / 1000, agent)
         self._tokens[agent, "in"] += max(0, usage.tokens_in)
         self._tokens[agent, "out"] += max(0, usage.tokens_out)
+        self._unpriced[agent,] += usage.unpriced
         if usage.cost_usd and usage.cost_usd > 0:
             self._cost[agent,] += usage.cost_usd
             if label := self._label(tenant):

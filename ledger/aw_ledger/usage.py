@@ -21,12 +21,17 @@ class Amounts:
     tokens_in: int = 0
     tokens_out: int = 0
     cost_usd: float = 0
+    """Of the model calls whose price is known."""
+    priced_calls: int = 0
+    unpriced_calls: int = 0
 
     def add(self, other: "Amounts") -> None:
         self.turns += other.turns
         self.tokens_in += other.tokens_in
         self.tokens_out += other.tokens_out
         self.cost_usd += other.cost_usd
+        self.priced_calls += other.priced_calls
+        self.unpriced_calls += other.unpriced_calls
 
 
 class UsageBook(Protocol):

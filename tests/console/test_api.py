@@ -38,7 +38,7 @@ async def test_turns_history_usage_and_forget(world, console):
 
     async def counted():
         return (await console.get("/v1/usage", by="agent")).json == [
-            {"agent": "finder", "turns": 2, "tokens_in": 40, "tokens_out": 0, "cost_usd": 0}
+            {"agent": "finder", "turns": 2, "tokens_in": 40, "tokens_out": 0, "cost_usd": None}
         ]
 
     await until(counted)

@@ -2,7 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
@@ -13,20 +13,35 @@ from aw_ledger.usage import USAGE_DAYS
 from aw_serve.console import actions
 from aw_serve.console.auth import Operator, Viewer, visit_of
 from aw_serve.console.backend import Backend, Connections
-from aw_serve.console.pages.render import render
+from aw_serve.console.pages.render import money, render
 from aw_serve.console.users import User
+from aw_serve.queries.costs import Cost, total
 from aw_serve.queries.letters import list_letters
-from aw_serve.queries.usage import add_up, date_of, last_days, read_usage
+from aw_serve.queries.usage import Sum, add_up, date_of, last_days, read_usage
 
 router = APIRouter()
 _LETTERS = 20
 
 
+class Bar(NamedTuple):
+    height: float
+    words: str
+
+
 @dataclass(slots=True)
 class Chart:
     title: str
-    days: dict[str, float]
-    money: bool = False
+    total: str
+    days: dict[str, Bar]
+
+    @property
+    def highest(self) -> Bar:
+        """Of bars with no height, one that says "unknown" sorts above one that says "$0.00"."""
+        return max(self.days.values())
+
+
+def _count_chart(title: str, days: dict[str, int]) -> Chart:
+    return Chart(title, f"{sum(days.values()):,}", {date: Bar(n, f"{n:,}") for date, n in days.items()})
 
 
 @router.get("/overview")
@@ -61,17 +76,19 @@ async def _usage(backend: Backend, user: User, days: int) -> dict[str, Any] | No
         usage = await read_usage(backend.ledger, days, user.tenants)
     except LedgerUnavailable:
         return None
-    by_day = {row["day"]: row for row in add_up(usage, "day")}
-
-    def daily(*names: str) -> dict[str, float]:
-        dates = (str(date_of(day)) for day in last_days(days))
-        return {date: sum(by_day[date][name] for name in names) if date in by_day else 0 for date in dates}
-
+    dates = (str(date_of(day)) for day in last_days(days))
+    by_day = {date: Sum(date, 0, 0, 0, Cost(0)) for date in dates} | {
+        used.name: used for used in add_up(usage, "day")
+    }
     return {
         "charts": [
-            Chart("Turns", daily("turns")),
-            Chart("Tokens", daily("tokens_in", "tokens_out")),
-            Chart("Cost", daily("cost_usd"), money=True),
+            _count_chart("Turns", {date: used.turns for date, used in by_day.items()}),
+            _count_chart("Tokens", {date: used.tokens_in + used.tokens_out for date, used in by_day.items()}),
+            Chart(
+                "Cost",
+                money(total(used.cost for used in add_up(usage, "tenant"))),
+                {date: Bar(used.cost.usd or 0, money(used.cost)) for date, used in by_day.items()},
+            ),
         ],
         "tables": {
             "tenant": add_up(usage, "tenant"),

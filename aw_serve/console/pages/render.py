@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from aw_runtime.core.values import as_text
 from aw_runtime.engine.expiry import iso
 from aw_serve.console.auth import visit_of
+from aw_serve.queries.costs import Cost
 from aw_serve.queries.text import safe, when
 
 _STATUSES = {
@@ -41,8 +42,8 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms"
 
 
-def money(dollars: float | None) -> str:
-    return "\u2013" if dollars is None else f"${dollars:,.{4 if 0 < dollars < 1 else 2}f}"
+def money(cost: Cost) -> str:
+    return cost.words("${:,.4f}" if cost.usd and cost.usd < 1 else "${:,.2f}")
 
 
 def pretty(value: Any) -> str:

@@ -1,5 +1,5 @@
 -- KEYS[1] starts each key.
---   :<day>            "<amount> <tenant, agent and model in JSON>", for each of the four amounts
+--   :<day>            "<amount> <tenant, agent and model in JSON>", for each amount that isn't 0
 --   :<day>:cost       each tenant's sum
 --   :writer:<writer>  the number of its last batch
 local base, writer, number, life, rows = KEYS[1], ARGV[1], ARGV[2], ARGV[3], cjson.decode(ARGV[4])
