@@ -133,3 +133,11 @@ def test_pressing_enter_in_a_text_changes_nothing():
         {},
         {"order_id": "A\n2"},
     )
+
+
+@pytest.mark.parametrize(
+    ("typed", "lacks"), [('{"to": {"city": "Oslo"}}', "amount"), ('{"amount": 8, "to": {}}', "to.city")]
+)
+def test_a_key_that_was_deleted_is_refused_since_an_edit_would_keep_its_value(typed, lacks):
+    with pytest.raises(Problem, match=f"Refund lacks `{lacks}`"):
+        edit(form(refund={"amount": 9, "to": {"city": "Oslo"}}), refund=typed)

@@ -3,7 +3,7 @@
 import json
 import math
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -146,8 +146,20 @@ def _read(given: Field, text: str) -> Any:
     if given.kind == "number":
         return read_number(given.label, text)
     try:
-        return given.choices[text] if given.kind == "choice" else parse_json(text)
+        value = given.choices[text] if given.kind == "choice" else parse_json(text)
     except KeyError:
         raise Problem(422, f"{given.label} must be one of its choices.") from None
     except ValueError as error:
         raise Problem(422, f"{given.label} must be JSON: {error}.") from None
+    if given.kind == "json" and given.text and (lacks := next(_deleted(json.loads(given.text), value), None)):
+        raise Problem(
+            422, f"{given.label} lacks `{lacks}`. A key can't be removed: give it a value, or null."
+        )
+    return value
+
+
+def _deleted(old: Any, new: Any, path: str = "") -> Iterator[str]:
+    """The keys that `new` lacks. An edit is merged into the call, so the tool would still get them."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key, value in old.items():
+            yield from _deleted(value, new[key], f"{path}{key}.") if key in new else [path + key]

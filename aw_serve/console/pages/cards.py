@@ -39,10 +39,18 @@ class Card:
     error: str = ""
     sent: bool = False
     """A decision on its park is stored, and no replica has taken it yet."""
+    answered: str = ""
+    """The park that the reader has just sent a decision on."""
+
+    @property
+    def asks_again(self) -> bool:
+        """The run is in a later park. Its form waits to be asked for, since a second click could land on it."""
+        park = self.run.state and self.run.state.park
+        return bool(park and self.answered not in ("", park.id) and needs_person(self.run))
 
     @property
     def open(self) -> bool:
-        return needs_person(self.run) and self.run.state is not None and not self.sent
+        return needs_person(self.run) and self.run.state is not None and not (self.sent or self.asks_again)
 
     @property
     def calls(self) -> list[CallForm]:

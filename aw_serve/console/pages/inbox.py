@@ -32,9 +32,12 @@ async def inbox(
 
 
 @router.get("/inbox/{run_id}")
-async def item(request: Request, user: Viewer, backend: Connections, run_id: str, sent: str = "") -> Response:
+async def item(
+    request: Request, user: Viewer, backend: Connections, run_id: str, sent: str = "", after: str = ""
+) -> Response:
     card = await card_of(backend.ledger, run := await backend.run_for(user, run_id))
     card.sent = bool(run.state and run.state.park and run.state.park.id == sent)
+    card.answered = sent or after
     return render(request, "item.html", card=card)
 
 
@@ -48,6 +51,8 @@ async def decide(request: Request, user: Approver, backend: Connections, run_id:
             raise
         card = await card_of(backend.ledger, await backend.run_for(user, run_id))
         card.error, card.given = in_form_words(problem.message), {} if problem.status == 409 else form
+        card.answered = form.get("park_id", "")
         card.error += " Nothing was decided." * isinstance(error, ConnectionError)
         return render(request, "item.html", problem.status, card=card)
-    return RedirectResponse(f"/inbox/{run.id}" + ("" if outcome else f"?sent={form['park_id']}"), 303)
+    query = "?sent=" if not outcome else "?after=" if outcome.parked else ""
+    return RedirectResponse(f"/inbox/{run.id}" + (query and query + form["park_id"]), 303)

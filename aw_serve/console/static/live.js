@@ -1,12 +1,13 @@
 // Keeps the parts of a page that have `data-live` up to date, and sends decisions without leaving the page.
 // The server renders everything: this only fetches a page again and takes the parts with the same ids.
 
+import { restoreDraft } from "./drafts.js";
+import { ifNothingMoves, steadily } from "./steady.js";
+
 const GONE_MS = 4000;
-const SHIFT_MS = 1000;
 const UNREACHABLE = "The console can't be reached.";
 const sources = new WeakMap(); // Each part's markup as it was served
 let decisions = 0; // Changes when one is sent or answered, so that a page from before that is dropped
-let shiftedAt = -Infinity; // When cards last moved up
 
 export async function fetchPage(url, options = {}) {
   const signal = AbortSignal.timeout(30_000);
@@ -22,6 +23,7 @@ export function adopt(part) {
   }
   showTimes(part);
   [part, ...part.querySelectorAll(".card")].filter((each) => each.matches(".card")).forEach(showSent);
+  part.querySelectorAll("[data-decision]").forEach(restoreDraft);
   return part;
 }
 
@@ -45,26 +47,31 @@ function showTimes(part) {
   }
 }
 
+// A card keeps its height, so that the cards below it stay where they are. `tidy` gives the room back.
+function swap(old, fresh) {
+  const height = old.getBoundingClientRect().height;
+  old.replaceWith(adopt(fresh));
+  if (fresh.matches(".card")) fresh.style.minHeight = `${height}px`;
+}
+
 // It keeps what the reader has opened, ticked or focused.
 function replace(old, fresh) {
   if (sources.get(old) === fresh.outerHTML) return;
   const focused = old.contains(document.activeElement) && document.activeElement.id;
   const kept = [...old.querySelectorAll("details[id][open], input[id]:checked")].map(({ id }) => id);
-  old.replaceWith(adopt(fresh));
+  swap(old, fresh);
   for (const each of kept.map((id) => document.getElementById(id))) each?.toggleAttribute(each.matches("input") ? "checked" : "open", true);
   if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
 }
 
 // While its park is the same, a card's form is the reader's. Another park's never takes its place unasked.
 function updateCard(old, fresh) {
-  if (old.dataset.park !== fresh.dataset.park && [old, fresh].every((card) => card.querySelector("form"))) return offer(old, fresh);
+  if (old.dataset.park !== fresh.dataset.park && [old, fresh].every((card) => card.querySelector("[data-decision]"))) return offer(old, fresh);
   if (!old.dataset.park || old.dataset.park !== fresh.dataset.park || old.matches(".gone")) return replace(old, fresh);
   const [was, now] = [old, fresh].map((card) => card.querySelector("[data-fresh]"));
   if (was && now) replace(was, now);
 }
 
-// Cards don't move while the reader is among them, lest a click land on the next one's button.
-// One that the reader has begun on stays, to say who decided first.
 function updateList(list, fresh) {
   const wanted = new Map([...fresh.children].map((item) => [item.dataset.key, item]));
   for (const old of [...list.children]) {
@@ -74,13 +81,23 @@ function updateList(list, fresh) {
     else if (!old.matches(".card")) old.remove();
     else if (old.matches(".settled")) follow(old);
     else if (!old.matches(".gone")) markGone(old);
-    else if (Date.now() > old.dataset.goneAt && !old.matches(".touched") && !list.matches(":hover, :focus-within")) {
-      old.remove();
-      shiftedAt = performance.now();
-    }
   }
   for (const item of wanted.values()) {
     if (item.matches(".card") || !list.children.length) list.append(adopt(item));
+  }
+}
+
+// Removes the cards that have gone, and shrinks the decided ones, unless another card's button would move on the screen.
+// A card that the reader has begun on stays, to say who decided first.
+function tidy() {
+  for (const card of document.querySelectorAll("[data-keyed] > .gone:not(.touched)")) {
+    if (Date.now() < card.dataset.goneAt || card.querySelector(".moved:not([hidden])")) continue;
+    if (ifNothingMoves(() => (card.hidden = true), () => (card.hidden = false))) card.remove();
+  }
+  for (const card of document.querySelectorAll(".card[style*=min-height]")) {
+    const [{ top, bottom }, room] = [card.getBoundingClientRect(), card.style.minHeight];
+    if (top < 0 && bottom > 0) continue; // Its text would leave the screen.
+    ifNothingMoves(() => (card.style.minHeight = ""), () => (card.style.minHeight = room));
   }
 }
 
@@ -88,20 +105,28 @@ function offer(old, fresh) {
   if (!old.matches(".gone")) markGone(old);
   const notice = old.querySelector(".moved");
   notice.hidden = false;
-  notice.querySelector("button").onclick = () => {
-    replace(old, fresh);
-    fresh.querySelector("h2").focus();
-  };
+  notice.querySelector("button").onclick = () => show(old, fresh);
+}
+
+function show(old, fresh) {
+  steadily(() => swap(old, fresh), () => fresh.querySelector("h2").focus());
+}
+
+async function showNext(form) {
+  const { page } = await fetchPage(form.action).catch(() => ({}));
+  const fresh = page?.querySelector(".card");
+  if (fresh) show(form.closest(".card"), fresh);
+  else form.submit();
 }
 
 async function markGone(card) {
   card.classList.add("gone");
   card.dataset.goneAt = Date.now() + GONE_MS;
   card.querySelector(".badge").textContent = "No longer waiting";
-  for (const control of card.querySelector("form").elements) control.disabled = true;
+  for (const control of card.querySelector("[data-decision]").elements) control.disabled = true;
   const { page } = await fetchPage(`/inbox/${card.dataset.key}`).catch(() => ({}));
   const decided = page?.querySelector(".card")?.dataset.decided;
-  if (decided && decided !== card.dataset.decided) card.querySelector(".badge").textContent = decided;
+  if (decided && decided !== card.dataset.decided) steadily(() => (card.querySelector(".badge").textContent = decided));
 }
 
 // A card that was decided here stays, to show how its run goes on.
@@ -109,7 +134,7 @@ async function follow(card) {
   if (card.dataset.phase === "ended") return;
   const { page } = await fetchPage(`/inbox/${card.dataset.key}`).catch(() => ({}));
   const fresh = page?.querySelector(".card");
-  if (fresh && card.isConnected) updateCard(card, fresh);
+  if (fresh && card.isConnected) steadily(() => updateCard(card, fresh));
 }
 
 function update(part, fresh) {
@@ -129,12 +154,15 @@ async function refresh(url, parts) {
   if (status !== 200) return status === 404 ? problem : `${problem} What you see may be out of date.`;
   if (before !== decisions || document.querySelector(".card [aria-busy]")) return;
   if (url === location.href) document.title = page.title;
-  document.getElementById("away").hidden = page.getElementById("away").hidden;
-  for (const part of parts) {
-    const fresh = page.getElementById(part.id);
-    if (fresh && "live" in fresh.dataset) fresh.dataset.live = part.dataset.live;
-    if (fresh) update(part, fresh);
-  }
+  steadily(() => {
+    document.getElementById("away").hidden = page.getElementById("away").hidden;
+    for (const part of parts) {
+      const fresh = page.getElementById(part.id);
+      if (fresh && "live" in fresh.dataset) fresh.dataset.live = part.dataset.live;
+      if (fresh) update(part, fresh);
+    }
+  });
+  tidy();
 }
 
 async function keepUp(first = false) {
@@ -142,13 +170,13 @@ async function keepUp(first = false) {
   if (parts.length && !document.hidden) {
     const byUrl = Map.groupBy(parts, (part) => part.dataset.live || location.href);
     const problem = (await Promise.all([...byUrl].map((pair) => refresh(...pair)))).find(Boolean);
-    Object.assign(document.getElementById("trouble"), { textContent: problem ?? "", hidden: !problem });
+    steadily(() => Object.assign(document.getElementById("trouble"), { textContent: problem ?? "", hidden: !problem }));
   }
   if (document.querySelector("[data-retry]") && !first) {
     const { status } = await fetchPage(location.href).catch(() => ({ status: 503 }));
     if (status !== 503) location.reload();
   }
-  showTimes(document);
+  steadily(() => showTimes(document));
   setTimeout(keepUp, 1000 * (document.querySelector("[data-live]")?.dataset.seconds ?? 2));
 }
 
@@ -162,19 +190,12 @@ async function decide(form, button) {
   decisions++;
   form.ariaBusy = button.ariaBusy = null;
   const fresh = page?.querySelector(".card");
-  if (fresh) card.replaceWith(adopt(fresh));
-  else Object.assign(card.querySelector("[role=alert]"), { textContent: problem, hidden: false });
-  (fresh ?? card).querySelector("[role=alert]:not([hidden])")?.focus();
-  if (fresh?.querySelector("[role=alert][hidden]")) fresh.querySelector("h2").focus();
-  fresh?.querySelectorAll("[data-decision]").forEach(markEdits);
-}
-
-function markEdits(form) {
-  for (const control of form.querySelectorAll("[data-was]")) {
-    control.closest(".field").classList.toggle("edited", control.value !== control.dataset.was);
-  }
-  const button = form.querySelector("[data-edited]");
-  if (button) button.textContent = form.querySelector(".edited") ? button.dataset.edited : "Approve";
+  const alert = (fresh ?? card).querySelector("[role=alert]");
+  steadily(
+    () => (fresh ? swap(card, fresh) : Object.assign(alert, { textContent: problem, hidden: false })),
+    () => (alert.hidden ? fresh.querySelector("h2").focus({ preventScroll: true }) : alert.focus()),
+  );
+  tidy();
 }
 
 document.addEventListener("submit", (event) => {
@@ -183,12 +204,13 @@ document.addEventListener("submit", (event) => {
   if ("decision" in form.dataset) {
     event.preventDefault();
     if (!form.ariaBusy) decide(form, event.submitter);
+  } else if ("next" in form.dataset) {
+    event.preventDefault();
+    showNext(form);
   } else if (event.submitter) {
     event.submitter.ariaBusy = "true";
   }
 });
-
-document.addEventListener("input", ({ target }) => target.closest("[data-decision]") && markEdits(target.form));
 
 document.addEventListener("focusin", ({ target }) => target.closest("[data-decision]")?.closest(".card").classList.add("touched"));
 
@@ -199,9 +221,6 @@ document.addEventListener("keydown", (event) => {
 });
 
 document.addEventListener("click", (event) => {
-  // By a double click's second half, the button may be that of the run's next park. Just after a shift, another run's.
-  const unseen = event.detail > 1 || performance.now() < shiftedAt + SHIFT_MS;
-  if (unseen && event.target.closest("[data-decision] button")) event.preventDefault();
   const link = event.target.closest("a[data-copy]");
   if (link && navigator.clipboard && !event.ctrlKey && !event.metaKey) {
     event.preventDefault();

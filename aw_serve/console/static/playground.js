@@ -1,6 +1,7 @@
 // Sends each message to /v1/turns, and shows the turn's live events.
 
 import { adopt, fetchPage } from "./live.js";
+import { steadily } from "./steady.js";
 
 const MAX_BYTES = 23 * 2 ** 20; // As base64, that is the most that the route takes.
 const TYPES = { md: "text/markdown", csv: "text/csv", log: "text/plain" }; // Browsers lack these, or name them otherwise.
@@ -22,11 +23,14 @@ function said(who, words, ...chips) {
   return element("div", `said ${who}`, paragraph, ...chips.map((name) => element("span", "chip", plain(name))));
 }
 
+function toEnd() {
+  chat.scrollTop = chat.scrollHeight;
+}
+
 // It follows the conversation's end, unless the reader has scrolled away.
 function keepingUp(change) {
   const atEnd = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 80;
-  change();
-  if (atEnd) chat.scrollTop = chat.scrollHeight;
+  steadily(change, () => atEnd && toEnd());
 }
 
 class Turn {
@@ -69,7 +73,7 @@ class Turn {
     return this.calls.get(call_id);
   }
 
-  async onResponse({ output, error }) {
+  onResponse({ output, error }, card) {
     for (const entry of output?.trail?.filter(({ kind }) => kind === "tool_call") ?? []) {
       const shown = JSON.stringify({ arguments: entry.args, result: entry.result }, null, 2);
       this.call(entry).append(element("pre", "", plain(shown)));
@@ -78,7 +82,6 @@ class Turn {
     if (output?.reply) this.add(said("agent", output.reply, ...new Set(output.sources?.map(({ source }) => source))));
     if (output?.reply_truncated) this.add(element("p", "notice warn", "The reply was cut off by the token limit."));
     if (output?.terminated_by === "conversation_ended") this.add(element("p", "divider", "The agent ended the conversation"));
-    const card = output?.parked && (await cardFor(output.run_id));
     if (card) this.add(card);
     else if (error) this.add(element("p", `notice ${output?.parked ? "warn" : "bad"}`, `${error.message} (${error.code})`));
     if (output?.usage && !card) this.add(footer(output));
@@ -87,7 +90,8 @@ class Turn {
 }
 
 function footer({ run_id, agent, usage }) {
-  const facts = [agent, `${usage.tokens_in + usage.tokens_out} tokens`, usage.cost_usd && `$${usage.cost_usd.toFixed(4)}`];
+  const cost = usage.cost_usd == null ? "cost unknown" : `${usage.cost_partial ? "at least " : ""}$${usage.cost_usd.toFixed(4)}`;
+  const facts = [agent, `${usage.tokens_in + usage.tokens_out} tokens`, cost];
   const line = element("p", "meta", ...facts.filter(Boolean).map((fact) => element("span", "", fact)));
   if ("readsRuns" in form.dataset) line.append(Object.assign(element("a", "", "See the run"), { href: `/runs/${run_id}` }));
   return line;
@@ -153,12 +157,12 @@ async function send(event) {
   chat.querySelector(".empty")?.remove();
   chat.append(said("user", words, ...chosen.map(({ name }) => name)));
   const turn = new Turn();
-  chat.scrollTop = chat.scrollHeight;
+  toEnd();
   const lost = { code: "disconnected", message: "The connection was lost. The turn may go on: reload the page to see." };
   const response = await ask(turn, words, chosen).catch(() => ({ error: lost }));
   if (!response.output && response.error.code !== lost.code && !text.value) text.value = words;
-  await turn.onResponse(response);
-  chat.scrollTop = chat.scrollHeight;
+  const card = response.output?.parked && (await cardFor(response.output.run_id));
+  steadily(() => turn.onResponse(response, card), toEnd);
 }
 
 if (form) {
@@ -172,5 +176,5 @@ if (form) {
   const parked = document.getElementById("parked");
   const card = parked && (await cardFor(parked.dataset.run));
   if (card) parked.replaceWith(card);
-  chat.scrollTop = chat.scrollHeight;
+  toEnd();
 }
