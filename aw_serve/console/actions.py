@@ -1,5 +1,6 @@
 """What the API and the pages do to runs."""
 
+import json
 import uuid
 from contextlib import aclosing, suppress
 from typing import Any
@@ -9,8 +10,9 @@ from pydantic_core import to_json
 
 from aw_bridge import Response
 from aw_bridge.client.client import lasting, read_response
+from aw_bridge.protocol.values import MAX_VALUES, TOO_MANY, count_values
 from aw_ledger.errors import LaterFormat, LedgerDamaged
-from aw_runtime.core.events import Completed
+from aw_runtime.core.events import Completed, Parked
 from aw_runtime.core.resume import NOTHING_PARKED, NOTHING_WAITS, InvalidResume, check_resume
 from aw_runtime.core.tokens import is_own_token, read_token
 from aw_serve.console.backend import Backend
@@ -24,6 +26,8 @@ log = structlog.get_logger()
 ANSWER_SECONDS = 25
 """Less than the 30 s after which proxies commonly give up."""
 _STORE_SECONDS = 5
+_ENVELOPE_VALUES = 4
+"""A request has itself, its target, its operation and its mode around its input."""
 
 
 async def resume(
@@ -40,9 +44,11 @@ async def resume(
     """
     state, park_id = run.state, given["park_id"]
     waits_for_it = state and state.park and state.park.id == park_id
-    if not (state and (key or waits_for_it)):
+    may_repeat = key and any(isinstance(event, Parked) and event.id == park_id for event in run.events)
+    if not (state and (may_repeat or waits_for_it)):
         raise _too_late(run)
-    dispatch_id = digest(f"resume {[user.name, park_id, key]}") if key else uuid.uuid4().hex
+    # The decision is part of the id, so that a denial is never answered as the approval that had its key.
+    dispatch_id = digest(json.dumps([user.name, key, given], sort_keys=True)) if key else uuid.uuid4().hex
     given = given | {"session_id": state.start.session_id, "by": user.name}
     try:  # A replica may take it when nobody is listening any more.
         if waits_for_it:
@@ -101,6 +107,8 @@ async def _send(
     *,
     awaited: bool,
 ) -> Response | None:
+    if count_values(to_json(given)) > MAX_VALUES - _ENVELOPE_VALUES:  # A replica's refusal may go unheard.
+        raise Problem(413, TOO_MANY)
     client = await backend.client(run.tenant, run.env, seconds)
     in_stream = backend.settings.jetstream  # Otherwise only a response shows that it has arrived.
     exchange = lasting(client, operation, given, dispatch_id, awaited=awaited or not in_stream)

@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Depends, Header, Path, Query, Request, Response
+from fastapi import APIRouter, Body, Depends, Header, Path, Query, Request, Response, params
+from fastapi.dependencies.utils import get_flat_params
 from fastapi.responses import JSONResponse, StreamingResponse
 from fastapi.security import HTTPBearer
 
@@ -14,14 +15,14 @@ from aw_ledger.usage import USAGE_DAYS
 from aw_runtime.core.codec import Unreadable
 from aw_serve.console import actions, schemas
 from aw_serve.console.auth import Approver, Caller, Forgetter, HistoryReader, Operator, Viewer
-from aw_serve.console.backend import Connections
-from aw_serve.console.problems import Problem
+from aw_serve.console.backend import Backend, Connections
+from aw_serve.console.problems import Problem, no_such_run
 from aw_serve.console.schemas import Cursor, Id, Name, cursor_of, place_of
 from aw_serve.console.turns import as_events, body_of, start_turn
 from aw_serve.console.users import User
 from aw_serve.dispatch.lookups import DEFAULT_TURNS, MAX_TURNS, read_history
 from aw_serve.queries.letters import list_letters, summary_of
-from aw_serve.queries.runs import Filter, Phase, list_runs
+from aw_serve.queries.runs import Filter, Phase, Run, list_runs
 from aw_serve.queries.usage import By, add_up, read_usage
 
 _FAILURES: dict[int | str, dict[str, Any]] = {
@@ -29,8 +30,26 @@ _FAILURES: dict[int | str, dict[str, Any]] = {
     "503": {"model": schemas.Failure, "description": "NATS or Redis is away. Try again."},
     "504": {"model": schemas.Failure, "description": "No replica answered. It may yet be carried out."},
 }
-router = APIRouter(prefix="/v1", responses=_FAILURES, dependencies=[Depends(HTTPBearer(auto_error=False))])
-open_router = APIRouter(prefix="/v1", responses=_FAILURES)
+
+
+async def _check_query(request: Request) -> None:
+    """Refuse a parameter that would be ignored, since its sender may take it for a filter."""
+    fields = get_flat_params(request.scope["route"].dependant) if request.query_params else ()
+    known = {field.alias for field in fields if isinstance(field.field_info, params.Query)}
+    for name in request.query_params:
+        if name not in known:
+            takes = ", ".join(sorted(known)) or "none"
+            raise Problem(422, f"{name[:64]}: there is no such query parameter. This route takes {takes}.")
+        if len(request.query_params.getlist(name)) > 1:
+            raise Problem(422, f"{name}: give it only once.")
+
+
+router = APIRouter(
+    prefix="/v1",
+    responses=_FAILURES,
+    dependencies=[Depends(HTTPBearer(auto_error=False)), Depends(_check_query)],
+)
+open_router = APIRouter(prefix="/v1", responses=_FAILURES, dependencies=[Depends(_check_query)])
 
 Key = Annotated[str | None, Header(alias="Idempotency-Key", max_length=1024, pattern=r"^[ -~]*$")]
 Limit = Annotated[int, Query(ge=1, le=200)]
@@ -42,6 +61,13 @@ def _scope(user: User, body: schemas.Scoped, tenant: str | None, env: str | None
             raise Problem(422, f"{name}: the body and the query differ.")
     user.check_tenant(tenant := body.tenant or tenant or "default")
     return tenant, body.env or env or "default"
+
+
+async def _find_run(backend: Backend, user: User, run_id: str, tenant: str | None, env: str | None) -> Run:
+    run = await backend.run_for(user, run_id)
+    if tenant not in (None, run.tenant) or env not in (None, run.env):
+        raise no_such_run()
+    return run
 
 
 def _answer(outcome: Outcome) -> Response:
@@ -63,7 +89,7 @@ async def run_turn(
     With `Accept: text/event-stream`, it gives live events and then a `response` event.
     """
     live = "text/event-stream" in request.headers.get("accept", "")
-    news = await start_turn(backend, turn, *_scope(user, turn, tenant, env), key, live=live)
+    news = await start_turn(backend, user, turn, *_scope(user, turn, tenant, env), key, live=live)
     if live:
         return StreamingResponse(
             as_events(news), media_type="text/event-stream", headers={"X-Accel-Buffering": "no"}
@@ -93,29 +119,40 @@ async def find_runs(
 
 
 @router.get("/runs/{run_id}", response_model=schemas.RunDetail, response_model_exclude_unset=True)
-async def get_run(user: Viewer, backend: Connections, run_id: str) -> Any:
+async def get_run(
+    user: Viewer, backend: Connections, run_id: str, tenant: Name | None = None, env: Name | None = None
+) -> Any:
     """A run's state, park, usage and events."""
-    run = await backend.run_for(user, run_id)
+    run = await _find_run(backend, user, run_id, tenant, env)
     return run.summary() | {"events": run.shown_events()}
 
 
 @router.post("/runs/{run_id}/resume", response_model=Outcome, responses={202: {"model": schemas.Accepted}})
 async def resume_run(
-    user: Approver, backend: Connections, run_id: str, given: schemas.Resume, key: Key = None
+    user: Approver,
+    backend: Connections,
+    run_id: str,
+    given: schemas.Resume,
+    key: Key = None,
+    tenant: Name | None = None,
+    env: Name | None = None,
 ) -> Response:
     """Decide on a parked run, and get its next outcome. 409 if someone else decided first.
 
     202 means that the decision is stored, and that its outcome didn't come in time to be given here.
     """
     decision = given.model_dump(exclude_unset=True, exclude={"tenant", "env"})
-    outcome = await actions.resume(backend, user, await backend.run_for(user, run_id), decision, key)
+    run = await _find_run(backend, user, run_id, tenant, env)
+    outcome = await actions.resume(backend, user, run, decision, key)
     return _answer(outcome) if outcome else JSONResponse({"accepted": True}, 202)
 
 
 @router.post("/runs/{run_id}/cancel")
-async def cancel_run(user: Operator, backend: Connections, run_id: str) -> schemas.Cancelled:
+async def cancel_run(
+    user: Operator, backend: Connections, run_id: str, tenant: Name | None = None, env: Name | None = None
+) -> schemas.Cancelled:
     """End a running or parked run. 409 if it has ended."""
-    await actions.cancel(backend, user, await backend.run_for(user, run_id))
+    await actions.cancel(backend, user, await _find_run(backend, user, run_id, tenant, env))
     return schemas.Cancelled()
 
 
@@ -169,8 +206,9 @@ async def get_usage(
     days: Annotated[int, Query(ge=1, le=USAGE_DAYS)] = 30,
     tenant: Name | None = None,
 ) -> list[dict[str, Any]]:
-    """Turns, tokens and cost."""
-    return add_up(await read_usage(backend.ledger, days, user.tenants_in(tenant)), by)
+    """Turns, tokens and cost. `cost_usd` is null if it is unknown, and `cost_partial` says that it lacks a part."""
+    usage = await read_usage(backend.ledger, days, user.tenants_in(tenant))
+    return [used.fields(by) for used in add_up(usage, by)]
 
 
 @router.get("/status")

@@ -39,7 +39,7 @@ def make_app(backend: Backend, *, link_signs_in: bool = False) -> FastAPI:
         Authenticator(backend.users),
         link_signs_in,
     )
-    app.add_middleware(Gate, auth=app.state.auth, explain=_explain)
+    app.add_middleware(Gate, auth=app.state.auth, drain=backend.drain, explain=_explain)
     app.include_router(api.router)
     app.include_router(api.open_router)
     for page in (sign_in, inbox, runs, overview, playground):

@@ -1,4 +1,4 @@
-"""The console's two connections. It reads the ledger, and acts only by ordinary requests over NATS."""
+"""The console's two connections. It reads the ledger, and acts on runs only by ordinary requests over NATS."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -17,6 +17,7 @@ from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.dead_letters import DeadLetters
 from aw_bridge.protocol.requests import REQUEST_SUFFIX
 from aw_ledger.errors import LedgerRefused, LedgerUnavailable
+from aw_serve.console.drain import Drain
 from aw_serve.console.problems import no_such_run
 from aw_serve.console.users import User
 from aw_serve.console.users_file import Users
@@ -36,6 +37,7 @@ class Backend:
         self._link = Link(nats_access(settings))
         self._route = Route(self._link, settings.subjects[0].encode() + REQUEST_SUFFIX)
         self._background = anyio.create_task_group()
+        self.drain = Drain()
 
     async def run(self) -> None:
         """Until cancelled. It starts with either server away, but not with credentials that one refuses."""

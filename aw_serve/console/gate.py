@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from urllib.parse import parse_qsl
 
 import structlog
@@ -13,14 +13,17 @@ from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from aw_bridge.protocol.values import FEW_VALUES, MAX_VALUES, TOO_MANY, count_values
 from aw_runtime.engine.faults import locate
 from aw_serve.console.auth import Authenticator, Visit
+from aw_serve.console.drain import Drain
 from aw_serve.console.problems import Problem, problem_of
 
 log = structlog.get_logger()
 MAX_BODY = 2**20
 _LIMITS = {"/v1/turns": 32 * 2**20, "/sign-in": 4096}
 _BODY_SECONDS = 60
+_VALUES_AT_ONCE = 10 * MAX_VALUES
 _OPEN_PATHS = ("/sign-in", "/healthz", "/openapi.json")
 _OPEN_FOLDERS = ("/static/", "/v1/waits/")
 _HEADERS = {
@@ -39,9 +42,11 @@ def is_api(request: Request) -> bool:
 
 class Gate:
     def __init__(
-        self, app: ASGIApp, auth: Authenticator, explain: Callable[[Request, Problem], Response]
+        self, app: ASGIApp, auth: Authenticator, drain: Drain, explain: Callable[[Request, Problem], Response]
     ) -> None:
         self._app, self._auth, self._explain = app, auth, explain
+        self._drain = drain
+        self._values_held, self._freed = 0, asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, began, status = Request(scope, receive), time.monotonic(), 0
@@ -56,8 +61,11 @@ class Gate:
             await send(message)
 
         try:
-            body = await self._admit(request, visit)
-            await self._app(scope, _replaying(body, receive), send_guarded)
+            # A streamed turn, whose status has been sent, ends itself with a last event.
+            async with self._drain.limit(unless=lambda: bool(status)):
+                body = await self._admit(request, visit)
+                async with self._room_for(body):
+                    await self._app(scope, _replaying(_as_json(request, body), receive), send_guarded)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -89,12 +97,28 @@ class Gate:
         body = await _read_body(request, _LIMITS.get(path, MAX_BODY))
         if is_api(request):
             visit.check_csrf(request)
-            return _as_json(request, body)
+            return body
         visit.form = {}
         with suppress(ValueError):
             visit.form = dict(parse_qsl(body.decode(), keep_blank_values=True, max_num_fields=5000))
         visit.check_csrf(request)
         return b""
+
+    @asynccontextmanager
+    async def _room_for(self, body: bytes) -> AsyncIterator[None]:
+        """Bound the JSON values that open requests have built. A body with few values never waits."""
+        if (values := count_values(body)) > MAX_VALUES:
+            raise Problem(413, TOO_MANY)
+        values = values if values > FEW_VALUES else 0
+        while self._values_held + values > _VALUES_AT_ONCE:
+            self._freed.clear()
+            await self._freed.wait()
+        self._values_held += values
+        try:
+            yield
+        finally:
+            self._values_held -= values
+            self._freed.set()
 
 
 async def _read_body(request: Request, limit: int) -> bytes:

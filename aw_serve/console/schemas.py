@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from aw_bridge.protocol.requests import MAX_ID, NAME
+from aw_bridge.protocol.requests import MAX_ID, NAME, read_input_id
 from aw_bridge.protocol.responses import Error, HistoryTurn, Park, Usage
 from aw_ledger.run_lists import Place
 from aw_serve.queries.runs import Phase
@@ -18,6 +18,12 @@ def _fits(text: str) -> str:
 
 Name = Annotated[str, Field(pattern=f"^{NAME.pattern.decode()}$")]
 Id = Annotated[str, Field(min_length=1, max_length=MAX_ID), AfterValidator(_fits)]
+SessionId = Annotated[
+    Id,
+    BeforeValidator(
+        lambda given: str(given) if type(given) is int else given, json_schema_input_type=Id | int
+    ),
+]
 Cursor = Annotated[str, Field(pattern=r"^[0-9]{1,12}(\.[0-9]{1,20})?_[0-9a-z-]{1,64}$")]
 
 
@@ -52,7 +58,9 @@ class Attachment(_Given):
 class Turn(Scoped):
     agent: Id
     text: str = Field("", description="Required, unless there are attachments. It may be empty.")
-    session: Id | None = Field(None, description="The conversation to continue. Default: one of its own.")
+    session: SessionId | None = Field(
+        None, description="The conversation to continue. Default: one of its own."
+    )
     input: dict[str, Any] | None = Field(None, description="More fields, for tools to read.")
     attachments: list[Attachment] | None = None
     timeout: float = Field(120, ge=0.1, le=3600, description="The turn's deadline, in seconds.")
@@ -63,6 +71,13 @@ class Turn(Scoped):
             raise ValueError("give `text`")
         if self.attachments and "attachments" in (self.input or {}):
             raise ValueError("give `attachments` here or in `input`, not in both")
+        return self
+
+    @model_validator(mode="after")
+    def _has_usable_ids(self) -> Self:
+        read_input_id(self.input, "user_id")
+        named = _fits(read_input_id(self.input, "session_id"))
+        self.session = self.session or named or None
         return self
 
 
@@ -80,7 +95,7 @@ class Resume(BaseModel):
 
 
 class Forget(Scoped):
-    session: Id | None = None
+    session: SessionId | None = None
     user_id: Id | int | None = Field(None, description="Whose saved facts to erase.")
 
 

@@ -18,6 +18,7 @@ from aw_serve.settings import Settings, SettingsError, host_and_port
 log = structlog.get_logger()
 _KEEPALIVE_SECONDS = 75
 """Longer than load balancers keep an idle connection, lest one be closed under a request."""
+_LAST_ANSWERS_SECONDS = 5
 
 
 class _Server(uvicorn.Server):
@@ -42,7 +43,7 @@ async def serve_console(
     *,
     link_signs_in: bool = False,
 ) -> None:
-    """Until `stop` is set, and then until the requests in hand are answered or the drain time is up."""
+    """Serve until `stop` is set, and then drain. A request that is still open after the drain time gets a 504."""
     backend = Backend(settings, users)
     config = uvicorn.Config(
         make_app(backend, link_signs_in=link_signs_in),
@@ -52,21 +53,30 @@ async def serve_console(
         access_log=False,
         server_header=False,
         timeout_keep_alive=_KEEPALIVE_SECONDS,
-        timeout_graceful_shutdown=int(settings.drain_seconds),
+        timeout_graceful_shutdown=int(settings.drain_seconds) + _LAST_ANSWERS_SECONDS,
     )
     logging.getLogger("uvicorn").setLevel(logging.CRITICAL)  # It quotes addresses.
     server = _Server(config)
 
     async def leave() -> None:
         await stop.wait()
+        log.info("console stopping")
         server.should_exit = True
+        await asyncio.sleep(settings.drain_seconds)
+        backend.drain.end()
 
     try:
         async with anyio.create_task_group() as group:
             group.start_soon(backend.run)
             group.start_soon(leave)
             log.info("console listening", console="{}:{}".format(*listener.getsockname()))
-            await server.serve([listener])
+            try:
+                await server.serve([listener])
+            finally:  # `aw-serve dev` cancels the console as soon as its replica has stopped.
+                backend.drain.end()
+                if open_requests := server.server_state.tasks:
+                    with anyio.CancelScope(shield=True):
+                        await asyncio.wait(open_requests, timeout=1)
             group.cancel_scope.cancel()
     except* SettingsError as refused:
         raise first_of(refused) from None

@@ -14,9 +14,10 @@ from aw_bridge.protocol.responses import failure
 from aw_bridge.protocol.sessions import session_tag
 from aw_ledger.errors import LaterFormat, LedgerDamaged
 from aw_serve.console.backend import Backend
+from aw_serve.console.keys import session_for
 from aw_serve.console.problems import Problem, problem_of
 from aw_serve.console.schemas import Turn
-from aw_serve.sessions.names import digest
+from aw_serve.console.users import User
 
 KEEPALIVE_SECONDS = 10
 
@@ -24,12 +25,13 @@ News = asyncio.Queue[LiveEvent | Response | Exception]
 
 
 async def start_turn(
-    backend: Backend, turn: Turn, tenant: str, env: str, key: str | None, *, live: bool
+    backend: Backend, user: User, turn: Turn, tenant: str, env: str, key: str | None, *, live: bool
 ) -> News:
     """Its live events, if they are wanted, and then its response or what kept it from having one."""
-    named = turn.session or (turn.input or {}).get("session_id")
     # A client's default is the dispatch id, which here is the caller's, and may be another session's name.
-    session = named if isinstance(named, str) and named else f"http-{digest(key or uuid.uuid4().hex)}"
+    session = turn.session or (
+        await session_for(backend, user, turn, tenant, env, key) if key else f"http-{uuid.uuid4().hex}"
+    )
     if backend.settings.on_ledger_error == "wait":
         with suppress(LedgerDamaged, LaterFormat):
             await backend.ledger.status(session_tag(tenant, env, session))
@@ -37,11 +39,11 @@ async def start_turn(
 
     async def call() -> None:
         try:
-            news.put_nowait(
-                await client.call(
+            async with backend.drain.limit():
+                response = await client.call(
                     turn.agent,
                     turn.text,
-                    session=turn.session if named else session,
+                    session=session,
                     input=turn.input,
                     dispatch_id=key,
                     on_event=news.put_nowait if live else None,
@@ -49,7 +51,7 @@ async def start_turn(
                         _decoded(file.model_dump(exclude_none=True)) for file in turn.attachments or ()
                     ],
                 )
-            )
+            news.put_nowait(response)
         except ValueError as error:
             news.put_nowait(Problem(413, f"It can't be sent: {error}."))
         except Exception as error:

@@ -73,12 +73,14 @@ async def test_every_route_with_every_role_another_tenant_and_no_user(world, con
     await console.runs(2)
     await world.drained()
     headers = {user: await signed_in(console, user) for user in USERS} if by == "cookie" else {}
+    described = (await console.get("/openapi.json")).json["paths"]
     for route, (roles, allowed, foreign) in TABLE.items():
+        query = {"tenant": "globex", "session": "s", "health": "1"}
+        if operations := described.get(route.split()[1]):
+            taken = {each["name"] for one in operations.values() for each in one.get("parameters", ())}
+            query = {name: value for name, value in query.items() if name in taken}
         method, path = route.format(run_id=run_id, number=1 + ("/v1/" in route)).split()
-        options = {
-            "params": {"tenant": "globex", "session": "s", "health": "1"},
-            "json": BODIES.get(path.split("/")[-1]),
-        }
+        options = {"params": query, "json": BODIES.get(path.split("/")[-1])}
         wanted = {None: 401 if path.startswith("/v1/") else 303, "acme": foreign}
         wanted |= {role: allowed if role in roles else 403 for role in sorted(ALL, key=roles.__contains__)}
         for user, status in wanted.items():

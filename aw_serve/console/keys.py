@@ -1,0 +1,58 @@
+"""Names the session of a turn that has an `Idempotency-Key` and no session. A repeat is a duplicate only there."""
+
+import json
+
+from aw_bridge.protocol.sessions import session_tag
+from aw_ledger.errors import LedgerUnavailable
+from aw_ledger.ledger import Ledger
+from aw_runtime.core.keys import user_of
+from aw_serve.console.backend import Backend
+from aw_serve.console.problems import Problem
+from aw_serve.console.schemas import Turn
+from aw_serve.console.users import User
+from aw_serve.dispatch.responses import run_id_in
+from aw_serve.queries.runs import read_run
+from aw_serve.sessions.names import digest
+
+
+async def session_for(backend: Backend, user: User, turn: Turn, tenant: str, env: str, key: str) -> str:
+    """Raise a 422 if the user has sent the key with another agent or `user_id`."""
+    purpose = turn.agent, user_of(tenant, env, turn.input)
+    owner = digest(json.dumps([tenant, env, user.name, key]))
+    # The purpose is part of the name, so that two customers stay apart even when Redis can't be asked.
+    session = f"http-{digest(json.dumps([owner, *purpose]))}"
+    try:
+        if await _is_repeat_from_before_upgrade(backend.ledger, tenant, env, key, purpose):
+            return f"http-{digest(key)}"
+        life = backend.settings.result_ttl_seconds + turn.timeout
+        if await backend.ledger.bind(f"key.{owner}", session, life) != session:
+            raise _reused()
+    except LedgerUnavailable:
+        if backend.settings.on_ledger_error == "wait":
+            raise
+    return session
+
+
+async def _is_repeat_from_before_upgrade(
+    ledger: Ledger, tenant: str, env: str, key: str, purpose: tuple[str, str | None]
+) -> bool:
+    """Release 0.1.0 named the session by the key alone. A new name for such a turn would run it again."""
+    tag = session_tag(tenant, env, f"http-{digest(key)}")
+    if open_run := (await ledger.status(tag)).run:
+        run_id = open_run.id
+    elif stored := await ledger.result(tag, digest(f"id {key}")):
+        run_id = run_id_in(stored.body)
+    else:
+        return False
+    if not ((run := await read_run(ledger, run_id)) and run.state):
+        if open_run:
+            raise Problem(503, "A turn with that Idempotency-Key has just begun. Send it again.")
+        return True  # The result is a refusal, or has been forgotten.
+    start = run.state.start
+    if (run.agent, start.user or user_of(tenant, env, start.input)) != purpose:
+        raise _reused()
+    return True
+
+
+def _reused() -> Problem:
+    return Problem(422, "Idempotency-Key: it has been used with another `agent` or `input.user_id`.")
