@@ -44,6 +44,6 @@ def read_edits(given: tuple[str, ...], calls: dict[str, CheckedCall]) -> dict[st
         checked = calls[call_id]
         kind = (checked.schema or {}).get("properties", {}).get(argument, {}).get("type")
         edits.setdefault(call_id, {})[argument] = (
-            text if kind == "string" else read_value(text, checked.call.args.get(argument))
+            text if kind == "string" else read_value(text, (checked.args or checked.call.args).get(argument))
         )
     return edits

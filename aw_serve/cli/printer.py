@@ -7,7 +7,7 @@ from collections.abc import Callable
 import click
 
 from aw_bridge import LiveEvent, Response
-from aw_bridge.protocol.responses import Park
+from aw_bridge.protocol.responses import Call, Park
 from aw_serve.cli.terminal import compact, print_json
 from aw_serve.queries.text import safe
 
@@ -50,9 +50,12 @@ class Printer:
             click.secho(f"Sources: {safe(', '.join(sources))}", dim=True, err=True)
         if response.output and response.output.terminated_by == "conversation_ended":
             click.secho("The agent has ended the conversation.", dim=True, err=True)
+        if response.output and response.output.cancelled_run:
+            click.secho("The request that was waiting has been cancelled.", fg="yellow", err=True)
         if response.error:
             denial = response.output and response.output.guardrail
             why = f"by {denial.cap_id}, {denial.direction}" if denial else response.error.message
+            why += f" (the provider: {response.error.cause})" if response.error.cause else ""
             click.secho(f"{safe(response.error.code)}: {safe(why)}", fg="red", err=True)
         return None
 
@@ -85,10 +88,14 @@ def describe_park(park: Park) -> list[str]:
     whose = f" (of {safe(park.agent)})" if park.agent else ""
     if park.budget:
         return [f"  {safe(park.budget)}{whose}: {park.observed} used, and the limit is {park.limit}"]
-    return [
-        f"  {safe(c.call_id)}{whose}: {safe(c.name)}({compact(c.args)}) {safe(c.warning or '')}".rstrip()
-        for c in ([park.call] if park.call else park.calls)
-    ]
+    lines = [_call_line(call, whose) for call in ([park.call] if park.call else park.calls)]
+    if park.also:
+        lines += ["  Also planned, and stopped by any denial:", *map(_call_line, park.also)]
+    return lines
+
+
+def _call_line(call: Call, whose: str = "") -> str:
+    return f"  {safe(call.call_id)}{whose}: {safe(call.name)}({compact(call.args)}) {safe(call.warning or '')}".rstrip()
 
 
 def resume_advice(run_id: str, park: Park) -> list[str]:

@@ -164,15 +164,16 @@ def resume(
     if not fits:
         raise click.ClickException(f"the run is parked for {state.park.reason}: use {flags}")
     waiting = [call["call_id"] for call in state.park.details.get("calls", ())]
-    if not set(only) <= set(waiting):
-        raise click.UsageError(f"--only takes a waiting call's id: {', '.join(waiting)}")
+    others = [pending.checked.call.id for pending in state.other_effects] if waiting else []
+    if not set(only) <= {*waiting, *others}:
+        raise click.UsageError(f"--only takes the id of a call in the park: {', '.join(waiting + others)}")
     answer: dict[str, Any] = {"reason": reason, "by": by}
     try:
         if extend:
             pairs = (part.partition("=") for part in extend)
             answer["extend"] = {name: json.loads(amount) for name, _, amount in pairs}
         elif waiting:
-            answer["approve"] = {call: approve and (call in only or not only) for call in waiting}
+            answer["approve"] = {call: approve and (call in only or not only) for call in waiting + others}
             approved = {call: state.pending(call).checked for call in waiting if answer["approve"][call]}
             answer["edit"] = read_edits(edit, approved) or None
         else:

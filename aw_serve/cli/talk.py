@@ -172,7 +172,9 @@ async def _agrees(question: str) -> bool:
 async def _decide(park: Park) -> dict[str, Any] | None:
     lines = describe_park(park)
     if park.calls:
-        return await _decide_calls(park.calls, lines)
+        for line in lines[len(park.calls) :]:
+            click.echo(line, err=True)
+        return await _decide_calls(park.calls, lines[: len(park.calls)])
     click.echo(lines[0], err=True)
     if park.budget:
         return {"extend": {park.budget: park.limit}} if await _agrees(f"Allow {park.limit} more?") else None

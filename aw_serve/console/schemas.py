@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from aw_bridge.protocol.requests import MAX_ID, NAME, read_input_id
+from aw_bridge.protocol.requests import MAX_ID, NAME, read_session_id
 from aw_bridge.protocol.responses import Error, HistoryTurn, Park, Usage
 from aw_ledger.run_lists import Place
 from aw_serve.queries.runs import Phase
@@ -74,9 +74,8 @@ class Turn(Scoped):
         return self
 
     @model_validator(mode="after")
-    def _has_usable_ids(self) -> Self:
-        read_input_id(self.input, "user_id")
-        named = _fits(read_input_id(self.input, "session_id"))
+    def _names_its_session(self) -> Self:
+        named = read_session_id(self.input)
         self.session = self.session or named or None
         return self
 

@@ -44,6 +44,7 @@ from aw_serve.dispatch.identity import (
     names_a_conversation,
 )
 from aw_serve.dispatch.letters import letter_for
+from aw_serve.dispatch.lookups import NOT_FOUND
 from aw_serve.dispatch.notices import Notifier
 from aw_serve.dispatch.operations import Operations
 from aw_serve.dispatch.scheduler import Place, Queue, Scheduler
@@ -78,6 +79,9 @@ def _malformed(dispatch: Dispatch) -> Refuse | None:
         return Refuse("invalid_request", fault, letter=Letter("invalid_request", fault), detail=fault)
     if dispatch.request.operation == "aw.complete" and not named_run(dispatch.delivery):
         return Refuse("invalid_resume", NOTHING_WAITS)
+    given = dispatch.request.input if dispatch.request.operation == "aw.cancel" else None
+    if isinstance(given, dict) and given.get("run_id") is not None and not named_run(dispatch.delivery):
+        return NOT_FOUND  # Otherwise it would cancel whichever run its session has.
     return None
 
 

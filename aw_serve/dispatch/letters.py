@@ -10,6 +10,7 @@ from pydantic_core import from_json, to_json
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.protocol.frames import Frame
 from aw_bridge.protocol.requests import OPERATIONS, Request
+from aw_bridge.protocol.values import MAX_VALUES, count_values
 from aw_bridge.worker.delivery import Delivery, Reply
 from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
 from aw_ledger.ledger import Ledger
@@ -99,6 +100,8 @@ async def redact_letter(catalog: Catalog, letter: Letter, delivery: Delivery) ->
 
 async def _redacted(body: bytes, request: Request, redactor: Redactor) -> bytes:
     """The same bytes, if there is nothing to redact."""
+    if count_values(body) > MAX_VALUES:
+        return b""
     try:
         sent: Any = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError:

@@ -156,6 +156,9 @@ class Ledger(Protocol):
     async def pass_on(self, ticket: Ticket) -> float:
         """Note that the message is left for another replica. Returns the seconds since it first was."""
 
+    async def bind(self, name: str, value: str, seconds: float) -> str:
+        """Return the name's value. A name that has none, or has this one, gets it for `seconds`."""
+
     async def add_tokens(self, counts: Mapping[str, int]) -> None:
         """Add to daily counts. This one is not safe to repeat."""
 

@@ -322,6 +322,11 @@ class MemoryLedger(MemoryQueue):
         self._passed.put(key, first := self._passed.get(key) or now, 0, 2 * MAX_PASSED_SECONDS)
         return (now - first) / 1e6
 
+    async def bind(self, name: str, value: str, seconds: float) -> str:
+        if (first := self._first_copies.get(name) or value) == value:
+            self._first_copies.put(name, value, 0, seconds)
+        return first
+
     async def add_tokens(self, counts: Mapping[str, int]) -> None:
         for counter, tokens in counts.items():
             self._tokens.put(counter, (self._tokens.get(counter) or 0) + tokens, 0, 2 * 86_400)

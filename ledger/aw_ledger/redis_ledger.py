@@ -304,6 +304,9 @@ class RedisLedger:
         )
         return microseconds / 1e6
 
+    async def bind(self, name: str, value: str, seconds: float) -> str:
+        return _text(await self._script("bind", [self._key(name)], value, int(seconds * 1000)))
+
     async def add_tokens(self, counts: Mapping[str, int]) -> None:
         calls = []
         for counter, tokens in counts.items():

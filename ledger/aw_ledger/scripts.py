@@ -27,6 +27,7 @@ from aw_ledger.transport.sentinel import SentinelLink
 _SCRIPTS = (
     "begin flush commit renew release leave cancel seize erase status attach attachment pass_on probe first_copy"
     " next_aside exchange queued usage await_end tell outbox page timers note facts list_add list_read letter"
+    " bind"
 )
 _HELPERS = {
     **{name: ["aside"] for name in ("begin", "cancel", "next_aside")},

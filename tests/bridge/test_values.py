@@ -59,4 +59,4 @@ def test_a_request_with_many_values_reads_like_any_other(given):
     request, is_object = read({"input": given, "deadline_ms": 5}), isinstance(given, dict)
     assert (request.fault, request.input, request.deadline_ms) == ("", given, 5)
     assert (request.text, request.session_id) == (("hi", "7") if is_object else ("", ""))
-    assert "input.user_id" in read({"input": {"user_id": True, "rows": given}}).fault
+    assert "input.session_id" in read({"input": {"session_id": True, "rows": given}}).fault

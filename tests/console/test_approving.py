@@ -160,3 +160,23 @@ async def test_a_button_that_has_just_moved_takes_no_click(world, console, brows
     assert await page.evaluate("window.taken") is False
     await button(card_of(page, "bob"), "Approve").click()
     assert await until(lambda: paid(world)) == [("bob", 150)]
+
+
+@pytest.mark.parametrize(("choice", "amounts"), [("Approve", [150, 90]), ("Deny all", [])])
+async def test_a_card_shows_the_other_calls_that_its_decision_lets_run(
+    world, console, browser, choice, amounts
+):
+    both = desk.agent(150)
+    both["llm"]["script"][0]["tool_calls"].append({"name": "refund", "args": {"amount": 90}})
+    desk.open_desk(world, both=both)
+    await world.start()
+    await console.turn("both", "ann")
+    page = await browser(console)
+    other = card_of(page, "ann").get_by_label("Amount").last
+    await expect(other).to_have_value("90")
+    await expect(other).not_to_be_editable()
+    await page.screenshot(path="/tmp/also.png")
+    await button(page, choice).click()
+    await expect(page.get_by_role("heading", name="by ")).to_be_visible()
+    await world.drained()
+    assert paid(world) == [("ann", amount) for amount in amounts]

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.harness import desk
+
 AGENT = """
 tools: [refund]
 llm: {provider: mock, script: [{tool_calls: [{name: refund, args: {amount: 150}}]}, Done.]}
@@ -85,3 +87,24 @@ async def test_a_message_that_a_write_in_doubt_turned_away_runs_when_it_comes_ag
     copies = [await world.ask("payer", "next", session="s", id="next") for _ in range(2)]
     assert (turned_away.body, copies[0].code, copies[1].body) == (parked.body, "ok", copies[0].body)
     assert world.began("pay") == ["hi", "next"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "paid"),
+    [
+        (["--approve"], [150, 90]),
+        (["--deny"], []),
+        (["--approve", "--only", "c1"], [150]),
+        (["--approve", "--only", "c2"], [90]),
+    ],
+)
+async def test_the_commands_show_and_decide_the_batchs_other_effects(world, flags, paid):
+    both = desk.agent(150)
+    both["llm"]["script"][0]["tool_calls"].append({"name": "refund", "args": {"amount": 90}})
+    desk.open_desk(world, both=both)
+    await world.start()
+    run_id = (await world.ask("both")).output["run_id"]
+    assert "any denial:\n" in (shown := (await world.cli("runs", "show", run_id))[1])
+    assert "c2: refund(" in shown
+    assert (await world.cli("runs", "resume", run_id, *flags))[0] == 0
+    assert [effect["amount"] for effect in world.effects("refund")] == paid

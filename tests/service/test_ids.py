@@ -16,17 +16,9 @@ def test_a_session_id_is_a_string_or_a_whole_number(given, session):
 
 
 @pytest.mark.parametrize("wrong", [4.5, 1.0, True, False, [], ["a"], {}, {"id": 1}])
-@pytest.mark.parametrize(
-    ("operation", "name"),
-    [("", "session_id"), ("aw.forget", "session_id"), ("", "user_id"), ("aw.forget", "user_id")],
-)
-def test_an_id_of_another_type_is_a_fault(operation, name, wrong):
-    assert f"input.{name} must be" in read({"operation": operation, "input": {name: wrong}}).fault
-
-
-@pytest.mark.parametrize(("operation", "name"), [("", "run_id"), ("aw.resume", "user_id")])
-def test_a_field_that_is_no_id_to_its_operation_may_be_anything(operation, name):
-    assert read({"operation": operation, "input": {name: {"id": 1}}}).fault == ""
+@pytest.mark.parametrize("operation", ["", "aw.forget"])
+def test_a_session_id_of_another_type_is_a_fault(operation, wrong):
+    assert "input.session_id must be" in read({"operation": operation, "input": {"session_id": wrong}}).fault
 
 
 async def test_numbered_sessions_under_one_key_are_kept_apart(world):

@@ -11,7 +11,7 @@ from aw_runtime.core.history import Transcript
 from aw_runtime.core.keys import idempotency_key
 from aw_runtime.core.messages import ToolCall
 from aw_runtime.core.result import trail_of
-from aw_runtime.core.state import State
+from aw_runtime.core.state import PendingCall, State
 from aw_runtime.core.values import parse_json
 from aw_serve.console.pages.arguments import Field, fields_of, read_edit, read_number
 from aw_serve.console.pages.timeline import decision_words
@@ -57,6 +57,13 @@ class Card:
         return _call_forms(self.run.state) if self.run.state else []
 
     @property
+    def also(self) -> list[CallForm]:
+        """The calls with effects that need no approval, and run only if all that do are approved."""
+        state = self.run.state
+        others = state.other_effects if state and state.unapproved else ()
+        return [_form_of(pending, f"also{number}") for number, pending in enumerate(others)]
+
+    @property
     def done(self) -> list[dict[str, Any]]:
         """The calls that the run has made so far."""
         state = self.run.state
@@ -97,11 +104,14 @@ async def card_of(ledger: Ledger, run: Run, turns: int = 3) -> Card:
 
 
 def _call_forms(state: State) -> list[CallForm]:
-    forms = []
-    for number, shown in enumerate(state.park.shown_calls if state.park else ()):
-        checked, name = state.pending(shown["call_id"]).checked, f"call{number}"
-        forms.append(CallForm(checked.call, name, fields_of(checked, name), shown.get("warning")))
-    return forms
+    return [
+        _form_of(state.pending(shown["call_id"]), f"call{number}", shown.get("warning"))
+        for number, shown in enumerate(state.park.shown_calls if state.park else ())
+    ]
+
+
+def _form_of(pending: PendingCall, name: str, warning: str | None = None) -> CallForm:
+    return CallForm(pending.checked.call, name, fields_of(pending.checked, name), warning)
 
 
 def read_decision(run: Run, form: Mapping[str, str]) -> dict[str, Any]:

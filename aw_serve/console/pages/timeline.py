@@ -93,6 +93,8 @@ def _describe(step: Step) -> tuple[str, str, str]:
             calls = ", ".join(checked.call.name for checked in event.calls)
             notes = (event.text, calls and f"Calls {calls}", event.cut and "Cut off", event.misfit, judged)
             return "model", "Model", " \u00b7 ".join(note for note in notes if isinstance(note, str) and note)
+        case e.Reviewed():
+            return "person", "", ""  # The park that follows says it all.
         case e.HandedOff():
             return "agent", f"Handed off to {event.spec.agent_id}", ""
         case e.Delegated():

@@ -263,10 +263,7 @@ class Client:
         """Returns the seconds that it took."""
         link, clock = self._route.link, asyncio.get_running_loop().time
         began, entries = clock(), await read_files(files)
-        named = given.get("session_id")
-        session = session_tag(
-            self._tenant, self._env, named if named and isinstance(named, str) else dispatch_id
-        )
+        session = session_tag(self._tenant, self._env, wire.read_session_id(given) or dispatch_id)
         try:
             async with asyncio.timeout(self._timeout):
                 room = (await link.connected()).max_payload - len(to_json(given)) - _OVERHEAD
@@ -297,7 +294,7 @@ def read_response(frame: Frame) -> Response:
 
 
 def _turn_input(text: str, session: str | None, more: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {**(more or {}), "user_text": text} | ({"session_id": session} if session else {})
+    return {**(more or {}), "user_text": text} | ({} if session in (None, "") else {"session_id": session})
 
 
 async def resend(client: Client, request: Frame, retry: Retry) -> Response:

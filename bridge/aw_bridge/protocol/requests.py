@@ -51,7 +51,6 @@ class _Body(TypedDict, Generic[_Input]):
 
 class _Ids(TypedDict, total=False):
     session_id: Any
-    user_id: Any
 
 
 _read_body = TypeAdapter(_Body[Any]).validator.validate_json
@@ -134,7 +133,7 @@ def read_request(frame: Frame, native_reply: bytes = b"") -> Request:
         request.deadline_ms = fields.get("deadline_ms")
 
     try:
-        _read_input_ids(request, given)
+        request.session_id = read_session_id(given) or request.key
     except ValueError as error:
         request.fault = request.fault or f"{error}."
     if request.operation.startswith("aw.") and request.operation not in OPERATIONS:
@@ -142,23 +141,16 @@ def read_request(frame: Frame, native_reply: bytes = b"") -> Request:
     return request
 
 
-def read_input_id(given: Any, name: str) -> str:
-    """An id in a request's input, as text: empty if there is none, and a whole number's digits. Raises ValueError."""
-    value = given.get(name) if isinstance(given, dict) else None
+def read_session_id(given: Any) -> str:
+    """A request's `input.session_id`: empty if there is none, and a whole number's digits. Raises ValueError."""
+    value = given.get("session_id") if isinstance(given, dict) else None
     if value is None:
         return ""
     if type(value) not in (str, int):
-        raise ValueError(f"input.{name} must be a string or a whole number")
-    return str(value)
-
-
-def _read_input_ids(request: Request, given: Any) -> None:
-    """An id that was ignored would leave the request to act on someone else. Raises ValueError."""
-    if len((session := read_input_id(given, "session_id")).encode()) > MAX_ID:
+        raise ValueError("input.session_id must be a string or a whole number")
+    if len(str(value).encode()) > MAX_ID:
         raise ValueError(f"input.session_id is over {MAX_ID} bytes")
-    request.session_id = session or request.key
-    if request.operation == "aw.forget" or request.operation not in OPERATIONS:
-        read_input_id(given, "user_id")
+    return str(value)
 
 
 def _read_headers(request: Request, headers: dict[bytes, bytes], native_reply: bytes) -> None:

@@ -267,7 +267,6 @@ class Bridge:
             held.ack_subject, held.count, held.lapsed = frame.reply, count, True
 
     def _on_recalled(self, frame: Frame, slot: Slot) -> None:
-        slot.resize(len(frame.body))
         self._hold(frame, *read_ack_subject(frame.reply), frame.reply, slot)
 
     def _on_core(self, frame: Frame) -> None:
@@ -288,7 +287,8 @@ class Bridge:
         if request.deadline_ms is not None:
             deadline = self._loop.time() - age + request.deadline_ms / 1000
         fits = self.slots.bytes < MAX_BYTES or not self.aside.possible
-        slot = recalled or Slot(self.slots, request.tenant, len(frame.body), fits)
+        slot = recalled or Slot(self.slots, request.tenant, wants=fits)
+        slot.resize(request.weight)
         delivery = Delivery(
             request,
             frame,

@@ -155,6 +155,11 @@ class Usage:
     waited_ms: int | None = None
     """The part of `duration_ms` that was spent waiting for the provider, which isn't the agent's time."""
 
+    @property
+    def unpriced(self) -> bool:
+        """The cost is unknown. A call that failed with no tokens has no cost to know."""
+        return self.cost_usd is None and bool(self.tokens_in or self.tokens_out)
+
 
 @dataclass(slots=True, kw_only=True)
 class Compacted(Timed):

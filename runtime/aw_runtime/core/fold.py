@@ -152,7 +152,7 @@ def _count(state: State, usage: Usage) -> None:
     state.estimated |= bool(usage.estimated)
     if usage.cost_usd is not None:
         state.cost_usd = round((state.cost_usd or 0) + usage.cost_usd, 9)
-    elif usage.tokens_in or usage.tokens_out:
+    elif usage.unpriced:
         state.unpriced = True
     if usage.waited_ms:
         state.elapsed = max(0, state.elapsed - usage.waited_ms / 1000)
