@@ -20,6 +20,7 @@ no_auth_user: admin
 authorization {users: [
   {user: admin, password: pw}
   {user: worker, password: pw, permissions: {publish: {deny: ["$JS.API.CONSUMER.DURABLE.CREATE.>"]}}}
+  {user: keeper, password: pw, permissions: {publish: {deny: ["$JS.API.CONSUMER.DELETE.>"]}}}
   {user: blind, password: pw, permissions: {publish: {deny: ["$JS.API.STREAM.MSG.GET.>"]}}}
   {user: mute, password: pw, permissions: {publish: {deny: ["$JS.ACK.>"]}}}
 ]}

@@ -1,19 +1,19 @@
 """The dispatches that wait in this replica: their order, their slots and how many there may be."""
 
 import asyncio
-import math
 from collections import Counter
 from operator import attrgetter
 from typing import Protocol, Self
 
 from aw_bridge.worker.delivery import Delivery
-from aw_bridge.worker.slots import MAX_WAITING, MAX_WAITING_BYTES
 from aw_ledger.errors import LedgerUnavailable
 from aw_ledger.records import Claim, Ticket
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.permits import Permit
 from aw_serve.dispatch.slot_line import SlotLine
 
+MAX_WAITING = 1000
+MAX_WAITING_BYTES = 64 * 2**20
 _FEW = MAX_WAITING // 10
 _POSITION = attrgetter("ticket.position")
 
@@ -54,7 +54,7 @@ class Scheduler:
         if self._durable:
             return 0
         last_seen, lost = self._put_back.get(delivery.position, (0, 0))
-        return lost + max(0, delivery.count - last_seen - 1)
+        return lost + max(0, delivery.count - last_seen - delivery.copies)
 
     def barrier(self, dispatch: Dispatch, ticket: Ticket) -> "Place":
         """For a cancel or forget. It waits for nobody, and later requests wait for it."""
@@ -219,12 +219,12 @@ class Place:
     def _join_waiters(self) -> bool:
         """Counts those that have been let in, not all that have arrived, so a burst loses only its tail.
 
-        There is as much room again for tenants that have few there, and for messages whose deliveries are counted.
+        There is as much room again for tenants that have few there.
         """
         scheduler, delivery = self._scheduler, self.dispatch.delivery
         if self not in scheduler.waiters:
             full = max(len(scheduler.waiters) / MAX_WAITING, scheduler.waiting_bytes / MAX_WAITING_BYTES)
-            favoured = scheduler.shares[delivery.slot.tenant] < _FEW or delivery.max_count < math.inf
+            favoured = scheduler.shares[delivery.slot.tenant] < _FEW
             if full >= (2 if favoured else 1):
                 return False
             scheduler.waiters.add(self)

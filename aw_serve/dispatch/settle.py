@@ -28,7 +28,6 @@ from aw_serve.dispatch.requesters import first_sequel, headers_after_park, waits
 from aw_serve.dispatch.responses import response_of
 from aw_serve.dispatch.scheduler import Place
 from aw_serve.dispatch.verdicts import (
-    EXHAUSTED,
     EXPIRED,
     FORGOTTEN,
     REQUESTER_LEFT,
@@ -73,11 +72,9 @@ def success(output: dict[str, Any]) -> Answered:
 
 
 def put_back(dispatch: Dispatch, delay: float = 0, otherwise: Refuse = _OVERLOADED) -> Settled:
-    """It is refused if it wouldn't come again: in core mode, or at the consumer's `max_deliver`."""
+    """In core mode the request wouldn't come again, so it is refused."""
     if dispatch.delivery.redeliverable:
         return Redeliver(delay), Report("put_back")
-    if dispatch.delivery.in_stream and not otherwise.letter:
-        otherwise = replace(otherwise, letter=Letter("exhausted", EXHAUSTED, wrote=True))
     return refusal(otherwise)
 
 

@@ -8,7 +8,6 @@ from aw_ledger.records import Stored
 from aw_runtime.core.state import State
 
 EXPIRED = "It was delivered after its deadline."
-EXHAUSTED = "It couldn't be served on the last delivery that the consumer's max_deliver allows."
 UNAVAILABLE = "The agent is unavailable right now. Please try again later."
 UNFINISHED = "The request is taking longer than its deadline, and may yet take effect."
 UNREADABLE = "This conversation's record can't be read."

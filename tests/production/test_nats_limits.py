@@ -84,15 +84,14 @@ async def test_the_client_says_when_it_may_not_publish(bare):
             await client.call("echo", "hi")
 
 
-async def test_denied_acks_are_named_and_nothing_is_answered_again_and_again(bare):
+async def test_denied_acks_are_named_and_no_request_is_taken(bare):
     world = await bare(denying("$JS.ACK.>")).open()
     replica = world.spawn(lease_seconds=0.5)
     await replica.says("denies acks")
-    await world.ask("echo")
     await until(lambda: replica.logged("can't take requests"))
-    answered = len(world.answers)
+    await world.send("echo")
     code, said = await world.cli("status")
-    assert (code, "denies acks" in said, len(world.answers)) == (1, True, answered)
+    assert (code, "denies acks" in said, world.answers) == (1, True, [])
     (world.folder / "nats.conf").write_text(denying("nothing"))
     world.nats_server.stop()
     world.nats_server.start()

@@ -64,9 +64,8 @@ async def test_an_existing_queue_is_adopted_with_its_backlog(world):
     replica = await world.start(subjects=f"{world.root},{world.root}b")
     assert (await world.answer(waiting)).code == "ok"
     config = (await world.js.consumer_info(world.stream, "agentic-workers")).config
-    assert (config.ack_wait, config.description, config.max_ack_pending) == (7, "theirs", -1)
-    told = "lifted the consumer's limit" if config.max_deliver == -1 else "can't lift the consumer's limit"
-    assert replica.logged(told, limit="max_deliver")
+    assert (config.ack_wait, config.description, config.max_deliver) == (7, "theirs", -1)
+    assert '"max_deliver":5' in replica.text
     assert "served in core mode" in replica.text
     assert json.loads(
         (await world.nc.request(f"{world.root}b.request.v1", b'{"target": "echo", "input": {}}', 30)).data

@@ -1,7 +1,6 @@
 """Whatever befalls the fleet, requests that were set aside are answered, once each and in their sessions' order."""
 
 import asyncio
-import json
 import time
 
 import pytest
@@ -11,7 +10,6 @@ from tests.harness.proxy import Proxy
 from tests.harness.waiting import until
 
 SESSIONS, LENGTH = 12, 5
-UNFAIR = "tenants can't share fairly, so requests are served in stream order"
 
 
 async def backlog(world, replicas=2, **fields):
@@ -229,22 +227,17 @@ async def test_one_that_times_out_while_redis_is_away_leaves_its_session_free(wo
 
 async def test_a_timeout_isnt_retryable_if_its_heartbeats_reach_the_server_but_not_the_consumer(strict_world):
     world = strict_world
+    await world.cli("setup")
     async with Proxy(world.redis_url) as proxy:
         proxy.close()
-        replica = world.spawn(redis=proxy.url, nats=world.nats_url.replace("//", "//mute:pw@"))
+        replica = world.spawn(redis=proxy.url, nats=world.nats_url.replace("//", "//worker:pw@"))
         await until(lambda: replica.logged("serving"))
         await world.listen(inbox := world.nc.new_inbox())
         sent = await world.send("payer", headers={"Aw-Reply-To": inbox}, fields={"deadline_ms": 4000})
+        await replica.reaches("aw_in_flight", 1)
+        await world.js.delete_consumer(world.stream, "agentic-workers")  # This user can't make it again.
         error = (await world.answer(sent)).body["error"]
     assert (error["code"], error["retryable"]) == ("timeout", False)
-
-
-async def test_a_replica_that_may_not_read_the_stream_serves_in_stream_order(strict_world):
-    world = strict_world
-    replica = await world.start(nats=world.nats_url.replace("//", "//blind:pw@"), concurrency=1)
-    assert "MSG.GET" in json.dumps(replica.logged(UNFAIR))
-    sent = [await world.send("looker", look=0.01) for _ in range(5)]
-    assert {(await world.answer(one)).code for one in sent} == {"ok"}
 
 
 @pytest.mark.parametrize("unheard", [b'"late default"', b'"hints": ["late '], ids=["set aside", "listed"])

@@ -110,6 +110,11 @@ class Socket:
         return self._nats.max_payload
 
     @property
+    def server_version(self) -> tuple[int, int]:
+        version = self._nats.connected_server_version
+        return version.major, version.minor
+
+    @property
     def discovered(self) -> list[Server]:
         return self._nats.peers(self._server)
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import structlog
 
-from aw_bridge.connection.errors import Denied, Unavailable
+from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.api import ApiError, Json, api, find
+from aw_bridge.jetstream.consumer import ConsumerSetup, filters_of, inherited_until, limits_of
 
 log = structlog.get_logger()
 
@@ -69,8 +70,10 @@ class Queue:
     uncovered: list[str]
     max_batch: int | None
     max_expires: float | None
-    max_deliver: int | None
-    sets_aside: bool
+    consumer_created: float
+    """In seconds since the epoch."""
+    inherited_until: int
+    """Messages up to this number were delivered by a consumer that this one replaced."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,60 +131,18 @@ async def ensure_queue(socket: Socket, topology: Topology) -> Queue:
     stream = await ensure_stream(
         socket, topology, topology.stream, subjects=topology.subjects, retention="workqueue"
     )
-    config = await _ensure_consumer(socket, topology)
-    filters = config.get("filter_subjects") or [config.get("filter_subject") or ">"]
-    if hindrance := topology.fair and await _hindrance(socket, topology, config):
-        log.warning("tenants can't share fairly, so requests are served in stream order", why=hindrance)
-    captured = stream["config"].get("subjects", [])
+    setup = ConsumerSetup(socket, topology.stream, topology.consumer)
+    consumer = await setup.ensure(int(topology.ack_wait * _SECOND))
+    config, filters, captured = consumer["config"], filters_of(consumer), stream["config"].get("subjects", [])
     return Queue(
         created=stream["created"],
-        ack_wait=min([config["ack_wait"], *config.get("backoff", ())]) / _SECOND,
+        ack_wait=config["ack_wait"] / _SECOND,
         uncovered=[s for s in topology.subjects if not (_matches(captured, s) and _matches(filters, s))],
         max_batch=config.get("max_batch"),
         max_expires=config.get("max_expires", 0) / _SECOND or None,
-        max_deliver=config["max_deliver"] if config.get("max_deliver", -1) > 0 else None,
-        sets_aside=topology.fair and not hindrance,
+        consumer_created=datetime.fromisoformat(consumer["created"]).timestamp(),
+        inherited_until=inherited_until(consumer),
     )
-
-
-async def _hindrance(socket: Socket, topology: Topology, config: Json) -> str | None:
-    """Why requests can't be set aside."""
-    for limit in ("max_deliver", "max_ack_pending", "backoff"):
-        if config.get(limit, -1) != -1:
-            return f"the consumer {topology.consumer} keeps its {limit}"
-    try:
-        await stored_message(socket, topology, 1)
-    except Denied as error:
-        return str(error)
-    return None
-
-
-async def _ensure_consumer(socket: Socket, topology: Topology) -> Json:
-    name = f"{topology.stream}.{topology.consumer}"
-
-    async def put(config: Json) -> Json:
-        return await api(
-            socket, f"CONSUMER.DURABLE.CREATE.{name}", {"stream_name": topology.stream, "config": config}
-        )
-
-    unlimited = {"max_deliver": -1, "max_ack_pending": -1}
-    new = {"durable_name": topology.consumer, "ack_policy": "explicit", "max_waiting": 4096, **unlimited}
-    found = await find_consumer(socket, topology)
-    config: Json = (found or await put(new | {"ack_wait": int(topology.ack_wait * _SECOND)}))["config"]
-    if config.get("deliver_subject") or config["ack_policy"] != "explicit":
-        raise Unavailable(f"the consumer {topology.consumer} must be a pull consumer with explicit acks")
-    for limit in unlimited:
-        if (was := config.get(limit, -1)) != -1:
-            try:
-                config = (await put(config | {limit: -1}))["config"]  # An update resets what it omits.
-            except Unavailable as error:
-                log.warning("can't lift the consumer's limit", limit=limit, value=was, error=str(error))
-                continue
-            if config.get(limit, -1) == -1:
-                log.info("lifted the consumer's limit", limit=limit, was=was)
-            else:
-                log.warning("can't lift the consumer's limit", limit=limit, value=config[limit])
-    return config
 
 
 def _matches(patterns: list[str], subject: str) -> bool:
@@ -200,6 +161,8 @@ async def find_consumer(socket: Socket, topology: Topology) -> Json | None:
 def consumer_fault(consumer: Json) -> str | None:
     if consumer.get("paused"):
         return f"the consumer {consumer['name']} is paused until {consumer['config'].get('pause_until')}"
+    if limits := limits_of(consumer):
+        return f"the consumer {consumer['name']} has a {' and a '.join(limits)}; run `aw-serve setup`"
     return None
 
 

@@ -116,8 +116,7 @@ class Acks:
             delivery.lapsed = delivery.in_stream
 
     async def send(self, delivery: Delivery, word: bytes) -> None:
-        """No nak is sent for a last delivery, which may arrive while this waits."""
-        while delivery.ack_subject and (word == ACK or delivery.redeliverable):
+        while delivery.ack_subject:
             if socket := self._trusted():
                 socket.send(delivery.ack_subject, word)
                 delivery.ack_subject = b""  # A heartbeat after a nak would undo its delay.

@@ -27,7 +27,7 @@ class AsideMessages:
         self, link: Link, topology: Topology, acks: Acks, slots: Slots, hold: Callable[[Frame, Slot], None]
     ) -> None:
         self.possible = False
-        """The consumer allows it, and fairness is on."""
+        """There is a queue, and fairness is on."""
         self.open = False
         """The replica is taking requests."""
         self.recalling = 0

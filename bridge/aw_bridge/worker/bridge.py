@@ -11,10 +11,11 @@ import anyio
 import structlog
 
 from aw_bridge.connection.access import NatsAccess
-from aw_bridge.connection.errors import Unavailable
+from aw_bridge.connection.errors import Denied, Unavailable
 from aw_bridge.connection.link import Link
 from aw_bridge.connection.roll_call import Standing, answer_roll_calls, call_roll
 from aw_bridge.connection.socket import Socket
+from aw_bridge.jetstream.consumer import limits_of
 from aw_bridge.jetstream.dead_letters import Letter, ensure_dead_letters
 from aw_bridge.jetstream.topology import (
     Queue,
@@ -24,6 +25,7 @@ from aw_bridge.jetstream.topology import (
     ensure_queue,
     ensure_results,
     find_consumer,
+    stored_message,
 )
 from aw_bridge.protocol import responses
 from aw_bridge.protocol.frames import Frame
@@ -40,6 +42,7 @@ from aw_bridge.worker.stale_acks import clear_stale_acks
 log = structlog.get_logger()
 DENIAL_SECONDS = 30
 """How long a denied pull or response counts as a fault."""
+_NO_SEQUENCE = 10**18
 _FAILED = responses.failure("invoke_failed", "The service failed.")
 
 
@@ -53,7 +56,7 @@ class Bridge:
         self._loop = asyncio.get_running_loop()
         self._acks = Acks(self.link, topology)
         self.aside = AsideMessages(self.link, topology, self._acks, self.slots, self._on_recalled)
-        self._max_count = math.inf
+        self._queue: Queue | None = None
         self._tasks: dict[str, asyncio.Task[bool]] = {}
         self._pull: Pull | None = None
         self._core: dict[str, int] = {}
@@ -146,11 +149,13 @@ class Bridge:
             return [self.link.fault]
         try:
             if self._topology.jetstream:
-                if not (consumer := await find_consumer(socket, self._topology)):
+                consumer = await find_consumer(socket, self._topology)
+                if not consumer or limits_of(consumer):
                     self._retake()
+                if not consumer:
                     return [self._fault or f"the consumer {self._topology.consumer} is missing"]
                 if fault := consumer_fault(consumer) or await asyncio.wait_for(self._acks.denied(socket), 2):
-                    return [fault]
+                    return [self._fault or fault]
             else:
                 await asyncio.wait_for(socket.confirm(), 2)
         except (Unavailable, TimeoutError) as error:
@@ -177,6 +182,8 @@ class Bridge:
                     if str(error) != self._fault:
                         log.warning("can't take requests", error=str(error))
                     self._fault = str(error)
+                    if isinstance(error, Denied):
+                        await asyncio.sleep(1)  # The server logs each try.
                 await asyncio.sleep(0.25)
 
     def _on_denied(self, subject: bytes) -> None:
@@ -197,17 +204,25 @@ class Bridge:
         await ensure_audit(socket, self._topology)
         if not queue:
             return None
-        self._acks.ack_wait, self._max_count = queue.ack_wait, queue.max_deliver or math.inf
-        self.aside.possible = queue.sets_aside
+        self._queue, self._acks.ack_wait = queue, queue.ack_wait
         self._acks.saw_stream(socket, queue.created)
-        if self._acks.last_subject and (fault := await self._acks.denied(socket)):
-            await asyncio.sleep(1)
-            raise Unavailable(fault)  # All that it took would be answered again and again.
+        if fault := await self._lacking_permission(socket):
+            raise Denied(fault)
+        self.aside.possible = self._topology.fair
         try:
             await ensure_dead_letters(socket, self._topology)
         except Unavailable as error:
             log.warning("can't create the stream for dead letters", error=str(error))
         return queue
+
+    async def _lacking_permission(self, socket: Socket) -> str | None:
+        """With no acks, a request would be answered again and again. With no reads, none could be set aside."""
+        try:
+            if self._topology.fair:
+                await stored_message(socket, self._topology, _NO_SEQUENCE)
+        except Denied as error:
+            return f"{error}: grant that"
+        return await self._acks.denied(socket)
 
     async def _take(self, socket: Socket, queue: Queue | None) -> None:
         await self._opened.wait()
@@ -256,18 +271,30 @@ class Bridge:
             self._caught_up = now
 
     def _on_pulled(self, frame: Frame) -> None:
-        position, count = read_ack_subject(frame.reply)
+        position, count = self._read_ack_subject(frame.reply)
         self._acks.last_subject = frame.reply
         if count == 1:
             self._catch_up(int(position[:19]) / 1e9)
         if not (held := self._acks.held.get(position)):
             self._hold(frame, position, count, frame.reply)
-        elif not held.leaving:
-            # Our heartbeats were missed, but the work is in hand.
-            held.ack_subject, held.count, held.lapsed = frame.reply, count, True
+            return
+        # Our heartbeats were missed, or the consumer is new, but the work is in hand.
+        held.count, held.copies, held.head_start = count, held.copies + 1, self._head_start(position)
+        if not held.leaving:
+            held.ack_subject, held.lapsed = frame.reply, True
+
+    def _read_ack_subject(self, subject: bytes) -> tuple[str, int]:
+        """A delivery by the consumer's predecessor counts too."""
+        position, count = read_ack_subject(subject)
+        inherited = self._queue and int(position[20:]) <= self._queue.inherited_until
+        return position, count + bool(inherited)
+
+    def _head_start(self, position: str) -> int:
+        created = self._queue.consumer_created if self._queue else 0
+        return max(0, int(created * 1000) - int(position[:13]))
 
     def _on_recalled(self, frame: Frame, slot: Slot) -> None:
-        self._hold(frame, *read_ack_subject(frame.reply), frame.reply, slot)
+        self._hold(frame, *self._read_ack_subject(frame.reply), frame.reply, slot)
 
     def _on_core(self, frame: Frame) -> None:
         self._last_arrival = max(time.time_ns(), self._last_arrival + 1)
@@ -275,7 +302,7 @@ class Bridge:
 
     def _hold(
         self, frame: Frame, position: str, count: int, ack_subject: bytes, recalled: Slot | None = None
-    ) -> Delivery:
+    ) -> None:
         age = max(0, time.time() - int(position[:19]) / 1e9) if ack_subject else 0
         try:
             request = read_request(frame, b"" if ack_subject else frame.reply)
@@ -295,22 +322,21 @@ class Bridge:
             position,
             count,
             bool(ack_subject),
-            self._max_count,
             age,
             deadline,
             slot,
             ack_subject,
             self.outbox,
             recalled is not None,
+            head_start=self._head_start(position) if ack_subject else 0,
         )
         self._start(delivery)
-        return delivery
 
     def hold_timer(self, request: Request, frame: Frame, position: str) -> tuple[Slot, asyncio.Task[bool]]:
         """Have it handled as a delivery. The task says whether it has been dealt with."""
         slot = Slot(self.slots, request.tenant, wants=True)
         delivery = Delivery(
-            request, frame, position, 1, False, math.inf, 0, math.inf, slot, b"", self.outbox, timer=True
+            request, frame, position, 1, False, 0, math.inf, slot, b"", self.outbox, timer=True
         )
         return slot, self._start(delivery)
 
@@ -321,11 +347,9 @@ class Bridge:
 
     async def _handle(self, delivery: Delivery) -> bool:
         """The slot is kept until the ack, so that a slow server can't make answered requests pile up here."""
-        count = delivery.count
         try:
             try:
-                outcome = await self._handler.handle(delivery)
-                done = await self._conclude(delivery, outcome)
+                return await self._conclude(delivery, await self._handler.handle(delivery))
             except GeneratorExit:
                 raise
             except BaseException as error:
@@ -340,11 +364,6 @@ class Bridge:
         finally:
             delivery.slot.close()
             del self._acks.held[delivery.position], self._tasks[delivery.position]
-        if delivery.count > count and delivery.ack_subject and not isinstance(outcome, Reply):
-            # It was left for a redelivery, which has already come here and may be the last.
-            again = self._hold(delivery.frame, delivery.position, delivery.count, delivery.ack_subject)
-            again.early = delivery.early
-        return done
 
     async def _conclude(self, delivery: Delivery, outcome: Outcome) -> bool:
         if isinstance(outcome, Reply):

@@ -19,8 +19,6 @@ class Delivery:
     count: int
     """1 for a first delivery."""
     in_stream: bool
-    max_count: float
-    """How often the consumer delivers a message. It is infinite unless that limit couldn't be lifted."""
     age: float
     """Seconds from the stream's storing it to its arrival here."""
     deadline: float
@@ -37,16 +35,25 @@ class Delivery:
     """It is being set aside."""
     lapsed: bool = False
     """The consumer may have missed its heartbeats, and given it to another replica meanwhile."""
+    copies: int = 1
+    """How many of its deliveries have come to this replica while it held the message."""
+    head_start: int = 0
+    """The milliseconds by which the message is older than the consumer, if it is."""
     early: "Early | None" = None
 
     @property
+    def fence(self) -> int:
+        """Higher for a later delivery, even under a new consumer, which counts from 1 again."""
+        return self.head_start + self.count
+
+    @property
     def redeliverable(self) -> bool:
-        return self.timer or (self.in_stream and self.count < self.max_count)
+        return self.timer or self.in_stream
 
     @property
     def again(self) -> bool:
         """Some replica may have had it before, or meanwhile."""
-        return self.count > 1 or self.recalled or self.timer or self.lapsed
+        return self.fence > 1 or self.recalled or self.timer or self.lapsed
 
     @property
     def shared_subject(self) -> bytes:

@@ -32,6 +32,7 @@ class Pull:
         self._socket, self._queue, self._slots = socket, queue, slots
         self._on_message, self._on_empty, self._on_withdrawn = on_message, on_empty, on_withdrawn
         self._subject = topology.pull.encode()
+        self._looks_ahead = topology.fair
         self._inbox = socket.new_inbox()
         expires = min(EXPIRES, queue.max_expires or EXPIRES)
         self._terms = b'"expires":%d,"idle_heartbeat":%d' % (expires * 1e9, min(HEARTBEAT, expires / 3) * 1e9)
@@ -52,8 +53,6 @@ class Pull:
                 self._heard = not self._owed
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._over.wait(), SILENCE)
-                if self._pauses() and self._slots.free and not self._owed:
-                    self._ask(1)  # All that are waiting may be waiting for it.
         finally:
             self.stop()
 
@@ -65,17 +64,13 @@ class Pull:
             self._loop.call_later(60, self._socket.forget, sid)
             self._on_withdrawn()
 
-    def _pauses(self) -> bool:
-        """Where deliveries are counted, a request that there is no room for is better left in the stream."""
-        return bool(self._queue.max_deliver) and self._slots.crowded
-
     def _room(self) -> int:
         """Any message that is asked for may be as large as the server allows."""
         slots, largest = self._slots, self._socket.max_payload
-        if self._queue.sets_aside:
+        if self._looks_ahead:
             most = math.ceil((MAX_BYTES - slots.unsorted_bytes) / largest)
             return min(slots.free + LOOK_AHEAD - slots.unsorted, most)
-        return 0 if self._pauses() else min(slots.free, math.ceil((MAX_BYTES - slots.bytes) / largest))
+        return min(slots.free, math.ceil((MAX_BYTES - slots.bytes) / largest))
 
     def _schedule(self) -> None:
         if not self._due:

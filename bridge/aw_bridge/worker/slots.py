@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 MAX_BYTES = 32 * 2**20
 """Of the requests that are running, and again of those that are unsorted."""
-MAX_WAITING = 1000
-MAX_WAITING_BYTES = 64 * 2**20
 
 
 class Slots:
@@ -15,17 +13,13 @@ class Slots:
         self.by_tenant: dict[str, int] = {}
         self.kept = 0
         """So many of the free ones are for requests that were set aside."""
-        self.waiting = self.waiting_bytes = 0
+        self.waiting = 0
         """Requests that are held and have no slot."""
         self.unsorted = self.unsorted_bytes = 0
         """Those of them that may be gone in a moment. They bound how far a replica looks ahead."""
         self.on_spare: Callable[[], None] = lambda: None
         """A slot has come free. This is called before anything new is pulled for it."""
         self.on_room: Callable[[], None] = lambda: None
-
-    @property
-    def crowded(self) -> bool:
-        return self.waiting >= MAX_WAITING or self.waiting_bytes >= MAX_WAITING_BYTES
 
 
 class Slot:
@@ -51,7 +45,6 @@ class Slot:
     def resize(self, size: int) -> None:
         slots, more, self.size = self._slots, size - self.size, size
         slots.bytes += more * self.held
-        slots.waiting_bytes += more * (not self.held)
         slots.unsorted_bytes += more * self._unsorted
 
     def give_back(self) -> None:
@@ -91,13 +84,11 @@ class Slot:
     def _wait(self) -> None:
         slots, self._unsorted = self._slots, True
         slots.waiting += 1
-        slots.waiting_bytes += self.size
         slots.unsorted += 1
         slots.unsorted_bytes += self.size
 
     def _stop_waiting(self) -> None:
         self._slots.waiting -= 1
-        self._slots.waiting_bytes -= self.size
         if self._unsorted:
             self._sort()
 
