@@ -4,6 +4,7 @@ import asyncio
 
 import structlog
 
+from aw_bridge.connection.patience import patience
 from aw_bridge.connection.roll_call import Standing
 from aw_bridge.worker.bridge import Bridge
 from aw_ledger.errors import LedgerUnavailable
@@ -68,7 +69,7 @@ class Readiness:
 
     async def _is_cut_off(self) -> bool:
         try:
-            async with asyncio.timeout(ANSWER_SECONDS):
+            async with patience(ANSWER_SECONDS):
                 await self._ledger.ping()
             self._cut_off = None
         except LedgerUnavailable as error:
@@ -79,7 +80,7 @@ class Readiness:
 
     async def _ledger_faults(self) -> list[str]:
         try:
-            async with asyncio.timeout(0.25 if self._cut_off else 2):
+            async with patience(0.25 if self._cut_off else 2):
                 await self._ledger.check()
         except (LedgerUnavailable, TimeoutError) as error:
             return [f"can't use Redis: {str(error) or self._cut_off or 'no answer in time'}"]

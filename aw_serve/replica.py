@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from aw_bridge.worker.bridge import Bridge
 from aw_ledger.errors import LedgerRefused, LedgerUnavailable
 from aw_runtime.core.codec import prepare_to_read
 from aw_runtime.engine.faults import first_of
+from aw_runtime.engine.turn import this_replica
 from aw_runtime.engine.usercode import in_thread
 from aw_serve.attachments.store import AttachmentStore
 from aw_serve.attachments.uploads import Uploads
@@ -27,11 +28,12 @@ from aw_serve.dispatch.timer_source import TimerSource
 from aw_serve.packs.catalog import Catalog
 from aw_serve.readiness import Readiness
 from aw_serve.sessions.retry import LedgerRetry
+from aw_serve.sessions.watchdog import Watchdog
 from aw_serve.settings import Settings, SettingsError
 from aw_serve.telemetry import logs
 from aw_serve.telemetry.metrics import Metrics
 from aw_serve.tenants.tenants import Tenants
-from aw_serve.wiring import nats_access, open_store, topology
+from aw_serve.wiring import company, nats_access, open_ledger, open_store, topology
 
 if TYPE_CHECKING:
     from aw_serve.telemetry.tracing import Tracing
@@ -60,7 +62,9 @@ async def serve(settings: Settings | None = None, *, stop: asyncio.Event | None 
 class Replica:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._bridge = Bridge(nats_access(settings), topology(settings), settings.concurrency)
+        self._bridge = Bridge(
+            nats_access(settings), topology(settings), settings.concurrency, this_replica(), company(settings)
+        )
         self._tracing = _tracing() if settings.tracing else None
         self._catalog = Catalog(
             settings.packs,
@@ -125,6 +129,7 @@ class Replica:
             async with anyio.create_task_group() as group:
                 group.start_soon(self._connect)
                 group.start_soon(self._store.run)
+                group.start_soon(self._watchdog().run)
                 group.start_soon(self._sharing.run)
                 group.start_soon(self._timers.run)
                 group.start_soon(self._get_ready)
@@ -137,6 +142,17 @@ class Replica:
                 await self._store.finish()
                 group.cancel_scope.cancel()
         log.info("stopped")
+
+    def _watchdog(self) -> Watchdog:
+        """A ledger in memory needs no stand-in: nobody else can take its leases."""
+        stand_ins = [self._bridge.stand_in, *([self._keep_leases] if self._ledger.durable else [])]
+        return Watchdog(stand_ins, lambda: min(self._settings.lease_seconds, self._bridge.ack_wait))
+
+    async def _keep_leases(self) -> None:
+        """Runs in the watchdog's thread, so it has a ledger of its own."""
+        async with aclosing(open_ledger(self._settings)) as ledger, anyio.create_task_group() as group:
+            group.start_soon(self._store.renewer.stand_in, ledger)
+            group.start_soon(self._sharing.stand_in, ledger.backlog)
 
     def _on_spare(self) -> None:
         """What waits here, timers included, takes turns with what is set aside."""

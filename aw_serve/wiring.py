@@ -8,6 +8,7 @@ from pydantic import SecretStr
 from aw_bridge.client.client import Client, reaching
 from aw_bridge.connection.access import NatsAccess
 from aw_bridge.jetstream.topology import Topology
+from aw_bridge.worker.presence import Company
 from aw_ledger.ledger import Ledger
 from aw_ledger.memory_ledger import MemoryLedger
 from aw_ledger.records import Lifetimes
@@ -68,6 +69,13 @@ def topology(settings: Settings) -> Topology:
         audit=settings.audit_stream,
         audit_days=settings.audit_days,
     )
+
+
+def company(settings: Settings) -> Company:
+    """The canned agent has no effects, so a duplicate of its request does no harm."""
+    if not settings.packs:
+        return "ignores"
+    return "keeps" if settings.redis_url else "shuns"
 
 
 def open_ledger(settings: Settings) -> Ledger:

@@ -65,7 +65,7 @@ class Admission:
         cutoff = place.dispatch.cutoff
         if self._clock() < cutoff:
             try:
-                with Timeout(self._loop, cutoff):
+                with Timeout(self._loop, cutoff, latest=cutoff):
                     return await self._wait(place, turns)
             except TimeoutError:
                 pass

@@ -286,7 +286,8 @@ class Settler:
         commit, delivery = partial(self._committer.commit, journal, state, result, sequel), dispatch.delivery
         unsafe = self._ledger.replicates and not result.plain
         try:
-            with Timeout(self._loop, max(delivery.deadline - 0.03, self._clock() + 0.05)):
+            until = max(delivery.deadline - 0.03, self._clock() + 0.05)
+            with Timeout(self._loop, until, latest=until):
                 kept = await journal.insist(commit, state, always=unsafe and not self._retry.waits)
         except (LedgerUnavailable, TimeoutError) as error:
             if isinstance(error, LedgerUnavailable) and self._retry.waits and delivery.redeliverable:

@@ -5,6 +5,8 @@ All of that goes to the ledger in one exchange at a time, so each serves whateve
 
 import asyncio
 import math
+import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,11 +16,12 @@ import structlog
 from anyio.abc import TaskGroup
 
 from aw_bridge.connection.errors import Unavailable
+from aw_bridge.connection.patience import patience
 from aw_bridge.worker.aside import AsideMessages
 from aw_bridge.worker.delivery import Delivery
 from aw_bridge.worker.news import News
 from aw_bridge.worker.slots import Slot, Slots
-from aw_ledger.backlog import NO_LIMIT, Answer, Hint, Offer, Rank
+from aw_ledger.backlog import NO_LIMIT, Answer, Backlog, Hint, Holding, Offer, Rank
 from aw_ledger.errors import LedgerDamaged, LedgerUnavailable
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.permits import Asked, Permit, Permits
@@ -45,6 +48,9 @@ class Sharing:
         self._received: list[tuple[str, Hint]] = []
         self._unlisted: list[tuple[str, str]] = []
         self._listed: list[asyncio.Future[bool]] = []
+        self._period = min(1, store.lease_seconds / 3)
+        self._last_holdings: Mapping[str, Holding] = {}
+        self._exchanged_at = 0.0
         self._depths: dict[str, int] = {}
         self._contenders = self._expected = 0
         self._news = self._holding = False
@@ -112,7 +118,7 @@ class Sharing:
         """List the session's next request that is set aside. With the ledger away, that is done later."""
         attempt = partial(self._list_next, tenant, session, gone)
         try:
-            async with asyncio.timeout(BEST_EFFORT_SECONDS):
+            async with patience(BEST_EFFORT_SECONDS):
                 await attempt()
         except (LedgerUnavailable, TimeoutError):
             self._retry.in_background(attempt)
@@ -146,7 +152,6 @@ class Sharing:
 
     async def run(self) -> None:
         """Until cancelled. An exchange each second renews our holdings, and finds what no news told of."""
-        period = min(1, self._store.lease_seconds / 3)
         async with anyio.create_task_group() as group:
             while True:
                 self._due.clear()
@@ -154,10 +159,18 @@ class Sharing:
                 if self._fault:
                     await asyncio.sleep(RETRY_SECONDS)
                 elif not self._due.is_set():
-                    pause = min(period, retry, ASKING_SECONDS if self._permits.asking else math.inf)
+                    pause = min(self._period, retry, ASKING_SECONDS if self._permits.asking else math.inf)
                     timer = self._loop.call_later(pause, self._due.set)
                     await self._due.wait()
                     timer.cancel()
+
+    async def stand_in(self, backlog: Backlog) -> None:
+        """Renew our holdings from another thread, until cancelled, so that no tenant passes its limits."""
+        while True:
+            if (holdings := self._last_holdings) and time.monotonic() > self._exchanged_at + self._period:
+                with suppress(LedgerUnavailable, LedgerDamaged):
+                    await backlog.exchange(Offer(self._name, self._tenants.table, holdings))
+            await asyncio.sleep(self._period)
 
     async def finish(self) -> None:
         """Give back what a stopping replica still has."""
@@ -234,6 +247,7 @@ class Sharing:
                 self._depths[tenant] -= 1
             group.start_soon(self._recall, tenant, hint, slot)
         self._slots.kept = self._slots.count if self._contenders else 0
+        self._last_holdings, self._exchanged_at = self._permits.holdings(), time.monotonic()
         if answer.news:
             self._tell_others()
         if self._contenders and self._aside.room:

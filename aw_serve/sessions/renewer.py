@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 
 import anyio
 
@@ -66,6 +68,19 @@ class LeaseRenewer:
                         await asyncio.sleep(0)
                 with anyio.CancelScope(deadline=next_round):
                     await self._due.wait()
+
+    async def stand_in(self, ledger: Ledger) -> None:
+        """Renew the leases from another thread, until cancelled. What it hears, `run` will hear too."""
+
+        async def renew(ticket: Ticket) -> None:
+            with suppress(LeaseLost, LedgerDamaged, LedgerUnavailable):
+                await ledger.renew(ticket)
+
+        async with anyio.create_task_group() as group:
+            while True:
+                for lease in [*self._leases]:
+                    group.start_soon(renew, replace(lease.ticket))
+                await asyncio.sleep(self._period)
 
     async def _renew(self, lease: Lease) -> None:
         try:

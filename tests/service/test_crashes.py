@@ -53,9 +53,10 @@ async def test_a_write_in_flight_runs_again_only_if_a_person_says_so(world, reso
 
 
 async def test_with_the_ledger_in_memory_a_redelivery_may_not_write(world):
-    await world.start_many(2, redis="")
+    await world.start(redis="")
     sent = await world.send("busy", pay="gate")
     (await world.running("pay")).kill()
+    await world.start(redis="")
     trail = (await world.answer(sent)).output["trail"]
     assert [entry["name"] for entry in trail if entry["kind"] == "tool_call_blocked"] == ["pay"]
     assert (len(world.effects("pay")), len({effect["key"] for effect in world.effects("put")})) == (1, 1)
@@ -65,11 +66,12 @@ async def test_with_the_ledger_in_memory_a_redelivery_may_not_write(world):
 async def test_nor_is_its_timeout_called_safe_to_retry(world, deadline_ms):
     script = [{"tool_calls": [{"name": "pay"}]}, {"tool_calls": [{"name": "look"}]}, {"text": "Done."}]
     world.serve_agents(both={"tools": ["pay", "look"], "llm": {"provider": "mock", "script": script}})
-    await world.start_many(2, redis="")
+    await world.start(redis="")
     await world.listen(inbox := world.nc.new_inbox())
     options = {"headers": {"Aw-Reply-To": inbox}, "fields": {"deadline_ms": deadline_ms}}
     sent = await world.send("both", pay="gate", look="gate", **options)
     (await world.running("pay")).kill()
+    await world.start(redis="")
     error = (await world.answer(sent)).body["error"]
     assert (error["code"], error["retryable"]) == ("timeout", False)
 

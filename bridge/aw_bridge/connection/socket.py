@@ -13,6 +13,7 @@ from nats import errors
 from aw_bridge.connection.access import NatsAccess, Server, address_of, credentials
 from aw_bridge.connection.errors import Denied, NoResponders, Refused, TooLarge, Unavailable
 from aw_bridge.connection.nats_client import NatsClient
+from aw_bridge.connection.patience import Countdown, patience
 from aw_bridge.protocol.frames import Frame, publish_command
 
 log = structlog.get_logger()
@@ -44,7 +45,7 @@ class Socket:
         self._requests: set[asyncio.Future[Frame | None]] = set()
         self._confirming: list[asyncio.Future[bool]] = []
         self._to_confirm: list[asyncio.Future[bool]] = []
-        self._confirm_timer: asyncio.TimerHandle | None = None
+        self._confirm_timer: Countdown | None = None
         self._last_error: Exception | None = None
         self._written = self._confirmed = self._echoed = 0
 
@@ -190,7 +191,7 @@ class Socket:
         try:
             if not self.send(subject, body, head, inbox):
                 raise TooLarge("the message is over the server's max_payload")
-            async with asyncio.timeout(REQUEST_TIMEOUT):
+            async with patience(REQUEST_TIMEOUT):
                 frame = None if self.closed.is_set() else await answer
         except TimeoutError:
             raise Unavailable(f"NATS gave no answer to {subject.decode()} in {REQUEST_TIMEOUT} s") from None
@@ -234,7 +235,7 @@ class Socket:
 
     def _send_echo(self) -> None:
         self._confirming, self._to_confirm = self._to_confirm, []
-        self._confirm_timer = self._loop.call_later(CONFIRM_TIMEOUT, self.drop)
+        self._confirm_timer = Countdown(CONFIRM_TIMEOUT, self.drop)
         self._echoed = self._written
         self.send(self._echo)
 

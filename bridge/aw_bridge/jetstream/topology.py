@@ -57,6 +57,12 @@ class Topology:
         return f"_INBOX.aw-serve.{self.stream}.{self.consumer}.{self.roots[0]}"
 
     @property
+    def presence(self) -> list[str]:
+        """Replicas that may be given each other's requests have one of these roots in common."""
+        queues = [self.stream] if self.jetstream else self.roots
+        return [f"_INBOX.aw-serve.presence.{queue}.{self.consumer}" for queue in queues]
+
+    @property
     def news(self) -> str:
         return f"{self.roll_call}.news"
 

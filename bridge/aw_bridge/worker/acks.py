@@ -1,6 +1,7 @@
 """The messages that a replica holds, and what it tells the stream about them."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from functools import partial
@@ -15,6 +16,7 @@ from aw_bridge.worker.delivery import Delivery
 
 ACK = b"+ACK"
 _TRUST_SECONDS = 0.5
+_LAST_ACKS = 512
 _NO_MESSAGE = b".1.%d.0.0.0" % 10**18
 """Ends an ack subject. A server doesn't answer one for the number 0."""
 
@@ -50,6 +52,8 @@ class Acks:
         self._seen_at = 0.0
         self._looking: asyncio.Event | None = None
         self._heard_at = 0.0
+        self._just_acked: deque[bytes] = deque(maxlen=_LAST_ACKS)
+        """Subjects whose acks may not have left the process yet."""
 
     @property
     def unheard(self) -> bool:
@@ -90,12 +94,27 @@ class Acks:
         self._mark_lapsed()  # A server that has restarted may have forgotten that they are ours.
         self._heard_at = self._clock()
         while True:
-            for delivery in self.held.values():
-                if delivery.ack_subject:
-                    socket.send(delivery.ack_subject, b"+WPI")
+            self._beat(socket)
             if self._topology.jetstream:
                 self._ask_if_heard(socket)
-            await asyncio.sleep(min(self.ack_wait / 4, 1 + len(self.held) / 1000))
+            await asyncio.sleep(self._period)
+
+    async def stand_in(self, socket: Socket) -> None:
+        """Heartbeat from another thread, for as long as that thread's socket lasts."""
+        while not socket.closed.is_set():
+            self._beat(socket)
+            for subject in [*self._just_acked]:
+                socket.send(subject, b"+WPI")
+            await asyncio.sleep(self._period)
+
+    @property
+    def _period(self) -> float:
+        return min(self.ack_wait / 4, 1 + len(self.held) / 1000)
+
+    def _beat(self, socket: Socket) -> None:
+        for delivery in [*self.held.values()]:
+            if subject := delivery.ack_subject:
+                socket.send(subject, b"+WPI")
 
     def _ask_if_heard(self, socket: Socket) -> None:
         """By a heartbeat for no message. Only the consumer answers it, so the answer vouches for those before."""
@@ -119,6 +138,8 @@ class Acks:
         while delivery.ack_subject:
             if socket := self._trusted():
                 socket.send(delivery.ack_subject, word)
+                if word == ACK:
+                    self._just_acked.append(delivery.ack_subject)
                 delivery.ack_subject = b""  # A heartbeat after a nak would undo its delay.
             else:
                 await self.look()

@@ -24,17 +24,27 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 
 class AsideMessages:
     def __init__(
-        self, link: Link, topology: Topology, acks: Acks, slots: Slots, hold: Callable[[Frame, Slot], None]
+        self,
+        link: Link,
+        topology: Topology,
+        acks: Acks,
+        slots: Slots,
+        hold: Callable[[Frame, Slot], None],
+        taking: Callable[[], bool],
     ) -> None:
         self.possible = False
         """There is a queue, and fairness is on."""
-        self.open = False
-        """The replica is taking requests."""
+        self._taking = taking
         self.recalling = 0
         self._link, self._topology, self._acks, self._slots, self._hold = link, topology, acks, slots, hold
         self._loop = asyncio.get_running_loop()
         self._naks: dict[str, tuple[bytes, float]] = {}
         self._has_naks = asyncio.Event()
+
+    @property
+    def open(self) -> bool:
+        """The replica is taking requests."""
+        return self._taking()
 
     @property
     def room(self) -> int:

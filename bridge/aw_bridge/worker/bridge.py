@@ -12,7 +12,8 @@ import structlog
 
 from aw_bridge.connection.access import NatsAccess
 from aw_bridge.connection.errors import Denied, Unavailable
-from aw_bridge.connection.link import Link
+from aw_bridge.connection.link import Link, connect
+from aw_bridge.connection.patience import patience
 from aw_bridge.connection.roll_call import Standing, answer_roll_calls, call_roll
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.consumer import limits_of
@@ -35,6 +36,7 @@ from aw_bridge.worker.aside import AsideMessages
 from aw_bridge.worker.delivery import Delivery, Handler, Outcome, Redeliver, Reply
 from aw_bridge.worker.news import News
 from aw_bridge.worker.outbox import Outbox
+from aw_bridge.worker.presence import Company, Presence
 from aw_bridge.worker.pull import Pull
 from aw_bridge.worker.slots import MAX_BYTES, Slot, Slots
 from aw_bridge.worker.stale_acks import clear_stale_acks
@@ -47,15 +49,20 @@ _FAILED = responses.failure("invoke_failed", "The service failed.")
 
 
 class Bridge:
-    def __init__(self, access: NatsAccess, topology: Topology, concurrency: int) -> None:
+    def __init__(
+        self, access: NatsAccess, topology: Topology, concurrency: int, name: str, company: Company
+    ) -> None:
         self.slots = Slots(concurrency)
-        self._topology = topology
+        self._access, self._topology = access, topology
+        self._presence = Presence(topology, name, company, self._stop_taking)
         self.link = Link(access)
         self.news = News(self.link, topology.news)
         self.outbox = Outbox(self.link, topology)
         self._loop = asyncio.get_running_loop()
         self._acks = Acks(self.link, topology)
-        self.aside = AsideMessages(self.link, topology, self._acks, self.slots, self._on_recalled)
+        self.aside = AsideMessages(
+            self.link, topology, self._acks, self.slots, self._on_recalled, lambda: self.taking
+        )
         self._queue: Queue | None = None
         self._tasks: dict[str, asyncio.Task[bool]] = {}
         self._pull: Pull | None = None
@@ -88,7 +95,7 @@ class Bridge:
 
     @property
     def taking(self) -> bool:
-        return self._opened.is_set() and self.link.socket is not None
+        return self._opened.is_set() and self._presence.may_serve and self.link.socket is not None
 
     async def run(
         self,
@@ -104,14 +111,22 @@ class Bridge:
             for task in self._tasks.values():
                 task.cancel()
 
+    async def stand_in(self) -> None:
+        """Keep what the replica holds, from another thread and its own connection, until cancelled."""
+        while True:
+            async with aclosing(await connect(self._access)) as socket:
+                await self._presence.stand_in(socket)
+                await self._acks.stand_in(socket)
+
     def open(self) -> None:
         self._opened.set()
-        self.aside.open = True
 
     def close(self) -> None:
         """Take nothing more, unless opened again."""
         self._opened.clear()
-        self.aside.open = False
+        self._stop_taking()
+
+    def _stop_taking(self) -> None:
         self._retake()
         while self._core and (socket := self.link.socket):
             socket.unsubscribe(self._core.popitem()[1])
@@ -154,10 +169,12 @@ class Bridge:
                     self._retake()
                 if not consumer:
                     return [self._fault or f"the consumer {self._topology.consumer} is missing"]
-                if fault := consumer_fault(consumer) or await asyncio.wait_for(self._acks.denied(socket), 2):
-                    return [self._fault or fault]
+                async with patience(2):
+                    if fault := consumer_fault(consumer) or await self._acks.denied(socket):
+                        return [self._fault or fault]
             else:
-                await asyncio.wait_for(socket.confirm(), 2)
+                async with patience(2):
+                    await socket.confirm()
         except (Unavailable, TimeoutError) as error:
             return [self._fault or str(error) or "NATS doesn't answer"]
         denial = self._denial if self._loop.time() < self._denial_until else None
@@ -173,6 +190,7 @@ class Bridge:
         async with anyio.create_task_group() as group:
             group.start_soon(self._acks.heartbeat, socket)
             group.start_soon(self._answer_roll_calls, socket)
+            group.start_soon(self._be_present, socket)
             group.start_soon(self.news.listen, socket)
             group.start_soon(self.aside.keep_sending_naks)
             while not socket.closed.is_set():
@@ -198,7 +216,15 @@ class Bridge:
         with suppress(Unavailable):
             await answer_roll_calls(socket, self._topology.roll_call, self._standing)
 
+    async def _be_present(self, socket: Socket) -> None:
+        with suppress(Unavailable):
+            await self._presence.run(socket)
+
     async def _prepare(self, socket: Socket) -> Queue | None:
+        while not self._presence.may_serve:
+            if self._presence.fault:
+                raise Unavailable(self._presence.fault)
+            await asyncio.sleep(0.02)
         queue = await ensure_queue(socket, self._topology) if self._topology.jetstream else None
         await ensure_results(socket, self._topology)
         await ensure_audit(socket, self._topology)
@@ -226,6 +252,8 @@ class Bridge:
 
     async def _take(self, socket: Socket, queue: Queue | None) -> None:
         await self._opened.wait()
+        if not self._presence.may_serve:
+            return
         self._interrupted.clear()
         subjects = queue.uncovered if queue else self._topology.subjects
         for subject in [subject for subject in self._core if subject not in subjects]:
@@ -241,8 +269,8 @@ class Bridge:
         if self._fault:
             log.info("serving", subjects=self._topology.subjects, mode="jetstream" if queue else "core")
         self._fault = None
-        if not self._opened.is_set():
-            self.close()
+        if not self.taking:
+            self._stop_taking()
         elif queue is None:
             await self._interrupted.wait()
         else:

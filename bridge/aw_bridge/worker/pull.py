@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 
+from aw_bridge.connection.patience import patience
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.topology import Queue, Topology
 from aw_bridge.protocol.frames import Frame
@@ -52,7 +53,8 @@ class Pull:
             while (self._heard or not self._owed) and not self._over.is_set():
                 self._heard = not self._owed
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._over.wait(), SILENCE)
+                    async with patience(SILENCE):
+                        await self._over.wait()
         finally:
             self.stop()
 

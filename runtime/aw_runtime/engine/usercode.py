@@ -5,10 +5,14 @@ import contextvars
 import ctypes
 import inspect
 import threading
+import time
+import weakref
 from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import Any
+
+from aw_runtime.engine.timers import BLOCK_SECONDS, note_block
 
 GRACE_SECONDS = 1
 """How long a cancelled function may take to clean up."""
@@ -79,6 +83,8 @@ async def _in_task(work: Awaitable[Any]) -> Any:
     """If the caller is cancelled, so is the work, and it is abandoned unless it ends within its grace."""
     loop, context = asyncio.get_running_loop(), contextvars.copy_context()
     family = context.run(guard_tasks)
+    family.name = getattr(work, "__qualname__", None)
+    family.caller = weakref.ref(caller) if (caller := asyncio.current_task(loop)) else None
     task, ended = context.run(_make_task, loop, work), loop.create_future()
     task.add_done_callback(lambda _: None if ended.done() else ended.set_result(None))
     try:
@@ -95,10 +101,14 @@ async def _in_task(work: Awaitable[Any]) -> Any:
     return task.result()
 
 
+def running() -> str | None:
+    """The name of the user's function that has the event loop at this moment. Any thread may ask."""
+    return family.name if (family := _Leash.stepping) else None
+
+
 def guard_tasks() -> "_Family":
     """Have tasks that are made in this context fail when they exit, where asyncio would stop the event loop."""
-    family: _Family = {}
-    _family.set(family)
+    _family.set(family := _Family())
     if (loop := asyncio.get_running_loop()).get_task_factory() is None:
         loop.set_task_factory(_make_task)
     return family
@@ -107,7 +117,7 @@ def guard_tasks() -> "_Family":
 def _make_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
     if (family := _family.get()) is None:
         return asyncio.Task(work, loop=loop, **options)
-    leash = _Leash(work)
+    leash = _Leash(work, family)
     family[task := asyncio.Task(leash.run(), loop=loop, **options)] = leash
     task.add_done_callback(lambda _: family.pop(task).drop())
     return task
@@ -124,9 +134,11 @@ def _abandon(family: "_Family") -> None:
 class _Leash:
     """Steps an awaitable, as `await` does, until it is cut. What is cut off never runs again."""
 
-    def __init__(self, work: Any) -> None:
+    stepping: "_Family | None" = None
+
+    def __init__(self, work: Any, family: "_Family") -> None:
         self.cut = False
-        self._work, self._began = work, False
+        self._work, self._family, self._began = work, family, False
 
     async def run(self) -> Any:
         self._began = True
@@ -141,6 +153,7 @@ class _Leash:
         step: Callable[[Any], Any] = steps.send
         given: Any = None
         while not self.cut:
+            _Leash.stepping, began = self._family, time.monotonic()
             try:
                 awaited = step(given)
             except StopIteration as done:
@@ -149,6 +162,10 @@ class _Leash:
                 if isinstance(error, Exception | asyncio.CancelledError) or isinstance(given, GeneratorExit):
                     raise
                 raise Interrupted(type(error).__name__) from error
+            finally:
+                _Leash.stepping = None
+                if (seconds := time.monotonic() - began) > BLOCK_SECONDS:
+                    note_block(seconds, self._family.caller)
             try:
                 step, given = steps.send, (yield awaited)
             except BaseException as error:
@@ -158,6 +175,11 @@ class _Leash:
         raise asyncio.CancelledError
 
 
-_Family = dict[asyncio.Task[Any], _Leash]
-"""The unfinished tasks of one call."""
+class _Family(dict[asyncio.Task[Any], _Leash]):
+    """The unfinished tasks of one call."""
+
+    name: str | None = None
+    caller: weakref.ref[asyncio.Task[Any]] | None = None
+
+
 _family: contextvars.ContextVar[_Family | None] = contextvars.ContextVar("family", default=None)
