@@ -33,7 +33,7 @@ from aw_bridge.protocol.frames import Frame
 from aw_bridge.protocol.requests import REQUEST_SUFFIX, Request, read_request
 from aw_bridge.worker.acks import ACK, Acks, nak, read_ack_subject
 from aw_bridge.worker.aside import AsideMessages
-from aw_bridge.worker.delivery import Delivery, Handler, Outcome, Redeliver, Reply
+from aw_bridge.worker.delivery import Abandon, Delivery, Handler, Outcome, Redeliver, Reply
 from aw_bridge.worker.news import News
 from aw_bridge.worker.outbox import Outbox
 from aw_bridge.worker.presence import Company, Presence
@@ -164,14 +164,8 @@ class Bridge:
             return [self.link.fault]
         try:
             if self._topology.jetstream:
-                consumer = await find_consumer(socket, self._topology)
-                if not consumer or limits_of(consumer):
-                    self._retake()
-                if not consumer:
-                    return [self._fault or f"the consumer {self._topology.consumer} is missing"]
-                async with patience(2):
-                    if fault := consumer_fault(consumer) or await self._acks.denied(socket):
-                        return [self._fault or fault]
+                if fault := await self._queue_fault(socket):
+                    return [self._fault or fault]
             else:
                 async with patience(2):
                     await socket.confirm()
@@ -183,6 +177,16 @@ class Bridge:
             for fault in (self._fault, denial, self.outbox.results.fault, self.outbox.audit.fault)
             if fault
         ]
+
+    async def _queue_fault(self, socket: Socket) -> str | None:
+        if not (consumer := await find_consumer(socket, self._topology)):
+            self._retake()
+            return f"the consumer {self._topology.consumer} is missing"
+        async with patience(2):
+            lacking = await self._lacking_permission(socket)
+        if lacking or limits_of(consumer):
+            self._retake()
+        return consumer_fault(consumer) or lacking
 
     async def _serve(self, socket: Socket) -> None:
         self._core, self._fault = {}, "not yet subscribed"
@@ -232,13 +236,13 @@ class Bridge:
             return None
         self._queue, self._acks.ack_wait = queue, queue.ack_wait
         self._acks.saw_stream(socket, queue.created)
-        if fault := await self._lacking_permission(socket):
-            raise Denied(fault)
-        self.aside.possible = self._topology.fair
         try:
             await ensure_dead_letters(socket, self._topology)
         except Unavailable as error:
             log.warning("can't create the stream for dead letters", error=str(error))
+        if fault := await self._lacking_permission(socket):
+            raise Denied(fault)
+        self.aside.possible = self._topology.fair
         return queue
 
     async def _lacking_permission(self, socket: Socket) -> str | None:
@@ -319,7 +323,7 @@ class Bridge:
 
     def _head_start(self, position: str) -> int:
         created = self._queue.consumer_created if self._queue else 0
-        return max(0, int(created * 1000) - int(position[:13]))
+        return max(0, math.ceil((created - int(position[:19]) / 1e9) * 10))
 
     def _on_recalled(self, frame: Frame, slot: Slot) -> None:
         self._hold(frame, *self._read_ack_subject(frame.reply), frame.reply, slot)
@@ -400,6 +404,8 @@ class Bridge:
                 return False
             await self._acks.send(delivery, ACK)
             return True
+        if isinstance(outcome, Abandon) and delivery.ack_subject and not delivery.recalled:
+            self._retake()  # Its fence may be too low, if there is a new consumer that we have yet to learn of.
         if isinstance(outcome, Redeliver):
             if outcome.letter:
                 await self.outbox.bury(delivery, outcome.letter)
