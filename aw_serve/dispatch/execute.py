@@ -51,7 +51,7 @@ from aw_serve.dispatch.requesters import requester_of, waits
 from aw_serve.dispatch.retries import REPLICA_STOPPED
 from aw_serve.dispatch.scheduler import Place
 from aw_serve.dispatch.seats import WaitingRoom
-from aw_serve.dispatch.verdicts import EXHAUSTED, EXPIRED, UNAVAILABLE, Refuse
+from aw_serve.dispatch.verdicts import EXPIRED, UNAVAILABLE, Refuse
 from aw_serve.sessions.control import ASKED
 from aw_serve.sessions.journal import RunJournal, UnstoredJournal
 from aw_serve.sessions.lease import Lease
@@ -277,8 +277,6 @@ class TurnExecutor:
             self._running.discard(turn)
         if not dispatch.delivery.redeliverable and not turn.state.at_rest:
             turn.stop(cancelled(REPLICA_STOPPED))
-            if dispatch.delivery.in_stream:
-                execution.give_up("exhausted", EXHAUSTED)
         self._metrics.count_turn(turn.state.start.spec.agent_id, self._clock() - began)
 
     def _wait_in_stream(self, execution: Execution, lease: Lease | None) -> None:

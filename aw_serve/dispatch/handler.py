@@ -221,7 +221,7 @@ class Handler:
                 return self._without_ledger(dispatch, settle.cautious(place, _AWAY))
         moves_on = (place.known or delivery.again) and ticket.followed is not False
         # Not `again`: being set aside leaves no notices, and a lapsed delivery is stale once another commits.
-        tells = place.told or delivery.count > 1 or delivery.timer or (self._audits and place.known)
+        tells = place.told or delivery.fence > 1 or delivery.timer or (self._audits and place.known)
         if moves_on or tells:
             return self._follow_up(dispatch, settled, moves_on=moves_on, tells=tells)
         return settled
@@ -247,9 +247,8 @@ class Handler:
         dispatch, place.stalled = place.dispatch, True
         check = partial(proves_token, self._store.ledger, dispatch.request.input["token"])
         try:
-            with Timeout(
-                asyncio.get_running_loop(), self._clock() + 3 if dispatch.expired else dispatch.cutoff
-            ):
+            until = self._clock() + 3 if dispatch.expired else dispatch.cutoff
+            with Timeout(asyncio.get_running_loop(), until, latest=until):
                 proved = await self._store.retry.call(check)
         except TimeoutError:
             late = settle.cautious(place, Refuse("timeout", _AWAY.message, retryable=True))

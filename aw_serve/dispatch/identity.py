@@ -58,7 +58,7 @@ class Dispatch:
         position = self.delivery.position
         run_id, delivery, request = f"{self.session}-{digest(position, 6)}", self.delivery, self.request
         ticket = Ticket(
-            self.session, self.id, position, delivery.count, token, run_id, recalled=delivery.recalled
+            self.session, self.id, position, delivery.fence, token, run_id, recalled=delivery.recalled
         )
         ticket.scope = f"{request.tenant} {request.env}"
         if shared := delivery.shared_subject:

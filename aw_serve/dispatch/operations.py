@@ -94,7 +94,7 @@ class Operations:
         if dispatch.expired:
             return settle.refusal(replace(late, letter=Letter("expired", EXPIRED)))
         try:
-            with Timeout(asyncio.get_running_loop(), dispatch.cutoff):
+            with Timeout(asyncio.get_running_loop(), dispatch.cutoff, latest=dispatch.cutoff):
                 return await self._perform(dispatch, ticket)
         except TimeoutError:
             return settle.refusal(late)

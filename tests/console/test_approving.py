@@ -175,7 +175,7 @@ async def test_a_card_shows_the_other_calls_that_its_decision_lets_run(
     other = card_of(page, "ann").get_by_label("Amount").last
     await expect(other).to_have_value("90")
     await expect(other).not_to_be_editable()
-    await page.screenshot(path="/tmp/also.png")
+
     await button(page, choice).click()
     await expect(page.get_by_role("heading", name="by ")).to_be_visible()
     await world.drained()

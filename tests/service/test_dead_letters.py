@@ -28,6 +28,18 @@ async def test_a_failure_that_nobody_awaits_is_one_letter_which_a_retry_runs(wor
     assert ((await world.cli("dead", "retry", "1"))[0], await world.dead_letters()) == (0, [])
 
 
+async def test_a_failure_whose_letter_has_no_room_stays_in_the_queue_until_there_is(world):
+    config = {"name": f"{world.stream}-dead", "subjects": [f"{world.stream}-dead.*"]}
+    await world.js.add_stream(**config, max_bytes=20_000)
+    replica = await world.start(lease_seconds=0.5)
+    await world.send("hasty", "x" * 15_000, fields=UNAWAITED, look="gate")
+    await until(lambda: len(replica.logged("dead letter not stored")) > 1)
+    assert (await world.queued(), await reasons(world)) == (1, [])
+    await world.js.update_stream(**config, max_bytes=10**6)
+    await world.drained()
+    assert (await reasons(world), len(world.effects("look"))) == (["failed"], 1)
+
+
 @pytest.mark.parametrize("dies_in", ["Outbox.send", "Outbox._clear_socket"], ids=["before", "after"])
 async def test_a_crash_on_either_side_of_storing_the_letter_leaves_one(world, dies_in):
     world.serve_agents(

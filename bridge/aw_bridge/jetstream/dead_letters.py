@@ -31,7 +31,7 @@ Reason = Literal[
     "agent_missing",
     "uncommitted",
     "result_refused",
-    "exhausted",
+    "exhausted",  # Only in letters that an earlier release stored
     "in_doubt",
     "failed",
 ]
@@ -116,7 +116,7 @@ async def store(
     sent = (frame.head + frame.body)[: max(0, largest - len(head) - len(line))]
     if crowded := shares.is_crowded(info, len(line) + len(sent)):
         info = await api(socket, f"STREAM.INFO.{topology.dead}", {"subjects_filter": ">"})
-    for cut in (False, True):
+    for cut in (False,) if letter.reason == "failed" else (False, True):
         data = line + (sent[:_CUT_BYTES] if cut else sent)
         if not crowded or shares.fits(info, request.tenant, len(data), wrote=letter.wrote, cut=cut):
             subject = shares.subject_for(topology.dead, letter.reason, request.tenant, len(data))

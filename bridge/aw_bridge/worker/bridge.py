@@ -399,11 +399,11 @@ class Bridge:
 
     async def _conclude(self, delivery: Delivery, outcome: Outcome) -> bool:
         if isinstance(outcome, Reply):
-            await self.outbox.send(delivery, outcome)
+            done = await self.outbox.send(delivery, outcome)
             if outcome.before_ack and not await outcome.before_ack():
                 return False
-            await self._acks.send(delivery, ACK)
-            return True
+            await self._acks.send(delivery, ACK if done else nak(4 * self.ack_wait))
+            return done
         if isinstance(outcome, Abandon) and delivery.ack_subject and not delivery.recalled:
             self._retake()  # Its fence may be too low, if there is a new consumer that we have yet to learn of.
         if isinstance(outcome, Redeliver):

@@ -47,10 +47,14 @@ class Outbox:
         socket = self._link.socket
         return self._respond(socket, delivery, Reply(body)) if socket else None
 
-    async def send(self, delivery: Delivery, reply: Reply) -> None:
-        """Return once the server has it all, sending the response again if the link breaks first."""
-        if reply.letter:
-            await self.bury(delivery, reply.letter)
+    async def send(self, delivery: Delivery, reply: Reply) -> bool:
+        """Return once the server has it all, sending the response again if the link breaks first.
+
+        False if the request must stay in the queue, since its letter is all that would be left of it and has no room.
+        """
+        stays = (
+            reply.letter and not await self.bury(delivery, reply.letter) and reply.letter.reason == "failed"
+        )
         response = Reply(delivery.early.body) if delivery.early else reply
         confirmed = delivery.early and delivery.early.confirmed
         confirmed = confirmed or self._respond(await self._clear_socket(), delivery, response)
@@ -63,6 +67,7 @@ class Outbox:
                 )
         while not await confirmed:
             confirmed = self._respond(await self._clear_socket(), delivery, response)
+        return not stays
 
     async def respond_at(
         self, routes: Iterable[tuple[bytes, Sequence[tuple[bytes, bytes]]]], body: bytes
@@ -94,15 +99,16 @@ class Outbox:
                 )
         return socket.confirm()
 
-    async def bury(self, delivery: Delivery, letter: Letter) -> None:
+    async def bury(self, delivery: Delivery, letter: Letter) -> bool:
         frame, possible = delivery.frame, delivery.in_stream or delivery.timer
         if self.redact and not delivery.timer:  # A timer has no user's text.
             letter, frame = await self.redact(letter, delivery)
-        await self.store_letter(letter, delivery.request, frame, delivery.position, possible=possible)
+        return await self.store_letter(letter, delivery.request, frame, delivery.position, possible=possible)
 
     async def store_letter(
         self, letter: Letter, request: Request, frame: Frame, id_: str, *, possible: bool = True
-    ) -> None:
+    ) -> bool:
+        """Whether the letter is stored whole."""
         fault, attempts, stored = "core mode has no dead letters", 0, ""
         self.on_letter(letter)
         while possible and self._topology.jetstream and not stored and attempts < _LETTER_ATTEMPTS:
@@ -126,6 +132,7 @@ class Outbox:
                 tenant=request.tenant,
                 error=fault,
             )
+        return stored == "stored"
 
     @asynccontextmanager
     async def _turn_to_store(self) -> AsyncIterator[None]:

@@ -38,13 +38,17 @@ class Connection:
 
     async def send(self, packed: Sequence[bytes], replies: list[Any], silence: float) -> None:
         """Add each reply to `replies` as it comes, and raise if none comes for `silence` seconds."""
-        was_open = self._wire is not None
+        was_open, began = self._wire is not None, time.monotonic()
         try:
             await self._exchange(packed, replies, silence)
         except exceptions.ConnectionError:
             if replies or not was_open:
                 raise
             await self._exchange(packed, replies, silence)  # Servers and proxies close idle connections.
+        except TimeoutError:
+            if was_open or replies or time.monotonic() < began + silence + 0.2:
+                raise
+            await self._exchange(packed, replies, silence)  # The event loop was blocked while it connected.
 
     async def aclose(self) -> None:
         connection, self._open, self._wire = self._open, None, None

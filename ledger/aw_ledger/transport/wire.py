@@ -4,6 +4,7 @@ redis-py's own reader takes four coroutines for each reply, which is a twentieth
 """
 
 import asyncio
+import math
 import time
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from redis.asyncio.connection import AbstractConnection, DefaultParser
 
 Done = asyncio.Future[None]
 _INCOMPLETE = object()
+_CHECK_SECONDS = 0.2
 _CLOSED = "the connection was closed"
 
 
@@ -70,9 +72,12 @@ class Wire(asyncio.Protocol):
         self._closed = True
         self._finish(exceptions.ConnectionError(f"{_CLOSED} ({error})" if error else _CLOSED))
 
-    def _check_silence(self) -> None:
-        if (left := self._heard + self._silence - time.monotonic()) > 0.01:
-            self._timer = self._loop.call_later(left, self._check_silence)
+    def _check_silence(self, due: float = math.inf) -> None:
+        """A check that is late finds that the event loop was blocked, which is no silence of the server's."""
+        now = time.monotonic()
+        self._heard = min(now, self._heard + max(0, now - due))
+        if (left := min(self._heard + self._silence - now, _CHECK_SECONDS)) > 0.01:
+            self._timer = self._loop.call_later(left, self._check_silence, now + left)
         else:
             self._fail(TimeoutError())
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from aw_runtime.core.messages import Cause
-from aw_runtime.engine.timers import Timeout
+from aw_runtime.engine.timers import Timeout, held_up_since
 
 
 class Seat:
@@ -31,7 +31,7 @@ class TurnClock:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.now = loop.time
-        self.ends = self.deadline = math.inf
+        self._began, self.ends, self.deadline = loop.time(), math.inf, math.inf
         self.timer: Timeout | None = None
         self.interrupted = False
         self.waiting_for: Cause | None = None
@@ -41,7 +41,11 @@ class TurnClock:
     def is_up(self) -> bool:
         # The clock is read as well as the timer, which is late after a stall and which user code can swallow.
         expired = self.timer is not None and self.timer.expired
-        return self.interrupted or expired or self.now() >= self.ends
+        return self.interrupted or expired or self.now() >= self._limit()
+
+    def _limit(self) -> float:
+        """Time for which another turn's code blocks the event loop isn't the agent's."""
+        return min(self.deadline, self.ends + held_up_since(self._began))
 
     def stop_at(self, when: float) -> None:
         if self.timer:
@@ -50,7 +54,7 @@ class TurnClock:
     def give_back(self, seconds: float) -> None:
         """That much of what has passed wasn't the agent's time."""
         self.ends = min(self.deadline, self.ends + max(0, seconds))
-        self.stop_at(0 if self.interrupted else self.ends)
+        self.stop_at(0 if self.interrupted else self._limit())
 
     @contextmanager
     def paused(self, after: float = 0) -> Iterator[None]:

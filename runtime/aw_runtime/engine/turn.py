@@ -210,7 +210,7 @@ class Turn:
             min(deadline, clock.now() + self.state.start.spec.limits.timeout),
         )
         try:
-            with Timeout(self._loop, clock.ends) as clock.timer:
+            with Timeout(self._loop, clock.ends, latest=deadline) as clock.timer:
                 await self._work(
                     history, equip, stream, Surroundings(self._notify, clock, seat or Seat(), files)
                 )
