@@ -139,7 +139,7 @@ def decide(dispatch: Dispatch, found: Situation) -> Decision:
         return refused
     if isinstance(found.files, Refuse):
         return found.files
-    return CloseOther(superseded(dispatch.name)) if run.park and not side else Start(found.files, side)
+    return CloseOther(superseded(dispatch.id)) if run.park and not side else Start(found.files, side)
 
 
 def _overdue(parked: State, found: Situation, sent_at: float) -> Stopped | None:

@@ -225,7 +225,7 @@ class TurnExecutor:
             first=not history and not beside,
             spec=spec,
             digest=pack.digest,
-            dispatch=dispatch.name,
+            dispatch=f"{dispatch.session}-{dispatch.id}",
             compact=(not beside and needs_summary(history, spec.limits)) or None,
             requester=requester_of(dispatch, spec, self._clock()),
             beside=beside,

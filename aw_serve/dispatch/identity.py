@@ -41,11 +41,6 @@ class Dispatch:
         return origin_of(self.delivery)
 
     @property
-    def name(self) -> str:
-        """As a journal has it. No dispatch of another session has the same."""
-        return f"{self.session}-{self.id}"
-
-    @property
     def expired(self) -> bool:
         """It was delivered past its deadline."""
         return self.arrived >= self.delivery.deadline

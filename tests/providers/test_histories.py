@@ -121,7 +121,7 @@ async def test_each_servers_words_for_too_long(connect, status, message):
 @pytest.mark.parametrize("provider", ["chat"])
 async def test_roles_alternate_after_turns_that_had_no_reply(connect, model):
     with FakeProvider([calls(call("refund", amount=500))], quirks=["alternating_roles"]) as fake:
-        session = connect(fake, {"model": model}, tools=[refund])
+        session = connect(fake, {"model": model}, tools=[refund], on_text_while_parked="cancel")
         session._turns.append(Transcript([Message("user", "a turn that parked for its budget")]))
         assert [(await session.send("go")).stop_reason for _ in range(3)] == ["approval_required"] * 3
     assert len(fake.requests) == 3

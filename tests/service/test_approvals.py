@@ -95,7 +95,7 @@ async def test_a_message_that_a_write_in_doubt_turned_away_runs_when_it_comes_ag
         (["--approve"], [150, 90]),
         (["--deny"], []),
         (["--approve", "--only", "c1"], [150]),
-        (["--approve", "--only", "c2"], [90]),,
+        (["--approve", "--only", "c2"], [90]),
     ],
 )
 async def test_the_commands_show_and_decide_the_batchs_other_effects(world, flags, paid):

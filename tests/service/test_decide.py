@@ -67,7 +67,7 @@ CHANGED = {"fits": {"c1": Fit(fault="it has gone")}}
         ("orphan", APPROVE, {}, "CloseOther"),
         ("orphan", MESSAGE, DAMAGED, "Discard"),
         ("orphan", MESSAGE, LATER, "PassOn unreadable"),
-        ("approval", MESSAGE, {}, "CloseOther"),
+        ("approval", MESSAGE, {}, "Start"),
         ("approval", MESSAGE, {"agent": "missing"}, "Refuse agent_not_found"),
         ("approval", MESSAGE, DAMAGED, "Refuse invoke_failed"),
         ("approval", MESSAGE, LATER, "PassOn unreadable"),

@@ -118,7 +118,7 @@ async def test_a_resume_goes_ahead_with_its_sessions_earlier_messages(world, set
     await fill(world, 1)
     for _ in range(30):
         await world.send("looker", "backlog", tenant="a")
-    await world.send("looker", "never mind", session="y", tenant="a")
+    await world.send("looker", "any news?", session="y", tenant="a")
     await all_held(world, setup, 31)
     resume = {"tenant": "a", "approve": True, "fields": {"operation": "aw.resume"}}
     resumes = [
@@ -127,8 +127,12 @@ async def test_a_resume_goes_ahead_with_its_sessions_earlier_messages(world, set
     ]
     await all_held(world, setup, 33)
     world.open_gate()
-    assert [(await world.answer(one)).code for one in resumes] == ["ok", "invalid_resume"]
-    assert sorted(world.began()[1:3]) == ["never mind", "pay x"]
+    assert [(await world.answer(one)).code for one in resumes] == ["ok", "ok"]
+    began = world.began()[1:4]
+    assert (sorted(began), began.index("any news?") < began.index("pay y")) == (
+        ["any news?", "pay x", "pay y"],
+        True,
+    )
 
 
 @EACH_LEDGER

@@ -71,7 +71,7 @@ ENDS = {
 
 @EACH_SETUP
 async def test_it_hears_once_after_a_denial_a_cancel_a_forget_or_a_new_message(world, setup):
-    open_desk(world, support=agent(150))
+    open_desk(world, support=agent(150, on_text_while_parked="cancel"))
     await world.start(**setup)
     for name, (code, end) in ENDS.items():
         flow = await world.send("support", "a secret", session="s", headers=WAIT)

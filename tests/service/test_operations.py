@@ -119,13 +119,13 @@ async def test_a_resume_is_carried_on_after_a_crash(world):
     assert ((await world.answer(sent)).code, len(world.effects("pay"))) == ("ok", 1)
 
 
-async def test_an_ordinary_message_cancels_an_approval_park_unless_it_is_refused(world):
+async def test_an_ordinary_message_cancels_a_budget_park_unless_it_is_refused(world):
     await world.start()
-    parked = await world.ask("payer", "one", session="s", ask_first=True)
+    parked = await world.ask("thrifty", "one", session="s")
     assert (await world.ask("nobody", session="s")).code == "agent_not_found"
     assert (await world.operate("status", "s")).output["state"] == "parked"
     assert (await world.ask("echo", "two", session="s")).seen == ["one", "two"]
-    assert ((await world.resume(parked, approve=True)).code, world.effects()) == ("invalid_resume", [])
+    assert (await world.resume(parked, extend={"steps": 1})).code == "invalid_resume"
 
 
 async def test_cancel_from_another_replica(world):

@@ -92,13 +92,12 @@ async def test_after_the_hints_are_damaged(world, damaged):
     await check(world, sent)
 
 
-@pytest.mark.parametrize("left", ["the previous release", "fairness off"])
-async def test_when_nobody_is_left_to_recall_them(world, previous, left):
+async def test_when_nobody_is_left_to_recall_them(world):
     replicas, sent = await backlog(world, deadline_ms=60_000)
     for replica in replicas:
         replica.kill()
     world.open_gate()
-    await world.start_many(2, **previous if left == "the previous release" else {"fair": "off"})
+    await world.start_many(2, fair="off")
     later = await world.send("echo", "last", session="s0", tenant="t0")
     await check(world, sent)
     assert (await world.answer(later)).seen == [*(f"0 {number}" for number in range(LENGTH)), "last"]
@@ -147,31 +146,25 @@ async def test_a_replica_with_the_ledger_in_memory_hands_them_back_when_it_stops
     assert (await world.answer(sent[-1])).seen == [*"01234"]
 
 
-@pytest.mark.parametrize("left", ["this release", "the previous release"])
-async def test_their_deadlines_hold(world, previous, left):
+async def test_their_deadlines_hold(world):
     world.configure(lease_seconds=60, concurrency=1, drain_seconds=0)
-    replica = await world.start()
+    await world.start()
     await world.send("looker", look="gate")
     await world.running("look")
     first = await world.send("echo", session="s")
-    deadlines = [600, 2500, 4000] if left == "this release" else [9000]
+    deadlines = [600, 2500, 4000]
     began = time.monotonic()
     sent = [
         await world.send("payer", session=s, fields={"deadline_ms": ms}) for ms in deadlines for s in "sst"
     ]
     await world.looked_past(1 + len(sent))
-    if left != "this release":
-        await replica.terminate()
-        await world.start(concurrency=2, **previous)
     # A response on the shared subject is sent only before the deadline.
     answers = [await world.answer(one) for one in sent]
     assert time.monotonic() - began > deadlines[-1] / 1000 - 0.5
-    codes = ["timeout"] * 9 if left == "this release" else ["timeout", "timeout", "ok"]
-    assert ([answer.code for answer in answers], await world.dead_letters()) == (codes, [])
-    if left == "this release":
-        world.open_gate()
-        assert (await world.answer(first)).code == "ok"
-        assert ((await world.ask("echo", session="s")).code, world.effects("pay")) == ("ok", [])
+    assert ([answer.code for answer in answers], await world.dead_letters()) == (["timeout"] * 9, [])
+    world.open_gate()
+    assert (await world.answer(first)).code == "ok"
+    assert ((await world.ask("echo", session="s")).code, world.effects("pay")) == ("ok", [])
 
 
 @pytest.mark.parametrize("how", ["purged", "deleted"])

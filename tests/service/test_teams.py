@@ -139,7 +139,7 @@ async def test_a_kill_in_a_sub_agents_read_and_then_in_its_write(world):
 @pytest.mark.parametrize("how", ["cancel", "forget", "message", "expiry", "deadline"])
 async def test_whatever_ends_the_run_ends_its_sub_agents_park(world, how):
     lead = agent("ask_clerk", on_park="wait", park_timeout=2 if how == "expiry" else 600)
-    open_desk(world, lead=lead, clerk=agent(5, 150))
+    open_desk(world, lead=lead | {"on_text_while_parked": "cancel"}, clerk=agent(5, 150))
     await world.start()
     flow = await world.send(
         "lead", "a secret", session="s", fields={"deadline_ms": 3000} if how == "deadline" else {}

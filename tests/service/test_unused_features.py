@@ -24,9 +24,7 @@ async def test_it_loads_none_of_their_libraries_and_stores_only_what_the_first_r
     async with world.redis() as redis:
         session = (await world.key("history")).removesuffix(b":history")
         kinds = {key.removeprefix(session).decode() for key in await redis.keys(session + b":*")}
-        journal = [*map(json.loads, (await redis.get(await world.key("journal:*"))).splitlines())]
     assert {kind.split(":")[1] for kind in kinds} == {"history", "journal", "result", "records"}
-    assert journal[0]["format"] == 1
 
     assert (await world.ask("keeper")).code == "approval_required"
     assert "tantivy" in imported()

@@ -43,6 +43,12 @@ async def api(socket: Socket, call: str, body: Json | None = None) -> Json:
         ) from None
 
 
+async def consumer_info(socket: Socket, stream: str, name: str) -> Json | None:
+    """None if there is no such consumer. While one is being deleted, the server's answer has no `config`."""
+    found = await find(socket, f"CONSUMER.INFO.{stream}.{name}")
+    return found if found and "config" in found else None
+
+
 async def find(socket: Socket, call: str, body: Json | None = None) -> Json | None:
     try:
         return await api(socket, call, body)

@@ -13,7 +13,7 @@ import structlog
 
 from aw_bridge.connection.errors import Denied, Unavailable
 from aw_bridge.connection.socket import Socket
-from aw_bridge.jetstream.api import ApiError, Json, api, find
+from aw_bridge.jetstream.api import ApiError, Json, api, consumer_info, find
 
 log = structlog.get_logger()
 _UNLIMITED = {"max_deliver": -1, "max_ack_pending": -1, "backoff": None}
@@ -126,7 +126,7 @@ class ConsumerSetup:
             await api(self._socket, f"STREAM.UPDATE.{self._stream}", changed)
 
     async def _find(self) -> Json | None:
-        return await find(self._socket, f"CONSUMER.INFO.{self._stream}.{self._name}")
+        return await consumer_info(self._socket, self._stream, self._name)
 
     async def _stream_info(self) -> Json:
         return await api(self._socket, f"STREAM.INFO.{self._stream}")
@@ -138,7 +138,10 @@ class ConsumerSetup:
         """An update resets what it omits. With no action, and before nats-server 2.10, it creates or updates."""
         name = name or self._name
         body = {"stream_name": self._stream, "config": config | {"durable_name": name, "name": name}}
-        return await api(self._socket, self._create(name), body | ({"action": action} if action else {}))
+        made = await api(self._socket, self._create(name), body | ({"action": action} if action else {}))
+        if "config" not in made:  # Another replica has deleted it at that moment.
+            raise Unavailable(f"the consumer {name} is being replaced")
+        return made
 
 
 def _is_work_queue(stream: Json) -> bool:

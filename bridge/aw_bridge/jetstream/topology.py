@@ -9,7 +9,7 @@ import structlog
 
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.socket import Socket
-from aw_bridge.jetstream.api import ApiError, Json, api, find
+from aw_bridge.jetstream.api import ApiError, Json, api, consumer_info, find
 from aw_bridge.jetstream.consumer import ConsumerSetup, filters_of, inherited_until, limits_of
 
 log = structlog.get_logger()
@@ -161,7 +161,7 @@ def _matches(patterns: list[str], subject: str) -> bool:
 
 
 async def find_consumer(socket: Socket, topology: Topology) -> Json | None:
-    return await find(socket, f"CONSUMER.INFO.{topology.stream}.{topology.consumer}")
+    return await consumer_info(socket, topology.stream, topology.consumer)
 
 
 def consumer_fault(consumer: Json) -> str | None:

@@ -193,7 +193,7 @@ class CheckedCall:
     withdraws: bool | None = None
     """The call ends the run that is parked beside this side turn."""
     args: dict[str, Any] | None = None
-    """The arguments as an approver is shown them, defaults included. A `Reviewed` event or an edit sets them."""
+    """The arguments as an approver is shown them, defaults included. Set only in a batch that parks."""
 
     @property
     def label(self) -> str:
@@ -229,7 +229,7 @@ class Answered(Judged):
 
 @dataclass(slots=True)
 class Review:
-    """A call's arguments as its tool will get them. A call that `waits` for approval has the tool's schema too."""
+    """A call's arguments as its tool will get them. With `waits`, it has come to need approval, or to need it again."""
 
     args: dict[str, Any]
     waits: bool = False
@@ -238,7 +238,7 @@ class Review:
 
 @dataclass(slots=True, kw_only=True)
 class Reviewed(Timed):
-    """A person is about to be asked about the batch. `calls` has what they are to be shown, by call id."""
+    """A person is to be asked about calls that have changed, or whose rules have, since they were planned."""
 
     type: Literal["reviewed"] = "reviewed"
     calls: dict[str, Review]

@@ -49,7 +49,10 @@ def read_args(args: Any) -> Any:
 async def check_calls(
     calls: list[ToolCall], offered: dict[str, Tool], state: State, deps: Any, taken: set[str], cut: bool
 ) -> tuple[CheckedCall, ...]:
-    """Each gets an id that isn't `taken`, and a name that providers accept."""
+    """Each gets an id that isn't `taken`, and a name that providers accept.
+
+    If any needs approval, the calls that the approver will be shown get their whole arguments.
+    """
     checked: list[CheckedCall] = []
     handed_off = False
     for index, given in enumerate(calls):
@@ -93,6 +96,11 @@ async def check_calls(
             CheckedCall(call, tool.effect, approval, tool.ends_turn, withdraws=tool.withdraws or None)
         )
         checked[-1].agent, checked[-1].hands_off = tool.agent, (handed_off := tool.hands_off) or None
+    if any(each.needs_approval for each in checked):
+        for each in (each for each in checked if each.needs_approval or each.effect != "read"):
+            tool = offered[each.call.name]
+            each.args = tool.arguments(each.call.args)
+            each.schema = tool.schema.parameters if each.needs_approval else None
     return tuple(checked)
 
 

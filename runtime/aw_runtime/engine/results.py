@@ -66,7 +66,11 @@ async def _screen_resume(event: Resumed | Completed, given: Any, state: State, r
         if redactor:
             event.reason = await redactor.redact(event.reason)
             if other := other_fields(given, event):
-                other = await redact_input(other, redactor, user_of(*scope, other), ())
+                user = user_of(*scope, other)
+                other = await redact_input(other, redactor, None, ())
+                if user:  # No tool gets this one, so a digest will do.
+                    other.pop("user_id", None)
+                    other["user_id"] = user
                 event.other = shorten(other, state.spec.limits.max_tool_output_chars)
     elif not event.timed_out:
         call, failed = state.pending(event.call_id).checked.call, event.error is not None

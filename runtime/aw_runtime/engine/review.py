@@ -14,7 +14,7 @@ from aw_runtime.engine.tools import Tool
 
 
 async def review(state: State, resources: Resources, *, ask_rules: bool) -> Reviewed | None:
-    """None if there is nothing to record. Raises Stop if an approval rule fails."""
+    """None if the journal already has what a person would be shown. Raises Stop if an approval rule fails."""
     calls: list[tuple[PendingCall, Tool, dict[str, Any]]] = []
     doubtful: set[str] = set()
     for pending in state.batch:
@@ -30,16 +30,13 @@ async def review(state: State, resources: Resources, *, ask_rules: bool) -> Revi
                 unseen = asks and await _rule_says_so(pending, tool, state, resources.deps)
             calls.append((pending, tool, args))
             doubtful.update([call.id] * unseen)
-    if not (doubtful or state.unapproved):
-        return None
     reviews = {}
-    for pending, tool, args in calls:
-        call_id = pending.checked.call.id
-        if waits := call_id in doubtful or pending in state.unapproved:
-            reviews[call_id] = Review(args, waits, tool.schema.parameters)
-        elif pending.has_effect:
-            reviews[call_id] = Review(args)
-    return Reviewed(calls=reviews)
+    for pending, tool, args in calls if doubtful or state.unapproved else ():
+        checked, waits = pending.checked, pending.checked.call.id in doubtful
+        schema = tool.schema.parameters if waits or pending in state.unapproved else checked.schema
+        if (schema or pending.has_effect) and (waits or (args, schema) != (checked.args, checked.schema)):
+            reviews[checked.call.id] = Review(args, waits, schema)
+    return Reviewed(calls=reviews) if reviews else None
 
 
 async def _rule_says_so(pending: PendingCall, tool: Tool, state: State, deps: Any) -> bool:

@@ -85,7 +85,7 @@ def timed_out(detail: str | None = None) -> Stopped:
 
 
 def superseded(dispatch: str) -> Stopped:
-    """For a parked run that a new message ends."""
+    """For a parked run that a new message ends. `dispatch` is the message's id, with which its run's name ends."""
     return replace(cancelled("a new message came"), superseded_by=dispatch)
 
 
@@ -94,7 +94,7 @@ def open_run(started: Started, journal: Journal, history: History = ()) -> State
     spec, started.format, started.at = started.spec, FORMAT, time.time()
     if history:
         started.unsettled = history[-1].unsettled
-        if history[-1].superseded_by == (started.dispatch or started.run_id):
+        if (by := history[-1].superseded_by) and (started.dispatch or started.run_id).endswith(by):
             started.cancelled_run = history[-1].run_id
     if spec.memory or spec.redact or spec.colleagues:
         started.user = user_of(started.tenant, started.env, started.input)
