@@ -100,6 +100,7 @@ class TurnExecutor:
         self,
         store: SessionStore,
         attachments: AttachmentStore,
+        waiting_room: WaitingRoom,
         tenants: Tenants,
         metrics: Metrics,
         clock: Callable[[], float],
@@ -109,7 +110,7 @@ class TurnExecutor:
         self._store, self._loop = store, asyncio.get_running_loop()
         self._park_seconds = store.session_seconds
         self._running: set[Turn] = set()
-        self._waiting_room = WaitingRoom()
+        self._waiting_room = waiting_room
         self._closing = False
 
     def hand_over(self) -> None:

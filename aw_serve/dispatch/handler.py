@@ -49,6 +49,7 @@ from aw_serve.dispatch.notices import Notifier
 from aw_serve.dispatch.operations import Operations
 from aw_serve.dispatch.scheduler import Place, Queue, Scheduler
 from aw_serve.dispatch.screening import screen
+from aw_serve.dispatch.seats import WaitingRoom
 from aw_serve.dispatch.settle import Settled, Settler
 from aw_serve.dispatch.sharing import Sharing
 from aw_serve.dispatch.situation import SituationReader
@@ -107,7 +108,7 @@ class Handler:
         self._store, self._tracing, self._dedup, self._clock = store, tracing, dedup, clock
         self._scheduler = Scheduler(store.ledger.durable, slot_line, queue)
         self._admission = Admission(store, self._scheduler, sharing, queue, clock)
-        self._executor = TurnExecutor(store, attachments, tenants, metrics, clock)
+        self._executor = TurnExecutor(store, attachments, WaitingRoom(slot_line), tenants, metrics, clock)
         self._situations = SituationReader(store, self._executor, clock)
         self._committer = Committer(store, telling, tenants, [metrics.watch])
         self._settler = Settler(store, self._committer, sharing.move_on, clock)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from aw_runtime.engine.clock import Seat
 from aw_serve.dispatch.scheduler import Place
+from aw_serve.dispatch.slot_line import SlotLine
 
 MAX_TURNS, MAX_BYTES = 2500, 64 * 2**20
 """Of the turns that wait in one replica, and of their requests. Each has a lease to renew and a history in memory."""
@@ -13,7 +14,8 @@ MAX_TURNS, MAX_BYTES = 2500, 64 * 2**20
 class WaitingRoom:
     """The turns of this replica that have given up their slots."""
 
-    def __init__(self) -> None:
+    def __init__(self, slot_line: SlotLine) -> None:
+        self.slot_line = slot_line
         self._sizes: dict[Place, int] = {}
         self._bytes = 0
 
@@ -55,6 +57,5 @@ class _Seat(Seat):
             self._when_full()
 
     async def regain(self) -> None:
-        while not self.held:
-            await self._place.sleep(1, want_slot=True)
+        await self._room.slot_line.take_again(self._slot)
         self._room.leave(self._place)

@@ -53,6 +53,19 @@ async def test_turns_that_are_let_go_together_still_run_only_in_slots(world, fak
     assert {(await world.answer(one)).code for one in sent} == {"ok"}
 
 
+@EACH_SETUP
+@pytest.mark.parametrize("tenant", ["default", "another"])
+async def test_a_new_request_doesnt_wait_for_all_the_turns_that_are_let_go(world, fake, setup, tenant):
+    replica = await world.start(concurrency=2, **setup)
+    with fake.outage():
+        for _ in range(120):
+            await world.send("payer", pay=0.2)
+        await wait_without_slots(replica, 120)
+    await world.running("pay", 4)
+    assert (await world.ask("other", tenant=tenant)).code == "ok"
+    assert len(world.effects("pay")) < 40
+
+
 async def test_past_provider_wait_only_turns_that_nobody_awaits_go_on_waiting(world, fake):
     await world.start()
     with fake.outage():
