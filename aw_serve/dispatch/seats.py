@@ -8,7 +8,7 @@ from aw_serve.dispatch.scheduler import Place
 from aw_serve.dispatch.slot_line import SlotLine
 
 MAX_TURNS, MAX_BYTES = 2500, 64 * 2**20
-"""Of the turns that wait in one replica, and of their requests. Each has a lease to renew and a history in memory."""
+"""How many turns may wait in one replica, and the size of their requests. Each has a lease to renew and a history in memory."""
 
 
 class WaitingRoom:

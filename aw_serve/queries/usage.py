@@ -17,7 +17,7 @@ _DAYS_AT_ONCE = 20
 
 class Sum(NamedTuple):
     name: str
-    """Of the tenant, agent, model or day."""
+    """The tenant, agent, model or day."""
     turns: int
     tokens_in: int
     tokens_out: int

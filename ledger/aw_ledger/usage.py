@@ -21,7 +21,7 @@ class Amounts:
     tokens_in: int = 0
     tokens_out: int = 0
     cost_usd: float = 0
-    """Of the model calls whose price is known."""
+    """The cost of the model calls whose price is known."""
     priced_calls: int = 0
     unpriced_calls: int = 0
 

@@ -57,12 +57,16 @@ async def fill(world):
     first = await world.ask("front", "one", session="team")
     responses["handed"] = await world.resume(first, approve=False)
     responses["nested"] = await world.ask("front", "two", session="team")
+    responses["batch"] = await world.ask("batcher", session="batch")
+    await world.ask("batcher", session="withdrawn")
+    responses["withdrawn"] = await world.ask("withdrawer", session="withdrawn")
+    responses["unsettled"] = await world.ask("putter", session="unsettled", put="raise")
     await world.ask("echo", "no id", session="by key", id="")
     await world.ask(None, session="dead")
     await world.send("putter", "cut off", session="crashed", id="two", put="gate")
-    (await world.running("put", 2)).kill()
-    await world.start()
     (await world.running("put", 3)).kill()
+    await world.start()
+    (await world.running("put", 4)).kill()
     return {session: answer.body for session, answer in responses.items()}
 
 

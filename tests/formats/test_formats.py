@@ -67,7 +67,7 @@ async def test_a_replica_carries_on_from_the_stored_records(world, recorded):
     world.open_gate()
     sent = {session: Answer({}, body) for session, body in recorded["responses"].items()}
     parked = json.loads((await world.cli("runs", "list", "--parked", "--json"))[1])
-    assert len(parked) == 3 + ("side" in sent) + ("kept" in sent) + ("nested" in sent)
+    assert len(parked) == 3 + ("side" in sent) + ("kept" in sent) + ("nested" in sent) + ("batch" in sent)
 
     assert (await world.ask("busy", session="done", id="one")).body == sent["done"].body
     assert (await world.ask("echo", "no id", session="by key", id="")).replayed
@@ -78,6 +78,12 @@ async def test_a_replica_carries_on_from_the_stored_records(world, recorded):
     assert (await world.resume(sent["approval"], approve=True)).code == "ok"
     assert (await world.ask("putter", session="crashed", id="two")).seen == ["cut off"]
     assert [effect["tool"] for effect in world.effects()] == ["pay", "put"]
+
+    if "unsettled" in sent:
+        await world.ask("putter", session="unsettled")
+        run_id = sent["unsettled"].output["run_id"]
+        (journal,) = (value["string"] for key, value in recorded["redis"].items() if key.endswith(run_id))
+        assert f'"key":"{world.effects("put")[-1]["key"]}"' in journal
 
     if "summed" in sent:
         with FakeProvider(["ok"]) as fake:
@@ -113,6 +119,12 @@ async def test_a_replica_carries_on_from_the_stored_records(world, recorded):
             ["user: one", "user: two"],
         )
         assert (await world.ask("front", session="team")).output["trail"][0]["agent"] == "lead"
+
+    if "batch" in sent:
+        paid = len(world.effects("refund"))
+        await world.resume(sent["batch"], approve={"c1": False, "c2": True})
+        assert [effect["amount"] for effect in world.effects("refund")[paid:]] == [90]
+        assert (await world.operate("status", "withdrawn")).output["state"] == "idle"
 
     await world.js.publish(f"{world.stream}-dead.invalid_request", b64decode(recorded["dead_letter"]))
     letter = json.loads((await world.cli("dead", "show", "1", "--json"))[1])

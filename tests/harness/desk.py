@@ -40,6 +40,8 @@ _KEEPER = agent(
     "find", 150, redact=["email"], memory={"short_term": True, "long_term": True}, knowledge={"tool": "docs"}
 )
 _KEEPER["llm"]["script"][0]["tool_calls"] = _KEEPS
+_BATCHER = agent(150)
+_BATCHER["llm"]["script"][0]["tool_calls"].append({"name": "refund", "args": {"amount": 90}})
 RECORDED = {
     "clerk": agent(150, "export", 200, on_park="wait", on_text_while_parked="side_turn"),
     "keeper": _KEEPER
@@ -49,6 +51,8 @@ RECORDED = {
     "lead": agent("ask_aide", "ask_finder"),
     "aide": agent("find", 150),
     "finder": agent("find"),
+    "batcher": _BATCHER,
+    "withdrawer": agent("withdraw_request"),
 }
 """For the records in `tests/formats`."""
 

@@ -36,7 +36,7 @@ class Chart:
 
     @property
     def highest(self) -> Bar:
-        """Of bars with no height, one that says "unknown" sorts above one that says "$0.00"."""
+        """Among bars with no height, the one that says "unknown" sorts above one that says "$0.00"."""
         return max(self.days.values())
 
 

@@ -65,7 +65,7 @@ class DeadLetter:
     cut: bool
     """The request was too large to keep whole."""
     position: str
-    """Of the request's message. For a letter that no message caused, it is made from the letter's own time."""
+    """Where the request's message was in the queue. A letter that no message caused has one made from its time."""
 
     @property
     def origin(self) -> str:

@@ -13,7 +13,7 @@ from aw_bridge.jetstream.api import Json
 _OVERHEAD = 256
 """Bytes that the server counts for a message beyond its body."""
 _RESERVE = 1 / 8
-"""Of the stream, for letters that may follow a write."""
+"""The part of the stream that is kept for letters that may follow a write."""
 
 
 def _digest(tenant: str) -> str:

@@ -85,7 +85,7 @@ class Request:
     on_busy: str = ""
     retry: Retry | None = None
     weight: int = 0
-    """Its share of the bytes that a replica may hold: its body's size, and more if that has many values."""
+    """What the request counts against a replica's bytes: its body's size, and more if that has many values."""
 
     @property
     def text(self) -> str:

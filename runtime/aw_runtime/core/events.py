@@ -273,7 +273,7 @@ class Intended(Timed):
     """The call's idempotency key."""
     idempotent: bool | None = None
     fingerprint: str | None = None
-    """Of an idempotent call, by its arguments as the tool gets them."""
+    """A digest of an idempotent call's name, and of its arguments as the tool gets them."""
 
 
 @dataclass(slots=True, kw_only=True)

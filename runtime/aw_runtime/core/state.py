@@ -186,7 +186,7 @@ class State(Frame):
     tokens_cached: int = 0
     estimated: bool = False
     cost_usd: float | None = None
-    """Of the model calls whose price is known."""
+    """The cost of the model calls whose price is known."""
     unpriced: bool = False
     """A model call's price wasn't known."""
     elapsed: float = 0

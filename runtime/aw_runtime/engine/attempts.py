@@ -43,7 +43,7 @@ _COMPANY_SECONDS = 0.25
 
 @dataclass(slots=True, eq=False)
 class _Choice:
-    """One of the agent's models, and how this call has fared with it."""
+    """A model of the agent's, and how this call has fared with it."""
 
     llm: Llm | None
     model: Model
@@ -194,7 +194,7 @@ class Attempts:
         self._waited += time.monotonic() - began
 
     async def _ask(self, request: ModelRequest, permit: Permit) -> ModelAnswer | ModelError:
-        """One attempt. The request holds its attachments' bytes only for that long."""
+        """Make one attempt. The request holds its attachments' bytes only for that long."""
         choice = self._choice
         choice.attempts += 1
         try:

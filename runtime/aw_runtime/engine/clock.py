@@ -52,7 +52,7 @@ class TurnClock:
             self.timer.reschedule(when)
 
     def give_back(self, seconds: float) -> None:
-        """That much of what has passed wasn't the agent's time."""
+        """Put the turn's end off by seconds that have passed, and weren't the agent's time."""
         self.ends = min(self.deadline, self.ends + max(0, seconds))
         self.stop_at(0 if self.interrupted else self._limit())
 

@@ -43,7 +43,7 @@ class Traffic:
     def __init__(self) -> None:
         self.down = False
         self.cause: Cause = "unavailable"
-        """Of the latest failure."""
+        """Why the latest call failed."""
         self.waiting = self.in_flight = 0
         self._rate, self._answers = math.inf, 0
         self._next_at = self._slowed_at = self._paused_until = self._probed_at = -math.inf

@@ -85,5 +85,5 @@ def _prefix(provider: str) -> str:
 
 
 def _value(*names: str) -> str | None:
-    """Of the first of these variables that is set."""
+    """The value of the first of these variables that is set."""
     return next((value for name in names if (value := os.getenv(name, "").strip())), None)

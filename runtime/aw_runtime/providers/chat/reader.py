@@ -216,7 +216,7 @@ class Reader:
 
 
 def _failure(error: Any) -> ModelError:
-    """Of an error inside a response of 200, which may name the status that it would have had."""
+    """Reads an error inside a response of 200, which may name the status that it would have had."""
     codes = (
         [str(error.get(name)) for name in ("code", "status_code", "status")]
         if isinstance(error, dict)
