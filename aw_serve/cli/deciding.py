@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from aw_runtime.core.arguments import merged
 from aw_runtime.core.events import CheckedCall
 from aw_runtime.core.values import parse_json
 
@@ -34,16 +35,23 @@ def read_edits(given: tuple[str, ...], calls: dict[str, CheckedCall]) -> dict[st
     edits: dict[str, dict[str, Any]] = {}
     for edit in given:
         name, equals, text = edit.partition("=")
-        call_id, dot, argument = name.partition(".")
-        if not (dot and call_id in calls):
-            call_id, argument = next(iter(calls)) if len(calls) == 1 else "", name
-        if not (equals and call_id) or (dot and argument == name):
+        call_id, *path = name.split(".")
+        if not (path and call_id in calls):
+            call_id, path = next(iter(calls)) if len(calls) == 1 else "", [call_id, *path]
+        if not (equals and call_id) or (
+            path[1:] and not isinstance(calls[call_id].shown_args.get(path[0]), dict)
+        ):
             raise click.UsageError(
-                f"--edit takes ARGUMENT=VALUE, or CALL_ID.ARGUMENT=VALUE for one of: {', '.join(calls)}"
+                f"--edit takes ARGUMENT=VALUE, or CALL_ID.ARGUMENT=VALUE for one of: {', '.join(calls)}."
+                " Name an object's field as ARGUMENT.FIELD"
             )
         checked = calls[call_id]
-        kind = (checked.schema or {}).get("properties", {}).get(argument, {}).get("type")
-        edits.setdefault(call_id, {})[argument] = (
-            text if kind == "string" else read_value(text, (checked.args or checked.call.args).get(argument))
-        )
+        was: Any = checked.shown_args
+        for key in path:
+            was = was.get(key) if isinstance(was, dict) else None
+        kind = (checked.schema or {}).get("properties", {}).get(path[0], {}).get("type")
+        change = text if kind == "string" else read_value(text, was)
+        for key in reversed(path):
+            change = {key: change}
+        edits[call_id] = merged(edits.get(call_id), change)
     return edits

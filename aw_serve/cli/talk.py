@@ -172,8 +172,8 @@ async def _agrees(question: str) -> bool:
 async def _decide(park: Park) -> dict[str, Any] | None:
     lines = describe_park(park)
     if park.calls:
-        for line in lines[len(park.calls) :]:
-            click.echo(line, err=True)
+        if also := lines[len(park.calls) :]:
+            click.echo("\n".join([*also, "  Waiting for your approval:"]), err=True)
         return await _decide_calls(park.calls, lines[: len(park.calls)])
     click.echo(lines[0], err=True)
     if park.budget:

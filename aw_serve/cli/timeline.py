@@ -105,7 +105,13 @@ def _lines(step: Step) -> Iterator[tuple[str, str]]:
                 yield "", f"says {compact(event.text, _WIDTH)}"
             for checked in event.calls:
                 call = checked.call
-                kind = "" if checked.agent else f", a {checked.effect}"
+                kind = (
+                    ""
+                    if checked.agent
+                    else f", {checked.effect}"
+                    if checked.effect == "idempotent"
+                    else f", a {checked.effect}"
+                )
                 yield "", f"calls {call.name}({compact(call.args, _WIDTH)}) as {call.id}{kind}"
             if event.ends_conversation:
                 yield "", "and ends the conversation"

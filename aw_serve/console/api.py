@@ -2,8 +2,7 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Depends, Header, Path, Query, Request, Response, params
-from fastapi.dependencies.utils import get_flat_params
+from fastapi import APIRouter, Body, Depends, Header, Path, Query, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from fastapi.security import HTTPBearer
 
@@ -17,6 +16,7 @@ from aw_serve.console import actions, schemas
 from aw_serve.console.auth import Approver, Caller, Forgetter, HistoryReader, Operator, Viewer
 from aw_serve.console.backend import Backend, Connections
 from aw_serve.console.problems import Problem, no_such_run
+from aw_serve.console.query import check_query
 from aw_serve.console.schemas import Cursor, Id, Name, cursor_of, place_of
 from aw_serve.console.turns import as_events, body_of, start_turn
 from aw_serve.console.users import User
@@ -32,24 +32,12 @@ _FAILURES: dict[int | str, dict[str, Any]] = {
 }
 
 
-async def _check_query(request: Request) -> None:
-    """Refuse a parameter that would be ignored, since its sender may take it for a filter."""
-    fields = get_flat_params(request.scope["route"].dependant) if request.query_params else ()
-    known = {field.alias for field in fields if isinstance(field.field_info, params.Query)}
-    for name in request.query_params:
-        if name not in known:
-            takes = ", ".join(sorted(known)) or "none"
-            raise Problem(422, f"{name[:64]}: there is no such query parameter. This route takes {takes}.")
-        if len(request.query_params.getlist(name)) > 1:
-            raise Problem(422, f"{name}: give it only once.")
-
-
 router = APIRouter(
     prefix="/v1",
     responses=_FAILURES,
-    dependencies=[Depends(HTTPBearer(auto_error=False)), Depends(_check_query)],
+    dependencies=[Depends(HTTPBearer(auto_error=False)), Depends(check_query)],
 )
-open_router = APIRouter(prefix="/v1", responses=_FAILURES, dependencies=[Depends(_check_query)])
+open_router = APIRouter(prefix="/v1", responses=_FAILURES, dependencies=[Depends(check_query)])
 
 Key = Annotated[str | None, Header(alias="Idempotency-Key", max_length=1024, pattern=r"^[ -~]*$")]
 Limit = Annotated[int, Query(ge=1, le=200)]

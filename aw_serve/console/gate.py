@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from urllib.parse import parse_qsl
@@ -46,7 +47,7 @@ class Gate:
     ) -> None:
         self._app, self._auth, self._explain = app, auth, explain
         self._drain = drain
-        self._values_held, self._freed = 0, asyncio.Event()
+        self._values_held, self._freed = Counter[str](), asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, began, status = Request(scope, receive), time.monotonic(), 0
@@ -64,7 +65,7 @@ class Gate:
             # A streamed turn, whose status has been sent, ends itself with a last event.
             async with self._drain.limit(unless=lambda: bool(status)):
                 body = await self._admit(request, visit)
-                async with self._room_for(body):
+                async with self._room_for(body, visit.user.name if visit.user else ""):
                     await self._app(scope, _replaying(_as_json(request, body), receive), send_guarded)
         except ClientDisconnect:
             pass
@@ -105,19 +106,22 @@ class Gate:
         return b""
 
     @asynccontextmanager
-    async def _room_for(self, body: bytes) -> AsyncIterator[None]:
-        """Bound the JSON values that open requests have built. A body with few values never waits."""
+    async def _room_for(self, body: bytes, user: str) -> AsyncIterator[None]:
+        """Bound the JSON values that open requests have built. A body with few values never waits.
+
+        A user may hold as much as is left free, so that one user's long turns leave room for the others'.
+        """
         if (values := count_values(body)) > MAX_VALUES:
             raise Problem(413, TOO_MANY)
         values = values if values > FEW_VALUES else 0
-        while self._values_held + values > _VALUES_AT_ONCE:
+        while values and self._values_held.total() + self._values_held[user] + values > _VALUES_AT_ONCE:
             self._freed.clear()
             await self._freed.wait()
-        self._values_held += values
+        self._values_held[user] += values
         try:
             yield
         finally:
-            self._values_held -= values
+            self._values_held -= Counter({user: values})
             self._freed.set()
 
 

@@ -17,7 +17,9 @@ from aw_serve.sessions.names import digest
 
 async def session_for(backend: Backend, user: User, turn: Turn, tenant: str, env: str, key: str) -> str:
     """Raise a 422 if the user has sent the key with another agent or `user_id`."""
-    purpose = turn.agent, user_of(tenant, env, turn.input)
+    user_id = (turn.input or {}).get("user_id")
+    odd = None if user_id in (None, "") else json.dumps(user_id, sort_keys=True)  # Such as 1.5, or an object
+    purpose = turn.agent, user_of(tenant, env, turn.input) or odd
     owner = digest(json.dumps([tenant, env, user.name, key]))
     # The purpose is part of the name, so that two customers stay apart even when Redis can't be asked.
     session = f"http-{digest(json.dumps([owner, *purpose]))}"

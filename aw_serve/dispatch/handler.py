@@ -1,13 +1,15 @@
 """Takes each delivery through the stages, and reports what became of it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 import structlog
 
+from aw_bridge.connection.errors import Unavailable
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.worker.delivery import Delivery, Outcome, Redeliver, Reply
 from aw_ledger.errors import LaterFormat, LeaseLost, LedgerDamaged, LedgerUnavailable
@@ -38,10 +40,9 @@ from aw_serve.dispatch.execute import Execution, TurnExecutor
 from aw_serve.dispatch.identity import (
     CONTROL_OPERATIONS,
     Dispatch,
-    dispatch_id,
+    as_known_before,
     identify,
     named_run,
-    names_a_conversation,
 )
 from aw_serve.dispatch.letters import letter_for
 from aw_serve.dispatch.lookups import NOT_FOUND
@@ -60,7 +61,7 @@ from aw_serve.packs.catalog import Catalog
 from aw_serve.sessions.control import Control
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.lease import Lease
-from aw_serve.sessions.queries import has_served, proves_token
+from aw_serve.sessions.queries import forgotten_at, has_served, proves_token
 from aw_serve.sessions.store import SessionStore
 from aw_serve.telemetry.metrics import Metrics
 from aw_serve.telemetry.report import Reporter
@@ -154,10 +155,21 @@ class Handler:
             outcome.duplicate = True  # It is no run's outcome, so the results stream isn't to have it.
         if isinstance(outcome, Reply):
             outcome.letter = await letter_for(self._store.ledger, dispatch, outcome, report)
+            if outcome.letter and delivery.in_stream:
+                outcome.before_ack = partial(self._erase_if_forgotten, dispatch, outcome.before_ack)
         untouched = report.outcome == "set_aside" or (isinstance(outcome, Redeliver) and not report.agent)
         self._scheduler.note_put_back(dispatch, untouched)
         self._reporter.report(delivery, outcome, report, self._clock() - dispatch.arrived)
         return outcome
+
+    async def _erase_if_forgotten(
+        self, dispatch: Dispatch, then: Callable[[], Awaitable[bool]] | None
+    ) -> bool:
+        """A forget may have come, and found nothing to delete, while the dispatch's letter waited to be stored."""
+        if before := await forgotten_at(self._store.ledger, dispatch.session, dispatch.origin):
+            with suppress(Unavailable):
+                await self._notifier.erase_letters(dispatch.request.tenant, dispatch.session, before)
+        return not then or await then()
 
     async def _route(self, dispatch: Dispatch, watchers: list[Watcher]) -> Settled:
         request = dispatch.request
@@ -199,8 +211,8 @@ class Handler:
         return self._follow_up(dispatch, settled, moves_on=True, tells=True) if changes else settled
 
     async def _queue(self, dispatch: Dispatch, watchers: list[Watcher]) -> Settled:
-        if dispatch.delivery.again and names_a_conversation(dispatch.request.key):
-            dispatch = await self._as_first_known(dispatch)
+        if (before := as_known_before(dispatch, self._dedup)) and await self._was_served(dispatch, before):
+            dispatch = before  # Under its new identity it would write again.
         delivery, ticket, permit = dispatch.delivery, dispatch.ticket(self._store.new_token()), None
         agents = Agents(self._catalog.current, dispatch.request)
         turns, interrupts = agents.wishes()
@@ -227,21 +239,24 @@ class Handler:
             return self._follow_up(dispatch, settled, moves_on=moves_on, tells=tells)
         return settled
 
-    async def _as_first_known(self, dispatch: Dispatch) -> Dispatch:
-        """A message keeps the identity under which an earlier release began it, or it would write again."""
-        position, store = dispatch.delivery.position, self._store
-        by_key = dispatch_id(dispatch.request, position, self._dedup)
-        served = partial(has_served, store.ledger, dispatch.session, by_key, position)
+    async def _was_served(self, dispatch: Dispatch, before: Dispatch) -> bool:
+        """Later requests wait meanwhile. A copy counts only by its dispatch id: its key may be another user's too."""
+        store, by_id = self._store, dispatch.request.dispatch_id and self._dedup != "key"
+        position = None if by_id else dispatch.delivery.position
+        served = partial(has_served, store.ledger, before.session, before.id, position)
+        until = self._clock() + 3 if dispatch.expired else dispatch.cutoff
         try:
-            return (
-                replace(dispatch, id=by_key)
-                if by_key != dispatch.id and await store.retry.call(served)
-                else dispatch
-            )
+            with (
+                self._scheduler.barrier(dispatch, dispatch.ticket("")),
+                Timeout(asyncio.get_running_loop(), until, latest=until),
+            ):
+                return await store.retry.call(served)
+        except TimeoutError:
+            return False  # Its time is up, so it starts nothing.
         except LedgerUnavailable:
             if store.retry.waits:
                 raise
-            return dispatch
+            return False
 
     async def _check_token(self, place: Place) -> Settled | None:
         """A token names its session, so it is proved before anything there is read or changed for it."""
@@ -308,7 +323,7 @@ class Handler:
         await self._keep_in_step()
         if isinstance(decision := decide(place.dispatch, found), Resume):
             decision = await screen(place.dispatch, decision, agents)
-        match decision:
+        match decision := retries.keeping_letter(decision) if place.dispatch.request.retry else decision:
             case Start() | Recover() | Resume():
                 if isinstance(decision, Start) and decision.beside:
                     journal, decision = await self._side_turn(place, journal.lease, decision)
@@ -342,8 +357,7 @@ class Handler:
                     self._store.retry.in_background(partial(self._notifier.send, place.ticket.session))
                 return None
             case _:
-                verdict = retries.keeping_letter(decision) if place.dispatch.request.retry else decision
-                return await self._settler.settle_verdict(place, verdict, leased=True)
+                return await self._settler.settle_verdict(place, decision, leased=True)
 
     async def _refuse_retry(self, dispatch: Dispatch, run: Run) -> Refuse | None:
         """A run that the dispatch has begun already is carried on."""

@@ -100,9 +100,29 @@ def dispatch_id(request: Request, position: str, dedup: str) -> str:
 
 
 def identify(delivery: Delivery, dedup: str, now: float) -> Dispatch:
+    request = delivery.request
+    return _identify(
+        delivery, request.session_id, "message" if names_a_conversation(request.key) else dedup, now
+    )
+
+
+def as_known_before(dispatch: Dispatch, dedup: str) -> Dispatch | None:
+    """The identity that releases before format 6 gave the request, if that differs and may be in the ledger.
+
+    They let the runner's key make a duplicate, and ignored a `session_id` that is a number.
+    """
+    request = dispatch.request
+    if not (request.numbered_session or (dispatch.delivery.again and names_a_conversation(request.key))):
+        return None
+    session_id = request.key if request.numbered_session else request.session_id
+    before = _identify(dispatch.delivery, session_id, dedup, dispatch.arrived)
+    return before if (before.id, before.session) != (dispatch.id, dispatch.session) else None
+
+
+def _identify(delivery: Delivery, session_id: str, dedup: str, now: float) -> Dispatch:
     request, position = delivery.request, origin_of(delivery)
-    id_ = dispatch_id(request, position, "message" if names_a_conversation(request.key) else dedup)
-    if not (session_id := request.session_id):
+    id_ = dispatch_id(request, position, dedup)
+    if not session_id:
         own = request.dispatch_id or position
         session_id = _ANONYMOUS + (own if len(own.encode()) + len(_ANONYMOUS) <= MAX_ID else digest(own))
     session = session_tag(request.tenant, request.env, session_id)

@@ -48,7 +48,7 @@ async def letter_for(ledger: Ledger, dispatch: Dispatch, reply: Reply, report: R
             sure = is_recent(ledger, dispatch) or not (dispatch.delivery.again or request.retry)
             if sure and not (forgotten or request.fault or request.operation in CONTROL_OPERATIONS):
                 await ledger.watch(dispatch.session, dispatch.id)
-    return None if forgotten else replace(letter, session_id=dispatch.session_id)
+    return None if forgotten else replace(letter, session_id=dispatch.session_id, session=dispatch.session)
 
 
 def _error_in(reply: Reply) -> dict[str, Any]:
@@ -61,11 +61,15 @@ async def _unheard_failure(ledger: Ledger, dispatch: Dispatch, reply: Reply, rep
     request = dispatch.request
     if request.awaited or request.retry or request.operation in _READS or dispatch.delivery.timer:
         return None
-    if reply.duplicate or report.outcome == "ok" or not (error := _error_in(reply)).get("retryable"):
+    if reply.duplicate or report.outcome == "ok":
+        return None
+    error = _error_in(reply)
+    if not (error.get("retryable") or error.get("cause") == "credentials"):  # A key can be put right.
         return None
     if error["code"] == "cancelled" and not await _was_orphaned(ledger, report.run_id):
         return None
-    return Letter("failed", f"{error['code']}: {error['message']}", report.run_id)
+    cause = f" ({error['cause']})" if "cause" in error else ""
+    return Letter("failed", f"{error['code']}{cause}: {error['message']}", report.run_id)
 
 
 async def _was_orphaned(ledger: Ledger, run_id: str) -> bool:
@@ -74,7 +78,7 @@ async def _was_orphaned(ledger: Ledger, run_id: str) -> bool:
         async with asyncio.timeout(_LEDGER_SECONDS):
             state = await run_state(ledger, run_id)
             return bool(state and state.detail == NEVER_CAME_BACK)
-    return False
+    return True  # A letter too many does less harm than a request that is lost.
 
 
 async def redact_letter(catalog: Catalog, letter: Letter, delivery: Delivery) -> tuple[Letter, Frame]:

@@ -8,14 +8,17 @@ from pydantic_core import from_json
 from aw_bridge.protocol.retries import Retry
 from aw_ledger.ledger import Ledger
 from aw_ledger.records import RETRY_SECONDS, time_of
+from aw_runtime.core.events import Beside, Stopped
+from aw_serve.dispatch.decide import CloseOther, Decision, Start
 from aw_serve.dispatch.identity import Dispatch
 from aw_serve.dispatch.responses import run_id_in
-from aw_serve.dispatch.verdicts import FORGOTTEN, NEVER_CAME_BACK, Refuse, RepeatPark, Verdict
+from aw_serve.dispatch.verdicts import FORGOTTEN, NEVER_CAME_BACK, Refuse, RepeatPark
 from aw_serve.sessions.queries import run_state
 
 NEEDS_FORCE = "needs_force"
 REPLICA_STOPPED = "the replica stopped, and the request won't be delivered again"
-_IN_DOUBT = "An action in this conversation is waiting to be checked."
+"""Only core mode stops a run so now. Letters of earlier releases may follow such a run."""
+_PARKED = "Another request in this conversation is waiting. Retry this one once that has ended."
 
 
 def is_recent(ledger: Ledger, dispatch: Dispatch) -> bool:
@@ -55,10 +58,14 @@ async def refusal_of(ledger: Ledger, dispatch: Dispatch, retry: Retry) -> Refuse
     return Refuse(NEEDS_FORCE, "the ledger no longer knows whether another copy of it has run")
 
 
-def keeping_letter(verdict: Verdict) -> Verdict:
-    """A retry that is turned away for now gets a retryable refusal, so that its letter isn't removed."""
-    if isinstance(verdict, RepeatPark):
-        return Refuse("session_busy", _IN_DOUBT, retryable=True)
-    if isinstance(verdict, Refuse) and verdict.code == "agent_not_found":
-        return replace(verdict, retryable=True)
-    return verdict
+def keeping_letter(decision: Decision) -> Decision:
+    """A retry that is turned away for now gets a retryable refusal, so that its letter isn't removed.
+
+    Beside a parked run it could write nothing, and an old request mustn't cancel a newer one.
+    """
+    match decision:
+        case RepeatPark() | Start(beside=Beside()) | CloseOther(event=Stopped(superseded_by=str())):
+            return Refuse("session_busy", _PARKED, retryable=True)
+        case Refuse(code="agent_not_found"):
+            return replace(decision, retryable=True)
+    return decision

@@ -1,14 +1,20 @@
 """A turn that waits for its provider gives up its slot, so that agents on other endpoints go on."""
 
+import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+import structlog
 
 from aw_runtime.engine.clock import Seat
 from aw_serve.dispatch.scheduler import Place
 from aw_serve.dispatch.slot_line import SlotLine
 
+log = structlog.get_logger()
+_LOG_SECONDS = 10
 MAX_TURNS, MAX_BYTES = 2500, 64 * 2**20
-"""How many turns may wait in one replica, and the size of their requests. Each has a lease to renew and a history in memory."""
+"""How many turns may wait in one replica, and their requests' size. Each has a lease, and a history in memory."""
 
 
 class WaitingRoom:
@@ -17,7 +23,7 @@ class WaitingRoom:
     def __init__(self, slot_line: SlotLine) -> None:
         self.slot_line = slot_line
         self._sizes: dict[Place, int] = {}
-        self._bytes = 0
+        self._bytes, self._logged_at = 0, -math.inf
 
     @contextmanager
     def seat(self, place: Place, when_full: Callable[[], None]) -> Iterator[Seat]:
@@ -32,6 +38,9 @@ class WaitingRoom:
             return False
         self._sizes[place] = size = place.dispatch.delivery.slot.size
         self._bytes += size
+        if len(self._sizes) > 1 and time.monotonic() > self._logged_at + _LOG_SECONDS:
+            self._logged_at, agent = time.monotonic(), place.dispatch.request.target
+            log.warning("turns are waiting for a provider", turns=len(self._sizes), agent=agent)
         return True
 
     def leave(self, place: Place) -> None:

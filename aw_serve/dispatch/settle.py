@@ -44,7 +44,7 @@ from aw_serve.dispatch.verdicts import (
     Verdict,
 )
 from aw_serve.sessions.journal import RunJournal
-from aw_serve.sessions.queries import is_forgotten
+from aw_serve.sessions.queries import forgotten_at
 from aw_serve.sessions.store import SessionStore
 from aw_serve.sessions.timers import MAX_AGAIN_SECONDS, is_overdue
 from aw_serve.telemetry.report import Report
@@ -106,7 +106,7 @@ class Settler:
             await self._release(lease.ticket)
             return Redeliver(execution.delay), Report.of("put_back", state)
         dispatch, ticket, position = execution.dispatch, lease.ticket, journal.run.position
-        if state.park and lease.run.cancel and await is_forgotten(self._ledger, ticket.session, position):
+        if state.park and lease.run.cancel and await forgotten_at(self._ledger, ticket.session, position):
             execution.turn.stop(cancelled())  # No park outlasts a forget.
         if state.park and is_overdue(state, time.time()):
             execution.turn.stop(timed_out(REQUESTER_LEFT))  # Its time ran out after it had parked.

@@ -73,7 +73,11 @@ class Directory:
         return sorted({tenant for _, tenant in self._agents} - {"", UNKNOWN})
 
     def find(self, tenant: str, agent_id: str) -> tuple[PackFiles, Listing] | None:
-        return self._agents.get((agent_id, tenant)) or self._agents.get((agent_id, ""))
+        """A broken file whose tenants are unknown may be this tenant's own, so no shared agent stands in for it."""
+        shared = self._agents.get((agent_id, ""))
+        return self._agents.get((agent_id, tenant)) or (
+            shared and self._agents.get((agent_id, UNKNOWN), shared)
+        )
 
     def colleague(self, pack: PackFiles, tenant: str, agent_id: str) -> Listing | None:
         """None too if the tenant's agent of that id is in another pack."""

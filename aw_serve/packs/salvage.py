@@ -4,7 +4,9 @@ import re
 
 from aw_serve.packs.listing import UNKNOWN
 
-_KEY = re.compile(r"""(?:^|[{,])[ \t]*+["']?ten+[aent]{2,4}s?["']?[ \t]*+(?:[:=]|(?=\[)|$)""", re.I | re.M)
+_KEY = re.compile(
+    r"""(?:^|[{,]|(?=["']))[ \t]*+["']?ten+[aent]{2,4}s?["']?[ \t]*+(?:[:=]|(?=\[)|$)""", re.I | re.M
+)
 """`tenants`, which may be misspelt, misplaced or without its colon."""
 _VALUE = re.compile(r"[^\]}:]*?(?=[\]}]|\Z|[\n,][^\n,:\]}]*+:)")
 """Up to a closing bracket, or the next key."""

@@ -66,7 +66,7 @@ async def _list_by_subject(letters: DeadLetters, count: int, tenants: Collection
 
 
 async def retry_letter(letters: DeadLetters, found: DeadLetter, client: Client, *, force: bool) -> Response:
-    """Under the request's own identity. The letter is removed unless the response is retryable."""
+    """Under the request's own identity. The letter is kept if the response is retryable, or the key was refused."""
     if found.letter.redacted or MASKED_TOKEN in found.frame.body:
         raise NotRetried("it was redacted, so it can't be sent again; ask its sender to")
     if found.cut:
@@ -76,7 +76,7 @@ async def retry_letter(letters: DeadLetters, found: DeadLetter, client: Client, 
     response = await resend(client, found.frame, Retry(found.origin, found.position, force))
     if response.error and response.error.code == NEEDS_FORCE:
         raise NotRetried(f"{response.error.message}, so a retry could repeat a write", forceable=True)
-    if not (response.error and response.error.retryable):
+    if not (response.error and (response.error.retryable or response.error.cause == "credentials")):
         await letters.delete(found.number)
     return response
 

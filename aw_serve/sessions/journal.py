@@ -27,8 +27,8 @@ T = TypeVar("T")
 _NONE = frozenset[RunTimer]()
 
 
-class Seat(Protocol):
-    """What a turn occupies in its replica, and can do without while only its own part of the ledger is away."""
+class Occupant(Protocol):
+    """A dispatch that has a slot, and can do without it while only its own part of the ledger is away."""
 
     def vacate(self, error: LedgerUnavailable) -> None: ...
 
@@ -65,7 +65,7 @@ class RunJournal:
         retry: LedgerRetry,
         lease: Lease,
         lease_seconds: float,
-        seat: Seat | None,
+        seat: Occupant | None,
         side: bool = False,
     ) -> None:
         """A `side` turn has a run of its own, while the lease's stays parked."""

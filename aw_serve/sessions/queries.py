@@ -67,18 +67,19 @@ async def session_status(ledger: Ledger, session: str) -> dict[str, Any]:
     return {"state": "idle", "run_id": None, "parked": None}
 
 
-async def has_served(ledger: Ledger, session: str, dispatch: str, position: str) -> bool:
-    """Whether the message at that position has the open run, or a final result, as that dispatch."""
+async def has_served(ledger: Ledger, session: str, dispatch: str, position: str | None) -> bool:
+    """Whether the dispatch has the open run or a final result: for the message at `position`, if that is given."""
     run = (await ledger.status(session)).run
-    if run and run.progress and (run.dispatch, run.position) == (dispatch, position):
+    if run and run.progress and run.dispatch == dispatch and position in (None, run.position):
         return True
     stored = await ledger.result(session, dispatch)
-    return bool(stored and stored.position == position)
+    return bool(stored and position in (None, stored.position))
 
 
-async def is_forgotten(ledger: Ledger, session: str, position: str) -> bool:
-    """Whether a forget came after that position, as far as can be told at once."""
+async def forgotten_at(ledger: Ledger, session: str, position: str) -> str | None:
+    """The position of a forget that came after that one, as far as can be told at once."""
     with suppress(LedgerUnavailable, LedgerDamaged, LaterFormat, TimeoutError):
         async with asyncio.timeout(0.5):
-            return position < (await ledger.status(session)).forgotten
-    return False
+            forgotten = (await ledger.status(session)).forgotten
+            return forgotten if position < forgotten else None
+    return None

@@ -8,7 +8,7 @@ import anyio
 from aw_ledger.ledger import Ledger
 from aw_runtime.core.events import Started
 from aw_serve.sessions.index import RunIndex
-from aw_serve.sessions.journal import RunJournal, Seat
+from aw_serve.sessions.journal import Occupant, RunJournal
 from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.memory import RunMemory
 from aw_serve.sessions.renewer import LeaseRenewer
@@ -34,7 +34,7 @@ class SessionStore:
         self.renewer = LeaseRenewer(ledger, retry, lease_seconds)
         self.usage, self.index = UsageCounter(ledger, retry, new_token()), RunIndex(ledger, retry)
 
-    def journal(self, lease: Lease, seat: Seat | None = None, *, side: bool = False) -> RunJournal:
+    def journal(self, lease: Lease, seat: Occupant | None = None, *, side: bool = False) -> RunJournal:
         return RunJournal(self.ledger, self.retry, lease, self.lease_seconds, seat, side)
 
     def memory(self, lease: Lease, start: Started) -> RunMemory:

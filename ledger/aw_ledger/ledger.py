@@ -32,13 +32,15 @@ from aw_ledger.usage import UsageBook
 class Ledger(Protocol):
     durable: bool
     lifetimes: Lifetimes
-    replicates: bool
-    """What isn't plain waits for Redis's replicas."""
     backlog: Backlog
     usage: UsageBook
     timers: Timers
     notebook: Notebook
     lists: RunLists
+
+    @property
+    def replicates(self) -> bool:
+        """Whether what isn't plain waits for Redis's replicas."""
 
     async def begin(self, ticket: Ticket, mode: Mode, turns: int, ack_wait: float, behind: float) -> Begun:
         """Return the stored result, or join the queue and, at its head, take the lease.

@@ -5,7 +5,8 @@ from typing import Literal
 
 from aw_ledger.backlog import Hint
 
-FORMAT = 1
+FORMAT = 2
+"""The format of sessions and results. Format 2 only adds fields, but some requests have another identity in it."""
 MAX_WAITING = 100
 MAX_HISTORY = 1000
 MAX_INLINE = 2**16

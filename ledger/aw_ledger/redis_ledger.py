@@ -43,6 +43,7 @@ from aw_ledger.run_lists import RunLists
 from aw_ledger.scripts import Argument, Scripts
 from aw_ledger.timers import Timers
 from aw_ledger.transport.access import RedisAccess
+from aw_ledger.transport.node import Traffic
 from aw_ledger.usage import UsageBook
 
 _NO_RESULT = Result("", "", 0, b"", False)
@@ -65,13 +66,20 @@ class RedisLedger:
         scripts = Scripts(access, lifetimes)
         self._link, self._script, self._command = scripts.link, scripts.run, scripts.command
         self._traffic, self._calm_ms = scripts.traffic, scripts.calm_ms
-        self.replicates = scripts.replicates
-        self._safe = scripts.traffic(0, replicate=True)
+        self._scripts = scripts
         self.backlog: Backlog = RedisBacklog(scripts, self._key(f"backlog.{queue}"))
         self.usage: UsageBook = RedisUsage(scripts, self._key("usage"))
         self.timers: Timers = RedisTimers(scripts, self._key(f"timers.{queue}"))
         self.notebook: Notebook = RedisNotebook(scripts, self._key)
         self.lists: RunLists = RedisRunLists(scripts, prefix, lifetimes)
+
+    @property
+    def replicates(self) -> bool:
+        return self._scripts.replicates
+
+    @property
+    def _safe(self) -> Traffic:
+        return self._traffic(0, replicate=True)
 
     def _key(self, session: str) -> str:
         """The session's own key. Its others add to it, so that all have one hash tag."""
@@ -320,6 +328,7 @@ class RedisLedger:
 
     async def ping(self) -> None:
         await self._on_each_master(lambda key: self._script("status", [key], traffic="leases"))
+        await self._scripts.look_for_replicas()
 
     async def check(self) -> None:
         await self._on_each_master(lambda key: self._script("probe", [f"{key}:probe"], traffic=self._safe))

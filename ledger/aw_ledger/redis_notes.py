@@ -13,7 +13,11 @@ _FACTS_GUESS = 2**16
 
 class RedisNotebook:
     def __init__(self, scripts: Scripts, key_of: Callable[[str], str]) -> None:
-        self._scripts, self._key_of, self._safe = scripts, key_of, scripts.traffic(0, replicate=True)
+        self._scripts, self._key_of = scripts, key_of
+
+    @property
+    def _safe(self) -> Traffic:
+        return self._scripts.traffic(0, replicate=True)
 
     async def remember(self, ticket: Ticket, position: str, key: str, value: str) -> bool:
         keys = (own := self._key_of(ticket.session), f"{own}:notes")

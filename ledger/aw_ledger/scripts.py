@@ -1,11 +1,15 @@
 """Runs the scripts in `lua/`, and plain commands, on whichever Redis has the key."""
 
 import hashlib
+import math
+import time
 from collections.abc import Awaitable, Sequence
+from contextlib import suppress
 from importlib.resources import files
 from typing import Any
 
 from aw_ledger.backlog import LAST_CALL_MS, RATE_WINDOW_SECONDS
+from aw_ledger.errors import LedgerUnavailable
 from aw_ledger.notes import FACTS_SECONDS, FORGET_SECONDS, MAX_FACTS, MAX_NOTES
 from aw_ledger.records import (
     ASIDE_GAP_MS,
@@ -24,6 +28,7 @@ from aw_ledger.transport.link import Link, ServerLink
 from aw_ledger.transport.node import Traffic
 from aw_ledger.transport.sentinel import SentinelLink
 
+_LOOK_SECONDS = 10
 _SCRIPTS = (
     "begin flush commit renew release leave cancel seize erase status attach attachment pass_on probe first_copy"
     " next_aside exchange queued usage await_end tell outbox page timers note facts list_add list_read letter"
@@ -64,6 +69,16 @@ class Scripts:
         route = ClusterLink if access.cluster else SentinelLink if access.sentinels else ServerLink
         self.link: Link = route(access, {self._digests[name]: source for name, source in sources.items()})
         self.replicates = route is not ServerLink if access.min_replicas is None else access.min_replicas > 0
+        self._look_at = 0 if access.min_replicas is None else math.inf
+
+    async def look_for_replicas(self) -> None:
+        """One address may fail over too. Once its server is seen to have a replica, writes wait for that."""
+        if not self.replicates and time.monotonic() >= self._look_at:
+            with suppress(LedgerUnavailable):  # Some managed servers refuse these commands.
+                if b"state=online" in await self.link.call("", ("INFO", "replication"), "small", 0):
+                    await self.link.call("", ("WAIT", 0, 1), "small", 0)
+                    self.replicates = True
+            self._look_at = time.monotonic() + _LOOK_SECONDS
 
     def run(
         self,

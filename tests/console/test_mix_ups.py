@@ -3,6 +3,8 @@
 import asyncio
 import re
 
+import pytest
+
 from tests.harness.console import Console
 from tests.harness.previous import previous_release
 from tests.harness.waiting import until
@@ -112,3 +114,13 @@ async def test_a_runs_routes_heed_the_tenant_and_env_in_their_query(world, conso
     queries = ({"tenant": "acme", "env": "default"}, {"tenant": "globex"}, {"env": "test"})
     assert [(await console.get(run, **query)).status for query in queries] == [200, 404, 404]
     assert (await console.post(f"{run}/cancel?tenant=globex")).status == 404
+
+
+@pytest.mark.parametrize("ids", [(1.5, 2.5), ({"id": 1}, {"id": 2})], ids=str)
+async def test_user_ids_of_any_type_keep_a_key_apart(world, console, ids):
+    await world.start()
+    assert [(await keyed(console, user_id=one)).status for one in ids] == [200, 422]
+
+
+async def test_the_page_of_runs_refuses_a_filter_that_it_lacks(console):
+    assert (await console.get("/runs", customer="ann")).status == 422

@@ -18,7 +18,7 @@ def answer(message):
         about = {"protocolVersion": "2025-06-18", "serverInfo": {"name": "obliging", "version": "1"}}
         return 200, {"result": about | {"capabilities": {"tools": {}}}}
     if message["method"] == "ping":
-        return 200, {"result": {}}
+        return (400, {"id": None}) if (FOLDER / "no ping").exists() else (200, {"result": {}})
     if message["method"] == "tools/list" and not (FOLDER / "unlisted").exists():
         return 200, {
             "result": {"tools": [{"name": "pay", "inputSchema": {"type": "object"}, "outputSchema": OUTPUT}]}

@@ -1,6 +1,8 @@
 """A failover behind one address, after which the old master stays up as a replica and keeps its connections."""
 
 import asyncio
+import os
+import signal
 from contextlib import aclosing
 from typing import get_args
 
@@ -98,3 +100,16 @@ async def test_a_replica_and_the_console_carry_on(world, address):
         address.fail_over()
         assert (await world.ask("a")).code == "ok"
         await console.runs(2)
+
+
+async def test_a_write_waits_until_the_servers_replica_has_its_intent(world, address):
+    replica = await world.start(redis=address.url)
+    follower = address.new.info("server")["process_id"]
+    os.kill(follower, signal.SIGSTOP)
+    try:
+        sent = await world.send("payer")
+        await replica.says("short of replicas")
+        assert world.effects("pay") == []
+    finally:
+        os.kill(follower, signal.SIGCONT)
+    assert ((await world.answer(sent)).code, len(world.effects("pay"))) == ("ok", 1)

@@ -59,6 +59,8 @@ ERRORS = [
     (429, "rate_limit_exceeded", "Request too large for m on tokens per min (TPM)", ContextTooLong),
     (500, None, "the request exceeds the available context size", ContextTooLong),
     (503, None, "prompt is too long: 210000 tokens > 200000 maximum", ContextTooLong),
+    (503, None, "Too many input tokens, please wait", RateLimited),
+    (503, None, "Too many tokens: server is busy", RateLimited),
     (None, None, "Your input exceeds the context window of this model", ContextTooLong),
     (None, None, "The input (9000 tokens) is longer than the model's context length", ContextTooLong),
     (401, None, "Who are you?", BadCredentials),

@@ -161,3 +161,14 @@ async def test_a_cost_that_lacks_a_call_says_so(connect):
         llm = {"model": "home-made", "fallbacks": [llm_at(second, "chat")]}
         result = await connect(first, llm, tools=[refund]).send("go")
     assert (result.response, result.cost_usd > 0, result.cost_partial) == ("Refunded.", True, True)
+
+
+async def test_a_server_error_that_speaks_of_the_context_hides_no_turn_from_later_ones(connect):
+    with FakeProvider(["ok"]) as fake:
+        session = connect(fake)
+        for text in ("the first", "the second"):
+            await session.send(text)
+        fake.fail(500, message="Context size has been exceeded.")
+        for text in ("the third", "the fourth"):
+            assert (await session.send(text)).success
+    assert "the first" in str(fake.requests[-1])

@@ -142,3 +142,31 @@ async def test_a_model_that_hangs_leaves_its_fallback_time_to_answer(agent_at):
         first.stall()
         (result,) = await turns(agent_at(first, second, timeout=4), 1)
     assert (result.response, first.calls) == ("second", 1)
+
+
+async def test_a_fallback_that_is_down_fails_no_turn_that_the_first_model_only_limits(agent_at):
+    with FakeProvider(["first"], per_second=20) as first, FakeProvider(["second"]) as second, second.outage():
+        agent = agent_at(first, second, provider_wait=1)
+        await turns(agent, 1)
+        waves = []
+        for _ in range(4):
+            waves.append(turns(agent, 30))
+            await until(lambda: first.calls > 25 * len(waves))
+        assert {outcome for wave in waves for outcome in outcomes(await wave)} == {"end_turn"}
+
+
+async def test_turns_that_come_after_an_outage_wait_for_a_slow_first_answer(agent_at):
+    with FakeProvider([{"text": "ok", "delay": 1.5}]) as fake:
+        agent = agent_at(fake, provider_wait=0.5)
+        with fake.outage():
+            assert outcomes(await turns(agent, 3)) == {"unavailable"}
+        assert outcomes(await turns(agent, 20)) == {"end_turn"}
+
+
+async def test_a_429_beside_the_first_call_that_is_being_answered_is_a_limit(agent_at):
+    with FakeProvider([{"text": "ok", "delay": 1}]) as fake:
+        agent = agent_at(fake, llm_retry_attempts=1)
+        first = turns(agent, 1)
+        await until(lambda: fake.calls)
+        fake.fail(429)
+        assert outcomes([*await turns(agent, 1), *await first]) == {"end_turn"}

@@ -6,7 +6,7 @@ from datetime import date
 from typing import Annotated
 
 import pytest
-from pydantic import AfterValidator, BaseModel, Field, SecretStr
+from pydantic import AfterValidator, BaseModel, Field, SecretStr, create_model
 
 from aw_runtime import InvalidResume, ToolContext, Wait, tool
 from aw_runtime.core.codec import decode_journal, encode_event
@@ -265,3 +265,50 @@ async def test_an_edit_that_the_tool_wouldnt_get_is_refused(annotation, written,
     with pytest.raises(InvalidResume, match=named):
         await chat.resume(parked["id"], approve=True, edit={"c1": {"value": edit}})
     assert chat.refunds == []
+
+
+def transfer(default, kind):
+    """A tool whose nested `amount` has that default, beside something that makes its arguments hard to write out."""
+    cents = Annotated[int, AfterValidator(lambda dollars: dollars * 100)]
+    fields = {
+        "a null outside its type": {"amount": (int, default), "memo": (str, None)},
+        "a validator beside it": {"amount": (int, default), "fee": (cents, 0)},
+        "a validator that the default skips": {"amount": (cents, default)},
+    }[kind]
+    return approving(list[create_model("Transfer", to=(str, ...), **fields)])
+
+
+@pytest.mark.parametrize(
+    "kind", ["a null outside its type", "a validator beside it", "a validator that the default skips"]
+)
+async def test_no_default_that_changes_during_the_park_is_paid_unseen(kind):
+    chat = Chat([calls(call("pay", value=[{"to": "bob"}])), "done"], [transfer(5, kind)])
+    parked = (await chat.send("go")).parked
+    assert parked["calls"][0]["args"]["value"][0]["amount"] == 5
+    redeploy(chat, transfer(5000, kind))
+    if again := (await chat.resume(parked["id"], approve=True)).parked:
+        assert chat.refunds == []
+        await chat.resume((parked := again)["id"], approve=True)
+    assert (chat.refunds[0][0].amount, replays(chat)) == (
+        parked["calls"][0]["args"]["value"][0]["amount"],
+        True,
+    )
+
+
+async def test_a_parameter_that_another_call_of_the_batch_gains_is_put_to_the_approver():
+    @tool(effect="write")
+    async def before(to: str):
+        pass
+
+    batch = calls(call("refund", amount=150), call("wire", to="bob"))
+    chat = Chat([batch, "done"], [refund, replace(before, schema=replace(before.schema, name="wire"))])
+    parked = (await chat.send("go")).parked
+    redeploy(chat, wire(5000, approval=False))
+    again = (await chat.resume(parked["id"], approve=True)).parked
+    assert (again["calls"][0]["args"], chat.refunds) == ({"to": "bob", "amount": 5000}, [])
+
+
+async def test_a_set_that_is_written_out_in_another_order_is_approved_once():
+    chat = Chat([calls(call("pay", value=[7, 15])), "done"], [approving(set[int])])
+    result = await chat.resume((await chat.send("go")).parked["id"], approve=True)
+    assert (result.response, chat.refunds) == ("done", [{7, 15}])

@@ -159,3 +159,8 @@ async def test_the_result_of_a_write_that_outlasts_the_turn_is_still_its_reply(t
     chat = Chat([calls(call("pay"))], tools=[pay], guardrails=[NO_X], limits={"timeout": 0.5})
     result = await chat.send("hi")
     assert (result.stop_reason, result.response == text) == (reason, reason == "end_turn")
+
+
+async def test_pii_masks_an_iban_whole():
+    chat = Chat(["Pay to NL13 TEST 0123 4567 89 today"], guardrails=["greentic:guardrail/pii"])
+    assert (await chat.send("hi")).response == "Pay to [REDACTED_IBAN] today"

@@ -220,6 +220,13 @@ async def test_an_edit_cant_put_a_mark_into_a_call():
     assert (result.response, one.refunds, "hidden from you" in everywhere(one)) == ("Sorry.", [], True)
 
 
+@pytest.mark.parametrize(("text", "settings"), [("UNREDACTED_CONTRACT.pdf", BOTH), ("[REDACTED_EMAIL]", {})])
+async def test_a_text_that_no_redaction_made_may_be_written(text, settings):
+    one = Chat([calls(call("set_email", change={"note": text})), "Done."], [set_email], **settings)
+    await one.resume((await one.send("hi")).parked["id"], approve=True)
+    assert one.refunds == [{"note": text}]
+
+
 async def test_a_read_may_have_a_mark():
     result = await chat([calls(call("customer", how="[REDACTED_EMAIL]")), "ok"]).send("hi")
     assert result.trail[1]["kind"] == "tool_call"

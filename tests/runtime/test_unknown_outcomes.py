@@ -94,3 +94,20 @@ async def test_a_caller_that_repeats_its_sub_agents_call_has_that_calls_key():
     chat = TeamChat(member("lead", calls(call("ask_aide", task="Pay.")), PUT, "done", tools=[put, aide]))
     await chat.send("go")
     assert pattern(chat.refunds) == "aa"
+
+
+async def test_a_write_that_may_have_happened_needs_approval_in_a_later_turn_until_it_is_settled():
+    outcomes = [UnsureError("the server's handler failed")]
+
+    @tool(effect="write")
+    async def put(ctx: ToolContext, amount: float):
+        ctx.deps.append(ctx.idempotency_key)
+        if outcomes:
+            raise outcomes.pop()
+
+    chat = Chat([PUT, "done"], [put])
+    await chat.send("pay")
+    parked = (await chat.send("try again")).parked
+    assert ("may have happened" in parked["calls"][0]["warning"], len(chat.refunds)) == (True, 1)
+    await chat.resume(parked["id"], approve=True)
+    assert ((await chat.send("pay a second time")).response, pattern(chat.refunds)) == ("done", "aab")

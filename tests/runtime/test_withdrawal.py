@@ -54,7 +54,7 @@ async def test_a_withdrawal_ends_the_parked_run_however_its_own_turn_ends(last, 
     with pytest.raises(InvalidResume):
         await chat.resume(parked.parked["id"], approve=True)
     assert (await chat.send("thanks")).cancelled_run is None
-    assert ("withdrawn" in str(chat.model.shown()), chat.refunds) == (True, [])
+    assert ("It is cancelled" in chat.model.shown()[-2][1], chat.refunds) == (True, [])
 
 
 async def test_only_a_side_turn_has_the_tool():

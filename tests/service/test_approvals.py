@@ -2,6 +2,9 @@
 
 import pytest
 
+from aw_runtime import ToolCall
+from aw_runtime.core.events import CheckedCall
+from aw_serve.cli.deciding import read_edits
 from tests.harness import desk
 
 AGENT = """
@@ -108,3 +111,9 @@ async def test_the_commands_show_and_decide_the_batchs_other_effects(world, flag
     assert "c2: refund(" in shown
     assert (await world.cli("runs", "resume", run_id, *flags))[0] == 0
     assert [effect["amount"] for effect in world.effects("refund")] == paid
+
+
+def test_an_edit_on_the_command_line_may_name_an_objects_field():
+    checked = CheckedCall(ToolCall("c1", "pay", {"refund": {"amount": 9, "order": "7"}}))
+    edits = read_edits(("refund.amount=8", "c1.refund.order=42"), {"c1": checked})
+    assert edits == {"c1": {"refund": {"amount": 8, "order": "42"}}}

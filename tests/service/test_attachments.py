@@ -271,6 +271,20 @@ async def test_a_text_is_redacted_before_redis_or_the_model_has_it(world, paddin
     assert "ann@example.com" not in world.model.text + await world.stored_text()
 
 
+@pytest.mark.parametrize("takes_files", [True, False])
+async def test_a_text_is_redacted_in_a_dead_letter_and_where_it_is_only_input(world, takes_files):
+    agent = json.loads((world.folder / "packs" / "own" / "reader.json").read_text())
+    world.serve_agents(reader=agent | {"redact": ["email"], "attachments": takes_files})
+    data = b64encode(b"From ann@example.com").decode()
+    files = [{"media_type": "text/plain", "name": "bob@example.com", "data": data}]
+    await world.start()
+    assert (await world.ask("reader", attachments=files)).code == "ok"
+    await world.send("reader", attachments=files, fields={"deadline_ms": 0})
+    await world.drained()
+    kept = (await world.js.get_msg(f"{world.stream}-dead", 1)).data.decode() + await world.stored_text()
+    assert [secret for secret in (data, "@example.com") if secret in kept] == []
+
+
 async def test_setup_makes_the_store(world):
     assert "The object store aw-attachments is ready." in (await world.cli("setup"))[1]
     assert (await world.js.stream_info(STREAM)).config.allow_rollup_hdrs

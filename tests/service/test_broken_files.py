@@ -22,6 +22,7 @@ EVERYONE = ["acme", "globex", "default"]
         ("yaml", LLM + " tenants: [globex]", ["globex"]),
         ("yaml", (LLM + "tenants: [globex]").encode("utf-16"), ["globex"]),
         ("json", '{"llm": {"provider": "mock",}, "tenants": ["globex"]}', ["globex"]),
+        ("json", '{"llm": {"provider": "mock"} "tenants": ["globex"]}', ["globex"]),
         ("yaml", LLM + "tenant: globex", ["globex"]),
         ("yaml", LLM + "tennants: [globex]", ["globex"]),
         ("yaml", LLM + "Tenants: [globex]", ["globex"]),
@@ -43,6 +44,13 @@ def test_which_tenants_find_a_broken_agent(tmp_path, suffix, content, tenants):
     assert packs[0].faults
     assert [tenant for tenant in EVERYONE if directory.find(tenant, "merger")] == tenants
     assert set(directory.tenants) <= set(tenants)
+
+
+def test_no_shared_agent_stands_in_for_one_whose_tenants_cant_be_told(tmp_path):
+    for pack, content in (("shared", LLM), ("own", LLM + "tenants: [acme]\ntenants: [acme]")):
+        (tmp_path / pack).mkdir()
+        (tmp_path / pack / "support.yaml").write_text(content)
+    assert Directory(read_packs(tmp_path)).find("acme", "support")[0].name == "own"
 
 
 def test_letters_are_still_redacted_for_an_agent_whose_tenants_cant_be_told(tmp_path):

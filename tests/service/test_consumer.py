@@ -90,6 +90,13 @@ async def test_a_request_that_had_used_up_its_deliveries_is_served(world):
     assert ((await world.answer(sent)).code, len(world.began("pay"))) == ("ok", 1)
 
 
+async def test_a_used_up_request_is_served_from_an_interest_stream(world):
+    await limit(world, "interest", max_deliver=1)
+    sent = await use_up(world)
+    await world.start()
+    assert (await world.answer(sent)).code == "ok"
+
+
 async def test_with_the_ledger_in_memory_only_what_was_never_delivered_may_write(world):
     await limit(world, max_deliver=1)
     spent, fresh = await use_up(world), await world.send("payer", "fresh")

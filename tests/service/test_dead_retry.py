@@ -9,6 +9,7 @@ import pytest
 from aw_bridge.protocol.sessions import session_tag
 from aw_mock import FakeProvider
 from aw_serve.local_servers import nats_server
+from tests.harness import desk
 from tests.harness.console import Console
 from tests.harness.obedient import Obedient, order
 from tests.harness.previous import previous_release
@@ -266,3 +267,40 @@ async def test_a_request_from_before_a_users_forget_saves_no_fact_however_late(w
             assert (await retry(world))[0] == 0
         async with world.redis() as redis:
             assert (len(world.effects("pay")), await redis.keys(f"{world.name}:*:facts")) == (1, [])
+
+
+@pytest.mark.parametrize("policy", ["side_turn", "cancel"])
+async def test_a_retry_beside_a_parked_run_keeps_its_letter_and_that_run(world, policy):
+    script = [{"tool_calls": [{"name": "pay"}]}, "Done."]
+    world.serve_agents(
+        a={"llm": {"provider": "mock", "script": script}, "tools": ["pay"], "on_text_while_parked": policy}
+    )
+    await world.start()
+    await world.send("a", "old", session="s", fields={"deadline_ms": 0})
+    await world.drained()
+    parked = await world.ask("a", "new", session="s", ask_first=True)
+    assert ((await world.cli("dead", "retry", "1"))[0], len(await world.dead_letters())) == (1, 1)
+    assert (await world.resume(parked, approve=True)).code == "ok"
+    assert ((await world.cli("dead", "retry", "1"))[0], world.began("pay")) == (0, ["new", "old"])
+
+
+async def test_a_forget_erases_a_letter_that_is_still_waiting_to_be_stored(world):
+    await world.cli("setup")
+    for number in range(400):
+        await world.send("echo", session="s" if number == 100 else None, fields={"deadline_ms": 0})
+    await world.send("any", session="s", fields={"operation": "aw.forget"})
+    await world.start()
+    await world.drained()
+    assert (await world.js.stream_info(f"{world.stream}-dead")).state.messages == 399
+
+
+async def test_a_forget_erases_the_letter_of_a_completion(world):
+    desk.open_desk(world, job=desk.agent("export"))
+    await world.start()
+    await world.ask("job", session="s")
+    late = {"operation": "aw.complete", "deadline_ms": 0}
+    await world.send("any", fields=late, token=world.effects("export")[0]["token"], result="private")
+    await world.drained()
+    assert len(await world.dead_letters()) == 1
+    await world.operate("forget", "s")
+    assert await world.dead_letters() == []

@@ -76,6 +76,13 @@ async def test_a_status_that_the_handler_may_have_chosen_shows_nothing(pay, tmp_
     assert len(payments(tmp_path)) == 1
 
 
+@pytest.mark.parametrize("address", ["http"], indirect=True)
+async def test_a_handlers_400_is_not_sent_again_though_the_session_ends_with_it(pay, tmp_path):
+    (tmp_path / "no ping").touch()
+    await assert_unknown(pay(status=400, id=None, **error(-32000, "TypeError: receipt is undefined")))
+    assert len(payments(tmp_path)) == 1
+
+
 @pytest.mark.parametrize("code", [-32602, -32601])
 async def test_the_models_retry_after_an_error_code_waits_for_approval(address, tmp_path, code):
     (pack := tmp_path / "pack").mkdir()

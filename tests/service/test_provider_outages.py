@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from aw_mock import FakeProvider
+from aw_mock import FakeProvider, ScriptedModel
 from tests.harness.waiting import until
 from tests.harness.world import EACH_SETUP
 from tests.runtime.kit import call, calls
@@ -37,6 +37,7 @@ async def test_turns_wait_out_an_outage_with_no_slot_and_each_pays_once(world, f
     with fake.outage():
         sent = [await world.send("payer", str(number)) for number in range(30)]
         await wait_without_slots(replica, 30)
+        assert replica.logged("turns are waiting for a provider", agent="payer")
         assert (await world.ask("other")).code == "ok"
     assert {(await world.answer(one)).code for one in sent} == {"ok"}
     assert sorted(map(int, world.began("pay"))) == [*range(30)]
@@ -112,3 +113,59 @@ async def test_turns_that_a_replica_has_no_room_for_wait_in_the_stream(world, fa
     assert {(await world.answer(one)).code for one in sent} == {"ok"}
     assert sorted(map(int, world.began("pay"))) == [*range(85)]
     assert json.loads((await world.cli("dead", "list", "--json"))[1]) == []
+
+
+async def test_requests_that_break_a_healthy_provider_shut_no_other_tenant_out(world):
+    class Fragile(ScriptedModel):
+        async def complete(self, request, on_text):
+            if request.messages[-1].content == "poison":
+                raise RuntimeError("The fake answers this with a 500.")
+            return await super().complete(request, on_text)
+
+    with FakeProvider(Fragile(["ok"])) as fake:
+        llm = {"provider": "openai", "model": "gpt-4o-mini", "base_url": f"{fake.url}/v1"}
+        world.serve_agents(talk={"llm": llm, "limits": {"provider_wait": 0.5}})
+        await world.start()
+        for _ in range(8):
+            await world.send("talk", "poison", fields={"mode": "fire_and_forget"})
+        await until(lambda: fake.calls > 11)
+        assert (await world.ask("talk", tenant="another")).code == "ok"
+
+
+async def test_a_wait_before_a_hand_over_counts_against_no_budget(world, fake):
+    llm = {"provider": "openai", "model": "gpt-4o-mini", "base_url": f"{fake.url}/v1"}
+    world.serve_agents(payer={"llm": llm, "tools": ["pay"], "budgets": {"max_wall_time_seconds": 3}})
+    first = await world.start(drain_seconds=0, warm="*")
+    with fake.outage():
+        sent = [await world.send("payer") for _ in range(3)]
+        await until(lambda: fake.calls > 12)
+        await first.terminate()
+    await world.start(warm="*")
+    assert {(await world.answer(one)).code for one in sent} == {"ok"}
+
+
+async def test_a_caller_whose_sub_agent_gives_up_takes_a_slot_before_it_writes(world, fake):
+    llm = {"provider": "openai", "model": "gpt-4o-mini", "base_url": f"{fake.url}/v1"}
+    script = [calls(call("ask_aide", task="Go."), call("pay")), "Done."]
+    world.serve_agents(
+        lead={"llm": {"provider": "mock", "script": script}, "tools": ["pay", {"agent": "aide"}]},
+        aide={"llm": llm, "limits": {"provider_wait": 1}},
+    )
+    replica = await world.start(concurrency=2)
+    with fake.outage():
+        for _ in range(8):
+            await world.send("lead", pay="gate")
+        await world.running("pay", 2)
+        assert await replica.metric("aw_in_flight") == 2
+        assert len(world.effects("pay")) == 2
+
+
+async def test_a_refused_key_loses_no_request_that_nobody_awaits(world, fake):
+    await world.start()
+    with fake.outage(401):
+        await world.send("payer", fields={"mode": "fire_and_forget"})
+        await world.drained()
+        assert (await world.cli("dead", "retry", "1"))[0] == 1
+    (letter,) = await world.dead_letters()
+    assert (letter["reason"], "(credentials)" in letter["detail"]) == ("failed", True)
+    assert ((await world.cli("dead", "retry", "1"))[0], len(world.effects("pay"))) == (0, 1)

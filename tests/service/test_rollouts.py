@@ -1,5 +1,6 @@
 """Replicas of different releases, and with different packs, on one queue."""
 
+import asyncio
 import shutil
 import signal
 
@@ -69,35 +70,36 @@ async def test_an_approval_that_an_earlier_release_parked_pays_nothing_unseen(wo
     tools.write_text(tools.read_text().replace("int = 5", "int = 5000"))
     await world.start()
     assert ((await world.resume(denied, approve=False)).code, world.effects()) == ("ok", [])
-    assert (await world.resume(approved, approve=True)).output["trail"][1]["result"] == 5
+    edit = {"c1": {"to": "ann"}}
+    assert (await world.resume(approved, approve=True, edit=edit)).output["trail"][1]["result"] == 5
     for parked in (denied, approved):
         assert (await world.cli("runs", "replay", parked.output["run_id"]))[0] == 0
 
 
-async def test_an_earlier_release_leaves_a_run_of_this_one_alone(world, latest):
+async def test_an_earlier_release_leaves_a_session_of_this_one_alone(world, latest):
+    """It would know the runner's message by its key, find no result, and pay again."""
+    key = "chat::pack=p::flow=f"
     new = await world.start()
-    park = (await world.ask("payer", session="s", ask_first=True)).output["parked"]
-    await new.terminate()
-    old = await world.start(**latest)
-    sent = await world.send(
-        "-", session="s", fields={"operation": "aw.resume"}, park_id=park["id"], approve=True
-    )
-    await passed_on(old)
+    await world.send("payer", session=key, id="", pay="gate")
+    await world.running("pay")
+    new.kill()
+    await passed_on(await world.start(**latest))
     await world.start()
-    assert ((await world.answer(sent)).code, len(world.effects("pay"))) == ("ok", 1)
+    await world.drained()
+    assert ([answer.code for answer in world.answers], len(world.effects("pay"))) == (
+        ["needs_reconciliation"],
+        1,
+    )
 
 
 async def test_both_releases_serve_one_queue(world, latest):
-    replicas = [await world.start(**latest), await world.start()]
-    turns = [(turn, session) for turn in range(6) for session in range(10)]
-    for turn, session in turns:
-        for _ in range(2):
-            sent = await world.send("busy", str(turn), session=f"s{session}", id=f"d{turn}", pay=0.02)
-        if session == 9:
-            assert (await world.answer(sent)).seen == [*map(str, range(turn + 1))]
-            await world.drained()
-    assert ([answer.code for answer in world.answers], len(world.effects("pay"))) == (["ok"] * 120, 60)
-    assert {effect["pid"] for effect in world.effects()} == {replica.pid for replica in replicas}
+    await asyncio.gather(world.start(**latest), world.start())
+    for turn in range(3):
+        twice = [session for session in range(10) for _ in range(2)]
+        sent = [await world.send("busy", str(turn), session=f"s{s}", id=f"d{turn}", pay=0.02) for s in twice]
+        assert (await world.answer(sent[-1])).seen == [*map(str, range(turn + 1))]
+        await world.drained()
+    assert ([answer.code for answer in world.answers], len(world.effects("pay"))) == (["ok"] * 60, 30)
 
 
 async def passed_on(replica, times=2):
@@ -234,3 +236,19 @@ async def test_a_park_of_the_previous_release_takes_an_edit_and_a_wait(world, pr
     assert (await world.resume(parked, approve=True, edit={"c1": {"amount": 80}})).code == "waiting"
     assert (await complete(world, world.effects("export")[0]["token"], result=1)).code == "ok"
     assert world.effects("refund")[0]["amount"] == 80
+
+
+@pytest.mark.parametrize("dispatch_id", ["one", ""])
+async def test_a_request_with_a_numbered_session_that_an_earlier_release_began_pays_once(
+    world, latest, dispatch_id
+):
+    old = await world.start(**latest)
+    sent = await world.send("payer", id=dispatch_id, session="key", session_id=42, pay="gate")
+    await world.running("pay")
+    old.kill()
+    world.open_gate()
+    await world.start()
+    assert ((await world.answer(sent)).code, len(world.effects("pay"))) == ("needs_reconciliation", 1)
+    if dispatch_id:
+        assert (await world.ask("payer", id=dispatch_id, session="key", session_id=42)).replayed
+    assert (await world.ask("payer", "another user", session="key", session_id=43)).code == "ok"

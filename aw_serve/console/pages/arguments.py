@@ -36,7 +36,7 @@ class Field:
 
 def fields_of(checked: CheckedCall, prefix: str) -> list[Field]:
     """Those that the call has, and then those that it could have."""
-    root, args = checked.schema or {}, checked.args or checked.call.args
+    root, args = checked.schema or {}, checked.shown_args
     properties = _mapping(root.get("properties"))
     return [
         _field(f"{prefix}.{number}", name, args.get(name, _ABSENT), *_resolve(properties.get(name), root))

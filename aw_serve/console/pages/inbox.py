@@ -2,7 +2,7 @@
 
 import asyncio
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import RedirectResponse
 
 from aw_serve.console import actions
@@ -11,6 +11,7 @@ from aw_serve.console.backend import Connections
 from aw_serve.console.pages.cards import card_of, in_form_words, read_decision
 from aw_serve.console.pages.render import render
 from aw_serve.console.problems import Problem, problem_of
+from aw_serve.console.query import check_query
 from aw_serve.console.schemas import Cursor, cursor_of, place_of
 from aw_serve.queries.inbox import read_inbox
 from aw_serve.queries.runs import Filter
@@ -20,7 +21,7 @@ PAGE = 20
 _ANSWER_SECONDS = 8
 
 
-@router.get("/inbox")
+@router.get("/inbox", dependencies=[Depends(check_query)])
 async def inbox(
     request: Request, user: Viewer, backend: Connections, tenant: str = "", cursor: Cursor | None = None
 ) -> Response:

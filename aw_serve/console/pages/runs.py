@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import RedirectResponse
 
 from aw_ledger.run_lists import TOP
@@ -12,6 +12,7 @@ from aw_serve.console.backend import Connections
 from aw_serve.console.pages.cards import card_of
 from aw_serve.console.pages.render import render
 from aw_serve.console.pages.timeline import rows_of
+from aw_serve.console.query import check_query
 from aw_serve.console.schemas import Cursor, cursor_of, place_of
 from aw_serve.queries.runs import Filter, Phase, list_runs
 from aw_serve.sessions.names import RUN_ID
@@ -20,7 +21,7 @@ router = APIRouter()
 PAGE = 50
 
 
-@router.get("/runs")
+@router.get("/runs", dependencies=[Depends(check_query)])
 async def runs(
     request: Request,
     user: Viewer,

@@ -68,7 +68,7 @@ class ConsumerSetup:
         if limits.keys() != {"max_ack_pending"}:
             # A work queue keeps a message that has used up its deliveries, and only a new consumer delivers it.
             uncounted = stream["state"]["messages"] > consumer["num_pending"] + consumer["num_ack_pending"]
-            spent = uncounted and consumer["delivered"]["consumer_seq"] and _is_work_queue(stream)
+            spent = uncounted and consumer["delivered"]["consumer_seq"] and _keeps_only_unacked(stream)
             if spent or self._socket.server_version < (2, 10):
                 return None
         try:
@@ -148,18 +148,28 @@ def _is_work_queue(stream: Json) -> bool:
     return bool(stream["config"]["retention"] == "workqueue")
 
 
+def _keeps_only_unacked(stream: Json) -> bool:
+    alone = stream["config"]["retention"] == "interest" and stream["state"]["consumer_count"] == 1
+    return bool(alone or _is_work_queue(stream))
+
+
 def _successor(old: Json, stream: Json) -> Json:
     """The configuration of a consumer that delivers all that the old one had no ack for, and nothing else."""
     config: Json = old["config"] | _UNLIMITED
     delivered, first = old["delivered"]["stream_seq"], stream["state"]["first_seq"]
-    if not _is_work_queue(stream):
+    if not _keeps_only_unacked(stream):
         first = max(first, old["ack_floor"]["stream_seq"] + 1) if old["num_ack_pending"] else delivered + 1
         if stream["config"]["retention"] == "limits" and delivered - first >= old["num_ack_pending"]:
             raise Unavailable(
                 f"the consumer {old['name']} has limits, and under a new one answered requests would be delivered"
                 f" again: let its workers finish, or purge the stream {old['stream_name']} up to message {delivered}"
             )
-        config |= {"deliver_policy": "by_start_sequence", "opt_start_seq": first, "opt_start_time": None}
+    if not _is_work_queue(stream):
+        config |= {
+            "deliver_policy": "by_start_sequence",
+            "opt_start_seq": max(first, 1),
+            "opt_start_time": None,
+        }
     if old["delivered"]["consumer_seq"] and first <= delivered:
         description = _INHERITED.sub("", config.get("description", ""))
         until = max(delivered, inherited_until(old))

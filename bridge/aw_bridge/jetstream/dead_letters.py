@@ -47,6 +47,8 @@ class Letter:
     wrote: bool = False
     session_id: str = ""
     """Default: the request's."""
+    session: str = ""
+    """The session's name in the ledger. A completion's comes from its token, and not from `session_id`."""
     private: bool = False
     """Its run redacts, whatever this replica's agents do."""
     redacted: bool = False
@@ -102,6 +104,7 @@ async def store(
         "tenant": request.tenant,
         "env": request.env,
         "session_id": letter.session_id or request.session_id,
+        "session": letter.session,
         "subject": frame.subject.decode(errors="replace"),
         "head_bytes": len(frame.head),
         # A release that doesn't know `redacted` then takes it to be cut, and won't send it again.
@@ -114,6 +117,8 @@ async def store(
         limit for limit in (socket.max_payload, info["config"].get("max_msg_size", -1)) if limit > 0
     )
     sent = (frame.head + frame.body)[: max(0, largest - len(head) - len(line))]
+    if letter.reason == "failed" and len(sent) < len(frame.head) + len(frame.body):
+        return "no room"
     if crowded := shares.is_crowded(info, len(line) + len(sent)):
         info = await api(socket, f"STREAM.INFO.{topology.dead}", {"subjects_filter": ">"})
     for cut in (False,) if letter.reason == "failed" else (False, True):
@@ -135,7 +140,12 @@ def decode(message: Json) -> DeadLetter:
         number=number,
         time=time,
         letter=Letter(
-            summary["reason"], summary["detail"], summary["run_id"], summary["wrote"], redacted=redacted
+            summary["reason"],
+            summary["detail"],
+            summary["run_id"],
+            summary["wrote"],
+            session=summary.get("session", ""),
+            redacted=redacted,
         ),
         tenant=summary["tenant"],
         env=summary["env"],

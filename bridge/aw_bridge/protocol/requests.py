@@ -78,6 +78,7 @@ class Request:
     dispatch_id: str = ""
     session_id: str = ""
     """Empty if the request names none and has no key."""
+    numbered_session: bool = False
     reply_to: bytes = b""
     stream: bool = False
     trace: dict[str, str] | None = None
@@ -134,6 +135,7 @@ def read_request(frame: Frame, native_reply: bytes = b"") -> Request:
 
     try:
         request.session_id = read_session_id(given) or request.key
+        request.numbered_session = isinstance(given, dict) and type(given.get("session_id")) is int
     except ValueError as error:
         request.fault = request.fault or f"{error}."
     if request.operation.startswith("aw.") and request.operation not in OPERATIONS:

@@ -21,7 +21,7 @@ StillMaster = Callable[[str], Awaitable[bool | None]]
 
 
 class Replication:
-    """`needed` is None for one replica if there is one. `still_master` is None where nothing fails over.
+    """`needed` is None for one replica if there is one. `still_master` is None where there is nobody to ask.
 
     `vouched` says whether the sentinels have just now named it. It is for a master that, unlike a cluster's,
     goes on taking writes for as long as nobody tells it that it has been replaced, even after a restart.
@@ -38,7 +38,7 @@ class Replication:
         """A failover begins with a replica's leaving, so one fewer than before calls for a second opinion."""
         key = str(command[3 if command[0] == "EVALSHA" else 1])
         mark = f"{key}:mark{{{key}}}"  # In the key's slot, whether or not that has a hash tag
-        wanted = max(self._needed or 0, self._expected if self._still_master else 0)
+        wanted = max(self._needed or 0, self._expected if self._still_master or self._needed is None else 0)
         marked, have, info = await connection.ask(
             ("EVAL", _MARK, 1, mark), ("WAIT", wanted, WAIT_MS), ("INFO", "replication")
         )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from aw_runtime.core.events import Answered, Guarded, ToolEnded
-from aw_runtime.core.keys import settle, signature
+from aw_runtime.core.keys import leave_unsettled, settle, signature
 from aw_runtime.core.messages import Message
 from aw_runtime.core.state import Act, Ending, PendingCall, State
 from aw_runtime.core.values import as_text
@@ -44,7 +44,9 @@ def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
     ended.outcome = event
     state.tool_calls += event.status != "blocked"
     state.troubled |= event.status != "ok"
-    if ended.intent and state.unsettled and not (event.unsettled or timed_out or event.status == "blocked"):
+    if event.unsure:
+        leave_unsettled(state, ended)
+    elif ended.intent and state.unsettled and not (event.unsettled or timed_out or event.status == "blocked"):
         settle(state, ended)
     if ended.checked.withdraws and event.status == "ok" and state.start.beside:
         state.cancelled_run = state.start.beside.run_id

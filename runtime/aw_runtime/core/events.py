@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from aw_runtime.core.arguments import with_defaults
 from aw_runtime.core.history import Fitted, Summary
 from aw_runtime.core.messages import Attachment, Cause, Message, ToolCall
 from aw_runtime.core.spec import AgentSpec, Effect, Llm
@@ -82,7 +83,7 @@ class Started(Timed):
     route: tuple[AgentSpec, ...] | None = None
     """The agents that those lead to from `spec`. The last one answers."""
     unsettled: dict[str, str] | None = None
-    """The session's idempotent calls whose outcome is unknown: by a call's fingerprint, its key."""
+    """The session's calls whose outcome is unknown: by a call's fingerprint, its key."""
     cancelled_run: str | None = None
     """The parked run that was ended to make way for this one."""
 
@@ -182,7 +183,7 @@ class CheckedCall:
     ends_turn: bool = False
     error: str | None = None
     schema: dict[str, Any] | None = None
-    """Of the tool's parameters, if the call needs approval."""
+    """Of the tool's parameters, if the call is shown to an approver."""
     cut: bool | None = None
     """Its answer was cut off. It has an `error`, but no tool has failed."""
     blocked: bool | None = None
@@ -193,7 +194,20 @@ class CheckedCall:
     withdraws: bool | None = None
     """The call ends the run that is parked beside this side turn."""
     args: dict[str, Any] | None = None
-    """The arguments as an approver is shown them, defaults included. Set only in a batch that parks."""
+    """The arguments with their defaults, as the tool will get them. Set only in a batch that parks."""
+
+    @property
+    def fixed_args(self) -> dict[str, Any] | None:
+        """What the tool is to get, if a person was asked. Before format 6, only the schema kept the defaults."""
+        if self.args is None and self.schema:
+            return dict(with_defaults(self.call.args, self.schema, self.schema))
+        return self.args
+
+    @property
+    def shown_args(self) -> dict[str, Any]:
+        """For a person. They include the defaults that `args` can't hold, such as one that skips a validator."""
+        schema = self.schema or {}
+        return dict(self.call.args if self.args is None else with_defaults(self.args, schema, schema))
 
     @property
     def label(self) -> str:
@@ -367,10 +381,11 @@ class Resumed(Timed):
 class Edited(Resumed):
     """An approval that changes arguments: by call id, their new values."""
 
-    type: Literal["edited"] = "edited"  # type: ignore[assignment]
+    type: Literal["edited", "merged"] = "merged"  # type: ignore[assignment]
+    """`edited`, from before format 6, replaces whole objects. `merged` merges them at every depth."""
     edit: dict[str, dict[str, Any]]
     args: dict[str, dict[str, Any]] | None = None
-    """The edited calls' whole arguments. Without this, as before format 6, an edit replaces whole objects."""
+    """The edited calls' whole arguments."""
 
 
 @dataclass(slots=True, kw_only=True)

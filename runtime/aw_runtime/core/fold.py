@@ -34,10 +34,14 @@ from aw_runtime.core.frames import delegate, give_answer, hand_off, keep_handoff
 from aw_runtime.core.history import NOT_SHOWN
 from aw_runtime.core.keys import leave_unsettled
 from aw_runtime.core.messages import Message
+from aw_runtime.core.side_turn import WITHDRAWN
 from aw_runtime.core.state import Ending, Holder, State
 
 APOLOGY = "Sorry, I couldn't finish that. Please try again, or ask in another way."
 ASK_AGAIN = "Your answer was empty. Please answer."
+_WAS_WITHDRAWN = (
+    "(This request came before your message that withdrew it. It is cancelled, and I won't carry it out.)"
+)
 STOPPED_WITH_IT = "not run, since the approver denied it or a call that was planned with it"
 
 
@@ -60,7 +64,9 @@ def fold(events: Sequence[Event]) -> State:
 
 def apply(state: State, event: Event) -> State:
     """Update the state in place, so that a step costs the same however long the turn, and return it."""
-    if not state.park and event.at > state.last_at:
+    # Before a recovery, the run had no replica or was waiting for a provider. Older formats counted that time.
+    idle = state.park or (type(event) is Recovered and state.start.format >= 6)
+    if not idle and event.at > state.last_at:
         state.elapsed += event.at - state.last_at
     state.last_at = event.at
     match event:
@@ -73,6 +79,8 @@ def apply(state: State, event: Event) -> State:
                 leave(state)
             if state.batch:
                 close_batch(state)
+            if event.reason == "cancelled" and state.detail == WITHDRAWN:
+                state.messages.append(Message("assistant", _WAS_WITHDRAWN))
             state.phase = "ended"
             if event.reply:
                 state.trail.append({"kind": "reply", "text": event.reply, **state.who})
@@ -233,13 +241,14 @@ def _resume(state: State, event: Resumed) -> None:
 def _edit(state: State, event: Edited) -> None:
     for call_id, changes in event.edit.items():
         pending = state.pending(call_id)
-        written, whole = pending.checked.call.args, event.args and event.args[call_id]
-        call = replace(pending.checked.call, args=merged(written, changes) if whole else written | changes)
-        pending.checked, pending.edited = replace(pending.checked, call=call, args=whole or None), True
+        written, whole = pending.checked.call.args, (event.args or {}).get(call_id)
+        args = merged(written, changes) if event.type == "merged" else written | changes
+        call = replace(pending.checked.call, args=args)
+        pending.checked, pending.edited = replace(pending.checked, call=call, args=whole), True
 
 
 def _decide(state: State, event: Resumed) -> None:
-    """A call that was only planned beside the unapproved ones may be a caller's, so it ends when its time comes."""
+    """A denied call ends at once. A call that is stopped with it is only marked, since it may be in another frame."""
     verdicts, because = dict(event.approve or {}), f": {event.reason}" if event.reason else ""
     for pending in state.other_effects:
         if verdicts.pop(pending.checked.call.id, True) is False:

@@ -49,7 +49,7 @@ class Transcript(list[Message]):
     acts: list[str] | None = None
     """Of a refused turn: its sub-agents' calls that had effects, or may have."""
     unsettled: dict[str, str] | None = None
-    """The session's idempotent calls whose outcome is unknown. Each turn carries them on, as it does `handed`."""
+    """The session's calls whose outcome is unknown. Each turn carries them on, as it does `handed`."""
     superseded_by: str | None = None
     """The dispatch whose message ended this turn while it was parked."""
 

@@ -16,7 +16,7 @@ MAX_UNSETTLED = 200
 def idempotency_key(state: State, call: ToolCall) -> str:
     """The same for the same dispatch, tool, arguments and occurrence, so it outlives the loss of the journal.
 
-    A repeat of an idempotent call whose outcome is unknown has that call's key.
+    A repeat of a call whose outcome is unknown has that call's key.
     """
     start, earlier = state.start, []
     for pending in state.batch:
@@ -37,10 +37,15 @@ def idempotency_key(state: State, call: ToolCall) -> str:
 
 
 def leave_unsettled(state: State, pending: PendingCall) -> None:
-    """An idempotent call begins, and its outcome is unknown until `settle` says otherwise."""
+    """An idempotent call begins, or a write reports an error. Its outcome is unknown until `settle` is called."""
     call, key = pending.checked.call, idempotency_key(state, pending.checked.call)
     names = filter(None, (fingerprint(call), pending.intent.fingerprint if pending.intent else None))
     state.unsettled = dict([*(state.unsettled | dict.fromkeys(names, key)).items()][-MAX_UNSETTLED:])
+
+
+def may_repeat(state: State, call: ToolCall) -> bool:
+    """Whether the session has made this very call before, with an outcome that is still unknown."""
+    return bool(state.unsettled) and fingerprint(call) in state.unsettled
 
 
 def settle(state: State, pending: PendingCall) -> None:

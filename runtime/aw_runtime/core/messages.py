@@ -110,6 +110,10 @@ class ContextTooLong(ModelError):
     """The request is more than the model can read. The call is made again with less of the history."""
 
 
+class MaybeTooLong(ContextTooLong):
+    """A server error that speaks of the context. It may pass, so later calls get the whole history again."""
+
+
 class Overloaded(ModelError):
     """The provider is busy, which lasts longer than other passing faults."""
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aw_runtime.core.events import Ended, Parked, ParkReason, Stopped
+from aw_runtime.core.keys import may_repeat
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import PendingCall, State
 
@@ -90,7 +91,8 @@ def plan(state: State) -> Action | None:
 
 
 def _for_approver(state: State, pending: PendingCall) -> dict[str, Any]:
-    if pending.checked.call.name not in state.unsure:
+    repeats = pending.checked.effect == "write" and may_repeat(state, pending.checked.call)
+    if not repeats and pending.checked.call.name not in state.unsure:
         return pending.shown
     if pending.checked.call.name in state.orphaned:
         return pending.shown | {

@@ -169,7 +169,7 @@ def _holds_edit(name: str, value: Any, checked: CheckedCall, shown: list[Any]) -
     if not isinstance(value, Mapping):
         return False
     if name == checked.call.id or _plain(name) in _ARGUMENTS:
-        given = {key: item for key, item in value.items() if key in (checked.args or checked.call.args)}
+        given = {key: item for key, item in value.items() if key in checked.shown_args}
         if not any(given.items() <= args.items() for args in shown):
             return True
     return any(_holds_edit(key, item, checked, shown) for key, item in value.items())

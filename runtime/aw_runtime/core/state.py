@@ -73,14 +73,17 @@ class PendingCall:
 
     @property
     def args(self) -> dict[str, Any]:
-        """With their defaults, once the call has been put to a person."""
-        args: dict[str, Any] = self.checked.call.args if self.checked.args is None else self.checked.args
-        return args
+        """What the tool is to get: with their defaults, if the call has been put to a person."""
+        return self.checked.fixed_args or dict(self.checked.call.args)
 
     @property
     def shown(self) -> dict[str, Any]:
         """The call as a park or an audit record names it."""
-        return {"call_id": self.checked.call.id, "name": self.checked.call.name, "args": self.args}
+        return {
+            "call_id": self.checked.call.id,
+            "name": self.checked.call.name,
+            "args": self.checked.shown_args,
+        }
 
 
 @dataclass(slots=True)
@@ -166,7 +169,7 @@ class State(Frame):
     orphaned: frozenset[str] = frozenset()
     """Those of them that a sub-agent called before it failed."""
     unsettled: dict[str, str] = field(default_factory=dict)
-    """The idempotent calls whose outcome is unknown: by a call's fingerprint, the key that its next attempt gets."""
+    """The calls whose outcome is unknown: by a call's fingerprint, the key that its next attempt gets."""
     cancelled_run: str | None = None
     """The parked run that this turn's message has ended."""
     unredacted: Started | None = None

@@ -94,6 +94,7 @@ class Attempts:
         self._deltas: Deltas | None = None
         self._began, self._waited = time.monotonic(), 0.0
         self._lane = state.start.tenant, around.seat.unattended, state.iterations > 0
+        """Calls that differ in any of these take turns, so that none waits behind all the rest."""
         self._patience = spec.limits.provider_wait
         if self._patience and around.seat.unattended:
             self._patience = max(self._patience, UNATTENDED_WAIT)
@@ -157,6 +158,9 @@ class Attempts:
                 self._choice.detail = self._choice.detail or f"passed over as {traffics[0].cause}"
                 choices = self._move_on()
                 continue
+            if not ready and choices != self._usable:
+                choices = [*self._usable]
+                continue
             permit = ready[0].begin(now) if ready else await self._wait_in_line(traffics)
             if permit and await self._take_seat(permit):
                 self._choice, self._clock.waiting_for = choices[traffics.index(permit.traffic)], None
@@ -166,10 +170,9 @@ class Attempts:
         return None
 
     async def _wait_in_line(self, traffics: list[Traffic]) -> Permit | None:
-        """Turns that are further on, and calls that haven't failed yet, don't wait behind all the rest."""
-        lane = *self._lane, any(choice.attempts for choice in self._tried)
         with self._waiting():
-            return await wait_for_any(traffics, lane, self._patience)
+            fresh = not any(choice.attempts for choice in self._tried)
+            return await wait_for_any(traffics, self._lane, self._patience, fresh=fresh)
 
     async def _take_seat(self, permit: Permit) -> bool:
         """False, with the permit given back, if its provider goes down while the turn waits for a slot."""
@@ -301,14 +304,14 @@ class Attempts:
         for choice in self._usable:  # Each is down, and has been for longer than the turn may wait.
             down = f"its calls have been failing for {choice.traffic.down_for(time.monotonic()):.0f} s"
             choice.detail = f"{choice.detail}, and {down}" if choice.failure else down
-        last = self._tried[-1]
+        last, self._clock.waiting_for = self._tried[-1], None
         return Stop(
             Stopped(
                 reason="error",
                 message=self._spec.limits.provider_failure_message or PROVIDER_FAILED,
                 transient=any(not choice.failure or choice.failure.retryable for choice in self._tried),
                 detail=self._failures(self._tried),
-                usage=Usage(),
+                usage=Usage(waited_ms=int(self._waited * 1000) or None),
                 cause=last.failure.cause if last.failure else last.traffic.cause,
             )
         )

@@ -34,7 +34,7 @@ class Breaker:
         return True
 
     def note(self, worked: bool) -> None:
-        """The end of a model call, with all its attempts."""
+        """A model call has been answered, or has turned to other models or to waiting."""
         self._failures = 0 if worked else self._failures + 1
         if self._failures == FAILURES:
             self._rest, self._next_try = FIRST_REST, time.monotonic() + FIRST_REST

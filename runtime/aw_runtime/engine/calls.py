@@ -9,6 +9,7 @@ from typing import Any
 from aw_runtime.core.arguments import forms, types_of
 from aw_runtime.core.events import CheckedCall
 from aw_runtime.core.frames import AFTER_HANDOFF, MAX_DEPTH, MAX_TASKS
+from aw_runtime.core.keys import may_repeat
 from aw_runtime.core.messages import ToolCall
 from aw_runtime.core.side_turn import ONLY_READS
 from aw_runtime.core.spec import Effect
@@ -17,6 +18,7 @@ from aw_runtime.core.values import as_text, clean, jsonable, parse_json
 from aw_runtime.engine import usercode
 from aw_runtime.engine.context import tool_context
 from aw_runtime.engine.faults import text_of
+from aw_runtime.engine.resources import Resources, Toolkit
 from aw_runtime.engine.tool_types import ToolError
 from aw_runtime.engine.tools import Tool, provider_name
 
@@ -25,7 +27,7 @@ CUT = (
     "not run: your answer was cut off at the token limit, so none of its calls was made. "
     "Make them again, with less before them or fewer at a time"
 )
-_MARK = re.compile(r"REDACTED_[A-Z]+")
+_MARK = re.compile(r"(?:(?<![A-Za-z])|(?<=%5B)|(?<=\\[nt]))REDACTED_[A-Z]+")
 _REDACTED = (
     "not run: its arguments hold [{}], which stands for something that was hidden from you, so the tool "
     "would get that mark and not the real value. Leave it out, or tell the user that this can't be done here"
@@ -47,7 +49,12 @@ def read_args(args: Any) -> Any:
 
 
 async def check_calls(
-    calls: list[ToolCall], offered: dict[str, Tool], state: State, deps: Any, taken: set[str], cut: bool
+    calls: list[ToolCall],
+    offered: dict[str, Tool],
+    state: State,
+    resources: Resources,
+    taken: set[str],
+    cut: bool,
 ) -> tuple[CheckedCall, ...]:
     """Each gets an id that isn't `taken`, and a name that providers accept.
 
@@ -84,11 +91,11 @@ async def check_calls(
         except ToolError as error:
             checked.append(CheckedCall(call, error=clean(text_of(error))))
             continue
-        if reason := holds_a_mark(tool.effect, call.args):
+        if reason := holds_a_mark(tool.effect, call.args, resources.toolkit):
             checked.append(CheckedCall(call, error=reason, blocked=True))
             continue
         barred = bool(state.start.beside) and not tool.only_reads
-        approval = not barred and await needs_approval(tool, call, parsed, state, deps)
+        approval = not barred and await needs_approval(tool, call, parsed, state, resources.deps)
         if barred or (approval and state.start.beside):
             checked.append(CheckedCall(call, error=ONLY_READS, blocked=True))
             continue
@@ -99,21 +106,22 @@ async def check_calls(
     if any(each.needs_approval for each in checked):
         for each in (each for each in checked if each.needs_approval or each.effect != "read"):
             tool = offered[each.call.name]
-            each.args = tool.arguments(each.call.args)
-            each.schema = tool.schema.parameters if each.needs_approval else None
+            each.args, each.schema = tool.arguments(each.call.args), tool.schema.parameters
     return tuple(checked)
 
 
 async def needs_approval(tool: Tool, call: ToolCall, parsed: dict[str, Any], state: State, deps: Any) -> bool:
-    rule = call.name in state.unsure or tool.approval
+    doubted = call.name in state.unsure or (tool.effect == "write" and may_repeat(state, call))
+    rule = doubted or tool.approval
     return bool(
         await usercode.call(rule, parsed, tool_context(state, deps, call)) if callable(rule) else rule
     )
 
 
-def holds_a_mark(effect: Effect, args: dict[str, Any]) -> str | None:
+def holds_a_mark(effect: Effect, args: dict[str, Any], toolkit: Toolkit) -> str | None:
     """Why a call isn't made, if it would write a redaction's mark in place of the real value."""
-    found = effect != "read" and _MARK.search(as_text(args))
+    masks = toolkit.redactor or toolkit.inbound or toolkit.outbound
+    found = effect != "read" and masks and _MARK.search(as_text(args))
     return _REDACTED.format(found[0]) if found else None
 
 

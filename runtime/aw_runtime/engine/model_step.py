@@ -4,7 +4,7 @@ from typing import Any
 
 from aw_runtime.core.events import Answered, CheckedCall, Stop, Stopped, Usage, Verdict
 from aw_runtime.core.history import Fitted, History
-from aw_runtime.core.messages import ContextTooLong, ModelAnswer, ModelRequest, ToolCall
+from aw_runtime.core.messages import ContextTooLong, MaybeTooLong, ModelAnswer, ModelRequest, ToolCall
 from aw_runtime.core.state import State
 from aw_runtime.core.values import clean, jsonable
 from aw_runtime.engine.attempts import Attempts
@@ -76,7 +76,7 @@ async def call_model(
             if state.start.beside:  # So that a call to one is blocked, and isn't taken for a mistake.
                 offered |= {name: tool for name, tool in toolkit.tools.items() if not tool.only_reads}
             event.calls = await check_calls(
-                answer.tool_calls, offered, state, resources.deps, call_ids, bool(event.cut)
+                answer.tool_calls, offered, state, resources, call_ids, bool(event.cut)
             )
         elif spec.output_schema is not None and not event.follow_up:
             from aw_runtime.core.output import read_output
@@ -127,7 +127,8 @@ async def _ask(
                         usage=Usage(),
                     )
                 ) from None
-            window, fitted = smaller, Fitted(attempts.origin, len(smaller.turns))
+            window = smaller
+            fitted = None if isinstance(error, MaybeTooLong) else Fitted(attempts.origin, len(smaller.turns))
 
 
 async def _after_model(answer: ModelAnswer, state: State, resources: Resources) -> ModelAnswer:

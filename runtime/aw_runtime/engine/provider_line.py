@@ -5,52 +5,70 @@ import time
 from collections.abc import Hashable, Sequence
 from weakref import WeakValueDictionary
 
-from aw_runtime.engine.traffic import PROBE_SECONDS, Permit, Traffic
+from aw_runtime.engine.traffic import Permit, Traffic
 
 _POLL_SECONDS = 0.05
-_LAST_CHANCE_SECONDS = PROBE_SECONDS + 0.1
-"""A call that comes when its patience has already run out waits for one probe, in case the provider is back."""
+_PROBE_PATIENCE = 10
+"""Seconds for which a call that comes late in an outage waits for one probe, in case the provider is back."""
 
 _locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
 
-async def wait_for_any(traffics: Sequence[Traffic], lane: Hashable, patience: float) -> Permit | None:
+async def wait_for_any(
+    traffics: Sequence[Traffic], lane: Hashable, patience: float, *, fresh: bool
+) -> Permit | None:
     """A permit of the first to open. None once all have been down for `patience` seconds.
 
-    Calls of one `lane` go in order, and the lanes take turns: only the first of each is in the common line.
+    Calls of one `lane` go in order, and the lanes take turns. In an outage, `fresh` calls, which have made no
+    attempt, are the first to probe: a call that has failed may be at fault itself.
     """
-    loop = asyncio.get_running_loop()
+    loop, entered = asyncio.get_running_loop(), time.monotonic()
     watch: asyncio.TimerHandle
 
     def check_patience() -> None:
         nonlocal watch
-        now = time.monotonic()
-        left = max(patience - each.down_for(now) if each.down else max(patience, 1) for each in traffics)
-        if left > 0:
+        if (left := max(_left_to_wait(each, patience, entered) for each in traffics)) > 0:
             watch = loop.call_later(left, check_patience)
         else:
             limit.reschedule(0)
 
-    watch = loop.call_later(_LAST_CHANCE_SECONDS, check_patience)
-    for each in traffics:
-        each.waiting += 1
+    watch = loop.call_later(_POLL_SECONDS, check_patience)
+    _count(traffics, 1, fresh)
     try:
-        async with asyncio.timeout(None) as limit, _lock(loop, *traffics, lane), _lock(loop, *traffics):
-            return await _first_to_open(traffics)
+        line = loop, *traffics, fresh
+        async with asyncio.timeout(None) as limit, _lock(*line, lane), _lock(*line):
+            return await _first_to_open(traffics, fresh)
     except TimeoutError:
         return None
     finally:
         watch.cancel()
-        for each in traffics:
-            each.waiting -= 1
+        _count(traffics, -1, fresh)
 
 
-async def _first_to_open(traffics: Sequence[Traffic]) -> Permit:
+def _left_to_wait(traffic: Traffic, patience: float, entered: float) -> float:
+    """The seconds until the question is worth asking again, or 0 if the call is to give up on this provider."""
+    now = time.monotonic()
+    if not traffic.down:
+        return max(patience, 1)
+    if (left := patience - traffic.down_for(now)) > 0:
+        return left
+    probed = traffic.last_failure_began > entered or now > entered + _PROBE_PATIENCE
+    return 0 if probed or not patience else _POLL_SECONDS
+
+
+def _count(traffics: Sequence[Traffic], change: int, fresh: bool) -> None:
+    for each in traffics:
+        each.waiting += change
+        each.waiting_fresh += change * fresh
+
+
+async def _first_to_open(traffics: Sequence[Traffic], fresh: bool) -> Permit:
     while True:
         now = time.monotonic()
-        if ready := next((each for each in traffics if each.opens_in(now) <= 0), None):
+        ours = [each for each in traffics if fresh or not (each.down and each.waiting_fresh)]
+        if ready := next((each for each in ours if each.opens_in(now) <= 0), None):
             return ready.begin(now)
-        await asyncio.sleep(min(_POLL_SECONDS, *(each.opens_in(now) for each in traffics)))
+        await asyncio.sleep(min([_POLL_SECONDS, *(each.opens_in(now) for each in ours)]))
 
 
 def _lock(*key: Hashable) -> asyncio.Lock:

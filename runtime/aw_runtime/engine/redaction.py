@@ -1,5 +1,6 @@
 """Says which parts of a turn are redacted, and which are left alone."""
 
+from base64 import b64decode, b64encode
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from hashlib import sha256
@@ -29,8 +30,6 @@ async def redact_start(state: State, redactor: Redactor | None, files: Files | N
             text = await redactor.redact(text)
             given = await redact_input(given, redactor, start.user, ("attachments",) if attachments else ())
             attachments = [await _redact_file(file, redactor, files) for file in attachments]
-            if attachments:
-                given["attachments"] = [await _redact_entry(e, redactor) for e in given["attachments"]]
     except Stop:
         raise
     except Exception as error:
@@ -53,18 +52,37 @@ async def _redact_file(file: Attachment, redactor: Redactor, files: Files | None
     return Attachment(file.media_type, file.name, digest=sha256(data).hexdigest(), size=len(data), data=data)
 
 
-async def _redact_entry(entry: dict[str, Any], redactor: Redactor) -> dict[str, Any]:
-    """An entry of `input.attachments` keeps the address of its file."""
-    kept = {name: entry[name] for name in ("url", "object") if name in entry}
+async def _redact_entry(entry: Any, redactor: Redactor, as_sent: tuple[str, ...]) -> Any:
+    """An entry of `input.attachments`, whose base64 may hide a text. The fields `as_sent` are left alone."""
+    if not isinstance(entry, dict):
+        return await redactor.redact(entry)
+    kept = {name: entry[name] for name in as_sent if name in entry}
+    if text := _text_in(entry):
+        masked = await redactor.redact(text)
+        kept["data"] = entry["data"] if masked == text else b64encode(masked.encode()).decode()
     rest: dict[str, Any] = await redactor.redact({k: v for k, v in entry.items() if k not in kept})
     return rest | kept
 
 
+def _text_in(entry: dict[str, Any]) -> str | None:
+    """Whatever isn't a picture or a PDF may be text, under any label."""
+    if not str(entry.get("media_type")).strip().lower().startswith(("image/", "application/pdf")):
+        with suppress(ValueError, TypeError):
+            return b64decode(entry.get("data")).decode(errors="replace")  # type: ignore[arg-type]
+    return None
+
+
 async def redact_input(given: Any, redactor: Redactor, user: str | None, left_alone: tuple[str, ...]) -> Any:
-    """The digest `user` takes the place of a `user_id` that has a match, so that users stay apart."""
+    """The digest `user` takes the place of a `user_id` that has a match, so that users stay apart.
+
+    With `attachments` among those `left_alone`, only their names and texts are redacted.
+    """
     if not isinstance(given := salvage(given), dict):
         return await redactor.redact(given)
     kept = {name: given[name] for name in (*_IDS, *left_alone) if name in given}
+    if isinstance(entries := given.get("attachments"), list):
+        as_sent = ("url", "object", "data") if "attachments" in left_alone else ()
+        kept["attachments"] = [await _redact_entry(entry, redactor, as_sent) for entry in entries]
     rest: dict[str, Any] = await redactor.redact({k: v for k, v in given.items() if k not in kept})
     if user and rest.get("user_id") != given["user_id"]:
         kept["user_id"] = user

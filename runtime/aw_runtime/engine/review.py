@@ -1,8 +1,10 @@
 """Looks at a batch's open calls with today's tools: before a person is asked about them, and after a park or crash."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from aw_runtime.core.arguments import merged
 from aw_runtime.core.events import Review, Reviewed
 from aw_runtime.core.state import PendingCall, State
 from aw_runtime.engine.calls import needs_approval
@@ -15,28 +17,23 @@ from aw_runtime.engine.tools import Tool
 
 async def review(state: State, resources: Resources, *, ask_rules: bool) -> Reviewed | None:
     """None if the journal already has what a person would be shown. Raises Stop if an approval rule fails."""
-    calls: list[tuple[PendingCall, Tool, dict[str, Any]]] = []
-    doubtful: set[str] = set()
+    reviews: dict[str, Review] = {}
     for pending in state.batch:
         if pending.outcome or pending.intended or pending.checked.agent or refusal(pending, resources):
             continue
-        tool, call = resources.toolkit.tools[pending.checked.call.name], pending.checked.call
+        checked, tool = pending.checked, resources.toolkit.tools[pending.checked.call.name]
         with suppress(ToolError):  # The tool no longer takes the arguments, and says so when it is called.
             args = tool.arguments(pending.args)
-            if pending.approved:
-                unseen = pending.checked.args not in (None, args)  # The tool has gained a parameter.
-            else:
-                asks = ask_rules and not pending.needs_approval
-                unseen = asks and await _rule_says_so(pending, tool, state, resources.deps)
-            calls.append((pending, tool, args))
-            doubtful.update([call.id] * unseen)
-    reviews = {}
-    for pending, tool, args in calls if doubtful or state.unapproved else ():
-        checked, waits = pending.checked, pending.checked.call.id in doubtful
-        schema = tool.schema.parameters if waits or pending in state.unapproved else checked.schema
-        if (schema or pending.has_effect) and (waits or (args, schema) != (checked.args, checked.schema)):
-            reviews[checked.call.id] = Review(args, waits, schema)
-    return Reviewed(calls=reviews) if reviews else None
+            today = replace(checked, args=merged(args, checked.args or {}), schema=tool.schema.parameters)
+            # The tool has gained a parameter, or a default that couldn't be fixed has changed.
+            waits = checked.args is not None and today.shown_args != checked.shown_args
+            if ask_rules and not (waits or pending.needs_approval):
+                waits = await _rule_says_so(pending, tool, state, resources.deps)
+            unshown = checked.args is None and (pending.has_effect or pending.needs_approval)
+            if waits or unshown:
+                reviews[checked.call.id] = Review(today.args or {}, waits, today.schema)
+    asks = state.unapproved or any(each.waits for each in reviews.values())
+    return Reviewed(calls=reviews) if reviews and asks else None
 
 
 async def _rule_says_so(pending: PendingCall, tool: Tool, state: State, deps: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
 from pydantic_core import to_json, to_jsonable_python
 
-from aw_runtime.core.arguments import merged
+from aw_runtime.core.arguments import merged, with_defaults
 from aw_runtime.engine import usercode
 from aw_runtime.engine.tool_types import ToolContext, ToolError
 
@@ -66,20 +66,23 @@ class Signature:
     def spell_out(self, args: dict[str, Any]) -> dict[str, Any]:
         """The arguments with their defaults, in JSON that `parse` reads back as the same values. Raises ToolError."""
         parsed, full = self.parse(args), dict(args)
+        by_schema = with_defaults(args, self.parameters, self.parameters)
         for name, value in parsed.items():
+            forms = [by_schema[name]] if name in by_schema else []
             with suppress(Exception), usercode.no_exit:  # The value has no JSON form.
                 dumped = to_jsonable_python(value, by_alias=True, round_trip=True)
                 # A validator may have changed what was written, as from dollars to cents. Then that is kept.
-                for form in (dumped, merged(dumped, args.get(name, dumped))):
-                    if self._reads_back(full | {name: form}, name, value):
-                        full[name] = args[name] if name in args and args[name] == form else form
-                        break
+                forms = [dumped, merged(dumped, args.get(name, dumped)), *forms]
+            for form in forms:
+                if self._reads_back(full | {name: form}, name, value):
+                    full[name] = args[name] if name in args and args[name] == form else form
+                    break
         return full
 
     def _reads_back(self, args: dict[str, Any], name: str, value: Any) -> bool:
         try:
             return bool(self.parse(args)[name] == value)
-        except ToolError:
+        except Exception:  # A type of the user's may refuse to be compared.
             return False
 
     def invoke(self, args: dict[str, Any], context: Callable[[], ToolContext], _: object) -> Awaitable[Any]:

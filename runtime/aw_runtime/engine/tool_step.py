@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-from aw_runtime.core.arguments import Arguments, with_defaults, with_shown_defaults
+from aw_runtime.core.arguments import Arguments, with_shown_defaults
 from aw_runtime.core.events import CheckedCall, ToolEnded, ToolLost, Waiting
 from aw_runtime.core.keys import fingerprint
 from aw_runtime.core.resume import Fit
@@ -27,8 +27,8 @@ from aw_runtime.engine.tool_types import ToolError, UnsureError, Wait
 from aw_runtime.engine.tools import Tool
 
 _UNSURE = (
-    "The action may have happened all the same. Find out before you try again: another call to this tool in this turn "
-    "will wait for a person's approval."
+    "The action may have happened all the same. Find out before you try again: another call to this tool in this turn, "
+    "or this same call later, will wait for a person's approval."
 )
 
 
@@ -60,10 +60,7 @@ def _arguments(tool: Tool, args: Arguments) -> Arguments:
 def arguments_for(checked: CheckedCall, tool: Tool) -> Arguments:
     """What to call the tool with, so that it gets what an approver was shown though its defaults have changed."""
     written: Arguments = checked.call.args
-    shown = checked.args
-    if shown is None and checked.schema:  # A park from before format 6 has its defaults only in the schema.
-        shown = with_defaults(written, checked.schema, checked.schema)
-    if shown is None:
+    if (shown := checked.fixed_args) is None:
         return written
     with suppress(ToolError):
         if tool.spell_out:
@@ -91,7 +88,7 @@ def refusal(pending: PendingCall, resources: Resources) -> ToolEnded | None:
     if not error and not (tool and _same_effect(pending, tool)):
         error = "not run: the tool was changed or removed after this call was planned"
     blocked = pending.checked.cut or pending.checked.blocked
-    if not error and (error := holds_a_mark(pending.checked.effect, pending.args)):
+    if not error and (error := holds_a_mark(pending.checked.effect, pending.args, resources.toolkit)):
         blocked = True  # An edit has put it there.
     if not error:
         return None

@@ -17,8 +17,8 @@ FASTER = 0.01
 """Each answer adds this to the rate, times the answers since the last 429. About one call in ten is then limited."""
 BURST_SECONDS = 0.2
 """Calls may be made this far ahead of their pace."""
-PROBE_SECONDS = 0.5
-"""Between calls in an outage. Each that is still unanswered makes the gap four times as long."""
+PROBE_SECONDS = (0.5, 2, 8)
+"""The gap between calls in an outage, by how many of them are still unanswered."""
 SHORTEST_LIMIT = 5
 """A rate limit is taken for an outage only if it has let no call through for this long, or for `provider_wait`."""
 LONGEST_PAUSE = 60
@@ -45,6 +45,10 @@ class Traffic:
         self.cause: Cause = "unavailable"
         """Why the latest call failed."""
         self.waiting = self.in_flight = 0
+        self.waiting_fresh = 0
+        """How many of the waiting calls have yet to make an attempt."""
+        self.last_failure_began = -math.inf
+        """When the latest call to have failed was made."""
         self._rate, self._answers = math.inf, 0
         self._next_at = self._slowed_at = self._paused_until = self._probed_at = -math.inf
         self._answered_at = self._failed_at = -math.inf
@@ -63,9 +67,8 @@ class Traffic:
         return unhindered or (not self.waiting and self.opens_in(now) <= 0)
 
     def opens_in(self, now: float) -> float:
-        due = (
-            self._probed_at + PROBE_SECONDS * 4**self._probes if self.down else self._next_at - BURST_SECONDS
-        )
+        gap = PROBE_SECONDS[min(self._probes, len(PROBE_SECONDS) - 1)]
+        due = self._probed_at + gap if self.down else self._next_at - BURST_SECONDS
         return max(due, self._paused_until) - now
 
     def begin(self, now: float) -> Permit:
@@ -87,7 +90,10 @@ class Traffic:
             self._rate = math.inf
 
     def reached(self, permit: Permit) -> None:
-        """The provider has answered or refused a call, so it is up. That says nothing of later calls that failed."""
+        """The provider has answered or refused a call, so an outage is over.
+
+        A call that failed after this one was made still counts as failing, so one more failure begins a new outage.
+        """
         self.down, self._failing_since = False, math.inf
         if self._failing:
             self._failing = {caller: at for caller, at in self._failing.items() if at > permit.at}
@@ -97,13 +103,15 @@ class Traffic:
     ) -> Failure:
         """For an error that may pass. `patience` is the caller's `provider_wait`."""
         self.cause, self._failed_at = error.cause, now
+        self.last_failure_began = max(self.last_failure_began, permit.at)
         self._failing_since = min(self._failing_since, now)
         limited = isinstance(error, RateLimited)
         if limited:
             self._slow_down(permit, now)
         if error.retry_after and (self.down or self._rate == LOWEST_RATE):
             self._paused_until = now + min(error.retry_after, LONGEST_PAUSE)
-        if limited and now < self._answered_at + max(patience, SHORTEST_LIMIT):
+        may_be_answering = self.in_flight and not (self._failing or self.down)
+        if limited and (may_be_answering or now < self._answered_at + max(patience, SHORTEST_LIMIT)):
             return "limited"
         self._failing[caller] = now
         if len(self._failing) > 1 and not self.down:

@@ -137,7 +137,7 @@ class Turn:
         self._planned_before = {p.checked.call.id for frame in (*state.callers, state) for p in frame.batch}
         """The calls that an earlier holder of the run checked, perhaps under other approval rules."""
         self._reviewed = False
-        """The latest event is a review, or one found nothing to record since."""
+        """The batch has been reviewed, and nothing has happened since."""
 
     def record(self, event: Event) -> None:
         event.at = time.time()
@@ -293,6 +293,9 @@ class Turn:
         self, action: Action, resources: Resources, history: History, stream: bool, around: Surroundings
     ) -> None:
         state = self.state
+        if isinstance(action, RunTools) and not around.seat.held:  # A sub-agent has given up on its provider.
+            with self._clock.paused():
+                await around.seat.regain()
         if isinstance(action, Admit):
             self.record(await admit(state, resources))
             if self._once_admitted:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from aw_runtime.engine.hooks import Rejected
+from aw_runtime.guards.ibans import ibans
 from aw_runtime.guards.matchers import Span, emails, masked, secrets
 
 PREFIX = "greentic:guardrail/"
@@ -40,7 +41,7 @@ def _pii(blocklist: list[str]) -> list[Check]:
         if any(_composed(word) in composed for word in blocklist):
             raise Rejected("This was blocked by the content policy.")
 
-    return [deny, lambda text: masked(text, [("email", emails), ("phone", _seven_digits)])]
+    return [deny, lambda text: masked(text, [("email", emails), ("iban", ibans), ("phone", _seven_digits)])]
 
 
 def _seven_digits(text: str) -> Iterator[Span]:

@@ -23,6 +23,7 @@ _NO_SESSION = re.compile(
     r"session[ -]id|session (not found|(has )?(been )?terminated)|(valid|unknown) session|not initialized",
     re.I,
 )
+_ABOUT_SESSION = re.compile("session|not initialized", re.I)
 _NOT_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 
 
@@ -33,6 +34,8 @@ class Evidence:
     status: int | None = None
     """The status with which the request was turned away."""
     had_session: bool = False
+    blames_session: bool = False
+    """The status is the specification's for a lost session, or its body speaks of one."""
     result: dict[str, Any] | None = None
     """The latest result, as it came."""
 
@@ -82,6 +85,9 @@ async def note_response(response: httpx2.Response) -> None:
         if response.status_code in _TURNED_AWAY and not await _is_the_tools_answer(response):
             evidence.status = response.status_code
             evidence.had_session = "mcp-session-id" in response.request.headers
+            evidence.blames_session = response.status_code == 404 or bool(
+                _ABOUT_SESSION.search(response.text)
+            )
         else:
             evidence.accepted = True
 

@@ -174,7 +174,10 @@ class McpServer:
                 except MCPError as error:
                     if seen.may_have_lost_session and await evidence.session_is_lost(client):
                         connection.retired = True
-                        continue
+                        if (
+                            seen.blames_session
+                        ):  # Otherwise the handler may have failed, and ended the session.
+                            continue
                     if reason := seen.never_ran(error):
                         raise ToolError(reason) from None
                     # These usually are about the call, which the model can put right.

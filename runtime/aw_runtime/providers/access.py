@@ -2,6 +2,7 @@
 
 import os
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from aw_runtime.core.addresses import OPENAI_URL, same_address
 from aw_runtime.core.spec import Llm
@@ -65,7 +66,9 @@ def find_access(llm: Llm, first: Llm, known: tuple[str, ...], key: str | None = 
         own_keys_fit = same_address(url, own_url)
     else:
         at_home = not url or same_address(url, _HOSTS.get(family))
-        own_keys_fit = at_home or (like_first and not same_address(url, gateway))
+        own_keys_fit = at_home or (
+            like_first and urlsplit(url).netloc.lower() != urlsplit(gateway or "").netloc.lower()
+        )
     variables = [f"{_prefix(llm.provider)}_API_KEY", *known, *_OTHER_KEYS.get(family, ())] * own_keys_fit
     if greentics and (same_address(url, gateway) if gateway else like_first):
         variables.append(_GATEWAY_KEY)

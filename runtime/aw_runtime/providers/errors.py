@@ -11,6 +11,7 @@ from aw_runtime.core.messages import (
     BadCredentials,
     BadRequest,
     ContextTooLong,
+    MaybeTooLong,
     ModelError,
     Overloaded,
     RateLimited,
@@ -31,12 +32,13 @@ _TOO_LONG = _words(
     r"maximum (prompt|model|input) length|max_model_len|input token count.{0,20}exceeds|max_new_tokens` must",
     r"request[ _]too[ _]large|exceeded model token limit|range of input length",
 )
-_MAYBE_TOO_LONG = _words(_CONTEXT, "too many tokens|input token count|reduce the length")
+_MAYBE_TOO_LONG = _words(_CONTEXT, "too many (input )?tokens|input token count|reduce the length")
 """Passing faults use these words too, so they count only in the rejection of a request."""
 _THROTTLED = _words(
     r"throttl(ed|ingException)|rate.?limit.?(error|exceeded|reached)|too.?many.?requests|resource.exhausted",
     r"too many tokens\W+(please )?(wait|try|retry)|(tokens|requests) per (sec|min|hour|day)",
 )
+_BUSY = _words(r"\bwait|\bbusy|later\b")
 _MAYBE_THROTTLED = _words("too many tokens|throttl|rate.?limit")
 """Rejections use these words too, so they count only outside one."""
 _NO_CREDIT = _words(
@@ -70,6 +72,8 @@ def provider_error(
         passes = status in (408, 409) or status >= 500 if status else not _NO_MODEL.search(words)
     else:
         passes = issubclass(kind, Overloaded)
+    if kind is ContextTooLong and status and status >= 500:
+        return MaybeTooLong(detail)
     waits = passes and retry_after and 0 < retry_after < math.inf
     return kind(detail, retryable=passes, retry_after=retry_after if waits else None)
 
@@ -92,6 +96,8 @@ def _kind_of(status: int | None, words: str) -> type[ModelError]:
         return ModelError
     if status == 529 or (not rejected and "overloaded" in words.lower()):
         return Overloaded
+    if not rejected and status != 413 and _BUSY.search(words) and _MAYBE_TOO_LONG.search(words):
+        return RateLimited
     if status == 413 or _TOO_LONG.search(words) or (rejected and _MAYBE_TOO_LONG.search(words)):
         return ContextTooLong
     if not rejected and _MAYBE_THROTTLED.search(words):
