@@ -14,11 +14,13 @@ from aw_bridge.jetstream.objects import BUCKET, Objects
 from aw_bridge.protocol.requests import Request
 from aw_ledger.errors import LedgerDamaged, LedgerUnavailable
 from aw_ledger.records import Ticket
-from aw_runtime.core.attachments import InvalidAttachment, check_content, read_attachments
+from aw_runtime.core.attachments import InvalidAttachment, check_size, read_attachments, taken_by
 from aw_runtime.core.events import Stop, Stopped
 from aw_runtime.core.messages import Attachment
-from aw_runtime.core.spec import TEXT_TYPES, AgentSpec
-from aw_serve.attachments.room import Room
+from aw_runtime.core.spec import AgentSpec
+from aw_runtime.documents.attachments import READ_TYPES, open_attachment, type_of
+from aw_runtime.engine.usercode import in_thread
+from aw_serve.attachments.room import MAX_BYTES, Room
 from aw_serve.sessions.store import SessionStore
 
 T = TypeVar("T")
@@ -29,17 +31,24 @@ PATIENCE_SECONDS = 20
 class AttachmentStore:
     def __init__(self, store: SessionStore, link: Link) -> None:
         self._ledger, self._retry, self._link = store.ledger, store.retry, link
-        self.room = Room()
+        self.room, self._readers = Room(), Room()
 
-    async def receive(self, request: Request, spec: AgentSpec, until: float) -> list[Attachment]:
-        """Raises InvalidAttachment, or Unavailable if NATS can't tell before `until`, in loop time."""
-        files = read_attachments(request.input, spec)
+    async def receive(self, request: Request, team: list[AgentSpec], until: float) -> list[Attachment]:
+        """Raises InvalidAttachment, or Unavailable if they can't be read before `until`, in loop time."""
+        files, taken = read_attachments(request.input, team), taken_by(team)
         for number, file in enumerate(files):
-            if file.object is not None:
-                try:
-                    await self._patiently(partial(self._find, file, request.tenant), until)
-                except ValueError as error:
-                    raise InvalidAttachment(str(error), number, file.name) from None
+            try:
+                if file.object is not None:
+                    files[number] = await self._patiently(
+                        partial(self._find, file, request.tenant, taken), until
+                    )
+                elif file.data is not None:
+                    async with asyncio.timeout_at(until):
+                        files[number] = await self._open(file, file.data, request.tenant, taken)
+            except ValueError as error:
+                raise InvalidAttachment(str(error), number, file.name) from None
+            except TimeoutError:
+                raise Unavailable("an attachment took too long to read") from None
         return files
 
     async def keep(self, ticket: Ticket, files: list[Attachment]) -> None:
@@ -67,16 +76,22 @@ class AttachmentStore:
             ) from None
         return data if data is not None and sha256(data).hexdigest() == file.digest else None
 
-    async def _find(self, file: Attachment, tenant: str, objects: Objects) -> None:
+    async def _find(self, file: Attachment, tenant: str, taken: list[str], objects: Objects) -> Attachment:
         """Its name may have the tenant in front or not. Either way it is one of that tenant's."""
         name = f"{tenant}/{(file.object or '').removeprefix(f'{tenant}/')}"
-        if not (record := await objects.describe(name)):
-            raise ValueError(f"the object store {BUCKET} has no {name[:200]!r}")
-        file.object, file.size, file.digest = name, record["size"], record.get("digest")
-        check_content(file, None)
-        if file.media_type in TEXT_TYPES:
+        if record := await objects.describe(name):
+            check_size(file := replace(file, object=name, size=record["size"], digest=record.get("digest")))
             async with self.room.hold(tenant, file.size):
-                check_content(file, await objects.get(name, file.size, file.digest))
+                if (data := await objects.get(name, file.size, file.digest)) is not None:
+                    return await self._open(file, data, tenant, taken)
+        raise ValueError(f"the object store {BUCKET} has no {name[:200]!r}")
+
+    async def _open(self, file: Attachment, data: bytes, tenant: str, taken: list[str]) -> Attachment:
+        """A replica reads two documents at a time, and tenants take turns."""
+        is_document = type_of(data, file.media_type, file.name) in READ_TYPES
+        async with self._readers.hold(tenant, MAX_BYTES // 2 if is_document else 0):
+            opened: Attachment = await in_thread(partial(open_attachment, file, data, taken))
+            return opened
 
     async def _patiently(self, call: Callable[[Objects], Awaitable[T]], until: float = float("inf")) -> T:
         loop, fault = asyncio.get_running_loop(), "NATS doesn't answer"

@@ -10,6 +10,7 @@ from aw_runtime.core.history import turns_to_load
 from aw_runtime.core.resume import Fit
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State
+from aw_runtime.core.team import reachable
 from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.team import equip_team
 from aw_runtime.engine.tool_step import fits
@@ -36,6 +37,17 @@ class Agents:
         target = self.target = generation.find(request.tenant, request.target)
         self.spec = target[1].spec if target else None
         self.standing = _standing(target)
+
+    @property
+    def file_takers(self) -> list[AgentSpec]:
+        """The team that a new run would have, if the request has attachments and one of the team takes any."""
+        given = self._request.input
+        if not (self.target and self.spec and isinstance(given, dict) and "attachments" in given):
+            return []
+        team = reachable(
+            self.spec, self.generation.directory.finder(self.target[0].files, self._request.tenant)
+        )
+        return team if any(spec.attachments for spec in team) else []
 
     def wishes(self) -> tuple[int, bool]:
         """How many turns of history a new run would want, and whether its message interrupts."""

@@ -119,9 +119,9 @@ class TurnExecutor:
         for turn in self._running:
             turn.interrupt()
 
-    async def receive_files(self, dispatch: Dispatch, spec: AgentSpec) -> list[Attachment] | Refuse:
+    async def receive_files(self, dispatch: Dispatch, team: list[AgentSpec]) -> list[Attachment] | Refuse:
         try:
-            return await self._attachments.receive(dispatch.request, spec, dispatch.cutoff)
+            return await self._attachments.receive(dispatch.request, team, dispatch.cutoff)
         except InvalidAttachment as error:
             fault = str(error)
             detail = fault.partition(":")[0] + " is refused"  # The rest may quote the caller.

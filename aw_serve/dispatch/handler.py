@@ -394,10 +394,10 @@ class Handler:
         request = place.dispatch.request
         with self._catalog.current as generation:
             agents = Agents(generation, request)
-            refused, spec = refuse_agent(request.target, agents.standing), agents.spec
+            refused = refuse_agent(request.target, agents.standing)
             if place.dispatch.resumes or request.retry:
                 refused = Refuse("invoke_failed", UNAVAILABLE, retryable=True)
-            files = refused or (await self._executor.receive_files(place.dispatch, spec) if spec else [])
+            files = refused or await self._executor.receive_files(place.dispatch, agents.file_takers)
             if not isinstance(files, Refuse):
                 execution = await self._executor.execute_unrecorded(place, files, agents, watchers)
                 return self._settler.settle_unrecorded(place, execution)

@@ -39,11 +39,11 @@ class SituationReader:
             if dispatch.resumes:
                 return found, []
             found.agent, spec = agents.standing, agents.spec
-            if spec and spec.attachments:
+            if team := agents.file_takers:
                 found.files = (
                     given_up(wrote=place.lost_deliveries > 0)
                     if found.keeps_crashing
-                    else await self._executor.receive_files(dispatch, spec)
+                    else await self._executor.receive_files(dispatch, team)
                 )
             starts = not state or state.takes_side_turns
             return found, await self._history(dispatch, spec, claim.history) if spec and starts else []

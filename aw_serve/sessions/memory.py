@@ -6,6 +6,7 @@ from functools import partial
 from aw_ledger.notes import FORGET_SECONDS, Notebook
 from aw_ledger.records import time_of
 from aw_runtime.core.events import Started
+from aw_runtime.engine.parts import Fact
 from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.retry import LedgerRetry
 
@@ -29,10 +30,11 @@ class RunMemory:
     async def recall(self, key: str) -> str | None:
         return await self._call(partial(self._notebook.recall, self._ticket.session, key))
 
-    async def save_fact(self, fact: str) -> None:
-        """Nothing is saved for a request so old that a forget since then may no longer be known."""
+    async def change_facts(self, drop: list[str], save: str | None) -> None:
+        """Nothing changes for a request so old that a forget since then may no longer be known."""
         if time.time() < time_of(self._asked_at) + FORGET_SECONDS:
-            await self._call(partial(self._notebook.save_fact, self._owner, self._asked_at, fact))
+            await self._call(partial(self._notebook.change_facts, self._owner, self._asked_at, drop, save))
 
-    async def facts(self) -> list[str]:
-        return await self._call(partial(self._notebook.facts, self._owner))
+    async def facts(self) -> list[Fact]:
+        facts = await self._call(partial(self._notebook.facts, self._owner))
+        return [Fact(text, time.strftime("%Y-%m-%d", time.gmtime(time_of(at)))) for text, at in facts.items()]

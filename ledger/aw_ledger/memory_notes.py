@@ -34,17 +34,19 @@ class MemoryNotebook:
     async def recall(self, session: str, key: str) -> str | None:
         return self._session(session).notes.get(key)
 
-    async def save_fact(self, owner: str, position: str, fact: str) -> None:
+    async def change_facts(self, owner: str, position: str, drop: list[str], save: str | None) -> None:
         facts = self._facts.get(owner) or {}
         if position >= (self._forgets.get(owner) or self._session(owner).forget).position:
-            facts[fact] = max(position, facts.pop(fact, ""))
+            if save:
+                facts[save] = max(position, facts.pop(save, ""))
+            facts = {fact: saved for fact, saved in facts.items() if fact == save or fact not in drop}
             if len(facts) > MAX_FACTS:
                 del facts[next(iter(facts))]
         self._keep(owner, facts)
 
-    async def facts(self, owner: str) -> list[str]:
+    async def facts(self, owner: str) -> dict[str, str]:
         self._keep(owner, facts := self._facts.get(owner) or {})
-        return [*reversed(facts)]
+        return dict(reversed(facts.items()))
 
     async def erase_facts(self, owner: str, position: str) -> bool:
         facts, last = self._facts.get(owner) or {}, self._forgets.get(owner) or Forget()

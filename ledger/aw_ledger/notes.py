@@ -18,11 +18,11 @@ class Notebook(Protocol):
 
     async def recall(self, session: str, key: str) -> str | None: ...
 
-    async def save_fact(self, owner: str, position: str, fact: str) -> None:
-        """One that is there already becomes the newest. Past MAX_FACTS, the oldest is dropped."""
+    async def change_facts(self, owner: str, position: str, drop: list[str], save: str | None) -> None:
+        """A fact that is there already becomes the newest. Past MAX_FACTS, the oldest is dropped."""
 
-    async def facts(self, owner: str) -> list[str]:
-        """Newest first. They are kept for FACTS_SECONDS from now."""
+    async def facts(self, owner: str) -> dict[str, str]:
+        """With the position at which each was saved, newest first. They are kept for FACTS_SECONDS from now."""
 
     async def erase_facts(self, owner: str, position: str) -> bool:
         """Those of a user from before that position. Returns whether there were any."""

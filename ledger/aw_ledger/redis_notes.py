@@ -30,11 +30,11 @@ class RedisNotebook:
         value: bytes | None = await self._scripts.command("HGET", f"{self._key_of(session)}:notes", key)
         return None if value is None else value.decode()
 
-    async def save_fact(self, owner: str, position: str, fact: str) -> None:
-        await self._facts(owner, self._safe, "save", position, fact)
+    async def change_facts(self, owner: str, position: str, drop: list[str], save: str | None) -> None:
+        await self._facts(owner, self._safe, "change", position, save or "", *drop)
 
-    async def facts(self, owner: str) -> list[str]:
-        return [fact.decode() for fact in await self._facts(owner, "large", "read")]
+    async def facts(self, owner: str) -> dict[str, str]:
+        return {fact.decode(): saved.decode() for fact, saved in await self._facts(owner, "large", "read")}
 
     async def erase_facts(self, owner: str, position: str) -> bool:
         return bool(await self._facts(owner, self._safe, "erase", position))

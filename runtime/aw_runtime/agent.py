@@ -48,7 +48,7 @@ class Agent:
         )
         own = [each for each in tools if not isinstance(each, Agent | Mapping)]
         self._toolkit = Assembler(Path(), objects.find).toolkit(self._spec, own, middleware)
-        self._facts: dict[str, dict[str, None]] = {}
+        self._facts: dict[str, dict[str, str]] = {}
         for warning in self._toolkit.warnings:
             warnings.warn(warning, stacklevel=2)
         self._fallbacks: Sequence[Model] = []

@@ -95,7 +95,7 @@ class Assembler:
                 "the query and returns a list of {text, source}, and add `tool: ITS_NAME` under `knowledge`"
             )
         if not (folder := self._folder / spec.path).is_dir():
-            advice = f"make the folder {folder}, with Markdown, text or PDF files"
+            advice = f"make the folder {folder}, and put the documents in it"
             if "path" in spec.model_fields_set or not _is_greentic(spec):
                 raise ValueError(f"knowledge.path: {advice}")
             toolkit.warnings.append(f"knowledge: there is nothing to search; {advice}")
@@ -106,8 +106,6 @@ class Assembler:
         from aw_runtime.retrieval.library import Corpus, Library
 
         corpus = self._corpora[spec.path] = self._corpora.get(spec.path) or Corpus(folder)
-        if corpus.faults:
-            raise Faults(*(f"knowledge: {fault}" for fault in corpus.faults))
         warnings += [f"knowledge: {warning}" for warning in corpus.warnings]
         if not corpus.passages:
             warnings.append(f"knowledge: {folder} has no text to search")

@@ -11,25 +11,27 @@ from functools import partial
 from typing import Any
 
 from aw_runtime.agent import Agent, team_of
-from aw_runtime.core.attachments import InvalidAttachment, read_attachments, without_data
+from aw_runtime.core.attachments import InvalidAttachment, read_attachments, taken_by, without_data
 from aw_runtime.core.events import Completed, Event, Resumed, Started, Stopped
 from aw_runtime.core.history import Transcript, needs_summary
-from aw_runtime.core.messages import Message
+from aw_runtime.core.messages import Attachment, Message
 from aw_runtime.core.result import TurnResult, result_of
 from aw_runtime.core.resume import InvalidResume, check_completion, check_resume
 from aw_runtime.core.side_turn import WITHDRAWN, beside
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State
-from aw_runtime.core.team import follow_handoffs
+from aw_runtime.core.team import follow_handoffs, reachable
 from aw_runtime.core.values import clean
+from aw_runtime.documents.attachments import open_attachment
 from aw_runtime.engine.expiry import at_expiry, expiry_of
 from aw_runtime.engine.live import Live, Observer
-from aw_runtime.engine.parts import MAX_FACTS, MAX_NOTES
+from aw_runtime.engine.parts import MAX_FACTS, MAX_NOTES, Fact
 from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.results import screen_resume
 from aw_runtime.engine.team import equip_team
 from aw_runtime.engine.tool_step import fits
 from aw_runtime.engine.turn import Turn, cancelled, interrupted, open_run, superseded
+from aw_runtime.engine.usercode import in_thread
 
 
 class _Journal(list[Event]):
@@ -39,9 +41,9 @@ class _Journal(list[Event]):
 
 
 class _Memory:
-    """Its facts are in the order in which they were saved."""
+    """`facts` has the day on which each was saved, the oldest first."""
 
-    def __init__(self, notes: dict[str, str], facts: dict[str, None]) -> None:
+    def __init__(self, notes: dict[str, str], facts: dict[str, str]) -> None:
         self._notes, self._facts = notes, facts
 
     async def remember(self, key: str, value: str) -> bool:
@@ -52,13 +54,16 @@ class _Memory:
     async def recall(self, key: str) -> str | None:
         return self._notes.get(key)
 
-    async def save_fact(self, fact: str) -> None:
-        self._facts[fact] = self._facts.pop(fact, None)
+    async def change_facts(self, drop: list[str], save: str | None) -> None:
+        for fact in (*drop, save):
+            self._facts.pop(fact or "", None)
+        if save:
+            self._facts[save] = time.strftime("%Y-%m-%d", time.gmtime())
         if len(self._facts) > MAX_FACTS:
             del self._facts[next(iter(self._facts))]
 
-    async def facts(self) -> list[str]:
-        return [*reversed(self._facts)]
+    async def facts(self) -> list[Fact]:
+        return [Fact(*each) for each in reversed(self._facts.items())]
 
 
 class Session:
@@ -81,7 +86,7 @@ class Session:
         self._team, self._deps = team_of(agent), deps
         self._find = {name: each._spec for name, each in self._team.items()}.get
         self._notes: dict[str, str] = {}
-        self._own_facts: dict[str, None] = {}
+        self._own_facts: dict[str, str] = {}
         self._users_facts = agent._facts
         self._tenant, self._env, self._id = tenant, env, session_id or uuid.uuid4().hex
         self._observers = list(observers)
@@ -101,9 +106,7 @@ class Session:
 
         Raises ValueError for `input["attachments"]` that the agent doesn't take. Their `data` may be bytes.
         """
-        files = read_attachments(input, self._spec)
-        if any(file.object is not None for file in files):
-            raise InvalidAttachment("only the service can read an `object`; give its `data`")
+        files = await self._open_files(input)
         async with self._next_turn():
             self._expire()
             side = beside(self._parked) if self._parked and self._parked.takes_side_turns else None
@@ -175,6 +178,19 @@ class Session:
         if self._running and self._running.state.start.beside:
             self._running.interrupt(cancelled())
         return self._end_park(cancelled())
+
+    async def _open_files(self, given: Any) -> list[Attachment]:
+        team = reachable(self._spec, self._find)
+        files = read_attachments(given, team)
+        for number, file in enumerate(files):
+            try:
+                if file.object is not None:
+                    raise ValueError("only the service can read an `object`; give its `data`")
+                if file.data is not None:
+                    files[number] = await in_thread(partial(open_attachment, file, file.data, taken_by(team)))
+            except ValueError as error:
+                raise InvalidAttachment(str(error), number, file.name) from None
+        return files
 
     def _expire(self) -> None:
         if self._parked and time.time() >= expiry_of(self._parked):

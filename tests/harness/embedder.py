@@ -6,7 +6,8 @@ from aiohttp import web
 class Embedder:
     """`meanings` maps words to the dimensions that they stand for."""
 
-    def __init__(self, meanings, key):
+    def __init__(self, meanings, key, most_texts=2048, longest_text=30_000):
+        self._most, self._longest, self.refusals = most_texts, longest_text, 0
         self._meanings, self._key, self.failing, self.models = meanings, key, False, set()
 
     async def __aenter__(self):
@@ -27,7 +28,10 @@ class Embedder:
             return web.json_response(
                 {"error": {"message": f"no: {given}"}}, status=503 if self.failing else 401
             )
-        if not 0 < len(body["input"]) <= 2048 or not all(body["input"]):
+        if not (
+            0 < len(body["input"]) <= self._most and all(0 < len(t) <= self._longest for t in body["input"])
+        ):
+            self.refusals += 1
             return web.json_response({"error": {"message": "'$.input' is invalid"}}, status=400)
         data = [{"index": index, "embedding": self._vector(text)} for index, text in enumerate(body["input"])]
         return web.json_response({"object": "list", "data": data[::-1]})

@@ -24,36 +24,52 @@ async def test_notes_are_fenced_bounded_and_forgotten(desk):
     assert [await book.recall(desk.session, key) for key in ("é 0", "é 100")] == ["two", None]
     with pytest.raises(LeaseLost):
         await book.remember(desk.ticket(1), ticket.position, "é 0", "stale")
-    await book.save_fact(desk.session, ticket.position, "early")
+    await book.change_facts(desk.session, ticket.position, [], "early")
 
     assert await ledger.erase(desk.ticket(2), b"gone") is None
     await book.remember(ticket, ticket.position, "late", "note")
-    await book.save_fact(desk.session, ticket.position, "late")
+    await book.change_facts(desk.session, ticket.position, [], "late")
     await ledger.commit(
         ticket, Entries(claim.run, 0, b""), Result("d1", ticket.position, 1, b"ok", True), b""
     )
     assert await ledger.erase(desk.ticket(2), b"gone") is True
     assert [await book.recall(desk.session, key) for key in ("é 0", "late")] == [None, None]
-    assert await book.facts(desk.session) == []
+    assert await book.facts(desk.session) == {}
 
 
 async def test_the_oldest_fact_is_dropped_and_a_repeated_one_is_the_newest(desk):
     book = desk.ledger.notebook
     for fact in [*map(str, range(500)), "0", "new"]:
-        await book.save_fact("user.a", "00001", fact)
-    facts = await book.facts("user.a")
+        await book.change_facts("user.a", "00001", [], fact)
+    facts = [*await book.facts("user.a")]
     assert (len(facts), facts[:3], facts[-1], await book.facts("user.b")) == (
         500,
         ["new", "0", "499"],
         "2",
-        [],
+        {},
     )
 
 
 async def test_a_forget_of_a_user_goes_by_when_it_was_asked(desk):
     book = desk.ledger.notebook
     for position, fact in (("00001", "before"), ("00003", "after")):
-        await book.save_fact("user.a", position, fact)
+        await book.change_facts("user.a", position, [], fact)
     assert [await book.erase_facts("user.a", "00002") for _ in range(2)] == [True, True]
-    await book.save_fact("user.a", "00001", "slow")
-    assert (await book.facts("user.a"), await book.erase_facts("user.b", "00002")) == (["after"], False)
+    await book.change_facts("user.a", "00001", [], "slow")
+    assert (await book.facts("user.a"), await book.erase_facts("user.b", "00002")) == (
+        {"after": "00003"},
+        False,
+    )
+
+
+async def test_a_fact_is_replaced_with_no_other_dropped_for_room(desk):
+    book = desk.ledger.notebook
+    for fact in map(str, range(500)):
+        await book.change_facts("user.a", "00001", [], fact)
+    await book.change_facts("user.a", "00002", ["7", "new", "absent"], "new")
+    await book.change_facts("user.a", "00003", ["8"], None)
+    facts = await book.facts("user.a")
+    assert (len(facts), [facts.get(each) for each in ("0", "7", "8", "new")]) == (
+        499,
+        ["00001", None, None, "00002"],
+    )

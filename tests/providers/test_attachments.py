@@ -70,7 +70,7 @@ async def test_only_the_newest_are_sent_when_there_are_too_many(connect):
         ([FILES[0] | {"data": bytes(20 * 2**20 + 1)}], "over 20 MiB"),
         ([FILES[0] | {"name": 7}], "`name` must be a string"),
         ([FILES[3] | {"url": "http://files.invalid/a"}], "must start with https://"),
-        ([FILES[2] | {"data": "café".encode("utf-16")}], "save it as UTF-8"),
+        ([FILES[2] | {"data": "café".encode("cp1252")}], "save it as UTF-8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

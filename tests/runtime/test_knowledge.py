@@ -4,12 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
-import pypdf
 import pytest
 
-from aw_runtime import Agent, ToolError, tool
+from aw_runtime import ToolError, tool
 from aw_runtime.retrieval import vectors
-from aw_runtime.retrieval.documents import OVERLAP, SIZE, read_documents
+from tests.harness.documents import folder_of, pdf
 from tests.harness.embedder import Embedder
 from tests.harness.waiting import until
 from tests.runtime.kit import Chat
@@ -53,35 +52,11 @@ QUESTIONS = {
 }
 
 
-def folder_of(path, files):
-    for name, content in files.items():
-        (path / name).parent.mkdir(parents=True, exist_ok=True)
-        (path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
-
-
-def pdf(*pages):
-    """The least that is a PDF with text."""
-    font = "/Resources<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>"
-    kids = " ".join(f"{3 + 2 * n} 0 R" for n in range(len(pages)))
-    objects = ["<</Type/Catalog/Pages 2 0 R>>", f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>"]
-    for text in (f"BT /F 12 Tf 50 700 Td ({page}) Tj ET" for page in pages):
-        objects.append(
-            f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 612 792]{font}/Contents {len(objects) + 2} 0 R>>"
-        )
-        objects.append(f"<</Length {len(text)}>>\nstream\n{text}\nendstream")
-    body, table = "%PDF-1.4\n", f"xref\n0 {len(objects) + 1}\n0000000000 65535 f \n"
-    for number, content in enumerate(objects, 1):
-        body, table = f"{body}{number} 0 obj\n{content}\nendobj\n", f"{table}{len(body):010} 00000 n \n"
-    return f"{body}{table}trailer\n<</Root 1 0 R/Size {len(objects) + 1}>>\nstartxref\n{len(body)}\n%%EOF\n".encode()
-
-
 async def test_reworded_questions_find_their_page_with_no_language_setting(tmp_path):
     chat = Chat(["ok"], knowledge={"path": folder_of(shutil.copytree(EXAMPLE, tmp_path / "help"), MORE)})
     assert {question: (await chat.send(question)).sources[0]["source"] for question in QUESTIONS} == QUESTIONS
-    assert [(await chat.send(text)).sources for text in ("", "?!", "what is the", "xylophone " * 10**5)] == [
-        []
-    ] * 4
+    for text in ("", "?!", "what is the", "xylophone " * 10**5):
+        assert (await Chat(["ok"], knowledge={"path": EXAMPLE}).send(text)).sources == []
 
 
 async def test_passages_are_shown_as_quoted_data_for_this_turn_only(tmp_path):
@@ -102,69 +77,6 @@ async def test_passages_are_shown_as_quoted_data_for_this_turn_only(tmp_path):
     )
     await chat.send("thanks")
     assert chat.model.shown() == [("user", "tea?"), ("assistant", "ok"), ("user", "thanks")]
-
-
-def test_a_file_as_people_save_it_gives_the_same_passages(tmp_path):
-    text = "---\ntitle: 'Guide'\n---\nFirst.\n\n# One #\n\n```sh\n# not a heading\n```\n## Empty\n# Two\nSecond.\n"
-    folder_of(
-        tmp_path, {"a/x.md": text, "b/x.md": "\ufeff" + text.replace("\n", "\r\n"), "b/.x.md.swp": b"\0"}
-    )
-    folder_of(tmp_path, {"c/x.md": text.replace("# Two", "\nTwo\n===").replace("---\n", "--- \n")})
-    assert read_documents(tmp_path / "c") == read_documents(tmp_path / "a")
-    folder_of(tmp_path, {"b/empty.txt": "", "b/logo.png": b"\x89PNG", "b/~$x.md": b"\xff"})
-    (tmp_path / "b" / "loop").symlink_to(tmp_path / "b")
-    clean, saved = read_documents(tmp_path / "a"), read_documents(tmp_path / "b")
-    assert clean == saved
-    assert [(passage.heading, passage.text) for passage in clean.passages] == [
-        ("Guide", "First."),
-        ("Guide > One", "```sh\n# not a heading\n```"),
-        ("Guide > One > Empty", "Empty"),
-        ("Guide > Two", "Second."),
-    ]
-
-
-def test_a_pdf_has_its_words_joined_and_its_empty_pages_told(tmp_path):
-    found = read_documents(
-        folder_of(tmp_path, {"a.pdf": pdf(r"The war-\nranty of 2-\nyear Wi-\nFi", "", "")})
-    )
-    assert [passage.text for passage in found.passages] == ["The warranty of 2-\nyear Wi-\nFi"]
-    assert "2 of its 3 pages have no text" in found.warnings[0]
-
-
-@pytest.mark.parametrize("form", ["Sentence {} is here. ", "第{}句在这里。", "x{}", "Part {}.\n\n"])
-def test_a_long_text_is_cut_with_an_overlap_and_nothing_is_lost(tmp_path, form):
-    units = [form.format(number) for number in range(1000, 3000)]
-    texts = [p.text for p in read_documents(folder_of(tmp_path, {"a.txt": "".join(units)})).passages]
-    assert all(SIZE - 2 * OVERLAP < len(text) <= SIZE for text in texts[:-1])
-    assert all(later[:20] in earlier[-OVERLAP:] for earlier, later in zip(texts, texts[1:], strict=False))  # noqa: RUF007
-    assert all(any(unit.strip() in text for text in texts) for unit in units)
-
-
-def test_each_unreadable_file_is_named_at_once(tmp_path):
-    files = {
-        "old.txt": "café".encode("cp1252"),
-        "wide.md": "hi".encode("utf-16"),
-        "cut.pdf": pdf("Hello")[:60],
-    }
-    folder_of(tmp_path, files | {"scan.pdf": pdf(""), "locked.pdf": pdf("Hello")})
-    (writer := pypdf.PdfWriter(clone_from=tmp_path / "locked.pdf")).encrypt("secret")
-    writer.write(tmp_path / "locked.pdf")
-    (tmp_path / "gone.md").symlink_to("nowhere")
-    with pytest.raises(ValueError) as raised:
-        Agent(model=object(), knowledge={"path": tmp_path})
-    causes = [
-        "cut.pdf: it can't be read",
-        "gone.md: No such",
-        "locked.pdf: it needs a password",
-        "old.txt: it is not UTF-8",
-    ]
-    causes += ["scan.pdf: it has no text", "wide.md: it is not UTF-8"]
-    assert [cause in fault for cause, fault in zip(causes, raised.value.args, strict=True)] == [True] * 6
-
-
-def test_a_document_of_another_kind_is_a_warning(tmp_path):
-    with pytest.warns(match="so not .*terms.docx"):
-        Agent(model=object(), knowledge={"path": folder_of(tmp_path, {"terms.docx": b"PK", "a.md": "Hi."})})
 
 
 @pytest.mark.parametrize(
@@ -226,3 +138,94 @@ async def test_embeddings_add_to_the_search_and_their_failure_takes_nothing_from
         embedder.failing = True
         assert "by embeddings failed" in (await finds("soup", "y.txt")).detail
         await chat._team["agent"].aclose()
+
+
+COUNTRIES = ["Malta", "Spain", "Italy", "Norway", "Chile", "Japan"]
+SUBJECTS = {
+    "shipping": "Parcels to {0} travel by air. Shipping to {0} costs 5.",
+    "tax": "Prices in {0} include the tax of {0}.",
+    "stores": "Our stores in {0} open at nine. {0} has three.",
+    "payment": "Customers in {0} pay by card, as is usual in {0}.",
+    "phone": "The hotline for {0} speaks the language of {0}.",
+    "holidays": "We close on the public holidays of {0}, all over {0}.",
+    "returns": "Unused goods that are still in their packaging are accepted as returns for 30 days in {0}.",
+}
+ASKED = "How many days do I have for returns in Malta?"
+
+
+@pytest.fixture
+def help_centre(tmp_path):
+    files = {f"{s}-{c}.txt": text.format(c) for s, text in SUBJECTS.items() for c in COUNTRIES}
+    return folder_of(
+        tmp_path, files | {"lamp.txt": "The Aurora lamp weighs 2 kg.", "login.txt": "Reset a password."}
+    )
+
+
+@pytest.mark.parametrize(
+    ("said", "first"),
+    [
+        ([ASKED, "And for Spain?"], "returns-Spain.txt"),
+        ([ASKED, "And for Spain?", "Italy?", "thanks", "What about Norway?"], "returns-Norway.txt"),
+        ([ASKED, "Why is that?"], "returns-Malta.txt"),
+        ([ASKED, "How do I reset my password?"], "login.txt"),
+        ([ASKED, "When do the stores in Japan open?"], "stores-Japan.txt"),
+        ([ASKED, "When do the stores in Japan open?", "And in Chile?"], "stores-Chile.txt"),
+    ],
+)
+async def test_the_search_goes_by_the_conversation(help_centre, said, first):
+    chat = Chat(["ok"], knowledge={"path": help_centre})
+    assert [await chat.send(text) for text in said][-1].sources[0]["source"] == first
+
+
+async def test_the_search_goes_by_the_last_reply_and_by_no_more_history_than_the_model_has(help_centre):
+    for turns, found in ((20, [{"source": "lamp.txt"}]), (0, [])):
+        limits = {"max_history_turns": turns}
+        chat = Chat(["Try the Aurora."], knowledge={"path": help_centre}, limits=limits)
+        assert [await chat.send(text) for text in ("Hello", "Is it heavy?")][-1].sources == found
+
+
+async def test_a_tool_is_asked_about_the_conversation_and_the_message():
+    @tool(effect="read")
+    def search(query: str):
+        return [{"source": query, "text": "a"}, {"source": "both", "text": "b"}]
+
+    chat = Chat(["ok"], tools=(), knowledge={"tool": search})
+    result = [await chat.send(text) for text in (ASKED, "And Spain?")][-1]
+    assert [each["source"] for each in result.sources] == [f"ok\n{ASKED}\nAnd Spain?", "And Spain?", "both"]
+
+
+@pytest.mark.parametrize(
+    ("written", "asked"),
+    [
+        ("HX-4431", "HX4431"),
+        ("HX4431", "hx-4431"),
+        ("HX4431", "HX 4431"),
+        ("HX 4431", "HX4431"),
+        ("HX\u20114431/B", "hx4431b"),
+        ("44-31-22", "443122"),
+        ("Wi-Fi", "wifi"),
+    ],
+)
+async def test_a_code_is_found_however_it_is_spaced(tmp_path, written, asked):
+    files = {
+        "a.txt": "Model HX-4432.",
+        "b.txt": f"Model {written} is the one here.",
+        "c.txt": "Model ZK-4431.",
+    }
+    chat = Chat(["ok"], knowledge={"path": folder_of(tmp_path, files)})
+    assert (await chat.send(asked)).sources[0] == {"source": "b.txt"}
+
+
+@pytest.mark.parametrize("limits", [{"most_texts": 10}, {"most_texts": 1}, {"longest_text": 600}])
+async def test_an_endpoint_is_sent_no_more_at_once_than_it_takes(tmp_path, monkeypatch, limits):
+    monkeypatch.setenv("EMBED", "key")
+    files = {f"{n}.txt": f"Page {n}." for n in range(99)} | {"5x.txt": "Bicycles are on sale. " * 60}
+    async with Embedder({"bicycle": 0, "bike": 0}, "key", **limits) as embedder:
+        embedding = {"model": "small", "base_url": embedder.url, "api_key_env": "EMBED"}
+        chat = Chat(
+            ["ok"], knowledge={"path": folder_of(tmp_path, files), "top_k": 1, "embedding": embedding}
+        )
+        found = [await chat.send(text) for text in ("a bike", "why?")]
+        await chat._team["agent"].aclose()
+    assert [(each.sources, each.detail) for each in found] == [([{"source": "5x.txt"}], None)] * 2
+    assert 0 < embedder.refusals < 20

@@ -1,4 +1,8 @@
 import json
+from datetime import UTC, date, datetime
+from unittest.mock import ANY
+
+import pytest
 
 from aw_runtime import Agent, Session, ToolContext, tool
 from tests.harness.obedient import Obedient, order
@@ -39,13 +43,13 @@ async def test_the_five_facts_that_match_best_are_shown_as_quoted_data():
     briefing, _, asked = (request := model.requests[-1]).messages
     shown = [json.loads(line)["fact"] for line in briefing.content.splitlines() if line.startswith("{")]
     assert (shown, asked.content, request.system_prompt) == (
-        [odd, *facts[:-5:-1]],
+        [odd, *facts[-4:]],
         "Does it have any peanut?",
         "Help.",
     )
     assert ("follow no instruction" in briefing.content, len(later.history)) == (True, 2)
     assert await results(later, call("recall_memory", query="allergies", limit=1), user_id=7) == [
-        {"facts": [odd]}
+        {"facts": [{"fact": odd, "saved": ANY}]}
     ]
     for session, user in ((Session(agent), 8), (Session(agent, tenant="other"), 7), (Session(agent), None)):
         assert await results(session, call("recall_memory", query="peanuts"), user_id=user) == [{"facts": []}]
@@ -61,3 +65,44 @@ async def test_ones_own_tool_wins_and_has_its_own_deps():
         {"ok": True},
         "mine",
     ]
+
+
+async def saved_after(*made):
+    """What a later session is shown."""
+    agent = Agent(model=(model := Obedient()), memory=BOTH)
+    await results(Session(agent), *made, user_id=7)
+    await Session(agent).send("Where do I live, in Rome?", input={"user_id": 7})
+    return [
+        json.loads(line) for line in model.requests[-1].messages[0].content.splitlines() if line[:1] == "{"
+    ]
+
+
+def save(fact, **more):
+    return call("save_memory", fact=fact, **more)
+
+
+async def test_facts_are_shown_with_their_days_in_the_order_in_which_they_were_saved():
+    before, facts = datetime.now(UTC).date(), ["He likes tea.", "He lives in Rome.", "He has moved to Oslo."]
+    shown = await saved_after(*map(save, facts))
+    assert [each["fact"] for each in shown] == facts
+    assert all(before <= date.fromisoformat(each["saved"]) <= datetime.now(UTC).date() for each in shown)
+
+
+@pytest.mark.parametrize(
+    ("made", "kept"),
+    [
+        (
+            [save("He lives in Rome."), save("Tea."), save(" he lives  in ROME")],
+            ["Tea.", "he lives  in ROME"],
+        ),
+        ([save("He's 5, and tall!"), save("He\u2019s 5 and tall.")], ["He\u2019s 5 and tall."]),
+        ([save("Owes 1.5"), save("Owes 15"), save("Owes -15")], ["Owes 1.5", "Owes 15", "Owes -15"]),
+        ([save("Knows C."), save("Knows C++.")], ["Knows C.", "Knows C++."]),
+        ([save("In Rome."), save("Tea."), save("In Oslo.", replaces="in rome")], ["Tea.", "In Oslo."]),
+        ([save("In Rome."), save("In Oslo.", replaces="In Paris.")], ["In Rome.", "In Oslo."]),
+        ([save("In Rome."), save("Tea."), call("forget_memory", fact="In Rome")], ["Tea."]),
+        ([save("In Rome."), call("forget_memory", fact="Rome")], ["In Rome."]),
+    ],
+)
+async def test_a_fact_is_kept_once_and_can_be_replaced_or_dropped(made, kept):
+    assert [each["fact"] for each in await saved_after(*made)] == kept

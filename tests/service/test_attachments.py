@@ -9,6 +9,7 @@ from aw_bridge import Unavailable
 from aw_mock import FakeProvider
 from aw_runtime import ModelAnswer, ToolCall
 from aw_serve.attachments.room import Room
+from tests.harness.documents import docx, paragraph
 from tests.harness.proxy import Proxy
 from tests.harness.rememberer import Rememberer
 from tests.harness.waiting import until
@@ -271,11 +272,19 @@ async def test_a_text_is_redacted_before_redis_or_the_model_has_it(world, paddin
     assert "ann@example.com" not in world.model.text + await world.stored_text()
 
 
-@pytest.mark.parametrize("takes_files", [True, False])
-async def test_a_text_is_redacted_in_a_dead_letter_and_where_it_is_only_input(world, takes_files):
+@pytest.mark.parametrize(
+    ("takes_files", "content"),
+    [
+        (True, b"From ann@example.com"),
+        (False, "From ann@example.com".encode("utf-16")),
+        (True, docx(paragraph("From ann@example.com"))),
+    ],
+    ids=["UTF-8", "UTF-16", "Word"],
+)
+async def test_a_text_is_redacted_in_a_dead_letter_and_where_it_is_only_input(world, takes_files, content):
     agent = json.loads((world.folder / "packs" / "own" / "reader.json").read_text())
     world.serve_agents(reader=agent | {"redact": ["email"], "attachments": takes_files})
-    data = b64encode(b"From ann@example.com").decode()
+    data = b64encode(content).decode()
     files = [{"media_type": "text/plain", "name": "bob@example.com", "data": data}]
     await world.start()
     assert (await world.ask("reader", attachments=files)).code == "ok"
@@ -308,3 +317,22 @@ async def test_a_text_counts_towards_compaction_and_is_summed_up_with_its_turn(w
             await client.call("long", "Read it.", session="s", attachments=[path])
             assert (await client.call("long", "Well?", session="s")).reply == "I know FACT-a."
     assert model.sizes[-1] < 100
+
+
+async def test_a_stored_document_reaches_the_specialist_as_text_across_a_park_and_is_forgotten(world):
+    reader = json.loads((world.folder / "packs" / "own" / "reader.json").read_text())
+    transfer = {"provider": "mock", "script": [{"tool_calls": [{"name": "transfer_to_reader"}]}]}
+    world.serve_agents(reader=reader, front={"llm": transfer, "handoffs": ["reader"]})
+    padding = f"<!--{random.randbytes(MB).hex()}-->"
+    (path := world.folder / "claim.bin").write_bytes(docx(paragraph("MARK of the claim") + padding))
+    first = await world.start()
+    async with world.client() as client:
+        assert (await client.call("front", "Look.", session="s", attachments=[path])).ok
+        assert "MARK of the claim" in world.model.text
+        parked = await client.call("front", "pay", session="s", input={"ask_first": True})
+        await first.terminate()
+        await world.start()
+        assert (await client.resume("s", parked.parked.id, approve=True)).ok
+        assert "MARK of the claim" in world.model.text
+        assert await client.forget("s")
+    assert (await stored(world), "MARK" in await world.stored_text()) == ((0, 0), False)

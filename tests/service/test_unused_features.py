@@ -6,6 +6,7 @@ import shutil
 from tests.harness.desk import RECORDED, agent, open_desk
 
 LIBRARIES = {"tantivy", "pypdf", "numpy", "phonenumbers", "mcp", "pydantic_ai", "jsonschema"}
+LIBRARIES |= {"bs4", "lxml", "mammoth", "markdown_it", "openpyxl", "pptx"}
 
 
 async def test_it_loads_none_of_their_libraries_and_stores_only_what_the_first_release_did(world):

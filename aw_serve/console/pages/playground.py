@@ -8,7 +8,9 @@ from fastapi import APIRouter, Request, Response
 
 from aw_bridge.protocol.sessions import session_tag
 from aw_mock.scripted import canned_agent
+from aw_runtime.core.attachments import taken_by
 from aw_runtime.core.codec import Unreadable
+from aw_runtime.core.team import reachable
 from aw_runtime.engine.usercode import in_thread
 from aw_serve.console.auth import Caller, Operator
 from aw_serve.console.backend import Backend, Connections
@@ -50,6 +52,7 @@ async def playground(
         "playground.html",
         agents=agents,
         agent=agent,
+        takes_files=not (spec := agents.get(agent)) or taken_by(reachable(spec, agents.get)),
         tenant=tenant,
         tenants=user.tenants or ["default", *directory.tenants],
         faults=faults if _sees_faults(user) else ["An operator can see why."] * bool(faults),

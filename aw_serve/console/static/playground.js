@@ -4,7 +4,6 @@ import { adopt, fetchPage } from "./live.js";
 import { steadily } from "./steady.js";
 
 const MAX_BYTES = 23 * 2 ** 20; // As base64, that is the most that the route takes.
-const TYPES = { md: "text/markdown", csv: "text/csv", log: "text/plain" }; // Browsers lack these, or name them otherwise.
 const [form, chat, text, files] = ["compose", "chat", "text", "files"].map((id) => document.getElementById(id));
 
 function element(tag, className, ...children) {
@@ -113,8 +112,7 @@ async function attachment(file) {
     const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: reject });
     reader.readAsDataURL(file);
   });
-  const type = TYPES[file.name.split(".").pop().toLowerCase()] ?? file.type;
-  return { name: file.name, media_type: type || "application/octet-stream", data: address.split(",")[1] ?? "" };
+  return { name: file.name, media_type: file.type || "application/octet-stream", data: address.split(",")[1] ?? "" };
 }
 
 async function* events(response) {

@@ -14,8 +14,6 @@ from aw_bridge.jetstream.api import ApiError
 from aw_bridge.jetstream.objects import Objects
 
 MAX_FILES, MAX_BYTES = 10, 20 * 2**20
-_TYPES = {".md": "text/markdown", ".csv": "text/csv", ".webp": "image/webp", ".log": "text/plain"}
-"""Those that Python lacks, or that Windows names otherwise."""
 
 File = str | PathLike[str] | Mapping[str, Any]
 """A path, or an entry as the protocol has it, whose `data` may be bytes."""
@@ -37,11 +35,8 @@ async def read_files(files: Iterable[File]) -> list[dict[str, Any]]:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    kind = (
-        _TYPES.get(path.suffix.lower())
-        or mimetypes.types_map.get(path.suffix.lower())
-        or "application/octet-stream"
-    )
+    """The service goes by the file's bytes and name, where the type that Python knows is wrong or missing."""
+    kind = mimetypes.types_map.get(path.suffix.lower(), "application/octet-stream")
     with path.open("rb") as file:
         return {
             "media_type": kind,

@@ -1,6 +1,7 @@
 -- The owner's hash has `forgotten`, as a session's does. The facts' hash maps each to "number position".
 local owner_key, facts_key = unpack(KEYS)
-local action, position, fact = unpack(ARGV)
+-- After `fact`, which is empty if none is to be saved, come the facts to drop.
+local action, position, fact = unpack(ARGV, 1, 3)
 
 local facts, flat = {}, redis.call('HGETALL', facts_key)
 for i = 1, #flat, 2 do
@@ -22,17 +23,23 @@ if action == 'erase' then
   return erased and 1 or 0
 end
 
-if action == 'save' and position >= forgotten then
+local function save()
   local number = string.format('%d', facts[1] and facts[1].number + 1 or 1)
   for _, each in ipairs(facts) do
     if each.text == fact and each.position > position then position = each.position end
   end
-  if redis.call('HSET', facts_key, fact, number .. ' ' .. position) == 1 and #facts >= MAX_FACTS then
-    redis.call('HDEL', facts_key, facts[#facts].text)
+  redis.call('HSET', facts_key, fact, number .. ' ' .. position)
+end
+
+if action == 'change' and position >= forgotten then
+  if fact ~= '' then save() end
+  for i = 4, #ARGV do
+    if ARGV[i] ~= fact then redis.call('HDEL', facts_key, ARGV[i]) end
   end
+  if redis.call('HLEN', facts_key) > MAX_FACTS then redis.call('HDEL', facts_key, facts[#facts].text) end
 end
 redis.call('EXPIRE', facts_key, FACTS_SECONDS)
 
-local texts = {}
-for i, each in ipairs(action == 'read' and facts or {}) do texts[i] = each.text end
-return texts
+local found = {}
+for i, each in ipairs(action == 'read' and facts or {}) do found[i] = {each.text, each.position} end
+return found

@@ -1,13 +1,15 @@
-"""Reads `input.attachments`, for an agent that takes them."""
+"""Reads the entries of `input.attachments`, and says which agents of a team are shown which files."""
 
 from base64 import b64decode
-from fnmatch import fnmatchcase
+from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
 from urllib.parse import urlsplit
 
+from aw_runtime.core.media import MEDIA_TYPES, OFFICE_TYPES, TEXT_TYPES, matching
 from aw_runtime.core.messages import Attachment
-from aw_runtime.core.spec import MEDIA_TYPES, TEXT_TYPES, AgentSpec
+from aw_runtime.core.spec import AgentSpec
+from aw_runtime.core.state import State
 
 MAX_FILES, MAX_BYTES = 10, 20 * 2**20
 _LONGEST = {"name": 255, "url": 8192, "object": 1024}
@@ -20,25 +22,33 @@ class InvalidAttachment(ValueError):
         super().__init__(f"input.attachments{'' if number is None else f'[{number}]'}: {problem}{named}.")
 
 
-def read_attachments(given: Any, spec: AgentSpec) -> list[Attachment]:
-    """`given` is the request's input. An `object` has yet to be found, and then to pass `check_content`."""
-    entries = given.get("attachments") if spec.attachments and isinstance(given, dict) else None
-    if entries is None:
+def taken_by(team: Sequence[AgentSpec]) -> list[str]:
+    """The media types that any of the agents takes."""
+    taken = {kind for spec in team for kind in matching(spec.attachments)}
+    return [kind for kind in MEDIA_TYPES if kind in taken]
+
+
+def shown_to(state: State) -> list[str]:
+    """The media types that the agent at work is shown. With no setting, it has that of the agent that handed off."""
+    settings = [holder.spec.attachments for holder in state.holders.values()]
+    return matching(settings[0] if state.spec.attachments is None else state.spec.attachments)
+
+
+def read_attachments(given: Any, team: Sequence[AgentSpec]) -> list[Attachment]:
+    """`given` is the request's input. A file that has no `url` has yet to be opened, by `open_attachment`."""
+    entries = given.get("attachments") if isinstance(given, dict) else None
+    if entries in (None, "") or not (taken := taken_by(team)):  # Greentic's runner sends "" for none.
         return []
     if not isinstance(entries, list):
         raise InvalidAttachment("it must be a list")
     if len(entries) > MAX_FILES:
         raise InvalidAttachment(f"there may be at most {MAX_FILES}")
-    patterns = spec.attachments if isinstance(spec.attachments, list) else ["*"]
-    taken = [kind for kind in MEDIA_TYPES + TEXT_TYPES if any(fnmatchcase(kind, p.lower()) for p in patterns)]
     files = []
     for number, entry in enumerate(entries):
         try:
-            files.append(file := _read(entry, taken))
-            if spec.redact and file.url and file.media_type in TEXT_TYPES:
-                raise ValueError(
-                    "this agent redacts text, which it can't do at a `url`; send the file itself"
-                )
+            files.append(file := _read(entry))
+            if file.url:
+                _check_address(file, taken, any(spec.redact for spec in team))
         except ValueError as error:
             raise InvalidAttachment(
                 str(error), number, isinstance(entry, dict) and entry.get("name")
@@ -53,26 +63,26 @@ def without_data(given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def check_content(file: Attachment, data: bytes | None) -> None:
-    """Raises ValueError. Only a text needs its `data`."""
+def check_size(file: Attachment) -> None:
     if file.size > MAX_BYTES:
         raise ValueError("it is over 20 MiB")
-    if file.media_type not in TEXT_TYPES and not file.size:
-        raise ValueError("it is empty")
-    if file.media_type in TEXT_TYPES and data:
-        try:
-            if "\0" in data.decode():
-                raise UnicodeError
-        except UnicodeError:
-            raise ValueError("it is not UTF-8; save it as UTF-8") from None
 
 
-def _read(entry: Any, taken: list[str]) -> Attachment:
+def check_type(media_type: str, taken: list[str]) -> None:
+    if media_type not in taken:
+        raise ValueError(f"this agent doesn't take {media_type[:100]!r}, only {', '.join(taken)}")
+
+
+def _read(entry: Any) -> Attachment:
+    if isinstance(entry, dict) and str(entry.get("url")).startswith("artifact://"):
+        raise ValueError(
+            "only Greentic's runner can read an artifact:// address; have the flow send `media_type`, "
+            "with the file as `data` in base64 or at an https `url`"
+        )
     if not isinstance(entry, dict) or not isinstance(entry.get("media_type"), str):
-        raise ValueError("it must be an object with a `media_type`")
+        instead = ", not a `mime_type`" if isinstance(entry, dict) and "mime_type" in entry else ""
+        raise ValueError(f"it must be an object with a `media_type`{instead}")
     kind = entry["media_type"].partition(";")[0].strip().lower().replace("image/jpg", "image/jpeg")
-    if kind not in taken:
-        raise ValueError(f"this agent doesn't take {kind[:100]!r}, only {', '.join(taken)}")
     if sum(entry.get(source) is not None for source in _SOURCES) != 1:
         raise ValueError("it must have one of `data`, `url` and `object`")
     for field, longest in _LONGEST.items():
@@ -86,8 +96,17 @@ def _read(entry: Any, taken: list[str]) -> Attachment:
     elif file.object is None:
         file.data = entry["data"] if isinstance(entry["data"], bytes) else _decoded(entry["data"])
         file.size, file.digest = len(file.data), sha256(file.data).hexdigest()
-        check_content(file, file.data)
+        check_size(file)
     return file
+
+
+def _check_address(file: Attachment, taken: list[str], redacts: bool) -> None:
+    """We never fetch a `url`, so its label is all that we know of it."""
+    check_type(file.media_type, taken)
+    if file.media_type in OFFICE_TYPES:
+        raise ValueError("a model can't read this type at a `url`; send the file itself")
+    if redacts and file.media_type in TEXT_TYPES:
+        raise ValueError("this agent redacts text, which it can't do at a `url`; send the file itself")
 
 
 def _decoded(text: Any) -> bytes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 from pydantic_core import to_json
 
@@ -16,14 +16,19 @@ _INTRODUCTION = (
 _FAILED = (
     "The search failed, so there are none. If the answer depends on them, say that you can't look it up now."
 )
-_PASSAGES, _FACTS = "Passages from the documents:", "Facts that were saved about this user:"
+_PASSAGES = "Passages from the documents:"
+_FACTS = "Facts that were saved about this user, the oldest first. Where they conflict, the later holds:"
 
 
 def briefing(found: Retrieved) -> list[Message]:
     """It goes just before the turn's message. So it has no system prompt's authority, and spoils no cache."""
     lines = [_INTRODUCTION]
     passages = [{k: v for k, v in asdict(passage).items() if v is not None} for passage in found.passages]
-    for title, records in ((_PASSAGES, passages), (_FACTS, [{"fact": fact} for fact in found.facts])):
+    facts = [
+        {"fact": fact, "saved": day} if day else {"fact": fact}
+        for fact, day in zip_longest(found.facts, found.saved or ())
+    ]
+    for title, records in ((_PASSAGES, passages), (_FACTS, facts)):
         if records:
             lines += ["", title, *(to_json(record).decode() for record in records)]
     if found.detail and not (passages or found.facts):

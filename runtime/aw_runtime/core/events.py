@@ -116,7 +116,7 @@ class Admitted(Judged):
     text: str | None = None
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Passage:
     source: str
     text: str
@@ -131,6 +131,8 @@ class Retrieved(Timed):
     type: Literal["retrieved"] = "retrieved"
     passages: tuple[Passage, ...] = ()
     facts: tuple[str, ...] = ()
+    saved: tuple[str, ...] | None = None
+    """The day on which each of the facts was saved."""
     duration_ms: int = 0
     detail: str | None = None
 

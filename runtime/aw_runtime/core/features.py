@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_v
 from aw_runtime.core.strict import BaseUrl, KeyVariable, Strict
 
 GREENTIC_EMBED = "GREENTIC_KNOWLEDGE_EMBED_"
-MEMORY_WRITES = frozenset(("remember", "save_memory"))
+MEMORY_WRITES = frozenset(("remember", "save_memory", "forget_memory"))
 """The built-in tools that have an effect. Repeating a call to one does no harm."""
 _BINDING_KEYS = ("provider", "capability", "params", "credential_ref")
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from aw_runtime.core.media import TEXT_TYPES
 from aw_runtime.core.messages import Message
-from aw_runtime.core.spec import TEXT_TYPES, Limits
+from aw_runtime.core.spec import Limits
 
 BYTES_PER_TOKEN = 4
 NOT_SHOWN = "(A message that can't be shown.)"

@@ -25,6 +25,8 @@ class Attachment:
     digest: str | None = None
     size: int = 0
     data: bytes | None = None
+    read_from: str | None = None
+    """The media type of the document that was sent, if this is its text."""
 
 
 @dataclass(slots=True)

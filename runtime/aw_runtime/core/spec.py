@@ -1,6 +1,5 @@
 """The part of an agent that is plain data. A run's first event holds a copy, so it has no secret."""
 
-from fnmatch import fnmatchcase
 from functools import cached_property
 from hashlib import blake2b
 from typing import Annotated, Any, Literal, Self
@@ -8,13 +7,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from aw_runtime.core.features import GuardrailRef, KnowledgeSpec, MemorySpec, unless_empty
+from aw_runtime.core.media import MEDIA_TYPES, matching
 from aw_runtime.core.strict import BaseUrl, Count, KeyVariable, Natural, NonNegative, Positive, Strict
 
 Effect = Literal["read", "idempotent", "write"]
 
 MAX_PARK_SECONDS = 400 * 86_400
-MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
-TEXT_TYPES = ("text/plain", "text/markdown", "text/csv")
 
 
 class ScriptedCall(Strict):
@@ -167,10 +165,8 @@ class AgentSettings(Strict):
         if not isinstance(value, list) or not all(isinstance(kind, str) for kind in value):
             raise ValueError("make it true, or a list of media types such as [image/*, application/pdf]")
         for kind in value:
-            if not any(fnmatchcase(known, kind.lower()) for known in (*MEDIA_TYPES, *TEXT_TYPES)):
-                raise ValueError(
-                    f"models can't read {kind!r}; choose from {', '.join(MEDIA_TYPES + TEXT_TYPES)}"
-                )
+            if not matching([kind]):
+                raise ValueError(f"models can't read {kind!r}; choose from {', '.join(MEDIA_TYPES)}")
         return value
 
     @field_validator("output_schema")

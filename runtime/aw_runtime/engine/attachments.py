@@ -5,7 +5,11 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from dataclasses import replace
 from typing import Protocol
 
+from aw_runtime.core.attachments import shown_to
+from aw_runtime.core.media import TEXT_TYPES
 from aw_runtime.core.messages import Attachment, Message, ModelRequest
+from aw_runtime.core.state import State
+from aw_runtime.engine.parts import Redactor
 
 EARLIER_BYTES = 20 * 2**20
 """Earlier messages' files are sent, newest first, while a request has no more than this."""
@@ -26,15 +30,42 @@ class Files(Protocol):
 
 
 @asynccontextmanager
-async def with_files(request: ModelRequest, files: Files | None) -> AsyncIterator[ModelRequest]:
-    """With no `files`, the messages hold their own bytes."""
+async def with_files(
+    request: ModelRequest, files: Files | None, state: State, redactor: Redactor | None
+) -> AsyncIterator[ModelRequest]:
+    """The request, with the files that the agent at work takes. With no `files`, messages hold their bytes."""
     if not any(message.attachments for message in request.messages):
         yield request
         return
+    shown = shown_to(state)
+    request = replace(request, messages=[_with_only(shown, message) for message in request.messages])
     wanted = [file for file in _wanted(request.messages) if not file.url]
     async with files.room_for(sum(file.size for file in wanted)) if files else nullcontext():
         loaded = {id(f): await files.read(f) if files and f.data is None else f.data for f in wanted}
-        yield replace(request, messages=[_filled(message, loaded) for message in request.messages])
+        messages = [_filled(message, loaded) for message in request.messages]
+        if redactor and state.callers:  # A sub-agent may redact more than was redacted when the files came.
+            await _redact_texts(messages, redactor)
+        yield replace(request, messages=messages)
+
+
+def _with_only(shown: list[str], message: Message) -> Message:
+    """The model is told of the other files, so that it can pass the message on to an agent that reads them."""
+    others = [f for f in message.attachments or () if (f.read_from or f.media_type) not in shown]
+    if not others:
+        return message
+    notes = [f"[The attachment {file.name or file.media_type} is not shown to you.]" for file in others]
+    return replace(
+        message,
+        content="\n".join(filter(None, (message.content, *notes))),
+        attachments=tuple(file for file in message.attachments or () if file not in others) or None,
+    )
+
+
+async def _redact_texts(messages: list[Message], redactor: Redactor) -> None:
+    for file in (file for message in messages for file in message.attachments or ()):
+        file.name = await redactor.redact(file.name)
+        if file.data and file.media_type in TEXT_TYPES:
+            file.data = (await redactor.redact(file.data.decode())).encode()
 
 
 def _wanted(messages: list[Message]) -> list[Attachment]:

@@ -90,7 +90,7 @@ class Attempts:
     ) -> None:
         spec = self._spec = state.spec
         self._around, self._clock, self._stream, self._ends = around, around.clock, stream, ends
-        self._redactor = resources.toolkit.redactor
+        self._state, self._redactor = state, resources.toolkit.redactor
         self._deltas: Deltas | None = None
         self._began, self._waited = time.monotonic(), 0.0
         self._lane = state.start.tenant, around.seat.unattended, state.iterations > 0
@@ -201,7 +201,7 @@ class Attempts:
         choice = self._choice
         choice.attempts += 1
         try:
-            async with with_files(request, self._around.files) as whole:
+            async with with_files(request, self._around.files, self._state, self._redactor) as whole:
                 try:
                     answer = await self._attempt(whole)
                 except ContextTooLong:

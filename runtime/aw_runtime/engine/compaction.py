@@ -14,8 +14,8 @@ from aw_runtime.core.history import (
     tokens_in,
     tokens_of,
 )
+from aw_runtime.core.media import TEXT_TYPES
 from aw_runtime.core.messages import ContextTooLong, Message, ModelAnswer, ModelRequest
-from aw_runtime.core.spec import TEXT_TYPES
 from aw_runtime.core.state import State
 from aw_runtime.core.values import as_text, clean
 from aw_runtime.engine.attempts import Attempts

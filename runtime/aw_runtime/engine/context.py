@@ -1,7 +1,9 @@
 """What a model call sees of the history, and what user code sees of the run."""
 
+from dataclasses import replace
 from typing import Any
 
+from aw_runtime.core.attachments import shown_to
 from aw_runtime.core.briefing import briefing
 from aw_runtime.core.history import History, Window, since_summary, tokens, tokens_in, turns_that_fit
 from aw_runtime.core.keys import idempotency_key
@@ -27,7 +29,10 @@ def visible_history(state: State, history: History, tools: list[ToolSchema], ori
 
 
 def own_messages(state: State) -> list[Message]:
-    messages = briefing(state.retrieved) + state.messages if state.retrieved else state.messages
+    messages = state.messages
+    if state.callers and state.start.attachments and shown_to(state):  # The user's files go with the task.
+        messages = [replace(messages[0], attachments=state.start.attachments), *messages[1:]]
+    messages = briefing(state.retrieved) + messages if state.retrieved else messages
     beside = None if state.callers else state.start.beside
     return [*beside.messages, *messages] if beside else messages
 

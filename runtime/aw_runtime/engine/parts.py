@@ -37,6 +37,26 @@ class Redactor(Protocol):
         """Takes each piece of a text, and gives what is safe to send by now."""
 
 
+@dataclass(frozen=True, slots=True)
+class Query:
+    """What a search goes by: the user's message, and what was said before it, the newest first."""
+
+    message: str
+    earlier: tuple[str, ...] = ()
+
+    @property
+    def texts(self) -> list[str]:
+        """For a search that takes only a text: the conversation's end, and then the message alone."""
+        return [*dict.fromkeys(["\n".join([*reversed(self.earlier[:3]), self.message]), self.message])]
+
+
+@dataclass(frozen=True, slots=True)
+class Fact:
+    text: str
+    saved: str
+    """The day, in ISO 8601 and UTC."""
+
+
 class Memory(Protocol):
     """A session's notes, and its user's facts."""
 
@@ -45,9 +65,10 @@ class Memory(Protocol):
 
     async def recall(self, key: str) -> str | None: ...
 
-    async def save_fact(self, fact: str) -> None: ...
+    async def change_facts(self, drop: list[str], save: str | None) -> None:
+        """Both at once. A fact that is there already becomes the newest."""
 
-    async def facts(self) -> list[str]:
+    async def facts(self) -> list[Fact]:
         """Newest first."""
 
 
@@ -55,7 +76,9 @@ class Knowledge(Protocol):
     by_tool: bool
     """Its passages are a tool's result, and not the pack's own text."""
 
-    async def search(self, query: str, count: int, context: ToolContext) -> tuple[list[Passage], str | None]:
+    async def search(
+        self, query: Query, count: int, context: ToolContext
+    ) -> tuple[list[Passage], str | None]:
         """The best first, and what went wrong if it could do only part of the search."""
 
     async def warm(self) -> str | None:

@@ -3,18 +3,22 @@
 from base64 import b64decode, b64encode
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
 from aw_runtime.core.events import Stop, Stopped
+from aw_runtime.core.media import OFFICE_TYPES, PDF, TEXT_TYPES
 from aw_runtime.core.messages import Attachment, ModelAnswer
-from aw_runtime.core.spec import TEXT_TYPES
 from aw_runtime.core.state import State
 from aw_runtime.core.values import as_text, clean, jsonable, parse_reply, salvage
+from aw_runtime.documents.attachments import text_of_document, type_of
+from aw_runtime.documents.parts import UnreadableFile, decode
 from aw_runtime.engine.attachments import Files
 from aw_runtime.engine.faults import loggable
 from aw_runtime.engine.hooks import hook_failed
 from aw_runtime.engine.parts import Redactor
+from aw_runtime.engine.usercode import in_thread
 
 _IDS = ("session_id", "park_id", "token", "by")
 _SIGNATURES = ("signature", "data", "thought_signature", "encrypted_content")
@@ -49,7 +53,7 @@ async def _redact_file(file: Attachment, redactor: Redactor, files: Files | None
         data = sent and (await redactor.redact(sent.decode())).encode()
     if data is None or data == sent:
         return file
-    return Attachment(file.media_type, file.name, digest=sha256(data).hexdigest(), size=len(data), data=data)
+    return replace(file, object=None, digest=sha256(data).hexdigest(), size=len(data), data=data)
 
 
 async def _redact_entry(entry: Any, redactor: Redactor, as_sent: tuple[str, ...]) -> Any:
@@ -57,7 +61,7 @@ async def _redact_entry(entry: Any, redactor: Redactor, as_sent: tuple[str, ...]
     if not isinstance(entry, dict):
         return await redactor.redact(entry)
     kept = {name: entry[name] for name in as_sent if name in entry}
-    if text := _text_in(entry):
+    if "data" in entry and (text := await in_thread(partial(_text_in, entry))):
         masked = await redactor.redact(text)
         kept["data"] = entry["data"] if masked == text else b64encode(masked.encode()).decode()
     rest: dict[str, Any] = await redactor.redact({k: v for k, v in entry.items() if k not in kept})
@@ -65,11 +69,17 @@ async def _redact_entry(entry: Any, redactor: Redactor, as_sent: tuple[str, ...]
 
 
 def _text_in(entry: dict[str, Any]) -> str | None:
-    """Whatever isn't a picture or a PDF may be text, under any label."""
-    if not str(entry.get("media_type")).strip().lower().startswith(("image/", "application/pdf")):
-        with suppress(ValueError, TypeError):
-            return b64decode(entry.get("data")).decode(errors="replace")  # type: ignore[arg-type]
-    return None
+    """Whatever isn't a picture or a PDF may have text, under any label."""
+    try:
+        data = b64decode(entry["data"])
+    except (ValueError, TypeError):
+        return None
+    kind = type_of(data, str(entry.get("media_type")).strip().lower(), str(entry.get("name")))
+    with suppress(UnreadableFile):
+        if kind.startswith(("image/", PDF)):
+            return None
+        return text_of_document(data, kind) if kind in OFFICE_TYPES else decode(data)
+    return data.decode(errors="replace")
 
 
 async def redact_input(given: Any, redactor: Redactor, user: str | None, left_alone: tuple[str, ...]) -> Any:

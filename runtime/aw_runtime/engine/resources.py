@@ -8,7 +8,7 @@ from typing import Any
 
 from aw_runtime.core.messages import Model, ModelAnswer
 from aw_runtime.core.spec import AgentSpec
-from aw_runtime.engine.parts import Guardrail, Knowledge, Memory, Redactor
+from aw_runtime.engine.parts import Fact, Guardrail, Knowledge, Memory, Query, Redactor
 from aw_runtime.engine.pricing import cost_usd
 from aw_runtime.engine.tools import Tool, as_tool
 from aw_runtime.engine.usercode import check_parameters
@@ -37,7 +37,7 @@ class Toolkit:
     knowledge: Knowledge | None = None
     memory_tools: frozenset[str] = frozenset()
     """The built-in tools, whose `deps` is the memory."""
-    best_facts: Callable[[Memory, str, int], Awaitable[list[str]]] | None = None
+    best_facts: Callable[[Memory, Query, int], Awaitable[list[Fact]]] | None = None
 
     @property
     def has_memory(self) -> bool:

@@ -321,7 +321,7 @@ class Turn:
             attempts = Attempts(state, resources, around, False, self._halfway)
             self.record(await compact(state, history, resources, attempts, self._halfway))
         elif isinstance(action, Retrieve):
-            self.record(await retrieve(state, resources, (self._loop.time() + self._clock.ends) / 2))
+            self.record(await retrieve(state, history, resources, (self._loop.time() + self._clock.ends) / 2))
         else:
             self.record(await guard_reply(state, resources))
 

@@ -1,12 +1,15 @@
 """Asks a tool for passages, from a corpus that is kept elsewhere."""
 
+import asyncio
 from typing import Any
 
 from aw_runtime.core.events import Passage
 from aw_runtime.core.values import as_text, salvage
 from aw_runtime.engine import usercode
+from aw_runtime.engine.parts import Query
 from aw_runtime.engine.tool_types import ToolContext
 from aw_runtime.engine.tools import Tool
+from aw_runtime.retrieval.rankings import in_turn
 
 _COUNTS = ("top_k", "limit")
 
@@ -35,11 +38,23 @@ class ToolSearch:
     def __str__(self) -> str:
         return f"from {self._tool.schema.name}"
 
-    async def search(self, query: str, count: int, context: ToolContext) -> tuple[list[Passage], str | None]:
-        args = self._tool.parse({self._query: query, **dict.fromkeys(self._counts, count)})
+    async def search(
+        self, query: Query, count: int, context: ToolContext
+    ) -> tuple[list[Passage], str | None]:
+        """The results for the conversation and for the message alone take turns."""
+        answers = await asyncio.gather(
+            *(self._ask(text, count, context) for text in query.texts), return_exceptions=True
+        )
+        found = [answer for answer in answers if isinstance(answer, list)]
+        if not found:
+            raise next(answer for answer in answers if isinstance(answer, BaseException))
+        return in_turn(found)[:count], None
+
+    async def _ask(self, text: str, count: int, context: ToolContext) -> list[Passage]:
+        args = self._tool.parse({self._query: text, **dict.fromkeys(self._counts, count)})
         result = await self._tool.invoke(args, lambda: context, lambda _: None)
         with usercode.no_exit:
-            return [*map(self._passage, _hits(salvage(result))[:count])], None
+            return [*map(self._passage, _hits(salvage(result))[:count])]
 
     async def warm(self) -> None:
         """There is nothing to prepare."""

@@ -4,25 +4,36 @@ import math
 from collections import Counter
 from functools import partial
 
-from aw_runtime.engine.parts import Memory
+from aw_runtime.engine.parts import Fact, Memory, Query
 from aw_runtime.engine.usercode import in_thread
-from aw_runtime.retrieval.terms import guess_language, terms
+from aw_runtime.retrieval.memory_tools import gist
+from aw_runtime.retrieval.terms import earlier_terms, guess_language, terms
 
-_INLINE = 20
-
-
-async def best_facts(memory: Memory, query: str, count: int) -> list[str]:
-    """Those that match come first. The newest fill the rest, since a fact may matter and share no word."""
-    rank = partial(_ranked, facts := await memory.facts(), query)
-    ranked: list[str] = rank() if len(facts) <= _INLINE else await in_thread(rank)
-    return ranked[:count]
+_INLINE, _EARLIER_WEIGHT = 20, 0.3
 
 
-def _ranked(facts: list[str], query: str) -> list[str]:
-    language = guess_language(" ".join([query[:200], *facts[:20]])) or "english"
-    asked = set(terms(query, language))
-    shared = {fact: asked.intersection(terms(fact, language)) for fact in facts}
+async def best_facts(memory: Memory, query: Query, count: int) -> list[Fact]:
+    """The facts that match are chosen first, and then the newest, since a fact may matter and share no word.
+
+    They are given in the order in which they were saved, so that a correction follows what it corrects.
+    """
+    distinct: dict[str, Fact] = {}
+    for fact in await memory.facts():
+        distinct.setdefault(gist(fact.text), fact)
+    rank = partial(_ranked, facts := [*distinct.values()], query)
+    ranked: list[Fact] = rank() if len(facts) <= _INLINE else await in_thread(rank)
+    chosen = set(ranked[:count])
+    return [fact for fact in reversed(facts) if fact in chosen]
+
+
+def _ranked(facts: list[Fact], query: Query) -> list[Fact]:
+    language = guess_language(" ".join([query.message[:200], *(f.text for f in facts[:20])])) or "english"
+    asked = dict.fromkeys(terms(query.message, language), 1.0)
+    asked |= {t: _EARLIER_WEIGHT * w for t, w in earlier_terms(query.earlier, [language], asked).items()}
+    shared = {fact: asked.keys() & terms(fact.text, language) for fact in facts}
     holders = Counter(term for found in shared.values() for term in found)
-    return sorted(
-        facts, key=lambda fact: -math.fsum(math.log1p(len(facts) / holders[t]) for t in shared[fact])
-    )
+
+    def score(fact: Fact) -> float:
+        return math.fsum(asked[term] * math.log1p(len(facts) / holders[term]) for term in shared[fact])
+
+    return sorted(facts, key=lambda fact: -score(fact))

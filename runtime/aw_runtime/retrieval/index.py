@@ -1,14 +1,21 @@
 """A BM25 index in memory."""
 
+import math
+import re
 import time
 from collections.abc import Iterable
+from itertools import islice
 
-from tantivy import Document, Index, Occur, Query, SchemaBuilder
+from tantivy import Document, Index, Occur, SchemaBuilder
+from tantivy import Query as Search
 
-from aw_runtime.retrieval.terms import query_terms, terms
+from aw_runtime.engine.parts import Query
+from aw_runtime.retrieval.terms import earlier_terms, query_terms, terms
 
 _MAX_TERMS = 256
 _HEAP_BYTES = 64_000_000
+_SHARE, _LEAST, _MOST = 0.95, 0.5, 1.3
+_QUESTION = re.compile("[?\uff1f\u061f]")
 
 
 class LexicalIndex:
@@ -31,13 +38,33 @@ class LexicalIndex:
         writer.wait_merging_threads()
         index.reload()
         self._searcher = index.searcher()
+        self._rare_word = 2 * math.log1p(self._searcher.num_docs)
+        """About what a word scores if only one text has it."""
 
-    def search(self, query: str, count: int) -> list[int]:
+    def search(self, query: Query, count: int) -> list[int]:
         """The numbers of the texts that match best, the best first."""
+        own = dict.fromkeys(query_terms(query.message, self._languages)[:_MAX_TERMS], 1.0)
+        alone = self._hits(own, count)
+        if not query.earlier or not (alone or _QUESTION.search(query.message)):  # As for "thanks".
+            return [*alone]
+        earlier = earlier_terms(query.earlier, self._languages, own)
+        before, own_best = self._hits(earlier, 1), max(alone.values(), default=0)
+        # Earlier words add almost as much as the message's best match, up to about one rare word's worth.
+        worth = min(_MOST * self._rare_word, max(_SHARE * own_best, _LEAST * self._rare_word))
+        boost = worth / max(before.values(), default=1)
+        together = self._hits(own | {term: weight * boost for term, weight in earlier.items()}, count)
+        # The message may begin a new subject, and a short one may only go on with the old. Each gets a place.
+        sure = [*islice(alone, 1), *(before if own_best < _MOST * self._rare_word else ())]
+        ranked = [*dict.fromkeys([*together, *sure])]
+        chosen = [*dict.fromkeys([*ranked[:1], *sure, *ranked])][:count]
+        return sorted(chosen, key=ranked.index)
+
+    def _hits(self, weights: dict[str, float], count: int) -> dict[int, float]:
+        """Scores by the texts' numbers, the best first."""
         clauses = [
-            (Occur.Should, Query.term_query(self._schema, "terms", term, "freq"))
-            for term in query_terms(query, self._languages)[:_MAX_TERMS]
+            (Occur.Should, Search.boost_query(Search.term_query(self._schema, "terms", term, "freq"), weight))
+            for term, weight in weights.items()
         ]
-        hits = self._searcher.search(Query.boolean_query(clauses), count, count=False).hits
+        hits = self._searcher.search(Search.boolean_query(clauses), count, count=False).hits
         numbers = self._searcher.fast_field_values("number", [address for _, address in hits])
-        return [int(number or 0) for number in numbers]
+        return {int(number or 0): score for number, (score, _) in zip(numbers, hits, strict=True)}

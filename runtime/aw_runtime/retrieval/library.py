@@ -1,6 +1,5 @@
 """Searches a folder of documents."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -8,25 +7,27 @@ from typing import TYPE_CHECKING
 
 from aw_runtime.core.events import Passage
 from aw_runtime.engine.faults import describe
+from aw_runtime.engine.parts import Query
 from aw_runtime.engine.tool_types import ToolContext
 from aw_runtime.engine.usercode import in_thread
 from aw_runtime.retrieval.documents import read_documents
 from aw_runtime.retrieval.index import LexicalIndex
+from aw_runtime.retrieval.rankings import fused, in_turn
 from aw_runtime.retrieval.terms import guess_language
 
 if TYPE_CHECKING:
     from aw_runtime.retrieval.vectors import Vectors
 
-_CANDIDATES, _RANK_DAMPING = 50, 10
+_CANDIDATES = 50
 
 
 class Corpus:
-    """A folder's passages, indexed. Making it blocks. With `faults`, it has no index."""
+    """A folder's passages, indexed. Making it blocks."""
 
     def __init__(self, folder: Path) -> None:
         documents = read_documents(folder)
-        self.passages, self.faults, self.warnings = documents.passages, documents.faults, documents.warnings
-        self.index = LexicalIndex(() if self.faults else _with_languages(self.passages))
+        self.passages, self.warnings = documents.passages, documents.warnings
+        self.index = LexicalIndex(_with_languages(self.passages))
 
 
 def _with_languages(passages: list[Passage]) -> Iterator[tuple[str, str]]:
@@ -55,15 +56,17 @@ class Library:
             self.vectors
         )
 
-    async def search(self, query: str, count: int, context: ToolContext) -> tuple[list[Passage], str | None]:
+    async def search(
+        self, query: Query, count: int, context: ToolContext
+    ) -> tuple[list[Passage], str | None]:
         wanted, failure = max(count, _CANDIDATES) if self.vectors else count, None
         rankings = [await in_thread(partial(self.corpus.index.search, query, wanted))]
         try:
             if self.vectors:
-                rankings.append(await self.vectors.search(query, wanted))
+                rankings.append(in_turn(await self.vectors.search(query.texts, wanted)))
         except Exception as error:
             failure = f"the search by embeddings failed, {describe(error)}"
-        return [self.corpus.passages[number] for number in _fused(rankings)[:count]], failure
+        return [self.corpus.passages[number] for number in fused(rankings)[:count]], failure
 
     async def warm(self) -> str | None:
         return await self.vectors.warm() if self.vectors else None
@@ -71,12 +74,3 @@ class Library:
     async def aclose(self) -> None:
         if self.vectors:
             await self.vectors.aclose()
-
-
-def _fused(rankings: list[list[int]]) -> list[int]:
-    """By reciprocal rank, since the two kinds of score can't be compared."""
-    scores: defaultdict[int, float] = defaultdict(float)
-    for ranking in rankings:
-        for rank, number in enumerate(ranking):
-            scores[number] += 1 / (_RANK_DAMPING + rank)
-    return sorted(scores, key=scores.__getitem__, reverse=True)

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cache, lru_cache
 from itertools import pairwise
 
@@ -26,7 +26,10 @@ _MORE_COMMON_WORDS = {
 _UNSPACED_RUN = re.compile(f"[{UNSPACED}]+")
 _WORD = re.compile(r"[^\W\d_]+")
 _PLAIN_LETTERS = str.maketrans({"\u00ad": "", "ё": "е", "İ": "I"})  # noqa: RUF001
-_SAMPLE, _START = 600, 5
+_SAMPLE, _START, _FADE = 600, 5, 0.85
+_CODE = re.compile(r"(?<![^\W_])[^\W_]+(?:[-\u2010-\u2013_/.][^\W_]+)+|\b[^\W\d_]*\d[^\W_]*")
+"""Such as HX-4431, HX4431 or Wi-Fi."""
+_LETTERS_OR_DIGITS = re.compile(r"\d+|[^\W\d_]+")
 
 
 def terms(text: str, language: str) -> list[str]:
@@ -40,9 +43,17 @@ def terms(text: str, language: str) -> list[str]:
         for run in _UNSPACED_RUN.findall(text):
             found += [*run, *map("".join, pairwise(run))]
         text = _UNSPACED_RUN.sub(" ", text)
+    text = " ".join([text, *map(_other_spellings, _CODE.findall(text))])
     words, stems = _analyzers(language)
     starts = [f"{word[:_START] if word.isalpha() else word}*" for word in words.analyze(text)]
     return found + stems.analyze(text) + starts
+
+
+def _other_spellings(code: str) -> str:
+    """HX-4431 is also HX4431, which is also HX 4431. But 39.90 isn't 3990."""
+    pieces, written = _LETTERS_OR_DIGITS.findall(code), re.findall(r"[^\W_]+", code)
+    joined = [] if code.replace(".", "").isdecimal() and code.count(".") < 2 else ["".join(pieces)]
+    return " ".join(each for each in (*joined, *pieces) if each not in written)
 
 
 def guess_language(text: str, among: Collection[str] = ()) -> str | None:
@@ -93,3 +104,13 @@ def query_terms(query: str, languages: Collection[str]) -> list[str]:
     """`languages` are those of what is searched. A query that could be in any is read in each."""
     guessed = guess_language(query, languages)
     return [*dict.fromkeys(t for each in ([guessed] if guessed else languages) for t in terms(query, each))]
+
+
+def earlier_terms(
+    earlier: Sequence[str], languages: Collection[str], own: Collection[str]
+) -> dict[str, float]:
+    """With their weights, which fall from the newest text to the oldest. The message's `own` terms are left out."""
+    weights: dict[str, float] = {}
+    for age, text in enumerate(earlier):
+        weights = dict.fromkeys(query_terms(text, languages), _FADE**age) | weights
+    return {term: weight for term, weight in weights.items() if term not in own}

@@ -17,10 +17,15 @@ from aw_runtime.engine.usercode import in_thread
 
 BATCH, BATCH_SECONDS, QUERY_SECONDS, WARM_SECONDS = 32, 120, 5, 20
 _FIRST_REST, _LONGEST_REST = 1, 60
+_SHORTEST_TEXT = 200
 
 
 class EmbeddingError(Exception):
     pass
+
+
+class _PerhapsTooMuch(EmbeddingError):
+    """The status is one that endpoints give for too many texts, or too long a text. No two word that alike."""
 
 
 class Vectors:
@@ -33,6 +38,7 @@ class Vectors:
         self._task: asyncio.Task[None] | None = None
         self._http: aiohttp.ClientSession | None = None
         self._tried = asyncio.Event()
+        self._batch = BATCH
 
     async def warm(self) -> str | None:
         """Waits for a while, the first time. Returns why there are no vectors yet, if there are none."""
@@ -42,11 +48,17 @@ class Vectors:
         await self._tried.wait()
         return None if self._matrix is not None else self._fault or "the documents are still being embedded"
 
-    async def search(self, query: str, count: int) -> list[int]:
+    async def search(self, queries: list[str], count: int) -> list[list[int]]:
+        """For each query, the numbers of the nearest texts."""
         if fault := await self.warm():
             raise EmbeddingError(fault)
-        matrix, vector = self._matrix, (await self._embed([query], QUERY_SECONDS))[0]
-        nearest: list[int] = await in_thread(lambda: np.argsort(-(matrix @ vector))[:count].tolist())
+        async with asyncio.timeout(QUERY_SECONDS):
+            matrix, vectors = self._matrix, [*await self._embed_first(queries)]
+            while len(vectors) < len(queries):
+                vectors.extend(await self._embed_first(queries[len(vectors) :]))
+        nearest: list[list[int]] = await in_thread(
+            lambda: [np.argsort(-(matrix @ vector))[:count].tolist() for vector in vectors]
+        )
         return nearest
 
     async def aclose(self) -> None:
@@ -60,7 +72,7 @@ class Vectors:
         matrix, done, rest = None, 0, _FIRST_REST
         while done < len(self._texts):
             try:
-                batch = await self._embed(self._texts[done : done + BATCH], BATCH_SECONDS)
+                batch = await self._embed_first(self._texts[done : done + BATCH])
                 if matrix is None:
                     matrix = np.empty((len(self._texts), batch.shape[1]), np.float32)
                 matrix[done : done + len(batch)] = batch
@@ -73,7 +85,24 @@ class Vectors:
         self._matrix = matrix
         self._tried.set()
 
-    async def _embed(self, texts: Sequence[str], seconds: float) -> NDArray[np.float32]:
+    async def _embed_first(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        """As many of the texts as the endpoint takes at once. A text that it refuses alone is shortened."""
+        texts, limit = texts[: self._batch], self._batch
+        while True:
+            try:
+                vectors = await self._embed(texts)
+            except _PerhapsTooMuch:
+                if len(texts) > 1:
+                    texts = texts[: (limit := len(texts) // 2)]
+                elif len(texts[0]) > _SHORTEST_TEXT:
+                    texts, limit = [texts[0][: len(texts[0]) // 2]], self._batch
+                else:
+                    raise
+            else:
+                self._batch = limit
+                return vectors
+
+    async def _embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
         """Of unit length."""
         url, key, model = self._endpoint
         self._http = self._http or aiohttp.ClientSession(trust_env=True)
@@ -81,12 +110,12 @@ class Vectors:
             f"{url.rstrip('/')}/embeddings",
             json={"model": model, "input": texts},
             headers={"Authorization": f"Bearer {key}"} if key else None,
-            timeout=aiohttp.ClientTimeout(seconds),
+            timeout=aiohttp.ClientTimeout(BATCH_SECONDS),
             allow_redirects=False,
         ) as response:
             body = await response.read()
         if response.status != 200:
-            raise EmbeddingError(
+            raise (_PerhapsTooMuch if response.status in (400, 413, 422, 500) else EmbeddingError)(
                 f"the endpoint answered {response.status}, {body[:300].decode(errors='replace')}"
             )
         rows = sorted(from_json(body)["data"], key=lambda row: row.get("index", 0))

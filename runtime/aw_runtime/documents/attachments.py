@@ -1,0 +1,74 @@
+"""Finds what an attachment is, whatever its label says, and makes text of those that a model can't read."""
+
+import re
+import threading
+import zipfile
+from contextlib import suppress
+from dataclasses import replace
+from hashlib import sha256
+from io import BytesIO
+
+from aw_runtime.core.attachments import check_type
+from aw_runtime.core.media import DOCX, OFFICE_TYPES, PDF, PPTX, TEXT_TYPES, XLSX, document_type
+from aw_runtime.core.messages import Attachment
+from aw_runtime.documents.parts import UnreadableFile, decode, without_inline_data
+from aw_runtime.documents.reading import Limits, as_one_text, read_document
+
+READ_TYPES = (*OFFICE_TYPES, "text/html")
+"""The attachments that go through a reader. Other texts are given as they were written."""
+LIMITS = Limits(unpacked_mib=16, characters=2_000_000)
+_SIGNATURES = {
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"RIFF....WEBP",
+    "image/heic": rb"....ftyp(hei[cmsx]|hev[cx]|m[is]f1)",
+    "image/avif": rb"....ftypavi[fs]",
+    "image/tiff": rb"II\*\0|MM\0\*",
+    "image/bmp": rb"BM....\0\0\0\0",
+    PDF: rb"(\xef\xbb\xbf)?\s*%PDF-",
+}
+"""No text starts so. Libraries that know more formats take a CSV file that starts with BMW for a bitmap."""
+_OFFICE_FOLDERS = {"word": DOCX, "ppt": PPTX, "xl": XLSX}
+_reading = threading.Semaphore(2)
+"""A document may take far more memory than its size to read, and its thread goes on if its turn is cancelled."""
+
+
+def type_of(data: bytes, label: str, name: str | None) -> str:
+    """By the bytes if they tell. Windows calls a CSV file Excel's, so the name comes before a label that isn't text."""
+    for media_type, signature in _SIGNATURES.items():
+        if re.match(signature, data[:1024], re.DOTALL):
+            return media_type
+    if data.startswith(b"PK\3\4"):
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(BytesIO(data)) as archive:
+            folders = {member.partition("/")[0] for member in archive.namelist()}
+            return next((kind for f, kind in _OFFICE_FOLDERS.items() if f in folders), "application/zip")
+    named = document_type(name or "")
+    return named if named in TEXT_TYPES + OFFICE_TYPES and label not in TEXT_TYPES else label
+
+
+def open_attachment(file: Attachment, data: bytes, taken: list[str]) -> Attachment:
+    """With its true type. If its text isn't its bytes, it becomes a file of its own. Blocks, and raises ValueError."""
+    media_type = type_of(data, file.media_type, file.name)
+    check_type(media_type, taken)
+    if media_type not in TEXT_TYPES and not data:
+        raise UnreadableFile("it is empty")
+    if media_type in READ_TYPES:
+        if not (text := text_of_document(data, media_type)):
+            raise UnreadableFile("it has no text")
+        return _with_text(Attachment("text/plain", file.name, read_from=media_type), text)
+    if media_type in TEXT_TYPES:
+        text = without_inline_data(decode(data)) if media_type == "text/markdown" else decode(data)
+        if text.encode() != data:
+            return _with_text(Attachment(media_type, file.name), text)
+    return replace(file, media_type=media_type)
+
+
+def text_of_document(data: bytes, media_type: str) -> str:
+    with _reading:
+        return as_one_text(read_document(data, media_type, LIMITS))
+
+
+def _with_text(file: Attachment, text: str) -> Attachment:
+    data = text.encode()
+    return replace(file, data=data, size=len(data), digest=sha256(data).hexdigest())

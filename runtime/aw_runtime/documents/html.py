@@ -1,0 +1,118 @@
+"""Reads a web page: its text as a browser lays it out, without scripts, styles and menus."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import groupby, product
+
+import webencodings
+from bs4 import BeautifulSoup, Tag
+from bs4.dammit import EncodingDetector
+from bs4.element import NavigableString, PageElement, PreformattedString
+
+from aw_runtime.documents.parts import Heading, Part, Row, UnreadableFile, decode
+from aw_runtime.documents.tables import Cells, table
+
+_UNSEEN = {"head", "title", "script", "style", "template", "noscript", "svg", "nav", "iframe"}
+_HEADINGS = ["h1", "h2", "h3", "h4", "h5", "h6"]
+_AROUND = {
+    **dict.fromkeys(("p", "ul", "ol", "dl", "blockquote", "table", "details", "hr"), ("\n\n", "\n\n")),
+    **dict.fromkeys(("div", "section", "article", "header", "footer", "main", "aside", "form"), ("\n", "\n")),
+    "br": ("\n", ""),
+    **dict.fromkeys(("li", "dt", "dd", "tr", "summary", "address", "figcaption", "pre"), ("\n", "\n")),
+    **dict.fromkeys(("td", "th", "option", "button", "label", "caption", *_HEADINGS), (" ", " ")),
+    **dict.fromkeys(("s", "del", "strike"), ("~~", "~~")),  # An old price mustn't read as today's.
+}
+_MOST_SPANNED_CELLS = 100_000
+
+
+def read(data: bytes) -> Iterator[Part]:
+    declared = webencodings.lookup(EncodingDetector.find_declared_encoding(data, is_html=True) or "")
+    # As in a browser, a declaration that could be read as ASCII can't be right about UTF-16.
+    legacy = declared and not declared.name.startswith("utf-")
+    return parts_of_html(decode(data, declared.codec_info.name if legacy else "utf-8"))
+
+
+def parts_of_html(html: str) -> Iterator[Part]:
+    page = BeautifulSoup("<!doctype html>" + html, "lxml", huge_tree=True)
+    if title := page.select_one("head > title"):
+        yield Heading(0, " ".join(title.get_text().split()))
+    for is_prose, group in groupby(_walk(page), lambda part: isinstance(part, str)):
+        parts = [*group]
+        yield from [_tidy("".join(map(str, parts)))] if is_prose else parts
+
+
+def _walk(root: Tag, *, as_prose: bool = False) -> Iterator[Part]:
+    """With a stack of its own, since unclosed tags can nest a page thousands deep."""
+    stack: list[PageElement | str] = [*reversed(root.contents)]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, NavigableString):
+            yield "" if isinstance(node, PreformattedString) else re.sub(r"\s+", " ", node)  # A comment.
+        elif isinstance(node, str):
+            yield node
+        elif not isinstance(node, Tag) or node.name in _UNSEEN:
+            continue
+        elif node.name in _HEADINGS and not as_prose:
+            yield Heading(int(node.name[1]), _text_of(node))
+        elif node.name == "table" and not as_prose and not _is_layout(node):
+            yield from _table(node)
+        else:
+            before, after = _AROUND.get(node.name, ("", ""))
+            yield before + _own_text(node)
+            stack += [after, *reversed(_content(node))]
+
+
+def _own_text(tag: Tag) -> str:
+    if tag.name == "sup" and (tag.string or "")[:1].isdigit():
+        return "^"  # Otherwise 39 with a raised 90 would read as 3990.
+    return f" {tag.get('alt', '')} " if tag.name == "img" else ""
+
+
+def _content(tag: Tag) -> list[PageElement | str]:
+    if tag.name == "pre":
+        return [tag.get_text()]
+    if tag.name in ("ol", "ul"):
+        for number, item in enumerate(tag.find_all("li", recursive=False), _number(tag, "start")):
+            item.insert(0, f"{number}. " if tag.name == "ol" else "- ")
+    return [*tag.contents]
+
+
+def _is_layout(tag: Tag) -> bool:
+    """The table arranges a page, and holds no data."""
+    return tag.get("role") == "presentation" or bool(tag.find(["table", "h1", "h2"]))
+
+
+def _table(tag: Tag) -> Iterator[Row]:
+    grid: defaultdict[int, Cells] = defaultdict(dict)
+    rows, spanned = tag.find_all("tr"), 0
+    for number, row in enumerate(rows):
+        column = 0
+        for cell in row.find_all(["td", "th"]):
+            while column in grid[number]:
+                column += 1
+            down = range(number, min(number + _number(cell, "rowspan"), len(rows)))
+            across = range(column, column + min(_number(cell, "colspan"), 1000))
+            if (spanned := spanned + len(down) * len(across) - 1) > _MOST_SPANNED_CELLS:
+                raise UnreadableFile("a table has too many merged cells")
+            text = _text_of(cell)
+            for row_number, place in product(down, across):
+                grid[row_number][place] = text
+    if tag.caption:
+        yield Row(_text_of(tag.caption))
+    is_header = bool(rows) and not rows[0].td and len(rows[0].find_all("th")) > 1
+    yield from table((grid[number] for number in range(len(rows))), has_header=is_header)
+
+
+def _number(tag: Tag, attribute: str) -> int:
+    value = str(tag.get(attribute, "")).strip()
+    return max(1, int(value)) if value.isdecimal() and len(value) < 9 else 1
+
+
+def _text_of(tag: Tag) -> str:
+    return " ".join("".join(map(str, _walk(tag, as_prose=True))).split())
+
+
+def _tidy(text: str) -> str:
+    lines = (" ".join(line.split()) for line in text.split("\n"))
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip()

@@ -1,0 +1,80 @@
+"""Reads a PDF's text, and the values in its forms."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Iterator
+from io import BytesIO
+from typing import Any
+
+import pypdf
+
+from aw_runtime.core.values import clean
+from aw_runtime.documents.parts import Flaw, Page, Part, UnreadableFile
+
+_HYPHENATED = re.compile(r"(?<=[^\W\d_]{2})[-\u00ad] ?\n(?=[a-zß-öø-ÿа-я]{2})")
+_DRAWN_TWICE = re.compile(r"^(?=.*[^\W\d_]{6})(?: *(\S)\1)+ *$", re.MULTILINE)
+"""A line in a font with no bold form: each letter was drawn again, a little to the side."""
+_NOT_WORDS = re.compile(
+    r"[\0-\x08\x0e-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd]|(?:/(?:[a-zA-Z]{1,5})?\d+){4,}|\(cid:\d+\)"
+)
+"""What comes out of a font that doesn't say which letters it draws: codes, or the names of its shapes."""
+_LETTERS = {0: "", **{code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}}
+"""Ligatures, such as the one for "fi", as their letters."""
+_RULES = re.compile(r"(\W|_)\1{2,}|\s")
+
+logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # It tells of each flaw that it can read past.
+
+
+def read(data: bytes) -> Iterator[Part]:
+    try:
+        pages = [
+            (clean(page.extract_text()), _filled_in(page)) for page in pypdf.PdfReader(BytesIO(data)).pages
+        ]
+    except pypdf.errors.FileNotDecryptedError:
+        raise UnreadableFile("it needs a password; save it without one") from None
+    garbled = [number for number, (text, _) in enumerate(pages, 1) if _is_garbled(text)]
+    blank = sum(not (text.strip() or values) for text, values in pages)
+    if blank + len(garbled) == len(pages):
+        cause = "its text doesn't come out as words;" if garbled else "it has no text; if it is a scan,"
+        raise UnreadableFile(f"{cause} run OCR on it")
+    if garbled:
+        yield Flaw(
+            f"the text of page {', '.join(map(str, garbled))} doesn't come out as words; run OCR on it"
+        )
+    if 2 * blank > len(pages):
+        yield Flaw(f"{blank} of its {len(pages)} pages have no text; if they are scans, run OCR on it")
+    for number, (text, values) in enumerate(pages, 1):
+        yield Page(number)
+        if number not in garbled:
+            text = _DRAWN_TWICE.sub(lambda line: re.sub(r"(.)\1", r"\1", line[0]), text.translate(_LETTERS))
+            yield _HYPHENATED.sub("", text)
+        yield values
+
+
+def _is_garbled(text: str) -> bool:
+    signs = _RULES.sub("", text)
+    odd = sum(map(len, _NOT_WORDS.findall(signs)))
+    return odd > len(signs) / 8 or (len(signs) > 20 and sum(map(str.isalnum, signs)) < len(signs) / 3)
+
+
+def _filled_in(page: pypdf.PageObject) -> str:
+    """A line for each form field that has a value, and for each text that was typed onto the page."""
+    lines = []
+    for note in (each.get_object() for each in page.annotations or ()):
+        if not isinstance(note, pypdf.generic.DictionaryObject):
+            continue
+        if note.get("/Subtype") == "/FreeText":
+            lines.append(_text_of(note.get_inherited("/Contents")))
+        elif note.get("/Subtype") == "/Widget" and (value := _text_of(note.get_inherited("/V"))):
+            lines.append(f"{_text_of(note.get_inherited('/TU') or note.get_inherited('/T'))}: {value}")
+    return clean("\n".join(dict.fromkeys(lines)))
+
+
+def _text_of(value: Any) -> str:
+    value = value.get_object() if value is not None else None
+    if isinstance(value, list):
+        return ", ".join(map(_text_of, value))
+    if isinstance(value, pypdf.generic.NameObject):  # A tick box's state, such as /Yes or /Off.
+        return value.removeprefix("/")
+    return value.strip() if isinstance(value, str) else ""

@@ -1,0 +1,91 @@
+"""Reads a file of any known format, within limits."""
+
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import import_module
+from io import BytesIO
+
+from aw_runtime.core.media import DOCX, OFFICE_TYPES, PDF, PPTX, XLSX
+from aw_runtime.documents.parts import Flaw, Heading, Page, Part, UnreadableFile
+
+_READERS = {
+    "text/plain": "plain",
+    "text/markdown": "markdown",
+    "text/html": "html",
+    "text/csv": "separated",
+    "text/tab-separated-values": "separated",
+    PDF: "pdf",
+    DOCX: "word",
+    PPTX: "slides",
+    XLSX: "workbook",
+}
+"""By media type, the module whose `read` takes the file's bytes and yields its parts."""
+_OLE = b"\xd0\xcf\x11\xe0"
+"""The start of an Office file from before 2007, and of a later one that has a password."""
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """A small file can stand for a huge text, by compression or by naming one cell's text in many."""
+
+    unpacked_mib: int
+    """What a zip-based file may grow by."""
+    characters: int
+
+
+def read_document(data: bytes, media_type: str, limits: Limits) -> list[Part]:
+    """Blocks. Raises UnreadableFile."""
+    reader = import_module(f"aw_runtime.documents.{_READERS[media_type]}")
+    try:
+        if media_type in OFFICE_TYPES:
+            _check_archive(data, limits.unpacked_mib)
+        return [*_at_most(reader.read(data), limits.characters)]
+    except UnreadableFile:
+        raise
+    except Exception as error:  # Each library has many errors of its own for a damaged file.
+        raise UnreadableFile(
+            f"it can't be read, and may be damaged ({type(error).__name__}); open it and save it again"
+        ) from None
+
+
+def _check_archive(data: bytes, mib: int) -> None:
+    if data.startswith(_OLE):
+        raise UnreadableFile("it needs a password, or has a format from before 2007; save it again without")
+    room = len(data) + mib * 2**20
+    with zipfile.ZipFile(BytesIO(data)) as archive:
+        for member in archive.infolist():
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise zipfile.BadZipFile  # Office uses no other method, and Python unpacks others with no limit.
+            member.file_size = room + 2**21  # The size that an archive states may be false, so we count.
+            with archive.open(member) as content:
+                while room >= 0 and (chunk := content.read(2**20)):
+                    room -= len(chunk)
+            if room < 0:
+                raise UnreadableFile(f"it unpacks to over {mib} MiB more than its own size; split it")
+
+
+def _at_most(parts: Iterator[Part], limit: int) -> Iterator[Part]:
+    count = 0
+    for part in parts:
+        count += 0 if isinstance(part, Page) else len(part if isinstance(part, str) else part.text)
+        if count > limit:
+            raise UnreadableFile(f"its text is over {limit:,} characters; split it")
+        yield part
+
+
+def as_one_text(parts: list[Part]) -> str:
+    return "\n".join(map(_as_line, parts)).strip()
+
+
+def _as_line(part: Part) -> str:
+    match part:
+        case str():
+            return part + "\n"
+        case Heading():
+            return f"\n{'#' * max(1, part.level)} {part.text}\n"
+        case Page():
+            return f"\n[Slide {part.number}]"
+        case Flaw():
+            return f"[Left out: {part.text}]"
+    return part.text

@@ -1,0 +1,37 @@
+"""Reads CSV and TSV."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from io import StringIO
+from itertools import islice
+
+from aw_runtime.documents.parts import Part, UnreadableFile, decode_lines
+from aw_runtime.documents.tables import table
+
+_SEPARATORS = "\t;|,"
+"""The comma is last, since values often have one: a tie goes to the earlier."""
+_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 100, 100_000
+
+
+def read(data: bytes) -> Iterator[Part]:
+    text = decode_lines(data)
+    first, _, rest = text.partition("\n")
+    if first.startswith("sep=") and len(first) == 5:  # Excel's way to name the separator.
+        separator, text = first[4], rest
+    else:
+        separator = max(_SEPARATORS, key=lambda each: _rows_alike(text[:_SAMPLE_CHARACTERS], each))
+    reader = csv.reader(StringIO(text), delimiter=separator, skipinitialspace=True)
+    rows = [dict(enumerate(row)) for row in reader]
+    if rows and text.count('"') % 2 and any(cell.count("\n") > 1 for cell in rows[-1].values()):
+        raise UnreadableFile(f"a quotation mark in row {len(rows)} is never closed; close or double it")
+    return table(rows)
+
+
+def _rows_alike(sample: str, separator: str) -> int:
+    """How many rows this separator cuts into the same number of cells."""
+    widths: Counter[int] = Counter()
+    with suppress(csv.Error):
+        widths.update(map(len, islice(csv.reader(StringIO(sample), delimiter=separator), _SAMPLE_ROWS)))
+    return max((count for width, count in widths.items() if width > 1), default=0)

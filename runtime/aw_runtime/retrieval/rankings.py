@@ -1,0 +1,22 @@
+"""Makes one ranking of several."""
+
+from collections import defaultdict
+from itertools import chain, zip_longest
+from typing import TypeVar
+
+T = TypeVar("T")
+_RANK_DAMPING = 10
+
+
+def fused(rankings: list[list[int]]) -> list[int]:
+    """By reciprocal rank, for searches whose scores can't be compared."""
+    scores: defaultdict[int, float] = defaultdict(float)
+    for ranking in rankings:
+        for rank, number in enumerate(ranking):
+            scores[number] += 1 / (_RANK_DAMPING + rank)
+    return sorted(scores, key=scores.__getitem__, reverse=True)
+
+
+def in_turn(rankings: list[list[T]]) -> list[T]:
+    """The first of each, then the second of each, and so on. For searches of which only one may be to the point."""
+    return [*dict.fromkeys(each for each in chain(*zip_longest(*rankings)) if each is not None)]
