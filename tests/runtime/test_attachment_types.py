@@ -30,6 +30,7 @@ def shown(model):
         (("application/vnd.ms-excel", "a.csv", b"BMW;1"), ("text/csv", b"BMW;1")),
         ((LOOSE, "a.md", b"![a](data:image/png;base64,AAAA)"), ("text/markdown", b"![a]()")),
         (("text/plain", None, "Größe".encode("utf-16")), ("text/plain", "Größe".encode())),
+        ((LOOSE, "a.log", b"It failed."), ("text/plain", b"It failed.")),
         (("text/html", None, b"<h1>Bill</h1><script>x</script>5"), ("text/plain", b"# Bill\n\n5")),
         (("application/zip", None, LETTER), ("text/plain", b"Write to ann@example.com")),
         ((LOOSE, "a.xlsx", xlsx(["Lamp"])), ("text/plain", b"# Prices\n\nLamp")),

@@ -319,3 +319,33 @@ async def test_each_file_that_is_left_out_is_named_and_the_agent_answers_from_th
     causes = {name: cause for name, (_, cause) in files.items()} | {"gone.md": "No such file"}
     assert {name: causes[name] if causes[name] in text else text for name, text in said.items()} == causes
     assert (await chat.send("Which fee? TXLFN IHH")).sources == [{"source": "a.md"}]
+
+
+@pytest.mark.parametrize(
+    ("text", "is_words"),
+    [
+        ("12/03/2024 14/03/2024 36/38/40/42/44", True),
+        ("Returns . . . . . . . . 5 Fees ................ 7", True),
+        ("T h e f e e i s t e n " * 20, False),
+        ("Thefeeisteneurosforeachparcel" * 20, False),
+        ("/g12/g7/g33/g3 /g12/g8/g1/g41", False),
+    ],
+)
+def test_a_pdf_is_indexed_only_if_its_text_is_words(tmp_path, text, is_words):
+    found = read_documents(folder_of(tmp_path, {"a.pdf": pdf(text)}))
+    assert (bool(found.passages), bool(found.warnings)) == (is_words, not is_words)
+
+
+@pytest.mark.parametrize("how", ["filter", "fold"])
+def test_rows_that_are_only_filtered_or_folded_up_are_read(read, how):
+    def edit(sheet):
+        sheet.row_dimensions.group(2, 2, outline_level=int(how == "fold"), hidden=True)
+        if how == "filter":
+            sheet.auto_filter.ref = "A1:A3"
+            sheet.auto_filter.add_filter_column(0, ["Desk"])
+
+    assert read("a.xlsx", xlsx(["Item"], ["Lamp"], ["Desk"], edit=edit)) == [("Prices", "Item\nLamp\nDesk")]
+
+
+def test_a_page_with_no_body_tag_keeps_its_text(read):
+    assert read("a.html", "<title>Shop</title><main>Open daily</main>") == [("Shop", "Open daily")]

@@ -16,7 +16,7 @@ OFFICE_TYPES = (DOCX, PPTX, XLSX)
 MEDIA_TYPES = _MODEL_TYPES + TEXT_TYPES + OFFICE_TYPES
 
 _BY_EXTENSION = {
-    **dict.fromkeys((".txt", ".text", ".rst", ".log"), "text/plain"),
+    **dict.fromkeys((".txt", ".text", ".rst"), "text/plain"),
     **dict.fromkeys((".md", ".markdown", ".mdx"), "text/markdown"),
     **dict.fromkeys((".html", ".htm", ".xhtml"), "text/html"),
     ".csv": "text/csv",

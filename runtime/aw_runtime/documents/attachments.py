@@ -44,7 +44,12 @@ def type_of(data: bytes, label: str, name: str | None) -> str:
             folders = {member.partition("/")[0] for member in archive.namelist()}
             return next((kind for f, kind in _OFFICE_FOLDERS.items() if f in folders), "application/zip")
     named = document_type(name or "")
-    return named if named in TEXT_TYPES + OFFICE_TYPES and label not in TEXT_TYPES else label
+    if label not in TEXT_TYPES and named in TEXT_TYPES + OFFICE_TYPES:
+        return named
+    if label in ("", "application/octet-stream") or (label.startswith("text/") and label not in TEXT_TYPES):
+        with suppress(UnreadableFile):
+            return "text/plain" if decode(data) else label
+    return label
 
 
 def open_attachment(file: Attachment, data: bytes, taken: list[str]) -> Attachment:

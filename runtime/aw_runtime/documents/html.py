@@ -13,7 +13,7 @@ from bs4.element import NavigableString, PageElement, PreformattedString
 from aw_runtime.documents.parts import Heading, Part, Row, UnreadableFile, decode
 from aw_runtime.documents.tables import Cells, table
 
-_UNSEEN = {"head", "title", "script", "style", "template", "noscript", "svg", "nav", "iframe"}
+_UNSEEN = {"title", "script", "style", "template", "noscript", "svg", "nav", "iframe"}
 _HEADINGS = ["h1", "h2", "h3", "h4", "h5", "h6"]
 _AROUND = {
     **dict.fromkeys(("p", "ul", "ol", "dl", "blockquote", "table", "details", "hr"), ("\n\n", "\n\n")),

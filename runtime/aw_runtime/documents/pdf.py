@@ -16,9 +16,10 @@ _HYPHENATED = re.compile(r"(?<=[^\W\d_]{2})[-\u00ad] ?\n(?=[a-zß-öø-ÿа-я]{
 _DRAWN_TWICE = re.compile(r"^(?=.*[^\W\d_]{6})(?: *(\S)\1)+ *$", re.MULTILINE)
 """A line in a font with no bold form: each letter was drawn again, a little to the side."""
 _NOT_WORDS = re.compile(
-    r"[\0-\x08\x0e-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd]|(?:/(?:[a-zA-Z]{1,5})?\d+){4,}|\(cid:\d+\)"
+    r"[\0-\x08\x0e-\x1f\x7f-\x9f\ufffd]|[\ue000-\uf8ff]{2,}|[\xa1-\xff]{5,}"  # Codes, and signs in place of letters
+    r"|(?<!\w)(?:/[a-zA-Z]{0,5}\d+){4,}|\(cid:\d+\)"  # The names of a font's shapes
 )
-"""What comes out of a font that doesn't say which letters it draws: codes, or the names of its shapes."""
+"""What comes out of a font that doesn't say which letters it draws."""
 _LETTERS = {0: "", **{code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}}
 """Ligatures, such as the one for "fi", as their letters."""
 _RULES = re.compile(r"(\W|_)\1{2,}|\s")
@@ -53,9 +54,13 @@ def read(data: bytes) -> Iterator[Part]:
 
 
 def _is_garbled(text: str) -> bool:
-    signs = _RULES.sub("", text)
-    odd = sum(map(len, _NOT_WORDS.findall(signs)))
-    return odd > len(signs) / 8 or (len(signs) > 20 and sum(map(str.isalnum, signs)) < len(signs) / 3)
+    size, words = len(_RULES.sub("", text)), re.findall("[A-Za-z]+", text)
+    if sum(map(len, _NOT_WORDS.findall(text))) > size / 8:
+        return True
+    letters = sum(map(len, words))
+    if letters > max(100, size * 0.8):  # Each letter stands apart, or there are no spaces.
+        return not 1.2 < letters / len(words) < 30
+    return size > 20 and sum(map(str.isalnum, text)) < size / 3
 
 
 def _filled_in(page: pypdf.PageObject) -> str:

@@ -70,7 +70,8 @@ def _spread_merged(rows: dict[int, Cells], parser: Any) -> None:
 
 
 def _visible(rows: dict[int, Cells], parser: Any) -> Iterator[Cells]:
-    """An empty row stands for each gap."""
+    """An empty row stands for each gap. Rows that a filter may have hidden are still part of the table."""
+    filtered = parser.tables.tablePart or getattr(getattr(parser, "auto_filter", None), "filterColumn", None)
     spans = (each for each in parser.column_dimensions.values() if _is_hidden(each))
     hidden = {
         column for each in spans for column in range(int(each["min"]), min(int(each["max"]), 2**14) + 1)
@@ -78,9 +79,10 @@ def _visible(rows: dict[int, Cells], parser: Any) -> Iterator[Cells]:
     for number, row in rows.items():
         if number - 1 not in rows:
             yield {}
-        if not _is_hidden(parser.row_dimensions.get(str(number), {})):
+        if filtered or not _is_hidden(parser.row_dimensions.get(str(number), {})):
             yield {column: text for column, text in row.items() if column not in hidden}
 
 
 def _is_hidden(dimension: dict[str, str]) -> bool:
-    return dimension.get("hidden") in ("1", "true")
+    """A group that is only folded up isn't."""
+    return dimension.get("hidden") in ("1", "true") and dimension.get("outlineLevel", "0") == "0"
