@@ -79,6 +79,8 @@ async def test_every_route_with_every_role_another_tenant_and_no_user(world, con
         if operations := described.get(route.split()[1]):
             taken = {each["name"] for one in operations.values() for each in one.get("parameters", ())}
             query = {name: value for name, value in query.items() if name in taken}
+        elif route in ("GET /inbox", "GET /runs"):
+            query = {"tenant": "globex"}
         method, path = route.format(run_id=run_id, number=1 + ("/v1/" in route)).split()
         options = {"params": query, "json": BODIES.get(path.split("/")[-1])}
         wanted = {None: 401 if path.startswith("/v1/") else 303, "acme": foreign}

@@ -7,6 +7,8 @@ import pytest
 
 from aw_mock import FakeProvider, ScriptedModel
 from aw_runtime import Agent, Session
+from aw_runtime.core.messages import RateLimited
+from aw_runtime.engine.traffic import Traffic
 from tests.harness.waiting import until
 from tests.providers.conftest import llm_at
 from tests.runtime.kit import ADD, add
@@ -170,3 +172,13 @@ async def test_a_429_beside_the_first_call_that_is_being_answered_is_a_limit(age
         await until(lambda: fake.calls)
         fake.fail(429)
         assert outcomes([*await turns(agent, 1), *await first]) == {"end_turn"}
+
+
+def test_retries_on_their_way_dont_hide_that_a_limit_lets_nothing_through():
+    traffic, refusal = Traffic(), RateLimited("429", retryable=True)
+    permits, failures = {caller: traffic.begin(0) for caller in "abc"}, []
+    for now, caller in enumerate("abca", 1):
+        traffic.end(permits[caller])
+        failures.append(traffic.failed(caller, permits[caller], refusal, now, 120))
+        permits[caller] = traffic.begin(now)
+    assert failures == ["limited", "limited", "alone", "together"]

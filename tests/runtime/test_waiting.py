@@ -132,7 +132,7 @@ async def test_every_prefix_of_a_side_turn_resumes(whole):
     [
         (e.Waiting, {"call_id": "c9"}, "`waiting` for call c9"),
         (e.Completed, {"call_id": "c3"}, "`completed` for call c3"),
-        (e.Edited, {"edit": {"c4": {"n": 1}}}, "`edited`"),
+        (e.Edited, {"edit": {"c4": {"n": 1}}}, "`merged`"),
     ],
 )
 async def test_replay_notices_an_altered_event(whole, kind, alter, said):

@@ -35,6 +35,8 @@ class Permit:
     traffic: "Traffic"
     at: float
     probe: bool
+    early: bool
+    """The call is made before any has failed, so it may be among those that a rate limit lets through."""
 
 
 class Traffic:
@@ -55,7 +57,7 @@ class Traffic:
         self._failing_since = math.inf
         self._failing: dict[object, float] = {}
         """The model calls that are still trying, and when each last failed."""
-        self._probes = 0
+        self._probes = self._early_calls = 0
 
     def down_for(self, now: float) -> float:
         return now - self._failing_since if self.down else 0
@@ -76,11 +78,13 @@ class Traffic:
         self._next_at = max(self._next_at, now) + 1 / self._rate
         if self.down:
             self._probes, self._probed_at = self._probes + 1, now
-        return Permit(self, now, self.down)
+        self._early_calls += (early := self._failing_since == math.inf)
+        return Permit(self, now, self.down, early)
 
     def end(self, permit: Permit) -> None:
         self.in_flight -= 1
         self._probes -= permit.probe
+        self._early_calls -= permit.early
 
     def answered(self, permit: Permit, now: float) -> None:
         self.reached(permit)
@@ -110,7 +114,7 @@ class Traffic:
             self._slow_down(permit, now)
         if error.retry_after and (self.down or self._rate == LOWEST_RATE):
             self._paused_until = now + min(error.retry_after, LONGEST_PAUSE)
-        may_be_answering = self.in_flight and not (self._failing or self.down)
+        may_be_answering = self._early_calls and not (self._failing or self.down)
         if limited and (may_be_answering or now < self._answered_at + max(patience, SHORTEST_LIMIT)):
             return "limited"
         self._failing[caller] = now
