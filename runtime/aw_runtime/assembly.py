@@ -1,7 +1,7 @@
 """Puts an agent's toolkit together. The code of a feature is imported only if the agent has that feature."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -75,10 +75,12 @@ class Assembler:
                 inbound += hooks.inbound
                 outbound += hooks.outbound
                 toolkit.warnings.extend(hooks.warnings)
+        kinds = [name.lower() for name in spec.redact or ()]
         for name in (name for name in spec.redact or () if name not in KINDS):
-            with noted(faults):
+            # `IBAN` is a built-in kind, so the pack needn't have a function of that name.
+            with suppress(ValueError) if name.lower() in KINDS else noted(faults):
                 functions.append(redacting_function(name, self._find))
-        redactor = Redactor(spec.redact, functions, spec.limits.tool_timeout) if spec.redact else None
+        redactor = Redactor(kinds, functions, spec.limits.tool_timeout) if kinds else None
         return replace(toolkit, inbound=inbound, outbound=outbound, redactor=redactor)
 
     def _knowledge(self, spec: KnowledgeSpec, toolkit: Toolkit) -> Knowledge | None:

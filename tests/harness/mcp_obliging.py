@@ -1,6 +1,7 @@
 """An MCP server over stdio or, given a port, over HTTP. Its tool `pay` pays, and then answers as its arguments say.
 
-Each payment is a line in the file `paid`. `tools/list` fails if the file `unlisted` exists.
+Each payment is a line in the file `paid`. The file `heard` has the last message as it came.
+`tools/list` fails if the file `unlisted` exists.
 """
 
 import json
@@ -37,9 +38,14 @@ def response(message):
     return status, json.dumps({"jsonrpc": "2.0", "id": message["id"], **fields})
 
 
+def read(text):
+    (FOLDER / "heard").write_bytes(text)
+    return json.loads(text)
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        message = read(self.rfile.read(int(self.headers["Content-Length"])))
         status, body = response(message) if "id" in message else (202, "")
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
@@ -50,6 +56,6 @@ class Handler(BaseHTTPRequestHandler):
 
 if len(sys.argv) > 2:
     ThreadingHTTPServer(("127.0.0.1", int(sys.argv[2])), Handler).serve_forever()
-for message in map(json.loads, sys.stdin):
+for message in map(read, sys.stdin.buffer):
     if "id" in message:
         print(response(message)[1], flush=True)

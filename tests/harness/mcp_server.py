@@ -2,6 +2,7 @@
 
 import os
 import sys
+from decimal import Decimal
 
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.types import CallToolResult, ToolAnnotations
@@ -29,6 +30,11 @@ def die_writing() -> None:
 @server.tool()
 def double(number: int) -> int:
     return 2 * number
+
+
+@server.tool(annotations=READ)
+def quote(prices: dict[str, Decimal], rate: float) -> str:
+    return f"{prices['a']} at {rate}"
 
 
 paid = []

@@ -7,7 +7,7 @@ from pydantic_ai.messages import ModelResponse, TextPart
 from pydantic_ai.models.function import FunctionModel
 
 from aw_mock import FakeProvider, ScriptedModel
-from aw_runtime import Agent, Message, ModelAnswer, ModelRequest, ToolCall
+from aw_runtime import Agent, Message, ModelAnswer, ModelRequest, ToolCall, tool
 from aw_runtime.core.codec import decode_turn, encode_turn
 from aw_runtime.core.history import Transcript
 from aw_runtime.providers.library.route import LibraryRoute
@@ -234,3 +234,15 @@ async def test_bedrock_is_given_a_tool_whenever_the_history_has_calls():
     ]
     offered = [(await route.complete(ModelRequest("", each, []), None)).text for each in (said, said + made)]
     assert offered == ["0", "1"]
+
+
+async def test_results_that_overflow_together_are_shortened(connect):
+    @tool(effect="read")
+    def page():
+        return "word " * 800
+
+    with FakeProvider([calls(*[call("page")] * 4), "ok"], context_tokens=2500) as fake:
+        session = connect(fake, tools=[page])
+        for text in ("my name is Ada", "again"):
+            assert (await session.send(text)).response == "ok"
+            through_storage(session)

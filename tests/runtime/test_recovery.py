@@ -158,3 +158,24 @@ async def test_a_tool_whose_effect_changed_since_it_was_planned_is_not_run(whole
     result = await bench.finish(Turn(fold(bench.journal), bench.journal))
     assert "changed or removed" in result.trail[1]["result"]["error"]
     assert bench.made[0][0] == 3
+
+
+@pytest.mark.parametrize("result", [{"paid": 5}, "Paid."])
+async def test_a_crash_after_the_turns_last_write_still_gives_data_and_repeats_nothing(result):
+    paid, spec = [], AgentSpec(output_schema={"type": "object"})
+
+    @tool(effect="write", ends_turn=True)
+    def pay():
+        paid.append(result)
+        return result
+
+    async def equip():
+        return Resources(Toolkit.build(spec, [pay], ()), Spy([calls(call("pay")), '{"paid": 5}']))
+
+    started = Started(run_id="r", tenant="t", env="e", session_id="s", text="go", first=True, spec=spec)
+    await Turn(open_run(started, journal := Journal()), journal).run([], equip)
+    written = next(place for place, event in enumerate(journal, 1) if isinstance(event, ToolEnded))
+    for length in range(written, len(journal) + 1):
+        prefix = Journal(stored(journal[:length]))
+        await (turn := Turn(fold(prefix), prefix)).run([], equip)
+        assert (result_of(turn.state).data, len(paid), first_divergence(prefix)) == ({"paid": 5}, 1, None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import asynccontextmanager
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Annotated
 
@@ -176,3 +177,85 @@ def test_a_function_may_have_a_parameter_called_cls():
     def fares(cls: str): ...
 
     assert list(read(fares).schema.parameters["properties"]) == ["cls"]
+
+
+@pytest.mark.parametrize(
+    "doc",
+    [
+        "Args:\n        n: How many,\n            at most.\n    ",
+        "\n    Args:\n        n (int): How many,\n            at most.\n    ",
+        "Arguments:\n        n: How many, at most.\n\n    Returns:\n        A sum.\n    ",
+        "\n    Parameters\n    ----------\n    n : int\n        How many, at most.\n    ",
+        "Parameters\n    ----------\n    n : int\n        How many, at most.\n    ",
+        ":param n: How many,\n        at most.\n    ",
+        "\n    :param n: How many,\n        at most.\n    :type n: int\n    ",
+        "@param n: How many,\n        at most.\n    ",
+    ],
+)
+def test_a_docstring_with_no_summary_describes_the_parameters(doc):
+    def count(n: int): ...
+
+    count.__doc__ = doc
+    schema = read(count).schema
+    assert schema.parameters["properties"]["n"]["description"].split() == ["How", "many,", "at", "most."]
+    assert "most" not in schema.description
+
+
+def forgets_to_await(function):
+    @wraps(function)
+    async def wrapper():
+        return function()
+
+    return wrapper
+
+
+def enveloped(function):
+    return wraps(function)(lambda: {"ok": True, "result": function()})
+
+
+async def yields_later():
+    yield
+
+
+def yields():
+    yield
+
+
+async def awaits():
+    return "paid"
+
+
+def breaks_halfway():
+    return (1 / n for n in (1, 0))
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(wrap(inner) for wrap in (logged, forgets_to_await, enveloped) for inner in (yields, yields_later)),
+        asynccontextmanager(yields_later),
+        enveloped(awaits),
+        lambda: yields_later(),
+        breaks_halfway,
+    ],
+)
+async def test_a_write_whose_code_has_not_run_to_its_end_is_not_done(function):
+    pay = tool(effect="write")(function)
+    result = await Chat([calls(call(pay.schema.name)), "ok"], [pay]).send("go")
+    assert result.stop_reason == "needs_reconciliation"
+
+
+@pytest.mark.parametrize(
+    ("function", "result"),
+    [
+        (forgets_to_await(awaits), "paid"),
+        (logged(forgets_to_await(awaits)), "paid"),
+        (wraps(yields)(lambda: list(yields())), "[null]"),
+        (lambda: (n for n in (1, 2)), "[1,2]"),
+    ],
+)
+async def test_a_returned_coroutine_is_awaited_and_an_iterator_is_read(function, result):
+    pay = tool(effect="write")(function)
+    await (chat := Chat([calls(call(pay.schema.name)), "ok"], [pay])).send("go")
+    assert chat.results == [result]

@@ -231,3 +231,12 @@ async def test_no_call_waits_for_a_free_connection(gateway):
     await until(lambda: len(gateway.paid) == 130)
     gateway.open.set()
     assert set(await turns) == {"paid"}
+
+
+async def test_a_python_servers_decimal_has_its_digits(tmp_path):
+    write_agent(tmp_path, {"lab": {"command": SERVER}}, ["quote"])
+    script = [
+        {"tool_calls": [{"name": "quote", "args": '{"prices": {"a": 1.234567890123456789}, "rate": 1.50}'}]}
+    ]
+    async with open_session(tmp_path, "a", script=[*script, "ok"]) as session:
+        assert await result_of(session, "go") == {"result": "1.234567890123456789 at 1.5"}

@@ -121,3 +121,11 @@ async def test_a_new_connections_first_result_needs_no_list_of_tools(pay, tmp_pa
     await assert_unknown(pay(exit=True))
     (tmp_path / "unlisted").touch()
     assert await pay(result={"content": [PAID]}) == "paid"
+
+
+async def test_numbers_reach_the_server_as_they_were_written(address, tmp_path):
+    write_agent(tmp_path, {"bank": address}, ["pay"], approval=True)
+    args = f'{{"a":[1.234567890123456789,19.90,0.5,{"9" * 30},"4412e12"],"result":{{"content":[]}}}}'
+    async with open_session(tmp_path, "a", script=[calls({"name": "pay", "args": args}), "ok"]) as session:
+        await session.resume((await session.send("go")).parked["id"], approve=True)
+        assert f'"arguments":{args}' in (tmp_path / "heard").read_text()

@@ -1,7 +1,6 @@
 """A typed client for callers."""
 
 import asyncio
-import json
 import math
 import ssl
 import uuid
@@ -10,14 +9,13 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, Literal, Self
 
-from pydantic_core import to_json
-
 from aw_bridge.client.attachments import File, OverLimit, place_files, read_files, upload
 from aw_bridge.client.exchange import Exchange, Route
 from aw_bridge.connection.access import NatsAccess, server_urls
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link, connect
 from aw_bridge.protocol import requests as wire
+from aw_bridge.protocol.digits import dumps, loads
 from aw_bridge.protocol.frames import Frame
 from aw_bridge.protocol.responses import HistoryTurn, LiveEvent, Response, RunResult, SessionStatus, failure
 from aw_bridge.protocol.retries import Retry
@@ -247,7 +245,7 @@ class Client:
                 return
 
         def body(seconds: float) -> bytes:
-            return to_json(
+            return dumps(
                 {"target": agent, "operation": operation, "input": given, "deadline_ms": int(seconds * 1000)}
             )
 
@@ -266,7 +264,7 @@ class Client:
         session = session_tag(self._tenant, self._env, wire.read_session_id(given) or dispatch_id)
         try:
             async with asyncio.timeout(self._timeout):
-                room = (await link.connected()).max_payload - len(to_json(given)) - _OVERHEAD
+                room = (await link.connected()).max_payload - len(dumps(given)) - _OVERHEAD
                 await place_files(entries, room, partial(upload, link, self._root, self._tenant, session))
         except TimeoutError:
             raise Unavailable(f"the attachments weren't stored in {self._timeout:g} s") from None
@@ -287,7 +285,7 @@ def sharing(client: Client, route: Route) -> Client:
 
 
 def read_response(frame: Frame) -> Response:
-    response = Response.model_validate(json.loads(frame.body))
+    response = Response.model_validate(loads(frame.body))
     if wire.REPLAYED.lower() in frame.headers:
         response.replayed = True
     return response
@@ -315,7 +313,7 @@ def lasting(
     """A request with no deadline, which is carried out however long after the client has stopped listening."""
     ids = [(name, dispatch_id.encode()) for name in (wire.DISPATCH_ID, wire.CORRELATION_ID)]
     mode = "await" if awaited else "fire_and_forget"
-    body = to_json({"target": "-", "operation": operation, "mode": mode, "input": given})
+    body = dumps({"target": "-", "operation": operation, "mode": mode, "input": given})
     return Exchange(
         client._route, [*client._headers, *ids], lambda _: body, client._timeout, until_stored=not awaited
     )

@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_confi
 from pydantic_core import from_json
 from typing_extensions import TypedDict
 
+from aw_bridge.protocol.digits import loads
 from aw_bridge.protocol.frames import Frame
 from aw_bridge.protocol.retries import Retry, read_retry
 from aw_bridge.protocol.values import FEW_VALUES, MAX_VALUES, TOO_MANY, count_values, find_scalars
@@ -26,6 +27,8 @@ ON_BUSY = b"Aw-On-Busy"
 ORIGIN = b"Aw-Origin-Correlation-Id"
 
 OPERATIONS = ("aw.resume", "aw.complete", "aw.cancel", "aw.status", "aw.forget", "aw.result", "aw.history")
+_KEEP_DIGITS = ("aw.resume", "aw.complete")
+"""The operations whose input has an edit or a result."""
 REQUEST_SUFFIX = b".request.v1"
 MAX_ID = 4096
 MAX_REPLY_TO = 1024
@@ -106,7 +109,7 @@ class _BulkyRequest(Request):
 
     @property
     def input(self) -> Any:
-        return _object_in(self._body).get("input")
+        return (loads if self.operation in _KEEP_DIGITS else _object_in)(self._body).get("input")
 
     @input.setter
     def input(self, _: Any) -> None:
@@ -129,6 +132,8 @@ def read_request(frame: Frame, native_reply: bytes = b"") -> Request:
     request.target = fields["target"]
     request.operation = fields.get("operation") or ""
     request.awaited = fields.get("mode") != "fire_and_forget"
+    if request.operation in _KEEP_DIGITS and not bulky:
+        fields = loads(body)
     request.input = given = fields.get("input")
     if request.awaited and not request.retry and (fields.get("deadline_ms") or 0) < _FOR_EVER_MS:
         request.deadline_ms = fields.get("deadline_ms")

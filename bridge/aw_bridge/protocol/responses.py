@@ -3,11 +3,12 @@
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
-from pydantic_core import from_json, to_json
+
+from aw_bridge.protocol.digits import dumps, loads
 
 
 def success(output: dict[str, Any]) -> bytes:
-    return to_json({"ok": True, "events": [], "output": output})
+    return dumps({"ok": True, "events": [], "output": output})
 
 
 def failure(
@@ -19,18 +20,18 @@ def failure(
     cause: str | None = None,
 ) -> bytes:
     error = {"code": code, "message": message, "retryable": retryable} | ({"cause": cause} if cause else {})
-    return to_json({"ok": False, "events": [], "output": output, "error": error})
+    return dumps({"ok": False, "events": [], "output": output, "error": error})
 
 
 def fit(body: bytes, room: int) -> bytes:
     """The response if it fits, else the response without its trail, else `response_too_large`."""
     if len(body) <= room:
         return body
-    response = from_json(body)
+    response = loads(body)
     output = response["output"] or {}
     if "trail" in output:
         output.update(trail=[], trail_truncated=True)
-        if len(shorter := to_json(response)) <= room:
+        if len(shorter := dumps(response)) <= room:
             return shorter
     return failure(
         "response_too_large", f"The reply is too large to send. Its run id is {output.get('run_id')}."

@@ -1,5 +1,6 @@
 """A tool call's arguments as plain JSON: their defaults, edits to them, and the schema that they follow."""
 
+from collections.abc import Callable
 from typing import Any
 
 Arguments = dict[str, Any]
@@ -81,6 +82,31 @@ def _field(name: str, choices: list[Arguments]) -> Any:
     return False
 
 
+def mapped(value: Any, schema: Any, root: Arguments, change: Callable[[Any, list[Arguments]], Any]) -> Any:
+    """A copy in which `change` has had each value, outermost first, with the forms that the schema offers there."""
+    value = change(value, choices := forms(schema, root))
+    if isinstance(value, dict):
+        return {name: mapped(item, _field(name, choices), root, change) for name, item in value.items()}
+    if isinstance(value, list):
+        return [mapped(item, _item(place, choices), root, change) for place, item in enumerate(value)]
+    return value
+
+
+def _item(place: int, choices: list[Arguments]) -> Any:
+    for form in choices:
+        if place < len(form.get("prefixItems", ())):
+            return form["prefixItems"][place]
+    return next((form["items"] for form in choices if "items" in form), None)
+
+
+def forms_at(path: list[str], root: Arguments) -> list[Arguments]:
+    """The forms that a schema offers for an argument, or for a field inside one."""
+    choices = forms(root, root)
+    for name in path:
+        choices = forms(_field(name, choices), root)
+    return choices
+
+
 def forms(schema: Any, root: Arguments, depth: int = 0) -> list[Arguments]:
     """The alternatives that a schema offers, with references followed."""
     if not isinstance(schema, dict) or depth > 8:
@@ -92,6 +118,11 @@ def forms(schema: Any, root: Arguments, depth: int = 0) -> list[Arguments]:
         own = [schema] if "properties" in schema else []
         return own + [form for choice in choices for form in forms(choice, root, depth + 1)]
     return [schema]
+
+
+def all_types(choices: list[Arguments]) -> set[str | None]:
+    """None stands for a form that names no type."""
+    return {kind for form in choices for kind in types_of(form)}
 
 
 def types_of(form: Arguments) -> list[str | None]:

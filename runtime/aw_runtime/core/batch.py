@@ -17,6 +17,7 @@ CUT_SHORT = "the turn ended before the agent had answered."
 WITHHELD = "(The call was made, and its result is withheld.)"
 EDITED = "The approver changed the arguments, so the call was made with:"
 TOOL_ERROR_PROMPT = "The call to {tool_names} failed: {error}\nCorrect the call and try again."
+_ASK_FOR_DATA = "That call has ended the turn. Now give your answer, as JSON that fits the schema."
 _ARGUMENTS_SHOWN = 500
 
 
@@ -62,6 +63,8 @@ def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
     elif ended.checked.ends_turn and event.status == "ok" and not (timed_out or event.withheld):
         if any(holder.spec.guardrails for holder in state.holders.values()):
             state.last_word, ended.outcome = event, replace(event, result=WITHHELD)
+        elif state.spec.output_schema is not None and state.start.format >= 6:
+            state.last_word = event
         else:
             _reply_with(state, event)
     elif not waves_left:
@@ -88,8 +91,8 @@ def _retry_prompt(state: State, failed: list[tuple[str, str]]) -> str | None:
     return prompt.replace("{error}", "; ".join(error for _, error in failed))
 
 
-def _reply_with(state: State, event: ToolEnded) -> None:
-    state.ending = Ending("end_turn", as_text(event.result))
+def _reply_with(state: State, event: ToolEnded, data: Any = None) -> None:
+    state.ending = Ending("end_turn", as_text(event.result), data=data)
     close_batch(state)
     if state.ending.reply.strip():
         state.messages.append(Message("assistant", state.ending.reply))
@@ -100,7 +103,12 @@ def let_last_word_pass(state: State, event: Guarded) -> None:
         raise LookupError("no result is waiting to be the reply")
     word = word if event.text is None else replace(word, result=event.text)
     state.pending(word.call_id).outcome, state.last_word = word, None
-    _reply_with(state, word)
+    if event.misfit:
+        close_batch(state)
+        state.closing = "turn"
+        state.messages.append(Message("user", _ASK_FOR_DATA))
+    else:
+        _reply_with(state, word, event.data)
 
 
 def close_batch(state: State) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
+from aw_runtime.core.digits import loads, write
 from aw_runtime.core.events import FORMAT, Answered, Event, Intended, Parked, Retrieved, Started
 from aw_runtime.core.fold import fold
 from aw_runtime.core.history import Fitted, Summary, Transcript
@@ -45,6 +46,8 @@ _AnyEvent: Any = Annotated[Event, Field(discriminator="type")]
 
 _RETRIEVED = re.compile(rb'^\{"at":[^,]*,"type":"retrieved".*', re.MULTILINE)
 _SPEC = {"spec"}
+_DIGITS = b',"digits":true}'
+"""Ends a record that holds a Number. Others are read by the faster parser, which rounds."""
 
 
 @cache
@@ -67,14 +70,27 @@ def encode_event(event: Event) -> bytes:
     kind: type = type(event)
     if isinstance(event, Started):  # An agent's settings are most of it, and the same each time.
         return b'%b,"spec":%b}\n' % (_encoder(kind)(event, exclude=_SPEC)[:-1], event.spec.encoded)
-    return _encoder(kind)(event) + b"\n"
+    return _encode(event) + b"\n"
+
+
+def _encode(record: Any) -> bytes:
+    kind: type = type(record)
+    encoded, has_digits = write(record, _encoder(kind))
+    return encoded[:-1] + _DIGITS if has_digits else encoded
+
+
+def _decode_event(line: bytes) -> Event:
+    event: Event = _adapter(_AnyEvent).validate_json(line, extra="ignore")
+    return (
+        _adapter(_AnyEvent).validate_python(loads(line), extra="ignore") if line.endswith(_DIGITS) else event
+    )
 
 
 def decode_journal(journal: bytes) -> list[Event]:
     events: list[Event] = []
     for number, line in enumerate(journal.splitlines(), 1):
         try:
-            events.append(event := _adapter(_AnyEvent).validate_json(line, extra="ignore"))
+            events.append(event := _decode_event(line))
         except ValidationError as error:
             raise _why_unreadable(number, line, error) from None
         if isinstance(event, Started):
@@ -152,13 +168,13 @@ def encode_turn(turn: list[Message]) -> bytes:
         t.unsettled,
         t.superseded_by,
     )
-    return _encoder(_StoredTurn)(stored)
+    return _encode(stored)
 
 
 def decode_turn(stored: bytes) -> Transcript:
     """By hand, since each turn reads twenty of these and a validator takes three times as long."""
     try:
-        fields = from_json(stored, cache_strings="keys")
+        fields = loads(stored) if stored.endswith(_DIGITS) else from_json(stored, cache_strings="keys")
         _check_format(fields["format"])
         turn = Transcript(
             [Message(m["role"], m["content"]) if len(m) == 2 else _message(m) for m in fields["messages"]]
@@ -170,7 +186,7 @@ def decode_turn(stored: bytes) -> Transcript:
             if summary := fields.get("summary"):
                 turn.summary = Summary(summary["text"], summary["keeps"])
             if fitted := fields.get("fitted"):
-                turn.fitted = Fitted(fitted["origin"], fitted["turns"])
+                turn.fitted = Fitted(fitted["origin"], fitted["turns"], fitted.get("result_chars"))
             turn.refused, turn.side, turn.own_reply = map(fields.get, ("refused", "side", "reply"))
             turn.handed, turn.acts = fields.get("handed"), fields.get("acts")
             turn.unsettled, turn.superseded_by = fields.get("unsettled"), fields.get("superseded_by")

@@ -141,6 +141,9 @@ class Guarded(Judged):
 
     type: Literal["guarded"] = "guarded"
     text: str | None = None
+    data: Any = None
+    misfit: str | None = None
+    """Why the result doesn't fit the output schema, so that the model is to give the reply."""
 
 
 @dataclass(slots=True)

@@ -142,6 +142,10 @@ def _admit(state: State, text: str) -> None:
     if opening and state.start.first and not (state.start.text.strip() or state.start.attachments):
         state.messages.append(Message("assistant", opening))
         state.ending = Ending("end_turn", opening)
+        if (schema := state.spec.output_schema) is not None:
+            from aw_runtime.core.output import read_output
+
+            state.ending.data = read_output(opening, schema)[0]
     return None
 
 
@@ -197,12 +201,13 @@ def _answer(state: State, event: Answered) -> None:
             Message("assistant", kept, calls, event.reasoning, origin=event.origin, parts=event.parts)
         )
 
+    if event.ends_conversation:
+        state.closing = "conversation"
     if event.calls:
         open_batch(state, event)
     elif (spoke or event.ends_conversation) and not event.follow_up and not event.misfit:
         state.ending = Ending("end_turn", event.text, data=event.data, truncated=bool(event.cut))
-        if event.ends_conversation:
-            state.ending.ends_conversation = not state.troubled
+        state.ending.ends_conversation = state.closing == "conversation" and not state.troubled
         return
 
     first = next(iter(state.holders.values()))

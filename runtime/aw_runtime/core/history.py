@@ -1,6 +1,7 @@
 """A session's earlier turns, and the part of them that a model call is shown."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,9 @@ from aw_runtime.core.messages import Message
 from aw_runtime.core.spec import TEXT_TYPES, Limits
 
 BYTES_PER_TOKEN = 4
+FEWEST_CHARS = 200
+"""No result is cut shorter than this to fit the context."""
+_MOST_EARLIER_CHARS = 1000
 NOT_SHOWN = "(A message that can't be shown.)"
 _TOKENS_FOR_A_FILE = 1500
 _SUMMARY = "This is a summary of our conversation before the messages that follow:\n\n"
@@ -30,6 +34,8 @@ class Fitted:
 
     origin: str
     turns: int
+    result_chars: int | None = None
+    """The most that it was shown of each of this turn's results, if results had to be shortened."""
 
 
 class Transcript(list[Message]):
@@ -96,6 +102,32 @@ def tokens_in(messages: Sequence[Message]) -> int:
     )
 
 
+def longest_result(messages: Iterable[Message]) -> int:
+    return max((len(message.content) for message in messages if message.role == "tool"), default=0)
+
+
+def with_results_cut(messages: Iterable[Message], chars: int) -> list[Message]:
+    return [
+        replace(m, content=_without_middle(m.content, chars)) if m.role == "tool" else m for m in messages
+    ]
+
+
+def _without_middle(text: str, chars: int) -> str:
+    """A result's end stays, since notes such as an approver's edit are there."""
+    note = f"\n[cut to fit the context: {chars} of {len(text)} characters shown]\n"
+    tail = chars // 3
+    return text if len(text) <= chars + len(note) else text[: chars - tail] + note + text[-tail:]
+
+
+def with_earlier_results_cut(history: History, own: Fitted | None, origin: str) -> History:
+    """Once this model has had no room for results, those up to that turn stay brief."""
+    for later, fitted in enumerate([own, *(turn.fitted for turn in reversed(history))]):
+        if fitted and fitted.result_chars and fitted.origin == origin:
+            count = len(history) - max(0, later - 1)
+            return [*Window(None, history[:count]).brief(fitted.result_chars).turns, *history[count:]]
+    return history
+
+
 def how_many_fit(turns: Iterable[Transcript], room: int) -> int:
     """Taken in the order given, in no more than this many tokens."""
     count = 0
@@ -130,6 +162,13 @@ class Window:
     def within(self, room: int) -> "Window":
         """The newest turns that come to no more than this many tokens, with the summary."""
         return self.newest(how_many_fit(reversed(self.turns), room - tokens_of(self.summary or "")))
+
+    def brief(self, own_chars: int) -> "Window":
+        """With its results cut shorter than the present turn's, which get `own_chars` each."""
+        turns = [*map(copy, self.turns)]
+        for turn in turns:
+            turn[:] = with_results_cut(turn, max(FEWEST_CHARS, min(own_chars // 4, _MOST_EARLIER_CHARS)))
+        return Window(self.summary, turns)
 
     def halved(self) -> "Window | None":
         """The newest turn is the last to go but for the summary. None if there is nothing left to leave out."""

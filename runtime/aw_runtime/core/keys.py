@@ -1,10 +1,12 @@
 """A tool call's idempotency key, and the key under which a user's facts are kept."""
 
+from decimal import Context, Decimal
 from hashlib import blake2b
 from typing import Any
 
 from pydantic_core import to_json
 
+from aw_runtime.core.digits import Number, dumps
 from aw_runtime.core.messages import ToolCall
 from aw_runtime.core.state import PendingCall, State
 from aw_runtime.core.values import clean
@@ -59,7 +61,7 @@ def fingerprint(call: ToolCall) -> str:
 
 def signature(call: ToolCall) -> bytes:
     """The same for calls to one tool with equal arguments."""
-    return to_json([call.name, _canonical(call.args)])
+    return dumps([call.name, _canonical(call.args)])
 
 
 def _canonical(value: Any) -> Any:
@@ -68,7 +70,11 @@ def _canonical(value: Any) -> Any:
         return {name: _canonical(value[name]) for name in sorted(value)}
     if isinstance(value, list):
         return [*map(_canonical, value)]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    if isinstance(value, Number) and (exact := Decimal(str(value))) != Decimal(str(float(value))):
+        return Number(f"{exact.normalize(Context(prec=len(str(value)))):f}")  # No float holds it.
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else float(value)
+    return value
 
 
 def user_of(tenant: str, env: str, given: Any) -> str | None:

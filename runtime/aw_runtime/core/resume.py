@@ -4,15 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic_core import to_json
-
 from aw_runtime.core.arguments import Arguments, merged, unknown_key
+from aw_runtime.core.digits import dumps
 from aw_runtime.core.events import CheckedCall, Completed, Edited, Resumed
 from aw_runtime.core.state import PendingCall, State
 from aw_runtime.core.tokens import is_own_token, read_token, without_tokens
 from aw_runtime.core.values import as_text, clean, cut, parse_json
 
-_BUDGETS: dict[str, tuple[type, ...]] = {
+_BUDGETS: dict[str, tuple[type[float], ...]] = {
     "steps": (int,),
     "tokens": (int,),
     "cost_usd": (int, float),
@@ -106,7 +105,7 @@ def check_completion(state: State | None, given: Any) -> Completed:
         raise InvalidResume(NOTHING_WAITS)
     limit, error = state.spec.limits.max_tool_output_chars, given.get("error")
     if error is None and "result" in given:
-        result = parse_json(without_tokens(to_json(cut(given["result"], limit)).decode()))
+        result = parse_json(without_tokens(dumps(cut(given["result"], limit)).decode()))
         return Completed(call_id=named.call_id, result=result)
     if error is None or given.get("result") is not None:
         raise InvalidResume("Give either `result` or `error`.")
@@ -117,7 +116,7 @@ def _read_edits(edit: Any, approved: dict[str, bool]) -> dict[str, Arguments]:
     if not (isinstance(edit, Mapping) and all(isinstance(changes, Mapping) for changes in edit.values())):
         raise InvalidResume('`edit` must be like {"CALL_ID": {"ARGUMENT": VALUE}}.')
     try:  # A NaN mustn't become null, which a tool may take to mean all.
-        edits: dict[str, dict[str, Any]] = parse_json(to_json(edit).decode())
+        edits: dict[str, dict[str, Any]] = parse_json(dumps(edit).decode())
     except ValueError:
         raise InvalidResume("`edit` must be plain JSON, with no NaN or infinity.") from None
     for call_id in edits:
@@ -183,10 +182,10 @@ def _extension(extend: Any) -> dict[str, int | float]:
     if not isinstance(extend, Mapping) or not extend or not extend.keys() <= _BUDGETS.keys():
         raise InvalidResume(f"`extend` must hold amounts under these names only: {', '.join(_BUDGETS)}.")
     for name, amount in extend.items():
-        if type(amount) not in _BUDGETS[name] or not 0 < amount < 1e15:
+        if isinstance(amount, bool) or not isinstance(amount, _BUDGETS[name]) or not 0 < amount < 1e15:
             kind = "number" if float in _BUDGETS[name] else "whole number"
             raise InvalidResume(f"`extend.{name}` must be a positive {kind}.")
-    return dict(extend)
+    return {name: amount if type(amount) is int else float(amount) for name, amount in extend.items()}
 
 
 def _verdicts(approve: Any, waiting: list[str], others: list[str]) -> dict[str, bool]:

@@ -1,5 +1,6 @@
 """The part of an agent that is plain data. A run's first event holds a copy, so it has no secret."""
 
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import cached_property
 from hashlib import blake2b
@@ -7,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
+from aw_runtime.core.digits import write
 from aw_runtime.core.features import GuardrailRef, KnowledgeSpec, MemorySpec, unless_empty
 from aw_runtime.core.strict import BaseUrl, Count, KeyVariable, Natural, NonNegative, Positive, Strict
 
@@ -21,6 +23,13 @@ class ScriptedCall(Strict):
     name: str
     args: JsonValue = {}
     id: str = ""
+
+    @field_validator("args", mode="wrap")
+    @classmethod
+    def _keeps_digits(cls, given: Any, check: Callable[[Any], JsonValue]) -> JsonValue:
+        """Arguments with a number such as 19.90 become JSON text, as a provider sends them."""
+        args, (text, has_digits) = check(given), write(given)
+        return text.decode() if has_digits else args
 
 
 class ScriptedAnswer(Strict):
@@ -66,6 +75,11 @@ class Llm(Strict):
     def chain(self) -> list["Llm"]:
         """This model, and then its fallbacks."""
         return [self, *(self.fallbacks or ())]
+
+    @field_validator("provider")
+    @classmethod
+    def _in_lower_case(cls, provider: str) -> str:
+        return provider.strip().lower()
 
     @field_validator("fallbacks")
     @classmethod

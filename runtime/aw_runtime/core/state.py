@@ -135,7 +135,10 @@ class Frame:
     retrieving: bool = False
     retrieved: Retrieved | None = None
     last_word: ToolEnded | None = None
-    """A result that is to be the reply, and that the guardrails have yet to see."""
+    """A result that is to be the reply, and that the guardrails and the output schema have yet to judge."""
+    closing: Literal["turn", "conversation"] | None = None
+    """What a call has ended, though with no data that fits. The model is to give that, and can call nothing."""
+    fitted: Fitted | None = None
     troubled: bool = False
     """A call has failed, or was blocked."""
     follow_up: str | None = None
@@ -159,7 +162,6 @@ class State(Frame):
     """That sub-agents have been given."""
     handed: dict[str, str] | None = None
     summary: Summary | None = None
-    fitted: Fitted | None = None
     trail: list[dict[str, Any]] = field(default_factory=list)
     call_ids: list[str] = field(default_factory=list)
     made: dict[bytes, int] = field(default_factory=dict)

@@ -6,7 +6,9 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
+
+from aw_runtime.core.digits import dumps, loads, write
 
 _SALVAGE_DEPTH = 32
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
@@ -23,12 +25,14 @@ def clean(text: str) -> str:
 def jsonable(value: Any) -> Any:
     """A copy in plain JSON types. Raises ValueError if there is none."""
     # The wrapping leaves room, under the parser's depth limit, for the event or response around it.
-    wrapped = to_json([[[[[[value]]]]]], inf_nan_mode="null", fallback=str)
-    return from_json(wrapped)[0][0][0][0][0][0]
+    wrapped, has_digits = write([[[[[[value]]]]]], inf_nan_mode="null", fallback=str)
+    plain = from_json(wrapped)
+    return (loads(wrapped) if has_digits else plain)[0][0][0][0][0][0]
 
 
 def parse_json(text: str) -> Any:
-    return jsonable(from_json(clean(text), allow_inf_nan=False))
+    from_json(text := clean(text), allow_inf_nan=False)  # Stricter than `loads`, and says where a fault is.
+    return jsonable(loads(text))
 
 
 def parse_reply(text: str) -> Any:
@@ -46,7 +50,7 @@ def is_json(text: str) -> bool:
 
 
 def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else to_json(value).decode()
+    return value if isinstance(value, str) else dumps(value).decode()
 
 
 def salvage(value: Any, within: tuple[int, ...] = ()) -> Any:

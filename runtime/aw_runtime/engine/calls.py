@@ -6,7 +6,7 @@ import string
 from contextlib import suppress
 from typing import Any
 
-from aw_runtime.core.arguments import forms, types_of
+from aw_runtime.core.arguments import Arguments, all_types, mapped
 from aw_runtime.core.events import CheckedCall
 from aw_runtime.core.frames import AFTER_HANDOFF, MAX_DEPTH, MAX_TASKS
 from aw_runtime.core.keys import may_repeat
@@ -139,24 +139,16 @@ def _parse(tool: Tool, call: ToolCall) -> dict[str, Any]:
         return tool.parse(call.args)
     except ToolError:
         schema = tool.schema.parameters
-        if (mended := _decoded(call.args, schema, schema)) == call.args:
+        if (mended := mapped(call.args, schema, schema, _decoded)) == call.args:
             raise
     parsed = tool.parse(mended)
     call.args = mended
     return parsed
 
 
-def _decoded(value: Any, schema: Any, root: dict[str, Any]) -> Any:
+def _decoded(value: Any, choices: list[Arguments]) -> Any:
     """Some servers send a list or an object as JSON text. Read it, wherever the schema has no place for text."""
-    choices = forms(schema, root)
-    types = {kind for form in choices for kind in types_of(form)}
-    if isinstance(value, str) and not types & {"string", None}:
+    if isinstance(value, str) and not all_types(choices) & {"string", None}:
         with suppress(ValueError):
-            value = parse_json(value)
-    if isinstance(value, dict):
-        fields = {name: field for form in choices for name, field in form.get("properties", {}).items()}
-        return {name: _decoded(item, fields.get(name), root) for name, item in value.items()}
-    if isinstance(value, list):
-        items = next((form["items"] for form in choices if "items" in form), None)
-        return [_decoded(item, items, root) for item in value]
+            return parse_json(value)
     return value

@@ -3,7 +3,15 @@
 from typing import Any
 
 from aw_runtime.core.briefing import briefing
-from aw_runtime.core.history import History, Window, since_summary, tokens, tokens_in, turns_that_fit
+from aw_runtime.core.history import (
+    History,
+    Window,
+    since_summary,
+    tokens,
+    tokens_in,
+    turns_that_fit,
+    with_earlier_results_cut,
+)
 from aw_runtime.core.keys import idempotency_key
 from aw_runtime.core.messages import Message, ToolCall, ToolSchema
 from aw_runtime.core.state import State
@@ -12,10 +20,11 @@ from aw_runtime.engine.tool_types import Approval, ToolContext
 
 
 def visible_history(state: State, history: History, tools: list[ToolSchema], origin: str) -> Window:
-    """The newest whole turns that fit the limits. This turn follows them, and is never cut."""
+    """The newest whole turns that fit the limits. This turn follows them."""
     if state.callers:
         return Window(None, [])
     spec, limits = state.spec, state.start.spec.limits  # The history was loaded by the first agent's.
+    history = with_earlier_results_cut(history, state.fitted, origin)
     if limits.compact_at_tokens:
         window = since_summary(history, state.summary).within(limits.compact_at_tokens)
     else:

@@ -38,9 +38,19 @@ async def admit(state: State, resources: Resources) -> Admitted:
 
 async def guard_reply(state: State, resources: Resources) -> Guarded:
     assert state.last_word
-    text = as_text(state.last_word.result)
+    text = as_text(result := state.last_word.result)
     answer, verdicts = await judge(resources.toolkit.outbound, ModelAnswer(text), state, resources)
-    return Guarded(text=None if answer.text == text else clean(answer.text), verdicts=verdicts)
+    event = Guarded(text=None if answer.text == text else clean(answer.text), verdicts=verdicts)
+    if (schema := state.spec.output_schema) is not None:
+        from aw_runtime.core.output import misfit, read_output
+
+        try:
+            event.data, event.misfit = read_output(clean(answer.text), schema)
+            if event.misfit and isinstance(result, str) and not misfit(clean(answer.text), schema):
+                event.data, event.misfit = clean(answer.text), None
+        except Exception as error:  # The schema has a $ref that leads nowhere.
+            raise hook_failed(error) from None
+    return event
 
 
 async def judge(

@@ -3,7 +3,7 @@
 from typing import Any
 
 from aw_runtime.core.events import Answered, CheckedCall, Stop, Stopped, Usage, Verdict
-from aw_runtime.core.history import Fitted, History
+from aw_runtime.core.history import Fitted, History, with_results_cut
 from aw_runtime.core.messages import ContextTooLong, MaybeTooLong, ModelAnswer, ModelRequest, ToolCall
 from aw_runtime.core.state import State
 from aw_runtime.core.values import clean, jsonable
@@ -14,6 +14,7 @@ from aw_runtime.engine.conversation import END_CONVERSATION, take_ending
 from aw_runtime.engine.faults import scrub
 from aw_runtime.engine.guardrails import judge
 from aw_runtime.engine.hooks import before_model, hook_failed, run_hook
+from aw_runtime.engine.overflow import smaller_requests
 from aw_runtime.engine.redaction import redact_answer
 from aw_runtime.engine.resources import Resources
 
@@ -48,6 +49,8 @@ async def call_model(
         if toolkit.after_model:
             answer = await _after_model(answer, state, resources)
             ends = (may_end and take_ending(request, answer)) or ends
+        if state.closing and answer.tool_calls:
+            answer.tool_calls, answer.reasoning, answer.parts = [], None, None
         if toolkit.outbound or toolkit.redactor:
             answer, verdicts = await _screen(answer, state, resources, usage)
         if "refusal" in (stop, answer.stop):
@@ -83,7 +86,6 @@ async def call_model(
 
             cut_off = None, "it was cut off at the token limit, so make it shorter"
             event.data, event.misfit = cut_off if event.cut else read_output(event.text, spec.output_schema)
-            event.misfit = None if event.ends_conversation else event.misfit
         if answer.reasoning or answer.parts:
             event.origin = attempts.origin or None
             event.reasoning = _renamed(answer.reasoning, answer.tool_calls, event.calls)
@@ -102,21 +104,25 @@ async def _ask(
     attempts: Attempts,
     may_end: bool,
 ) -> tuple[ModelRequest, ModelAnswer, Fitted | None]:
-    """With less and less of the history, until the model has room for it."""
+    """With less and less of the history and of the tools' results, until the model has room."""
     spec, tools = state.spec, resources.toolkit.tools.values()
     schemas = [tool.schema for tool in tools if not state.start.beside or tool.only_reads]
     if may_end:
         schemas.append(END_CONVERSATION)
+    if state.closing:
+        schemas = []
     window, fitted = visible_history(state, history, schemas, attempts.origin), None
+    chars = state.fitted.result_chars if state.fitted and state.fitted.origin == attempts.origin else None
+    smaller = smaller_requests(window, own := own_messages(state), chars)
     while True:
-        messages = window.messages + own_messages(state)
+        messages = window.messages + (with_results_cut(own, chars) if chars else own)
         request = ModelRequest(spec.system_prompt, messages, schemas, spec.output_schema, state.holder.steps)
         if resources.toolkit.before_model:
             request = await before_model(request, state, resources)
         try:
             return request, await attempts.answer(request), fitted
         except ContextTooLong as error:
-            if (smaller := window.halved()) is None:
+            if (less := next(smaller, None)) is None:
                 detail = scrub(str(error))
                 raise Stop(
                     Stopped(
@@ -127,8 +133,10 @@ async def _ask(
                         usage=Usage(),
                     )
                 ) from None
-            window = smaller
-            fitted = None if isinstance(error, MaybeTooLong) else Fitted(attempts.origin, len(smaller.turns))
+            window, chars = less
+            fitted = (
+                None if isinstance(error, MaybeTooLong) else Fitted(attempts.origin, len(window.turns), chars)
+            )
 
 
 async def _after_model(answer: ModelAnswer, state: State, resources: Resources) -> ModelAnswer:

@@ -2,16 +2,19 @@
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
+from copy import deepcopy
 from functools import partial
-from types import SimpleNamespace
+from textwrap import indent
+from types import AsyncGeneratorType, CoroutineType, SimpleNamespace
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
-from pydantic_core import to_json, to_jsonable_python
+from pydantic_core import to_jsonable_python
 
 from aw_runtime.core.arguments import merged, with_defaults
+from aw_runtime.core.digits import write
 from aw_runtime.engine import usercode
 from aw_runtime.engine.tool_types import ToolContext, ToolError
 
@@ -21,6 +24,10 @@ _PARAMETER_NOTES = re.compile(
     r"|^[:@](param|type) .*\n?([ \t]+.*\n?)*",  # Sphinx's and Epydoc's
     re.MULTILINE,
 )
+_UNFINISHED: tuple[type, ...] = (AsyncGeneratorType, CoroutineType)
+"""A result of one of these types stands for code that has yet to run."""
+_UNENTERED: tuple[type, ...] = (Iterator, AsyncIterator, AbstractContextManager, AbstractAsyncContextManager)
+"""So does one of these, from a decorator around a function that yields."""
 
 
 class Signature:
@@ -30,8 +37,9 @@ class Signature:
         self._function, self._call, source = function, usercode.caller_of(function), _source_of(function)
         self.name: str = getattr(source, "__name__", type(source).__name__)
         code = source if inspect.isroutine(source) or inspect.isclass(source) else type(source).__call__
-        if inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code):
+        if _yields(code):
             raise TypeError(f"the tool {self.name} must return its result, not yield it")
+        self._unfinished = _UNFINISHED + _UNENTERED * _yields(inspect.unwrap(code))
         own = vars(function).get("__doc__") if isinstance(function, partial) else None
         doc = own or (inspect.getdoc(code) if code.__doc__ else inspect.getdoc(source)) or ""
         self.description, notes = _read_docstring(inspect.cleandoc(doc))
@@ -48,12 +56,16 @@ class Signature:
             raise TypeError(
                 f"the parameters of the tool {self.name} must have JSON types: {problem}"
             ) from None
-        self._validate = TypeAdapter(model).validator.validate_json
+        adapter = TypeAdapter(model)
+        self._validator, self._takes_decimal = adapter.validator, _has_decimal(adapter.core_schema)
 
     def parse(self, args: dict[str, Any]) -> dict[str, Any]:
         try:
             with usercode.no_exit:
-                parsed = self._validate(to_json(args))
+                text, has_digits = write(args)
+                parsed = self._validator.validate_json(text)
+                if has_digits and self._takes_decimal:  # Pydantic's JSON parser has rounded them.
+                    parsed = self._validator.validate_python(deepcopy(args), strict=False)
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:10])
             raise ToolError(f"bad arguments: {'; '.join(faults)}") from None
@@ -85,10 +97,19 @@ class Signature:
         except Exception:  # A type of the user's may refuse to be compared.
             return False
 
-    def invoke(self, args: dict[str, Any], context: Callable[[], ToolContext], _: object) -> Awaitable[Any]:
+    async def invoke(self, args: dict[str, Any], context: Callable[[], ToolContext], _: object) -> Any:
         named = args | dict.fromkeys(self._contexts, context() if self._contexts else None)
         positional = [*map(named.pop, self._positional)]
-        return self._call(*positional, **named)
+        result = await self._call(*positional, **named)
+        # A decorator may have put it in an envelope.
+        parts = result.values() if type(result) is dict else result if type(result) is tuple else ()
+        for part in (result, *parts):
+            if isinstance(part, self._unfinished):
+                raise TypeError(
+                    f"the tool {self.name} returned an unfinished {type(part).__name__}, not its result"
+                )
+        with usercode.no_exit:  # An iterator's error is the tool's.
+            return list(result) if isinstance(result, Iterator) else result
 
     def _read_parameters(self, code: Any, notes: dict[str, str], scope: Mapping[str, Any]) -> dict[str, Any]:
         try:
@@ -155,6 +176,17 @@ def takes_self(function: Any) -> bool:
     return in_class or (first.name == "self" and first.annotation is first.empty)
 
 
+def _yields(code: Any) -> bool:
+    return inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code)
+
+
+def _has_decimal(schema: Any) -> bool:
+    """Whether a core schema of pydantic's has a Decimal at any depth."""
+    if isinstance(schema, dict):
+        return schema.get("type") == "decimal" or _has_decimal([*schema.values()])
+    return isinstance(schema, list | tuple) and any(map(_has_decimal, schema))
+
+
 def _source_of(function: Any) -> Any:
     return _source_of(function.func) if isinstance(function, partial) else function
 
@@ -172,5 +204,9 @@ def _read_docstring(doc: str) -> tuple[str, dict[str, str]]:
     """All of it but the parameters' notes, and those by name."""
     import docstring_parser
 
-    notes = {p.arg_name: p.description for p in docstring_parser.parse(doc).params if p.description}
+    first, _, rest = doc.partition("\n")
+    if _PARAMETER_NOTES.match(f"{first}\n") and re.match(r"\n*[^\s:@]", rest):
+        doc = f"{first}\n{indent(rest, '    ')}"  # Cleaning took the indent of the notes for the docstring's own.
+    # The parser cleans it again, which after an empty first line changes nothing.
+    notes = {p.arg_name: p.description for p in docstring_parser.parse(f"\n{doc}").params if p.description}
     return (_PARAMETER_NOTES.sub("", doc) if notes else doc).strip(), notes

@@ -53,12 +53,18 @@ def caller_of(function: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
 
 
 async def _call_async(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return await _in_task(function(*args, **kwargs))
+    return await _finish(function(*args, **kwargs))
 
 
 async def _call_sync(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     result = await in_thread(partial(function, *args, **kwargs))
-    return await _in_task(result) if inspect.isawaitable(result) else result
+    return await _finish(result) if inspect.isawaitable(result) else result
+
+
+async def _finish(work: Awaitable[Any]) -> Any:
+    """A decorator may return its function's coroutine without awaiting it."""
+    result = await _in_task(work)
+    return await _finish(result) if inspect.iscoroutine(result) else result
 
 
 async def in_thread(function: Callable[[], Any]) -> Any:

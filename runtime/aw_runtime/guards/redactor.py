@@ -91,7 +91,7 @@ def _text_of(value: Any) -> str | None:
     """A whole number may be a card's."""
     if isinstance(value, str):
         return value
-    whole = type(value) is int or (type(value) is float and value.is_integer())
+    whole = type(value) is int or (isinstance(value, float) and value.is_integer())
     return str(int(value)) if whole and value >= 10**6 else None
 
 

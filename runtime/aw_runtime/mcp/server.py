@@ -26,7 +26,7 @@ from aw_runtime.core.values import as_text
 from aw_runtime.engine.faults import describe
 from aw_runtime.engine.tool_types import ToolContext, ToolError, UnsureError
 from aw_runtime.engine.tools import Tool, provider_name
-from aw_runtime.mcp import evidence
+from aw_runtime.mcp import evidence, numbers
 from aw_runtime.mcp.results import mended, value_of
 
 START_SECONDS = 30
@@ -120,7 +120,7 @@ class McpServer:
         async def invoke(
             args: dict[str, Any], context: Callable[[], ToolContext], sent: Callable[[bool], None]
         ) -> Any:
-            result = await self._call(listed.name, args, context(), sent)
+            result = await self._call(listed.name, numbers.marked(args, listed.input_schema), context(), sent)
             if result.is_error:
                 raise (ToolError if safe_errors else UnsureError)(as_text(value_of(result)))
             return value_of(result)
@@ -190,7 +190,7 @@ class McpServer:
     async def transport(self, over: asyncio.Event) -> AsyncIterator[Any]:
         if self._url:
             async with (
-                httpx2.AsyncClient(
+                numbers.HttpClient(
                     headers=self._headers,
                     timeout=httpx2.Timeout(10, read=None),
                     limits=_POOL,
@@ -225,5 +225,5 @@ class McpServer:
                 over.set()
 
             group.start_soon(relay)
-            yield read, write
+            yield read, numbers.StdioWriter(write)
             group.cancel_scope.cancel()

@@ -3,8 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from pydantic_core import to_json
-
+from aw_runtime.core.digits import dumps
 from aw_runtime.core.values import parse_json
 
 _HOISTED = ("$schema", "$defs", "definitions")
@@ -46,5 +45,5 @@ def unwrapped(text: str) -> str:
     with suppress(ValueError):
         match parse_json(text.strip().removeprefix("```json").strip("`")):
             case {"value": value, **others} if not others:
-                return to_json(value).decode()
+                return dumps(value).decode()
     return text
