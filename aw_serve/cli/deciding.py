@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from aw_runtime.core.arguments import merged
+from aw_runtime.core.arguments import all_types, forms_at, merged
 from aw_runtime.core.events import CheckedCall
-from aw_runtime.core.values import parse_json
+from aw_serve.queries.typed import read_typed
 
 
 def login() -> str:
@@ -18,16 +18,6 @@ def login() -> str:
 
 
 by_option = click.option("--by", default=login, metavar="NAME", help="Who decides. Default: your login name.")
-
-
-def read_value(text: str, was: Any) -> Any:
-    """An argument that was text stays text, so that an order number of digits needs no quotes."""
-    if isinstance(was, str):
-        return text
-    try:
-        return parse_json(text)
-    except ValueError:
-        return text
 
 
 def read_edits(given: tuple[str, ...], calls: dict[str, CheckedCall]) -> dict[str, dict[str, Any]]:
@@ -49,8 +39,7 @@ def read_edits(given: tuple[str, ...], calls: dict[str, CheckedCall]) -> dict[st
         was: Any = checked.shown_args
         for key in path:
             was = was.get(key) if isinstance(was, dict) else None
-        kind = (checked.schema or {}).get("properties", {}).get(path[0], {}).get("type")
-        change = text if kind == "string" else read_value(text, was)
+        change = read_typed(text, all_types(forms_at(path, checked.schema or {})), was)
         for key in reversed(path):
             change = {key: change}
         edits[call_id] = merged(edits.get(call_id), change)

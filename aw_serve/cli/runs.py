@@ -10,6 +10,7 @@ import click
 from aw_bridge import Response
 from aw_ledger.records import Ticket
 from aw_ledger.run_lists import TOP, Place
+from aw_runtime.core.digits import loads
 from aw_runtime.core.replay import first_divergence
 from aw_runtime.core.state import State
 from aw_serve.cli import access
@@ -177,7 +178,7 @@ def resume(
             approved = {call: state.pending(call).checked for call in waiting if answer["approve"][call]}
             answer["edit"] = read_edits(edit, approved) or None
         else:
-            answer["resolve"] = {"retry": True} if result is None else {"result": json.loads(result)}
+            answer["resolve"] = {"retry": True} if result is None else {"result": loads(result)}
     except ValueError:
         problem = "--extend takes BUDGET=NUMBER" if extend else "--result takes JSON, such as '\"done\"'"
         raise click.UsageError(problem) from None

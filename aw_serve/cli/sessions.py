@@ -1,11 +1,10 @@
 """`aw-serve history` and `aw-serve complete`."""
 
-import json
-
 import click
 
 from aw_bridge import Response
 from aw_bridge.protocol.responses import HistoryTurn
+from aw_runtime.core.digits import loads
 from aw_runtime.core.tokens import read_token
 from aw_serve.cli import access
 from aw_serve.cli.printer import Printer
@@ -49,7 +48,7 @@ def complete(token: str, result: str | None, error: str | None, timeout: float, 
     if not (named := read_token(token)):
         raise click.UsageError("TOKEN is a tool's ctx.wait_token, which starts with awt_")
     try:
-        value, printer = json.loads(result or "null"), Printer(as_json)
+        value, printer = loads(result or "null"), Printer(as_json)
     except ValueError:
         raise click.UsageError("--result takes JSON, such as '\"done\"'") from None
 

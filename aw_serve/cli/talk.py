@@ -13,10 +13,11 @@ from aw_bridge import Client, Response
 from aw_bridge.protocol.responses import Call, Park
 from aw_runtime.engine.usercode import in_thread
 from aw_serve.cli import access
-from aw_serve.cli.deciding import by_option, read_value
+from aw_serve.cli.deciding import by_option
 from aw_serve.cli.printer import Printer, describe_park, is_waiting
 from aw_serve.cli.terminal import compact, env_option, json_option, run, tenant_option, timeout_option
 from aw_serve.queries.text import safe
+from aw_serve.queries.typed import read_typed
 from aw_serve.settings import Settings
 
 _CHOICES = ("y", "yes", "n", "no", "", "e", "edit", "l", "leave", "leave it")
@@ -198,6 +199,6 @@ async def _decide_calls(calls: list[Call], lines: list[str]) -> dict[str, Any] |
                 name: await _ask(f"  {safe(name)} [{compact(was)}]: ") for name, was in call.args.items()
             }
             edit[call.call_id] = {
-                name: read_value(text, call.args[name]) for name, text in typed.items() if text
+                name: read_typed(text, was=call.args[name]) for name, text in typed.items() if text
             }
     return {"approve": approve} | ({"edit": edit} if edit else {})

@@ -1,13 +1,12 @@
 """Printing. Whatever a user or a model wrote goes through `safe`."""
 
-import json
 from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
 import click
 import uvloop
 
-from aw_serve.queries.text import safe
+from aw_serve.queries.text import json_text, safe
 
 T = TypeVar("T")
 
@@ -28,7 +27,7 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 
 
 def compact(value: Any, width: int | None = None) -> str:
-    text = safe(json.dumps(value, ensure_ascii=False))
+    text = safe(json_text(value))
     return text if width is None or len(text) <= width else text[: width - 1] + "…"
 
 
@@ -40,7 +39,7 @@ def first_of(rows: list[T], limit: int) -> list[T]:
 
 
 def print_json(value: Any, *, indent: int | None = 2) -> None:
-    click.echo(json.dumps(value, indent=indent, default=str))
+    click.echo(json_text(value, indent, ensure_ascii=True))
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -8,6 +8,7 @@ from fastapi.security import HTTPBearer
 
 from aw_bridge import LiveEvent
 from aw_bridge import Response as Outcome
+from aw_bridge.protocol.digits import dumps, loads
 from aw_bridge.protocol.sessions import session_tag
 from aw_ledger.run_lists import TOP
 from aw_ledger.usage import USAGE_DAYS
@@ -62,6 +63,11 @@ def _answer(outcome: Outcome) -> Response:
     return Response(body_of(outcome), media_type="application/json")
 
 
+def _with_digits(body: dict[str, Any]) -> Response:
+    """FastAPI's own writer would round the numbers in a call's arguments."""
+    return Response(dumps(body), media_type="application/json")
+
+
 @router.post("/turns", response_model=Outcome, responses={200: {"content": {"text/event-stream": {}}}})
 async def run_turn(
     user: Caller,
@@ -88,7 +94,7 @@ async def run_turn(
     return _answer(outcome)
 
 
-@router.get("/runs", response_model=schemas.RunPage, response_model_exclude_unset=True)
+@router.get("/runs", response_model=schemas.RunPage)
 async def find_runs(
     user: Viewer,
     backend: Connections,
@@ -103,16 +109,16 @@ async def find_runs(
     """List runs, newest first."""
     wanted = Filter(user.tenants_in(tenant), state, agent or "", session or "", env or "")
     runs, after = await list_runs(backend.ledger, wanted, limit, place_of(cursor) if cursor else TOP)
-    return {"runs": [run.summary() for run in runs], "next": cursor_of(after)}
+    return _with_digits({"runs": [run.summary() for run in runs], "next": cursor_of(after)})
 
 
-@router.get("/runs/{run_id}", response_model=schemas.RunDetail, response_model_exclude_unset=True)
+@router.get("/runs/{run_id}", response_model=schemas.RunDetail)
 async def get_run(
     user: Viewer, backend: Connections, run_id: str, tenant: Name | None = None, env: Name | None = None
 ) -> Any:
     """A run's state, park, usage and events."""
     run = await _find_run(backend, user, run_id, tenant, env)
-    return run.summary() | {"events": run.shown_events()}
+    return _with_digits(run.summary() | {"events": run.shown_events()})
 
 
 @router.post("/runs/{run_id}/resume", response_model=Outcome, responses={202: {"model": schemas.Accepted}})
@@ -120,6 +126,7 @@ async def resume_run(
     user: Approver,
     backend: Connections,
     run_id: str,
+    request: Request,
     given: schemas.Resume,
     key: Key = None,
     tenant: Name | None = None,
@@ -129,7 +136,8 @@ async def resume_run(
 
     202 means that the decision is stored, and that its outcome didn't come in time to be given here.
     """
-    decision = given.model_dump(exclude_unset=True, exclude={"tenant", "env"})
+    sent = loads(await request.body())  # FastAPI has rounded the numbers in `given`.
+    decision = {name: sent[name] for name in sent if name not in ("tenant", "env")}
     run = await _find_run(backend, user, run_id, tenant, env)
     outcome = await actions.resume(backend, user, run, decision, key)
     return _answer(outcome) if outcome else JSONResponse({"accepted": True}, 202)
@@ -179,9 +187,13 @@ async def forget(
 
 
 @open_router.post("/waits/{token}", status_code=202)
-async def complete_wait(backend: Connections, token: str, given: schemas.Completion) -> schemas.Accepted:
+async def complete_wait(
+    backend: Connections, request: Request, token: str, given: schemas.Completion
+) -> schemas.Accepted:
     """Give a call that waits its result. The token is the only credential."""
-    outcome = {"result": given.result} if given.error is None else {"error": given.error}
+    outcome = (
+        {"result": loads(await request.body())["result"]} if given.error is None else {"error": given.error}
+    )
     await actions.complete(backend, token, outcome)
     return schemas.Accepted()
 

@@ -7,9 +7,8 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
-from pydantic_core import to_json
-
 from aw_bridge import LiveEvent, Response
+from aw_bridge.protocol.digits import write
 from aw_bridge.protocol.responses import failure
 from aw_bridge.protocol.sessions import session_tag
 from aw_ledger.errors import LaterFormat, LedgerDamaged
@@ -69,7 +68,7 @@ def _decoded(file: dict[str, Any]) -> dict[str, Any]:
 
 
 def body_of(response: Response) -> bytes:
-    return to_json(response.model_dump(exclude_unset=True), inf_nan_mode="null")
+    return write(response.model_dump(exclude_unset=True), inf_nan_mode="null")[0]
 
 
 async def as_events(news: News) -> AsyncIterator[bytes]:

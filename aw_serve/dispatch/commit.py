@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from pydantic_core import to_json
-
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.protocol import responses
+from aw_bridge.protocol.digits import dumps
 from aw_ledger.errors import LedgerDamaged
 from aw_ledger.records import Notice, Result, Sequel, Ticket
 from aw_runtime.core.codec import Unreadable, decode_run
@@ -85,7 +84,7 @@ class Committer:
             sequel, journal.left_notice = sequel or Sequel(), True
             outcome = sequel.notice.outcome if sequel.notice else b""
             id_ = f"{journal.run.id} {state.progress} {state.phase}"
-            sequel = replace(sequel, notice=Notice(id_, to_json(told), outcome))
+            sequel = replace(sequel, notice=Notice(id_, dumps(told), outcome))
         timers = timers_of(state) if state.parks else _NO_TIMERS
         if state.park:
             sequel = replace(sequel or Sequel(), park_seconds=max(0, expiry_of(state) - time.time()))
@@ -160,7 +159,7 @@ class Committer:
             while state.phase != "ended":  # A write in doubt parks it first.
                 Turn(state, journal).stop(cancelled())
             told |= for_audit(journal, parks)
-        return Notice(f"{run.id} {run.progress}", to_json(told) if told else b"")
+        return Notice(f"{run.id} {run.progress}", dumps(told) if told else b"")
 
     def tidy_after_forget(self, ended: list[list[Event]]) -> None:
         for events in ended:

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from pydantic_core import from_json
-
+from aw_bridge.protocol.digits import loads
 from aw_ledger.errors import LaterFormat, LedgerDamaged
 from aw_ledger.ledger import Ledger
 from aw_runtime.core.codec import LaterRecord, Unreadable, decode_run, decode_turn
@@ -47,11 +46,11 @@ async def _result(ledger: Ledger, run_id: object, scope: str) -> dict[str, Any] 
     if f"{state.start.tenant} {state.start.env}" != scope:
         return NOT_FOUND
     if state.at_rest:
-        return {"state": "parked" if state.park else "ended", "response": from_json(response_of(state)[1])}
+        return {"state": "parked" if state.park else "ended", "response": loads(response_of(state)[1])}
     parked = max((index + 1 for index, event in enumerate(events) if isinstance(event, Parked)), default=0)
     return {
         "state": "running",
-        "response": from_json(response_of(fold(events[:parked]))[1]) if parked else None,
+        "response": loads(response_of(fold(events[:parked]))[1]) if parked else None,
     }
 
 

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 import structlog
-from pydantic_core import from_json, to_json
 
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.protocol import requests as wire
+from aw_bridge.protocol.digits import dumps, loads
 from aw_bridge.protocol.frames import Frame, head_of
 from aw_bridge.protocol.responses import fit
 from aw_bridge.worker.bridge import Bridge
@@ -70,7 +70,7 @@ def for_parked_list(park: ParkEntry) -> dict[str, Any]:
 
 def stand_in(root: str, tenant: str, env: str, run_id: str) -> Frame:
     """The request in a dead letter that no message caused. To retry it only asks after the run."""
-    body = to_json({"target": "-", "operation": "aw.result", "input": {"run_id": run_id}})
+    body = dumps({"target": "-", "operation": "aw.result", "input": {"run_id": run_id}})
     return Frame(root.encode() + wire.REQUEST_SUFFIX, b"", head_of(scope_of(tenant, env)), body)
 
 
@@ -113,7 +113,7 @@ class Notifier:
         )
 
     async def _store_in_streams(self, notice: Notice) -> None:
-        told, results, audit = from_json(notice.data), self._outbox.results, self._outbox.audit
+        told, results, audit = loads(notice.data), self._outbox.results, self._outbox.audit
         if park := told.get("park"):
             await self._retry.call(partial(self._store.index.add_park, (Entry(*park[0]), park[1])))
         if letter := told.get("letter"):
@@ -135,8 +135,8 @@ class Notifier:
 
 
 def _fit_record(record: dict[str, Any], room: int) -> bytes:
-    if len(whole := to_json(record)) <= room:
+    if len(whole := dumps(record)) <= room:
         return whole
     calls = [{"call_id": call["call_id"], "name": call["name"]} for call in record.get("calls", ())]
     kept = {name: value for name, value in record.items() if name not in ("edit", "reason")}
-    return to_json(kept | {"calls": calls, "truncated": True})
+    return dumps(kept | {"calls": calls, "truncated": True})

@@ -3,21 +3,26 @@
 import difflib
 import json
 import unicodedata
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field, JsonValue, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
-from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from aw_runtime.core.arguments import all_types, mapped
+from aw_runtime.core.digits import read_float
 from aw_runtime.core.spec import AgentSettings, AgentSpec, Effect, Llm, about_model
 from aw_runtime.core.strict import Strict
 from aw_serve.packs.fault import PackFault
 
 MAX_BYTES = 2**20
 TenantName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,128}$")]
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _JSON_ADVICE = "; JSON has no comments, and no comma before a closing bracket"
 _ONE_AGENT = "one agent as keys and values, such as `llm` and `system_prompt`"
 
@@ -93,6 +98,18 @@ class AgentFile(AgentSettings):
         )
 
 
+class _KeepsDigits(SafeConstructor):
+    """The mock's script may have a call with 19.90."""
+
+    def construct_digits(self, node: Any) -> Any:
+        with suppress(ValueError):
+            return read_float(node.value)
+        return self.construct_yaml_float(node)  # Such as .inf
+
+
+_KeepsDigits.add_constructor("tag:yaml.org,2002:float", _KeepsDigits.construct_digits)
+
+
 def parse(path: Path, content: bytes, wanted: str = _ONE_AGENT, *, as_yaml: bool = False) -> dict[str, Any]:
     if len(content) > MAX_BYTES:
         raise PackFault(f"{path}: it is over 1 MiB; make it smaller")
@@ -101,9 +118,11 @@ def parse(path: Path, content: bytes, wanted: str = _ONE_AGENT, *, as_yaml: bool
         if "\0" in text:
             raise UnicodeError
         if path.suffix.lower() == ".json" and not as_yaml:
-            found = json.loads(text, object_pairs_hook=_without_duplicates)
+            found = json.loads(text, object_pairs_hook=_without_duplicates, parse_float=read_float)
         else:
-            found = YAML(typ="safe", pure=True).load(text)
+            reader = YAML(typ="safe", pure=True)
+            reader.Constructor = _KeepsDigits
+            found = reader.load(text)
     except UnicodeError:
         raise PackFault(f"{path}: it is not UTF-8; save it as UTF-8") from None
     except json.JSONDecodeError as error:
@@ -182,11 +201,40 @@ def validate(where: str, agent_id: str, found: dict[str, Any]) -> AgentFile:
     fields = {
         k: v for k, v in found.items() if v is not None or k not in AgentFile.model_fields or k == "tenants"
     }
+    fields = {"agent_id": agent_id, **fields}
+    with suppress(ValidationError):
+        return AgentFile.model_validate(fields)
     try:
-        return AgentFile.model_validate({"agent_id": agent_id, **fields})
+        return AgentFile.model_validate(mapped(fields, _schema(), _schema(), _as_meant))
     except ValidationError as error:
         faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         raise PackFault(f"{where}: {_explain(faults[0])}") from None
+
+
+@cache
+def _schema() -> dict[str, Any]:
+    return AgentFile.model_json_schema()
+
+
+def _as_meant(value: Any, choices: list[dict[str, Any]]) -> Any:
+    """Read a choice in any case, and a number or a boolean in quotes, where the setting takes no other text."""
+    types = all_types(choices)
+    if type(value) is float and value.is_integer() and "integer" in types:
+        return int(value)  # 6.0, but not 1.000, which is a Number and may mean a thousand
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    if any(word in form.get("enum", [form.get("const")]) for form in choices):
+        return word
+    if any(form.get("type") in ("string", None) and "enum" not in form for form in choices):
+        return value
+    if word in _BOOLEANS and types & {"boolean", "null"}:
+        return _BOOLEANS[word]
+    for kind, read in (("integer", int), ("number", float)):
+        with suppress(ValueError):
+            if kind in types:
+                return read(word)
+    return value
 
 
 def _explain(fault: ErrorDetails) -> str:
@@ -200,7 +248,7 @@ def _explain(fault: ErrorDetails) -> str:
     if fault["type"] == "model_type":
         problem = f"make it a mapping, with keys such as {', '.join(_keys_at(place)[:2])}"
     elif fault["type"] == "float_type":
-        problem += ", with no unit or quotes"
+        problem += ", with no unit or comma"
     elif fault["type"] == "string_type" and place[0] == "handoffs" and isinstance(fault["input"], dict):
         problem = "write only the agent's id, as in `handoffs: [billing]`"
     elif fault["type"] == "string_type" and not isinstance(fault["input"], list | dict):

@@ -1,7 +1,6 @@
 """Reads runs, one by one and in lists."""
 
 import asyncio
-import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,6 +9,7 @@ from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
 from aw_ledger.ledger import Ledger
 from aw_ledger.run_lists import TOP, Among, Entry, ListName, Place
 from aw_runtime.core.codec import Unreadable, decode_run
+from aw_runtime.core.digits import loads
 from aw_runtime.core.events import Event
 from aw_runtime.core.result import park_of, usage_of
 from aw_runtime.core.state import State
@@ -61,8 +61,11 @@ class Run:
 
     def shown_events(self) -> list[dict[str, Any]]:
         """As they are stored, but for the secret that wait tokens are made from."""
-        events = map(json.loads, self.journal.splitlines() if self.state else ())
-        return [{name: value for name, value in event.items() if name != "secret"} for event in events]
+        events = map(loads, self.journal.splitlines() if self.state else ())
+        return [
+            {name: value for name, value in event.items() if name not in ("secret", "digits")}
+            for event in events
+        ]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,13 @@
 """Makes what a user, a model or a tool wrote fit to show."""
 
+import json
 import re
 from datetime import UTC, datetime
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from aw_runtime.core.digits import write
 
 _CONTROL = "\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff"
 _IN_A_LINE, _IN_A_BLOCK = re.compile(f"[{_CONTROL}\t\n]"), re.compile(f"[{_CONTROL}]")
@@ -10,6 +16,16 @@ _IN_A_LINE, _IN_A_BLOCK = re.compile(f"[{_CONTROL}\t\n]"), re.compile(f"[{_CONTR
 def safe(value: object, *, lines: bool = False) -> str:
     """Text that can't move the cursor, change colours or reorder what is around it."""
     return (_IN_A_BLOCK if lines else _IN_A_LINE).sub(lambda found: ascii(found[0])[1:-1], str(value))
+
+
+def json_text(value: Any, indent: int | None = None, *, ensure_ascii: bool = False) -> str:
+    """JSON with spaces, and with each number's digits."""
+
+    def serialize(value: Any, context: Any) -> bytes:
+        plain = to_jsonable_python(value, context=context, fallback=str)
+        return json.dumps(plain, indent=indent, ensure_ascii=ensure_ascii).encode()
+
+    return write(value, serialize)[0].decode()
 
 
 def when(at: float) -> str:

@@ -8,6 +8,8 @@ from pydantic import Field
 
 from aw_runtime import ToolCall, tool
 from aw_runtime.core.events import CheckedCall
+from aw_runtime.core.values import as_text
+from aw_serve.cli.deciding import read_edits
 from aw_serve.console.pages.arguments import fields_of, read_edit
 from aw_serve.console.problems import Problem
 
@@ -141,3 +143,34 @@ def test_pressing_enter_in_a_text_changes_nothing():
 def test_a_key_that_was_deleted_is_refused_since_an_edit_would_keep_its_value(typed, lacks):
     with pytest.raises(Problem, match=f"Refund lacks `{lacks}`"):
         edit(form(refund={"amount": 9, "to": {"city": "Oslo"}}), refund=typed)
+
+
+@pytest.mark.parametrize(
+    ("types", "was", "typed", "read"),
+    [
+        (["number"], 5, "99999999999999.99", "99999999999999.99"),
+        (["number"], 5, "19.90", "19.90"),
+        (["number"], 5, "80.00", "80.00"),
+        (["number"], 5, "1e3", "1e3"),
+        (["integer"], 5, "9" * 30, "9" * 30),
+        (["string", "null"], None, "4412e12", '"4412e12"'),
+        (["string", "null"], None, "4412", '"4412"'),
+        (["string", "integer"], 5, "4412e12", '"4412e12"'),
+        (["string", "integer"], 5, "007", '"007"'),
+        (["string", "integer"], 5, "12", "12"),
+        (["string", "array"], ["a"], '["b"]', '["b"]'),
+        ([], None, "4412e12", '"4412e12"'),
+    ],
+)
+def test_the_form_and_the_command_read_what_was_typed_alike(types, was, typed, read):
+    schema = {"properties": {"a": {"anyOf": [{"type": kind} for kind in types]}}}
+    checked = CheckedCall(ToolCall("c", "pay", {"a": was}), schema=schema)
+    in_form = read_edit(fields_of(checked, "c"), {"c.0": typed})
+    assert as_text(in_form) == as_text(read_edits((f"a={typed}",), {"c": checked})["c"]) == f'{{"a":{read}}}'
+
+
+def test_an_integer_that_is_typed_with_a_point_is_sent_without():
+    assert (
+        as_text(edit(form({"properties": {"amount": {"type": "integer"}}}, amount=5), amount="80.00"))
+        == '{"amount":80}'
+    )

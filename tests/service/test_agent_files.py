@@ -100,6 +100,9 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n + 1} [*a{n}, *a{n}]\n" for n in 
         (MOCK + MOCK, 'line 2: duplicate key "llm"; remove one'),
         (MOCK + "limits: {timeout: 30s}", "limits.timeout: make it a valid number"),
         (MOCK + "limits: {max_iter: true}", "limits.max_iter: make it a valid integer"),
+        (MOCK + "limits: {max_iter: '1.000'}", "limits.max_iter: make it a valid integer"),
+        (MOCK + "limits: {timeout: '1,5'}", "limits.timeout: make it a valid number"),
+        (MOCK + "limits: {max_iter: 1.000}", "limits.max_iter: make it a valid integer"),
         (MOCK + "tenants: acme", "tenants: make it a valid list"),
         (MOCK + "tenants:", "tenants: make it a valid list"),
         (MOCK + "opening_message: 2026-01-01", "opening_message: make it a string, by putting it in quotes"),
@@ -226,3 +229,40 @@ async def test_a_pack_that_fails_to_load_leaves_no_module(tmp_path, code):
     before = {name for name in sys.modules if name.startswith("aw_pack")}, [*sys.meta_path]
     assert not await Pack(*read_packs(tmp_path)).load()
     assert ({name for name in sys.modules if name.startswith("aw_pack")}, sys.meta_path) == before
+
+
+@pytest.mark.parametrize(
+    ("typed", "clean"),
+    [
+        ("llm: {provider: OpenAI, model: M}", "llm: {provider: openai, model: M}"),
+        (
+            "llm: {provider: MOCK, script: ['42', 'no'], temperature: '0.5', cache: 'False', reasoning: High}",
+            "llm: {provider: mock, script: ['42', 'no'], temperature: 0.5, cache: false, reasoning: high}",
+        ),
+        ("limits: {max_iter: '6', timeout: ' 1.5 '}", "limits: {max_iter: 6, timeout: 1.5}"),
+        ("limits: {max_iter: 6.0}", "limits: {max_iter: 6}"),
+        ("on_tool_error: Stop\nopening_message: '7'", "on_tool_error: stop\nopening_message: '7'"),
+        ("conversational: 'false'\nattachments: 'TRUE'", "conversational: false\nattachments: true"),
+        ("knowledge: 'true'\nmemory: {long_term: yes}", "knowledge: true\nmemory: {long_term: true}"),
+        ("memory: {long_term: 'false'}\npark_timeout: '60'", "park_timeout: 60"),
+        (
+            "tools: ['on', {tool_name: a, effect: WRITE, approval: 'true'}]",
+            "tools: ['on', {tool_name: a, effect: write, approval: true}]",
+        ),
+        ("guardrails: [{cap_id: a, mode: Monitor}]", "guardrails: [{cap_id: a, mode: monitor}]"),
+    ],
+)
+def test_quotes_and_capitals_change_nothing(tmp_path, typed, clean):
+    def read(content):
+        (tmp_path / "a.yaml").write_text(content if content.startswith("llm") else MOCK + content)
+        (pack,) = read_packs(tmp_path)
+        assert pack.faults == []
+        return pack.listings[0].file
+
+    assert read(typed) == read(clean)
+
+
+async def test_a_kind_to_redact_may_have_capitals(tmp_path):
+    (tmp_path / "a.yaml").write_text(MOCK + "redact: [Email]")
+    async with open_session(tmp_path, "a", script=["Ask ann@shop.example"]) as session:
+        assert (await session.send("hi")).response == "Ask [REDACTED_EMAIL]"

@@ -5,13 +5,17 @@ import math
 import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, Literal
 
+from aw_runtime.core.arguments import all_types, forms_at
+from aw_runtime.core.digits import loads
 from aw_runtime.core.events import CheckedCall
 from aw_runtime.core.values import parse_json
 from aw_serve.console.pages.render import words
 from aw_serve.console.problems import Problem
-from aw_serve.queries.text import safe
+from aw_serve.queries.text import json_text, safe
+from aw_serve.queries.typed import read_typed
 
 Kind = Literal["text", "number", "choice", "json"]
 _ABSENT = object()
@@ -32,16 +36,21 @@ class Field:
     """By their texts."""
     unset: str = ""
     """What the tool takes for an argument that is left out."""
+    types: set[str | None] = field(default_factory=set)
+    """Those that the schema allows, with None for any."""
 
 
 def fields_of(checked: CheckedCall, prefix: str) -> list[Field]:
     """Those that the call has, and then those that it could have."""
     root, args = checked.schema or {}, checked.shown_args
     properties = _mapping(root.get("properties"))
-    return [
+    fields = [
         _field(f"{prefix}.{number}", name, args.get(name, _ABSENT), *_resolve(properties.get(name), root))
         for number, name in enumerate(dict.fromkeys([*args, *properties]))
     ]
+    for each in fields:
+        each.types = all_types(forms_at([each.argument], root))
+    return fields
 
 
 def read_edit(fields: list[Field], form: Mapping[str, str]) -> dict[str, Any]:
@@ -56,14 +65,20 @@ def _typed(given: Field, text: str) -> str:
     return text.strip("\n") if given.text == given.text.strip("\n") else text
 
 
-def read_number(label: str, text: str) -> int | float:
+def read_number(label: str, text: str, *, as_written: bool = False) -> int | float:
+    """Unless it is wanted `as_written`, 80.00 is the integer 80."""
     try:
-        number = json.loads(text)
-        if type(number) in (int, float) and math.isfinite(number):
-            return int(number) if number == int(number) and abs(number) < 2**53 else number
-    except (ValueError, OverflowError, RecursionError):
+        number: int | float = loads(text)
+        if _is_number(number) and math.isfinite(number):
+            exact = Decimal(text)
+            return number if as_written or exact != int(exact) else int(exact)
+    except (ValueError, ArithmeticError, RecursionError):
         pass
     raise Problem(422, f"{label} must be a number such as 12 or 0.5, with no unit or comma.")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def _mapping(value: Any) -> dict[str, Any]:
@@ -96,15 +111,15 @@ def _field(name: str, argument: str, value: Any, schema: dict[str, Any], nullabl
     if value is _ABSENT and schema.get("default") is not None:
         made.unset = f"(Default: {_choice(schema['default'])})"
     blank = value is _ABSENT or (value is None and nullable)
-    kind = schema.get("type") or {str: "string", int: "number", float: "number", bool: "boolean"}.get(
-        type(value)
+    kind = schema.get("type") or (
+        "number" if _is_number(value) else {str: "string", bool: "boolean"}.get(type(value))
     )
     options = schema.get("enum") or ([True, False] if kind == "boolean" else None)
     choices = {_choice(option): option for option in options} if isinstance(options, list) else {}
     if choices and len(choices) == len(options or ()) and (blank or _choice(value) in choices):
         made.kind, made.text = "choice", "" if blank else _choice(value)
         made.choices = ({"": None} if blank or nullable else {}) | choices
-    elif kind in ("number", "integer") and (blank or type(value) in (int, float)):
+    elif kind in ("number", "integer") and (blank or _is_number(value)):
         made.kind, made.text = "number", "" if blank else str(value)
     elif kind == "string" and (blank or (isinstance(value, str) and _is_plain(value))):
         made.kind, made.text = "text", "" if blank else value
@@ -124,8 +139,8 @@ def _is_invisible(character: str) -> bool:
 
 
 def _json(value: Any, indent: int | None = None) -> str:
-    text = json.dumps(value, indent=indent, ensure_ascii=False)
-    return text if _is_plain(text) else json.dumps(value, indent=indent)
+    text = json_text(value, indent)
+    return text if _is_plain(text) else json_text(value, indent, ensure_ascii=True)
 
 
 def _choice(option: Any) -> str:
@@ -143,8 +158,11 @@ def _read(given: Field, text: str) -> Any:
         return None
     if given.kind == "text":
         return text
+    takes_text = "string" in given.types or (None in given.types and given.text in ("", "null"))
+    if takes_text and given.kind != "choice" and not text.lstrip().startswith(("{", "[", '"')):
+        return read_typed(text, given.types)
     if given.kind == "number":
-        return read_number(given.label, text)
+        return read_number(given.label, text, as_written="number" in given.types)
     try:
         value = given.choices[text] if given.kind == "choice" else parse_json(text)
     except KeyError:

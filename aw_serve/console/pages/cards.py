@@ -12,12 +12,12 @@ from aw_runtime.core.keys import idempotency_key
 from aw_runtime.core.messages import ToolCall
 from aw_runtime.core.result import trail_of
 from aw_runtime.core.state import PendingCall, State
-from aw_runtime.core.values import parse_json
 from aw_serve.console.pages.arguments import Field, fields_of, read_edit, read_number
 from aw_serve.console.pages.timeline import decision_words
 from aw_serve.console.problems import Problem
 from aw_serve.queries.inbox import needs_person, turns_around
 from aw_serve.queries.runs import Run
+from aw_serve.queries.typed import read_typed
 
 
 @dataclass(slots=True)
@@ -131,13 +131,12 @@ def read_decision(run: Run, form: Mapping[str, str]) -> dict[str, Any]:
             edit = {each.call.id: changes for each in chosen if (changes := read_edit(each.fields, form))}
             return given | {"approve": {each.call.id: each in chosen for each in calls}, "edit": edit}
         case "budget_exceeded", "extend":
-            return given | {
-                "extend": {state.park.details["budget"]: read_number("The amount", form.get("amount", ""))}
-            }
+            amount = read_number("The amount", form.get("amount", ""))
+            return given | {"extend": {state.park.details["budget"]: amount}}
         case "needs_reconciliation", "retry":
             return given | {"resolve": {"retry": True}}
         case "needs_reconciliation", "happened":
-            return given | {"resolve": {"result": _result(form.get("result", "").strip() or "done")}}
+            return given | {"resolve": {"result": read_typed(form.get("result", "").strip() or "done")}}
     raise Problem(422, "Choose one of the buttons.")
 
 
@@ -145,10 +144,3 @@ def in_form_words(refusal: str) -> str:
     """A resume's refusal names its fields as JSON has them."""
     refusal = re.sub(r"^`edit` doesn't fit \S+ (at \$\.?)?(, )?", "The change was refused: ", refusal)
     return re.sub(r"^`extend\.\w+`", "The amount", refusal)
-
-
-def _result(text: str) -> Any:
-    try:
-        return parse_json(text)
-    except ValueError:
-        return text

@@ -1,6 +1,5 @@
 """Fills the templates. Whatever goes into one is text: markup is escaped, and control characters are shown."""
 
-import json
 import re
 from typing import Any
 from urllib.parse import urlencode
@@ -13,7 +12,7 @@ from aw_runtime.core.values import as_text
 from aw_runtime.engine.expiry import iso
 from aw_serve.console.auth import visit_of
 from aw_serve.queries.costs import Cost
-from aw_serve.queries.text import safe, when
+from aw_serve.queries.text import json_text, safe, when
 
 _STATUSES = {
     "running": ("Running", "busy"),
@@ -47,7 +46,7 @@ def money(cost: Cost) -> str:
 
 
 def pretty(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+    return value if isinstance(value, str) else json_text(value, 2)
 
 
 def brief(value: Any) -> str:

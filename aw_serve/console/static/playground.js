@@ -117,13 +117,21 @@ async function attachment(file) {
   return { name: file.name, media_type: type || "application/octet-stream", data: address.split(",")[1] ?? "" };
 }
 
+// The trail is only shown, so its numbers keep the digits that they came with.
+function parse(text) {
+  const found = JSON.parse(text);
+  const asWritten = (_, value, context) => (typeof value === "number" ? JSON.rawJSON(context.source) : value);
+  if (found.output?.trail && JSON.rawJSON) found.output.trail = JSON.parse(text, asWritten).output.trail;
+  return found;
+}
+
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = "", chunk; !(chunk = await reader.read()).done; ) {
     const blocks = (rest + chunk.value).split("\n\n");
     rest = blocks.pop();
     for (const [name, data] of blocks.map((block) => block.split("\n"))) {
-      if (data) yield [name.slice("event: ".length), JSON.parse(data.slice("data: ".length))];
+      if (data) yield [name.slice("event: ".length), parse(data.slice("data: ".length))];
     }
   }
 }
