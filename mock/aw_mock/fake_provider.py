@@ -17,6 +17,7 @@ from aw_mock.dialects.anthropic import Anthropic
 from aw_mock.dialects.chat import Chat
 from aw_mock.dialects.common import Dialect, Invalid, Quirk, history_fault
 from aw_mock.dialects.responses import Responses
+from aw_mock.dialects.schemas import check_schemas
 from aw_mock.scripted import Script, ScriptedModel
 from aw_runtime import Model, ModelRequest
 from aw_runtime.core.history import tokens
@@ -28,6 +29,7 @@ _TYPES = {
     529: "overloaded_error",
 }
 _TRICKLE_BYTES = 37
+_LONGEST_SCRIPT = 100
 _AZURE_PREFIXES = ("/openai", "/openai/v1", "/openai/deployments/{name}")
 
 
@@ -127,6 +129,12 @@ class FakeProvider:
         except Invalid as error:
             return _error(400, str(error))
         answer = await self._model.complete(asked, None)
+        if "cuts_prompt" in self._quirks:
+            answer.tokens_in = min(_size(asked), self._context_tokens or _size(asked))
+        if "format_blocks_calls" in self._quirks and (body.get("response_format") or body.get("text")):
+            while answer.tool_calls and asked.step < _LONGEST_SCRIPT:  # The model skips to its reply.
+                asked.step += 1
+                answer = await self._model.complete(asked, None)
         if body.get("stream"):
             events = list(dialect.stream(answer, body))
             data = "".join(events[: len(events) // 2] if fault else events).encode()
@@ -162,10 +170,14 @@ class FakeProvider:
         messages = asked.messages
         if fault := history_fault(messages):
             raise Invalid(fault)
-        if self._context_tokens:
-            size = tokens([asked.system_prompt, asked.tools, [(m.content, m.tool_calls) for m in messages]])
-            if size > self._context_tokens:
-                raise Invalid(dialect.too_long(size, self._context_tokens))
+        check_schemas(asked, body.get("model", ""), isinstance(dialect, Anthropic))
+        if "needs_tools" in self._quirks and not asked.tools and any(m.tool_calls for m in messages):
+            raise Invalid(
+                "The toolConfig field must be defined when using toolUse and toolResult content blocks."
+            )
+        limit = "cuts_prompt" not in self._quirks and self._context_tokens
+        if limit and (size := _size(asked)) > limit:
+            raise Invalid(dialect.too_long(size, limit))
         last_asked = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
         asked.step = sum(message.role == "assistant" for message in messages[last_asked:])
         return asked
@@ -177,6 +189,10 @@ class FakeProvider:
             await response.write(data[at : at + _TRICKLE_BYTES])
             await asyncio.sleep(0.001)
         return None
+
+
+def _size(asked: ModelRequest) -> int:
+    return tokens([asked.system_prompt, asked.tools, [(m.content, m.tool_calls) for m in asked.messages]])
 
 
 def _error(status: int, message: str, code: str | None = None) -> web.Response:

@@ -20,10 +20,10 @@ AWS = {
 
 @asynccontextmanager
 async def canned(status=401, body=b"{}", headers=(), tls=None):
-    """`seen` has each request's headers. A body in the list `first` is given once, ahead of `body`."""
+    """`seen` has each request's headers, and `bodies` its body. One in the list `first` is given ahead of `body`."""
 
     async def answer(request):
-        await request.read()
+        server.bodies.append(await request.read())
         server.seen.append(request.headers)
         data = server.first.pop(0) if server.first else body
         return web.Response(
@@ -34,7 +34,7 @@ async def canned(status=401, body=b"{}", headers=(), tls=None):
     await (runner := web.AppRunner(app, shutdown_timeout=0.1)).setup()
     await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
     server = SimpleNamespace(
-        url=f"http{'s' * bool(tls)}://127.0.0.1:{runner.addresses[0][1]}", seen=[], first=[]
+        url=f"http{'s' * bool(tls)}://127.0.0.1:{runner.addresses[0][1]}", seen=[], bodies=[], first=[]
     )
     try:
         yield server

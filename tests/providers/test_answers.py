@@ -110,6 +110,7 @@ async def test_a_cut_stream_is_retried_on_every_server(connect, monkeypatch, nam
         ["odd_call_ids", "signed_calls"],
         ["no_call_ids", "signed_calls"],
         ["no_stream_options"],
+        ["empty_function_call"],
         ["trickle"],
     ],
     ids="+".join,

@@ -112,6 +112,13 @@ ONE, TWO = '{"n":1}', '{"n":2}'
         ([piece(0, "a", "look", '{"n"'), piece(0, "b", "look", ":1}")], [ONE]),
         ([piece(0, None, "look", ONE), piece(0, None, "look", "")], [ONE]),
         ([piece(0, "a", "look", '{"n"'), piece(1, args=":1}")], [ONE]),
+        ([piece(0, "", "", "")], []),
+        ([{"function_call": {"name": "", "arguments": "{}"}}], []),
+        ([piece(0, "a", "", ""), piece(0, None, "look", ONE)], [ONE]),
+        (
+            [{"function_call": {"name": "look", "arguments": ""}}, {"function_call": {"arguments": ONE}}],
+            [ONE],
+        ),
         ([piece(0, "a", "look", '{"n":'), piece(0, args='{"n":'), piece(0, args="1}}")], ['{"n":{"n":1}}']),
         (
             [piece(0, "a", "look", '{"n":'), piece(0, "a", "look", '{"n":'), piece(0, args="1}}")],
@@ -167,6 +174,11 @@ def test_a_cut_that_the_server_doesnt_own_up_to(arguments):
     usage = 'data: {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 16}}\n\n'
     stream = stream_of(piece(0, "a", "purge", arguments), end=usage)
     assert [read(stream, max_tokens=limit)[0].stop for limit in (16, 17)] == ["length", "complete"]
+
+
+def test_groq_counts_a_streams_tokens_in_a_field_of_its_own():
+    usage = 'data: {"choices": [], "x_groq": {"usage": {"prompt_tokens": 5, "completion_tokens": 16}}}\n\n'
+    assert read(stream_of({"content": "Hi"}, finish="stop", end=usage))[0].tokens_out == 16
 
 
 @pytest.mark.parametrize(

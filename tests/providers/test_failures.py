@@ -9,6 +9,7 @@ from aw_runtime.core.messages import (
     BadCredentials,
     BadRequest,
     ContextTooLong,
+    MaybeTooLong,
     Message,
     ModelError,
     ModelRequest,
@@ -44,6 +45,9 @@ ERRORS = [
     (500, None, "The model is overloaded", Overloaded),
     (None, "overloaded_error", "Overloaded; reduce the length of your prompt or retry", Overloaded),
     (500, None, "Oops", PASSING),
+    (424, "ModelErrorException", "The model failed", PASSING),
+    (400, None, "BedrockException - modelStreamErrorException: Unexpected error", PASSING),
+    (None, "modelStreamErrorException", "Unexpected error", PASSING),
     (500, None, "context deadline exceeded", PASSING),
     (502, None, "Couldn't look up the model's context window", PASSING),
     (504, None, "Timed out. Retry, or reduce the length of the prompt", PASSING),
@@ -138,7 +142,8 @@ def aws(monkeypatch):
 async def test_each_error_is_the_same_failure_through_every_api(api, status, code, message, kind):
     failure = await failure_of(api, response_of(api, status, code, message), streams=not status)
     passes = kind in (PASSING, RateLimited, Overloaded)
-    assert (type(failure), failure.retryable) == (ModelError if kind is PASSING else kind, passes), failure
+    found = ContextTooLong if type(failure) is MaybeTooLong else type(failure)
+    assert (found, failure.retryable) == (ModelError if kind is PASSING else kind, passes), failure
     assert failure.retry_after == (7 if passes and status else None)
 
 

@@ -3,14 +3,11 @@
 import json
 
 import pytest
-from pydantic_ai.messages import ModelResponse, TextPart
-from pydantic_ai.models.function import FunctionModel
 
 from aw_mock import FakeProvider, ScriptedModel
-from aw_runtime import Agent, Message, ModelAnswer, ModelRequest, ToolCall
+from aw_runtime import Agent, Message, ModelAnswer, ToolCall
 from aw_runtime.core.codec import decode_turn, encode_turn
 from aw_runtime.core.history import Transcript
-from aw_runtime.providers.library.route import LibraryRoute
 from tests.providers.conftest import llm_at
 from tests.runtime.kit import ADD, add, call, calls, fail, refund
 
@@ -220,17 +217,12 @@ async def test_a_handoff_to_another_model_with_no_tools(connect, provider):
     assert (len(one.requests), len(other.requests), session._turns[-1].handed) == (1, 2, {"agent": "billing"})
 
 
-async def test_bedrock_is_given_a_tool_whenever_the_history_has_calls():
-    class BedrockConverseModel(FunctionModel):
-        pass
-
-    def answer(messages, info):
-        return ModelResponse([TextPart(str(len(info.function_tools)))])
-
-    route, said = LibraryRoute(BedrockConverseModel(answer), {}), [Message("user", "hi")]
-    made = [
-        Message("assistant", "", (ToolCall("c", "add", {}),)),
-        Message("tool", "4", call_id="c", name="add"),
-    ]
-    offered = [(await route.complete(ModelRequest("", each, []), None)).text for each in (said, said + made)]
-    assert offered == ["0", "1"]
+@pytest.mark.parametrize(("quirks", "offered"), [([], [0, 0]), (["needs_tools"], [0, 1, 1])])
+async def test_a_server_that_wants_tools_with_a_history_of_calls_gets_one(connect, provider, quirks, offered):
+    with (
+        FakeProvider([{"tool_calls": [{"name": "transfer_to_billing"}]}]) as one,
+        FakeProvider(["Billed."], quirks=quirks) as other,
+    ):
+        session = connect(one, handoffs=[Agent(agent_id="billing", llm=llm_at(other, provider))])
+        assert [(await session.send("go")).response for _ in range(2)] == ["Billed."] * 2
+    assert [len(body.get("tools", ())) for body in other.requests] == offered

@@ -105,7 +105,8 @@ async def test_reasoning_survives_storage_and_goes_back(connect, provider):
 async def test_the_output_schema_is_sent_as_the_response_format(connect, provider):
     schema = {"type": "object", "properties": {"sum": {"type": "integer"}}, "required": ["sum"]}
     with FakeProvider(['{"sum": 4}']) as fake:
-        assert (await connect(fake, output_schema=schema).send("go")).data == {"sum": 4}
+        llm = {"provider": "openai-responses"} if provider == "responses" else {}
+        assert (await connect(fake, llm, tools=[], output_schema=schema).send("go")).data == {"sum": 4}
     assert "'sum'" in str(
         fake.requests[0][{"chat": "response_format", "responses": "text"}.get(provider, "output_config")]
     )
@@ -122,6 +123,28 @@ async def test_broken_arguments_and_text_dont_spoil_the_history(connect):
     with FakeProvider(Garbler([calls({"name": "add", "args": '{"a": '}), "oops"])) as fake:
         session = connect(fake)
         assert [(await session.send("go")).response for _ in range(2)] == ["oops?"] * 2
+
+
+@pytest.mark.parametrize(
+    ("llm", "options"),
+    [
+        ({"model": "gpt-5.6", "cache": False}, {"mode": "explicit"}),
+        ({"model": "gpt-5.6", "cache": False, "reasoning": False}, {"mode": "explicit"}),
+        ({"model": "gpt-5.6", "reasoning": False}, None),
+        ({"model": "gpt-5.5", "cache": False}, None),
+    ],
+)
+@pytest.mark.parametrize("provider", ["chat"])
+async def test_cache_false_stops_the_writes_that_are_paid_for(connect, llm, options):
+    with FakeProvider(["ok"]) as fake:
+        session = connect(fake, llm, system_prompt="Be exact.")
+        await session.send("go")
+        assert fake.requests[0].get("prompt_cache_options") == options
+        assert "breakpoint" not in str(fake.requests)
+        if options:
+            fake.fail(400, message="Unknown parameter: 'prompt_cache_options'.")
+            assert (await session.send("go")).success
+            assert "prompt_cache_options" not in fake.requests[-1]
 
 
 async def test_the_fake_refuses_an_unanswered_call():

@@ -5,11 +5,13 @@ from base64 import b64decode
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from aw_mock.dialects.common import Invalid, Json, Quirk, arguments, check_root, event, in_order, pieces
+from aw_mock.dialects.common import Invalid, Json, Quirk, arguments, event, in_order, pieces
 from aw_mock.scripted import words
 from aw_runtime import Attachment, Message, ModelAnswer, ModelRequest, ToolCall
 from aw_runtime.core.messages import ToolSchema
 
+_LARGEST_IMAGE = 5 * 2**20
+"""In base64."""
 _STOPS = {"length": "max_tokens", "refusal": "refusal"}
 
 
@@ -29,7 +31,7 @@ class Anthropic:
                 ToolSchema(t["name"], t.get("description", ""), t["input_schema"])
                 for t in body.get("tools", ())
             ],
-            check_root(body.get("output_config", {}).get("format", {}).get("schema")),
+            body.get("output_config", {}).get("format", {}).get("schema"),
         )
 
     def too_long(self, tokens: int, limit: int) -> str:
@@ -132,5 +134,7 @@ def _messages(sent: Json) -> Iterator[Message]:
             files = []
         else:
             source = block["source"]
+            if block["type"] == "image" and (size := len(source.get("data", ""))) > _LARGEST_IMAGE:
+                raise Invalid(f"image exceeds 5 MB maximum: {size} bytes > {_LARGEST_IMAGE} bytes")
             data = b64decode(source["data"], validate=True) if "data" in source else None
             files.append(Attachment(source.get("media_type", ""), url=source.get("url"), data=data))

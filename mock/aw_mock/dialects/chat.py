@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from itertools import pairwise
 
-from aw_mock.dialects.common import Invalid, Json, Quirk, arguments, check_root, file_at, pieces, thought_of
+from aw_mock.dialects.common import Invalid, Json, Quirk, arguments, file_at, pieces, thought_of
 from aw_mock.scripted import words
 from aw_runtime import Attachment, Message, ModelAnswer, ModelRequest, ToolCall
 from aw_runtime.core.messages import ToolSchema
@@ -22,7 +22,7 @@ class Chat:
 
     def read(self, body: Json) -> ModelRequest:
         self._check_settings(body)
-        system = [m["content"] for m in body["messages"] if m["role"] in ("system", "developer")]
+        system = [_message(m).content for m in body["messages"] if m["role"] in ("system", "developer")]
         sent = [m for m in body["messages"] if m["role"] not in ("system", "developer")]
         self._check_history(sent, "mistral" in body.get("model", "").lower())
         functions = (tool["function"] for tool in body.get("tools", ()))
@@ -30,7 +30,7 @@ class Chat:
             "\n\n".join(system),
             [*map(_message, sent)],
             [ToolSchema(f["name"], f.get("description", ""), f["parameters"]) for f in functions],
-            check_root(body.get("response_format", {}).get("json_schema", {}).get("schema")),
+            body.get("response_format", {}).get("json_schema", {}).get("schema"),
         )
 
     def too_long(self, tokens: int, limit: int) -> str:
@@ -85,6 +85,8 @@ class Chat:
                 message["content"] = opening + thought + closing + answer.text
             else:
                 message["reasoning_content"] = thought
+        if "empty_function_call" in self._quirks:
+            message["function_call"] = {"name": "", "arguments": ""}
         if answer.tool_calls:
             message["tool_calls"] = [
                 self._call(call, number) for number, call in enumerate(answer.tool_calls)
@@ -134,7 +136,9 @@ class Chat:
             choices = [{"index": 0, "delta": delta, "finish_reason": finish}]
             return f"data: {json.dumps(whole | {'choices': choices})}\n\n"
 
-        yield chunk({"role": "assistant", "content": ""})
+        yield chunk(
+            {"role": "assistant", "content": "", "function_call": choice["message"].get("function_call")}
+        )
         for field in ("reasoning_content", "content", "refusal"):
             for word in words(choice["message"].get(field) or ""):
                 yield chunk({field: word})

@@ -12,9 +12,13 @@ Json = dict[str, Any]
 Quirk = Literal[
     "alternating_roles",
     "content_filter",
+    "cuts_prompt",
+    "empty_function_call",
+    "format_blocks_calls",
     "index_zero",
     "interleaved",
     "json_text_values",
+    "needs_tools",
     "no_call_ids",
     "no_item_ids",
     "no_stream_options",
@@ -74,14 +78,6 @@ def history_fault(messages: list[Message]) -> str | None:
             seen.add(call.id)
             unanswered.add(call.id)
     return f"these tool calls have no result: {sorted(unanswered)}" if unanswered else None
-
-
-def check_root(schema: Json | None) -> Json | None:
-    if schema is not None and schema.get("type") != "object":
-        raise Invalid(
-            f"""The schema must be a JSON Schema of 'type: "object"', got {schema.get("type")!r}."""
-        )
-    return schema
 
 
 def file_at(url: str, media_type: str, name: str | None = None) -> Attachment:

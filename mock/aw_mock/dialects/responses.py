@@ -9,7 +9,6 @@ from aw_mock.dialects.common import (
     Json,
     Quirk,
     arguments,
-    check_root,
     event,
     file_at,
     in_order,
@@ -49,7 +48,7 @@ class Responses:
                 ToolSchema(t["name"], t.get("description") or "", t["parameters"])
                 for t in body.get("tools", ())
             ],
-            check_root(body.get("text", {}).get("format", {}).get("schema")),
+            body.get("text", {}).get("format", {}).get("schema"),
         )
 
     def too_long(self, tokens: int, limit: int) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+MISFIT = "Your answer doesn't fit the JSON schema"
+
 
 @dataclass(slots=True)
 class ToolCall:
@@ -136,6 +138,14 @@ class BadCredentials(ModelError):
 
 class BadRequest(ModelError):
     """The provider refuses this request, and may well take others."""
+
+
+class BadFile(BadRequest):
+    """The provider can't read one of the request's attachments."""
+
+
+class FileTooLarge(BadFile):
+    """An attachment is over one of the provider's limits."""
 
 
 class Model(Protocol):

@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 
 from aw_runtime.core.events import Progress, Stop, Stopped, Usage
 from aw_runtime.core.messages import (
+    BadFile,
     BadRequest,
     ContextTooLong,
+    FileTooLarge,
     Model,
     ModelAnswer,
     ModelError,
@@ -37,6 +39,10 @@ OVERLOAD_FACTOR = 16
 UNATTENDED_WAIT = 3600
 """How long a turn that nobody awaits outlasts an outage."""
 PROVIDER_FAILED = "The assistant is unavailable right now. Please try again later."
+_ABOUT_A_FILE: dict[type, str] = {
+    FileTooLarge: "An attached picture or document is too large for the assistant. Please send a smaller one.",
+    BadFile: "The assistant can't read an attached picture or document. Please send it in another form.",
+}
 _COMPANY_SECONDS = 0.25
 """How long a call with no attempts left waits to see whether those in flight fail too."""
 
@@ -305,11 +311,15 @@ class Attempts:
             down = f"its calls have been failing for {choice.traffic.down_for(time.monotonic()):.0f} s"
             choice.detail = f"{choice.detail}, and {down}" if choice.failure else down
         last, self._clock.waiting_for = self._tried[-1], None
+        transient = any(not choice.failure or choice.failure.retryable for choice in self._tried)
+        of_files = (_ABOUT_A_FILE.get(type(choice.failure)) for choice in self._tried if not transient)
         return Stop(
             Stopped(
                 reason="error",
-                message=self._spec.limits.provider_failure_message or PROVIDER_FAILED,
-                transient=any(not choice.failure or choice.failure.retryable for choice in self._tried),
+                message=next(
+                    filter(None, of_files), self._spec.limits.provider_failure_message or PROVIDER_FAILED
+                ),
+                transient=transient,
                 detail=self._failures(self._tried),
                 usage=Usage(waited_ms=int(self._waited * 1000) or None),
                 cause=last.failure.cause if last.failure else last.traffic.cause,

@@ -9,9 +9,12 @@ from email.utils import parsedate_to_datetime
 
 from aw_runtime.core.messages import (
     BadCredentials,
+    BadFile,
     BadRequest,
     ContextTooLong,
+    FileTooLarge,
     MaybeTooLong,
+    Message,
     ModelError,
     Overloaded,
     RateLimited,
@@ -47,6 +50,16 @@ _NO_CREDIT = _words(
 _BAD_KEY = _words("api[ _]key|authentication_?error|permission_error")
 _NO_MODEL = _words("model_not_found|invalid[ _]model")
 _REJECTED = _words("invalid_request_error|BadRequestError")
+_WANTS_TOOLS = _words("toolConfig field must be defined", "tool calling without .tools=")
+_BROKE_OFF = _words("modelStreamErrorException")
+_A_FILE = r"(?<![a-z])(image|picture|document|pdf|file)s?(?![a-z])"
+_OF_A_FILE = _words(_A_FILE)
+_OVER_A_LIMIT = _words(
+    rf"{_A_FILE}.{{0,60}}(exceed|too.(large|big|long)|(larger|smaller) than|below \d)",
+    rf"(maximum|too many).{{0,20}}{_A_FILE}",
+)
+_NOT_OF_FILES = _words("token", "deadline", "timed? ?out")
+_BODY_TOO_LARGE = _words(r"^HTTP 413|(payload|request|body) size exceeds")
 _FILTERED = re.compile(
     r"""code["']: ?["'](content_filter|content_policy_violation|invalid_prompt|data_inspection_failed)["']"""
 )
@@ -69,7 +82,8 @@ def provider_error(
     status, words = read_as or status, _QUOTED.sub("", body[:4000])
     kind = _kind_of(status, words)
     if kind is ModelError:
-        passes = status in (408, 409) or status >= 500 if status else not _NO_MODEL.search(words)
+        passes = status in (408, 409, 424) or status >= 500 if status else not _NO_MODEL.search(words)
+        passes = passes or bool(_BROKE_OFF.search(words))
     else:
         passes = issubclass(kind, Overloaded)
     if kind is ContextTooLong and status and status >= 500:
@@ -106,7 +120,23 @@ def _kind_of(status: int | None, words: str) -> type[ModelError]:
         return BadCredentials
     if status == 503:
         return Overloaded
-    return BadRequest if rejected and not _NO_MODEL.search(words) else ModelError
+    if _WANTS_TOOLS.search(words):
+        return BadRequest
+    return (
+        BadRequest if rejected and not (_NO_MODEL.search(words) or _BROKE_OFF.search(words)) else ModelError
+    )
+
+
+def blaming_files(error: ModelError, messages: list[Message]) -> ModelError:
+    """The same error, as a `BadFile` if the attachments of these messages are its cause."""
+    files = [file for message in messages for file in message.attachments or ()]
+    words = _QUOTED.sub("", str(error))
+    if not files or isinstance(error, Overloaded | BadCredentials | Filtered) or _NOT_OF_FILES.search(words):
+        return error
+    mostly_files = sum(len(file.data or b"") for file in files) > sum(len(m.content) for m in messages)
+    if _OVER_A_LIMIT.search(words) or (mostly_files and _BODY_TOO_LARGE.search(words)):
+        return FileTooLarge(str(error))
+    return BadFile(str(error)) if isinstance(error, BadRequest) and _OF_A_FILE.search(words) else error
 
 
 def ended_early() -> ModelError:

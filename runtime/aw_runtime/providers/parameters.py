@@ -8,6 +8,7 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
 from aw_runtime.core.messages import ModelRequest, ToolSchema
+from aw_runtime.providers.schemas.subsets import is_closed
 
 T = TypeVar("T")
 _KEPT = 256
@@ -22,10 +23,12 @@ def parameters_of(request: ModelRequest, model: Model) -> ModelRequestParameters
     ]
     if request.output_schema is None:
         return ModelRequestParameters(function_tools=tools)
+    # Left to choose, the library adds `additionalProperties: false`. That empties an open object, and Gemini lacks it.
+    strict = None if is_closed(request.output_schema) and "gemini" not in model.model_name else False
     return ModelRequestParameters(
         function_tools=tools,
         output_mode="native" if model.profile.get("supports_json_schema_output") else "prompted",
-        output_object=OutputObjectDefinition(json_schema=request.output_schema, name="reply"),
+        output_object=OutputObjectDefinition(json_schema=request.output_schema, name="reply", strict=strict),
     )
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Protocol
 
 from aw_runtime.core.history import tokens, tokens_in, tokens_of
-from aw_runtime.core.messages import BadRequest, Message, ModelAnswer, ModelError, ModelRequest
+from aw_runtime.core.messages import BadRequest, ModelAnswer, ModelError, ModelRequest
 from aw_runtime.core.values import clean
 from aw_runtime.engine.breaker import Breaker
-from aw_runtime.providers import output_root
-from aw_runtime.providers.errors import Filtered
+from aw_runtime.providers.errors import Filtered, blaming_files
+from aw_runtime.providers.fitting import Fitter, Needs
 from aw_runtime.providers.shaping import alternating, only_own, plainer, with_accepted_ids
 
 
@@ -29,28 +29,36 @@ class Route(Protocol):
 
 
 class ProviderModel:
-    def __init__(self, routes: list[Route], origin: str, breaker: Breaker, short_ids: bool) -> None:
-        self._routes, self.breaker = routes, breaker
+    def __init__(
+        self, routes: list[Route], origin: str, breaker: Breaker, short_ids: bool, needs: Needs
+    ) -> None:
+        self._routes, self.breaker, self.fitter = routes, breaker, Fitter(needs)
         self._origin, self._short_ids = origin, short_ids
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None] | None) -> ModelAnswer:
-        wraps = output_root.needs_wrapping(request.output_schema)
-        if wraps:
-            request = replace(request, output_schema=output_root.wrapped(request.output_schema or {}))
-            on_text = on_text and _silent(on_text)
-        try:
+        """A request that is refused is sent again in a plainer form, for as long as there is one."""
+        fitter = first = self.fitter
+        if on_text and fitter.wraps(request):
+            on_text = _silent(on_text)
+        while True:
+            sent = fitter.fit(request)
             try:
-                answer = await self._send(request, request.messages, on_text)
-            except BadRequest:
-                if (messages := plainer(request.messages)) is None:
+                answer = await self._send(sent, on_text)
+                break
+            except Filtered:
+                return ModelAnswer(stop="refusal")
+            except BadRequest as refusal:
+                if other := fitter.after(str(refusal), sent):
+                    fitter = other
+                elif messages := plainer(request.messages):
+                    request = replace(request, messages=messages)
+                else:
                     raise
-                answer = await self._send(request, messages, on_text)
-        except Filtered:
-            return ModelAnswer(stop="refusal")
+        if fitter is not first:
+            self.fitter = fitter
         if not (answer.tokens_in or answer.tokens_out):
             _estimate(request, answer)
-        if wraps and not answer.tool_calls:
-            answer.text = output_root.unwrapped(answer.text)
+        fitter.restore(request, answer)
         return answer
 
     def route_for(self, request: ModelRequest) -> Route:
@@ -61,18 +69,16 @@ class ProviderModel:
         for route in self._routes:
             await route.aclose()
 
-    async def _send(
-        self, request: ModelRequest, messages: list[Message], on_text: Callable[[str], None] | None
-    ) -> ModelAnswer:
+    async def _send(self, request: ModelRequest, on_text: Callable[[str], None] | None) -> ModelAnswer:
         route = self.route_for(request)
-        shaped = with_accepted_ids(only_own(messages, self._origin, route.system), self._short_ids)
+        shaped = with_accepted_ids(only_own(request.messages, self._origin, route.system), self._short_ids)
         shaped = alternating(shaped) if route.alternates else shaped
         try:
             return await route.complete(replace(request, messages=shaped), on_text)
-        except ModelError:
+        except ModelError as error:
             if self.route_for(request) is route:
-                raise
-        return await self._send(request, messages, on_text)  # The route has learnt that it can't take this.
+                raise blaming_files(error, shaped) from None
+        return await self._send(request, on_text)  # The route has learnt that it can't take this.
 
 
 def _silent(on_text: Callable[[str], None]) -> Callable[[str], None]:

@@ -5,11 +5,13 @@ import inspect
 import re
 from contextlib import suppress
 from typing import Any, cast
+from urllib.parse import urlsplit
 
 import httpx2
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model as LibraryModel
 from pydantic_ai.models import infer_model
+from pydantic_ai.profiles.anthropic import ANTHROPIC_THINKING_BUDGET_MAP
 from pydantic_ai.providers import Provider, infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
@@ -18,22 +20,19 @@ from aw_runtime.core.spec import Llm
 from aw_runtime.engine.breaker import Breaker
 from aw_runtime.providers import sdk_clients
 from aw_runtime.providers.access import NO_KEY, Access, find_access
-from aw_runtime.providers.library.events import tidy_events
+from aw_runtime.providers.fitting import Needs
 from aw_runtime.providers.library.route import LibraryRoute
 from aw_runtime.providers.provider_model import ProviderModel, Route
 
-# The library would ask Anthropic for 64,000, all of which counts against the rate limit.
+# The library would ask Claude for 64,000, all of which counts against the rate limit.
 _ANTHROPIC_MAX_TOKENS = 8192
 # No cap on connections: a replica's concurrency is the cap.
 _POOL = httpx2.Limits(max_connections=1_000_000, keepalive_expiry=15)
 # A redirect would take the key to another address.
-_HTTP: dict[str, Any] = {
-    "limits": _POOL,
-    "follow_redirects": False,
-    "event_hooks": {"response": [tidy_events]},
-}
+_HTTP: dict[str, Any] = {"limits": _POOL, "follow_redirects": False}
 _OPENAI = ("openai", "openai-chat", "openai-responses")
 _RESPONSES_ONLY = re.compile(r"(gpt-[\d.]+|o\d)(-mini)?-(pro|codex|deep-research)|codex-|computer-use")
+_OPENAIS_OWN = re.compile(r"gpt-\d|o\d")
 _MISTRAL = re.compile(r"(mi|mix|mini|magi|dev|code|pix)s?tral", re.IGNORECASE)
 _SHORTEST_ANSWERS: dict[str, dict[str, Any]] = {
     "OpenAIResponsesModel": {
@@ -82,9 +81,12 @@ def open_model(
         )
     client = getattr(model, "client", None)
     sdk_clients.stop_retries(client)
+    sdk_clients.keep_digits(client)
+    sdk_clients.keep_connections(client)
     sdk_clients.drop_others_headers(client, access.variable)
     breaker = Breaker.of(model.base_url or llm.provider, llm.model, access.key)
-    return ProviderModel(_routes(llm, model), llm.origin, breaker, bool(_MISTRAL.search(llm.model)))
+    short_ids = bool(_MISTRAL.search(llm.model))
+    return ProviderModel(_routes(llm, model), llm.origin, breaker, short_ids, _needs(llm, model))
 
 
 def open_warm_model(llm: Llm, first: Llm, key: str | None = None) -> ProviderModel:
@@ -123,12 +125,37 @@ def _routes(llm: Llm, model: LibraryModel) -> list[Route]:
     return [responses] if _RESPONSES_ONLY.match(llm.model) else [chat, responses]
 
 
+def _needs(llm: Llm, model: LibraryModel) -> Needs:
+    name, host = llm.model.lower(), urlsplit(model.base_url or "").hostname or ""
+    bedrock, claude = llm.provider == "bedrock", "claude" in name
+    transformer = model.profile.get("json_schema_transformer")
+    inlines = transformer and transformer({}).prefer_inlined_defs
+    return Needs(
+        schemas="openapi" if "gemini" in name else "inlined" if inlines else "any",
+        formats="closed" if bedrock or claude or llm.provider == "anthropic" else "any",
+        # Any other address may be a vLLM, whatever it calls its model.
+        format_beside_tools=host.endswith(("api.openai.com", "api.anthropic.com"))
+        or (llm.provider == "azure" and bool(_OPENAIS_OWN.match(name)))
+        or (bedrock and claude),
+        a_tool=bedrock,
+    )
+
+
 def _settings(llm: Llm, model: LibraryModel) -> ModelSettings:
     settings: dict[str, Any] = {"cache": llm.cache}
     if llm.max_tokens:
         settings["max_tokens"] = llm.max_tokens
     elif llm.provider == "anthropic" and not llm.reasoning:
         settings["max_tokens"] = _ANTHROPIC_MAX_TOKENS
+    elif llm.provider == "bedrock" and model.profile.get("anthropic_max_output_tokens"):
+        settings["max_tokens"] = _ANTHROPIC_MAX_TOKENS + ANTHROPIC_THINKING_BUDGET_MAP.get(
+            llm.reasoning or False, 0
+        )
+    if not llm.cache and all(
+        map(model.profile.get, ("supports_cache", "openai_supports_prompt_cache_breakpoints"))
+    ):
+        # These models write to the cache unasked, and charge for it. In this mode they write only at marks.
+        settings["openai_prompt_cache_options"] = {"mode": "explicit"}
     if llm.temperature is not None:
         settings["temperature"] = llm.temperature
     if llm.reasoning is not None:

@@ -85,14 +85,16 @@ def alternating(messages: list[Message]) -> list[Message]:
 
 
 def plainer(messages: list[Message]) -> list[Message] | None:
-    """Without the reasoning and files before the user's latest message. None if there are none.
+    """With fewer of the files and less of the reasoning before the user's latest message. None if there are none.
 
-    A server may stop taking those: a signature is for another key, or a new model reads no images.
+    The files of messages that got no answer go first, since they may be why. But a server may stop taking any:
+    a signature is for another key, or a new model reads no images.
     """
     latest = max((place for place, message in enumerate(messages) if message.role == "user"), default=0)
-    if not any(message.reasoning or message.parts or message.attachments for message in messages[:latest]):
-        return None
-    return [*map(_plain, messages[:latest]), *messages[latest:]]
+    laden = {place for place, m in enumerate(messages[:latest]) if m.reasoning or m.parts or m.attachments}
+    unanswered = {place for place in laden if messages[place].role == messages[place + 1].role == "user"}
+    chosen = unanswered or laden
+    return [_plain(m) if place in chosen else m for place, m in enumerate(messages)] if chosen else None
 
 
 def _plain(message: Message) -> Message:

@@ -24,6 +24,11 @@ class Call:
         return is_json(self.args)
 
     @property
+    def blank(self) -> bool:
+        """Some servers, such as Snowflake's, fill in every field of an answer, even with no call."""
+        return not self.name and self.args.strip() in ("", "{}")
+
+    @property
     def cut_short(self) -> bool:
         """Its arguments are the start of some JSON."""
         try:

@@ -11,6 +11,7 @@ from aw_runtime.core.messages import ModelAnswer, ModelError, ToolCall
 from aw_runtime.engine.calls import CALL_ID
 from aw_runtime.providers.chat import thinking
 from aw_runtime.providers.chat.calls import Call, add_piece, read_piece, without_echoes
+from aw_runtime.providers.digits import ARGUMENTS, quoted
 from aw_runtime.providers.errors import GAVE_UP, ended_early, provider_error
 
 REASONING_FIELDS = ("reasoning", "reasoning_content")
@@ -59,7 +60,7 @@ class Reader:
         if not events.startswith(b"data: "):
             return False
         try:
-            chunks = from_json(b"[%b]" % events[6:].replace(b"\n\ndata: ", b","))
+            chunks = from_json(quoted(b"[%b]" % events[6:].replace(b"\n\ndata: ", b","), ARGUMENTS))
         except ValueError:
             return False
         for chunk in chunks:
@@ -92,7 +93,7 @@ class Reader:
         if error := chunk.get("error") or (chunk.get("object") == "error" and chunk):
             raise _failure(error)
         self.chunks += 1
-        if usage := chunk.get("usage"):
+        if usage := chunk.get("usage") or (chunk.get("x_groq") or {}).get("usage"):
             self._usage = usage
         if not (choices := chunk.get("choices")):
             return
@@ -141,7 +142,7 @@ class Reader:
 
     def answer(self) -> ModelAnswer:
         finish = self.finish.lower()
-        self._calls = without_echoes(self._calls, self._streamed)
+        self._calls = without_echoes([call for call in self._calls if not call.blank], self._streamed)
         if not self._answered:
             raise ModelError("the provider's answer has no choices", retryable=True)
         # A proxy may add the last line to a stream that broke, but not the usage.
@@ -227,10 +228,11 @@ def _failure(error: Any) -> ModelError:
 
 
 def _decode(text: str) -> Any:
+    data = quoted(text.encode(), ARGUMENTS)
     try:
-        return from_json(text)
+        return from_json(data)
     except ValueError:  # The quicker parser refuses half a character, which a delta may end with.
-        return json.loads(text, strict=False)
+        return json.loads(data, strict=False)
 
 
 def _number(value: Any) -> int:

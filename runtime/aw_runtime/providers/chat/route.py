@@ -14,7 +14,8 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.settings import ModelSettings
 from yarl import URL
 
-from aw_runtime.core.messages import BadRequest, ModelAnswer, ModelError, ModelRequest
+from aw_runtime.core.messages import BadRequest, ContextTooLong, ModelAnswer, ModelError, ModelRequest
+from aw_runtime.providers.chat import ollama
 from aw_runtime.providers.chat.reader import Reader
 from aw_runtime.providers.chat.writer import Writer
 from aw_runtime.providers.errors import ended_early, provider_error, retry_after_in
@@ -61,7 +62,8 @@ class ChatRoute:
         while True:
             body = self._writer.body(request, on_text is not None)
             try:
-                return await self._send(body, on_text)
+                answer = await self._send(body, on_text)
+                break
             except ModelError as error:
                 # A deployment may have any name.
                 if not error.retryable and _USE_RESPONSES.search(str(error)):
@@ -73,6 +75,11 @@ class ChatRoute:
             except (aiohttp.ClientError, OSError) as error:
                 # Not its repr, which holds the request's headers.
                 raise ModelError(f"{type(error).__name__}: {error!s:.200}", retryable=True) from None
+        if self.system == "ollama" and ollama.was_cut(request, answer.tokens_in):
+            raise ContextTooLong(
+                f"Ollama cut the prompt to {answer.tokens_in} tokens; raise OLLAMA_CONTEXT_LENGTH"
+            )
+        return answer
 
     async def aclose(self) -> None:
         if session := self._sessions.pop(asyncio.get_running_loop(), None):

@@ -35,6 +35,7 @@ class Writer:
         self._profile = profile = cast(Json, model.profile)
         self._heads = PerToolset(self._head)
         self._asks_for_usage, self._signs_calls = True, False
+        self._cache_options = settings.get("openai_prompt_cache_options")
         newer = profile.get("openai_chat_supports_max_completion_tokens", True) and model.system != "ollama"
         self._limit_field = "max_completion_tokens" if newer else "max_tokens"
         # A server may take a chat template's special tokens in a user's text for the template's own.
@@ -70,6 +71,10 @@ class Writer:
         if "stream_options" in refusal and sent.endswith(b'"include_usage":true}}'):
             self._asks_for_usage = False
             return True
+        if "prompt_cache_options" in refusal and b'"prompt_cache_options":' in sent[:400]:
+            self._cache_options = None
+            self._heads.clear()
+            return True
         if "max_completion_tokens" in refusal and b'"max_completion_tokens":' in sent[:400]:
             if any(word in refusal.lower() for word in ("too large", "at most", "exceed", "less than")):
                 return False
@@ -91,6 +96,8 @@ class Writer:
         profile, parameters = self._profile, parameters_of(request, self._model)
         _, parameters = self._model.prepare_request(self._settings, parameters)
         fields: Json = {"model": self._model.model_name}
+        if self._cache_options:
+            fields["prompt_cache_options"] = self._cache_options
         if limit := self._settings.get("max_tokens"):
             fields[self._limit_field] = limit
         if "temperature" in self._settings and not (

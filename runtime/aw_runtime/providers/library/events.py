@@ -7,44 +7,54 @@ length does. A replica that is behind finds more of them in each read, so this i
 import json
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 import httpx2
 from pydantic_core import from_json
 
+from aw_runtime.providers import digits
+
 _DELTAS = (b"event: content_block_delta\ndata: ", b"event: response.output_text.delta\ndata: ")
 _COUNTED = (b"event: message_start\n", b"event: message_delta\n")
 _ITEMS = b"event: response.output_item."
+_READABLE = ("text/event-stream", "application/json")
 _EACH_ITS_OWN = ("sequence_number", "obfuscation")
 
 
 async def tidy_events(response: httpx2.Response) -> None:
-    """A response hook, for Anthropic's Messages and OpenAI's Responses."""
-    if "content-encoding" not in response.headers and response.is_success:
-        assert isinstance(response.stream, httpx2.AsyncByteStream)
-        streamed = response.headers.get("content-type", "").startswith("text/event-stream")
-        if streamed or response.url.path.endswith("/messages"):
-            response.stream = _Tidied(response.stream, streamed)
+    """A response hook, for the SDKs of Anthropic and OpenAI."""
+    if response.is_success and response.headers.get("content-type", "").startswith(_READABLE):
+        response.stream = _Tidied(response)
+        response.headers.pop("content-encoding", None)
 
 
 class _Tidied(httpx2.AsyncByteStream):
-    def __init__(self, stream: httpx2.AsyncByteStream, streamed: bool) -> None:
-        self._stream, self._streamed = stream, streamed
+    def __init__(self, response: httpx2.Response) -> None:
+        self._original = httpx2.Response(200, headers=response.headers.copy(), stream=response.stream)
+        self._anthropic = response.url.path.endswith("/messages")
+        # Outside Chat Completions, the provider's own tools use the same fields, and the library wants objects there.
+        self._exact = partial(
+            digits.quoted,
+            field=digits.INPUT if self._anthropic else digits.ARGUMENTS,
+            only_with_floats=not response.url.path.endswith("/completions"),
+        )
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        if not self._streamed:
-            yield _with_usage(b"".join([data async for data in self._stream]))
+        if not self._original.headers.get("content-type", "").startswith("text/event-stream"):
+            body = self._exact(await self._original.aread())
+            yield _with_usage(body) if self._anthropic else body
             return
         rest = b""
-        async for data in self._stream:
+        async for data in self._original.aiter_bytes():
             *events, rest = (rest + data).replace(b"\r\n", b"\n").split(b"\n\n")
             if events:
-                yield b"\n\n".join([*map(_mended, _joined(events)), b""])
+                yield b"\n\n".join([*map(_mended, map(self._exact, _joined(events))), b""])
         yield rest
 
     async def aclose(self) -> None:
-        await self._stream.aclose()
+        await self._original.aclose()
 
 
 def _mended(event: bytes) -> bytes:

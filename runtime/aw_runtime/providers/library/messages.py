@@ -7,7 +7,7 @@ from pydantic_ai import messages as parts
 
 from aw_runtime.core.briefing import last_before_briefing
 from aw_runtime.core.messages import Attachment, Message, ModelAnswer, ModelRequest, ToolCall
-from aw_runtime.core.values import clean
+from aw_runtime.core.values import as_text, clean
 from aw_runtime.providers.files import in_words, is_text
 from aw_runtime.providers.shaping import NO_TEXT
 
@@ -124,7 +124,7 @@ def answer_of(response: parts.ModelResponse) -> ModelAnswer:
             else:
                 layout.append({"kind": "text", "length": len(text), **marks})
         elif isinstance(part, parts.ToolCallPart):
-            answer.tool_calls.append(ToolCall(part.tool_call_id, part.tool_name, part.args))
+            answer.tool_calls.append(ToolCall(part.tool_call_id, part.tool_name, as_text(part.args or "")))
             # Some hang their reasoning's signature on the call.
             if details := marks.pop("provider_details", None):
                 reasoning.append(

@@ -1,25 +1,24 @@
 """Sends a request with `pydantic_ai.direct`."""
 
 import json
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, cast
 
 import aiohttp
 import httpx2
+from anyio.to_thread import current_default_thread_limiter
 from pydantic_ai import exceptions as errors
 from pydantic_ai import messages as parts
 from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
 
-from aw_runtime.core.messages import ModelAnswer, ModelError, ModelRequest, ToolSchema
+from aw_runtime.core.messages import BadRequest, ModelAnswer, ModelError, ModelRequest
 from aw_runtime.providers.errors import GAVE_UP, Filtered, ended_early, provider_error
 from aw_runtime.providers.library.messages import Translator, answer_of
 from aw_runtime.providers.parameters import PerToolset, parameters_of
 
-_NO_TOOL = ToolSchema("no_tool", "You have no tools. Never call this.", {"type": "object", "properties": {}})
-"""Bedrock refuses a history that has calls, as after a handoff, in a request that has no tools."""
 _USUAL_STATUS = {
     errors.ModelQuotaExceededError: 402,
     errors.ModelAuthenticationError: 403,
@@ -39,7 +38,7 @@ class LibraryRoute:
         kinds = {kind.__name__ for kind in type(model).__mro__}
         responses, anthropic = "OpenAIResponsesModel" in kinds, "AnthropicModel" in kinds
         self.alternates = not (responses or anthropic)
-        self._needs_a_tool = "BedrockConverseModel" in kinds
+        self._blocks = "BedrockConverseModel" in kinds
         self._translator = Translator(
             model.system,
             linked=responses,
@@ -54,8 +53,20 @@ class LibraryRoute:
         return True
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None] | None) -> ModelAnswer:
-        if self._needs_a_tool and not request.tools and any(m.tool_calls for m in request.messages):
-            request = replace(request, tools=[_NO_TOOL])
+        with _one_more_thread() if self._blocks else nullcontext():
+            settings = cast(dict[str, Any], self._settings)
+            try:
+                return await self._send(request, on_text)
+            except BadRequest as refusal:
+                if (
+                    "prompt_cache_options" not in str(refusal)
+                    or "openai_prompt_cache_options" not in settings
+                ):
+                    raise
+            self._settings = cast(ModelSettings, settings | {"openai_prompt_cache_options": None})
+            return await self._send(request, on_text)
+
+    async def _send(self, request: ModelRequest, on_text: Callable[[str], None] | None) -> ModelAnswer:
         messages = self._translator.messages(request)
         options: dict[str, Any] = {
             "model_settings": self._settings,
@@ -93,6 +104,17 @@ class LibraryRoute:
             closing = close()
             if hasattr(closing, "__await__"):
                 await closing
+
+
+@contextmanager
+def _one_more_thread() -> Iterator[None]:
+    """boto3 blocks one of anyio's threads for each call, and there are only 40. So each call adds its own."""
+    limiter = current_default_thread_limiter()
+    limiter.total_tokens += 1
+    try:
+        yield
+    finally:
+        limiter.total_tokens -= 1
 
 
 def _model_error(error: errors.ModelAPIError) -> ModelError:

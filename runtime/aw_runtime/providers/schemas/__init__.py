@@ -1,0 +1,1 @@
+"""Turns any JSON Schema into one that providers take. Arguments and replies are still checked against the original."""
