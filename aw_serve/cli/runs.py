@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from aw_bridge import Response
+from aw_digits import loads
 from aw_ledger.records import Ticket
 from aw_ledger.run_lists import TOP, Place
-from aw_runtime.core.digits import loads
 from aw_runtime.core.replay import first_divergence
 from aw_runtime.core.state import State
 from aw_serve.cli import access

@@ -4,7 +4,7 @@ import click
 
 from aw_bridge import Response
 from aw_bridge.protocol.responses import HistoryTurn
-from aw_runtime.core.digits import loads
+from aw_digits import loads
 from aw_runtime.core.tokens import read_token
 from aw_serve.cli import access
 from aw_serve.cli.printer import Printer

@@ -8,8 +8,8 @@ from fastapi.security import HTTPBearer
 
 from aw_bridge import LiveEvent
 from aw_bridge import Response as Outcome
-from aw_bridge.protocol.digits import dumps, loads
 from aw_bridge.protocol.sessions import session_tag
+from aw_digits import dumps, loads
 from aw_ledger.run_lists import TOP
 from aw_ledger.usage import USAGE_DAYS
 from aw_runtime.core.codec import Unreadable

@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from aw_bridge import LiveEvent, Response
-from aw_bridge.protocol.digits import write
 from aw_bridge.protocol.responses import failure
 from aw_bridge.protocol.sessions import session_tag
+from aw_digits import write
 from aw_ledger.errors import LaterFormat, LedgerDamaged
 from aw_serve.console.backend import Backend
 from aw_serve.console.keys import session_for

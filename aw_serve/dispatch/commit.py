@@ -8,7 +8,7 @@ from typing import Any
 
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.protocol import responses
-from aw_bridge.protocol.digits import dumps
+from aw_digits import dumps
 from aw_ledger.errors import LedgerDamaged
 from aw_ledger.records import Notice, Result, Sequel, Ticket
 from aw_runtime.core.codec import Unreadable, decode_run

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from aw_bridge.protocol.digits import loads
+from aw_digits import loads
 from aw_ledger.errors import LaterFormat, LedgerDamaged
 from aw_ledger.ledger import Ledger
 from aw_runtime.core.codec import LaterRecord, Unreadable, decode_run, decode_turn

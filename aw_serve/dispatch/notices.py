@@ -9,10 +9,10 @@ import structlog
 
 from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.protocol import requests as wire
-from aw_bridge.protocol.digits import dumps, loads
 from aw_bridge.protocol.frames import Frame, head_of
 from aw_bridge.protocol.responses import fit
 from aw_bridge.worker.bridge import Bridge
+from aw_digits import dumps, loads
 from aw_ledger.records import Notice
 from aw_ledger.run_lists import Entry
 from aw_runtime.core.events import Event, Parked, Started

@@ -14,8 +14,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from aw_digits import read_float
 from aw_runtime.core.arguments import all_types, mapped
-from aw_runtime.core.digits import read_float
 from aw_runtime.core.spec import AgentSettings, AgentSpec, Effect, Llm, about_model
 from aw_runtime.core.strict import Strict
 from aw_serve.packs.fault import PackFault

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from aw_digits import loads
 from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
 from aw_ledger.ledger import Ledger
 from aw_ledger.run_lists import TOP, Among, Entry, ListName, Place
 from aw_runtime.core.codec import Unreadable, decode_run
-from aw_runtime.core.digits import loads
 from aw_runtime.core.events import Event
 from aw_runtime.core.result import park_of, usage_of
 from aw_runtime.core.state import State

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from aw_runtime.core.digits import write
+from aw_digits import write
 
 _CONTROL = "\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff"
 _IN_A_LINE, _IN_A_BLOCK = re.compile(f"[{_CONTROL}\t\n]"), re.compile(f"[{_CONTROL}]")

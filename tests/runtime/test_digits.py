@@ -1,6 +1,5 @@
 """A number reaches its tool with the digits that the model or the approver wrote."""
 
-import inspect
 from datetime import date
 from decimal import Decimal
 from typing import Annotated
@@ -8,9 +7,7 @@ from typing import Annotated
 import pytest
 from pydantic import BaseModel, ConfigDict, WithJsonSchema
 
-from aw_bridge.protocol import digits as bridge_digits
 from aw_runtime import Message, ToolCall, ToolContext, tool
-from aw_runtime.core import digits
 from aw_runtime.core.codec import decode_turn, encode_turn
 from aw_runtime.core.keys import signature
 from aw_runtime.core.values import as_text, parse_json
@@ -97,7 +94,3 @@ def test_the_history_keeps_digits():
 async def test_a_card_number_with_cents_is_still_redacted():
     chat = Chat(['{"a": 4111111111111111.00}'], output_schema={"type": "object"}, redact=["card"])
     assert (await chat.send("go")).data == {"a": "[REDACTED_CARD]"}
-
-
-def test_the_bridge_reads_and_writes_as_the_runtime_does():
-    assert inspect.getsource(bridge_digits) == inspect.getsource(digits)

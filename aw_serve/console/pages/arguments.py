@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Literal
 
+from aw_digits import loads
 from aw_runtime.core.arguments import all_types, forms_at
-from aw_runtime.core.digits import loads
 from aw_runtime.core.events import CheckedCall
 from aw_runtime.core.values import parse_json
 from aw_serve.console.pages.render import words

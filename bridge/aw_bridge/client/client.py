@@ -15,11 +15,11 @@ from aw_bridge.connection.access import NatsAccess, server_urls
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link, connect
 from aw_bridge.protocol import requests as wire
-from aw_bridge.protocol.digits import dumps, loads
 from aw_bridge.protocol.frames import Frame
 from aw_bridge.protocol.responses import HistoryTurn, LiveEvent, Response, RunResult, SessionStatus, failure
 from aw_bridge.protocol.retries import Retry
 from aw_bridge.protocol.sessions import session_tag
+from aw_digits import dumps, loads
 
 _OVERHEAD = 32 * 1024
 """Room in a message for its headers, and for the names of attachments."""

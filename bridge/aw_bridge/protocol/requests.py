@@ -8,10 +8,10 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_confi
 from pydantic_core import from_json
 from typing_extensions import TypedDict
 
-from aw_bridge.protocol.digits import loads
 from aw_bridge.protocol.frames import Frame
 from aw_bridge.protocol.retries import Retry, read_retry
 from aw_bridge.protocol.values import FEW_VALUES, MAX_VALUES, TOO_MANY, count_values, find_scalars
+from aw_digits import loads
 
 CORRELATION_ID = b"Greentic-Correlation-Id"
 IDEMPOTENCY_KEY = b"Greentic-Idempotency-Key"

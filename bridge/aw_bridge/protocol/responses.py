@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from aw_bridge.protocol.digits import dumps, loads
+from aw_digits import dumps, loads
 
 
 def success(output: dict[str, Any]) -> bytes:

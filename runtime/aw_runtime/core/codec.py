@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
-from aw_runtime.core.digits import loads, write
+from aw_digits import loads, write
 from aw_runtime.core.events import FORMAT, Answered, Event, Intended, Parked, Retrieved, Started
 from aw_runtime.core.fold import fold
 from aw_runtime.core.history import Fitted, Summary, Transcript

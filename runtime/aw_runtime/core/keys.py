@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from aw_runtime.core.digits import Number, dumps
+from aw_digits import Number, dumps
 from aw_runtime.core.messages import ToolCall
 from aw_runtime.core.state import PendingCall, State
 from aw_runtime.core.values import clean

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from aw_digits import dumps
 from aw_runtime.core.arguments import Arguments, merged, unknown_key
-from aw_runtime.core.digits import dumps
 from aw_runtime.core.events import CheckedCall, Completed, Edited, Resumed
 from aw_runtime.core.state import PendingCall, State
 from aw_runtime.core.tokens import is_own_token, read_token, without_tokens

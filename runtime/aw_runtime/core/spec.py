@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from aw_runtime.core.digits import write
+from aw_digits import write
 from aw_runtime.core.features import GuardrailRef, KnowledgeSpec, MemorySpec, unless_empty
 from aw_runtime.core.media import MEDIA_TYPES, matching
 from aw_runtime.core.strict import BaseUrl, Count, KeyVariable, Natural, NonNegative, Positive, Strict

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import from_json
 
-from aw_runtime.core.digits import dumps, loads, write
+from aw_digits import dumps, loads, write
 
 _SALVAGE_DEPTH = 32
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)

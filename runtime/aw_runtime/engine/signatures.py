@@ -13,8 +13,8 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
 from pydantic_core import to_jsonable_python
 
+from aw_digits import write
 from aw_runtime.core.arguments import merged, with_defaults
-from aw_runtime.core.digits import write
 from aw_runtime.engine import usercode
 from aw_runtime.engine.tool_types import ToolContext, ToolError
 

@@ -11,8 +11,8 @@ from mcp import types
 from mcp.shared.message import SessionMessage
 from pydantic_core import to_json
 
+from aw_digits import Number, unquote
 from aw_runtime.core.arguments import Arguments, all_types, mapped
-from aw_runtime.core.digits import Number, unquote
 from aw_runtime.core.output import misfit
 
 _MARK = secrets.token_hex(16)

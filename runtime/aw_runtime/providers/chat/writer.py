@@ -10,7 +10,7 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.settings import ModelSettings
 from pydantic_core import to_json
 
-from aw_runtime.core.digits import dumps
+from aw_digits import dumps
 from aw_runtime.core.messages import Attachment, Message, ModelAnswer, ModelRequest
 from aw_runtime.providers.chat.reader import REASONING_FIELDS
 from aw_runtime.providers.files import in_words, is_text

@@ -1,7 +1,4 @@
-"""Reads and writes JSON without changing a number's digits.
-
-`aw_runtime.core` and `aw_bridge.protocol` each have this file, since neither may import the other.
-"""
+"""Reads and writes JSON without changing a number's digits. Only the other packages use it."""
 
 import json
 import math
