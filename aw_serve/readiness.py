@@ -27,7 +27,7 @@ class Readiness:
         self._needs_ledger = settings.on_ledger_error == "wait"
         self._puts_back = self._needs_ledger and settings.jetstream
         self._cut_off: str | None = None
-        self._aside = self._draining = False
+        self._aside = self._draining = self._warned = False
 
     def drain(self) -> None:
         self._draining = True
@@ -45,6 +45,13 @@ class Readiness:
         catalog = self._catalog
         broken = [pack.fault for pack in catalog.current.packs.values() if pack.fault]
         return Standing(this_replica(), nats, redis, catalog.faults(), catalog.refusals, broken)
+
+    async def warn_once(self) -> None:
+        """Log what Redis may lose. Call it when Redis has answered."""
+        if not self._warned:
+            self._warned = True
+            for warning in await self._ledger.warnings():
+                log.warning(warning)
 
     async def take_requests(self) -> None:
         """Until cancelled. If no replica can reach Redis, all go on taking them, to answer each at its deadline."""
@@ -65,6 +72,8 @@ class Readiness:
                 self._bridge.close()
             else:
                 self._bridge.open()
+            if not self._cut_off:
+                await self.warn_once()
             await asyncio.sleep(PING_SECONDS)
 
     async def _is_cut_off(self) -> bool:

@@ -183,8 +183,7 @@ class Replica:
     async def _get_ready(self) -> None:
         try:
             await self._ledger.ping()
-            for warning in await self._ledger.warnings():
-                log.warning(warning)
+            await self._readiness.warn_once()
         except LedgerRefused as error:
             raise SettingsError(f"GREENTIC_AW_REDIS_URL: {error}") from None
         except LedgerUnavailable as error:

@@ -149,12 +149,14 @@ class Settings(BaseSettings):
     nats_key_file: FilePath | None = None
 
     redis_password: SecretStr | None = None
+    redis_password_file: FilePath | None = None
     redis_ca_file: FilePath | None = None
     redis_cert_file: FilePath | None = None
     redis_key_file: FilePath | None = None
     redis_cluster: Switch = False
     redis_sentinels: Annotated[Words, AfterValidator(_addresses)] = ()
     redis_sentinel_password: SecretStr | None = None
+    redis_sentinel_password_file: FilePath | None = None
     redis_min_replicas: int | None = Field(None, ge=0, le=100)
     redis_prefix: Annotated[str, Field(pattern=r"^[A-Za-z0-9:._-]{1,64}$")] = "aw"
 

@@ -91,12 +91,14 @@ def open_ledger(settings: Settings) -> Ledger:
     access = RedisAccess(
         url=url,
         password=_plain(settings.redis_password),
+        password_file=_plain(settings.redis_password_file),
         ca_file=_plain(settings.redis_ca_file),
         cert_file=_plain(settings.redis_cert_file),
         key_file=_plain(settings.redis_key_file),
         cluster=settings.redis_cluster,
         sentinels=tuple(map(host_and_port, settings.redis_sentinels)),
         sentinel_password=_plain(settings.redis_sentinel_password),
+        sentinel_password_file=_plain(settings.redis_sentinel_password_file),
         min_replicas=settings.redis_min_replicas,
     )
     try:

@@ -337,8 +337,9 @@ class RedisLedger:
         try:
             infos = await self._on_each_master(lambda key: self._link.call(key, ("INFO",), "small", 0))
         except LedgerUnavailable:
-            return []  # Some managed servers refuse the command.
-        return [warning for safe, warning in _RISKS.items() if any(safe not in info for info in infos)]
+            infos = []  # Some managed servers refuse the command.
+        risks = [warning for safe, warning in _RISKS.items() if any(safe not in info for info in infos)]
+        return risks + await self._scripts.wait_warnings()
 
     async def aclose(self) -> None:
         await self._link.aclose()

@@ -24,8 +24,10 @@ from aw_ledger.records import (
 )
 from aw_ledger.transport.access import RedisAccess
 from aw_ledger.transport.cluster import ClusterLink
+from aw_ledger.transport.errors import CommandRefused
 from aw_ledger.transport.link import Link, ServerLink
 from aw_ledger.transport.node import Traffic
+from aw_ledger.transport.replication import NO_WAIT
 from aw_ledger.transport.sentinel import SentinelLink
 
 _LOOK_SECONDS = 10
@@ -70,6 +72,16 @@ class Scripts:
         self.link: Link = route(access, {self._digests[name]: source for name, source in sources.items()})
         self.replicates = route is not ServerLink if access.min_replicas is None else access.min_replicas > 0
         self._look_at = 0 if access.min_replicas is None else math.inf
+        self._wants_wait = access.min_replicas != 0
+
+    async def wait_warnings(self) -> list[str]:
+        """Says what to set if Redis refuses WAIT, unless that has been set."""
+        try:
+            if self._wants_wait:
+                await self.link.call("", ("WAIT", 0, 1), "small", 0)
+        except LedgerUnavailable as error:
+            return [NO_WAIT] if isinstance(error, CommandRefused) else []
+        return []
 
     async def look_for_replicas(self) -> None:
         """One address may fail over too. Once its server is seen to have a replica, writes wait for that."""

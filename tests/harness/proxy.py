@@ -3,6 +3,8 @@
 import asyncio
 from contextlib import suppress
 
+from aw_bridge.protocol.frames import FrameParser
+
 
 class Proxy:
     def __init__(self, url):
@@ -25,6 +27,8 @@ class Proxy:
         self.deafened = False
         self.bytes_per_second = None
         """Shared by all connections."""
+        self.on_frame = None
+        """Called with each message that a NATS server sends."""
         self._deaf, self._free_at, self._greetings = None, 0, {}
 
     async def __aenter__(self):
@@ -65,8 +69,11 @@ class Proxy:
 
     async def _pipe(self, reader, writer, client):
         outbound, clock = writer is not client, asyncio.get_running_loop().time
+        parser = FrameParser(lambda _, frame: self.on_frame(frame), lambda _: asyncio.sleep(0))
         with suppress(OSError):
             while self.open and (data := await reader.read(65536)) and not writer.is_closing():
+                if self.on_frame and not outbound:
+                    await parser.parse(data)
                 if outbound and self.cut_on and self.cut_on in data:
                     self.cut_on = None
                     self.cut()

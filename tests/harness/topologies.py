@@ -25,13 +25,14 @@ def wait_for(condition, seconds=40):
 
 
 @contextmanager
-def redis_cluster(folder, *options, spare=False):
-    """Three masters and, if `spare`, a fourth server that is the first one's replica."""
+def redis_cluster(folder, *options, spare=False, each=lambda: ()):
+    """Three masters and, if `spare`, a fourth server that is the first one's replica. `each` gives a node's own options."""
     with ExitStack() as stack:
         buses = [free_port() for _ in range(3 + spare)]
         options = ("--cluster-enabled", "yes", "--repl-diskless-sync-delay", "0", *options)
         servers = [
-            stack.enter_context(redis_server(folder, *options, "--cluster-port", str(bus))) for bus in buses
+            stack.enter_context(redis_server(folder, *options, *each(), "--cluster-port", str(bus)))
+            for bus in buses
         ]
         nodes = [stack.enter_context(Redis(port=server.port, host="127.0.0.1")) for server in servers]
         for node, slots in zip(nodes, ((0, 5460), (5461, 10922), (10923, 16383)), strict=False):
@@ -105,7 +106,7 @@ def nats_cluster(folder, *options):
         }
 
 
-def certificates(folder, names="IP:127.0.0.1"):
+def certificates(folder, names="IP:127.0.0.1", new_ca=True):
     """A private CA, and a certificate from it that serves both ends: ca.pem, cert.pem and key.pem."""
     new = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"]
     authority = [
@@ -131,6 +132,6 @@ def certificates(folder, names="IP:127.0.0.1"):
         "cert.pem",
     ]
     leaf += ["-addext", f"subjectAltName={names}", "-addext", "basicConstraints=CA:FALSE"]
-    for arguments in (authority, leaf):
+    for arguments in (authority, leaf) if new_ca else (leaf,):
         subprocess.run(new + arguments, cwd=folder, check=True, capture_output=True)
     return [str(folder / name) for name in ("ca.pem", "cert.pem", "key.pem")]

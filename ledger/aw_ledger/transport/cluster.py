@@ -51,7 +51,7 @@ class ClusterLink:
             raise
         except LedgerUnavailable as error:
             self._refresh()
-            raise LedgerUnavailable(str(error), partial=True) from None
+            raise type(error)(str(error), partial=True) from None
 
     def calm(self, key: str) -> float:
         node = self._nodes.get(master) if (master := self._master(key)) else None
@@ -109,7 +109,7 @@ class ClusterLink:
         masters = {master for master in {*slots} if master}
         for master in masters - self._nodes.keys():
             replication = Replication(self._min_replicas, partial(self._still_master, master))
-            self._nodes[master] = Node(at(master, self._options), self._scripts, replication)
+            self._nodes[master] = Node(at(master, self._options, [self._seed]), self._scripts, replication)
             if was:
                 self._nodes[master].failed_at = time.monotonic()
         await asyncio.gather(*(self._nodes.pop(gone).aclose() for gone in self._nodes.keys() - masters))
@@ -123,7 +123,7 @@ class ClusterLink:
 
     async def _ask(self, address: Address) -> tuple[_Slots, list[Address]] | None:
         """That node's view of the slots, and of the masters and replicas that serve them."""
-        connection = Connection(at(address, self._options))
+        connection = Connection(at(address, self._options, [self._seed]))
         try:
             (ranges,) = await connection.ask(("CLUSTER", "SLOTS"), silence=ANSWER_SECONDS)
             if isinstance(ranges, Exception):

@@ -1,5 +1,7 @@
 """Sorts Redis's errors by whom they concern: every session, some, or one."""
 
+import re
+
 from redis import exceptions
 
 from aw_ledger.errors import LedgerDamaged, LedgerRefused, LedgerUnavailable
@@ -14,6 +16,14 @@ _SERVER_STATES = {
 }
 _BAD_DATA = ("WRONGTYPE", "not an integer", "user_script:")
 _NOT_ABOUT_DATA = ("ACL", "NOPERM", "permission", "can't run this command", "can't access", "cluster")
+_NO_SUCH_COMMAND = re.compile(
+    r"unknown command|no permissions to run|unsupported|not (allowed|supported|available)|disabled",
+    re.IGNORECASE,
+)
+
+
+class CommandRefused(LedgerUnavailable):
+    """The server works, but lacks or denies a command other than the scripts, as managed servers do."""
 
 
 class Redirected(LedgerUnavailable):
@@ -39,6 +49,9 @@ def explained(error: BaseException) -> LedgerUnavailable | LedgerDamaged:
     for mark, state in _SERVER_STATES.items():
         if mark in text:
             return LedgerUnavailable(state)
+    if isinstance(error, exceptions.ResponseError) and _NO_SUCH_COMMAND.search(text):
+        if not any(word in text.lower() for word in ("eval", "script")):
+            return CommandRefused(text[:200])
     about_data = any(mark in text for mark in _BAD_DATA) and not any(m in text for m in _NOT_ABOUT_DATA)
     if about_data and type(error) is exceptions.ResponseError:
         return LedgerDamaged("a key in Redis holds something that aw-serve didn't write")

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 from aw_ledger.errors import LedgerUnavailable
 from aw_ledger.transport.access import Options
 from aw_ledger.transport.connection import Command, Connection, MasterConnection
+from aw_ledger.transport.errors import CommandRefused
 from aw_ledger.transport.lane import Lane
 from aw_ledger.transport.replication import Replication
 
@@ -40,7 +41,7 @@ class Node:
         await asyncio.gather(*(lane.aclose() for lane in self._lanes.values()))
 
     def _note(self, failure: LedgerUnavailable) -> None:
-        if not failure.partial:
+        if not (failure.partial or isinstance(failure, CommandRefused)):
             self._mark_failed()
 
     def _mark_failed(self) -> None:

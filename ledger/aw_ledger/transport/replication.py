@@ -7,10 +7,15 @@ import structlog
 
 from aw_ledger.errors import LedgerUnavailable
 from aw_ledger.transport.connection import Command, Connection
+from aw_ledger.transport.errors import CommandRefused, explained
 
 log = structlog.get_logger()
 WAIT_MS = 250
 SETTLE_SECONDS = 10
+NO_WAIT = (
+    "Redis refuses WAIT, so a failover may lose a request's record, and its writes may be repeated:"
+    " allow WAIT, or set AW_SERVE_REDIS_MIN_REPLICAS=0 to accept that"
+)
 
 # WAIT covers only what its own connection wrote, and a repeated call writes nothing. Deleting first is
 # what lets a script write when Redis is full.
@@ -42,6 +47,8 @@ class Replication:
         marked, have, info = await connection.ask(
             ("EVAL", _MARK, 1, mark), ("WAIT", wanted, WAIT_MS), ("INFO", "replication")
         )
+        if isinstance(have, Exception) and isinstance(explained(have), CommandRefused):
+            raise LedgerUnavailable(NO_WAIT, partial=True)
         for reply in (marked, have):
             if isinstance(reply, Exception):
                 raise reply

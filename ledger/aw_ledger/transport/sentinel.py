@@ -57,6 +57,7 @@ class SentinelLink:
             scripts,
             access.min_replicas,
         )
+        self._addresses = access.sentinels
         self._sentinels = [Connection(at(address, sentinel_options(access))) for address in access.sentinels]
         self._asking = asyncio.Lock()
         self._follower: asyncio.Task[None] | None = None
@@ -118,7 +119,7 @@ class SentinelLink:
             replication = Replication(
                 self._min_replicas, partial(self._still_master, view.master), self._is_vouched_for
             )
-            self._node = Node(at(view.master, self._options), self._scripts, replication)
+            self._node = Node(at(view.master, self._options, self._addresses), self._scripts, replication)
             self._named_at = view.named_at
             if old:
                 log.info("the Redis master has changed", master="{}:{}".format(*view.master))
