@@ -36,7 +36,7 @@ class Uploads:
         objects, removed = Objects(await self._link.connected()), False
         try:
             for root in self._topology.roots:
-                for upload in await objects.uploads(root, session):
+                async for upload in objects.uploads(root, before, session):
                     removed |= await objects.remove(upload, before)
         except Unavailable as error:
             if self._wanted() and (self._topology.jetstream or isinstance(error, Denied)):
@@ -59,10 +59,11 @@ class Uploads:
             pause = every * random.uniform(0.5, 1)
 
     async def _sweep(self, objects: Objects) -> None:
+        before = time.time() - self._session_seconds
         for root in self._topology.roots:
-            for upload in await objects.uploads(root):
+            async for upload in objects.uploads(root, before):
                 if not await self._lives(upload.session):
-                    await objects.remove(upload, time.time() - self._session_seconds)
+                    await objects.remove(upload, before)
 
     async def _lives(self, session: str) -> bool:
         try:

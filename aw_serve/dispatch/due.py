@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from aw_bridge.worker.aside import reference_to
 from aw_ledger.records import Aside
 from aw_serve.dispatch.identity import Dispatch
 
@@ -30,5 +31,5 @@ def aside_for(dispatch: Dispatch, now: float, ahead: int, ack_wait: float, *, pa
     seconds = max(ack_wait, min(max(ahead * SECONDS_FOR_EACH_AHEAD, 4 * waited * spread), LONGEST * spread))
     if latest > _LAST_STRETCH:  # With no hint, it is still to have time to run.
         seconds = min(seconds, latest * 0.7 * spread)
-    aside = partial(Aside, delivery.ack_subject.decode(), min(seconds, latest), latest)
+    aside = partial(Aside, reference_to(delivery), min(seconds, latest), latest)
     return aside("resume" if dispatch.resumes else "exempt" if paid else "turn")

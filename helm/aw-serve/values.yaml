@@ -49,15 +49,15 @@ redis:
   # With no credentials in it. With neither url nor urlSecret, the ledger is in the pod's memory.
   url: ""
   urlSecret: {}
+  # These five are mounted as files. Running pods read a new password.
   passwordSecret: {}
-  # These three are mounted as files.
+  sentinelPasswordSecret: {}
   caSecret: {}
   certSecret: {}
   keySecret: {}
   cluster: false
   # Each is host:port.
   sentinels: []
-  sentinelPasswordSecret: {}
   prefix: aw
 
 # The three sources can be mixed. With none, the canned agent `greeter` is served.
@@ -127,6 +127,8 @@ keda:
   monitoringEndpoint: ""
   useHttps: false
   account: $G
+  # The account's id, where that isn't its name: with an operator and JWTs, its public key.
+  accountID: ""
 
 # The hook for keda.minReplicas 0. Like the console, it has these three of its own.
 setup:

@@ -34,12 +34,12 @@ def variables(kinds, kind="Deployment"):
     return found
 
 
-def mounted(kinds):
+def mounted(kinds, kind="Deployment"):
     """Path -> the text of a rendered ConfigMap's file, or the Secret key that is mounted there."""
     maps = {item["metadata"]["name"]: item["data"] for item in kinds.get("ConfigMap", [])}
-    volumes = {volume["name"]: volume for volume in template(kinds)["spec"]["volumes"]}
+    volumes = {volume["name"]: volume for volume in template(kinds, kind)["spec"]["volumes"]}
     files = {}
-    for mount in container(kinds)["volumeMounts"]:
+    for mount in container(kinds, kind)["volumeMounts"]:
         folder, volume = mount["mountPath"], volumes[mount["name"]]
         paths = {item["key"]: item["path"] for item in volume.get("configMap", {}).get("items", [])}
         for name, text in maps.get(volume.get("configMap", {}).get("name"), {}).items():
@@ -115,12 +115,17 @@ def test_secrets_are_references(chart, everything):
     assert found["AW_SERVE_NATS_PASSWORD"] == nats["passwordSecret"]
     assert found["AW_SERVE_NATS_TOKEN"] == nats["tokenSecret"]
     assert found["GREENTIC_AW_REDIS_URL"] == redis["urlSecret"]
-    assert found["AW_SERVE_REDIS_PASSWORD"] == redis["passwordSecret"]
-    assert found["AW_SERVE_REDIS_SENTINEL_PASSWORD"] == redis["sentinelPasswordSecret"]
     assert found["OPENAI_API_KEY"] == {"name": "providers", "key": "openai"}
     for field in (field for field in Settings.model_fields if field.endswith("_file")):
-        server, part, _ = field.split("_")
+        server, part = field.replace("sentinel_p", "sentinelP").split("_")[:2]
         assert files[found[variable_of(field)]] == chart.everything[server][f"{part}Secret"]
+
+
+@pytest.mark.parametrize("kind", ["Deployment", "console Deployment"])
+def test_a_new_redis_password_reaches_running_pods(chart, everything, kind):
+    path = variables(everything, kind)["AW_SERVE_REDIS_PASSWORD_FILE"]
+    assert mounted(everything, kind)[path] == chart.everything["redis"]["passwordSecret"]
+    assert not any("subPath" in mount for mount in container(everything, kind)["volumeMounts"])
 
 
 @pytest.mark.parametrize("kind", ["Deployment", "Job", "console Deployment"])
@@ -207,6 +212,12 @@ def test_keda_keeps_one_replica_by_default(chart):
     assert kinds["ScaledObject"][0]["spec"]["minReplicaCount"] == 1
     assert "replicas" not in kinds["Deployment"][0]["spec"]
     assert "Job" not in kinds
+
+
+def test_keda_is_given_an_account_id_that_differs_from_the_name(chart):
+    kinds = chart.render(REDIS | {"keda": KEDA | {"account": "shop", "accountID": "ABC123"}})
+    found = kinds["ScaledObject"][0]["spec"]["triggers"][0]["metadata"]
+    assert (found["account"], found["accountID"]) == ("shop", "ABC123")
 
 
 def test_scaling_to_zero_wakes_on_one_request(everything):

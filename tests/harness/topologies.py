@@ -26,7 +26,7 @@ def wait_for(condition, seconds=40):
 
 @contextmanager
 def redis_cluster(folder, *options, spare=False, each=lambda: ()):
-    """Three masters and, if `spare`, a fourth server that is the first one's replica. `each` gives a node's own options."""
+    """Three masters and, if `spare`, a fourth server that is the first one's replica. `each` gives a node's options."""
     with ExitStack() as stack:
         buses = [free_port() for _ in range(3 + spare)]
         options = ("--cluster-enabled", "yes", "--repl-diskless-sync-delay", "0", *options)

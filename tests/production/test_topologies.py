@@ -222,7 +222,7 @@ async def test_the_documented_permissions_are_enough(documented, more):
     world.configure(packs=packs)
     replica = await world.start(nats_user="worker", nats_password="change-me")
     world = await world.open(user="caller", password="change-me")
-    assert ((await world.ask("payer", pay=1.0)).code, (await world.ask(None)).code) == (
+    assert ((await world.ask("payer", pay=1.0)).code, (await world.ask(None, "x" * 900_000)).code) == (
         "ok",
         "invalid_request",
     )

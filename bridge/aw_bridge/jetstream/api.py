@@ -23,8 +23,8 @@ class ApiError(Unavailable):
 
     @property
     def passing(self) -> bool:
-        """JetStream is starting, choosing a leader or shedding load."""
-        return self.number in (10008, 10009, 10118, 10158) or self.code == 429
+        """JetStream is starting, choosing a leader, shedding load, or storing a write that this one must follow."""
+        return self.number in (10008, 10009, 10118, 10158, 10164) or self.code == 429
 
 
 async def checked(socket: Socket, subject: bytes, body: bytes, head: bytes = b"") -> Json:

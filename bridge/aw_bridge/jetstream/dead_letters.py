@@ -3,9 +3,9 @@
 import json
 import math
 import re
-from base64 import b64decode
 from collections import Counter
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator, Collection, Iterable
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
@@ -13,6 +13,7 @@ from typing import Literal
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream import letter_shares as shares
 from aw_bridge.jetstream.api import ApiError, Json, api, checked, find
+from aw_bridge.jetstream.stored import StoredMessage, first_message, get_message, is_large, read_messages
 from aw_bridge.jetstream.topology import WEEK, Topology, ensure_stream
 from aw_bridge.protocol.frames import Frame, head_of
 from aw_bridge.protocol.requests import Request
@@ -130,12 +131,12 @@ async def store(
     return "no room"
 
 
-def decode(message: Json) -> DeadLetter:
-    line, _, request = b64decode(message["data"]).partition(b"\n")
+def decode(message: StoredMessage) -> DeadLetter:
+    line, _, request = message.frame.body.partition(b"\n")
     summary = json.loads(line)
     split, redacted = summary["head_bytes"], summary.get("redacted", False)
-    number, time = message["seq"], datetime.fromisoformat(message["time"])
-    position = _POSITION.search(b64decode(message.get("hdrs", "")))
+    number, time = message.number, message.time
+    position = _POSITION.search(message.frame.head)
     return DeadLetter(
         number=number,
         time=time,
@@ -173,41 +174,50 @@ class DeadLetters:
 
     async def _with_subjects(self) -> Json:
         info = await find(self._socket, f"STREAM.INFO.{self._stream}", {"subjects_filter": ">"})
-        return info or {"created": "", "state": {"first_seq": 0}}
+        return info or {"created": "", "state": {"first_seq": 0, "messages": 0}}
+
+    def _has_large(self, subjects: Iterable[str]) -> bool:
+        return any(is_large(self._socket, shares.largest_on(subject)) for subject in subjects)
 
     async def get(self, number: int) -> DeadLetter | None:
-        found = await find(self._socket, f"STREAM.MSG.GET.{self._stream}", {"seq": number})
-        return decode(found["message"]) if found else None
+        if number > 0 and self._has_large((await self._with_subjects())["state"].get("subjects", ())):
+            found = await first_message(self._socket, self._stream, ">", number - 1, large=True)
+        else:
+            found = await get_message(self._socket, self._stream, {"seq": number})
+        return decode(found) if found and found.number == number else None
 
     async def newest_first(self) -> AsyncGenerator[DeadLetter]:
-        """NATS skips deleted numbers only forwards, so letters are read in pages, which are wider over a gap."""
-        info = await find(self._socket, f"STREAM.INFO.{self._stream}")
-        if not (info and info["state"]["messages"]):
+        """NATS skips deleted numbers only forwards, so letters are read in pages, each wider than the last."""
+        state = (await self._with_subjects())["state"]
+        if not state["messages"]:
             return
-        top, width = info["state"]["last_seq"], 8
-        while top >= info["state"]["first_seq"]:
-            page = [letter async for letter in self.on(">", max(0, top - width), top)]
+        top, width, large = state["last_seq"], 8, self._has_large(state.get("subjects", ()))
+        while top >= state["first_seq"]:
+            page = [letter async for letter in self._read(">", max(0, top - width), top, large)]
             for letter in reversed(page):
                 yield letter
-            top, width = top - width, 8 if page else 64
+            top, width = top - width, min(2 * width, 64)
 
     async def subjects_of(self, tenants: Collection[str]) -> Subjects:
         info = await self._with_subjects()
         names = [name for name in info["state"].get("subjects", ()) if shares.may_be_of(name, tenants)]
         return Subjects(names, info["created"], info["state"]["first_seq"])
 
-    async def on(self, subject: str, after: int = 0, last: float = math.inf) -> AsyncGenerator[DeadLetter]:
-        """Oldest first. A message that isn't a letter is passed over."""
-        call = f"STREAM.MSG.GET.{self._stream}"
-        while after < last:
-            found = await find(self._socket, call, {"seq": after + 1, "next_by_subj": subject})
-            if not found or (after := found["message"]["seq"]) > last:
-                return
-            try:
-                letter = decode(found["message"])
-            except (ValueError, LookupError, TypeError):
-                continue
-            yield letter
+    def on(self, subject: str, after: int = 0) -> AsyncGenerator[DeadLetter]:
+        """Oldest first. The subject is one of `subjects_of`."""
+        return self._read(subject, after, math.inf, self._has_large([subject]))
+
+    async def _read(self, subject: str, after: int, last: float, large: bool) -> AsyncGenerator[DeadLetter]:
+        """A message that isn't a letter is passed over."""
+        async with aclosing(
+            read_messages(self._socket, self._stream, subject, after, large=large)
+        ) as messages:
+            async for message in messages:
+                if message.number <= last:
+                    with suppress(ValueError, LookupError, TypeError):
+                        yield decode(message)
+                if message.number >= last:
+                    return
 
     async def delete(self, number: int) -> bool:
         """False if it has gone already."""

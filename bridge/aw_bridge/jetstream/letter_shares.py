@@ -34,6 +34,12 @@ def reason_in(subject: str) -> str:
     return _parts(subject)[0]
 
 
+def largest_on(subject: str) -> int:
+    """A bound on the size of the subject's letters."""
+    bits = _parts(subject)[-1]
+    return 1 << int(bits) if bits.isdecimal() else 2**26
+
+
 def may_be_of(subject: str, tenants: Collection[str]) -> bool:
     return len(parts := _parts(subject)) != 3 or parts[1] in map(_digest, tenants)
 

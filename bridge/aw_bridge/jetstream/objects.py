@@ -1,13 +1,14 @@
 """The object store `aw-attachments`, in the form that every NATS client reads and writes.
 
 An object is its chunks, on one subject, and a record that names that subject. What `Client` stores for a
-session has chunks on `aw.ROOT.SESSION.NAME.RANDOM`, so that the server can list a session's objects.
+session has chunks on `aw.ROOT.SESSION.NAME.RANDOM`, so that the server can find a session's objects.
 """
 
 import json
 import secrets
-from base64 import b64decode, urlsafe_b64encode
-from contextlib import suppress
+from base64 import urlsafe_b64encode
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from hashlib import blake2b, sha256
@@ -15,12 +16,13 @@ from hashlib import blake2b, sha256
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.api import ApiError, Json, api, checked, find
+from aw_bridge.jetstream.stored import StoredMessage, get_message, is_large, read_messages
 from aw_bridge.protocol.frames import head_of
 
 BUCKET = "aw-attachments"
 _STREAM, _CHUNKS, _RECORDS = f"OBJ_{BUCKET}", f"$O.{BUCKET}.C", f"$O.{BUCKET}.M"
 _CHUNK_BYTES = 128 * 1024
-_ANOTHER_WAS_FIRST = 10071
+_ANOTHER_WAS_FIRST, _MADE_MEANWHILE = 10071, 10058
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +50,11 @@ class Objects:
                 "discard": "new",
             }
             rules = {"allow_rollup_hdrs": True, "allow_direct": True}
-            await api(self._socket, f"STREAM.CREATE.{_STREAM}", {"name": _STREAM, **config, **rules})
+            try:
+                await api(self._socket, f"STREAM.CREATE.{_STREAM}", {"name": _STREAM, **config, **rules})
+            except ApiError as error:
+                if error.number != _MADE_MEANWHILE:
+                    raise
 
     async def describe(self, name: str) -> Json | None:
         """Its `size`, `digest` and so on. None if there is no such object, or it is only a link."""
@@ -60,13 +66,11 @@ class Objects:
         record = await self.describe(name)
         if not record or (record["size"], record.get("digest")) != (size, digest):
             return None
-        data, after = bytearray(), 0
-        while len(data) < size:
-            wanted = {"seq": after + 1, "next_by_subj": f"{_CHUNKS}.{record['nuid']}"}
-            if not (found := await find(self._socket, f"STREAM.MSG.GET.{_STREAM}", wanted)):
-                return None
-            data += b64decode(found["message"].get("data", ""))
-            after = found["message"]["seq"]
+        large = is_large(self._socket, min(size, (record.get("options") or {}).get("max_chunk_size") or size))
+        data, subject = bytearray(), f"{_CHUNKS}.{record['nuid']}"
+        async with aclosing(read_messages(self._socket, _STREAM, subject, 0, large=large)) as chunks:
+            while len(data) < size and (chunk := await anext(chunks, None)):
+                data += chunk.frame.body
         whole = bytes(data)
         return whole if len(whole) == size and digest_of(whole).startswith(digest or "") else None
 
@@ -88,7 +92,7 @@ class Objects:
             for start in starts:
                 await checked(self._socket, f"{_CHUNKS}.{nuid}".encode(), data[start : start + step])
             await self._write_record(
-                record, [(b"Nats-Expected-Last-Subject-Sequence", b"%d" % (last or {}).get("seq", 0))]
+                record, [(b"Nats-Expected-Last-Subject-Sequence", b"%d" % (last.number if last else 0))]
             )
         except ApiError as error:
             with suppress(Unavailable):
@@ -97,33 +101,42 @@ class Objects:
                 raise
         return name
 
-    async def uploads(self, root: str, session: str = "*") -> list[Upload]:
-        subjects: list[str] = []
-        while True:
-            wanted = {
-                "subjects_filter": f"{_CHUNKS}.aw.{_short(root)}.{session}.*.*",
-                "offset": len(subjects),
-            }
-            info = await find(self._socket, f"STREAM.INFO.{_STREAM}", wanted) or {"state": {}}
-            subjects += (page := info["state"].get("subjects") or {})
-            if not page or len(subjects) >= info.get("total", 0):
-                return [Upload(s.split(".")[-3], s, f"{_RECORDS}.{s.split('.')[-2]}") for s in subjects]
+    async def uploads(self, root: str, before: float, session: str = "*") -> AsyncGenerator[Upload]:
+        """Those that began before that time. They are found by their chunks, as a list could pass `max_payload`."""
+        pattern, after, seen = f"{_CHUNKS}.aw.{_short(root)}.{session}.*.*", 0, set()
+        while chunk := await get_message(self._socket, _STREAM, {"seq": after + 1, "next_by_subj": pattern}):
+            if chunk.time.timestamp() >= before:
+                return
+            after, subject = chunk.number, chunk.frame.subject.decode()
+            if subject not in seen:
+                seen.add(subject)
+                *_, tag, name, _ = subject.split(".")
+                yield (upload := Upload(tag, subject, f"{_RECORDS}.{name}"))
+                after = await self._end_of(upload, after)
+
+    async def _end_of(self, upload: Upload, first: int) -> int:
+        """The number of its last chunk, if no other message lies among its chunks. Otherwise `first`."""
+        record = _read_record(await self._last(upload.record)) or {}
+        if upload.chunks != f"{_CHUNKS}.{record.get('nuid')}" or not (
+            last := await self._last(upload.chunks)
+        ):
+            return first
+        return last.number if last.number - first + 1 == record.get("chunks") else first
 
     async def remove(self, upload: Upload, before: float) -> bool:
         """Unless it was stored, or sent again, since that time."""
         last = await self._last(upload.record)
         complete = upload.chunks == f"{_CHUNKS}.{(_read_record(last) or {}).get('nuid')}"
         last = last if complete else await self._last(upload.chunks)
-        if not last or datetime.fromisoformat(last["time"]).timestamp() >= before:
+        if not last or last.time.timestamp() >= before:
             return False
         if complete:
             await self._purge(upload.record)
         await self._purge(upload.chunks)
         return True
 
-    async def _last(self, subject: str) -> Json | None:
-        found = await find(self._socket, f"STREAM.MSG.GET.{_STREAM}", {"last_by_subj": subject})
-        return found and found["message"]
+    async def _last(self, subject: str) -> StoredMessage | None:
+        return await get_message(self._socket, _STREAM, {"last_by_subj": subject})
 
     async def _write_record(self, record: Json, headers: list[tuple[bytes, bytes]]) -> None:
         body = json.dumps(record | {"mtime": datetime.now(UTC).isoformat()}).encode()
@@ -143,9 +156,9 @@ def _record_subject(name: str) -> str:
     return f"{_RECORDS}.{urlsafe_b64encode(name.encode()).decode()}"
 
 
-def _read_record(message: Json | None) -> Json | None:
+def _read_record(message: StoredMessage | None) -> Json | None:
     with suppress(ValueError, LookupError, TypeError):
-        record: Json = json.loads(b64decode((message or {})["data"]))
+        record: Json = json.loads(message.frame.body if message else b"")
         if isinstance(record["nuid"], str) and record["size"] >= 0 and not record.get("deleted"):
             return record
     return None

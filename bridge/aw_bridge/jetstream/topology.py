@@ -1,16 +1,18 @@
 """The streams and the consumer: creating or adopting them, and asking after them."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 import structlog
 
-from aw_bridge.connection.errors import Unavailable
+from aw_bridge.connection.errors import Denied, Unavailable
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.api import ApiError, Json, api, consumer_info, find
 from aw_bridge.jetstream.consumer import ConsumerSetup, filters_of, inherited_until, limits_of
+from aw_bridge.jetstream.stored import first_message
 
 log = structlog.get_logger()
 
@@ -172,15 +174,16 @@ def consumer_fault(consumer: Json) -> str | None:
     return None
 
 
-async def stored_message(socket: Socket, topology: Topology, sequence: int) -> Json | None:
-    found = await find(socket, f"STREAM.MSG.GET.{topology.stream}", {"seq": sequence})
-    return found["message"] if found else None
-
-
-async def next_message(socket: Socket, topology: Topology, sequence: int) -> Json | None:
-    """The stream's first message with that number or a later one."""
-    found = await find(socket, f"STREAM.MSG.GET.{topology.stream}", {"seq": sequence, "next_by_subj": ">"})
-    return found["message"] if found else None
+async def _time_of_next(socket: Socket, stream: str, after: int) -> datetime | None:
+    """When the stream stored its first message after that number. The message may be too large to read."""
+    with suppress(Denied):
+        info = await api(socket, f"STREAM.INFO.{stream}")
+        if info["state"]["messages"] and info["state"]["first_seq"] > after:
+            return datetime.fromisoformat(info["state"]["first_ts"])
+        if info["config"]["retention"] != "limits":
+            return None  # Another consumer would take part in deciding what the stream keeps.
+    found = await first_message(socket, stream, ">", after, large=True)
+    return found.time if found else None
 
 
 async def backlog(socket: Socket, topology: Topology) -> Backlog | None:
@@ -189,8 +192,10 @@ async def backlog(socket: Socket, topology: Topology) -> Backlog | None:
     if consumer is None:
         return None
     busy = consumer["num_pending"] or consumer["num_ack_pending"]
-    oldest = await next_message(socket, topology, consumer["ack_floor"]["stream_seq"] + 1) if busy else None
-    age = (datetime.now(UTC) - datetime.fromisoformat(oldest["time"])).total_seconds() if oldest else None
+    oldest = (
+        await _time_of_next(socket, topology.stream, consumer["ack_floor"]["stream_seq"]) if busy else None
+    )
+    age = (datetime.now(UTC) - oldest).total_seconds() if oldest else None
     return Backlog(
         consumer["num_pending"],
         consumer["num_ack_pending"],

@@ -25,13 +25,6 @@ def nak(delay: float) -> bytes:
     return b'-NAK {"delay":%d}' % (delay * 1e9) if delay > 0 else b"-NAK"
 
 
-def read_ack_subject(subject: bytes) -> tuple[str, int]:
-    """The message's position, and how often it has been delivered."""
-    tokens = subject.split(b".")
-    count, sequence, _, stored = tokens[4:8] if len(tokens) == 9 else tokens[6:10]
-    return (stored.zfill(19) + b"-" + sequence.zfill(12)).decode(), int(count)
-
-
 class Acks:
     """A stream that is made again numbers its messages from 1, so an old ack would delete a stranger.
 

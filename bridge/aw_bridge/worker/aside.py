@@ -2,24 +2,37 @@
 
 One that is set aside is unacked, with a delay. To take it back, a replica reads it by its number and heartbeats its
 ack subject. A nak would bring it back too, but to any replica, full or not, and would count as a delivery.
+So only a message that is too large to read comes back by a nak. A full replica that gets it sets it aside again.
 """
 
 import asyncio
 import math
+import re
 import time
-from base64 import b64decode
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime, timedelta
+from dataclasses import replace
 
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link
-from aw_bridge.jetstream.topology import Topology, stored_message
+from aw_bridge.connection.socket import Socket
+from aw_bridge.jetstream.stored import get_message, is_large
+from aw_bridge.jetstream.topology import Topology
 from aw_bridge.protocol.frames import Frame
+from aw_bridge.protocol.positions import read_position
 from aw_bridge.worker.acks import Acks, nak
+from aw_bridge.worker.delivery import Delivery
 from aw_bridge.worker.slots import MAX_BYTES, Slot, Slots
 
 PULSE_SECONDS = 0.25
-_EPOCH = datetime.fromtimestamp(0, UTC)
+REDELIVERY_SECONDS = 0.5
+"""How long a slot is kept for a large message, which may go to another replica."""
+_SIZE = re.compile(r"\.0(\d+)$")
+
+
+def reference_to(delivery: Delivery) -> str:
+    """Its ack subject, with a 0 and the message's size as the last token. The server ignores that token."""
+    frame = delivery.frame
+    return f"{delivery.ack_subject.decode().rpartition('.')[0]}.0{len(frame.head) + len(frame.body)}"
 
 
 class AsideMessages:
@@ -40,6 +53,7 @@ class AsideMessages:
         self._loop = asyncio.get_running_loop()
         self._naks: dict[str, tuple[bytes, float]] = {}
         self._has_naks = asyncio.Event()
+        self._expected: dict[str, tuple[Slot, asyncio.Future[bool]]] = {}
 
     @property
     def open(self) -> bool:
@@ -90,32 +104,56 @@ class AsideMessages:
             self._has_naks.clear()
 
     async def recall(self, position: str, reference: str, slot: Slot) -> bool | None:
-        """Have it handled in the slot. False if the stream no longer has it, and None if it is here already."""
+        """Have it handled in the slot. False if the stream no longer has it, and None if it is handled otherwise."""
         self.recalling += 1
         try:
             while (held := self._acks.held.get(position)) and held.leaving:
                 await asyncio.sleep(0.001)
-            frame = None if held else await self._fetch(position, reference.encode())
-            if position in self._acks.held:
+            if held:
                 return None
-            if frame:
-                self._hold(frame, slot)
-            return frame is not None
+            if not (socket := self._link.socket):
+                raise Unavailable("the connection to NATS was lost")
+            if (size := _SIZE.search(reference)) and not is_large(socket, int(size[1])):
+                frame = await self._fetch(socket, position, reference.encode())
+                if position in self._acks.held:
+                    return None
+                if frame:
+                    self._hold(frame, slot)
+                return frame is not None
         finally:
             self.recalling -= 1
+        return await self._redeliver(position, reference, slot) or None
 
-    async def _fetch(self, position: str, ack_subject: bytes) -> Frame | None:
-        if not (socket := self._link.socket):
-            raise Unavailable("the connection to NATS was lost")
-        self._naks.pop(position, None)
-        stored_at, _, sequence = position.partition("-")
-        await socket.request(
-            ack_subject, b"+WPI"
-        )  # With no consumer nothing answers, and no ack would count.
-        if not (message := await stored_message(socket, self._topology, int(sequence))):
+    def slot_kept_for(self, position: str) -> Slot | None:
+        """For a message that has just been delivered. The caller must close the slot."""
+        if position not in self._expected:
             return None
-        microseconds = (datetime.fromisoformat(message["time"]) - _EPOCH) // timedelta(microseconds=1)
-        if microseconds != int(stored_at) // 1000:
-            return None  # The stream has been made again, and this is another message.
-        head, body = (b64decode(message.get(part, "")) for part in ("hdrs", "data"))
-        return Frame(message["subject"].encode(), ack_subject, head, body)
+        slot, arrived = self._expected.pop(position)
+        arrived.set_result(True)
+        return slot
+
+    async def _redeliver(self, position: str, reference: str, slot: Slot) -> bool:
+        """Whether the message came to this replica, and has the slot."""
+        self.postpone(position, reference, 0)
+        if position in self._expected or not slot.held:
+            await self.send_naks()
+            return False
+        arrived: asyncio.Future[bool] = self._loop.create_future()
+        self._expected[position] = slot, arrived
+        try:
+            await self.send_naks()
+            await asyncio.wait([arrived], timeout=REDELIVERY_SECONDS)
+        finally:
+            if not arrived.done():
+                del self._expected[position]
+        return arrived.done()
+
+    async def _fetch(self, socket: Socket, position: str, ack_subject: bytes) -> Frame | None:
+        self._naks.pop(position, None)
+        number, stored_at = read_position(position)
+        # With no consumer nothing answers, and no ack would count.
+        await socket.request(ack_subject, b"+WPI")
+        message = await get_message(socket, self._topology.stream, {"seq": number})
+        if not message or message.time != stored_at:
+            return None  # With another time, the stream has been made again, and this is another message.
+        return replace(message.frame, reply=ack_subject)

@@ -18,6 +18,7 @@ from aw_bridge.connection.roll_call import Standing, answer_roll_calls, call_rol
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.consumer import limits_of
 from aw_bridge.jetstream.dead_letters import Letter, ensure_dead_letters
+from aw_bridge.jetstream.stored import get_message
 from aw_bridge.jetstream.topology import (
     Queue,
     Topology,
@@ -26,12 +27,12 @@ from aw_bridge.jetstream.topology import (
     ensure_queue,
     ensure_results,
     find_consumer,
-    stored_message,
 )
 from aw_bridge.protocol import responses
 from aw_bridge.protocol.frames import Frame
+from aw_bridge.protocol.positions import read_ack_subject
 from aw_bridge.protocol.requests import REQUEST_SUFFIX, Request, read_request
-from aw_bridge.worker.acks import ACK, Acks, nak, read_ack_subject
+from aw_bridge.worker.acks import ACK, Acks, nak
 from aw_bridge.worker.aside import AsideMessages
 from aw_bridge.worker.delivery import Abandon, Delivery, Handler, Outcome, Redeliver, Reply
 from aw_bridge.worker.news import News
@@ -249,7 +250,7 @@ class Bridge:
         """With no acks, a request would be answered again and again. With no reads, none could be set aside."""
         try:
             if self._topology.fair:
-                await stored_message(socket, self._topology, _NO_SEQUENCE)
+                await get_message(socket, self._topology.stream, {"seq": _NO_SEQUENCE})
         except Denied as error:
             return f"{error}: grant that"
         return await self._acks.denied(socket)
@@ -308,7 +309,7 @@ class Bridge:
         if count == 1:
             self._catch_up(int(position[:19]) / 1e9)
         if not (held := self._acks.held.get(position)):
-            self._hold(frame, position, count, frame.reply)
+            self._hold(frame, position, count, frame.reply, self.aside.slot_kept_for(position))
             return
         # Our heartbeats were missed, or the consumer is new, but the work is in hand.
         held.count, held.copies, held.head_start = count, held.copies + 1, self._head_start(position)
@@ -326,14 +327,21 @@ class Bridge:
         return max(0, math.ceil((created - int(position[:19]) / 1e9) * 10))
 
     def _on_recalled(self, frame: Frame, slot: Slot) -> None:
-        self._hold(frame, *self._read_ack_subject(frame.reply), frame.reply, slot)
+        self._hold(frame, *self._read_ack_subject(frame.reply), frame.reply, slot, recalled=True)
 
     def _on_core(self, frame: Frame) -> None:
         self._last_arrival = max(time.time_ns(), self._last_arrival + 1)
         self._hold(frame, f"{self._last_arrival:019}-{self._suffix}", 1, b"")
 
     def _hold(
-        self, frame: Frame, position: str, count: int, ack_subject: bytes, recalled: Slot | None = None
+        self,
+        frame: Frame,
+        position: str,
+        count: int,
+        ack_subject: bytes,
+        slot: Slot | None = None,
+        *,
+        recalled: bool = False,
     ) -> None:
         age = max(0, time.time() - int(position[:19]) / 1e9) if ack_subject else 0
         try:
@@ -346,7 +354,7 @@ class Bridge:
         if request.deadline_ms is not None:
             deadline = self._loop.time() - age + request.deadline_ms / 1000
         fits = self.slots.bytes < MAX_BYTES or not self.aside.possible
-        slot = recalled or Slot(self.slots, request.tenant, wants=fits)
+        slot = slot or Slot(self.slots, request.tenant, wants=fits)
         slot.resize(request.weight)
         delivery = Delivery(
             request,
@@ -359,7 +367,7 @@ class Bridge:
             slot,
             ack_subject,
             self.outbox,
-            recalled is not None,
+            recalled,
             head_start=self._head_start(position) if ack_subject else 0,
         )
         self._start(delivery)

@@ -8,6 +8,11 @@
     {{- end -}}
   {{- end -}}
 {{- end -}}
+{{- range $part := list "password" "sentinelPassword" -}}
+  {{- with get $.Values.redis (printf "%sSecret" $part) -}}
+    {{- $_ := set $files (printf "AW_SERVE_REDIS_%s_FILE" (snakecase $part) | upper) (merge (dict "path" (printf "redis-%s" (kebabcase $part))) .) -}}
+  {{- end -}}
+{{- end -}}
 {{- toJson $files -}}
 {{- end }}
 
@@ -61,8 +66,6 @@
   "AW_SERVE_NATS_PASSWORD" $nats.passwordSecret
   "AW_SERVE_NATS_TOKEN" $nats.tokenSecret
   "GREENTIC_AW_REDIS_URL" $redis.urlSecret
-  "AW_SERVE_REDIS_PASSWORD" $redis.passwordSecret
-  "AW_SERVE_REDIS_SENTINEL_PASSWORD" $redis.sentinelPasswordSecret
 -}}
 {{- range $name, $file := include "aw-serve.secretFiles" .root | fromJson -}}
   {{- $_ := set $plain $name (printf "/etc/aw-serve/%s" $file.path) -}}

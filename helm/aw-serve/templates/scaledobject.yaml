@@ -19,6 +19,9 @@ spec:
         natsServerMonitoringEndpoint: {{ quote .Values.keda.monitoringEndpoint }}
         useHttps: {{ quote .Values.keda.useHttps }}
         account: {{ quote .Values.keda.account }}
+        {{- with .Values.keda.accountID }}
+        accountID: {{ quote . }}
+        {{- end }}
         stream: {{ quote .Values.nats.stream }}
         consumer: {{ quote .Values.nats.consumer }}
         lagThreshold: {{ int .Values.keda.lagThreshold | quote }}

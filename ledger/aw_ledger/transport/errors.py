@@ -49,9 +49,9 @@ def explained(error: BaseException) -> LedgerUnavailable | LedgerDamaged:
     for mark, state in _SERVER_STATES.items():
         if mark in text:
             return LedgerUnavailable(state)
-    if isinstance(error, exceptions.ResponseError) and _NO_SUCH_COMMAND.search(text):
-        if not any(word in text.lower() for word in ("eval", "script")):
-            return CommandRefused(text[:200])
+    about_scripts = any(word in text.lower() for word in ("eval", "script"))
+    if isinstance(error, exceptions.ResponseError) and _NO_SUCH_COMMAND.search(text) and not about_scripts:
+        return CommandRefused(text[:200])
     about_data = any(mark in text for mark in _BAD_DATA) and not any(m in text for m in _NOT_ABOUT_DATA)
     if about_data and type(error) is exceptions.ResponseError:
         return LedgerDamaged("a key in Redis holds something that aw-serve didn't write")

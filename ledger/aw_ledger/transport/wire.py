@@ -36,7 +36,7 @@ class Wire(asyncio.Protocol):
 
     @classmethod
     def take_over(cls, connection: AbstractConnection) -> Self:
-        """This is our only use of redis-py's private parts."""
+        """The transport is a private part of redis-py's connection."""
         transport: Any = connection._writer and connection._writer.transport
         transport.set_protocol(wire := cls(transport))
         return wire

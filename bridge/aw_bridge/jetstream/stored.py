@@ -1,0 +1,115 @@
+"""Reads a stream's messages back, with no answer over `max_payload`: a leaf node closes its link on such an answer.
+
+STREAM.MSG.GET answers in base64, so it serves only for smaller messages. A consumer delivers a message as it is.
+"""
+
+import asyncio
+from base64 import b64decode
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from aw_bridge.connection.errors import Denied, Unavailable
+from aw_bridge.connection.patience import patience
+from aw_bridge.connection.socket import DENIED, REQUEST_TIMEOUT, Socket
+from aw_bridge.jetstream.api import Json, find
+from aw_bridge.protocol.frames import Frame
+from aw_bridge.protocol.positions import read_ack_subject, read_position
+
+_ENVELOPE_BYTES = 1024
+_PULL = b'{"batch":1,"expires":50000000}'
+"""The 50 ms let a server that lags catch up."""
+_IDLE_NANOSECONDS = 30 * 10**9
+"""The server then deletes a consumer whose reader has died."""
+
+
+@dataclass(frozen=True, slots=True)
+class StoredMessage:
+    number: int
+    time: datetime
+    frame: Frame
+
+
+def is_large(socket: Socket, size: int) -> bool:
+    """Whether a message with that many bytes of headers and body is too large for `get_message`."""
+    return size * 4 // 3 + _ENVELOPE_BYTES > socket.max_payload
+
+
+async def get_message(socket: Socket, stream: str, wanted: Json) -> StoredMessage | None:
+    """For a message that is known not to be large."""
+    if not (found := await find(socket, f"STREAM.MSG.GET.{stream}", wanted)):
+        return None
+    message = found["message"]
+    head, body = (b64decode(message.get(part, "")) for part in ("hdrs", "data"))
+    frame = Frame(message["subject"].encode(), b"", head, body)
+    return StoredMessage(message["seq"], datetime.fromisoformat(message["time"]), frame)
+
+
+async def read_messages(
+    socket: Socket, stream: str, subject: str, after: int, *, large: bool
+) -> AsyncGenerator[StoredMessage]:
+    """The subject's messages after that number, oldest first. If some may be `large`, the stream must be no work queue.
+
+    A user that may not make a consumer gets them by STREAM.MSG.GET, which works, except through a leaf node.
+    """
+    if large:
+        with suppress(Denied):
+            async with aclosing(_consume(socket, stream, subject, after)) as delivered:
+                async for message in delivered:
+                    after = message.number
+                    yield message
+    # A consumer's server may lag, so the stream's leader has the last word.
+    while found := await get_message(socket, stream, {"seq": after + 1, "next_by_subj": subject}):
+        after = found.number
+        yield found
+
+
+async def first_message(
+    socket: Socket, stream: str, subject: str, after: int, *, large: bool
+) -> StoredMessage | None:
+    async with aclosing(read_messages(socket, stream, subject, after, large=large)) as messages:
+        return await anext(messages, None)
+
+
+async def _consume(socket: Socket, stream: str, subject: str, after: int) -> AsyncGenerator[StoredMessage]:
+    config: Json = {"deliver_policy": "by_start_sequence", "opt_start_seq": after + 1, "ack_policy": "none"}
+    config |= {"inactive_threshold": _IDLE_NANOSECONDS, "mem_storage": True, "num_replicas": 1}
+    config |= {} if subject == ">" else {"filter_subject": subject}
+    frames, inbox = asyncio.Queue[Frame](), socket.new_inbox()
+    if not (
+        made := await find(socket, f"CONSUMER.CREATE.{stream}", {"stream_name": stream, "config": config})
+    ):
+        return
+    pull = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{made['name']}"
+    sid, denials = (
+        await socket.subscribe(inbox, frames.put_nowait),
+        socket.listen(frames.put_nowait, pull.encode()),
+    )
+
+    async def ask() -> Frame:
+        socket.send(pull.encode(), _PULL, reply=inbox.encode())
+        return await frames.get()
+
+    try:
+        while True:
+            async with patience(REQUEST_TIMEOUT):
+                while (
+                    frame := await ask()
+                ).status == b"503":  # The cluster has yet to learn of the consumer.
+                    await asyncio.sleep(0.01)
+            if frame.reply.startswith(b"$JS.ACK."):
+                yield StoredMessage(
+                    *read_position(read_ack_subject(frame.reply)[0]), replace(frame, reply=b"")
+                )
+            elif frame.status == b"408":
+                return
+            else:
+                raise (Denied if frame.status == DENIED else Unavailable)(f"NATS refuses {pull}")
+    except TimeoutError:
+        raise Unavailable(f"NATS gave no answer to {pull} in {REQUEST_TIMEOUT} s") from None
+    finally:
+        socket.send(f"$JS.API.CONSUMER.DELETE.{stream}.{made['name']}".encode(), reply=denials)
+        socket.stop_listening(denials)
+        socket.unsubscribe(sid)
+        socket.forget(sid)
