@@ -3,7 +3,7 @@ import asyncio
 from aw_bridge.connection.access import NatsAccess
 from aw_bridge.connection.link import Link
 from aw_bridge.jetstream.topology import Topology
-from aw_bridge.protocol.positions import Acks
+from aw_bridge.worker.acks import Acks
 
 
 async def test_acks_that_wait_for_a_look_at_the_stream_go_on_in_one_tick(nats_url):

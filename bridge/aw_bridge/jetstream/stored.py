@@ -14,8 +14,8 @@ from aw_bridge.connection.errors import Denied, Unavailable
 from aw_bridge.connection.patience import patience
 from aw_bridge.connection.socket import DENIED, REQUEST_TIMEOUT, Socket
 from aw_bridge.jetstream.api import Json, find
+from aw_bridge.jetstream.positions import read_ack_subject, read_position
 from aw_bridge.protocol.frames import Frame
-from aw_bridge.protocol.positions import read_ack_subject, read_position
 
 _ENVELOPE_BYTES = 1024
 _PULL = b'{"batch":1,"expires":50000000}'

@@ -15,10 +15,10 @@ from dataclasses import replace
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link
 from aw_bridge.connection.socket import Socket
+from aw_bridge.jetstream.positions import read_position
 from aw_bridge.jetstream.stored import get_message, is_large
 from aw_bridge.jetstream.topology import Topology
 from aw_bridge.protocol.frames import Frame
-from aw_bridge.protocol.positions import read_position
 from aw_bridge.worker.acks import Acks, nak
 from aw_bridge.worker.delivery import Delivery
 from aw_bridge.worker.slots import MAX_BYTES, Slot, Slots
