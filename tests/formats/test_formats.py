@@ -110,7 +110,7 @@ async def test_a_replica_carries_on_from_the_stored_records(world, recorded):
         done = await world.resume(sent["kept"], approve=True)
         assert ("A passage." in done.seen[0], done.seen[2]) == (True, "user: **** [REDACTED_EMAIL]")
         later = await world.resume(await world.ask("keeper", user_id="u"), approve=False)
-        assert '{"fact":"Tea."}' in later.seen[0]
+        assert '{"fact":"Tea.","saved":"20' in later.seen[0]
 
     if "nested" in sent:
         done = await world.resume(sent["nested"], approve=True)

@@ -52,9 +52,11 @@ async def test_turns_that_fail_together_wait_with_few_calls_and_not_on_the_agent
             await turns(agent_at(fake, api=api), 1)  # Loads the provider's library.
         with fake.outage(status):
             waiting = turns(agent, 20)
+            await until(lambda: (traffic := agent._model.breaker.traffic).down and not traffic.in_flight)
+            before = fake.calls
             await asyncio.wait([waiting], timeout=4)
-            made = fake.calls
-        assert (outcomes(await waiting), made < 40) == ({"end_turn"}, True)
+            made = fake.calls - before
+        assert (outcomes(await waiting), made < 20) == ({"end_turn"}, True)
 
 
 @pytest.mark.parametrize(

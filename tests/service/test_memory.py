@@ -1,5 +1,7 @@
 """Memory in the service: who has which fact, and for how long."""
 
+from unittest.mock import ANY
+
 import pytest
 
 from aw_mock import FakeProvider
@@ -10,7 +12,8 @@ from tests.runtime.kit import call
 
 SAVE = order(call("remember", key="seat", value="aisle"), call("save_memory", fact="Likes green tea."))
 READ = order(call("recall", key="seat"), call("recall_memory", query="tea"))
-NOTHING, FACT, BOTH = [None, []], [None, ["Likes green tea."]], ["aisle", ["Likes green tea."]]
+TEA = [{"fact": "Likes green tea.", "saved": ANY}]
+NOTHING, FACT, BOTH = [None, []], [None, TEA], ["aisle", TEA]
 
 
 @pytest.fixture
