@@ -88,7 +88,7 @@ class AttachmentStore:
 
     async def _open(self, file: Attachment, data: bytes, tenant: str, taken: list[str]) -> Attachment:
         """A replica reads two documents at a time, and tenants take turns."""
-        is_document = type_of(data, file.media_type, file.name) in READ_TYPES
+        is_document = await in_thread(partial(type_of, data, file.media_type, file.name)) in READ_TYPES
         async with self._readers.hold(tenant, MAX_BYTES // 2 if is_document else 0):
             opened: Attachment = await in_thread(partial(open_attachment, file, data, taken))
             return opened

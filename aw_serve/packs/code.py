@@ -120,7 +120,7 @@ def _built_in(file: AgentFile) -> list[str]:
     short, long = (file.memory.short_term, file.memory.long_term) if file.memory else (False, False)
     return (
         ["remember", "recall"] * short
-        + ["save_memory", "recall_memory"] * long
+        + ["save_memory", "recall_memory", "forget_memory"] * long
         + ["end_conversation"] * bool(file.conversational)
     )
 

@@ -47,10 +47,11 @@ def paragraph(text, style="Normal"):
     return f'<w:p><w:pPr><w:pStyle w:val="{style}"/></w:pPr><w:r><w:t>{text}</w:t></w:r></w:p>'
 
 
-def docx(body, footer=""):
+def docx(body, footer="", footnotes=""):
     """The least that is a Word document."""
     space = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
     with zipfile.ZipFile(file := BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("word/document.xml", f"<w:document {space}><w:body>{body}</w:body></w:document>")
+        archive.writestr("word/footnotes.xml", f"<w:footnotes {space}>{footnotes}</w:footnotes>")
         archive.writestr("word/footer1.xml", f"<w:ftr {space}>{footer}</w:ftr>")
     return file.getvalue()

@@ -194,3 +194,9 @@ async def test_sentinels_and_their_master_each_have_a_password_file(tmp_path):
             file.write_text(file.name)
         async with ledger("redis://Main", redis_sentinels=f"127.0.0.1:{sentinel.port}", **files) as ours:
             await ours.ping()
+
+
+async def test_an_empty_password_file_is_no_password(world):
+    (empty := world.folder / "password").touch()
+    await world.start(redis_password_file=empty)
+    assert (await world.ask("echo")).code == "ok"

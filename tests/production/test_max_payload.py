@@ -184,3 +184,15 @@ async def test_a_user_that_may_make_no_consumer_still_reads_large_messages(bare)
     assert [letter["cut"] for letter in await world.dead_letters()] == [False]
     assert json.loads((await world.cli("status", "--json"))[1])["oldest_seconds"] > 0
     await world.close()
+
+
+@pytest.mark.parametrize("how", ["purged", "deleted"])
+async def test_a_large_request_that_has_left_the_stream_doesnt_hold_up_its_session(world, how):
+    await fill(world, 1)
+    await world.send("echo", session="s", padding=LARGE)
+    await world.looked_past(1)
+    await (world.js.purge_stream(world.stream) if how == "purged" else world.js.delete_msg(world.stream, 2))
+    later = await world.send("echo", session="s")
+    await world.looked_past(2)
+    world.open_gate()
+    assert (await world.answer(later)).code == "ok"

@@ -13,6 +13,7 @@ from aw_runtime import Message, ModelAnswer, ModelRequest, ToolCall
 from aw_runtime.core.messages import ToolSchema
 from aw_runtime.core.spec import Llm
 from aw_runtime.providers.registry import open_model
+from aw_runtime.providers.schemas.roots import as_parameters
 from tests.providers.conftest import llm_at
 from tests.runtime.kit import ADD
 
@@ -205,16 +206,16 @@ async def test_an_output_schema_leaves_the_model_its_tools(connect, llm):
 
 
 @pytest.mark.parametrize("provider", ["chat", "responses"])
-async def test_a_model_that_keeps_to_prose_may_still_call_and_is_then_held_to_the_format(connect):
+async def test_a_model_that_keeps_to_prose_is_never_made_to_claim_a_result(connect):
     class Talker(ScriptedModel):
         async def complete(self, request, on_text):
             request.step = fake.calls - 1
             answer = await super().complete(request, on_text)
             return ModelAnswer('{"sum": 4}') if request.output_schema else answer
 
-    with FakeProvider(Talker(["I'll add them.", ADD, "It is four."])) as fake:
-        result = await connect(fake, output_schema=SUM).send("go")
-    assert (result.data, result.iterations, result.trail[2]["result"]) == ({"sum": 4}, 5, 4)
+    with FakeProvider(Talker(["I'll add them."])) as fake:
+        result = await connect(fake, output_schema=SUM, limits={"max_iter": 5}).send("go")
+    assert (result.data, result.stop_reason) == (None, "invalid_output")
 
 
 async def test_a_response_format_that_is_refused_is_asked_for_in_words(connect):
@@ -242,3 +243,21 @@ async def test_a_response_format_that_is_refused_is_asked_for_in_words(connect):
 )
 def test_which_models_get_a_response_format_beside_tools(llm, combines):
     assert open_model(Llm(**llm), key="dummy").fitter.needs.format_beside_tools == combines
+
+
+@pytest.mark.parametrize("provider", ["chat"])
+async def test_one_answer_that_the_server_refused_doesnt_turn_the_format_off(connect):
+    with FakeProvider(['{"sum": 4}']) as fake:
+        fake.fail(400, message="json_validate_failed: the answer doesn't match the schema")
+        session = connect(fake, tools=[], output_schema=SUM)
+        assert [(await session.send("go")).data for _ in range(2)] == [{"sum": 4}] * 2
+    assert ["response_format" in body for body in [*fake.requests][-2:]] == [False, True]
+
+
+def test_a_field_that_several_parts_of_the_root_name_keeps_all_that_they_say():
+    kinds = [{"properties": {"kind": {"const": kind}}} for kind in "ab"]
+    schema = {"properties": {"kind": {"type": "string"}}, "oneOf": kinds}
+    assert as_parameters(schema)["properties"]["kind"] == {
+        "anyOf": [{"const": "a"}, {"const": "b"}],
+        "type": "string",
+    }

@@ -3,7 +3,7 @@
 import pytest
 
 from aw_mock import FakeProvider, ScriptedModel
-from aw_runtime import Attachment, Message, ModelRequest
+from aw_runtime import Attachment, Message, ModelAnswer, ModelRequest
 from aw_runtime.providers.chat.ollama import was_cut
 from tests.runtime.kit import call, calls, refund
 
@@ -106,7 +106,6 @@ async def test_a_history_that_ollama_cut_is_shortened(connect):
         (PROSE * 500, 4500, True),
         (PROSE * 500, 30, True),  # It dropped whole messages.
         (PROSE * 500, 0, False),
-        (PROSE * 270, 4096, True),
         (PROSE * 270, 4300, False),
         (PROSE * 200, 4096, False),
         (PROSE, 5, False),
@@ -121,3 +120,27 @@ async def test_a_history_that_ollama_cut_is_shortened(connect):
 )
 def test_which_counts_show_a_cut(text, counted, cut):
     assert was_cut(ModelRequest("", [Message("user", text)], []), counted) == cut
+
+
+@chat_only
+@pytest.mark.parametrize(("growth", "reply"), [(16, "ok"), (0, "")])
+async def test_a_count_at_a_power_of_two_is_a_cut_only_if_it_doesnt_grow(connect, growth, reply):
+    class Counting:
+        async def complete(self, request, on_text):
+            return ModelAnswer(
+                "ok", tokens_in=2048 + growth * request.messages[-1].content.endswith(" ."), tokens_out=1
+            )
+
+    with FakeProvider(Counting()) as fake:
+        assert (await connect(fake, OLLAMA).send(PROSE * 120)).response == reply
+
+
+@chat_only
+@pytest.mark.parametrize(
+    "message", ["Too many open files", "Failed to fetch image: maximum retries exceeded"]
+)
+async def test_a_passing_fault_isnt_blamed_on_a_file(connect, message):
+    with FakeProvider(model := Seeing(["ok"])) as fake:
+        fake.fail(500, message=message)
+        result = await connect(fake, attachments=True).send("look", input=picture(50))
+    assert (result.response, model.sizes) == ("ok", [50])

@@ -30,6 +30,7 @@ def shown(model):
         (("application/vnd.ms-excel", "a.csv", b"BMW;1"), ("text/csv", b"BMW;1")),
         ((LOOSE, "a.md", b"![a](data:image/png;base64,AAAA)"), ("text/markdown", b"![a]()")),
         (("text/plain", None, "Größe".encode("utf-16")), ("text/plain", "Größe".encode())),
+        (("application/pdf", "a.pdf", b"<!DOCTYPE html>Not found"), ("text/plain", b"Not found")),
         ((LOOSE, "a.log", b"It failed."), ("text/plain", b"It failed.")),
         (("text/html", None, b"<h1>Bill</h1><script>x</script>5"), ("text/plain", b"# Bill\n\n5")),
         (("application/zip", None, LETTER), ("text/plain", b"Write to ann@example.com")),
@@ -49,6 +50,8 @@ async def test_a_file_is_taken_for_what_it_is(file, given):
         (True, sent((DOCX, "a.docx", docx(" " * 17 * 2**20))), "unpacks to over 16 MiB"),
         (True, sent((LOOSE, "a.xlsx", xlsx(*[["a" * 30_000]] * 70))), "text is over 2,000,000 characters"),
         (True, sent((DOCX, "a.docx", b"\xd0\xcf\x11\xe0")), "needs a password"),
+        (True, sent((DOCX, "a.docx", docx("<w:p/>" * 200_000))), "over 200,000 tags"),
+        (True, sent((DOCX, "a.docx", LETTER.replace(b"PK\1\2\x14\3\x14", b"PK\1\2\x14\3\xff"))), "damaged"),
         (True, sent((DOCX, "a.docx", docx(""))), "it has no text"),
         (True, {"attachments": [{"media_type": DOCX, "url": "https://a.example/a"}]}, "send the file itself"),
         (
@@ -101,3 +104,16 @@ async def test_a_sub_agent_sees_the_files_only_if_it_takes_them_and_as_it_redact
     )
     assert shown(reader.model) == [("text/plain", b"Write to [REDACTED_EMAIL]")]
     assert (shown(blind.model), blind.model.shown()) == ([], [("user", "Guess.")])
+
+
+async def test_a_sub_agent_sees_the_files_of_an_earlier_message_with_their_names_redacted():
+    eye = member("eye", "Red.", attachments=["image/*"], redact=["email"])
+    chat = TeamChat(
+        member("lead", calls(call("ask_eye", task="Which colour?")), "Done.", tools=[eye], attachments=True)
+    )
+    await chat.send(
+        "Look.", input=sent(("image/jpeg", "a.jpg", JPEG), ("text/plain", "ann@example.com", b"Hi"))
+    )
+    await chat.send("And its colour?")
+    assert shown(eye.model) == [("image/jpeg", JPEG)]
+    assert "[REDACTED_EMAIL] is not shown to you" in eye.model.shown()[0][1]

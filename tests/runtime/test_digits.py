@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Annotated
 
 import pytest
-from pydantic import BaseModel, ConfigDict, WithJsonSchema
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 
 from aw_runtime import Message, ToolCall, ToolContext, tool
 from aw_runtime.core.codec import decode_turn, encode_turn
@@ -94,3 +94,26 @@ def test_the_history_keeps_digits():
 async def test_a_card_number_with_cents_is_still_redacted():
     chat = Chat(['{"a": 4111111111111111.00}'], output_schema={"type": "object"}, redact=["card"])
     assert (await chat.send("go")).data == {"a": "[REDACTED_CARD]"}
+
+
+@pytest.mark.parametrize(
+    ("hint", "written", "got"),
+    [
+        (int | Decimal, "99999999999999999.50", [Decimal("99999999999999999.50")]),
+        (
+            Annotated[Decimal, Field(multiple_of=Decimal("0.05"))],
+            "99999999999999.85",
+            [Decimal("99999999999999.85")],
+        ),
+        (Annotated[Decimal, Field(le=Decimal("99999999999999.98"))], "99999999999999.99", []),
+        (Decimal | None, "4412e1234", []),
+    ],
+)
+async def test_a_number_that_no_float_holds_arrives_exactly_or_is_refused(hint, written, got):
+    @tool(effect="write")
+    def refund(ctx: ToolContext, amount: hint):
+        ctx.deps.append(amount)
+
+    chat = Chat([calls({"name": "refund", "args": f'{{"amount": {written}}}'}), "ok"], tools=[refund])
+    await chat.send("go")
+    assert [*map(repr, chat.refunds)] == [*map(repr, got)]

@@ -8,6 +8,10 @@ from io import BytesIO
 import pptx
 import pypdf
 import pytest
+import xlsxwriter
+from openpyxl.styles import Font
+from openpyxl.worksheet.table import Table
+from PIL import Image
 from pptx.chart.data import CategoryChartData
 from pptx.enum.chart import XL_CHART_TYPE
 from pypdf.annotations import FreeText
@@ -88,7 +92,7 @@ def test_a_page_is_read_as_a_browser_shows_it(read):
         <h1>Re<b>turns</b></h1><p>Within
         30&nbsp;days.<p>Was <s>49</s>, now 39<sup>90</sup>.<br><img alt="A lamp" src="data:image/png;base64,AAAA">
         <h2>Steps</h2><ol start=2><li>Pack<li>Send</ol><table><tr><td><h2>Layout</h2>Left<td>Right</table>"""
-    assert read("a.html", page + "<font>" * 3000 + "Deep") == [
+    assert read("a.html", page + "<font>" * 990 + "Deep") == [
         ("Shop > Returns", "Within 30 days.\n\nWas ~~49~~, now 39^90.\nA lamp"),
         ("Shop > Returns > Steps", "2. Pack\n\n3. Send"),
         ("Shop > Returns > Layout", "Left Right\n\nDeep"),
@@ -148,8 +152,13 @@ def test_each_row_of_a_table_has_its_columns_names(read, name):
         ("sku,price\nA,1.50\nB,2.50", "sku: B; price: 2.50"),
         ("Item,2023,2024\nLamp,5,6", "Item: Lamp; 2023: 5; 2024: 6"),
         ("Desk,3,4\nLamp,,6", "Lamp |  | 6"),
-        ("Item,Price,\n,net,gross\nLamp,5,6", "Item: Lamp; Price net: 5; Price gross: 6"),
-        ("Item,Net,Gross\nLamp,5,6\n\nZone,Days,Fee\nEU,3,4", "Zone: EU; Days: 3; Fee: 4"),
+        ("Item,Net,Gross\nLamp,5,6\n\nSofa,blue,sold out\nDesk,3,4", "Desk | 3 | 4"),
+        ("Item,Net,Gross\nLamp,5,6\nSofa,on request,on request\nDesk,3,4", "Item: Desk; Net: 3; Gross: 4"),
+        ("Item,Net,Gross\nLamp,5,6\nZone,Days,Fee\nEU,3,4", "EU | 3 | 4"),
+        ("Standard,3-5 days,Free\nExpress,1 day,9.90 EUR", "Express | 1 day | 9.90 EUR"),
+        ("Day,Hours,Hours\nMon,early,late\nTue,noon,late", "Day: Tue; Hours: noon; Hours: late"),
+        (",Net,Gross\nLamp,5,6", "Lamp; Net: 5; Gross: 6"),
+        ('Item\tSize\tFee\nTV\t"55\t1\nDesk\t9\t2\nScreen\t24"\t3', 'Item: Screen; Size: 24"; Fee: 3'),
         ('Item,Size,Note\nScreen,24",a\nLamp,5,"b\nc"', "Item: Lamp; Size: 5; Note: b c"),
     ],
 )
@@ -214,6 +223,9 @@ def test_a_workbook_is_read_as_a_person_sees_it(read):
         (-5, '"$"#,##0.00_);[Red]\\("$"#,##0.00\\)', "($5.00)"),
         (0, '_($* #,##0.00_);_($* (#,##0.00);_($* "-"??_);_(@_)', "$-"),
         (12, 'General" kg"', "12 kg"),
+        (-3, "#,##0.00;[Red]#,##0.00", "-3.00"),
+        (0.19, "[>=1]0.0;0%", "19%"),
+        (datetime(2024, 3, 4), "dddd", "2024-03-04 (Monday)"),
         (1.5, "# ?/?", "1.5"),
         (12345.0, "0.00E+00", "12345"),
         (True, "General", "TRUE"),
@@ -282,6 +294,20 @@ def locked():
     return file.getvalue()
 
 
+def never_calculated():
+    """XlsxWriter stores 0 for each formula."""
+    with xlsxwriter.Workbook(file := BytesIO()) as book:
+        book.add_worksheet().write_row(0, 0, ["Sum", "=1+1"])
+    return file.getvalue()
+
+
+def with_a_scanned_page():
+    Image.new("1", (8, 8)).save(scan := BytesIO(), "PDF")
+    (writer := pypdf.PdfWriter(clone_from=BytesIO(pdf("Hello")))).append(scan)
+    writer.write(file := BytesIO())
+    return file.getvalue()
+
+
 def understated(archive):
     """Its directory says that its first member unpacks to 100 bytes."""
     place = archive.index(b"PK\1\2") + 24
@@ -301,11 +327,15 @@ async def test_each_file_that_is_left_out_is_named_and_the_agent_answers_from_th
         "partly.pdf": (pdf("Hello", codes), "page 2 doesn't come out as words"),
         "locked.xlsx": (b"\xd0\xcf\x11\xe0" + bytes(99), "needs a password"),
         "formulas.xlsx": (xlsx(["Sum", "=1+1"]), "no stored value"),
+        "placeholder.xlsx": (never_calculated(), "no stored value"),
+        "tags.html": ("<p>" * 4_000_001, "over 4,000,000 tags"),
+        "deep.html": ("<table>" + "<tr><td><font>a" * 5000, "nested over 1,000 deep"),
+        "one-scan.pdf": (with_a_scanned_page(), "page 2 is only a picture"),
         "cut.docx": (docx("")[:60], "may be damaged"),
         "empty.docx": (docx(""), "it has no text"),
         "huge.docx": (huge, "unpacks to over 64 MiB"),
         "understated.docx": (understated(huge), "unpacks to over 64 MiB"),
-        "open.csv": ('a,b\n"c,d\ne,f\ng,h\n', "row 2 is never closed"),
+        "open.csv": ('a,b\n"c,d\ne,f\ng\n', "row 2 is never closed"),
         **{f"{n}.odt": (b"PK", "save it as") for n in range(7)},
     }
     folder_of(tmp_path, {name: content for name, (content, _) in files.items()} | {"a.md": "The fee is 5."})
@@ -349,3 +379,60 @@ def test_rows_that_are_only_filtered_or_folded_up_are_read(read, how):
 
 def test_a_page_with_no_body_tag_keeps_its_text(read):
     assert read("a.html", "<title>Shop</title><main>Open daily</main>") == [("Shop", "Open daily")]
+
+
+@pytest.mark.parametrize(
+    ("top", "lead"),
+    [
+        ("Customer,Acme,\nCurrency,EUR,\nItem,Net,Gross\n", "Item | Net | Gross"),
+        ("Item,Price,\n,net,gross\n", "Item | Price\n | net | gross"),
+        ("Zone,Days,Fee\nEU,3,4\n\nItem,Net,Gross\n", "Item | Net | Gross"),
+    ],
+)
+def test_each_passage_has_the_rows_that_may_be_its_header(read, top, lead):
+    texts = [text for _, text in read("a.csv", top + "".join(f"Lamp {n},5,6\n" for n in range(300)))]
+    assert (len(texts) > 2, [text for text in texts if f"{lead}\nLamp" not in text]) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "text"),
+    [
+        ("a.html", '<span class="whole">19</span><span class="cents">99</span>', "19 99"),
+        ("a.html", "<span lang=de>1</span><span>00</span> 39<sup><b>9</b>0</sup>", "100 39^90"),
+        ("a.html", '<b style="text-decoration: line-through">49</b> 39', "~~49~~ 39"),
+        (
+            "a.html",
+            '<b hidden>29</b><b style="display: none">19</b>39<div class=answer hidden>Yes',
+            "39\nYes",
+        ),
+        ("a.html", 'A <i aria-label="Yes"></i> B <svg><title>No</title><text>x</text></svg>', "A Yes B No"),
+        (
+            "a.html",
+            "<input type=checkbox checked>Refund <input value=5><input type=hidden value=x>",
+            "[x] Refund 5",
+        ),
+        ("a.html", "<table><tr><td><font>a<tr><td><font>b</table>", "a\nb"),
+        ("a.md", "Fee: 5<!-- cost 2 --> and `<!-- code -->`", "Fee: 5 and `<!-- code -->`"),
+        ("a.md", "|Item|Fee|\n|-|-|\n|`x|y`|5|", "Item | Fee\n|`x|y`|5|"),
+    ],
+)
+def test_markup_loses_no_value_and_shows_no_hidden_one(read, name, content, text):
+    assert read(name, content) == [(None, text)]
+
+
+def test_a_word_document_has_its_fields_values_and_its_footnotes_in_place(read):
+    total = '<w:fldSimple w:instr="=SUM(ABOVE)"><w:r><w:t>139.90</w:t></w:r></w:fldSimple>'
+    body = f'<w:p>{total}<w:r><w:footnoteReference w:id="2"/></w:r></w:p>' + paragraph("End", "Heading1")
+    notes = f'<w:footnote w:id="2">{paragraph("Not for members.")}</w:footnote>'
+    assert read("a.docx", docx(body, footnotes=notes)) == [
+        (None, "139.90 [Not for members.]"),
+        ("End", "End"),
+    ]
+
+
+def test_a_table_with_no_filter_shows_no_hidden_row_and_marks_what_is_struck_out(read):
+    def edit(sheet):
+        sheet.add_table(Table(displayName="Items", ref="A1:A3"))
+        sheet.row_dimensions[2].hidden, sheet["A3"].font = True, Font(strike=True)
+
+    assert read("a.xlsx", xlsx(["Item"], ["Secret"], ["Desk"], edit=edit)) == [("Prices", "Item\n~~Desk~~")]

@@ -166,6 +166,7 @@ def help_centre(tmp_path):
     [
         ([ASKED, "And for Spain?"], "returns-Spain.txt"),
         ([ASKED, "And for Spain?", "Italy?", "thanks", "What about Norway?"], "returns-Norway.txt"),
+        ([ASKED, "tell me more"], "returns-Malta.txt"),
         ([ASKED, "Why is that?"], "returns-Malta.txt"),
         ([ASKED, "How do I reset my password?"], "login.txt"),
         ([ASKED, "When do the stores in Japan open?"], "stores-Japan.txt"),

@@ -97,6 +97,7 @@ async def test_facts_are_shown_with_their_days_in_the_order_in_which_they_were_s
         ),
         ([save("He's 5, and tall!"), save("He\u2019s 5 and tall.")], ["He\u2019s 5 and tall."]),
         ([save("Owes 1.5"), save("Owes 15"), save("Owes -15")], ["Owes 1.5", "Owes 15", "Owes -15"]),
+        ([save("他 喜欢 茶"), save("他喜欢茶。")], ["他喜欢茶。"]),
         ([save("Knows C."), save("Knows C++.")], ["Knows C.", "Knows C++."]),
         ([save("In Rome."), save("Tea."), save("In Oslo.", replaces="in rome")], ["Tea.", "In Oslo."]),
         ([save("In Rome."), save("In Oslo.", replaces="In Paris.")], ["In Rome.", "In Oslo."]),

@@ -259,3 +259,17 @@ async def test_a_returned_coroutine_is_awaited_and_an_iterator_is_read(function,
     pay = tool(effect="write")(function)
     await (chat := Chat([calls(call(pay.schema.name)), "ok"], [pay])).send("go")
     assert chat.results == [result]
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("wrap", [lambda work: [work], lambda work: {"data": {"results": (work,)}}])
+async def test_a_write_whose_result_holds_work_that_never_ran_is_not_done(wrap):
+    async def one():
+        pass
+
+    @tool(effect="write")
+    async def pay():
+        return wrap(one())
+
+    result = await Chat([calls(call("pay")), "Paid."], tools=[pay]).send("go")
+    assert result.stop_reason == "needs_reconciliation"

@@ -95,7 +95,7 @@ async def test_a_file_that_maps_ids_to_agents(tmp_path, name, around):
     )
     async with open_session(tmp_path, "full", script=(model := Obedient())) as session:
         assert (await session.send("damn")).sources == []
-    names = ["remember", "recall", "save_memory", "recall_memory", "end_conversation"]
+    names = ["remember", "recall", "save_memory", "recall_memory", "forget_memory", "end_conversation"]
     assert ([tool.name for tool in model.requests[0].tools], model.requests[0].messages[0].content) == (
         names,
         "****",

@@ -113,3 +113,23 @@ async def _consume(socket: Socket, stream: str, subject: str, after: int) -> Asy
         socket.stop_listening(denials)
         socket.unsubscribe(sid)
         socket.forget(sid)
+
+
+async def stream_with_gaps(socket: Socket, name: str) -> Json | None:
+    """The stream's info, whose state lists the `deleted` numbers if they fit in `max_payload`."""
+    if not (stream := await find(socket, call := f"STREAM.INFO.{name}")):
+        return None
+    size = stream["state"].get("num_deleted", 0) * len(f"{stream['state']['last_seq']},")
+    # 2.9 needs the list most, to be rid of stale acks, and it keeps its links whatever the size.
+    fits = socket.server_version < (2, 10) or not is_large(socket, size)
+    return await find(socket, call, {"deleted_details": True}) if size and fits else stream
+
+
+async def is_gone(socket: Socket, name: str, position: str) -> bool:
+    """Whether the stream is known to have lost the message, which isn't read."""
+    number = read_position(position)[0]
+    if not (stream := await stream_with_gaps(socket, name)):
+        return True
+    state = stream["state"]
+    in_range = state["messages"] and state["first_seq"] <= number <= state["last_seq"]
+    return not in_range or number in (state.get("deleted") or ())

@@ -15,8 +15,8 @@ from dataclasses import replace
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link
 from aw_bridge.connection.socket import Socket
-from aw_bridge.jetstream.positions import read_position
-from aw_bridge.jetstream.stored import get_message, is_large
+from aw_bridge.jetstream.positions import read_ack_subject, read_position
+from aw_bridge.jetstream.stored import get_message, is_gone, is_large
 from aw_bridge.jetstream.topology import Topology
 from aw_bridge.protocol.frames import Frame
 from aw_bridge.worker.acks import Acks, nak
@@ -24,8 +24,11 @@ from aw_bridge.worker.delivery import Delivery
 from aw_bridge.worker.slots import MAX_BYTES, Slot, Slots
 
 PULSE_SECONDS = 0.25
-REDELIVERY_SECONDS = 0.5
-"""How long a slot is kept for a large message, which may go to another replica."""
+REDELIVERY_SECONDS, LONGEST_REDELIVERY = 0.03, 1
+"""How long a slot is kept for a large message, which may go to another replica.
+
+The first is multiplied by the message's deliveries so far, so that a slow link comes to have time enough.
+"""
 _SIZE = re.compile(r"\.0(\d+)$")
 
 
@@ -122,7 +125,9 @@ class AsideMessages:
                 return frame is not None
         finally:
             self.recalling -= 1
-        return await self._redeliver(position, reference, slot) or None
+        if await self._redeliver(position, reference, slot):
+            return True
+        return False if await is_gone(socket, self._topology.stream, position) else None
 
     def slot_kept_for(self, position: str) -> Slot | None:
         """For a message that has just been delivered. The caller must close the slot."""
@@ -142,7 +147,8 @@ class AsideMessages:
         self._expected[position] = slot, arrived
         try:
             await self.send_naks()
-            await asyncio.wait([arrived], timeout=REDELIVERY_SECONDS)
+            deliveries = read_ack_subject(reference.encode())[1]
+            await asyncio.wait([arrived], timeout=min(REDELIVERY_SECONDS * deliveries, LONGEST_REDELIVERY))
         finally:
             if not arrived.done():
                 del self._expected[position]

@@ -324,7 +324,7 @@ class Bridge:
 
     def _head_start(self, position: str) -> int:
         created = self._queue.consumer_created if self._queue else 0
-        return max(0, math.ceil((created - int(position[:19]) / 1e9) * 10))
+        return max(0, math.ceil((created - int(position[:19]) / 1e9) * 1000))
 
     def _on_recalled(self, frame: Frame, slot: Slot) -> None:
         self._hold(frame, *self._read_ack_subject(frame.reply), frame.reply, slot, recalled=True)

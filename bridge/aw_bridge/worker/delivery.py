@@ -38,7 +38,7 @@ class Delivery:
     copies: int = 1
     """How many of its deliveries have come to this replica while it held the message."""
     head_start: int = 0
-    """The tenths of a second by which the message is older than the consumer, if it is."""
+    """The milliseconds by which the message is older than the consumer, if it is."""
     early: "Early | None" = None
 
     @property

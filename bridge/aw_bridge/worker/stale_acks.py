@@ -12,8 +12,7 @@ import structlog
 
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.socket import Socket
-from aw_bridge.jetstream.api import Json, find
-from aw_bridge.jetstream.stored import is_large
+from aw_bridge.jetstream.stored import stream_with_gaps
 from aw_bridge.jetstream.topology import Topology, find_consumer
 
 log = structlog.get_logger()
@@ -41,16 +40,9 @@ async def clear_stale_acks(socket: Socket, topology: Topology) -> None:
         await asyncio.sleep(_PERIOD)
 
 
-def _gap_bytes(state: Json) -> int:
-    return int(state.get("num_deleted", 0)) * len(f"{state['last_seq']},")
-
-
 async def _ack_what_is_gone(socket: Socket, topology: Topology, first: int, end: int) -> None:
     """Only numbers in the gaps between the stream's messages are acked, so no request can be harmed."""
-    stream = await find(socket, call := f"STREAM.INFO.{topology.stream}")
-    # The list of gaps mustn't pass `max_payload`, except on 2.9, which needs the acks most and keeps its links.
-    if stream and (socket.server_version < (2, 10) or not is_large(socket, _gap_bytes(stream["state"]))):
-        stream = await find(socket, call, {"deleted_details": True})
+    stream = await stream_with_gaps(socket, topology.stream)
     if not stream or stream["state"]["last_seq"] + 1 < end:
         return  # It has been made again.
     state, prefix = stream["state"], f"$JS.ACK.{topology.stream}.{topology.consumer}.1".encode()

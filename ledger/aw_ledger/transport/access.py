@@ -47,8 +47,9 @@ class _PasswordFile(CredentialProvider):
 
     async def get_credentials_async(self) -> tuple[str] | tuple[str, str]:
         with suppress(OSError, UnicodeError):
-            if password := self._path.read_text().rstrip("\r\n"):
-                return (self._user, password) if self._user else (password,)
+            password = self._path.read_text().rstrip("\r\n")
+            # An empty file stands for no password, and Redis takes any from a user that needs none.
+            return (self._user or "default", password) if self._user or not password else (password,)
         raise LedgerRefused(f"can't read a password from {self._path}")
 
 
@@ -113,7 +114,10 @@ def _url_options(url: str) -> Options:
     for name in sorted(options.keys() - known - {"connection_class", "max_connections"}):
         if name in inspect.signature(SSLConnection).parameters:
             raise ValueError(f"start it with rediss://, as {name} is set")
-        raise ValueError(f"there is no option {name}")
+        # After a password with a question mark in it, the name would be part of that password.
+        raise ValueError(
+            "escape its password" if "@" in url.partition("?")[2] else f"there is no option {name}"
+        )
     return options
 
 

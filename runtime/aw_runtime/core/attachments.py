@@ -29,7 +29,9 @@ def taken_by(team: Sequence[AgentSpec]) -> list[str]:
 
 
 def shown_to(state: State) -> list[str]:
-    """The media types that the agent at work is shown. With no setting, it has that of the agent that handed off."""
+    """The media types that the agent at work is shown. With no setting, it has the first agent's."""
+    if state.spec.attachments is None and not state.start.spec.colleagues:
+        return [*MEDIA_TYPES]  # It is sent no files, but its history may have some from when it took them.
     settings = [holder.spec.attachments for holder in state.holders.values()]
     return matching(settings[0] if state.spec.attachments is None else state.spec.attachments)
 

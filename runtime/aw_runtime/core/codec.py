@@ -120,7 +120,7 @@ def blank_facts(journal: bytearray) -> int:
     changed = len(journal)
     for found in _RETRIEVED.finditer(bytes(journal)):
         event = _adapter(Retrieved).validate_json(found[0], extra="ignore")
-        blank = encode_event(replace(event, facts=("",) * len(event.facts))).rstrip()
+        blank = encode_event(replace(event, facts=("",) * len(event.facts), saved=None)).rstrip()
         if any(event.facts) and len(blank) <= len(found[0]):
             journal[found.start() : found.end()] = blank.ljust(len(found[0]))
             changed = min(changed, found.start())

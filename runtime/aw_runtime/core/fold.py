@@ -33,7 +33,7 @@ from aw_runtime.core.events import (
 from aw_runtime.core.frames import delegate, give_answer, hand_off, keep_handoff, leave, undo_handoff
 from aw_runtime.core.history import NOT_SHOWN
 from aw_runtime.core.keys import leave_unsettled
-from aw_runtime.core.messages import MISFIT, Message
+from aw_runtime.core.messages import Message
 from aw_runtime.core.side_turn import WITHDRAWN
 from aw_runtime.core.state import Ending, Holder, State
 
@@ -217,7 +217,7 @@ def _answer(state: State, event: Answered) -> None:
         else:
             state.ending = Ending("max_turn_requests", APOLOGY, APOLOGY)
     elif not event.calls:
-        misfit = event.misfit and f"{MISFIT}: {event.misfit}. Answer again."
+        misfit = event.misfit and f"Your answer doesn't fit the JSON schema: {event.misfit}. Answer again."
         state.messages.append(Message("user", event.follow_up or misfit or ASK_AGAIN))
 
 

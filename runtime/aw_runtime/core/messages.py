@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-MISFIT = "Your answer doesn't fit the JSON schema"
-
 
 @dataclass(slots=True)
 class ToolCall:

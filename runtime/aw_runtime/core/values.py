@@ -1,6 +1,7 @@
 """Makes what models and user code hand us fit for the journal: it must always read back."""
 
 import json
+import math
 import re
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import from_json
 
-from aw_digits import dumps, loads, write
+from aw_digits import dumps, loads, read_float, write
 
 _SALVAGE_DEPTH = 32
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
@@ -32,7 +33,13 @@ def jsonable(value: Any) -> Any:
 
 def parse_json(text: str) -> Any:
     from_json(text := clean(text), allow_inf_nan=False)  # Stricter than `loads`, and says where a fault is.
-    return jsonable(loads(text))
+    return jsonable(json.loads(text, parse_float=_finite))
+
+
+def _finite(text: str) -> float:
+    if math.isinf(number := read_float(text)):
+        raise ValueError(f"{text[:40]} is too large a number")
+    return number
 
 
 def parse_reply(text: str) -> Any:

@@ -16,7 +16,7 @@ from aw_runtime.documents.reading import Limits, as_one_text, read_document
 
 READ_TYPES = (*OFFICE_TYPES, "text/html")
 """The attachments that go through a reader. Other texts are given as they were written."""
-LIMITS = Limits(unpacked_mib=16, characters=2_000_000)
+LIMITS = Limits(unpacked_mib=16, characters=2_000_000, tags=200_000)
 _SIGNATURES = {
     "image/png": rb"\x89PNG",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -40,9 +40,11 @@ def type_of(data: bytes, label: str, name: str | None) -> str:
         if re.match(signature, data[:1024], re.DOTALL):
             return media_type
     if data.startswith(b"PK\3\4"):
-        with suppress(zipfile.BadZipFile), zipfile.ZipFile(BytesIO(data)) as archive:
+        with suppress(Exception), zipfile.ZipFile(BytesIO(data)) as archive:  # Its reader names any damage.
             folders = {member.partition("/")[0] for member in archive.namelist()}
             return next((kind for f, kind in _OFFICE_FOLDERS.items() if f in folders), "application/zip")
+    if label not in TEXT_TYPES and re.match(rb"\s*<(!doctype )?html", data[:1024], re.IGNORECASE):
+        return "text/html"  # As when a download gave a page of error.
     named = document_type(name or "")
     if label not in TEXT_TYPES and named in TEXT_TYPES + OFFICE_TYPES:
         return named

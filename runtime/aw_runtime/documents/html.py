@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import groupby, product
+from itertools import filterfalse, groupby, product
 
 import webencodings
 from bs4 import BeautifulSoup, Tag
@@ -13,7 +13,10 @@ from bs4.element import NavigableString, PageElement, PreformattedString
 from aw_runtime.documents.parts import Heading, Part, Row, UnreadableFile, decode
 from aw_runtime.documents.tables import Cells, table
 
-_UNSEEN = {"title", "script", "style", "template", "noscript", "svg", "nav", "iframe"}
+_UNSEEN = {"title", "script", "style", "template", "noscript", "nav", "iframe"}
+_HIDDEN = re.compile(r"display:\s*none|visibility:\s*hidden", re.IGNORECASE)
+_OPENS = re.compile(r"accordion|answer|collaps|faq|panel|region|\btab(?!le)|until-found", re.IGNORECASE)
+"""In the attributes of a hidden element that a click shows, as an answer in a list of questions is."""
 _HEADINGS = ["h1", "h2", "h3", "h4", "h5", "h6"]
 _AROUND = {
     **dict.fromkeys(("p", "ul", "ol", "dl", "blockquote", "table", "details", "hr"), ("\n\n", "\n\n")),
@@ -23,7 +26,7 @@ _AROUND = {
     **dict.fromkeys(("td", "th", "option", "button", "label", "caption", *_HEADINGS), (" ", " ")),
     **dict.fromkeys(("s", "del", "strike"), ("~~", "~~")),  # An old price mustn't read as today's.
 }
-_MOST_SPANNED_CELLS = 100_000
+_MOST_SPANNED_CELLS, _DEEPEST = 100_000, 1000
 
 
 def read(data: bytes) -> Iterator[Part]:
@@ -35,6 +38,7 @@ def read(data: bytes) -> Iterator[Part]:
 
 def parts_of_html(html: str) -> Iterator[Part]:
     page = BeautifulSoup("<!doctype html>" + html, "lxml", huge_tree=True)
+    _check_depth(page)
     if title := page.select_one("head > title"):
         yield Heading(0, " ".join(title.get_text().split()))
     for is_prose, group in groupby(_walk(page), lambda part: isinstance(part, str)):
@@ -42,8 +46,17 @@ def parts_of_html(html: str) -> Iterator[Part]:
         yield from [_tidy("".join(map(str, parts)))] if is_prose else parts
 
 
+def _check_depth(page: Tag) -> None:
+    """Many of the library's calls take time in line with the depth."""
+    level = [page]
+    for _ in range(_DEEPEST):
+        if not (level := [child for tag in level for child in tag.contents if isinstance(child, Tag)]):
+            return
+    raise UnreadableFile(f"its tags are nested over {_DEEPEST:,} deep; close them")
+
+
 def _walk(root: Tag, *, as_prose: bool = False) -> Iterator[Part]:
-    """With a stack of its own, since unclosed tags can nest a page thousands deep."""
+    """With a stack of its own, since unclosed tags can nest a page deeper than Python recurses."""
     stack: list[PageElement | str] = [*reversed(root.contents)]
     while stack:
         node = stack.pop()
@@ -51,7 +64,7 @@ def _walk(root: Tag, *, as_prose: bool = False) -> Iterator[Part]:
             yield "" if isinstance(node, PreformattedString) else re.sub(r"\s+", " ", node)  # A comment.
         elif isinstance(node, str):
             yield node
-        elif not isinstance(node, Tag) or node.name in _UNSEEN:
+        elif not isinstance(node, Tag) or _is_unseen(node):
             continue
         elif node.name in _HEADINGS and not as_prose:
             yield Heading(int(node.name[1]), _text_of(node))
@@ -59,19 +72,47 @@ def _walk(root: Tag, *, as_prose: bool = False) -> Iterator[Part]:
             yield from _table(node)
         else:
             before, after = _AROUND.get(node.name, ("", ""))
+            if "line-through" in str(node.get("style")):
+                before, after = f"{before}~~", f"~~{after}"
             yield before + _own_text(node)
             stack += [after, *reversed(_content(node))]
 
 
+def _is_unseen(tag: Tag) -> bool:
+    if tag.name in _UNSEEN or tag.get("type") in ("hidden", "password"):
+        return True
+    hidden = tag.has_attr("hidden") or _HIDDEN.search(str(tag.get("style")))
+    return bool(hidden and not _OPENS.search(str(tag.attrs)))
+
+
 def _own_text(tag: Tag) -> str:
-    if tag.name == "sup" and (tag.string or "")[:1].isdigit():
+    """What a browser shows for the tag itself, or what keeps its text apart from the text before it."""
+    if tag.name == "input" and tag.get("type") in ("checkbox", "radio"):
+        return " [x] " if tag.has_attr("checked") else " [ ] "
+    if tag.name == "option":
+        return "[x] " * tag.has_attr("selected")
+    if tag.name == "svg":
+        return f" {tag.title.get_text() if tag.title else tag.get('aria-label', '')} "
+    if not tag.contents:  # A picture, an icon or a field.
+        label = tag.get("alt") or tag.get("aria-label") or (tag.name == "input" and tag.get("value"))
+        return f" {label} " if label else ""
+    if tag.name == "sup" and next(tag.strings, "")[:1].isdigit():
         return "^"  # Otherwise 39 with a raised 90 would read as 3990.
-    return f" {tag.get('alt', '')} " if tag.name == "img" else ""
+    return " " * _is_styled_apart(tag)
+
+
+def _is_styled_apart(tag: Tag) -> bool:
+    """A shop's cents often follow its euros in a span of another class, with only a style between them."""
+    before = tag.previous_sibling
+    if not (isinstance(before, Tag) and tag.name == before.name == "span"):
+        return False
+    edges = (last if isinstance(last := tag.previous_element, str) else "")[-1:] + next(tag.strings, "")[:1]
+    return tag.get("class") != before.get("class") and edges.isalnum() and not edges.isalpha()
 
 
 def _content(tag: Tag) -> list[PageElement | str]:
-    if tag.name == "pre":
-        return [tag.get_text()]
+    if tag.name in ("pre", "svg"):
+        return [tag.get_text()] * (tag.name == "pre")
     if tag.name in ("ol", "ul"):
         for number, item in enumerate(tag.find_all("li", recursive=False), _number(tag, "start")):
             item.insert(0, f"{number}. " if tag.name == "ol" else "- ")
@@ -79,16 +120,18 @@ def _content(tag: Tag) -> list[PageElement | str]:
 
 
 def _is_layout(tag: Tag) -> bool:
-    """The table arranges a page, and holds no data."""
-    return tag.get("role") == "presentation" or bool(tag.find(["table", "h1", "h2"]))
+    """The table arranges a page, or an unclosed tag has put its cells inside each other."""
+    if tag.get("role") == "presentation" or tag.find(["table", "h1", "h2"]):
+        return True
+    return any(part.find(["tr", part.name]) for part in tag.find_all(["tr", "td", "th"]))
 
 
 def _table(tag: Tag) -> Iterator[Row]:
     grid: defaultdict[int, Cells] = defaultdict(dict)
-    rows, spanned = tag.find_all("tr"), 0
+    rows, spanned = [row for row in tag.find_all("tr") if not _is_unseen(row)], 0
     for number, row in enumerate(rows):
         column = 0
-        for cell in row.find_all(["td", "th"]):
+        for cell in filterfalse(_is_unseen, row.find_all(["td", "th"])):
             while column in grid[number]:
                 column += 1
             down = range(number, min(number + _number(cell, "rowspan"), len(rows)))

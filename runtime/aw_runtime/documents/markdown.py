@@ -11,11 +11,13 @@ from aw_runtime.documents.parts import Heading, Part, decode_lines, without_inli
 from aw_runtime.documents.tables import table
 
 _FRONT_MATTER = re.compile(r"(---|\+\+\+)[ \t]*\n(?=(?:#.*\n)*[\w -]+[:=])((?s:.*?)\n)\1[ \t]*(?:\n|\Z)")
+_CODE_OR_COMMENT = re.compile(r"(```.*?```|`[^`\n]+`)|<!--.*?-->", re.DOTALL)
+_BAR = re.compile(r"(?<!\\)\|")
 _TITLE = re.compile(r"^title ?[:=][ \t]*(.+)\n", re.MULTILINE)
 
 
 def read(data: bytes) -> Iterator[Part]:
-    text = without_inline_data(decode_lines(data))
+    text = _CODE_OR_COMMENT.sub(r"\1", without_inline_data(decode_lines(data)))
     if front := _FRONT_MATTER.match(text):
         text = text[front.end() :]
         if title := _TITLE.search(front[2]):
@@ -24,22 +26,25 @@ def read(data: bytes) -> Iterator[Part]:
     lines, done = text.split("\n"), 0
     parser = MarkdownIt("commonmark").enable("table").disable("inline")
     for node in SyntaxTreeNode(parser.parse(text)).walk(include_self=False):
-        if node.map and (parts := _parts_of(node)) is not None:
+        if node.map and (parts := _parts_of(node, lines[slice(*node.map)])) is not None:
             yield "\n".join(lines[done : node.map[0]])
             yield from parts
             done = node.map[1]
     yield "\n".join(lines[done:])
 
 
-def _parts_of(node: SyntaxTreeNode) -> Iterator[Part] | None:
+def _parts_of(node: SyntaxTreeNode, lines: list[str]) -> Iterator[Part] | None:
     """None for prose."""
     if node.type == "heading":
         return iter([Heading(int(node.tag[1]), _text_of(node))])
     if node.type == "table":
-        rows = (
+        rows = [
             dict(enumerate(map(_text_of, row.children))) for group in node.children for row in group.children
-        )
-        return table(rows, has_header=any(map(_text_of, node[0][0].children)))
+        ]
+        for number, line in enumerate(lines[2:], 1):
+            if len(_BAR.split(line.strip(" >|"))) > len(rows[0]):  # The parser has dropped its last cells.
+                rows[number] = {0: line}
+        return table(rows, has_header=any(rows[0].values()))
     if node.type == "html_block" and re.search(r"<table\b", node.content, re.IGNORECASE):
         return parts_of_html(node.content)
     return None

@@ -9,8 +9,9 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 from functools import lru_cache
 
 _TOKEN = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].|[0#?](?:[0#?,.]*[0#?,])?|\.[0#?]+|General|.', re.IGNORECASE)
-_UNSUPPORTED = re.compile(r"[eE][+-][0#]|[?#]/[?#\d]|\[[<>=]")
-"""Exponents, fractions and conditions. Such a value is written in full."""
+_UNSUPPORTED = re.compile(r"[eE][+-][0#]|[?#]/[?#\d]")
+"""Exponents and fractions. Such a value is written in full."""
+_CONDITION = re.compile(r"\[([<>=]+)(-?[\d.]+)\]")
 _EXACT = Context(prec=400, rounding=ROUND_HALF_UP)
 
 
@@ -36,14 +37,16 @@ def as_shown(value: object, number_format: str = "General") -> str:
 
 def _moment(value: datetime, number_format: str) -> str:
     shown = {token.lower() for token in _sections(number_format)[0]}
-    day = f"{value:%Y-%m-%d}" if "d" in shown else f"{value:%Y-%m}" if "y" in shown else ""
+    day = f"{value:%Y-%m-%d}" + f" ({value:%A})" * ("ddd" in number_format.lower())
+    day = day if "d" in shown else f"{value:%Y-%m}" if "y" in shown else ""
     return f"{day} {as_shown(value.time()) if 'h' in shown else ''}".strip() or value.date().isoformat()
 
 
 def _number(value: Decimal, number_format: str) -> str:
     sections = _sections("General" if _UNSUPPORTED.search(number_format) else number_format)
-    own = 1 if value < 0 else 2 if value == 0 else 0  # A format may have its own section for these.
-    tokens, sign = (sections[own], "") if own < len(sections) else (sections[0], "-" * (value < 0))
+    tokens = _section_for(value, sections)
+    # A negative number's own section may mark it only by a colour.
+    sign = "-" * (value < 0 and (tokens is sections[0] or not {"-", "("} & {*"".join(map(_literal, tokens))}))
     value = abs(value) * 100 ** tokens.count("%")
     places = [number for number, token in enumerate(tokens) if _is_digits(token)]
     pieces = [
@@ -55,6 +58,18 @@ def _number(value: Decimal, number_format: str) -> str:
             digits, pieces[place] = digits[: -len(tokens[place])], digits[-len(tokens[place]) :]
         pieces[places[0]] = digits
     return sign + "".join(pieces).strip()
+
+
+def _section_for(value: Decimal, sections: list[list[str]]) -> list[str]:
+    """Sections are for positive numbers, negative ones and zero, unless they state conditions such as [>=100]."""
+    conditions = [_CONDITION.search("".join(tokens)) for tokens in sections]
+    if not any(conditions):
+        own = 1 if value < 0 else 2 if value == 0 else 0
+        return sections[own if own < len(sections) else 0]
+    for tokens, condition in zip(sections, conditions, strict=True):
+        if not condition or "=><"[int(value.compare(Decimal(condition[2])))] in condition[1]:
+            return tokens
+    return ["General"]
 
 
 def _digits(value: Decimal, pattern: str) -> str:

@@ -29,9 +29,8 @@ logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # It tells of each flaw t
 
 def read(data: bytes) -> Iterator[Part]:
     try:
-        pages = [
-            (clean(page.extract_text()), _filled_in(page)) for page in pypdf.PdfReader(BytesIO(data)).pages
-        ]
+        whole = [*pypdf.PdfReader(BytesIO(data)).pages]
+        pages = [(clean(page.extract_text()), _filled_in(page)) for page in whole]
     except pypdf.errors.FileNotDecryptedError:
         raise UnreadableFile("it needs a password; save it without one") from None
     garbled = [number for number, (text, _) in enumerate(pages, 1) if _is_garbled(text)]
@@ -45,6 +44,8 @@ def read(data: bytes) -> Iterator[Part]:
         )
     if 2 * blank > len(pages):
         yield Flaw(f"{blank} of its {len(pages)} pages have no text; if they are scans, run OCR on it")
+    elif scans := [n for n, page in enumerate(whole, 1) if not "".join(pages[n - 1]).strip() and page.images]:
+        yield Flaw(f"page {', '.join(map(str, scans))} is only a picture; if it is a scan, run OCR on it")
     for number, (text, values) in enumerate(pages, 1):
         yield Page(number)
         if number not in garbled:

@@ -32,6 +32,8 @@ class Limits:
     unpacked_mib: int
     """What a zip-based file may grow by."""
     characters: int
+    tags: int
+    """Of XML or HTML. A library takes several hundred bytes of memory for each."""
 
 
 def read_document(data: bytes, media_type: str, limits: Limits) -> list[Part]:
@@ -39,7 +41,9 @@ def read_document(data: bytes, media_type: str, limits: Limits) -> list[Part]:
     reader = import_module(f"aw_runtime.documents.{_READERS[media_type]}")
     try:
         if media_type in OFFICE_TYPES:
-            _check_archive(data, limits.unpacked_mib)
+            _check_archive(data, limits)
+        elif media_type == "text/html":
+            _check_tags(data.count(b"<"), limits)
         return [*_at_most(reader.read(data), limits.characters)]
     except UnreadableFile:
         raise
@@ -49,10 +53,15 @@ def read_document(data: bytes, media_type: str, limits: Limits) -> list[Part]:
         ) from None
 
 
-def _check_archive(data: bytes, mib: int) -> None:
+def _check_tags(count: int, limits: Limits) -> None:
+    if count > limits.tags:
+        raise UnreadableFile(f"its markup has over {limits.tags:,} tags; split it")
+
+
+def _check_archive(data: bytes, limits: Limits) -> None:
     if data.startswith(_OLE):
         raise UnreadableFile("it needs a password, or has a format from before 2007; save it again without")
-    room = len(data) + mib * 2**20
+    room, tags = len(data) + (mib := limits.unpacked_mib) * 2**20, 0
     with zipfile.ZipFile(BytesIO(data)) as archive:
         for member in archive.infolist():
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -60,9 +69,10 @@ def _check_archive(data: bytes, mib: int) -> None:
             member.file_size = room + 2**21  # The size that an archive states may be false, so we count.
             with archive.open(member) as content:
                 while room >= 0 and (chunk := content.read(2**20)):
-                    room -= len(chunk)
+                    room, tags = room - len(chunk), tags + chunk.count(b"<")
             if room < 0:
                 raise UnreadableFile(f"it unpacks to over {mib} MiB more than its own size; split it")
+    _check_tags(tags, limits)
 
 
 def _at_most(parts: Iterator[Part], limit: int) -> Iterator[Part]:

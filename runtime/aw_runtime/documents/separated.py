@@ -22,11 +22,31 @@ def read(data: bytes) -> Iterator[Part]:
         separator, text = first[4], rest
     else:
         separator = max(_SEPARATORS, key=lambda each: _rows_alike(text[:_SAMPLE_CHARACTERS], each))
-    reader = csv.reader(StringIO(text), delimiter=separator, skipinitialspace=True)
-    rows = [dict(enumerate(row)) for row in reader]
-    if rows and text.count('"') % 2 and any(cell.count("\n") > 1 for cell in rows[-1].values()):
+    return table(dict(enumerate(row)) for row in _rows(text, separator))
+
+
+def _rows(text: str, separator: str) -> list[list[str]]:
+    lines = text.split("\n")
+    if len(counts := {line.count(separator) for line in lines if line}) == 1 and 0 not in counts:
+        return [
+            _cells(line, separator) for line in lines
+        ]  # Each line is a row, whatever its quotation marks.
+    try:
+        rows = [*csv.reader(StringIO(text), delimiter=separator, skipinitialspace=True)]
+    except csv.Error:
+        raise UnreadableFile(
+            "a cell has over 131,072 characters, or a quotation mark is never closed"
+        ) from None
+    if rows and text.count('"') % 2 and any(cell.count("\n") > 1 for cell in rows[-1]):
         raise UnreadableFile(f"a quotation mark in row {len(rows)} is never closed; close or double it")
-    return table(rows)
+    return rows
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return line.split(separator)
 
 
 def _rows_alike(sample: str, separator: str) -> int:

@@ -1,8 +1,12 @@
-"""Writes a table as rows that can each be understood alone, since a passage may hold only a few of them."""
+"""Writes a table as rows that can each be understood alone, since a passage may hold only a few of them.
+
+A row is written with its columns' names, as `Item: Lamp; Net: 5`. A wrong name is worse than none, so where the
+header is in doubt a row is written as `Lamp | 5`, and each passage repeats the rows that may be its header.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
+from itertools import pairwise
 from statistics import median_high
 
 from aw_runtime.documents.parts import Row
@@ -10,78 +14,93 @@ from aw_runtime.documents.parts import Row
 Cells = dict[int, str]
 """A row's texts, by column."""
 
-_AMOUNT = re.compile(r"(?!(19|20)\d\d(-\d\d){0,2}$)([A-Z]{3} |\W*)\d[\d.,' -]*( [^\W\d]{1,3}|\W*)")
-"""A number, with any currency or unit. A year or a date is none, since those often name columns."""
-_MOST_PREAMBLE_ROWS, _MOST_HEADER_ROWS, _LONGEST_LEAD = 10, 3, 500
+_NUMERIC = re.compile(r"(?!(19|20)\d\d(-\d\d){0,2}$)([A-Z]{3} |\W*)\d")
+"""The start of an amount, such as 39.90, EUR 5 or 3-5 days. A year or a date is none, since those name columns."""
+_MOST_TOP_ROWS, _LONGEST_LEAD_LINE = 10, 300
 
 
-def table(rows: Iterable[Cells], *, has_header: bool = False) -> Iterator[Row]:
-    """Without `has_header`, the rows may start with titles, have no header, or be several tables."""
-    tidy = [{c: " ".join(row[c].split()) for c in sorted(row) if row[c].strip()} for row in rows]
-    for each in _separate_tables(tidy):
-        yield from _rows_of(each, has_header)
-        has_header = False
-
-
-def _separate_tables(rows: list[Cells]) -> Iterator[list[Cells]]:
-    """A new table starts after a gap, with words in a column that had amounts, or with a wider row than any yet."""
-    current: list[Cells] = []
-    last: Cells = {}
-    after_gap = None
-    for row in rows:
-        if not row:
-            after_gap = len(current) if after_gap is None else after_gap
-            continue
-        if not _is_title(row):
-            wider = len(current) <= _MOST_PREAMBLE_ROWS and all(len(row) > len(each) for each in current)
-            if after_gap and last and not _amounts(row) and (wider or _amounts(last) & row.keys()):
-                yield current[:after_gap]
-                del current[:after_gap]
-            last, after_gap = row, None
-        current.append(row)
-    if current:
-        yield current
-
-
-def _rows_of(rows: list[Cells], has_header: bool) -> Iterator[Row]:
+def table(cells: Iterable[Cells], *, has_header: bool = False) -> Iterator[Row]:
+    """With `has_header`, the format marks the first row as one. An empty row stands for a gap."""
+    rows, gaps = _tidied(cells)
     width = median_high([len(row) for row in rows if not _is_title(row)] or [1])
-    titles = [*takewhile(lambda row: not has_header and (_is_title(row) or 2 * len(row) < width), rows)]
-    yield from (Row(_as_title(row)) for row in titles)
-    if len(titles) == len(rows):
+    top = 0 if has_header else _count_titles(rows, gaps, width)
+    yield from (Row(" | ".join(dict.fromkeys(row.values()))) for row in rows[:top])
+    if top == len(rows):
         return
-    names, body = _split_header(rows[len(titles) :])
-    columns = sorted({column for row in rows[len(titles) :] for column in row})
-    header, title = _in_columns(names, columns), _as_title(titles[-1]) if titles else ""
-    yield Row(header, title[:_LONGEST_LEAD])
-    named = has_header or _is_header(names, body)
-    for row in body:
-        if _is_title(row) and columns[0] in row and width > 1:
-            yield Row(title := _as_title(row), header[:_LONGEST_LEAD])  # As "Europe", above its countries.
-        elif named:
+    columns = sorted({column for row in rows[top:] for column in row})
+    names, start = _header(rows, top)
+    named = has_header or _is_header(names, rows[start:], width)
+    headers = [_in_columns(names, columns)]
+    title = " ".join(dict.fromkeys(rows[top - 1].values())) if top else ""
+    yield Row(headers[0], _lead([title]))
+    if not named and len(names) < width:  # The real header may be a little further down.
+        headers += [_in_columns(row, columns) for row in rows[start : start + 3] if not _amounts(row)]
+    above, after_gap, spaced = names, False, len(gaps) > max(3, len(rows) * 0.8)
+    for number, row in enumerate(rows[start:], start):
+        after_gap |= number in gaps and not spaced
+        if _is_title(row) and columns[0] in row and width > 1:  # As "Europe" is, above its countries.
+            yield Row(title := row[columns[0]], _lead(headers))
+            continue
+        if not has_header and row != names and _may_be_a_header(row, above, after_gap):
+            named, headers = False, [headers[0], _in_columns(row, columns)]
+        if named or (_is_title(row) and not row.keys() & names.keys()):
             fields = (f"{names[c]}: {text}" if c in names else text for c, text in row.items())
-            yield Row("; ".join(fields), title[:_LONGEST_LEAD])
-        else:  # The first row may or may not be a header. It is repeated, and the model can tell.
-            yield Row(_in_columns(row, columns), f"{header[:_LONGEST_LEAD]}\n{title[:200]}".strip())
+            yield Row("; ".join(fields), _lead([title]))
+        else:
+            yield Row(_in_columns(row, columns), _lead([*headers, title]))
+        above, after_gap = row, False
 
 
-def _split_header(rows: list[Cells]) -> tuple[Cells, list[Cells]]:
-    """A name that spans columns, as "Price" does above "net" and "gross", is joined to the names below it."""
-    names, used = rows[0], 1
-    for row in rows[1 : min(_MOST_HEADER_ROWS, len(rows) - 1)]:
-        if used == 1 and min(row) > min(names) and row.keys() - names.keys() and not _amounts(row):
-            # A CSV file has a merged cell's text only in its first column.
-            names = names | {c: names[max(each for each in names if each <= c)] for c in row}
-        if _amounts(row) or not any(name == names.get(column + 1) for column, name in names.items()):
-            break
-        stacked = {c: dict.fromkeys(filter(None, (names.get(c), row.get(c)))) for c in names | row}
-        names, used = {column: " ".join(texts) for column, texts in stacked.items()}, used + 1
-    return names, rows[used:]
+def _tidied(cells: Iterable[Cells]) -> tuple[list[Cells], set[int]]:
+    """The rows that have text, and the numbers of those that follow a gap."""
+    rows, gaps = list[Cells](), set[int]()
+    for given in cells:
+        if row := {
+            column: " ".join(given[column].split()) for column in sorted(given) if given[column].strip()
+        }:
+            rows.append(row)
+        else:
+            gaps.add(len(rows))
+    return rows, gaps
 
 
-def _is_header(names: Cells, body: list[Cells]) -> bool:
-    """Two columns are often keys and values, with no header, unless they list amounts."""
-    listing = len(body) > 1 and all(map(_amounts, body))
-    return not _amounts(names) and (len(names) > 2 or listing)
+def _count_titles(rows: list[Cells], gaps: set[int], width: int) -> int:
+    """The rows above the header: each has one text, or is much narrower than the table, or narrower and set apart."""
+    for number, row in enumerate(rows[:_MOST_TOP_ROWS]):
+        if not (_is_title(row) or 2 * len(row) < width or (len(row) < width and number + 1 in gaps)):
+            return number
+    return min(len(rows), _MOST_TOP_ROWS)
+
+
+def _header(rows: list[Cells], top: int) -> tuple[Cells, int]:
+    """The columns' names, and the number of the first row below them.
+
+    "Price" may span "net" and "gross" in the next row. That row then has no first cell of its own.
+    """
+    names, below = rows[top], rows[top + 1] if top + 2 < len(rows) else None
+    spans = any(one == other for one, other in pairwise(names.values()))
+    if (
+        below
+        and spans
+        and not _amounts(below)
+        and below.get(first := min(names), names[first]) == names[first]
+    ):
+        stacked = {c: filter(None, (names.get(c), below.get(c))) for c in sorted(names | below)}
+        return {column: " ".join(dict.fromkeys(texts)) for column, texts in stacked.items()}, top + 2
+    return names, top + 1
+
+
+def _is_header(names: Cells, body: list[Cells], width: int) -> bool:
+    """A header has no amounts, and names each column but perhaps the first."""
+    used = {column for row in body[:3] if not _is_title(row) for column in row}
+    unnamed = {column for column in used - names.keys() if column > min(names)}
+    # Two columns are often keys and values, with no header, unless they list amounts.
+    return not (_amounts(names) or unnamed) and (width > 2 or (len(body) > 1 and all(map(_amounts, body))))
+
+
+def _may_be_a_header(row: Cells, above: Cells, after_gap: bool) -> bool:
+    """Another table may start here: the row has only words, and follows a gap or has several in place of amounts."""
+    return not _amounts(row) and (after_gap or len({row[c] for c in _amounts(above) if c in row}) > 1)
 
 
 def _is_title(row: Cells) -> bool:
@@ -89,13 +108,13 @@ def _is_title(row: Cells) -> bool:
     return len(set(row.values())) == 1 and not (len(row) > 1 and _amounts(row))
 
 
-def _as_title(row: Cells) -> str:
-    return " ".join(dict.fromkeys(row.values()))
-
-
 def _amounts(row: Cells) -> set[int]:
-    return {column for column, text in row.items() if len(text) < 40 and _AMOUNT.fullmatch(text)}
+    return {column for column, text in row.items() if len(text) < 40 and _NUMERIC.match(text)}
 
 
 def _in_columns(row: Cells, columns: list[int]) -> str:
     return " | ".join(row.get(column, "") for column in columns).rstrip(" |")
+
+
+def _lead(lines: list[str]) -> str:
+    return "\n".join(line[:_LONGEST_LEAD_LINE] for line in lines if line)[: 3 * _LONGEST_LEAD_LINE]

@@ -14,11 +14,14 @@ from aw_runtime.documents.parts import Part
 
 _STYLES = "p[style-name='Title'] => h1:fresh"
 _MARGINS = re.compile(r"word/(header|footer)\d*\.xml")
+_FIELD_TAG = re.compile(rb"</?w:fldSimple\b(?:[^>\"]|\"[^\"]*\")*>")
+_NOTE = re.compile(r'<li id="((?:foot|end)note-[^"]+)">(.*?↑</a>(?:</\w+>)*?)</li>', re.DOTALL)
+_NOTE_MARK = re.compile(r'<sup><a href="#((?:foot|end)note-[^"]+)"[^>]*>[^<]*</a></sup>')
 
 
 def read(data: bytes) -> Iterator[Part]:
     with zipfile.ZipFile(BytesIO(data)) as archive:
-        members = {name: _without_hidden_text(archive.read(name)) for name in archive.namelist()}
+        members = {name: _as_shown(archive.read(name)) for name in archive.namelist()}
     with zipfile.ZipFile(shown := BytesIO(), "w") as archive:
         for name, content in members.items():
             archive.writestr(name, content)
@@ -26,24 +29,29 @@ def read(data: bytes) -> Iterator[Part]:
     converted = mammoth.convert_to_html(
         shown, style_map=_STYLES, include_embedded_style_map=False, convert_image=no_pictures
     )
-    yield from parts_of_html(converted.value)
+    yield from parts_of_html(_with_notes_in_place(converted.value))
     # mammoth leaves out headers and footers, which often say how to get in touch, or until when a price holds.
     margins = (fromstring(content) for name, content in members.items() if _MARGINS.fullmatch(name))
     lines = (_text_of(paragraph) for margin in margins for paragraph in margin.iterfind(".//{*}p"))
     yield "\n".join(line for line in dict.fromkeys(lines) if any(map(str.isalpha, line)))
 
 
-def _without_hidden_text(member: bytes) -> bytes:
-    """mammoth would read what its author has hidden."""
-    if b"<w:vanish" not in member:
+def _as_shown(member: bytes) -> bytes:
+    """mammoth would read what its author has hidden, and leave out a field's value, such as a table's sum."""
+    if not (member := _FIELD_TAG.sub(b"", member)).count(b"<w:vanish"):
         return member
     root = fromstring(member)
     for run in root.findall(".//{*}r"):
-        if (mark := run.find("{*}rPr/{*}vanish")) is not None and not {"0", "false"} & {
-            *mark.attrib.values()
-        }:
+        mark = run.find("{*}rPr/{*}vanish")
+        if mark is not None and not {"0", "false"} & {*mark.attrib.values()}:
             run.clear()
     return tostring(root)
+
+
+def _with_notes_in_place(html: str) -> str:
+    """mammoth lists footnotes at the end, where they would be in another passage than what they qualify."""
+    notes = {found[1]: re.sub("<[^>]*>|↑", "", found[2]).strip() for found in _NOTE.finditer(html)}
+    return _NOTE_MARK.sub(lambda mark: f" [{notes.pop(mark[1], '')}]", _NOTE.sub("", html))
 
 
 def _text_of(paragraph: Element) -> str:

@@ -26,25 +26,33 @@ class _Parser(WorkSheetParser):  # type: ignore[misc]
     """
 
     uncalculated = 0
+    placeholders: tuple[object, ...] = (None,)
+    """The values that a formula has if no program has calculated it."""
 
     def parse_cell(self, element: Any) -> dict[str, Any]:
         cell: dict[str, Any] = super().parse_cell(element)
-        if cell["value"] is None and element.get("t") != "str" and element.find(FORMULA_TAG) is not None:
-            self.uncalculated += 1
+        is_formula = element.get("t") != "str" and element.find(FORMULA_TAG) is not None
+        if is_formula and cell["value"] in self.placeholders:
+            self.uncalculated, cell["value"] = self.uncalculated + 1, None
         return cell
 
 
 def read(data: bytes) -> Iterator[Part]:
     book: Any = openpyxl.load_workbook(BytesIO(data), read_only=True, data_only=True, keep_links=False)
+    archive = book._archive
+    never_calculated = b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
+    tables = (archive.read(name) for name in archive.namelist() if name.startswith("xl/tables/"))
+    a_table_is_filtered = any(b"filterColumn" in each for each in tables)
     for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
         with sheet._get_source() as source:
             formats = book._date_formats, book._timedelta_formats
             parser = _Parser(source, sheet._shared_strings, True, book.epoch, *formats)
+            parser.placeholders = (None, 0) if never_calculated else (None,)
             rows = {number: _texts(sheet, cells) for number, cells in parser.parse()}
         if any(rows.values()):
             _spread_merged(rows, parser)
             yield Heading(1, sheet.title)
-            yield from table(_visible(rows, parser))
+            yield from table(_visible(rows, parser, a_table_is_filtered))
         if parser.uncalculated:
             yield Flaw(
                 f"formulas in the sheet {sheet.title} have no stored value; open it in Excel and save it again"
@@ -53,7 +61,12 @@ def read(data: bytes) -> Iterator[Part]:
 
 def _texts(sheet: Any, stored: list[dict[str, Any]]) -> Cells:
     cells = (ReadOnlyCell(sheet, **cell) for cell in stored if cell["value"] is not None)
-    return {cell.column: as_shown(cell.value, cell.number_format or "General") for cell in cells}
+    return {cell.column: _text_of(cell) for cell in cells}
+
+
+def _text_of(cell: Any) -> str:
+    text = as_shown(cell.value, cell.number_format or "General")
+    return f"~~{text}~~" if cell.parent.parent._fonts and cell.font.strike else text
 
 
 def _spread_merged(rows: dict[int, Cells], parser: Any) -> None:
@@ -69,9 +82,10 @@ def _spread_merged(rows: dict[int, Cells], parser: Any) -> None:
                     rows[row][column] = text
 
 
-def _visible(rows: dict[int, Cells], parser: Any) -> Iterator[Cells]:
+def _visible(rows: dict[int, Cells], parser: Any, a_table_is_filtered: bool) -> Iterator[Cells]:
     """An empty row stands for each gap. Rows that a filter may have hidden are still part of the table."""
-    filtered = parser.tables.tablePart or getattr(getattr(parser, "auto_filter", None), "filterColumn", None)
+    own_filter = getattr(getattr(parser, "auto_filter", None), "filterColumn", None)
+    filtered = own_filter or (a_table_is_filtered and parser.tables.tablePart)
     spans = (each for each in parser.column_dimensions.values() if _is_hidden(each))
     hidden = {
         column for each in spans for column in range(int(each["min"]), min(int(each["max"]), 2**14) + 1)

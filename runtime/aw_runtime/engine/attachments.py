@@ -38,32 +38,34 @@ async def with_files(
         yield request
         return
     shown = shown_to(state)
-    request = replace(request, messages=[_with_only(shown, message) for message in request.messages])
+    # A sub-agent may redact more than was redacted when the files came.
+    redactor = redactor if state.callers else None
+    request = replace(request, messages=[await _with_only(shown, m, redactor) for m in request.messages])
     wanted = [file for file in _wanted(request.messages) if not file.url]
     async with files.room_for(sum(file.size for file in wanted)) if files else nullcontext():
         loaded = {id(f): await files.read(f) if files and f.data is None else f.data for f in wanted}
         messages = [_filled(message, loaded) for message in request.messages]
-        if redactor and state.callers:  # A sub-agent may redact more than was redacted when the files came.
+        if redactor:
             await _redact_texts(messages, redactor)
         yield replace(request, messages=messages)
 
 
-def _with_only(shown: list[str], message: Message) -> Message:
+async def _with_only(shown: list[str], message: Message, redactor: Redactor | None) -> Message:
     """The model is told of the other files, so that it can pass the message on to an agent that reads them."""
-    others = [f for f in message.attachments or () if (f.read_from or f.media_type) not in shown]
-    if not others:
+    if not message.attachments:
         return message
+    files = [replace(f, name=await redactor.redact(f.name)) if redactor else f for f in message.attachments]
+    others = [file for file in files if (file.read_from or file.media_type) not in shown]
     notes = [f"[The attachment {file.name or file.media_type} is not shown to you.]" for file in others]
     return replace(
         message,
         content="\n".join(filter(None, (message.content, *notes))),
-        attachments=tuple(file for file in message.attachments or () if file not in others) or None,
+        attachments=tuple(file for file in files if file not in others) or None,
     )
 
 
 async def _redact_texts(messages: list[Message], redactor: Redactor) -> None:
     for file in (file for message in messages for file in message.attachments or ()):
-        file.name = await redactor.redact(file.name)
         if file.data and file.media_type in TEXT_TYPES:
             file.data = (await redactor.redact(file.data.decode())).encode()
 

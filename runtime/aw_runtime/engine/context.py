@@ -7,6 +7,7 @@ from aw_runtime.core.attachments import shown_to
 from aw_runtime.core.briefing import briefing
 from aw_runtime.core.history import (
     History,
+    Transcript,
     Window,
     since_summary,
     tokens,
@@ -24,7 +25,7 @@ from aw_runtime.engine.tool_types import Approval, ToolContext
 def visible_history(state: State, history: History, tools: list[ToolSchema], origin: str) -> Window:
     """The newest whole turns that fit the limits. This turn follows them."""
     if state.callers:
-        return Window(None, [])
+        return Window(None, _earlier_files(state, history))
     spec, limits = state.spec, state.start.spec.limits  # The history was loaded by the first agent's.
     history = with_earlier_results_cut(history, state.fitted, origin)
     if limits.compact_at_tokens:
@@ -35,6 +36,16 @@ def visible_history(state: State, history: History, tools: list[ToolSchema], ori
     if limit := spec.limits.max_context_tokens:
         window = window.within(limit - tokens([spec.system_prompt, tools]) - tokens_in(own_messages(state)))
     return window
+
+
+def _earlier_files(state: State, history: History) -> History:
+    """For a sub-agent that takes files, the last that the user sent: a question often follows its photo."""
+    turns = Window(None, history).newest(state.start.spec.limits.max_history_turns).turns
+    files = next(filter(None, (turn.shown[0].attachments for turn in reversed(turns) if turn)), None)
+    if not (files and shown_to(state)) or state.start.attachments:
+        return []
+    sent = Message("user", "These files came earlier in the conversation.", attachments=files)
+    return [Transcript([sent, Message("assistant", "Understood.")])]
 
 
 def own_messages(state: State) -> list[Message]:

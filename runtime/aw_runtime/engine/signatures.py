@@ -1,10 +1,11 @@
 """Reads a callable's parameters and docstring: what to tell the model, and how to call it with the answer."""
 
 import inspect
+import json
 import re
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
-from copy import deepcopy
+from decimal import Decimal
 from functools import partial
 from textwrap import indent
 from types import AsyncGeneratorType, CoroutineType, SimpleNamespace
@@ -13,7 +14,7 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
 from pydantic_core import to_jsonable_python
 
-from aw_digits import write
+from aw_digits import read_float, write
 from aw_runtime.core.arguments import merged, with_defaults
 from aw_runtime.engine import usercode
 from aw_runtime.engine.tool_types import ToolContext, ToolError
@@ -24,6 +25,7 @@ _PARAMETER_NOTES = re.compile(
     r"|^[:@](param|type) .*\n?([ \t]+.*\n?)*",  # Sphinx's and Epydoc's
     re.MULTILINE,
 )
+_OF_A_VALUE = ("multiple_of", "less_than", "greater_than", "decimal_max", "decimal_whole")
 _UNFINISHED: tuple[type, ...] = (AsyncGeneratorType, CoroutineType)
 """A result of one of these types stands for code that has yet to run."""
 _UNENTERED: tuple[type, ...] = (Iterator, AsyncIterator, AbstractContextManager, AbstractAsyncContextManager)
@@ -62,10 +64,7 @@ class Signature:
     def parse(self, args: dict[str, Any]) -> dict[str, Any]:
         try:
             with usercode.no_exit:
-                text, has_digits = write(args)
-                parsed = self._validator.validate_json(text)
-                if has_digits and self._takes_decimal:  # Pydantic's JSON parser has rounded them.
-                    parsed = self._validator.validate_python(deepcopy(args), strict=False)
+                parsed = self._validate(args)
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:10])
             raise ToolError(f"bad arguments: {'; '.join(faults)}") from None
@@ -74,6 +73,18 @@ class Signature:
         except Exception as error:  # From a validator
             raise ToolError(f"bad arguments: {type(error).__name__}") from None
         return {self._names[key]: value for key, value in vars(parsed).items()}
+
+    def _validate(self, args: dict[str, Any]) -> Any:
+        """Pydantic's JSON parser rounds numbers to floats. So with a Decimal, it judges all but their values."""
+        text, has_digits = write(args)
+        if not (has_digits and self._takes_decimal):
+            return self._validator.validate_json(text)
+        try:
+            self._validator.validate_json(text)
+        except ValidationError as error:
+            if not all(fault["type"].startswith(_OF_A_VALUE) for fault in error.errors()):
+                raise
+        return self._validator.validate_python(json.loads(text, parse_float=_exact), strict=False)
 
     def spell_out(self, args: dict[str, Any]) -> dict[str, Any]:
         """The arguments with their defaults, in JSON that `parse` reads back as the same values. Raises ToolError."""
@@ -101,13 +112,8 @@ class Signature:
         named = args | dict.fromkeys(self._contexts, context() if self._contexts else None)
         positional = [*map(named.pop, self._positional)]
         result = await self._call(*positional, **named)
-        # A decorator may have put it in an envelope.
-        parts = result.values() if type(result) is dict else result if type(result) is tuple else ()
-        for part in (result, *parts):
-            if isinstance(part, self._unfinished):
-                raise TypeError(
-                    f"the tool {self.name} returned an unfinished {type(part).__name__}, not its result"
-                )
+        if kind := _unfinished_in(result, self._unfinished):
+            raise TypeError(f"the tool {self.name} returned an unfinished {kind.__name__}, not its result")
         with usercode.no_exit:  # An iterator's error is the tool's.
             return list(result) if isinstance(result, Iterator) else result
 
@@ -163,6 +169,24 @@ class Signature:
                 f"in the tool {self.name}, the type of `{name}` uses `{error.name}`; "
                 "define or import that above the tool, and not under TYPE_CHECKING"
             ) from None
+
+
+def _exact(text: str) -> float | Decimal:
+    """A Decimal if no float has the number's value, so that `int | Decimal` isn't given a rounded int."""
+    return read_float(text) if Decimal(text) == Decimal(repr(float(text))) else Decimal(text)
+
+
+def _unfinished_in(result: Any, kinds: tuple[type, ...]) -> type | None:
+    """At any depth, since a decorator may have put the result in an envelope."""
+    parts, seen = [result], set()
+    for part in parts:  # The list grows as it is read.
+        if isinstance(part, dict | list | tuple):
+            if id(part) not in seen:
+                seen.add(id(part))
+                parts += part.values() if isinstance(part, dict) else part
+        elif not isinstance(part, str | int | float) and isinstance(part, kinds):
+            return type(part)
+    return None
 
 
 def takes_self(function: Any) -> bool:

@@ -58,6 +58,7 @@ _OVER_A_LIMIT = _words(
     rf"{_A_FILE}.{{0,60}}(exceed|too.(large|big|long)|(larger|smaller) than|below \d)",
     rf"(maximum|too many).{{0,20}}{_A_FILE}",
 )
+_A_SIZE = _words(r"\d ?([kmg]i?b|bytes|pixels|px)\b")
 _NOT_OF_FILES = _words("token", "deadline", "timed? ?out")
 _BODY_TOO_LARGE = _words(r"^HTTP 413|(payload|request|body) size exceeds")
 _FILTERED = re.compile(
@@ -132,6 +133,8 @@ def blaming_files(error: ModelError, messages: list[Message]) -> ModelError:
     files = [file for message in messages for file in message.attachments or ()]
     words = _QUOTED.sub("", str(error))
     if not files or isinstance(error, Overloaded | BadCredentials | Filtered) or _NOT_OF_FILES.search(words):
+        return error
+    if error.retryable and not _A_SIZE.search(words):  # As "Too many open files" is.
         return error
     mostly_files = sum(len(file.data or b"") for file in files) > sum(len(m.content) for m in messages)
     if _OVER_A_LIMIT.search(words) or (mostly_files and _BODY_TOO_LARGE.search(words)):

@@ -2,10 +2,9 @@
 
 import re
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import Literal, NamedTuple
 
-from aw_runtime.core.messages import MISFIT, Message, ModelAnswer, ModelRequest, ToolSchema
+from aw_runtime.core.messages import Message, ModelAnswer, ModelRequest, ToolSchema
 from aw_runtime.core.values import as_text
 from aw_runtime.providers.parameters import PerToolset
 from aw_runtime.providers.schemas import aliases, roots, subsets
@@ -29,7 +28,7 @@ class Needs:
     """Which output schemas it takes as a response format. Others are described in the system prompt."""
     format_beside_tools: bool
     """It can call a tool under a response format. Under vLLM or Ollama a model can't, and nothing says so."""
-    a_tool: bool
+    placeholder_tool: bool
     """It refuses a history that has calls, as after a handoff, in a request that has no tools."""
 
 
@@ -50,11 +49,10 @@ class Fitter:
         prompt, messages = request.system_prompt, request.messages
         tools, response_format = toolset.tools, toolset.response_format
         if tools and response_format and not self.needs.format_beside_tools:
-            # The format is the last resort, since a model that has yet to act could only claim that it had.
-            tools, response_format = ([], response_format) if _misfits(messages) > 1 else (tools, None)
+            response_format = None  # Under it, a model that has yet to act could only claim that it had.
         if toolset.in_words and not response_format:
             prompt = f"{prompt}\n\n{toolset.in_words}".lstrip()
-        if self.needs.a_tool and not tools and _has_calls(messages):
+        if self.needs.placeholder_tool and not tools and _has_calls(messages):
             tools = [_NO_TOOL]
         if toolset.aliases:
             messages = [aliases.in_history(message, toolset.aliases) for message in messages]
@@ -79,7 +77,7 @@ class Fitter:
         if sent.output_schema and _OF_A_SCHEMA.search(refusal):
             return Fitter(replace(needs, formats="none"))
         if not sent.tools and _has_calls(sent.messages) and "tool" in refusal.lower():
-            return Fitter(replace(needs, a_tool=True))
+            return Fitter(replace(needs, placeholder_tool=True))
         return None
 
     def _toolset(self, request: ModelRequest) -> _Toolset:
@@ -107,9 +105,3 @@ class Fitter:
 
 def _has_calls(messages: list[Message]) -> bool:
     return any(message.tool_calls for message in messages)
-
-
-def _misfits(messages: list[Message]) -> int:
-    """How many times in a row the model has just been told that its answer doesn't fit."""
-    told = (message.content for message in reversed(messages) if message.role != "assistant")
-    return len([*takewhile(lambda text: text.startswith(MISFIT), told)])

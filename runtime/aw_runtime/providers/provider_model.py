@@ -1,5 +1,6 @@
 """Our `Model` for a real provider: all that is the same whichever way the request travels."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
@@ -11,6 +12,9 @@ from aw_runtime.engine.breaker import Breaker
 from aw_runtime.providers.errors import Filtered, blaming_files
 from aw_runtime.providers.fitting import Fitter, Needs
 from aw_runtime.providers.shaping import alternating, only_own, plainer, with_accepted_ids
+
+_OF_ONE_ANSWER = re.compile("json_validate_failed|tool_use_failed|failed_generation")
+"""The server refused what its model wrote this time, and not the schema."""
 
 
 class Route(Protocol):
@@ -38,6 +42,7 @@ class ProviderModel:
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None] | None) -> ModelAnswer:
         """A request that is refused is sent again in a plainer form, for as long as there is one."""
         fitter = first = self.fitter
+        lasting = True
         if on_text and fitter.wraps(request):
             on_text = _silent(on_text)
         while True:
@@ -49,12 +54,12 @@ class ProviderModel:
                 return ModelAnswer(stop="refusal")
             except BadRequest as refusal:
                 if other := fitter.after(str(refusal), sent):
-                    fitter = other
+                    fitter, lasting = other, lasting and not _OF_ONE_ANSWER.search(str(refusal))
                 elif messages := plainer(request.messages):
                     request = replace(request, messages=messages)
                 else:
                     raise
-        if fitter is not first:
+        if fitter is not first and lasting:
             self.fitter = fitter
         if not (answer.tokens_in or answer.tokens_out):
             _estimate(request, answer)

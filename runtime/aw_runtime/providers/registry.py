@@ -137,7 +137,7 @@ def _needs(llm: Llm, model: LibraryModel) -> Needs:
         format_beside_tools=host.endswith(("api.openai.com", "api.anthropic.com"))
         or (llm.provider == "azure" and bool(_OPENAIS_OWN.match(name)))
         or (bedrock and claude),
-        a_tool=bedrock,
+        placeholder_tool=bedrock,
     )
 
 

@@ -13,7 +13,7 @@ from aw_runtime.documents.reading import Limits, read_document
 from aw_runtime.retrieval.passages import passages_of
 
 MAX_FILE_BYTES = 100 * 2**20
-LIMITS = Limits(unpacked_mib=64, characters=MAX_FILE_BYTES)
+LIMITS = Limits(unpacked_mib=64, characters=MAX_FILE_BYTES, tags=4_000_000)
 FORMATS = "Markdown, text, HTML, PDF, DOCX, PPTX, XLSX, CSV or TSV"
 _NOT_DOCUMENTS = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".ico", ".db", ".ini")
 

@@ -45,7 +45,8 @@ class LexicalIndex:
         """The numbers of the texts that match best, the best first."""
         own = dict.fromkeys(query_terms(query.message, self._languages)[:_MAX_TERMS], 1.0)
         alone = self._hits(own, count)
-        if not query.earlier or not (alone or _QUESTION.search(query.message)):  # As for "thanks".
+        is_remark = not (alone or _QUESTION.search(query.message) or len(query.message.split()) > 2)
+        if is_remark or not query.earlier:  # Such as "thanks".
             return [*alone]
         earlier = earlier_terms(query.earlier, self._languages, own)
         before, own_best = self._hits(earlier, 1), max(alone.values(), default=0)
@@ -54,8 +55,9 @@ class LexicalIndex:
         boost = worth / max(before.values(), default=1)
         together = self._hits(own | {term: weight * boost for term, weight in earlier.items()}, count)
         # The message may begin a new subject, and a short one may only go on with the old. Each gets a place.
-        sure = [*islice(alone, 1), *(before if own_best < _MOST * self._rare_word else ())]
-        ranked = [*dict.fromkeys([*together, *sure])]
+        stands_alone = own_best >= _MOST * self._rare_word
+        sure = [*islice(alone, 1), *(() if stands_alone else before)]
+        ranked = [*dict.fromkeys([*sure[:stands_alone], *together, *sure])]
         chosen = [*dict.fromkeys([*ranked[:1], *sure, *ranked])][:count]
         return sorted(chosen, key=ranked.index)
 

@@ -13,7 +13,7 @@ from aw_runtime.engine.tools import tool
 MAX_VALUE_BYTES = 16 * 1024
 Key = Annotated[str, Field(min_length=1, max_length=256)]
 FactText = Annotated[str, Field(pattern=r"\S", max_length=2000)]
-_WORD = re.compile(r"""(?:[^\s.,;:!"\u201c\u201d\u3001\u3002]|[.,:](?=\d))+""")
+_WORD = re.compile(r"""(?:[^\s.,;:!"\u201c\u201d\u3001\u3002\u0964\u06d4]|[.,:](?=\d))+""")
 """Other signs count, as in C++, -5 and 1.5."""
 
 
@@ -42,7 +42,8 @@ async def recall(ctx: ToolContext, key: Key) -> dict[str, str | None]:
 
 def gist(fact: str) -> str:
     """The same for facts that differ only in case, spacing or the punctuation around words."""
-    return " ".join(_WORD.findall(unicodedata.normalize("NFKC", fact).casefold().replace("\u2019", "'")))
+    words = _WORD.findall(unicodedata.normalize("NFKC", fact).casefold().replace("\u2019", "'"))
+    return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(words))
 
 
 async def _wordings(memory: Memory, fact: str) -> list[str]:

@@ -50,7 +50,7 @@ def _packed(section: list[str | Row]) -> Iterator[str]:
         elif passage:
             yield passage
         *whole, passage = (
-            f"{lead}\n{piece}".strip() for piece in _pieces(text, SIZE - len(lead) - bool(lead))
+            f"{lead}\n{piece}".lstrip("\n") for piece in _pieces(text, SIZE - len(lead) - bool(lead))
         )
         yield from whole
     if passage:

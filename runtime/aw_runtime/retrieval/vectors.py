@@ -95,7 +95,7 @@ class Vectors:
                 if len(texts) > 1:
                     texts = texts[: (limit := len(texts) // 2)]
                 elif len(texts[0]) > _SHORTEST_TEXT:
-                    texts, limit = [texts[0][: len(texts[0]) // 2]], self._batch
+                    texts, limit = [texts[0][: len(texts[0]) // 2]], BATCH
                 else:
                     raise
             else:

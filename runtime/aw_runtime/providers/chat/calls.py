@@ -26,7 +26,7 @@ class Call:
     @property
     def blank(self) -> bool:
         """Some servers, such as Snowflake's, fill in every field of an answer, even with no call."""
-        return not self.name and self.args.strip() in ("", "{}")
+        return not self.name.strip() and self.args.strip() in ("", "{}", "null")
 
     @property
     def cut_short(self) -> bool:

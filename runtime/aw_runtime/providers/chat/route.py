@@ -59,11 +59,18 @@ class ChatRoute:
         return not (self._url.host == "api.openai.com" and any(pdf.url for pdf in pdfs))
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None] | None) -> ModelAnswer:
+        answer = await self._answer(request, on_text)
+        if self.system == "ollama" and await self._was_cut(request, answer.tokens_in):
+            raise ContextTooLong(
+                f"Ollama cut the prompt to {answer.tokens_in} tokens; raise OLLAMA_CONTEXT_LENGTH"
+            )
+        return answer
+
+    async def _answer(self, request: ModelRequest, on_text: Callable[[str], None] | None) -> ModelAnswer:
         while True:
             body = self._writer.body(request, on_text is not None)
             try:
-                answer = await self._send(body, on_text)
-                break
+                return await self._send(body, on_text)
             except ModelError as error:
                 # A deployment may have any name.
                 if not error.retryable and _USE_RESPONSES.search(str(error)):
@@ -75,11 +82,11 @@ class ChatRoute:
             except (aiohttp.ClientError, OSError) as error:
                 # Not its repr, which holds the request's headers.
                 raise ModelError(f"{type(error).__name__}: {error!s:.200}", retryable=True) from None
-        if self.system == "ollama" and ollama.was_cut(request, answer.tokens_in):
-            raise ContextTooLong(
-                f"Ollama cut the prompt to {answer.tokens_in} tokens; raise OLLAMA_CONTEXT_LENGTH"
-            )
-        return answer
+
+    async def _was_cut(self, request: ModelRequest, counted: int) -> bool:
+        if (cut := ollama.was_cut(request, counted)) or not ollama.is_at_a_limit(counted):
+            return cut
+        return (await self._answer(ollama.a_little_longer(request), None)).tokens_in <= counted
 
     async def aclose(self) -> None:
         if session := self._sessions.pop(asyncio.get_running_loop(), None):

@@ -87,7 +87,9 @@ def joined(*parts: Schema) -> Schema:
     """One schema with all their properties. Where they disagree, the later part wins."""
     whole = {key: value for part in parts for key, value in part.items()}
     if "properties" in whole:
-        whole["properties"] = {k: v for part in parts for k, v in part.get("properties", {}).items()}
+        fields = whole["properties"] = {}
+        for name, field in (each for part in parts for each in part.get("properties", {}).items()):
+            fields[name] = joined(fields.get(name, {}), field)
     if "required" in whole:
         whole["required"] = [*dict.fromkeys(name for part in parts for name in part.get("required", ()))]
     return whole
