@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import cache, lru_cache
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 
 from tantivy import Filter, TextAnalyzer, TextAnalyzerBuilder, Tokenizer
 
@@ -43,7 +43,8 @@ def terms(text: str, language: str) -> list[str]:
         for run in _UNSPACED_RUN.findall(text):
             found += [*run, *map("".join, pairwise(run))]
         text = _UNSPACED_RUN.sub(" ", text)
-    text = " ".join([text, *map(_other_spellings, _CODE.findall(text))])
+    codes = _CODE.findall(" ".join(filterfalse(str.isalpha, text.split())))
+    text = " ".join([text, *map(_other_spellings, codes)])
     words, stems = _analyzers(language)
     starts = [f"{word[:_START] if word.isalpha() else word}*" for word in words.analyze(text)]
     return found + stems.analyze(text) + starts
