@@ -121,9 +121,11 @@ class Settler:
             # Its outcome is the earlier request's, so that a forget sent since erases it.
             ticket = replace(ticket, position=position)
         settled: Answered = reply, Report.of(code, state)
-        settled = await self._conclude(
-            dispatch, journal, state, outcome_for(ticket, body, state), settled, sequel
-        )
+        result = outcome_for(ticket, body, state)
+        if dispatch.delivery.again and not state.completed:
+            # A master that has been replaced doesn't know what the other delivery has done since.
+            result = replace(result, plain=False)
+        settled = await self._conclude(dispatch, journal, state, result, settled, sequel)
         settled[0].silent |= lease.ticket.taken_over
         if execution.live and not settled[0].silent:
             execution.live.close(state)

@@ -332,6 +332,23 @@ async def test_an_interrupted_turn_is_answered_only_once_that_is_replicated(worl
         assert (await world.answer(first)).code == "cancelled"
 
 
+async def test_a_redelivery_is_called_safe_to_retry_only_once_that_is_replicated(world):
+    """On a master that has been replaced, it knows nothing of what its first delivery has paid."""
+    await world.cli("setup")
+    sent = await world.send("hasty", look="gate")
+    consumer = await world.js.pull_subscribe_bind("agentic-workers", world.stream)
+    await (await consumer.fetch(1, 10))[0].nak()
+    await consumer.unsubscribe()
+    with redis_pair(world.folder) as (master, follower):
+        follower.stop()
+        world.spawn(redis=master.url, redis_password="pw-redis", redis_min_replicas=1, warm="*")
+        async with Redis.from_url(master.url, password="pw-redis") as redis:
+            await until(lambda: redis.keys(f"{world.name}:*:result:*"))
+        assert ((await world.ask("echo")).code, world.answers_to(sent)) == ("ok", [])
+        follower.start()
+        assert (await world.answer(sent)).code == "timeout"
+
+
 async def test_a_late_request_is_not_acked_on_a_replaced_masters_word_that_it_has_no_run(world, switch):
     ahead = await world.start(redis=switch.new.url, redis_password="pw-redis", warm="*")
     assert (await world.ask("payer", session="s", pay="gate", fields={"deadline_ms": 1500})).code == "timeout"
