@@ -8,6 +8,7 @@ import pytest
 from aw_mock import FakeProvider, ScriptedModel
 from aw_runtime import Agent, Session
 from aw_runtime.core.messages import RateLimited
+from aw_runtime.engine.breaker import FAILURES
 from aw_runtime.engine.traffic import Traffic
 from tests.harness.waiting import until
 from tests.providers.conftest import llm_at
@@ -184,3 +185,21 @@ def test_retries_on_their_way_dont_hide_that_a_limit_lets_nothing_through():
         failures.append(traffic.failed(caller, permits[caller], refusal, now, 120))
         permits[caller] = traffic.begin(now)
     assert failures == ["limited", "limited", "alone", "together"]
+
+
+async def test_a_fallback_keeps_all_the_time_if_the_other_model_is_known_to_fail(agent_at):
+    with FakeProvider(["first"]) as first, FakeProvider([{"text": "second", "delay": 2}]) as second:
+        agent = agent_at(first, second, timeout=3.6)
+        for _ in range(FAILURES):
+            agent._model.breaker.note(False)
+        with first.outage(401):
+            (result,) = await turns(agent, 1)
+    assert (result.response, second.calls) == ("second", 1)
+
+
+async def test_turns_with_little_time_dont_make_a_model_look_down_to_others(agent_at):
+    with FakeProvider([{"text": "first", "delay": 0.5}]) as first, FakeProvider(["second"]) as second:
+        patient, hasty = agent_at(first, second), agent_at(first, second, timeout=0.8)
+        await turns(patient, 1)  # Loads the provider's library.
+        await turns(hasty, 4)
+        assert [result.response for result in await turns(patient, 2)] == ["first"] * 2

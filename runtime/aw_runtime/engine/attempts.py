@@ -35,6 +35,7 @@ from aw_runtime.engine.timers import Timeout
 from aw_runtime.engine.traffic import LONGEST_PAUSE, Failure, Permit, Traffic
 
 MAX_BACKOFF = 30
+_HURRIED_SECONDS = 1
 OVERLOAD_FACTOR = 16
 UNATTENDED_WAIT = 3600
 """How long a turn that nobody awaits outlasts an outage."""
@@ -78,6 +79,10 @@ class _Silence(ModelError):
         self.seconds = seconds
 
 
+class _Hurried(_Silence):
+    """The turn had too little time to wait, which says nothing of the provider to other turns."""
+
+
 @dataclass(frozen=True, slots=True)
 class Surroundings:
     """What a turn gives each of its model calls."""
@@ -105,10 +110,11 @@ class Attempts:
         if self._patience and around.seat.unattended:
             self._patience = max(self._patience, UNATTENDED_WAIT)
         self._choice, self._untried = _Choice(spec.llm, resources.model), 0
+        self._chain = [self._choice]
         if resources.fallbacks and spec.llm:
-            fallbacks = [*map(_Choice, spec.llm.fallbacks or (), resources.fallbacks)]
-            self._choices = _failing_ones_last([self._choice, *fallbacks])
-            self._choice, self._untried = next(self._choices), len(fallbacks)
+            self._chain += map(_Choice, spec.llm.fallbacks or (), resources.fallbacks)
+            self._choices = _failing_ones_last(self._chain)
+            self._choice, self._untried = next(self._choices), len(self._chain) - 1
         self._tried, self._usable = [self._choice], [self._choice]
         """Each model that the call has come to, and those of them that it hasn't given up on."""
 
@@ -242,7 +248,7 @@ class Attempts:
         else:
             self._clock.give_back(now - permit.at)
             self._waited += now - permit.at
-        if choice.breaker and not isinstance(error, BadRequest):
+        if choice.breaker and not isinstance(error, BadRequest | _Hurried):
             choice.breaker.note(False)
         if failure == "limited" and not self._has_others:
             return self._move_on(), min(
@@ -252,6 +258,8 @@ class Attempts:
 
     def _classify(self, error: ModelError, permit: Permit) -> Failure:
         traffic = self._choice.traffic
+        if isinstance(error, _Hurried):
+            return "alone"
         if not error.retryable:
             traffic.reached(permit)
             return "alone"
@@ -270,6 +278,14 @@ class Attempts:
     @property
     def _has_others(self) -> bool:
         return bool(self._untried or len(self._usable) > 1)
+
+    @property
+    def _another_may_answer(self) -> bool:
+        """Time is worth saving for a model that this call hasn't given up on, and that isn't known to fail."""
+        others = (
+            c for c in self._chain if c is not self._choice and (c in self._usable or c not in self._tried)
+        )
+        return any(not (other.breaker and other.breaker.failing) for other in others)
 
     @property
     def _time_left(self) -> float:
@@ -329,7 +345,7 @@ class Attempts:
     async def _attempt(self, request: ModelRequest) -> ModelAnswer:
         llm, model, notify = self._choice.llm, self._choice.model, self._around.notify
         notify(Progress("model.started" if request.step >= 0 else "summary.started", llm=llm))
-        seconds = (llm and llm.timeout) or (self._time_left / 2 if self._has_others else None)
+        seconds = (llm and llm.timeout) or (self._time_left / 2 if self._another_may_answer else None)
         if not (seconds or self._stream):
             return await model.complete(request, None)
         loop, redactor = asyncio.get_running_loop(), self._redactor
@@ -346,7 +362,8 @@ class Attempts:
         except TimeoutError:
             if not timer.expired:
                 raise
-            raise _Silence(seconds or 0) from None
+            hurried = not (llm and llm.timeout) and (seconds or 0) < _HURRIED_SECONDS
+            raise (_Hurried if hurried else _Silence)(seconds or 0) from None
         if self._stream:
             deltas.finish(redactor.mask(clean(answer.text)) if redactor else clean(answer.text))
         return answer

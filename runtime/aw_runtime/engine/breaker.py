@@ -23,9 +23,13 @@ class Breaker:
         self._rest: float = FIRST_REST
         self._next_try = 0.0
 
+    @property
+    def failing(self) -> bool:
+        return self._failures >= FAILURES
+
     def allows(self) -> bool:
         """After each rest it lets one call through, and the next rest is longer."""
-        if self._failures < FAILURES:
+        if not self.failing:
             return True
         if time.monotonic() < self._next_try:
             return False
