@@ -45,7 +45,7 @@ class Caller:
 
     async def send(self, session, what, *, copies=1, headers=(), like=None, **facts):
         """`like` makes it a late duplicate of that request, under a correlation id of its own."""
-        request = Request(f"d{len(self.seen.requests)}", session, what, **facts)
+        request = Request(f"d{len(self.seen.requests)}", session, what, late_duplicate=bool(like), **facts)
         self.seen.requests[request.id] = request
         dispatch = like.id if like else request.id
         given = {"session_id": session.id, **request.input}
@@ -74,7 +74,7 @@ class Caller:
         while not await self.news(request, lambda: request.answers, 1):
             if not asked_at < self.deaf_until < time.monotonic():
                 continue
-            if request.only_reads or (request.waits and request.outcomes):
+            if request.only_reads or request.late_duplicate or (request.waits and request.outcomes):
                 asked_at = time.monotonic()
                 await self._publish(request)
             elif request.outcomes:

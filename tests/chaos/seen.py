@@ -24,6 +24,8 @@ class Request:
     """It is to hear only its run's end."""
     timer: bool = False
     """Nothing but a timer will end its run."""
+    late_duplicate: bool = False
+    """The results stream has its outcome only under its original's id."""
     deadline_ms: int | None = None
     copies: int = 0
     sent_at: float = field(default_factory=time.monotonic)

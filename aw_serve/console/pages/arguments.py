@@ -37,7 +37,7 @@ class Field:
     unset: str = ""
     """What the tool takes for an argument that is left out."""
     types: set[str | None] = field(default_factory=set)
-    """Those that the schema allows, with None for any."""
+    """The types that the schema allows, with None for any."""
 
 
 def fields_of(checked: CheckedCall, prefix: str) -> list[Field]:

@@ -102,7 +102,7 @@ class Objects:
         return name
 
     async def uploads(self, root: str, before: float, session: str = "*") -> AsyncGenerator[Upload]:
-        """Those that began before that time. They are found by their chunks, as a list could pass `max_payload`."""
+        """Uploads begun before that time. They are found by their chunks, as a list could pass `max_payload`."""
         pattern, after, seen = f"{_CHUNKS}.aw.{_short(root)}.{session}.*.*", 0, set()
         while chunk := await get_message(self._socket, _STREAM, {"seq": after + 1, "next_by_subj": pattern}):
             if chunk.time.timestamp() >= before:

@@ -33,7 +33,7 @@ _SIZE = re.compile(r"\.0(\d+)$")
 
 
 def reference_to(delivery: Delivery) -> str:
-    """Its ack subject, with a 0 and the message's size as the last token. The server ignores that token."""
+    """The delivery's ack subject, with a 0 and its size as the last token. The server ignores that token."""
     frame = delivery.frame
     return f"{delivery.ack_subject.decode().rpartition('.')[0]}.0{len(frame.head) + len(frame.body)}"
 

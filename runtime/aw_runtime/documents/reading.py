@@ -33,7 +33,7 @@ class Limits:
     """What a zip-based file may grow by."""
     characters: int
     tags: int
-    """Of XML or HTML. A library takes several hundred bytes of memory for each."""
+    """A library takes several hundred bytes of memory for each tag of XML or HTML."""
 
 
 def read_document(data: bytes, media_type: str, limits: Limits) -> list[Part]:

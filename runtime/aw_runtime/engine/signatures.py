@@ -29,7 +29,7 @@ _OF_A_VALUE = ("multiple_of", "less_than", "greater_than", "decimal_max", "decim
 _UNFINISHED: tuple[type, ...] = (AsyncGeneratorType, CoroutineType)
 """A result of one of these types stands for code that has yet to run."""
 _UNENTERED: tuple[type, ...] = (Iterator, AsyncIterator, AbstractContextManager, AbstractAsyncContextManager)
-"""So does one of these, from a decorator around a function that yields."""
+"""A result of these types is unfinished too, if it comes from a decorator around a function that yields."""
 
 
 class Signature:

@@ -27,9 +27,9 @@ class Needs:
     formats: Literal["any", "closed", "none"]
     """Which output schemas it takes as a response format. Others are described in the system prompt."""
     format_beside_tools: bool
-    """It can call a tool under a response format. Under vLLM or Ollama a model can't, and nothing says so."""
+    """The model can call a tool under a response format. Under vLLM or Ollama it can't, and nothing says so."""
     placeholder_tool: bool
-    """It refuses a history that has calls, as after a handoff, in a request that has no tools."""
+    """The provider refuses a history that has calls, as after a handoff, in a request that has no tools."""
 
 
 class _Toolset(NamedTuple):

@@ -84,7 +84,7 @@ def types_in(node: Schema) -> list[Any]:
 
 
 def joined(*parts: Schema) -> Schema:
-    """One schema with all their properties. Where they disagree, the later part wins."""
+    """A schema with all the parts' properties. Where they disagree, the later part wins."""
     whole = {key: value for part in parts for key, value in part.items()}
     if "properties" in whole:
         fields = whole["properties"] = {}
