@@ -2,10 +2,14 @@
 
 import json
 import signal
+from contextlib import aclosing
 
 import pytest
 from nats.js.api import ConsumerConfig
 
+from aw_bridge.connection.access import NatsAccess
+from aw_bridge.connection.link import connect
+from aw_bridge.jetstream.consumer import ConsumerSetup, _successor
 from tests.harness.proxy import Proxy
 from tests.harness.waiting import until
 
@@ -209,3 +213,16 @@ async def test_a_stored_exhausted_letter_is_listed(world):
     summary |= {"tenant": "default", "env": "default", "session_id": "s", "head_bytes": 0, "body_bytes": 2}
     await world.js.publish(f"{world.stream}-dead.exhausted", json.dumps(summary).encode() + b"\n{}")
     assert [letter["reason"] for letter in await world.dead_letters()] == ["exhausted"]
+
+
+async def test_a_successor_starts_no_earlier_than_another_replicas_note_says(world):
+    await limit(world, "limits", max_deliver=5, backoff=[3])
+    await world.send("payer", "done before")
+    await take(world, b"+ACK")
+    async with aclosing(await connect(NatsAccess((world.nats_url,)))) as socket:
+        setup = ConsumerSetup(socket, world.stream, NAME)
+        old = await setup._find()
+        await setup._write_note(_successor(old, await setup._stream_info()))
+        await world.js.delete_consumer(world.stream, NAME)
+        blank = old | {"delivered": {"stream_seq": 0, "consumer_seq": 0}}
+        assert (await setup._replace(blank, await setup._stream_info()))["num_pending"] == 0

@@ -154,7 +154,8 @@ async def test_whatever_ends_the_run_ends_its_sub_agents_park(world, how):
     )
     assert [effect["amount"] for effect in world.effects()] == [5]
     await desk.quiet(world)
-    ended = next(record for record in await desk.audit(world) if record["kind"] == "ended")
+    own = [record for record in await desk.audit(world) if park["id"].startswith(record["run_id"])]
+    ended = next(record for record in own if record["kind"] == "ended")
     assert [each["name"] for each in ended["calls"]] == ["ask_clerk", "refund"]
     stored = await world.stored_text()
     assert ("Do it." in stored, "must not be repeated" in stored) == (how != "forget",) * 2

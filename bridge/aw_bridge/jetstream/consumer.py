@@ -83,7 +83,9 @@ class ConsumerSetup:
         return lifted
 
     async def _replace(self, old: Json, stream: Json) -> Json:
-        config = _successor(old, stream)
+        # What is read of a consumer that another replica is deleting can't be trusted, but that replica's note can.
+        known = filter(None, (_successor(old, stream), self._noted(stream)))
+        config = max(known, key=lambda each: each.get("opt_start_seq", 0))
         if not await self._socket.may_publish(subject := f"$JS.API.{self._create(self._name)}".encode(), b""):
             raise Denied(f"NATS denies publishing to {subject.decode()}")
         try:
