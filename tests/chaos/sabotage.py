@@ -4,7 +4,7 @@ import os
 import sys
 
 from aw_ledger import scripts
-from aw_runtime.core import resume
+from aw_runtime.core import fold
 from aw_runtime.core.events import Intended, Withdrawn
 from aw_runtime.engine import calls
 from aw_serve.__main__ import main
@@ -73,7 +73,7 @@ def approval():
 
 def edit():
     """An approval's edit is dropped."""
-    resume._edits = lambda *_: {}
+    fold._edit = lambda *_: None
 
 
 def forget():
