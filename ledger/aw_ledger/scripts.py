@@ -84,7 +84,7 @@ class Scripts:
         return []
 
     async def look_for_replicas(self) -> None:
-        """One address may fail over too. Once its server is seen to have a replica, writes wait for that."""
+        """Redis may fail over behind a single address too. Once it has shown a replica, writes wait for that."""
         if not self.replicates and time.monotonic() >= self._look_at:
             with suppress(LedgerUnavailable):  # Some managed servers refuse these commands.
                 if b"state=online" in await self.link.call("", ("INFO", "replication"), "small", 0):

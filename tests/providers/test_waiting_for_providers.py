@@ -5,14 +5,14 @@ from contextlib import ExitStack
 
 import pytest
 
-from aw_mock import FakeProvider, ScriptedModel
+from aw_mock import FakeProvider
 from aw_runtime import Agent, Session
 from aw_runtime.core.messages import RateLimited
 from aw_runtime.engine.breaker import FAILURES
 from aw_runtime.engine.traffic import Traffic
 from tests.harness.waiting import until
 from tests.providers.conftest import llm_at
-from tests.runtime.kit import ADD, add
+from tests.runtime.kit import ADD, Fragile, add
 
 
 @pytest.fixture
@@ -112,12 +112,6 @@ async def test_a_tenant_doesnt_wait_behind_anothers_backlog_for_a_limit_that_the
 
 
 async def test_requests_that_break_a_healthy_provider_fail_and_others_go_on(agent_at):
-    class Fragile(ScriptedModel):
-        async def complete(self, request, on_text):
-            if request.messages[-1].content == "poison":
-                raise RuntimeError("The fake answers this with a 500.")
-            return await super().complete(request, on_text)
-
     with FakeProvider(Fragile(["ok"])) as fake:
         agent = agent_at(fake)
         poisoned = turns(agent, 3, "poison")

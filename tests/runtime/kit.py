@@ -57,6 +57,15 @@ class Spy(ScriptedModel):
         return [(message.role, message.content) for message in self.requests[index].messages]
 
 
+class Fragile(ScriptedModel):
+    """A healthy model, which the message `poison` breaks."""
+
+    async def complete(self, request, on_text):
+        if request.messages[-1].content == "poison":
+            raise RuntimeError("The fake answers this with a 500.")
+        return await super().complete(request, on_text)
+
+
 class Chat(Session):
     def __init__(self, script, tools=(add, fail, refund), **settings):
         self.model = script if hasattr(script, "complete") else Spy(script)

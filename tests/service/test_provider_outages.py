@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from aw_mock import FakeProvider, ScriptedModel
+from aw_mock import FakeProvider
 from tests.harness.waiting import until
 from tests.harness.world import EACH_SETUP
-from tests.runtime.kit import call, calls
+from tests.runtime.kit import Fragile, call, calls
 
 PAYS = [calls(call("pay")), "Paid."]
 
@@ -116,12 +116,6 @@ async def test_turns_that_a_replica_has_no_room_for_wait_in_the_stream(world, fa
 
 
 async def test_requests_that_break_a_healthy_provider_shut_no_other_tenant_out(world):
-    class Fragile(ScriptedModel):
-        async def complete(self, request, on_text):
-            if request.messages[-1].content == "poison":
-                raise RuntimeError("The fake answers this with a 500.")
-            return await super().complete(request, on_text)
-
     with FakeProvider(Fragile(["ok"])) as fake:
         llm = {"provider": "openai", "model": "gpt-4o-mini", "base_url": f"{fake.url}/v1"}
         world.serve_agents(talk={"llm": llm, "limits": {"provider_wait": 0.5}})

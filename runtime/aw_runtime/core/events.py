@@ -188,7 +188,7 @@ class CheckedCall:
     ends_turn: bool = False
     error: str | None = None
     schema: dict[str, Any] | None = None
-    """Of the tool's parameters, if the call is shown to an approver."""
+    """The schema of the tool's parameters, if the call is shown to an approver."""
     cut: bool | None = None
     """Its answer was cut off. It has an `error`, but no tool has failed."""
     blocked: bool | None = None

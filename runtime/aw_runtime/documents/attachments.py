@@ -28,7 +28,7 @@ _SIGNATURES = {
     "image/bmp": rb"BM....\0\0\0\0",
     PDF: rb"(\xef\xbb\xbf)?\s*%PDF-",
 }
-"""No text starts so. Libraries that know more formats take a CSV file that starts with BMW for a bitmap."""
+"""Text hardly ever starts so. Libraries that know more formats take a CSV file that starts with BMW for a bitmap."""
 _OFFICE_FOLDERS = {"word": DOCX, "ppt": PPTX, "xl": XLSX}
 _reading = threading.Semaphore(2)
 """A document may take far more memory than its size to read, and its thread goes on if its turn is cancelled."""

@@ -109,12 +109,12 @@ class Attempts:
         self._patience = spec.limits.provider_wait
         if self._patience and around.seat.unattended:
             self._patience = max(self._patience, UNATTENDED_WAIT)
-        self._choice, self._untried = _Choice(spec.llm, resources.model), 0
+        self._choice = _Choice(spec.llm, resources.model)
         self._chain = [self._choice]
         if resources.fallbacks and spec.llm:
             self._chain += map(_Choice, spec.llm.fallbacks or (), resources.fallbacks)
             self._choices = _failing_ones_last(self._chain)
-            self._choice, self._untried = next(self._choices), len(self._chain) - 1
+            self._choice = next(self._choices)
         self._tried, self._usable = [self._choice], [self._choice]
         """Each model that the call has come to, and those of them that it hasn't given up on."""
 
@@ -270,10 +270,14 @@ class Attempts:
         """To the next fallback or, after the last, to all the models that are worth waiting for."""
         if not self._untried:
             return [*self._usable]
-        self._choice, self._untried = next(self._choices), self._untried - 1
+        self._choice = next(self._choices)
         self._tried.append(self._choice)
         self._usable.append(self._choice)
         return [self._choice]
+
+    @property
+    def _untried(self) -> int:
+        return len(self._chain) - len(self._tried)
 
     @property
     def _has_others(self) -> bool:

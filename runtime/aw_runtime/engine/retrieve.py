@@ -21,7 +21,7 @@ _LONGEST_QUERY, _LONGEST_EARLIER, _EARLIER_TURNS = 2000, 500, 5
 
 
 def query_of(state: State, history: History) -> Query:
-    """ "And for Spain?" needs the user's earlier messages, and "How much is it?" the last reply."""
+    """A follow-up such as "And for Spain?" needs earlier messages, and "How much is it?" the last reply."""
     count = 0 if state.callers else min(_EARLIER_TURNS, state.start.spec.limits.max_history_turns)
     turns: list[Sequence[Message]] = [turn for turn in history[-count:] if count and not turn.refused]
     if count and state.start.beside:
