@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from aw_bridge.worker.delivery import Abandon
 from aw_ledger.errors import LedgerUnavailable
 from aw_ledger.records import Begun, Claim, Held, Mode, SetAside, Stored, Wait
-from aw_runtime.engine.timers import Timeout
 from aw_serve.dispatch.due import aside_for, has_time, latest_return
 from aw_serve.dispatch.scheduler import Place, Queue, Scheduler
 from aw_serve.dispatch.sharing import Sharing
@@ -58,14 +57,13 @@ class Admission:
     ) -> None:
         self._store, self._retry, self._scheduler = store, store.retry, scheduler
         self._sharing, self._queue, self._clock = sharing, queue, clock
-        self._loop = asyncio.get_running_loop()
 
     async def admit(self, place: Place, turns: int) -> Admitted:
         """A lease comes with the session's last `turns` turns."""
         cutoff = place.dispatch.cutoff
         if self._clock() < cutoff:
             try:
-                with Timeout(self._loop, cutoff, latest=cutoff):
+                async with asyncio.timeout_at(cutoff):
                     return await self._wait(place, turns)
             except TimeoutError:
                 pass

@@ -18,7 +18,6 @@ from aw_runtime.core.codec import Unreadable
 from aw_runtime.core.history import History
 from aw_runtime.core.resume import NOTHING_WAITS
 from aw_runtime.engine.faults import locate
-from aw_runtime.engine.timers import Timeout
 from aw_runtime.engine.turn import Watcher
 from aw_serve.attachments.store import AttachmentStore
 from aw_serve.attachments.uploads import Uploads
@@ -246,11 +245,9 @@ class Handler:
         served = partial(has_served, store.ledger, before.session, before.id, position)
         until = self._clock() + 3 if dispatch.expired else dispatch.cutoff
         try:
-            with (
-                self._scheduler.barrier(dispatch, dispatch.ticket("")),
-                Timeout(asyncio.get_running_loop(), until, latest=until),
-            ):
-                return await store.retry.call(served)
+            with self._scheduler.barrier(dispatch, dispatch.ticket("")):
+                async with asyncio.timeout_at(until):
+                    return await store.retry.call(served)
         except TimeoutError:
             return False  # Its time is up, so it starts nothing.
         except LedgerUnavailable:
@@ -264,7 +261,7 @@ class Handler:
         check = partial(proves_token, self._store.ledger, dispatch.request.input["token"])
         try:
             until = self._clock() + 3 if dispatch.expired else dispatch.cutoff
-            with Timeout(asyncio.get_running_loop(), until, latest=until):
+            async with asyncio.timeout_at(until):
                 proved = await self._store.retry.call(check)
         except TimeoutError:
             late = settle.cautious(place, Refuse("timeout", _AWAY.message, retryable=True))

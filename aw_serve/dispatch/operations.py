@@ -14,7 +14,6 @@ from aw_bridge.worker.slots import Slot
 from aw_ledger.records import Ticket
 from aw_runtime.core.events import Event
 from aw_runtime.core.keys import user_of
-from aw_runtime.engine.timers import Timeout
 from aw_serve.attachments.uploads import Uploads
 from aw_serve.dispatch import settle
 from aw_serve.dispatch.commit import Committer
@@ -94,7 +93,7 @@ class Operations:
         if dispatch.expired:
             return settle.refusal(replace(late, letter=Letter("expired", EXPIRED)))
         try:
-            with Timeout(asyncio.get_running_loop(), dispatch.cutoff, latest=dispatch.cutoff):
+            async with asyncio.timeout_at(dispatch.cutoff):
                 return await self._perform(dispatch, ticket)
         except TimeoutError:
             return settle.refusal(late)

@@ -17,7 +17,6 @@ from aw_bridge.worker.delivery import Abandon, Outcome, Redeliver, Reply
 from aw_ledger.errors import LeaseLost, LedgerDamaged, LedgerUnavailable
 from aw_ledger.records import MAX_PASSED_SECONDS, Result, Route, Sequel, Stored, Ticket
 from aw_runtime.core.state import Ending, State
-from aw_runtime.engine.timers import Timeout, Timer
 from aw_runtime.engine.turn import cancelled, timed_out
 from aw_serve.dispatch.commit import Committer, outcome_for, result_for
 from aw_serve.dispatch.decide import Discard
@@ -131,16 +130,16 @@ class Settler:
             execution.live.close(state)
         return settled
 
-    def answer_if_overdue(self, execution: Execution) -> Timer:
+    def answer_if_overdue(self, execution: Execution) -> asyncio.TimerHandle:
         """Unless cancelled first. At its deadline a turn may still be in a write, or in code that is slow to stop."""
         dispatch = execution.dispatch
         when = math.inf if dispatch.expired else (dispatch.cutoff + dispatch.delivery.deadline) / 2
-        return Timer(self._loop, when, partial(self._answer_overdue, execution))
+        return self._loop.call_at(when, partial(self._answer_overdue, execution))
 
-    def answer_at_cutoff(self, dispatch: Dispatch, late: Refuse) -> Timer:
+    def answer_at_cutoff(self, dispatch: Dispatch, late: Refuse) -> asyncio.TimerHandle:
         """Unless cancelled first. The work goes on, with the message still held."""
         answer = partial(dispatch.delivery.answer_early, refusal(late)[0].body)
-        return Timer(self._loop, math.inf if dispatch.expired else dispatch.cutoff, answer)
+        return self._loop.call_at(math.inf if dispatch.expired else dispatch.cutoff, answer)
 
     def _answer_overdue(self, execution: Execution) -> None:
         ending = Ending("timeout", message=UNFINISHED)
@@ -289,7 +288,7 @@ class Settler:
         unsafe = self._ledger.replicates and not result.plain
         try:
             until = max(delivery.deadline - 0.03, self._clock() + 0.05)
-            with Timeout(self._loop, until, latest=until):
+            async with asyncio.timeout_at(until):
                 kept = await journal.insist(commit, state, always=unsafe and not self._retry.waits)
         except (LedgerUnavailable, TimeoutError) as error:
             if isinstance(error, LedgerUnavailable) and self._retry.waits and delivery.redeliverable:
