@@ -11,9 +11,11 @@ from tests.chaos.fleet import Fleet
 from tests.chaos.sabotage import SABOTAGES
 from tests.chaos.servers import Replicated, Single
 from tests.chaos.stories import STORIES
-from tests.chaos.storm import Plan, Storm
+from tests.chaos.storm import PROVIDER_FAULTS, Plan, Storm
 
-KINDS = sorted({*Fleet.FAULTS, *Replicated.NATS_FAULTS, *Replicated.REDIS_FAULTS, *Single.REDIS_FAULTS})
+KINDS = sorted(
+    {*Fleet.FAULTS, *PROVIDER_FAULTS, *Replicated.NATS_FAULTS, *Replicated.REDIS_FAULTS, *Single.REDIS_FAULTS}
+)
 
 
 @click.command(context_settings={"show_default": True})
@@ -27,6 +29,7 @@ KINDS = sorted({*Fleet.FAULTS, *Replicated.NATS_FAULTS, *Replicated.REDIS_FAULTS
 )
 @click.option("--story", "stories", type=click.Choice([*STORIES]), multiple=True, help="Only these.")
 @click.option("--fault", "kinds", type=click.Choice(KINDS), multiple=True, help="Only these.")
+@click.option("--proceed", is_flag=True, help="The replicas go on without Redis while it is away.")
 @click.option("--steady-nats", is_flag=True, help="Spare NATS, so that callers must hear every response.")
 @click.option(
     "--patience",

@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from tests.chaos.seen import code_of, output_of
 
 
-def account_of(session, record, replicas):
-    """With the replicas' log lines, all in order of time."""
+def account_of(session, record, replicas, faults):
+    """With the replicas' log lines and the faults of that time, all in order."""
     lines = [(effect["at"], f"WRITE {json.dumps(effect)}") for effect in record.effects]
     for request in record.requests:
         deadline = f" deadline {request.deadline_ms}" * bool(request.deadline_ms)
@@ -27,6 +27,8 @@ def account_of(session, record, replicas):
                 )
                 at = datetime.fromisoformat(line["timestamp"]).timestamp() - offset
                 lines.append((at, f"    {name}: {line['event']} {' '.join(str(s) for s in shown if s)}"))
+    first, last = min(lines)[0] - 5, max(lines)[0]
+    lines += [(at, f"FAULT {words}") for at, words in faults if first < at < last][:20]
     told = (
         f"{datetime.fromtimestamp(at + offset, UTC):%T.%f}"[:-3] + f" {text}" for at, text in sorted(lines)
     )

@@ -3,15 +3,19 @@
 import asyncio
 import json
 import math
+import re
 import time
+from base64 import b64encode
 from collections import defaultdict
 from contextlib import suppress
 
 import nats
+from nats.js.errors import NotFoundError
 
 from tests.chaos.seen import Request, Seen
 
 _INBOX = "_INBOX.caller"
+_CORRELATION_ID = re.compile(rb"Greentic-Correlation-Id: (\w+)")
 
 
 class Caller:
@@ -22,7 +26,7 @@ class Caller:
         self.on_body = lambda request, body: None
         self.writes = defaultdict(dict)
         """By run, and then by name."""
-        self._effects_path, self._effects_read, self._outcomes_read = effects_path, 0, 0
+        self._effects_path, self._effects_read = effects_path, 0
         self._news = defaultdict(asyncio.Event)
 
     async def open(self, urls):
@@ -45,10 +49,15 @@ class Caller:
 
     async def send(self, session, what, *, copies=1, headers=(), like=None, **facts):
         """`like` makes it a late duplicate of that request, under a correlation id of its own."""
-        request = Request(f"d{len(self.seen.requests)}", session, what, late_duplicate=bool(like), **facts)
+        request = Request(
+            f"d{len(self.seen.requests)}", session, what, original=like and like.dispatch, **facts
+        )
         self.seen.requests[request.id] = request
-        dispatch = like.id if like else request.id
+        dispatch = request.dispatch
         given = {"session_id": session.id, **request.input}
+        if request.attaches:
+            data = b64encode(f"secret-{dispatch}_file".encode()).decode()
+            given["attachments"] = [{"name": "note.txt", "media_type": "text/plain", "data": data}]
         body = {"target": "-", "operation": what, "input": given}
         if request.is_turn:
             body = {
@@ -63,6 +72,8 @@ class Caller:
         }
         if request.deadline_ms is not None:  # The shared subject would be silent after it.
             body["deadline_ms"], headers["Aw-Reply-To"] = request.deadline_ms, _INBOX
+        if request.unawaited:
+            body["mode"], headers["Aw-Reply-To"] = "fire_and_forget", _INBOX
         request.message = json.dumps(body).encode(), headers
         for _ in range(copies):
             await self._publish(request)
@@ -74,7 +85,7 @@ class Caller:
         while not await self.news(request, lambda: request.answers, 1):
             if not asked_at < self.deaf_until < time.monotonic():
                 continue
-            if request.only_reads or request.late_duplicate or (request.waits and request.outcomes):
+            if request.only_reads or request.original or (request.waits and request.outcomes):
                 asked_at = time.monotonic()
                 await self._publish(request)
             elif request.outcomes:
@@ -90,18 +101,34 @@ class Caller:
         return condition()
 
     async def follow_outcomes(self):
+        async for message in self._follow("outcomes", 0.05):
+            request = self.seen.requests[message.headers["Greentic-Correlation-Id"]]
+            self._note(request, request.outcomes, json.loads(message.data))
+
+    async def follow_letters(self):
+        async for message in self._follow("greentic-agentic-dead", 0.25):
+            if found := _CORRELATION_ID.search(message.data):
+                request, summary = (
+                    self.seen.requests[found[1].decode()],
+                    json.loads(message.data.split(b"\n")[0]),
+                )
+                request.letter = summary | {"position": message.headers["Nats-Msg-Id"]}
+                self._wake(request.id)
+
+    async def _follow(self, stream, pause):
+        read = 0
         while True:
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(pause)
             with suppress(nats.errors.Error):
-                last = (await self.js.stream_info("outcomes")).state.last_seq
-                while numbers := range(self._outcomes_read + 1, min(last, self._outcomes_read + 100) + 1):
-                    asked = (self.js.get_msg("outcomes", number) for number in numbers)
+                last = (await self.js.stream_info(stream)).state.last_seq
+                while numbers := range(read + 1, min(last, read + 100) + 1):
+                    asked = (self.js.get_msg(stream, number) for number in numbers)
                     for message in await asyncio.gather(*asked, return_exceptions=True):
-                        if isinstance(message, Exception):
+                        if not isinstance(message, Exception):
+                            yield message
+                        elif not isinstance(message, NotFoundError):  # A forget deletes dead letters.
                             raise message
-                        request = self.seen.requests[message.headers["Greentic-Correlation-Id"]]
-                        self._note(request, request.outcomes, json.loads(message.data))
-                        self._outcomes_read += 1
+                        read += 1
 
     async def follow_effects(self):
         while True:

@@ -12,7 +12,7 @@ from tests.chaos.seen import code_of, doubt_in, output_of, write_of
 from tests.chaos.tools import NAP_SECONDS, SECRET
 
 WRITES = {
-    **dict.fromkeys(("teller", "wavering", "manager", "keeper"), ("pay1", "pay2")),
+    **dict.fromkeys(("teller", "wavering", "patient", "flaky", "manager", "keeper"), ("pay1", "pay2")),
     **dict.fromkeys(("clerk", "hasty", "supervisor"), ("pay1",)),
     "exporter": ("export", "pay1"),
     "sleeper": ("pay1",),
@@ -26,7 +26,7 @@ class Record:
 
     def __init__(self, seen, session):
         self.codes, self.finished = seen.codes[session], session not in seen.unfinished
-        self.requests, self.effects, self._failovers = [], [], seen.failovers
+        self.requests, self.effects, self.skew, self._seen = [], [], seen.skew, seen
 
     def sent(self, what):
         return [request for request in self.requests if request.what == what]
@@ -39,7 +39,11 @@ class Record:
         return [b for b in self.bodies() if "trail" in output_of(b) and b["output"]["run_id"] in runs]
 
     def writes_of(self, request):
-        return [effect for effect in self.effects if effect["dispatch"] == request.id]
+        return [effect for effect in self.effects if effect["dispatch"] == request.dispatch]
+
+    def copies_of(self, request):
+        """With those that were sent later, under other correlation ids."""
+        return sum(other.copies for other in self.requests if other.dispatch == request.dispatch)
 
     def sure_writes(self):
         """A write in doubt may begin late, if its replica was stalled just before it, until that doubt is settled."""
@@ -56,16 +60,26 @@ class Record:
     def decisions(self):
         """The approvals and denials that were taken."""
         resumes = (request for request in self.sent("aw.resume") if "approve" in request.input)
-        return [request for request in resumes if {*map(code_of, request.answers)} != {"invalid_resume"}]
+        return [
+            request
+            for request in resumes
+            if not request.answers or any(body["output"] for body in request.answers)
+        ]
 
     def may_run_afresh(self, request):
         """An answer that tells of no effect holds only for the copies that were waiting, and a failover may drop it."""
-        return request.copies > 1 or self.met_a_failover(request)
+        return self.copies_of(request) > 1 or self.met_a_failover(request) or self.met_no_ledger(request)
 
     def met_a_failover(self, request):
-        return any(
-            began < request.last_answered_at and ended > request.sent_at for began, ended in self._failovers
-        )
+        return _overlaps(request, self._seen.failovers)
+
+    def met_no_ledger(self, request):
+        """Under `proceed` it may have been refused, or served with no history, no writes and no check for duplicates."""
+        return _overlaps(request, self._seen.unrecorded)
+
+
+def _overlaps(request, periods):
+    return any(began < request.last_answered_at and ended > request.sent_at for began, ended in periods)
 
 
 def lost(record):
@@ -76,12 +90,16 @@ def lost(record):
         made = {effect["write"] for effect in record.writes_of(request)}
         runs = {effect["run"] for effect in record.writes_of(request)}
         ends = request.answers + record.outcomes_of(runs)
-        if any(body["ok"] for body in ends) and not made >= set(WRITES.get(request.what, ())):
+        if any(map(_did_all, ends)) and not made >= set(WRITES.get(request.what, ())):
             yield request.id
     refunded = any(effect["write"] == "refund" for effect in record.effects)
     for approval in (request for request in record.decisions() if request.input["approve"]):
-        if any(body["ok"] for body in approval.answers) and not refunded:
+        if any(map(_did_all, approval.answers)) and not refunded:
             yield approval.id
+
+
+def _did_all(body):
+    return body["ok"] and "the ledger is away" not in json.dumps(body)
 
 
 def unexpected_answers(record):
@@ -89,7 +107,8 @@ def unexpected_answers(record):
     for request in record.requests:
         for body in request.answers:
             unsafe = not body["ok"] and body["error"]["retryable"] and record.writes_of(request)
-            if code_of(body) not in record.codes or (unsafe and request.copies == 1):
+            allowed = record.codes | ({"invoke_failed"} if record.met_no_ledger(request) else set())
+            if code_of(body) not in allowed or (unsafe and record.copies_of(request) == 1):
                 yield request.id
 
 
@@ -132,7 +151,8 @@ def sessions_with_overlapping_turns(record):
     order = [effect["dispatch"] for effect in record.sure_writes()]
     if len(list(groupby(order))) > len(set(order)):
         yield order
-    turns = [r for r in record.requests if r.is_turn and r.answers and r.answers[0]["ok"]]
+    turns = [r for r in record.requests if r.is_turn and r.answers and r.answers[0]["ok"] and not r.original]
+    turns = [turn for turn in turns if not record.met_no_ledger(turn)]
     shown = {turn.id: SECRET.findall(turn.answers[0]["output"]["reply"]) for turn in turns}
     for first, second in combinations(turns, 2) if not record.sent("aw.forget") else ():
         later = first.answered_at < second.sent_at and not record.met_a_failover(second)
@@ -145,8 +165,27 @@ def sessions_with_overlapping_turns(record):
             yield first.id, second.id
 
 
+def attachments_that_the_model_missed(record):
+    for request in (
+        request for request in record.requests if request.attaches and not record.sent("aw.forget")
+    ):
+        replies = (body["output"]["reply"] for body in request.answers if body["ok"])
+        if not all(request.secrets <= {*SECRET.findall(reply)} for reply in replies):
+            yield request.id
+
+
+def failures_that_left_no_dead_letter(record):
+    """Nobody awaits such a request, so its letter is all that is left of it."""
+    for request in (request for request in record.requests if request.unawaited and request.copies == 1):
+        if (
+            all(not body["ok"] and body["error"]["retryable"] for body in request.answers)
+            and not request.letter
+        ):
+            yield request.id
+
+
 def answers_with_another_sessions_text(record):
-    own = {"secret-fact", *(f"secret-{request.id}" for request in record.requests)}
+    own = {"secret-fact"}.union(*(request.secrets for request in record.requests))
     return {secret for body in record.bodies() for secret in SECRET.findall(json.dumps(body))} - own
 
 
@@ -183,28 +222,23 @@ def writes_after_a_true_cancel(record):
 
 
 def writes_without_their_approval(record):
-    """A park takes one decision. A refund follows it, with its arguments."""
-    taken = record.decisions()
-    if len(taken) > 1:
+    """A park takes one decision. A refund follows an approval, with its arguments as edited by then."""
+    taken, amount, approved = record.decisions(), ASKED_AMOUNT, {}
+    if len({request.input["park_id"] for request in taken}) < len(taken):
         yield [request.id for request in taken]
+    for request in (request for request in taken if request.input["approve"]):
+        amount = next((edit["amount"] for edit in request.input.get("edit", {}).values()), amount)
+        approved.setdefault((request.input["by"], amount), request.sent_at)
     for effect in (effect for effect in record.effects if effect["write"] == "refund"):
-        if not any(_approves(request, effect) for request in taken):
+        if effect["at"] <= approved.get((effect["by"], effect["amount"]), math.inf):
             yield effect
 
 
-def _approves(request, effect):
-    given = request.input
-    amount = next((edit["amount"] for edit in given.get("edit", {}).values()), ASKED_AMOUNT)
-    return (
-        given["approve"]
-        and request.sent_at < effect["at"]
-        and (given["by"], amount) == (effect["by"], effect["amount"])
-    )
-
-
 def forgotten_text_that_remained(record):
-    for forget in (request for request in record.sent("aw.forget") if request.answers):
-        gone = {"secret-fact", *(f"secret-{r.id}" for r in record.requests if r.sent_at < forget.sent_at)}
+    for forget in (
+        request for request in record.sent("aw.forget") if request.answers and request.answers[0]["ok"]
+    ):
+        gone = {"secret-fact"}.union(*(r.secrets for r in record.requests if r.sent_at < forget.sent_at))
         for request in (request for request in record.requests if request.sent_at > forget.answered_at):
             found = request.what == "aw.result" and any(body["ok"] for body in request.answers)
             if found or gone & {*SECRET.findall(json.dumps(request.answers))}:
@@ -212,8 +246,10 @@ def forgotten_text_that_remained(record):
 
 
 def timers_that_did_not_fire_or_fired_early(record):
-    for request in (request for request in record.requests if request.timer):
-        if not request.answers or request.answered_at < request.sent_at + NAP_SECONDS:
+    for request in (
+        request for request in record.requests if request.timer and not record.met_no_ledger(request)
+    ):
+        if not request.answers or request.answered_at < request.sent_at + NAP_SECONDS - record.skew:
             yield request.id
 
 
@@ -227,6 +263,8 @@ CHECKS = (
     writes_run_twice,
     dispatches_with_different_answers,
     sessions_with_overlapping_turns,
+    attachments_that_the_model_missed,
+    failures_that_left_no_dead_letter,
     answers_with_another_sessions_text,
     waiting_requesters_left_unanswered,
     waiting_requesters_told_another_outcome,

@@ -1,34 +1,35 @@
-"""Three replicas, each with its own way to the servers, and the faults that befall them."""
+"""The replicas, each with its own way to the servers, and the faults that befall them."""
 
 import asyncio
 import json
+import shutil
 import signal
-import sys
 from contextlib import AsyncExitStack
 from pathlib import Path
 
 from tests.chaos.servers import LEASE
-from tests.harness.replica import Replica
 from tests.harness.waiting import until
 
-HERE = Path(__file__).parent
 TENANTS = {"acme": {"weight": 3}, "globex": {"max_concurrency": 12}, "initech": {}}
+_REFUND_VERSIONS = ("amount: int)", 'amount: int, currency: str = "EUR")')
 
 
 class Fleet(AsyncExitStack):
-    FAULTS = ("kill", "stall", "terminate", "cut_nats", "cut_redis", "silent_nats", "silent_redis")
+    """`start_replica` takes a name, the number of its machine, and its variables."""
 
-    def __init__(self, folder, rng, servers, env, sabotage=None):
+    REDIS_FAULTS = ("cut_redis", "silent_redis")
+    FAULTS = ("kill", "stall", "terminate", "cut_nats", "silent_nats", *REDIS_FAULTS, "change_pack")
+
+    def __init__(self, folder, rng, servers, env, start_replica):
         super().__init__()
-        self.folder, self.rng, self._servers = folder, rng, servers
-        self._command = [sys.executable, HERE / "sabotage.py", sabotage] if sabotage else None
+        self.rng, self._servers, self._start_replica = rng, servers, start_replica
         (folder / "tenants.json").write_text(json.dumps({"tenants": TENANTS}))
+        self._packs = shutil.copytree(Path(__file__).parent / "packs", folder / "packs")
         self._env = env | {
             "GREENTIC_AW_WARM_PACKS": "*",
-            "AW_SERVE_PACKS": str(HERE / "packs"),
+            "AW_SERVE_PACKS": str(self._packs),
             "AW_SERVE_TENANTS": str(folder / "tenants.json"),
             "AW_SERVE_RESULTS_STREAM": "outcomes",
-            "AW_SERVE_AUDIT_STREAM": "audit",
             "AW_SERVE_LEASE_SECONDS": str(LEASE),
             "AW_SERVE_DRAIN_SECONDS": "0.05",
             "LAB": str(folder),
@@ -45,8 +46,10 @@ class Fleet(AsyncExitStack):
         await self._awake.wait()
 
     async def _start(self, place):
-        env, log = self._env | self._routes[place][0], self.folder / f"replica-{len(self.started)}.log"
-        self.started.append(replica := Replica(env, log, self._command))
+        replica = self._start_replica(
+            f"replica-{len(self.started)}", place, self._env | self._routes[place][0]
+        )
+        self.started.append(replica)
         self._replicas[place] = replica
         self.callback(replica.kill)
         await until(replica.is_ready, 120)
@@ -60,7 +63,7 @@ class Fleet(AsyncExitStack):
 
     async def terminate(self):
         replica = self._replicas[place := self._any()]
-        assert await replica.terminate() == 0, replica.log_path
+        assert await replica.terminate() == 0, f"{replica.name} failed as it stopped"
         await self._start(place)
 
     async def stall(self):
@@ -68,9 +71,17 @@ class Fleet(AsyncExitStack):
         (replica := self._replicas[self._any()]).signal(signal.SIGSTOP)
         await asyncio.sleep(LEASE * self.rng.uniform(1.5, 3))
         replica.signal(signal.SIGCONT)
-        for _ in range(3):  # By then it has gone on with all that it had in hand.
-            await replica.get("/healthz")
+        await replica.caught_up()
         self._awake.set()
+
+    async def change_pack(self):
+        """The refund tool gains or loses a parameter, under whatever is parked, in one replica after another."""
+        source = (path := self._packs / "shop" / "tools.py").read_text()
+        old, new = sorted(_REFUND_VERSIONS, key=lambda version: version not in source)
+        path.write_text(source.replace(old, new))
+        for replica in self._replicas.values():
+            replica.signal(signal.SIGHUP)
+            await asyncio.sleep(self.rng.uniform(0, 0.5))
 
     async def cut_nats(self):
         await self._cut(self._routes[self._any()][1])

@@ -1,6 +1,5 @@
 """A replica with one safeguard switched off, to show that the checker notices: sabotage.py NAME"""
 
-import os
 import sys
 
 from aw_ledger import scripts
@@ -12,6 +11,8 @@ from aw_serve.dispatch import identity, notices, settle
 from aw_serve.sessions.control import Control
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.timers import TimerBook
+
+SABOTAGED_SETTINGS = {"replication": {"AW_SERVE_REDIS_MIN_REPLICAS": "0"}}
 
 
 def _rewrite(script, old, new):
@@ -40,8 +41,7 @@ def intent():
 
 
 def replication():
-    """A write doesn't wait for Redis's replica."""
-    os.environ["AW_SERVE_REDIS_MIN_REPLICAS"] = "0"
+    """A write doesn't wait for Redis's replica. That takes only a setting."""
 
 
 def tenants():

@@ -24,8 +24,12 @@ class Request:
     """It is to hear only its run's end."""
     timer: bool = False
     """Nothing but a timer will end its run."""
-    late_duplicate: bool = False
-    """The results stream has its outcome only under its original's id."""
+    original: str | None = None
+    """The request whose dispatch id it has, if that isn't its own. The results stream may have only that one's outcome."""
+    attaches: bool = False
+    """It brings a text file, which holds a secret of its own."""
+    unawaited: bool = False
+    """Its mode is `fire_and_forget`."""
     deadline_ms: int | None = None
     copies: int = 0
     sent_at: float = field(default_factory=time.monotonic)
@@ -34,6 +38,16 @@ class Request:
     answers: list[dict] = field(default_factory=list)
     outcomes: list[dict] = field(default_factory=list)
     """From the results stream, under its correlation id."""
+    letter: object = None
+    """Its dead letter, once that has been seen."""
+
+    @property
+    def dispatch(self):
+        return self.original or self.id
+
+    @property
+    def secrets(self):
+        return {f"secret-{self.dispatch}", *[f"secret-{self.dispatch}_file"] * self.attaches}
 
     @property
     def is_turn(self):
@@ -54,6 +68,9 @@ class Seen:
     """Those that have yet to be found idle, and to answer one more message."""
     failovers: list[tuple[float, float]] = field(default_factory=list)
     """When each of Redis's began and ended."""
+    unrecorded: list[list[float]] = field(default_factory=list)
+    """Under `proceed`: from when until when a replica may have served without the ledger."""
+    skew: float = 0
 
 
 def code_of(body):

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from tests.chaos.seen import output_of, write_of
+from tests.chaos.seen import code_of, output_of, write_of
 
 TELLERS = ("teller", "teller", "manager", "wavering")
 """Each makes two writes."""
@@ -40,6 +40,13 @@ class Conversation:
     async def answer(self, request):
         return await self.caller.answer(request)
 
+    async def insist(self, operation, given):
+        """Under `proceed`, an operation is refused while Redis is away, and its sender has to try again."""
+        request = await self.send(operation, input=given)
+        while code_of(await self.answer(request)) == "invoke_failed" and self.caller.seen.unrecorded:
+            await asyncio.sleep(0.5)
+            request = await self.send(operation, input=given, like=request)
+
     async def ask(self, what, **facts):
         return await self.answer(await self.caller.send(self.session, what, **facts))
 
@@ -48,8 +55,19 @@ class Conversation:
         await self.caller.news(request, lambda: request.outcomes or request.answers)
         return output_of(request.outcomes[0]).get("parked") if request.outcomes else None
 
-    async def decide(self, park, by):
-        decision = {"park_id": park["id"], "by": by, "approve": self.chance(0.85)}
+    async def see_through(self, request):
+        """If the pack has changed, the run may park again, or its approval be refused. Then someone else decides."""
+        while not await self.caller.news(request, lambda: request.answers, 2):
+            status = output_of(await self.ask("aw.status"))
+            if status.get("state") == "idle":
+                return
+            if "calls" in (status.get("parked") or ()) and all(
+                sent.answers or sent is request for sent in self._sent
+            ):
+                await self.decide(status["parked"], "Cy", 0.6)
+
+    async def decide(self, park, by, approves=0.85):
+        decision = {"park_id": park["id"], "by": by, "approve": self.chance(approves)}
         if decision["approve"] and self.chance(0.5):
             decision["edit"] = {park["calls"][0]["call_id"]: {"amount": self.rng.randrange(100)}}
         await self.send("aw.resume", input=decision)
@@ -62,9 +80,7 @@ class Conversation:
         happened = write in self.caller.writes[output["run_id"]]
         if not (happened and write == "export"):  # Its webhook settles that.
             resolve = {"result": None} if happened else {"retry": True}
-            await self.answer(
-                await self.send("aw.resume", input={"park_id": output["parked"]["id"], "resolve": resolve})
-            )
+            await self.insist("aw.resume", {"park_id": output["parked"]["id"], "resolve": resolve})
 
     async def pause(self, most):
         await asyncio.sleep(self.rng.uniform(0, most))
@@ -76,9 +92,10 @@ class Conversation:
         return output_of(await self.ask("aw.status")).get("state")
 
     async def _may_have_lost_its_end(self):
-        """A failover may drop the end of a turn with no effects. The next request closes that, with no park."""
-        failed_over = any(ended > self._born for _, ended in self.caller.seen.failovers)
-        return failed_over and await self._state() == "running"
+        """A failover, or `proceed`, may leave a run open. The session's next request closes it."""
+        seen = self.caller.seen
+        disturbed = any(ended > self._born for _, ended in seen.failovers + seen.unrecorded)
+        return disturbed and await self._state() == "running"
 
 
 async def queue(talk, agents=("teller",)):
@@ -95,6 +112,29 @@ async def deadline(talk):
     talk.codes.add("timeout")
     for _ in range(talk.rng.randint(1, 2)):
         await talk.send(talk.rng.choice(TELLERS), deadline_ms=talk.rng.randint(20, 600))
+
+
+async def outage(talk):
+    """The agent has no fallback, so it waits for its provider. Some of the messages bring a file."""
+    talk.codes.add("invoke_failed")  # A call that fails alone spends its attempts.
+    await talk.send("patient", attaches=talk.chance(0.5))
+
+
+async def dead_letter(talk):
+    """A request expires or fails. An operator retries its dead letter, and its caller may retry at the same time."""
+    talk.codes |= {"timeout", "invoke_failed", "session_busy", "needs_force"}
+    expires = talk.chance(0.5)
+    request = await (talk.send("teller", deadline_ms=0) if expires else talk.send("flaky", unawaited=True))
+    answer = await talk.answer(request)
+    if answer["ok"] or not answer["error"]["retryable"]:
+        return
+    letter = await talk.caller.news(request, lambda: request.letter or request.copies > 1, 10)
+    retries = [{}] * talk.chance(0.6)
+    if letter and request.letter and not request.letter["wrote"]:
+        retries.append({"Aw-Retry": "{position} {position}".format(**request.letter)})
+    for headers in talk.rng.sample(retries, len(retries)):
+        await talk.send(request.what, like=request, headers=headers)
+        await talk.pause(0.3)
 
 
 async def cancel(talk):
@@ -114,7 +154,10 @@ async def interrupt(talk):
 async def forget(talk):
     talk.codes |= {"cancelled", "invalid_resume", "not_found"}
     user = {"user_id": talk.session.id}
-    earlier = [await talk.send("keeper", input=user) for _ in range(talk.rng.randint(1, 2))]
+    earlier = [
+        await talk.send("keeper", input=user, attaches=talk.chance(0.3))
+        for _ in range(talk.rng.randint(1, 2))
+    ]
     await talk.pause(0.5)
     await _forget(talk, earlier, user)
     await talk.ask("recaller", input=user)
@@ -122,7 +165,7 @@ async def forget(talk):
 
 async def _forget(talk, earlier, user):
     """Then look for what it should have erased."""
-    await talk.answer(await talk.send("aw.forget", input=user))
+    await talk.insist("aw.forget", user)
     await talk.ask("aw.history")
     for request in earlier:
         if run_id := output_of(answer := await talk.answer(request)).get("run_id"):
@@ -132,7 +175,7 @@ async def _forget(talk, earlier, user):
 
 
 async def approval(talk):
-    talk.codes.add("invalid_resume")
+    talk.codes |= {"invalid_resume", "approval_required"}
     request = await talk.send(talk.rng.choice(("clerk", "supervisor")), waits=True)
     if park := await talk.park_of(request):
         if talk.chance(0.4):
@@ -141,11 +184,12 @@ async def approval(talk):
         await talk.decide(park, "Ann")
         if talk.chance(0.3):
             await talk.decide(park, "Bob")
+    await talk.see_through(request)
 
 
 async def withdrawal(talk):
     """An approval races with a cancel, a forget or the request's deadline."""
-    talk.codes |= {"cancelled", "invalid_resume", "not_found", "timeout"}
+    talk.codes |= {"cancelled", "invalid_resume", "approval_required", "not_found", "timeout"}
     how = talk.rng.choice(("cancel", "forget", "deadline"))
     request = await talk.send("clerk", waits=True, deadline_ms=1500 if how == "deadline" else None)
     if park := await talk.park_of(request):
@@ -157,10 +201,11 @@ async def withdrawal(talk):
             await talk.send("aw.cancel")
         elif how == "forget":
             await _forget(talk, [request], {})
+    await talk.see_through(request)
 
 
 async def expiry(talk):
-    talk.codes |= {"park_expired", "invalid_resume"}
+    talk.codes |= {"park_expired", "invalid_resume", "approval_required"}
     request = await talk.send("hasty", waits=True, timer=(ignored := talk.chance(0.5)))
     if (park := await talk.park_of(request)) and not ignored:
         await talk.pause(1.3)
@@ -174,7 +219,7 @@ async def webhook(talk):
     await talk.caller.news(request, lambda: "export" in writes or request.answers)
     if "export" in writes:
         await talk.pause(0.1)  # It may come before the tool has returned.
-        await talk.send("aw.complete", input={"token": writes["export"]["token"], "result": "sent"})
+        await talk.insist("aw.complete", {"token": writes["export"]["token"], "result": "sent"})
 
 
 async def sleep(talk):
@@ -187,6 +232,8 @@ STORIES = {
         queue,
         team,
         deadline,
+        outage,
+        dead_letter,
         cancel,
         interrupt,
         forget,

@@ -2,29 +2,50 @@
 
 import asyncio
 import itertools
-import json
 import math
 import random
+import re
+import sys
 import time
 from collections import Counter
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import nats
 
-from aw_mock import FakeProvider
+from aw_mock import FakeProvider, ScriptedModel
 from tests.chaos.account import account_of
 from tests.chaos.caller import Caller
 from tests.chaos.checker import check, records_of
 from tests.chaos.fleet import TENANTS, Fleet
+from tests.chaos.sabotage import SABOTAGED_SETTINGS, SABOTAGES
 from tests.chaos.seen import Session, doubt_in
-from tests.chaos.servers import Replicated, Single
+from tests.chaos.servers import LEASE, Replicated, Single
 from tests.chaos.stories import STORIES, Conversation
+from tests.harness.replica import Replica
 from tests.harness.waiting import until
 
 MOST_AT_ONCE = 150
 """Stories. Past that, new ones wait, as callers would."""
-_WAVERING = [*({"tool_calls": [{"name": "pay", "args": {"step": step}}]} for step in (1, 2)), "Done."]
+PROVIDER_FAULTS = ("provider_outage", "rate_limit")
+
+
+class Payer(ScriptedModel):
+    """The provider's model. It makes two writes, and then quotes the attachments, which no hook can see."""
+
+    def __init__(self):
+        super().__init__(
+            [*({"tool_calls": [{"name": "pay", "args": {"step": step}}]} for step in (1, 2)), "Done."]
+        )
+
+    async def complete(self, request, on_text):
+        answer, asked = (
+            await super().complete(request, on_text),
+            " ".join(m.content for m in request.messages),
+        )
+        answer.text = answer.text and " ".join([answer.text, *re.findall(r"secret-\w+_file", asked)])
+        return answer
 
 
 @dataclass
@@ -38,6 +59,12 @@ class Plan:
     """Stories a second."""
     replicas: int = 3
     slots: int = 256
+    audit: bool = True
+    fair: bool = True
+    proceed: bool = False
+    """The replicas go on without Redis while it is away."""
+    skew: float = 0
+    """The most by which two clocks differ, in seconds. Only the simulator can set this."""
     stories: tuple[str, ...] = ()
     kinds: tuple[str, ...] = ()
     """Of fault. None of either means all."""
@@ -47,6 +74,10 @@ class Plan:
     patience: float = 600
     """How long it waits with nothing new. A request that is set aside, and whose hint is lost, may take so long."""
 
+    def __post_init__(self):
+        if unknown := {*self.stories} - {*STORIES} | {self.sabotage} - {*SABOTAGES, None}:
+            raise ValueError(f"there is no such story or sabotage: {', '.join(unknown)}")
+
 
 class Storm:
     def __init__(self, folder, plan, tell=lambda _: None):
@@ -54,9 +85,28 @@ class Storm:
         self._rng, self._inflicted = random.Random(plan.seed), Counter()
         self._talks, self._living, self._doubts = {}, {}, set()
         self._dispatches = self._counted = 0
+        self._faults = []
+        """When each began or healed, and words for that."""
         (folder / "effects").touch()
         self.caller = Caller(folder / "effects")
-        self.caller.on_body = self._look_for_doubt
+        self.caller.on_body, self.caller.seen.skew = self._look_for_doubt, plan.skew
+        self.provider = FakeProvider(Payer())
+
+    def new_servers(self, rng):
+        return (Replicated if self._plan.replicated else Single)(self._folder, rng)
+
+    async def start_provider(self, stack):
+        stack.enter_context(self.provider)
+
+    def start_replica(self, name, place, env):
+        sabotage = self._plan.sabotage
+        command = sabotage and [sys.executable, Path(__file__).with_name("sabotage.py"), sabotage]
+        return Replica(
+            env | {"OPENAI_BASE_URL": f"{self.provider.url}/v1"}, self._folder / f"{name}.log", command
+        )
+
+    def unexpected_errors(self):
+        return [line for replica in self.fleet.started for line in replica.logged("unexpected error")]
 
     async def run(self):
         """Its figures, and for each check what failed it."""
@@ -64,10 +114,12 @@ class Storm:
         async with AsyncExitStack() as stack:
             await self._open(stack)
             async with asyncio.TaskGroup() as self._tasks:
-                following = [
-                    self._tasks.create_task(f())
-                    for f in (self.caller.follow_outcomes, self.caller.follow_effects)
-                ]
+                followers = (
+                    self.caller.follow_outcomes,
+                    self.caller.follow_letters,
+                    self.caller.follow_effects,
+                )
+                following = [self._tasks.create_task(follow()) for follow in followers]
                 try:
                     await self._rage()
                 except* AssertionError as stopped:
@@ -82,9 +134,7 @@ class Storm:
         accounts = self._account_for(failed, records)
         failed["faults that never healed"] = [*trouble]
         failed["left in the queue"] = [*range(queued)]
-        failed["unexpected errors"] = [
-            line for r in self.fleet.started for line in r.logged("unexpected error")
-        ]
+        failed["unexpected errors"] = self.unexpected_errors()
         if any(failed.values()):
             accounts += map(str, [*trouble, *failed["unexpected errors"]])
             (self._folder / "broken.txt").write_text("\n\n".join(accounts) + "\n")
@@ -109,6 +159,7 @@ class Storm:
                 [
                     group.create_task(self._inflict_all(self._on_replicas, Fleet.FAULTS, 0.5)),
                     group.create_task(self._inflict_all(self._on_servers, at_servers, 2)),
+                    group.create_task(self._inflict_all(self._on_provider, PROVIDER_FAULTS, 15)),
                 ]
             )
             await until(lambda: self._count() >= self._plan.dispatches, math.inf)
@@ -117,24 +168,27 @@ class Storm:
     def _account_for(self, failed, records):
         if not any(failed.values()):
             return []
-        logs = {
-            r.log_path.stem: [json.loads(line) for line in r.text.split("\n")[:-1] if line[:1] == "{"]
-            for r in self.fleet.started
-        }
+        logs = {replica.name: replica.lines() for replica in self.fleet.started}
         return [
-            f"{name}: {account_of(s, records[s], logs)}" for name, found in failed.items() for s in found[:10]
+            f"{name}: {account_of(s, records[s], logs, self._faults)}"
+            for name, found in failed.items()
+            for s in found[:3]
         ]
 
     async def _open(self, stack):
         plan, seeded = self._plan, lambda name: random.Random(f"{self._plan.seed} {name}")
-        self._provider = stack.enter_context(FakeProvider(_WAVERING))
-        self.servers = await stack.enter_async_context(
-            (Replicated if plan.replicated else Single)(self._folder, seeded("servers"))
-        )
+        await self.start_provider(stack)
+        self.servers = await stack.enter_async_context(self.new_servers(seeded("servers")))
         await self.servers.open()
-        env = {"OPENAI_BASE_URL": f"{self._provider.url}/v1", "AW_SERVE_CONCURRENCY": str(plan.slots)}
+        env = {
+            "AW_SERVE_CONCURRENCY": str(plan.slots),
+            "AW_SERVE_AUDIT_STREAM": "audit" if plan.audit else "",
+            "AW_SERVE_FAIR": "on" if plan.fair else "off",
+            "AW_SERVE_ON_LEDGER_ERROR": "proceed" if plan.proceed else "wait",
+            **SABOTAGED_SETTINGS.get(plan.sabotage, {}),
+        }
         self.fleet = await stack.enter_async_context(
-            Fleet(self._folder, seeded("fleet"), self.servers, env, plan.sabotage)
+            Fleet(self._folder, seeded("fleet"), self.servers, env, self.start_replica)
         )
         await self.fleet.open(plan.replicas)
         await self.caller.open([server.url for server in self.servers.nats])
@@ -157,8 +211,8 @@ class Storm:
             story = rng.choice(names)
             self._talks[session] = talk = Conversation(self.caller, session, rng)
             self._begin(talk.live(STORIES[story]), story)
-            if story == "team" and rng.random() < 0.3:
-                rng.choice((self._provider.cut, lambda: self._provider.fail(503)))()
+            if story in ("team", "dead_letter") and rng.random() < 0.3:
+                rng.choice((self.provider.cut, lambda: self.provider.fail(503)))()
             await asyncio.sleep(rng.expovariate(self._plan.rate))
             await until(lambda: len(self._living) < MOST_AT_ONCE, self._plan.patience)
 
@@ -172,37 +226,60 @@ class Storm:
             self._begin(self._talks[request.session].reconcile(output, self.fleet.nobody_stalled), "queue")
 
     async def _inflict_all(self, inflict, kinds, pause):
-        """Each kind in turn, in ever new orders."""
-        rng = random.Random(f"{self._plan.seed} {kinds}")
-        kinds = [kind for kind in kinds if kind in (self._plan.kinds or kinds)]
+        """Each kind in turn, in ever new orders. The faults are spread over the load."""
+        plan, rng = self._plan, random.Random(f"{self._plan.seed} {kinds}")
+        kinds = [kind for kind in kinds if kind in (plan.kinds or kinds)]
         while kinds:
             for fault in rng.sample(kinds, len(kinds)):
-                await asyncio.sleep(pause * rng.uniform(0.5, 1.5))
-                if self._inflicted.total() >= self._plan.faults:
+                due = time.monotonic() + pause * rng.uniform(0.5, 1.5)
+                while (done := self._inflicted.total()) < plan.faults and (
+                    time.monotonic() < due or self._count() < 0.8 * plan.dispatches * done / plan.faults
+                ):
+                    await asyncio.sleep(0.05)
+                if done >= plan.faults:
                     return
-                await inflict(fault)
+                self._inflicted[fault] += 1
+                self._note(
+                    f"{fault}, {done + 1}/{plan.faults}: {self._count()} dispatches, {len(self._living)} stories"
+                )
+                await inflict(fault, rng)
+                self._faults.append((time.monotonic(), f"{fault} has healed"))
 
-    def _announce(self, fault):
-        self._inflicted[fault] += 1
-        self._tell(
-            f"{time.strftime('%T', time.gmtime())} {self._inflicted.total()}/{self._plan.faults} {fault}:"
-            f" {self._count()} dispatches, {len(self._living)} stories going on"
-        )
+    def _note(self, words):
+        self._faults.append((time.monotonic(), words))
+        self._tell(f"{time.strftime('%T', time.gmtime(time.time()))} {words}")
 
-    async def _on_replicas(self, fault):
-        self._announce(fault)
-        await getattr(self.fleet, fault)()
+    async def _on_provider(self, fault, rng):
+        if fault == "provider_outage":
+            with self.provider.outage(rng.choice((500, 503, 529))):
+                await asyncio.sleep(rng.uniform(0.5, 8))
+        for _ in range(rng.randint(5, 40) if fault == "rate_limit" else 0):
+            self.provider.fail(429, retry_after=rng.choice((None, 0.2, 1)))
+            await asyncio.sleep(0.1)
 
-    async def _on_servers(self, fault):
-        self._announce(fault)
+    async def _on_replicas(self, fault, _):
+        with self._ledger_away(fault in Fleet.REDIS_FAULTS):
+            await getattr(self.fleet, fault)()
+
+    async def _on_servers(self, fault, _):
         began, of_nats = time.monotonic(), fault not in self.servers.REDIS_FAULTS
         if of_nats:
             self.caller.deaf_until = math.inf
-        await getattr(self.servers, fault)()
+        with self._ledger_away(not of_nats):
+            await getattr(self.servers, fault)()
         if of_nats:
             self.caller.deaf_until = time.monotonic()
         elif fault in self.servers.FAILOVERS:
             self.caller.seen.failovers.append((began, time.monotonic()))
+
+    @contextmanager
+    def _ledger_away(self, away):
+        """Under `proceed`, note when some replica may do without the ledger. It takes a while to notice the end."""
+        period = [time.monotonic(), math.inf]
+        if away and self._plan.proceed:
+            self.caller.seen.unrecorded.append(period)
+        yield
+        period[1] = time.monotonic() + 4 * LEASE
 
     async def _settle(self):
         """Until each story has ended and each request is acked, or nothing moves. Returns how many aren't acked."""

@@ -10,7 +10,7 @@ from aw_runtime import ToolContext, tool
 
 NAP_SECONDS = 0.5
 SECRET = re.compile(r"secret-\w+")
-"""Each user's message is one, and so is a saved fact."""
+"""Each user's message is one, and so are a saved fact and an attachment."""
 
 
 async def write(ctx, name, **more):
@@ -35,15 +35,15 @@ class Recite:
 
     def __init__(self):
         self.shown = {}
+        """By event loop and run, since simulated replicas share this module."""
 
     async def before_model(self, request, ctx):
-        self.shown[ctx.run_id] = " ".join(
-            message.content for message in request.messages if message.role == "user"
-        )
+        asked = " ".join(message.content for message in request.messages if message.role == "user")
+        self.shown[asyncio.get_running_loop(), ctx.run_id] = asked
 
     async def after_model(self, answer, ctx):
-        shown = self.shown.pop(ctx.run_id, "")
-        answer.text = answer.text and " ".join(["Shown:", *SECRET.findall(shown)])
+        shown = self.shown.pop((asyncio.get_running_loop(), ctx.run_id), "")
+        answer.text = answer.text and " ".join(["Shown:", *SECRET.findall(f"{shown} {answer.text}")])
 
 
 recite = Recite()

@@ -31,15 +31,17 @@ class Replica:
                 self.process = subprocess.Popen(command or [AW_SERVE, *args], env=env, stdout=log, stderr=log)
             else:
                 self.process = Forked([*args], env, log_path, log_path)
-        self.pid = self.process.pid
+        self.pid, self.name = self.process.pid, log_path.stem
 
     @property
     def text(self):
         return self.log_path.read_text()
 
+    def lines(self):
+        return [json.loads(line) for line in self.text.split("\n")[:-1] if line.startswith("{")]
+
     def logged(self, event, **fields):
-        lines = (json.loads(line) for line in self.text.split("\n")[:-1] if line.startswith("{"))
-        return [line for line in lines if line["event"] == event and fields.items() <= line.items()]
+        return [line for line in self.lines() if line["event"] == event and fields.items() <= line.items()]
 
     async def get(self, path):
         await until(lambda: self.logged("listening") or self.process.poll() is not None)
@@ -50,6 +52,11 @@ class Replica:
 
     async def is_ready(self):
         return (await self.get("/readyz"))[0] == 200
+
+    async def caught_up(self):
+        """After a stall: return once it has gone on with all that it had in hand."""
+        for _ in range(3):
+            await self.get("/healthz")
 
     async def ready(self):
         await until(self.is_ready)

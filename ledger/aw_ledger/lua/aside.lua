@@ -8,8 +8,8 @@ local EXEMPT, HURRIED, ORDINARY, BLOCKED, OVER = 0, 1, 2, 3, 4
 
 -- Those after a position, or before it if `reversed`. They are only hints, so damage is dropped.
 local function list_aside(bound, count, reversed)
-  local stored = reversed and redis.pcall('ZREVRANGEBYLEX', ASIDE, bound, '-', 'LIMIT', 0, count)
-    or redis.pcall('ZRANGEBYLEX', ASIDE, bound, '+', 'LIMIT', 0, count)
+  local stored = reversed and redis.pcall('ZRANGE', ASIDE, bound, '-', 'BYLEX', 'REV', 'LIMIT', 0, count)
+    or redis.pcall('ZRANGE', ASIDE, bound, '+', 'BYLEX', 'LIMIT', 0, count)
   local found = {}
   for _, member in ipairs(stored) do
     local position, dispatch, due, latest, since, kind, overflow, reference =

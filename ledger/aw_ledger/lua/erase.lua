@@ -14,7 +14,7 @@ if damaged and scanned == '0' then return 'scan' end
 if damaged then
   if failed(records) then records = {} end
   for i = 7, #ARGV do records[#records + 1] = ARGV[i] end
-  for _, field in ipairs(redis.pcall('HKEYS', session_key)) do
+  for _, field in ipairs(hash_part(session_key, 1)) do
     if string.sub(field, 1, 2) == 'q:' and not unpacked(redis.call('HGET', session_key, field)) then
       redis.call('HDEL', session_key, field)
     end
@@ -69,7 +69,7 @@ if not (repeated and session.erasing == '0') then
   erase(session_key .. ':notes')
   erase(session_key .. ':facts')
   redis.call('HDEL', session_key, 'trimmed', 'notes')
-  for _, field in ipairs(redis.pcall('HKEYS', OUTBOX)) do
+  for _, field in ipairs(hash_part(OUTBOX, 1)) do
     if string.sub(field, 1, 2) == 'b:' then redis.call('HSET', OUTBOX, field, tombstone) end
   end
   for _, key in ipairs(records) do
@@ -98,5 +98,5 @@ redis.call('HSET', session_key, 'forgotten', position, 'tombstone', tombstone, '
   'erasing', at_work and 1 or 0)
 redis.call('PEXPIRE', session_key, life(session.keep))
 local lasting = session_key .. ':forgotten'  -- For dead letters, which may outlast the session
-if position > (redis.call('GET', lasting) or '') then redis.call('SET', lasting, position, 'EX', RETRY_SECONDS) end
+if position > (redis.call('GET', lasting) or '') then redis.call('SET', lasting, position, 'PX', RETRY_SECONDS * 1000) end
 return at_work and 'at work' or erased and 1 or 0

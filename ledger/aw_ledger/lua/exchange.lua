@@ -39,7 +39,7 @@ end
 for _, tenant in ipairs(offer.refunds) do redis.call('RPOP', base .. ':starts:' .. tenant) end
 for _, gone in ipairs(offer.unlisted) do redis.call('ZREM', base .. ':aside:' .. gone[1], gone[2]) end
 for _, out in ipairs(offer.received) do redis.call('ZREM', OUT, out) end
-for _, out in ipairs(redis.call('ZRANGEBYSCORE', OUT, 0, ms, 'LIMIT', 0, AT_ONCE)) do
+for _, out in ipairs(redis.call('ZRANGE', OUT, 0, ms, 'BYSCORE', 'LIMIT', 0, AT_ONCE)) do
   redis.call('ZREM', OUT, out)
   local tenant, hint = string.match(out, '(%S+) (.*)')
   if not redis.call('ZSCORE', base .. ':aside:' .. tenant, (select(2, read(hint)))) then list(tenant, hint) end

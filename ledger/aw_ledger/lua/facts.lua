@@ -19,7 +19,7 @@ if action == 'erase' then
     if each.position < position then erased = redis.call('HDEL', facts_key, each.text) > 0 end
   end
   if position >= forgotten then redis.call('HSET', owner_key, 'forgotten', position, 'erased', erased and 1 or 0) end
-  redis.call('EXPIRE', owner_key, FORGET_SECONDS)
+  redis.call('PEXPIRE', owner_key, FORGET_SECONDS * 1000)
   return erased and 1 or 0
 end
 
@@ -38,7 +38,7 @@ if action == 'change' and position >= forgotten then
   end
   if redis.call('HLEN', facts_key) > MAX_FACTS then redis.call('HDEL', facts_key, facts[#facts].text) end
 end
-redis.call('EXPIRE', facts_key, FACTS_SECONDS)
+redis.call('PEXPIRE', facts_key, FACTS_SECONDS * 1000)
 
 local found = {}
 for i, each in ipairs(action == 'read' and facts or {}) do found[i] = {each.text, each.position} end

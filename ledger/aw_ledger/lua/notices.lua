@@ -12,14 +12,14 @@ end
 
 -- The requester's one response is owed from now on, and is its dispatch's result until the run `ends` with another.
 local function tell(requester, run_id, body, ends)
-  local routes, result_key = redis.pcall('HVALS', ROUTES), KEYS[1] .. ':result:' .. requester
+  local routes, result_key = hash_part(ROUTES, 2), KEYS[1] .. ':result:' .. requester
   if #routes > 0 then
     table.sort(routes)
     post('owed ' .. run_id, table.concat(routes, '\n'), body)
   end
   redis.call('DEL', ROUTES)
   if ends then redis.call('HDEL', KEYS[1], 'requester') end
-  if redis.pcall('HEXISTS', result_key, 'body') == 1 then
+  if type(redis.pcall('HGET', result_key, 'body')) == 'string' then
     redis.call('HSET', result_key, 'body', body, 'hold', 'told', 'at', string.format('%d', now))
     if ends then redis.call('PEXPIRE', result_key, RESULT_LIFE) end
   end

@@ -4,7 +4,7 @@ local token, calm = ARGV[1], tonumber(ARGV[2])
 allow_when_full()
 for i = 3, #ARGV do redis.call('HDEL', OUTBOX, 'd:' .. ARGV[i], 'b:' .. ARGV[i], 'c:' .. ARGV[i]) end
 local found = {}
-for _, field in ipairs(token == '' and {} or redis.pcall('HKEYS', OUTBOX)) do
+for _, field in ipairs(token == '' and {} or hash_part(OUTBOX, 1)) do
   local id = string.match(field, '^d:(.*)')
   if id then
     local data, body, claim = unpack(redis.call('HMGET', OUTBOX, field, 'b:' .. id, 'c:' .. id))

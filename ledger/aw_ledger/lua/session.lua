@@ -50,6 +50,12 @@ local function unpacked(entry)
   }
 end
 
+local function hash_part(key, first)
+  local flat, found = redis.pcall('HGETALL', key), {}
+  for i = first, #flat, 2 do found[#found + 1] = flat[i] end
+  return found
+end
+
 local function load(key)
   local session, queue, flat = {}, {}, redis.call('HGETALL', key)
   for i = 1, #flat, 2 do

@@ -28,8 +28,8 @@ each(call.returned, function(key, name) hold(key, name, 0) end)
 
 local given = {}
 each(call.wanted, function(key, count, horizon)
-  local names = redis.call('ZRANGEBYSCORE', key .. ':out', 0, ms, 'LIMIT', 0, count)
-  for _, name in ipairs(redis.call('ZRANGEBYSCORE', key, 0, horizon, 'LIMIT', 0, count - #names)) do
+  local names = redis.call('ZRANGE', key .. ':out', 0, ms, 'BYSCORE', 'LIMIT', 0, count)
+  for _, name in ipairs(redis.call('ZRANGE', key, 0, horizon, 'BYSCORE', 'LIMIT', 0, count - #names)) do
     redis.call('ZREM', key, name)
     names[#names + 1] = name
   end

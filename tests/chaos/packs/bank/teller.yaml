@@ -1,4 +1,3 @@
-# This pack uses nothing that the previous release lacks.
 tools: [look, pay]
 middleware: [recite]
 llm:

@@ -1,0 +1,1 @@
+"""A stand-in for Redis inside the process, so that a replica with no Redis runs the same Lua scripts."""
