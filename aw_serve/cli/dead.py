@@ -6,7 +6,8 @@ from typing import Any, get_args
 import click
 
 from aw_bridge import Response
-from aw_bridge.jetstream.dead_letters import DeadLetter, DeadLetters, Reason
+from aw_bridge.jetstream.dead_letters import DeadLetter, DeadLetters
+from aw_bridge.protocol.letters import Reason
 from aw_serve.cli import access
 from aw_serve.cli.printer import Printer
 from aw_serve.cli.terminal import first_of, json_option, print_json, print_table, run, timeout_option

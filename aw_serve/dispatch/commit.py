@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.protocol import responses
+from aw_bridge.protocol.letters import Letter
 from aw_digits import dumps
 from aw_ledger.errors import LedgerDamaged
 from aw_ledger.records import Notice, Result, Sequel, Ticket

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from aw_bridge.jetstream.dead_letters import Letter
+from aw_bridge.protocol.letters import Letter
 from aw_ledger.records import Run
 from aw_runtime.core.codec import LaterRecord, Unreadable
 from aw_runtime.core.events import Beside, Completed, Resumed, Stopped

@@ -10,7 +10,7 @@ from functools import partial
 import structlog
 
 from aw_bridge.connection.errors import Unavailable
-from aw_bridge.jetstream.dead_letters import Letter, Reason
+from aw_bridge.protocol.letters import Letter, Reason
 from aw_runtime.core.attachments import InvalidAttachment, without_data
 from aw_runtime.core.events import (
     Beside,

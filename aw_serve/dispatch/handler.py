@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import structlog
 
 from aw_bridge.connection.errors import Unavailable
-from aw_bridge.jetstream.dead_letters import Letter
+from aw_bridge.protocol.letters import Letter
 from aw_bridge.worker.delivery import Delivery, Outcome, Redeliver, Reply
 from aw_ledger.errors import LaterFormat, LeaseLost, LedgerDamaged, LedgerUnavailable
 from aw_ledger.records import Run

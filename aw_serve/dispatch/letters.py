@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.protocol.frames import Frame
+from aw_bridge.protocol.letters import Letter
 from aw_bridge.protocol.requests import OPERATIONS, Request
 from aw_bridge.protocol.values import MAX_VALUES, count_values
 from aw_bridge.worker.delivery import Delivery, Reply

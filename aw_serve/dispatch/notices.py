@@ -7,9 +7,9 @@ from typing import Any
 
 import structlog
 
-from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.protocol import requests as wire
 from aw_bridge.protocol.frames import Frame, head_of
+from aw_bridge.protocol.letters import Letter
 from aw_bridge.protocol.responses import fit
 from aw_bridge.worker.bridge import Bridge
 from aw_digits import dumps, loads

@@ -9,7 +9,7 @@ from functools import partial
 import structlog
 
 from aw_bridge.connection.errors import Denied, Unavailable
-from aw_bridge.jetstream.dead_letters import Letter
+from aw_bridge.protocol.letters import Letter
 from aw_bridge.worker.slots import Slot
 from aw_ledger.records import Ticket
 from aw_runtime.core.events import Event

@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from aw_bridge.jetstream.dead_letters import Letter
+from aw_bridge.protocol.letters import Letter
 from aw_bridge.worker.delivery import Reply
 from aw_ledger.records import Stored
 from aw_runtime.core.state import State

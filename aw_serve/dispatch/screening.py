@@ -2,7 +2,7 @@
 
 import asyncio
 
-from aw_bridge.jetstream.dead_letters import Letter
+from aw_bridge.protocol.letters import Letter
 from aw_runtime.core.events import Stop
 from aw_runtime.core.resume import InvalidResume
 from aw_runtime.engine.results import ScreeningFailed, screen_resume

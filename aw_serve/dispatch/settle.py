@@ -11,8 +11,8 @@ from typing import Any
 
 import structlog
 
-from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.protocol import responses
+from aw_bridge.protocol.letters import Letter
 from aw_bridge.worker.delivery import Abandon, Outcome, Redeliver, Reply
 from aw_ledger.errors import LeaseLost, LedgerDamaged, LedgerUnavailable
 from aw_ledger.records import MAX_PASSED_SECONDS, Result, Route, Sequel, Stored, Ticket

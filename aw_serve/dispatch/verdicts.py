@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from aw_bridge.jetstream.dead_letters import Letter
+from aw_bridge.protocol.letters import Letter
 from aw_bridge.worker.delivery import Abandon
 from aw_ledger.records import Stored
 from aw_runtime.core.state import State

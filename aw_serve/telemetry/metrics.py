@@ -13,7 +13,7 @@ from prometheus_client import (
 )
 from prometheus_client.core import GaugeMetricFamily
 
-from aw_bridge.jetstream.dead_letters import Letter, Reason
+from aw_bridge.protocol.letters import Letter, Reason
 from aw_bridge.worker.slots import Slots
 from aw_runtime.core.events import (
     Event,

@@ -16,6 +16,7 @@ from aw_bridge.jetstream.api import ApiError, Json, api, checked, find
 from aw_bridge.jetstream.stored import StoredMessage, first_message, get_message, is_large, read_messages
 from aw_bridge.jetstream.topology import WEEK, Topology, ensure_stream
 from aw_bridge.protocol.frames import Frame, head_of
+from aw_bridge.protocol.letters import Letter
 from aw_bridge.protocol.requests import Request
 from aw_bridge.protocol.retries import read_retry
 
@@ -24,36 +25,6 @@ _WAIT_TOKEN = re.compile(rb"awt_[\w-]{41,}")
 MASKED_TOKEN = b"awt_***"
 _POSITION = re.compile(rb"Nats-Msg-Id: (\d{19}-\w{1,32})\r\n")
 _CUT_BYTES = 1024
-Reason = Literal[
-    "invalid_request",
-    "expired",
-    "crashed",
-    "unreadable",
-    "agent_missing",
-    "uncommitted",
-    "result_refused",
-    "exhausted",  # Only in letters that an earlier release stored
-    "in_doubt",
-    "failed",
-]
-
-
-@dataclass(slots=True)
-class Letter:
-    """Why a request becomes a dead letter. `wrote` says that its run began a write, or may have."""
-
-    reason: Reason
-    detail: str
-    run_id: str = ""
-    wrote: bool = False
-    session_id: str = ""
-    """Default: the request's."""
-    session: str = ""
-    """The session's name in the ledger. A completion's comes from its token, and not from `session_id`."""
-    private: bool = False
-    """Its run redacts, whatever this replica's agents do."""
-    redacted: bool = False
-    """The request isn't as it was sent."""
 
 
 @dataclass(frozen=True, slots=True)

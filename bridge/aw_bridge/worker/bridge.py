@@ -17,7 +17,7 @@ from aw_bridge.connection.patience import patience
 from aw_bridge.connection.roll_call import Standing, answer_roll_calls, call_roll
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.consumer import limits_of
-from aw_bridge.jetstream.dead_letters import Letter, ensure_dead_letters
+from aw_bridge.jetstream.dead_letters import ensure_dead_letters
 from aw_bridge.jetstream.positions import read_ack_subject
 from aw_bridge.jetstream.stored import get_message
 from aw_bridge.jetstream.topology import (
@@ -31,6 +31,7 @@ from aw_bridge.jetstream.topology import (
 )
 from aw_bridge.protocol import responses
 from aw_bridge.protocol.frames import Frame
+from aw_bridge.protocol.letters import Letter
 from aw_bridge.protocol.requests import REQUEST_SUFFIX, Request, read_request
 from aw_bridge.worker.acks import ACK, Acks, nak
 from aw_bridge.worker.aside import AsideMessages

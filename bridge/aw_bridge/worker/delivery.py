@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from aw_bridge.jetstream.dead_letters import Letter
 from aw_bridge.protocol.frames import Frame
+from aw_bridge.protocol.letters import Letter
 from aw_bridge.protocol.requests import REQUEST_SUFFIX, Request
 from aw_bridge.worker.slots import Slot
 

@@ -13,10 +13,11 @@ from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream import dead_letters
-from aw_bridge.jetstream.dead_letters import DeadLetters, Letter
+from aw_bridge.jetstream.dead_letters import DeadLetters
 from aw_bridge.jetstream.letter_eraser import LetterEraser
 from aw_bridge.jetstream.topology import Topology, ensure_audit, ensure_results
 from aw_bridge.protocol.frames import Frame, head_of
+from aw_bridge.protocol.letters import Letter
 from aw_bridge.protocol.requests import EVENT, REPLAYED, Request
 from aw_bridge.protocol.responses import fit
 from aw_bridge.worker.delivery import Delivery, Reply
