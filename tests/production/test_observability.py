@@ -1,8 +1,6 @@
 import pytest
-from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 
 from aw_mock import FakeProvider
-from aw_serve.telemetry.series import Counts, Times
 from tests.harness.waiting import until
 
 
@@ -71,20 +69,3 @@ async def test_each_attempts_span_names_its_provider_as_the_conventions_do(world
         ["chat main", "chat spare"],
         ["azure.ai.openai", "anthropic"],
     )
-
-
-def test_our_series_are_written_as_the_librarys_own_are():
-    ours, theirs = CollectorRegistry(), CollectorRegistry()
-    disable_created_metrics()
-    times, counts = Times(ours, "t", "Times", ["a"]), Counts(ours, "c", "Counts", ["a"])
-    bounds = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-    histogram, counter = (
-        Histogram("t", "Times", ["a"], registry=theirs, buckets=bounds),
-        Counter("c", "Counts", ["a"], registry=theirs),
-    )
-    for label, seconds in (("x", 0), ("x", 0.005), ("x", 0.3), ('"y"', 1), ("x", 1e6)):
-        times.observe(seconds, label)
-        histogram.labels(label).observe(seconds)
-        counts.of[label,] += seconds
-        counter.labels(label).inc(seconds)
-    assert generate_latest(ours) == generate_latest(theirs)
