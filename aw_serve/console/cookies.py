@@ -1,44 +1,44 @@
-"""A browser's sign-in. It needs no shared secret and no store, so any console can read another's cookie.
+"""The cookie that keeps a browser signed in. Any console can read it, with no shared secret and no store.
 
-The cookie holds the user's token, enciphered under that token's hash with its expiry. So the cookie alone doesn't
-give the token, the users file alone doesn't give a cookie, and a new token ends the old one's cookies.
+The cookie holds the user's token, encrypted with a key that is derived from the token's hash. So the cookie alone
+doesn't reveal the token, the users file alone can't forge a cookie, and a new token ends the old token's cookies.
 """
 
-import hashlib
 import hmac
-import secrets
 import time
+from base64 import urlsafe_b64encode
+from contextlib import suppress
+
+from cryptography.fernet import Fernet, InvalidToken
 
 from aw_serve.console.users import User, hash_of
 from aw_serve.console.users_file import Users
 
 NAME = "aw_console"
 LIFE_SECONDS = 12 * 3600
+_HINT_DIGITS = 8
+"""A cookie starts with this much of the token's hash, which says whose key to try."""
 
 
-def _cipher(data: bytes, token_sha256: str, about: str) -> bytes:
-    stream = hashlib.shake_256(f"{token_sha256} {about}".encode()).digest(len(data))
-    return bytes(a ^ b for a, b in zip(data, stream, strict=True))
+def _fernet(token_sha256: str) -> Fernet:
+    return Fernet(urlsafe_b64encode(hmac.digest(token_sha256.encode(), b"cookie", "sha256")))
 
 
 def make_cookie(token: str) -> str:
     hashed = hash_of(token)
-    about = f"{hashed[:8]}.{int(time.time()) + LIFE_SECONDS}.{secrets.token_hex(16)}"
-    return f"{about}.{_cipher(token.encode(), hashed, about).hex()}"
+    return f"{hashed[:_HINT_DIGITS]}.{_fernet(hashed).encrypt(token.encode()).decode()}"
 
 
 def read_cookie(cookie: str, users: Users) -> User | None:
-    about, _, sealed = cookie.rpartition(".")
-    try:
-        hint, expires, _ = about.split(".")
-        data, live = bytes.fromhex(sealed), time.time() < int(expires)
-    except ValueError:
-        return None
-    for hashed, user in users.by_hash.items() if live and len(hint) == 8 else ():
-        if hashed.startswith(hint) and hmac.compare_digest(
-            hashlib.sha256(_cipher(data, hashed, about)).hexdigest(), hashed
-        ):
-            return user
+    hint, _, encrypted = cookie.partition(".")
+    for hashed, user in users.by_hash.items():
+        if hashed[:_HINT_DIGITS] == hint:
+            with suppress(InvalidToken, ValueError):
+                fernet = _fernet(hashed)
+                # Fernet's own `ttl` would refuse a cookie from a console whose clock is a minute ahead.
+                is_live = time.time() < fernet.extract_timestamp(encrypted) + LIFE_SECONDS
+                if is_live and hmac.compare_digest(hash_of(fernet.decrypt(encrypted).decode()), hashed):
+                    return user
     return None
 
 

@@ -2,6 +2,7 @@
 
 import re
 import time
+from base64 import urlsafe_b64decode, urlsafe_b64encode
 from types import SimpleNamespace
 
 import pytest
@@ -120,7 +121,7 @@ async def test_signing_in(console):
         "Set-Cookie"
     ]
     assert {"HttpOnly", "SameSite=lax", "Secure"} <= set(cookie.split("; "))
-    assert token_of("viewer").encode().hex() not in cookie
+    assert token_of("viewer").encode() not in urlsafe_b64decode(re.split("[.;]", cookie)[1].strip('"'))
     for then, goes in {
         "/inbox/a?b=c": "/inbox/a?b=c",
         "//example.com": "/",
@@ -141,13 +142,19 @@ def test_a_cookie_ends_with_its_time_or_its_token(monkeypatch):
     from aw_serve.console.users import User, hash_of
 
     users, cookie = Users(None, [ann := User("ann", "viewer", hash_of("one"))]), cookies.make_cookie("one")
-    hint, expires, *rest = cookie.split(".")
+    hint, encrypted = cookie.split(".")
+    raw = urlsafe_b64decode(encrypted)
+    postdated = raw[:1] + (int.from_bytes(raw[1:9]) + 1).to_bytes(8) + raw[9:]
+    forged_from_the_users_file = cookies._fernet(ann.token_sha256).encrypt(ann.token_sha256.encode())
     assert cookies.read_cookie(cookie, users) == ann
     for wrong in (
         "",
         "a.b.c.d",
-        ".".join([hint, str(int(expires) + 1), *rest]),
-        cookie[:-2],
+        f"{hint}.",
+        f"{hint}.é",
+        f"{hint}.{urlsafe_b64encode(postdated).decode()}",
+        f"{hint}.{forged_from_the_users_file.decode()}",
+        cookie[:-4],
         cookies.make_cookie("two"),
     ):
         assert cookies.read_cookie(wrong, users) is None
