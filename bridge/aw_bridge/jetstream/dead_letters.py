@@ -20,7 +20,7 @@ from aw_bridge.protocol.letters import Letter
 from aw_bridge.protocol.requests import Request
 from aw_bridge.protocol.retries import read_retry
 
-FORMAT = 1
+FORMAT = 2
 _WAIT_TOKEN = re.compile(rb"awt_[\w-]{41,}")
 MASKED_TOKEN = b"awt_***"
 _POSITION = re.compile(rb"Nats-Msg-Id: (\d{19}-\w{1,32})\r\n")
@@ -79,9 +79,8 @@ async def store(
         "session": letter.session,
         "subject": frame.subject.decode(errors="replace"),
         "head_bytes": len(frame.head),
-        # A release that doesn't know `redacted` then takes it to be cut, and won't send it again.
-        "body_bytes": len(frame.body) + letter.redacted,
-        **({"redacted": True} if letter.redacted else {}),
+        "body_bytes": len(frame.body),
+        "redacted": letter.redacted,
     }
     head = head_of([(b"Nats-Msg-Id", position.encode())])
     line, info = json.dumps(summary).encode() + b"\n", await ensure_dead_letters(socket, topology)
@@ -102,10 +101,18 @@ async def store(
     return "no room"
 
 
+def _upgrade(summary: Json) -> Json:
+    """Return a stored summary line in the current format."""
+    summary = {"format": 1, "session": "", "redacted": False, **summary}
+    if summary["format"] == 1 and summary["redacted"]:
+        summary["body_bytes"] -= 1  # Format 1 overstated the size of a redacted body by one.
+    return summary
+
+
 def decode(message: StoredMessage) -> DeadLetter:
     line, _, request = message.frame.body.partition(b"\n")
-    summary = json.loads(line)
-    split, redacted = summary["head_bytes"], summary.get("redacted", False)
+    summary = _upgrade(json.loads(line))
+    split = summary["head_bytes"]
     number, time = message.number, message.time
     position = _POSITION.search(message.frame.head)
     return DeadLetter(
@@ -116,14 +123,14 @@ def decode(message: StoredMessage) -> DeadLetter:
             summary["detail"],
             summary["run_id"],
             summary["wrote"],
-            session=summary.get("session", ""),
-            redacted=redacted,
+            session=summary["session"],
+            redacted=summary["redacted"],
         ),
         tenant=summary["tenant"],
         env=summary["env"],
         session_id=summary["session_id"],
         frame=Frame(summary["subject"].encode(), b"", request[:split], request[split:]),
-        cut=len(request) < split + summary["body_bytes"] - redacted,
+        cut=len(request) < split + summary["body_bytes"],
         position=position[1].decode() if position else f"{int(time.timestamp() * 1e9):019}-{number}",
     )
 
