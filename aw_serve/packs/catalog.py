@@ -38,7 +38,7 @@ class Catalog:
         self._credentials = credentials
         self._folder, self._warm_names, self._require_warm = folder, warm, require_warm
         self._tried, self._asked = False, asyncio.Event()
-        self._open: set[Pack] = set()
+        self._open: list[Pack] = []
         self._retiring: list[Generation] = []
         self.refusals: list[str] = []
         """Why the last reload left some pack as it was."""
@@ -121,7 +121,8 @@ class Catalog:
         packs = dict(self.current.packs)
         for files in found:
             old = packs.get(files.name)
-            if old.fault and not old.loading and not files.same_as(old.files) if old else not self.refusals:
+            was_edited = old and old.fault and not old.loading and not files.same_as(old.files)
+            if was_edited or (not old and not self.refusals):
                 packs[files.name] = self._adopt(files)
         return packs
 
@@ -130,7 +131,7 @@ class Catalog:
         before, loaded, refusals = self.current.packs, {}, []
         for files in found:
             if (old := before.get(files.name)) and not old.fault and not files.same_as(old.files):
-                self._open.add(new := Pack(files, self._credentials))
+                self._open.append(new := Pack(files, self._credentials))
                 loaded[files.name] = new
                 refusals += [] if await new.load() else files.faults or [new.fault or "it won't load"]
         # Beside an old pack that stays, an agent that came or went might clash with one of its own, or be lost.
@@ -143,7 +144,7 @@ class Catalog:
                 packs[files.name] = fresh if fresh.resources else before[files.name]
             else:
                 packs[files.name] = old if old and files.same_as(old.files) else self._adopt(files)
-        await asyncio.gather(*map(self._close, {*loaded.values()} - {*packs.values()}))
+        await asyncio.gather(*(self._close(pack) for pack in loaded.values() if pack not in packs.values()))
         if changed := sorted(name for name in {*before, *packs} if before.get(name) is not packs.get(name)):
             log.info("reloaded", packs=changed)
         for refusal in refusals:
@@ -156,7 +157,7 @@ class Catalog:
             log.error("pack refused", pack=files.name, error=fault)
         for gap in files.gaps:
             log.warning("an agent is out of reach", pack=files.name, error=gap)
-        self._open.add(pack := Pack(files, self._credentials))
+        self._open.append(pack := Pack(files, self._credentials))
         return pack
 
     async def _retire(self, old: Generation) -> None:
@@ -165,13 +166,13 @@ class Catalog:
         needed = {
             pack for generation in (self.current, *self._retiring) for pack in generation.packs.values()
         }
-        await asyncio.gather(*map(self._close, set(old.packs.values()) - needed))
+        await asyncio.gather(*(self._close(pack) for pack in old.packs.values() if pack not in needed))
         # A module is full of cycles, and may hold a model's weights. This task has to end first.
         asyncio.get_running_loop().call_later(0.1, gc.collect)
 
     async def _close(self, pack: Pack) -> None:
         await pack.aclose()
-        self._open.discard(pack)
+        self._open = [other for other in self._open if other is not pack]
 
     def _warm(self) -> list[Pack]:
         names = self._warm_names

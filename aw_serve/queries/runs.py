@@ -126,9 +126,8 @@ async def _read_listed(ledger: Ledger, entry: Entry, likely: Phase) -> Run | Non
     """One shard that is away mustn't hide the runs of the others."""
     try:
         if (run := await read_run(ledger, entry.run_id, entry)) and run.state:
-            run.state.start.input = (
-                None  # No list shows it, and a page of large inputs would fill the memory.
-            )
+            # No list shows the input, and a page of large inputs would fill the memory.
+            run.state.start.input = None
         return run
     except LedgerUnavailable as error:
         if not error.partial:
@@ -217,7 +216,7 @@ async def count_parked(ledger: Ledger, tenants: Collection[str]) -> int:
             return False
         return bool(run and run.id == run_id and run.park)
 
-    ids, count = [*{park.run_id for park in await list_parks(ledger, Among(tenants))}], 0
+    ids, count = sorted({park.run_id for park in await list_parks(ledger, Among(tenants))}), 0
     for first in range(0, len(ids), 500):
         count += sum(await asyncio.gather(*map(is_parked, ids[first : first + 500])))
     return count

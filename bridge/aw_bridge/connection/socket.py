@@ -42,7 +42,7 @@ class Socket:
         self._numbers = itertools.count()
         self._listeners: dict[bytes, Callable[[Frame], None]] = {}
         self._asked: dict[bytes, bytes] = {}
-        self._requests: set[asyncio.Future[Frame | None]] = set()
+        self._requests: dict[bytes, asyncio.Future[Frame | None]] = {}
         self._confirming: list[asyncio.Future[bool]] = []
         self._to_confirm: list[asyncio.Future[bool]] = []
         self._confirm_timer: Countdown | None = None
@@ -187,7 +187,7 @@ class Socket:
         await self.drain()
         answer: asyncio.Future[Frame | None] = self._loop.create_future()
         inbox = self.listen(lambda frame: None if answer.done() else answer.set_result(frame), subject)
-        self._requests.add(answer)
+        self._requests[inbox] = answer
         try:
             if not self.send(subject, body, head, inbox):
                 raise TooLarge("the message is over the server's max_payload")
@@ -197,7 +197,7 @@ class Socket:
             raise Unavailable(f"NATS gave no answer to {subject.decode()} in {REQUEST_TIMEOUT} s") from None
         finally:
             self.stop_listening(inbox)
-            self._requests.discard(answer)
+            del self._requests[inbox]
         if frame is None:
             raise Unavailable("the connection to NATS was lost")
         if frame.status == b"503":
@@ -224,7 +224,7 @@ class Socket:
         """Treat the connection as lost."""
         self.closed.set()
         self._settle(self._confirming + self._to_confirm, False)
-        for answer in self._requests:
+        for answer in self._requests.values():
             if not answer.done():
                 answer.set_result(None)
 

@@ -6,6 +6,7 @@ session has chunks on `aw.ROOT.SESSION.NAME.RANDOM`, so that the server can find
 
 import json
 import secrets
+import time
 from base64 import urlsafe_b64encode
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
@@ -139,7 +140,7 @@ class Objects:
         return await get_message(self._socket, _STREAM, {"last_by_subj": subject})
 
     async def _write_record(self, record: Json, headers: list[tuple[bytes, bytes]]) -> None:
-        body = json.dumps(record | {"mtime": datetime.now(UTC).isoformat()}).encode()
+        body = json.dumps(record | {"mtime": datetime.fromtimestamp(time.time(), UTC).isoformat()}).encode()
         head = head_of([(b"Nats-Rollup", b"sub"), *headers])
         await checked(self._socket, _record_subject(record["name"]).encode(), body, head)
 

@@ -1,9 +1,10 @@
 """The streams and the consumer: creating or adopting them, and asking after them."""
 
 import math
+import time
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 import structlog
@@ -195,7 +196,7 @@ async def backlog(socket: Socket, topology: Topology) -> Backlog | None:
     oldest = (
         await _time_of_next(socket, topology.stream, consumer["ack_floor"]["stream_seq"]) if busy else None
     )
-    age = (datetime.now(UTC) - oldest).total_seconds() if oldest else None
+    age = time.time() - oldest.timestamp() if oldest else None
     return Backlog(
         consumer["num_pending"],
         consumer["num_ack_pending"],
