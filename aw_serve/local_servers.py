@@ -107,33 +107,12 @@ def ending_with_us(servers: Sequence[LocalServer], folder: Path) -> Iterator[Non
 
 def nats_server(folder: Path, *options: str, port: int | None = None) -> LocalServer:
     port = port or free_port()
-    command = [
-        "nats-server",
-        "-a",
-        "127.0.0.1",
-        "-p",
-        str(port),
-        "-js",
-        "-sd",
-        str(folder / f"nats-{port}"),
-        *options,
-    ]
-    return LocalServer(command, "nats", port, folder)
+    command = ["nats-server", "-a", "127.0.0.1", "-p", str(port), "-js", "-sd", str(folder / f"nats-{port}")]
+    return LocalServer([*command, *options], "nats", port, folder)
 
 
 def redis_server(folder: Path, *options: str, port: int | None = None) -> LocalServer:
     port = port or free_port()
     (data := folder / f"redis-{port}").mkdir(exist_ok=True)
-    command = [
-        "redis-server",
-        "--bind",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--dir",
-        str(data),
-        "--save",
-        "",
-        *options,
-    ]
-    return LocalServer(command, "redis", port, folder)
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--dir", str(data), "--save", ""]
+    return LocalServer([*command, *options], "redis", port, folder)

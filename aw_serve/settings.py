@@ -175,11 +175,8 @@ class Settings(BaseSettings):
             name = str(first["loc"][0]).lower().removeprefix("aw_serve_")
             variable = variable_of(name) if name in type(self).model_fields else first["loc"][0]
             raise SettingsError(f"{variable}: {first['msg'].removeprefix('Value error, ')}") from None
-        if self.audit_stream and self.audit_stream in (
-            self.stream,
-            f"{self.stream}-dead",
-            self.results_stream,
-        ):
+        other_streams = (self.stream, f"{self.stream}-dead", self.results_stream)
+        if self.audit_stream and self.audit_stream in other_streams:
             raise SettingsError("AW_SERVE_AUDIT_STREAM: give it a name that no other stream has")
 
 

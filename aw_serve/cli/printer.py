@@ -28,10 +28,9 @@ class Printer:
         if event.type == "model.delta":
             self._streamed += event.text
             click.echo(safe(event.text, lines=True), nl=False)
-        elif (failed := getattr(event, "ok", None) is False) or event.type in (
-            "model.started",
-            "tool.started",
-        ):
+            return
+        failed = getattr(event, "ok", None) is False
+        if failed or event.type in ("model.started", "tool.started"):
             self._end_line()
             if event.name:
                 self._tool_failed |= failed

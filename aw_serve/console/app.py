@@ -34,11 +34,9 @@ def make_app(backend: Backend, *, link_signs_in: bool = False) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False},
         exception_handlers={RequestValidationError: _invalid, HTTPException: _unrouted},
     )
-    app.state.backend, app.state.auth, app.state.link_signs_in = (
-        backend,
-        Authenticator(backend.users),
-        link_signs_in,
-    )
+    app.state.backend = backend
+    app.state.auth = Authenticator(backend.users)
+    app.state.link_signs_in = link_signs_in
     app.add_middleware(Gate, auth=app.state.auth, drain=backend.drain, explain=_explain)
     app.include_router(api.router)
     app.include_router(api.open_router)

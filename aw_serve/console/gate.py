@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -144,7 +145,7 @@ async def _read_body(request: Request, limit: int) -> bytes:
 def _as_json(request: Request, body: bytes) -> bytes:
     """Whatever type it claims. Python's own parser would let NaN and half a character in."""
     try:
-        if body := body.removeprefix(b"\xef\xbb\xbf"):
+        if body := body.removeprefix(BOM_UTF8):
             from_json(body, allow_inf_nan=False)
     except ValueError as error:
         raise Problem(400, f"The body is not JSON in UTF-8: {error}.") from None

@@ -119,7 +119,8 @@ def add_user(path: Path, name: str, role: Role, tenants: Sequence[str], *, repla
 
 def _read(path: Path, content: bytes) -> list[User]:
     """A file with nothing but comments has no users."""
-    if all(line.lstrip()[:1] in (b"", b"#") for line in content.removeprefix(b"\xef\xbb\xbf").splitlines()):
+    lines = content.decode("utf-8-sig", "replace").splitlines()
+    if all(line.lstrip()[:1] in ("", "#") for line in lines):
         return []
     try:
         # It is YAML whatever its name, since `add-user` writes that.

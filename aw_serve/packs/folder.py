@@ -70,7 +70,7 @@ def _read_pack(name: str, folder: Path) -> PackFiles:
             redact, handoffs = ([UNKNOWN] * (key in content) for key in (b"redact", b"handoffs"))
             all_read = not isinstance(error, OSError) and len(content) <= MAX_BYTES
             # Without its zero bytes and its byte order mark, UTF-16 is good enough.
-            tenants = tenants_in(content.replace(b"\0", b"").decode(errors="ignore").lstrip("\ufeff"))
+            tenants = tenants_in(content.replace(b"\0", b"").decode("utf-8-sig", "ignore"))
             pack.listings.append(
                 Listing(
                     default_id(path),

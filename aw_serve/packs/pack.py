@@ -60,7 +60,7 @@ class Pack:
 
     async def equip(self, listing: Listing, spec: AgentSpec, tenant: str) -> Resources:
         """For a run under `spec`, which is an older one than the listing's if the run began before a release."""
-        if not self.resources and not await self.load():
+        if not await self.load():
             raise PackUnavailable(self.fault)
         resources = self.resources[listing]
         try:

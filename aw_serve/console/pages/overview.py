@@ -90,11 +90,7 @@ async def _usage(backend: Backend, user: User, days: int) -> dict[str, Any] | No
                 {date: Bar(used.cost.usd or 0, money(used.cost)) for date, used in by_day.items()},
             ),
         ],
-        "tables": {
-            "tenant": add_up(usage, "tenant"),
-            "agent": add_up(usage, "agent"),
-            "model": add_up(usage, "model"),
-        },
+        "tables": {by: add_up(usage, by) for by in ("tenant", "agent", "model")},
     }
 
 

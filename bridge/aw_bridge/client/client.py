@@ -63,10 +63,9 @@ class Client:
             raise ValueError("timeout must be a positive number of seconds")
         self._access = NatsAccess(server_urls(url), user, password, token, nkey_file, creds_file, tls)
         self._headers = [(wire.TENANT, tenant.encode()), (wire.ENV, env.encode())]
-        self._headers += [
-            (wire.ON_PARK, on_park.encode()),
-            *([(wire.ON_BUSY, on_busy.encode())] if on_busy else ()),
-        ]
+        self._headers.append((wire.ON_PARK, on_park.encode()))
+        if on_busy:
+            self._headers.append((wire.ON_BUSY, on_busy.encode()))
         self._subject = f"{root}.request.v1".encode()
         self._timeout, self._root, self._tenant, self._env = timeout, root, tenant, env
 
@@ -131,17 +130,8 @@ class Client:
 
         `by` says who decided. `edit` changes approved calls' arguments: {call_id: {argument: value}}.
         """
-        answers = {
-            "approve": approve,
-            "reason": reason,
-            "extend": extend,
-            "resolve": resolve,
-            "by": by,
-            "edit": edit,
-        }
-        given = {"session_id": session, "park_id": park_id} | {
-            k: v for k, v in answers.items() if v is not None
-        }
+        decision = {"approve": approve, "reason": reason, "extend": extend, "resolve": resolve}
+        given = _without_none({"session_id": session, "park_id": park_id, **decision, "by": by, "edit": edit})
         return await self._ask("-", "aw.resume", given, dispatch_id, on_event)
 
     async def complete(
@@ -176,10 +166,8 @@ class Client:
         """
         if (session is None) == (run_id is None):
             raise ValueError("give either a session or a run_id")
-        given = {"session_id": session, "run_id": run_id, "by": by}
-        found = await self._operate(
-            "aw.cancel", **{name: value for name, value in given.items() if value is not None}
-        )
+        given = _without_none({"session_id": session, "run_id": run_id, "by": by})
+        found = await self._operate("aw.cancel", **given)
         return bool(found.get("cancelled"))
 
     async def status(self, session: str) -> SessionStatus:
@@ -289,6 +277,10 @@ def read_response(frame: Frame) -> Response:
     if wire.REPLAYED.lower() in frame.headers:
         response.replayed = True
     return response
+
+
+def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _turn_input(text: str, session: str | None, more: Mapping[str, Any] | None) -> dict[str, Any]:

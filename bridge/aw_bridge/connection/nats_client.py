@@ -23,7 +23,6 @@ class NatsClient(Client):
         super().__init__()
         self._ps = FrameParser(on_frame, self._ps.parse)  # type: ignore[assignment]
         self._greeting: bytes | None = None
-        self._call_soon = asyncio.get_running_loop().call_soon
 
     @property
     def ungreeted(self) -> bool:
@@ -37,7 +36,7 @@ class NatsClient(Client):
     def write(self, command: bytes) -> None:
         """Those of one tick share a write, and keep their order with nats-py's own commands."""
         if not self._pending:
-            self._call_soon(self._write_pending)
+            asyncio.get_running_loop().call_soon(self._write_pending)
         self._pending.append(command)
         self._pending_data_size += len(command)
 

@@ -32,10 +32,8 @@ class LetterEraser:
             read = self._read[subject]
             async with read.lock:
                 async for dead in letters.on(subject, read.last):
-                    read.last, tag = (
-                        dead.number,
-                        dead.letter.session or session_tag(dead.tenant, dead.env, dead.session_id),
-                    )
+                    tag = dead.letter.session or session_tag(dead.tenant, dead.env, dead.session_id)
+                    read.last = dead.number
                     read.letters[dead.number] = tag, dead.origin
                 for number, (tag, origin) in [*read.letters.items()]:
                     if number < subjects.first:

@@ -82,10 +82,8 @@ async def _consume(socket: Socket, stream: str, subject: str, after: int) -> Asy
     ):
         return
     pull = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{made['name']}"
-    sid, denials = (
-        await socket.subscribe(inbox, frames.put_nowait),
-        socket.listen(frames.put_nowait, pull.encode()),
-    )
+    sid = await socket.subscribe(inbox, frames.put_nowait)
+    denials = socket.listen(frames.put_nowait, pull.encode())
 
     async def ask() -> Frame:
         socket.send(pull.encode(), _PULL, reply=inbox.encode())
@@ -94,9 +92,8 @@ async def _consume(socket: Socket, stream: str, subject: str, after: int) -> Asy
     try:
         while True:
             async with patience(REQUEST_TIMEOUT):
-                while (
-                    frame := await ask()
-                ).status == b"503":  # The cluster has yet to learn of the consumer.
+                # A 503 means that the cluster has yet to learn of the consumer.
+                while (frame := await ask()).status == b"503":
                     await asyncio.sleep(0.01)
             if frame.reply.startswith(b"$JS.ACK."):
                 yield StoredMessage(

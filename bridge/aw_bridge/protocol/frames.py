@@ -17,10 +17,10 @@ class Frame:
     def headers(self) -> dict[bytes, bytes]:
         """By lower-case name. Blank counts as absent, and the first of a repeated name counts."""
         headers: dict[bytes, bytes] = {}
-        for line in self.head.rstrip().split(b"\r\n")[:0:-1]:
+        for line in self.head.rstrip().split(b"\r\n")[1:]:
             name, _, value = line.partition(b":")
             if value := value.strip():
-                headers[name.strip().lower()] = value
+                headers.setdefault(name.strip().lower(), value)
         return headers
 
     @property
@@ -35,14 +35,8 @@ def head_of(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
 
 def publish_command(subject: bytes, reply: bytes, head: bytes, body: bytes) -> bytes:
     if head:
-        return b"HPUB %b %b %d %d\r\n%b%b\r\n" % (
-            subject,
-            reply,
-            len(head),
-            len(head) + len(body),
-            head,
-            body,
-        )
+        size = len(head) + len(body)
+        return b"HPUB %b %b %d %d\r\n%b%b\r\n" % (subject, reply, len(head), size, head, body)
     return b"PUB %b %b %d\r\n%b\r\n" % (subject, reply, len(body), body)
 
 

@@ -1,6 +1,7 @@
 """Reads a request off the wire."""
 
 import re
+from codecs import BOM_UTF8
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, Literal, NotRequired, TypeVar
 
@@ -39,7 +40,6 @@ _VALUE_WEIGHT = 10
 NAME = re.compile(rb"[A-Za-z0-9._-]{1,128}")
 ROOT = re.compile(r"[\w-]{1,128}(\.[\w-]{1,128}){0,8}", re.ASCII)
 _INBOX = re.compile(rb"_INBOX(\.(?![*>](\.|\Z))[!-\-/-~]+)+")
-_CR, _LF = b"\r\n"
 _Input = TypeVar("_Input")
 
 
@@ -56,10 +56,8 @@ class _Ids(TypedDict, total=False):
     session_id: Any
 
 
-_read_body = TypeAdapter(_Body[Any]).validator.validate_json
-_read_ids_only = TypeAdapter(
-    _Body[Annotated[_Ids | Any, Field(union_mode="left_to_right")]]
-).validator.validate_json
+_read_body = TypeAdapter(_Body[Any]).validate_json
+_read_ids_only = TypeAdapter(_Body[Annotated[_Ids | Any, Field(union_mode="left_to_right")]]).validate_json
 
 
 @dataclass(slots=True)
@@ -117,8 +115,8 @@ class _BulkyRequest(Request):
 
 
 def read_request(frame: Frame, native_reply: bytes = b"") -> Request:
-    body = frame.body.removeprefix(b"\xef\xbb\xbf")
-    values = count_values(body) if len(body) > 2 * FEW_VALUES else 0
+    body = frame.body.removeprefix(BOM_UTF8)
+    values = count_values(body)
     bulky = FEW_VALUES < values <= MAX_VALUES
     request = _BulkyRequest(body, values) if bulky else Request([], weight=len(body))
     _read_headers(request, frame.headers, native_reply)
@@ -161,44 +159,40 @@ def read_session_id(given: Any) -> str:
 
 
 def _read_headers(request: Request, headers: dict[bytes, bytes], native_reply: bytes) -> None:
-    request.correlation_id = _read_id(request, CORRELATION_ID, headers.get(b"greentic-correlation-id"))
-    request.dispatch_id = _read_id(request, DISPATCH_ID, headers.get(b"greentic-dispatch-id"))
-    request.key = (
-        _read_id(request, IDEMPOTENCY_KEY, headers.get(b"greentic-idempotency-key")) or request.correlation_id
-    )
-    request.tenant = _read_name(request, TENANT, headers.get(b"greentic-tenant", b"default"))
-    request.env = _read_name(request, ENV, headers.get(b"greentic-env", b"default"))
+    request.correlation_id = _read_id(request, headers, CORRELATION_ID)
+    request.dispatch_id = _read_id(request, headers, DISPATCH_ID)
+    request.key = _read_id(request, headers, IDEMPOTENCY_KEY) or request.correlation_id
+    request.tenant = _read_name(request, headers, TENANT)
+    request.env = _read_name(request, headers, ENV)
 
-    if reply_to := headers.get(b"aw-reply-to", native_reply):
+    if reply_to := headers.get(REPLY_TO.lower(), native_reply):
         if len(reply_to) <= MAX_REPLY_TO and _INBOX.fullmatch(reply_to):
             request.reply_to = reply_to
-            request.stream = headers.get(b"aw-stream", b"").lower() == b"true"
+            request.stream = headers.get(STREAM.lower(), b"").lower() == b"true"
         else:
             request.fault = f"Aw-Reply-To must be a subject under _INBOX., of at most {MAX_REPLY_TO} bytes."
-    if given := headers.get(b"aw-on-park"):
-        request.on_park = _read_choice(request, ON_PARK, given, ("answer", "wait"))
-    if given := headers.get(b"aw-on-busy"):
-        request.on_busy = _read_choice(request, ON_BUSY, given, ("queue", "interrupt"))
+    request.on_park = _read_choice(request, headers, ON_PARK, ("answer", "wait"))
+    request.on_busy = _read_choice(request, headers, ON_BUSY, ("queue", "interrupt"))
     request.retry = read_retry(headers)
     if b"traceparent" in headers:
         names = (b"traceparent", b"tracestate")
         request.trace = {name.decode(): headers[name].decode("latin-1") for name in names if name in headers}
 
 
-def _read_choice(request: Request, name: bytes, value: bytes, choices: tuple[str, str]) -> str:
-    if (choice := value.decode("latin-1").lower()) in choices:
+def _read_choice(request: Request, headers: dict[bytes, bytes], name: bytes, choices: tuple[str, str]) -> str:
+    if (choice := headers.get(name.lower(), b"").decode("latin-1").lower()) in ("", *choices):
         return choice
     request.fault = f"{name.decode()} must be {' or '.join(choices)}."
     return ""
 
 
-def _read_id(request: Request, name: bytes, value: bytes | None) -> str:
-    if value is None:
+def _read_id(request: Request, headers: dict[bytes, bytes], name: bytes) -> str:
+    if (value := headers.get(name.lower())) is None:
         return ""
-    if _CR in value or _LF in value:
+    if b"\r" in value or b"\n" in value:
         request.fault = f"{name.decode()} has a line break."
         return ""
-    if name is not IDEMPOTENCY_KEY and len(value) <= _MAX_ECHO:
+    if name != IDEMPOTENCY_KEY and len(value) <= _MAX_ECHO:
         request.echo.append((name, value))
     if len(value) > MAX_ID:
         request.fault = f"{name.decode()} is over {MAX_ID} bytes."
@@ -210,11 +204,11 @@ def _read_id(request: Request, name: bytes, value: bytes | None) -> str:
         return ""
 
 
-def _read_name(request: Request, name: bytes, value: bytes) -> str:
-    if NAME.fullmatch(value):
+def _read_name(request: Request, headers: dict[bytes, bytes], name: bytes) -> str:
+    if NAME.fullmatch(value := headers.get(name.lower(), b"default")):
         request.echo.append((name, value))
         return value.decode()
-    _read_id(request, name, value)
+    _read_id(request, headers, name)  # The response still echoes the value, if it can.
     request.fault = f"{name.decode()} must be 1 to 128 letters, digits, dots, dashes or underscores."
     return ""
 

@@ -21,5 +21,5 @@ class Retry:
 
 
 def read_retry(headers: dict[bytes, bytes]) -> Retry | None:
-    found = (value := headers.get(b"aw-retry")) and _VALUE.fullmatch(value.decode("latin-1"))
+    found = _VALUE.fullmatch(headers.get(RETRY.lower(), b"").decode("latin-1"))
     return Retry(found[1], found[2], bool(found[3])) if found else None
