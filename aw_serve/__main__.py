@@ -6,10 +6,10 @@ import sys
 
 def main() -> None:
     if not sys.argv[1:]:
-        # Before a replica starts and after it has drained, it holds nothing. As PID 1 it would ignore the signal.
+        # A replica holds no work before it starts or after it drains. As PID 1 it would ignore SIGTERM by default.
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-        signal.signal(signal.SIGHUP, lambda *_: None)  # It has yet to read the packs.
-    # What is imported now lives for good, and most of the rest is freed without the collector's help.
+        signal.signal(signal.SIGHUP, lambda *_: None)  # There are no packs to reload yet.
+    # Imported objects live for good, so garbage collections would only slow the start.
     gc.disable()
     from aw_serve import cli
 

@@ -13,18 +13,18 @@ from pathlib import Path
 from typing import Self
 
 _FIRST_PORT = 20_000
-"""With those after it, below the range from which systems hand ports out."""
+"""The fixed ports start here, and end below the system's range of ephemeral ports."""
 
 
 def find_program(name: str) -> str | None:
-    """Debian puts nats-server in sbin, which isn't on an ordinary user's PATH."""
+    """Find a program on PATH or in sbin, where Debian puts nats-server."""
     return shutil.which(name) or shutil.which(name, path=os.pathsep.join(["/usr/local/sbin", "/usr/sbin"]))
 
 
 def free_port() -> int:
-    """A port that the system will hand to nobody else for a minute, though a server may still listen on it.
+    """Return a port that a server can listen on, and that the system won't assign to anyone else for a minute.
 
-    Closing a connection from the listening side leaves the port in TIME_WAIT, which is what keeps it.
+    Closing a connection from the listening side leaves the port in TIME_WAIT, which reserves it.
     """
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
         listener.accept()[0].close()
@@ -34,7 +34,10 @@ def free_port() -> int:
 
 @contextmanager
 def ports_for(folder: Path, count: int) -> Iterator[list[int]]:
-    """The same ones each time for that folder, but for any that is taken, or if another process has the folder."""
+    """Yield ports that are the same each time for a given folder.
+
+    A port that is in use is replaced by a free one. If another process has locked the folder, all of them are.
+    """
     first = _FIRST_PORT + zlib.crc32(os.fsencode(folder.resolve())) % 3000 * count
     lock = os.open(folder, os.O_RDONLY)
     try:
@@ -62,7 +65,7 @@ def is_listening(port: int) -> bool:
 
 
 class LocalServer:
-    """Runs for the length of a `with` block. It can be stopped and started again, with its data."""
+    """A server process that runs for the length of a `with` block. It keeps its data across a stop and a start."""
 
     def __init__(self, command: Sequence[str], scheme: str, port: int, folder: Path) -> None:
         self.port, self.url = port, f"{scheme}://127.0.0.1:{port}"
@@ -71,7 +74,7 @@ class LocalServer:
 
     def start(self) -> None:
         with self._log.open("ab") as log:
-            # In a session of its own, so that Ctrl-C doesn't stop it before the replica has drained.
+            # The server gets its own session, so that Ctrl-C doesn't stop it before the replica has drained.
             self.process = subprocess.Popen(self._command, stdout=log, stderr=log, start_new_session=True)
         give_up_at = time.monotonic() + 20
         while self.process.poll() is None and time.monotonic() < give_up_at:
@@ -94,8 +97,11 @@ class LocalServer:
 
 
 @contextmanager
-def ending_with_us(servers: Sequence[LocalServer], folder: Path) -> Iterator[None]:
-    """Should this process be killed, a shell that waits on a pipe from it ends the servers and removes their data."""
+def killed_with_this_process(servers: Sequence[LocalServer], folder: Path) -> Iterator[None]:
+    """Kill the servers and remove their data if this process is killed.
+
+    A helper shell does that when its pipe from this process closes.
+    """
     pids = [str(server.process.pid) for server in servers]
     command = ["/bin/sh", "-c", 'read -r _; kill -9 "$@"; rm -rf "$0"', str(folder), *pids]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as shell:

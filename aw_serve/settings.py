@@ -25,7 +25,7 @@ DEFAULT_HTTP = "127.0.0.1:9464"
 
 
 class SettingsError(ValueError):
-    """One line that names the variable."""
+    """A setting is invalid. The message is one line, which names the variable."""
 
 
 def _split(value: Any) -> Any:
@@ -95,7 +95,10 @@ Lowered = BeforeValidator(_lower)
 
 
 class Settings(BaseSettings):
-    """Keywords override the environment. Each is its variable's name, in lower case and with no prefix."""
+    """A replica's settings. Keyword arguments override the environment.
+
+    A keyword is its variable's name, in lower case and with no prefix.
+    """
 
     model_config = SettingsConfigDict(
         env_prefix="AW_SERVE_", env_ignore_empty=True, validate_by_name=True, frozen=True, allow_inf_nan=False

@@ -33,10 +33,11 @@ async def open_session(
     env: str = "default",
     observers: Iterable[Observer] = (),
 ) -> AsyncIterator[Session]:
-    """A session with the agent's own tools, middleware, limits and budgets.
+    """Open a session that has the agent's own tools, middleware, limits and budgets.
 
-    `packs` is a packs folder or one pack. `script` stands in for the model; a `provider: mock` agent may
-    leave it out. For a team, map each agent's id to its script.
+    `packs` is a packs folder or one pack. `script` stands in for the model; a `provider: mock` agent may leave it
+    out. For a team, map each agent's id to its script.
+
     The pack's `lifespan` is not run: `deps` is what its tools get.
     """
     directory = Directory(every := read_packs(Path(packs)))
@@ -59,7 +60,7 @@ async def open_session(
 
 
 def _models(specs: list[AgentSpec], script: Any) -> dict[str, Model | None]:
-    """By id. The first is the session's agent."""
+    """Return each agent's model, by agent id. `specs[0]` is the session's agent."""
     ids = [spec.agent_id for spec in specs]
     if not isinstance(script, Mapping):
         script = dict.fromkeys(ids if hasattr(script, "complete") else ids[:1], script)

@@ -1,4 +1,4 @@
-"""How commands reach the servers: by the same settings as a replica."""
+"""Connects commands to the servers, with the same settings as a replica."""
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager

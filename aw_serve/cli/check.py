@@ -24,7 +24,7 @@ packs_option = click.option(
 @click.command()
 @packs_option
 def check(packs: Path | None) -> None:
-    """Load every pack, and list each agent or its fault. It looks for no key, and starts no MCP server."""
+    """Load every pack, and list each agent or its fault. No API key is needed, and no MCP server is started."""
     settings = Settings(packs=packs) if packs else Settings()
     if not settings.packs:
         raise SettingsError("AW_SERVE_PACKS: set it to the packs folder, or pass --packs")
@@ -48,13 +48,13 @@ def check(packs: Path | None) -> None:
 
 
 def _check(pack: PackFiles) -> list[tuple[str, str]]:
-    lines = [("FAULT", fault) for fault in (*pack.faults, *pack.gaps)]
+    lines = [("FAULT", fault) for fault in (*pack.faults, *pack.unreachable)]
     try:
         code = PackCode(pack.folder, import_tools(PackModules(pack)))
     except PackFault as fault:
         return [*lines, ("FAULT", str(fault))]
     for listing in (listing for listing in pack.listings if listing.file):
-        faults = _lacking_programs(listing)
+        faults = _missing_programs(listing)
         try:
             toolkit = code.toolkit(listing, {})
         except PackFault as fault:
@@ -67,8 +67,8 @@ def _check(pack: PackFiles) -> list[tuple[str, str]]:
     return lines
 
 
-def _lacking_programs(listing: Listing) -> list[str]:
-    """Providers' libraries, and MCP servers' commands."""
+def _missing_programs(listing: Listing) -> list[str]:
+    """Return a fault for each provider library or MCP command that isn't installed."""
     file, faults = listing.file, []
     assert file
     for place, llm in enumerate(file.llm.chain):

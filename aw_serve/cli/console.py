@@ -53,7 +53,7 @@ def console(ctx: click.Context) -> None:
     "--tenant",
     "tenants",
     multiple=True,
-    help="One that they may see. May be repeated. Default: all, or with --replace those that they have.",
+    help="A tenant that the user may see. May be repeated. Default: all, or with --replace their current ones.",
 )
 @click.option("--replace", is_flag=True, help="Replace a user of that name, whose old token stops working.")
 def add(name: str, role: Role, tenants: tuple[str, ...], replace: bool) -> None:

@@ -10,7 +10,7 @@ from aw_bridge.jetstream.dead_letters import DeadLetter, DeadLetters
 from aw_bridge.protocol.letters import Reason
 from aw_serve.cli import access
 from aw_serve.cli.printer import Printer
-from aw_serve.cli.terminal import first_of, json_option, print_json, print_table, run, timeout_option
+from aw_serve.cli.terminal import json_option, limit_rows, print_json, print_table, run, timeout_option
 from aw_serve.queries.letters import NotRetried, delete_letters, list_letters, retry_letter, summary_of
 from aw_serve.queries.text import safe
 from aw_serve.settings import Settings
@@ -21,7 +21,7 @@ number_argument = click.argument("number", type=click.IntRange(1, 2**63))
 
 @click.group()
 def dead() -> None:
-    """Requests that were given up on."""
+    """Manage dead letters: the requests that were given up on."""
 
 
 async def _get(letters: DeadLetters, number: int) -> DeadLetter:
@@ -41,7 +41,7 @@ def list_(limit: int, as_json: bool) -> None:
         async with access.nats(settings) as socket:
             return [*map(summary_of, await list_letters(DeadLetters(socket, topology(settings)), limit + 1))]
 
-    rows, columns = first_of(run(read()), limit), ("number", "time", "reason", "tenant", "detail")
+    rows, columns = limit_rows(run(read()), limit), ("number", "time", "reason", "tenant", "detail")
     if as_json:
         print_json(rows)
     elif rows:
@@ -85,7 +85,7 @@ def show(number: int, as_json: bool) -> None:
 @timeout_option
 @json_option
 def retry(number: int, force: bool, timeout: float, as_json: bool) -> None:
-    """Send a dead letter again, to be answered here. It and its caller's own retry run once between them."""
+    """Send a dead letter again and print its response. If its caller also retries, the request runs only once."""
     settings = Settings()
 
     async def send() -> Response:
@@ -100,7 +100,7 @@ def retry(number: int, force: bool, timeout: float, as_json: bool) -> None:
                     str(error) + f".{look} Add --force to send it." * error.forceable
                 ) from None
 
-    Printer(as_json).conclude(run(send()))
+    Printer(as_json).finish_and_exit(run(send()))
 
 
 @dead.command()

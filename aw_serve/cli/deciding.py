@@ -1,4 +1,4 @@
-"""What a person gives when they decide on a parked run."""
+"""Options for deciding on a parked run."""
 
 import getpass
 from typing import Any
@@ -21,7 +21,7 @@ by_option = click.option("--by", default=login, metavar="NAME", help="Who decide
 
 
 def read_edits(given: tuple[str, ...], calls: dict[str, CheckedCall]) -> dict[str, dict[str, Any]]:
-    """`calls` are those that are approved."""
+    """Parse `--edit` options into {call_id: {argument: value}}. `calls` are the approved calls, by id."""
     edits: dict[str, dict[str, Any]] = {}
     for edit in given:
         name, equals, text = edit.partition("=")

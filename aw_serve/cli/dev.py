@@ -15,7 +15,13 @@ from aw_bridge import Client
 from aw_serve.cli.check import packs_option
 from aw_serve.cli.deciding import login
 from aw_serve.cli.process import run_replica
-from aw_serve.local_servers import ending_with_us, find_program, nats_server, ports_for, redis_server
+from aw_serve.local_servers import (
+    find_program,
+    killed_with_this_process,
+    nats_server,
+    ports_for,
+    redis_server,
+)
 from aw_serve.packs.folder import read_packs
 from aw_serve.queries.text import safe
 from aw_serve.replica import serve
@@ -37,7 +43,7 @@ def dev(packs: Path | None, once: bool, no_sample: bool) -> None:
     if once and no_sample:
         raise click.UsageError("--once with --no-sample would do nothing")
     given = Settings(packs=packs) if packs else Settings()
-    # The environment's addresses and credentials are for other servers than these.
+    # The environment's addresses and credentials are for other servers, so they are dropped.
     kept = {name: value for name, value in given if not name.startswith(("nats_", "redis_"))}
     blank = {name: field.default for name, field in Settings.model_fields.items()}
     with ExitStack() as stack:
@@ -47,14 +53,14 @@ def dev(packs: Path | None, once: bool, no_sample: bool) -> None:
         if find_program("redis-server"):
             redis = redis_server(folder, "--appendonly", "yes", port=redis_port)
             servers["redis_url"] = stack.enter_context(redis)
-        stack.enter_context(ending_with_us([*servers.values()], folder))
+        stack.enter_context(killed_with_this_process([*servers.values()], folder))
         urls = {name: server.url for name, server in servers.items()}
         usual = {"reload": True, "console": f"127.0.0.1:{console_port}"} | (
             {"log_level": "warning"} if once else {}
         )
         usual = {name: value for name, value in usual.items() if name not in given.model_fields_set}
         settings = Settings(**blank | kept | urls | usual | {"stream_replicas": 1})
-        sys.exit(0 if run_replica(_demonstrate(settings, urls, once, not no_sample)) else 1)
+        sys.exit(0 if run_replica(_serve_with_sample(settings, urls, once, not no_sample)) else 1)
 
 
 def _first_agent(settings: Settings) -> tuple[str, str]:
@@ -66,7 +72,7 @@ def _first_agent(settings: Settings) -> tuple[str, str]:
     raise click.ClickException(f"{safe(settings.packs)} has no agent file (.yaml, .yml or .json)")
 
 
-async def _demonstrate(settings: Settings, urls: dict[str, str], once: bool, sample: bool) -> bool:
+async def _serve_with_sample(settings: Settings, urls: dict[str, str], once: bool, sample: bool) -> bool:
     agent, tenant = _first_agent(settings)
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

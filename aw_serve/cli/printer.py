@@ -58,8 +58,8 @@ class Printer:
             click.secho(f"{safe(response.error.code)}: {safe(why)}", fg="red", err=True)
         return None
 
-    def conclude(self, response: Response) -> None:
-        """Finish, say how to go on from a park, and exit."""
+    def finish_and_exit(self, response: Response) -> None:
+        """Print the response and, if the run parked, how to resume it. Then exit."""
         self.finish(response)
         run_id = response.output and response.output.run_id
         if run_id and (self._tool_failed or not response.ok) and not self._as_json:
@@ -79,7 +79,7 @@ class Printer:
 
 
 def is_waiting(response: Response) -> bool:
-    """For a call's result, which no person has to give."""
+    """Whether the run waits for a call's result, and not for a person."""
     return bool(response.error and response.error.code == "waiting")
 
 

@@ -16,13 +16,13 @@ _EXIT_SECONDS = 4
 
 
 def run_replica(work: Coroutine[Any, Any, T]) -> T:
-    """A pack's code can neither end the process nor keep it from ending."""
+    """Run `work` to its end. A pack's code can neither exit the process nor keep it alive afterwards."""
     asyncio.set_event_loop(loop := uvloop.new_event_loop())
     main = loop.create_task(work)
     while not main.done():
         try:
             loop.run_until_complete(asyncio.shield(main))
-        except (SystemExit, KeyboardInterrupt) as error:  # From a callback: asyncio lets these two through.
+        except (SystemExit, KeyboardInterrupt) as error:  # asyncio lets these two escape from a callback.
             structlog.get_logger().error("a pack's code tried to exit", error=locate(error))
         except Exception:
             if not main.done():

@@ -16,7 +16,7 @@ from aw_runtime.core.state import State
 from aw_serve.cli import access
 from aw_serve.cli.deciding import by_option, read_edits
 from aw_serve.cli.printer import Printer
-from aw_serve.cli.terminal import first_of, json_option, print_json, print_table, run, timeout_option
+from aw_serve.cli.terminal import json_option, limit_rows, print_json, print_table, run, timeout_option
 from aw_serve.cli.timeline import timeline
 from aw_serve.dispatch.commit import Committer, Telling
 from aw_serve.queries.runs import Filter, Run, list_runs, read_run, status_of
@@ -32,7 +32,7 @@ run_argument = click.argument("run_id")
 
 @click.group()
 def runs() -> None:
-    """The records of turns, by run id."""
+    """Inspect, resume and cancel runs."""
 
 
 def _read(run_id: str) -> tuple[Run, State]:
@@ -68,7 +68,7 @@ def list_(parked: bool, tenant: str | None, agent: str, session: str, limit: int
                 rows += [found.summary() for found in page]
         return rows
 
-    rows = first_of(run(find(limit + 1)), limit)
+    rows = limit_rows(run(find(limit + 1)), limit)
     columns = ("run_id", "started", "agent", "tenant", "status", "session_id")
     if as_json:
         print_json(rows)
@@ -96,7 +96,7 @@ def show(run_id: str, as_json: bool) -> None:
 @run_argument
 @json_option
 def replay(run_id: str, as_json: bool) -> None:
-    """Check a run's journal against the planner. It calls no model or tool."""
+    """Check a run's journal against the planner, without calling any model or tool."""
     events = _read(run_id)[0].events
     divergence = first_divergence(events)
     if as_json:
@@ -113,7 +113,7 @@ def replay(run_id: str, as_json: bool) -> None:
 @runs.command()
 @run_argument
 @click.option(
-    "--park", "park_id", help="The park that you mean, lest the run have moved on. Default: its current one."
+    "--park", "park_id", help="The park to decide on, in case the run has moved on. Default: its current one."
 )
 @click.option("--approve", is_flag=True, help="Approve the waiting calls.")
 @click.option("--deny", is_flag=True, help="Deny the waiting calls.")
@@ -187,7 +187,7 @@ def resume(
         async with access.client(Settings(), state.start.tenant, state.start.env, timeout) as client:
             return await client.resume(state.start.session_id, park_id, **answer, on_event=printer.on_event)
 
-    printer.conclude(run(send(park_id or state.park.id)))
+    printer.finish_and_exit(run(send(park_id or state.park.id)))
 
 
 @runs.command()
@@ -195,7 +195,7 @@ def resume(
 @click.option("--by", default="an operator", metavar="NAME", help="Who cancels, for the journal.")
 @json_option
 def cancel(run_id: str, by: str, as_json: bool) -> None:
-    """End a running or parked run. It goes straight to the ledger, so it needs no replica."""
+    """End a running or parked run. This writes to the ledger directly, so it needs no replica."""
 
     async def end() -> tuple[bool, Run | None, dict[str, Any]]:
         async with access.redis(Settings()) as store:

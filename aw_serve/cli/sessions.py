@@ -56,4 +56,4 @@ def complete(token: str, result: str | None, error: str | None, timeout: float, 
         async with access.client(Settings(), tenant, env, timeout) as client:
             return await client.complete(token, value, error=error, on_event=printer.on_event)
 
-    printer.conclude(run(send(named.tenant, named.env)))
+    printer.finish_and_exit(run(send(named.tenant, named.env)))

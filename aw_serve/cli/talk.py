@@ -73,7 +73,7 @@ def call(
             )
 
     try:
-        printer.conclude(run(ask()))
+        printer.finish_and_exit(run(ask()))
     except ValueError as error:
         raise click.ClickException(safe(error)) from None
 
@@ -97,7 +97,7 @@ def chat(
     timeout: float,
     as_json: bool,
 ) -> None:
-    """Talk with AGENT, a line at a time. It asks you when a run parks."""
+    """Talk with AGENT, a line at a time. You are asked to decide when a run parks."""
     client = access.client(Settings(), tenant, env, timeout)
     sys.exit(0 if run(_chat(client, agent, session, user, by, Printer(as_json))) else 1)
 
@@ -109,7 +109,10 @@ def _input(user: str | None) -> dict[str, str] | None:
 async def _chat(
     client: Client, agent: str, given: str | None, user: str | None, by: str, printer: Printer
 ) -> bool:
-    """Whether the last response was ok. An approval or budget that the session is waiting for is offered first."""
+    """Chat until the input ends, and return whether the last response was ok.
+
+    If the session already waits for an approval or a budget, that is asked about first.
+    """
     ok, session = True, given or f"chat-{uuid.uuid4().hex[:12]}"
 
     async def show(turn: Awaitable[Response], edited: bool = False) -> Park | None:

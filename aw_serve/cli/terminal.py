@@ -1,4 +1,4 @@
-"""Printing. Whatever a user or a model wrote goes through `safe`."""
+"""Shared options and printing. Text from a user or a model must go through `safe`."""
 
 from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
@@ -31,8 +31,8 @@ def compact(value: Any, width: int | None = None) -> str:
     return text if width is None or len(text) <= width else text[: width - 1] + "…"
 
 
-def first_of(rows: list[T], limit: int) -> list[T]:
-    """Says so if that leaves any out."""
+def limit_rows(rows: list[T], limit: int) -> list[T]:
+    """Return the first `limit` rows, and tell the user if there were more."""
     if len(rows) > limit:
         click.echo(f"These are the newest {limit}. Raise --limit for more.", err=True)
     return rows[:limit]

@@ -7,7 +7,7 @@ import click
 from aw_ledger.usage import USAGE_DAYS
 from aw_serve.cli import access
 from aw_serve.cli.terminal import json_option, print_json, print_table, run
-from aw_serve.queries.usage import By, Sum, add_up, read_usage
+from aw_serve.queries.usage import By, UsageSum, add_up, read_usage
 from aw_serve.settings import Settings
 
 
@@ -19,9 +19,9 @@ from aw_serve.settings import Settings
 @click.option("--tenant", help="Count only this one.")
 @json_option
 def usage(by: By, days: int, tenant: str | None, as_json: bool) -> None:
-    """Show turns, tokens and cost, dearest first."""
+    """Show turns, tokens and cost, most expensive first."""
 
-    async def read() -> list[Sum]:
+    async def read() -> list[UsageSum]:
         async with access.redis(Settings()) as store:
             return add_up(await read_usage(store.ledger, days, [tenant] if tenant else ()), by)
 

@@ -1,1 +1,1 @@
-"""The HTTP API and the web pages. A replica imports none of it."""
+"""The HTTP API and the web pages. A replica never imports this package."""

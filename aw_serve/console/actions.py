@@ -1,4 +1,4 @@
-"""What the API and the pages do to runs."""
+"""The actions that the API and the pages share: resume, complete, cancel, forget and retry."""
 
 import json
 import uuid
@@ -9,7 +9,7 @@ import structlog
 from pydantic_core import to_json
 
 from aw_bridge import Response
-from aw_bridge.client.client import lasting, read_response
+from aw_bridge.client.client import read_response, request_without_deadline
 from aw_bridge.protocol.values import MAX_VALUES, TOO_MANY, count_values
 from aw_ledger.errors import LaterFormat, LedgerDamaged
 from aw_runtime.core.events import Completed, Parked
@@ -24,10 +24,10 @@ from aw_serve.sessions.names import RUN_ID, digest, tag_of
 
 log = structlog.get_logger()
 ANSWER_SECONDS = 25
-"""Less than the 30 s after which proxies commonly give up."""
+"""How long to wait for a response. Proxies commonly give up after 30 s."""
 _STORE_SECONDS = 5
 _ENVELOPE_VALUES = 4
-"""A request has itself, its target, its operation and its mode around its input."""
+"""The JSON values that a request adds to its input: the outer object, target, operation and mode."""
 
 
 async def resume(
@@ -38,32 +38,33 @@ async def resume(
     key: str | None = None,
     seconds: float = ANSWER_SECONDS,
 ) -> Response | None:
-    """None if the decision is stored, and has yet to be answered. A repeat with the same `key` gets the answer again.
+    """Send a decision on a park. Return its response, or None if it is stored but not yet answered.
 
-    A park takes one decision, so one that is sent twice, or by two people, is made once.
+    A park accepts one decision, so a decision that is sent twice, or by two people, takes effect once. A repeat with
+    the same `key` gets the same response.
     """
     state, park_id = run.state, given["park_id"]
-    waits_for_it = state and state.park and state.park.id == park_id
+    is_current_park = state and state.park and state.park.id == park_id
     may_repeat = key and any(isinstance(event, Parked) and event.id == park_id for event in run.events)
-    if not (state and (may_repeat or waits_for_it)):
-        raise _too_late(run)
+    if not (state and (may_repeat or is_current_park)):
+        raise _already_decided(run)
     # The decision is part of the id, so that a denial is never answered as the approval that had its key.
     dispatch_id = digest(json.dumps([user.name, key, given], sort_keys=True)) if key else uuid.uuid4().hex
     given = given | {"session_id": state.start.session_id, "by": user.name}
-    try:  # A replica may take it when nobody is listening any more.
-        if waits_for_it:
+    try:  # Validate here, since a replica may refuse the decision after the user has stopped waiting.
+        if is_current_park:
             check_resume(state, given)
-    except InvalidResume as misfit:
-        raise Problem(422, str(misfit), "invalid_resume") from None
+    except InvalidResume as invalid:
+        raise Problem(422, str(invalid), "invalid_resume") from None
     response = await _send(backend, run, "aw.resume", given, dispatch_id, seconds, awaited=True)
     if response and (error := response.error) and not response.output:
         if error.message == NOTHING_PARKED:
-            raise _too_late(await read_run(backend.ledger, run.id) or run)
+            raise _already_decided(await read_run(backend.ledger, run.id) or run)
         raise Problem(503 if error.retryable else 422, error.message, error.code)
     return response
 
 
-def _too_late(run: Run) -> Problem:
+def _already_decided(run: Run) -> Problem:
     if run.fault:
         return Problem(409, f"The run can't be read: {run.fault}.", "unreadable")
     by = next((by for event in reversed(run.events) if (by := getattr(event, "by", None))), None)
@@ -74,9 +75,13 @@ def _too_late(run: Run) -> Problem:
 
 
 async def complete(backend: Backend, token: str, given: dict[str, Any]) -> None:
-    """Returns once the result is stored. A repeat is accepted and changes nothing, as webhooks' senders expect."""
+    """Send a waiting call its result, and return once that is stored.
+
+    A repeat is accepted and changes nothing, as webhook senders expect.
+    """
     named = read_token(token)
-    if named and RUN_ID.fullmatch(named.run_id):  # Its sender won't try again after a refusal.
+    # A webhook isn't sent again after a 404, so first make sure that this Redis is still the master.
+    if named and RUN_ID.fullmatch(named.run_id):
         with suppress(LedgerDamaged, LaterFormat):
             await backend.ledger.status(tag_of(named.run_id), sure=True)
     run = named and await read_run(backend.ledger, named.run_id)
@@ -107,11 +112,14 @@ async def _send(
     *,
     awaited: bool,
 ) -> Response | None:
-    if count_values(to_json(given)) > MAX_VALUES - _ENVELOPE_VALUES:  # A replica's refusal may go unheard.
+    # Checked here, since nobody may be waiting for a replica's refusal.
+    if count_values(to_json(given)) > MAX_VALUES - _ENVELOPE_VALUES:
         raise Problem(413, TOO_MANY)
     client = await backend.client(run.tenant, run.env, seconds)
-    in_stream = backend.settings.jetstream  # Otherwise only a response shows that it has arrived.
-    exchange = lasting(client, operation, given, dispatch_id, awaited=awaited or not in_stream)
+    in_stream = backend.settings.jetstream  # With no stream, only a response shows that the request arrived.
+    exchange = request_without_deadline(
+        client, operation, given, dispatch_id, awaited=awaited or not in_stream
+    )
     try:
         async with aclosing(exchange.frames()) as frames:
             async for frame in frames:

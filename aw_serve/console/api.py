@@ -64,7 +64,7 @@ def _answer(outcome: Outcome) -> Response:
 
 
 def _with_digits(body: dict[str, Any]) -> Response:
-    """FastAPI's own writer would round the numbers in a call's arguments."""
+    """Return JSON with numbers as they were written. FastAPI's encoder would round a call's arguments."""
     return Response(dumps(body), media_type="application/json")
 
 
@@ -83,12 +83,12 @@ async def run_turn(
     With `Accept: text/event-stream`, it gives live events and then a `response` event.
     """
     live = "text/event-stream" in request.headers.get("accept", "")
-    news = await start_turn(backend, user, turn, *_scope(user, turn, tenant, env), key, live=live)
+    updates = await start_turn(backend, user, turn, *_scope(user, turn, tenant, env), key, live=live)
     if live:
         return StreamingResponse(
-            as_events(news), media_type="text/event-stream", headers={"X-Accel-Buffering": "no"}
+            as_events(updates), media_type="text/event-stream", headers={"X-Accel-Buffering": "no"}
         )
-    if isinstance(outcome := await news.get(), Exception):
+    if isinstance(outcome := await updates.get(), Exception):
         raise outcome
     assert not isinstance(outcome, LiveEvent)
     return _answer(outcome)
@@ -116,7 +116,7 @@ async def find_runs(
 async def get_run(
     user: Viewer, backend: Connections, run_id: str, tenant: Name | None = None, env: Name | None = None
 ) -> Any:
-    """A run's state, park, usage and events."""
+    """Get a run's state, park, usage and events."""
     run = await _find_run(backend, user, run_id, tenant, env)
     return _with_digits(run.summary() | {"events": run.shown_events()})
 
@@ -162,7 +162,7 @@ async def get_history(
     limit: Annotated[int, Query(ge=1, le=MAX_TURNS)] = DEFAULT_TURNS,
     before: Annotated[int | None, Query(ge=1)] = None,
 ) -> Any:
-    """A session's last turns, oldest first. For earlier ones, pass the first one's number as `before`."""
+    """Get a session's last turns, oldest first. For earlier ones, pass the first one's number as `before`."""
     user.check_tenant(tenant)
     try:
         return await read_history(backend.ledger, session_tag(tenant, env, session), limit, before)
@@ -190,7 +190,7 @@ async def forget(
 async def complete_wait(
     backend: Connections, request: Request, token: str, given: schemas.Completion
 ) -> schemas.Accepted:
-    """Give a call that waits its result. The token is the only credential."""
+    """Give a waiting call its result. The token is the only credential."""
     outcome = (
         {"result": loads(await request.body())["result"]} if given.error is None else {"error": given.error}
     )
@@ -206,14 +206,14 @@ async def get_usage(
     days: Annotated[int, Query(ge=1, le=USAGE_DAYS)] = 30,
     tenant: Name | None = None,
 ) -> list[dict[str, Any]]:
-    """Turns, tokens and cost. `cost_usd` is null if it is unknown, and `cost_partial` says that it lacks a part."""
+    """Get turns, tokens and cost. `cost_usd` is null if unknown, and `cost_partial` means that it is incomplete."""
     usage = await read_usage(backend.ledger, days, user.tenants_in(tenant))
     return [used.fields(by) for used in add_up(usage, by)]
 
 
 @router.get("/status")
 async def get_status(user: Operator, backend: Connections) -> dict[str, Any]:
-    """The servers' health and the backlog. It is a 200 even if `nats` or `redis` isn't `ok`."""
+    """Get the servers' health and the backlog. The status is 200 even if `nats` or `redis` isn't `ok`."""
     return await backend.status_for(user)
 
 
@@ -232,5 +232,5 @@ async def retry_dead_letter(
     number: Annotated[int, Path(ge=1, lt=2**53)],
     given: Annotated[schemas.Retry, Body(default_factory=schemas.Retry)],
 ) -> Response:
-    """Send a dead letter again, and get its response. It is removed unless that is retryable."""
+    """Send a dead letter again, and get its response. The letter is deleted unless the response is retryable."""
     return _answer(await actions.retry(backend, user, number, force=given.force))

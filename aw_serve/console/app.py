@@ -23,14 +23,14 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "60"}, 503
 
 
 def make_app(backend: Backend, *, link_signs_in: bool = False) -> FastAPI:
-    """With `link_signs_in`, a token may come in a link, where browsers and proxies keep it."""
+    """Build the app. `link_signs_in` accepts a token in a URL, where browsers and proxies may record it."""
     app = FastAPI(
         title="aw-serve",
         version=version("aw-serve"),
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        # It would record paths, and so tokens.
+        # Telemetry would record paths, which may hold tokens.
         telemetry={"tracing": False, "metrics": False, "logs": False},
         exception_handlers={RequestValidationError: _invalid, HTTPException: _unrouted},
     )
@@ -48,7 +48,7 @@ def make_app(backend: Backend, *, link_signs_in: bool = False) -> FastAPI:
 
 
 async def _healthz() -> Response:
-    """It stays up while a server is away, since its pages are where people learn of that."""
+    """Report healthy even while a server is down, since the console is where people learn of the outage."""
     return PlainTextResponse("ok\n")
 
 

@@ -1,4 +1,4 @@
-"""Finds out who is asking."""
+"""Authenticates a request's user, and checks their rights."""
 
 import hmac
 import time
@@ -13,18 +13,18 @@ from aw_serve.console.problems import Problem
 from aw_serve.console.users import Right, User, hash_of
 from aw_serve.console.users_file import Users
 
-MAX_WRONG = {"sign-in": 10, "api": 100}
-"""Tokens from one address in a minute. A right one always passes, so nobody can lock others out."""
+MAX_WRONG_TOKENS = {"sign-in": 10, "api": 100}
+"""Wrong tokens allowed from one address in a minute. A valid token always passes, so nobody can be locked out."""
 _MAX_ADDRESSES = 10_000
 
 
 @dataclass(slots=True)
 class Visit:
-    """What is known of a request before its route has it."""
+    """What the gate learns about a request before its route runs."""
 
     user: User | None = None
     csrf: str = ""
-    """Set if the user is known by a cookie."""
+    """The expected CSRF token. It is set only if the user was identified by a cookie."""
     form: dict[str, str] | None = None
 
     def check_csrf(self, request: Request) -> None:
@@ -43,23 +43,23 @@ class Authenticator:
 
     async def identify(self, request: Request, visit: Visit) -> None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer":  # Any other scheme is a proxy's.
+        if scheme.lower() == "bearer":  # Any other scheme is meant for a proxy.
             visit.user = await self.user_with(token, request, "api")
         elif (cookie := request.cookies.get(cookies.NAME)) and (
             user := cookies.read_cookie(cookie, self._users)
         ):
             visit.user, visit.csrf = user, cookies.csrf_token(cookie)
 
-    async def user_with(self, token: str, request: Request, door: str) -> User:
+    async def user_with(self, token: str, request: Request, entry_point: str) -> User:
         if user := self._users.by_hash.get(hashed := hash_of(token.strip())):
             return user
         if time.monotonic() > self._minute_began + 60:
             self._wrong, self._minute_began = Counter(), time.monotonic()
-        key = door, request.client.host if request.client and len(self._wrong) < _MAX_ADDRESSES else ""
-        if self._wrong[key] >= MAX_WRONG[door]:
+        key = entry_point, request.client.host if request.client and len(self._wrong) < _MAX_ADDRESSES else ""
+        if self._wrong[key] >= MAX_WRONG_TOKENS[entry_point]:
             raise Problem(429, "There have been too many wrong tokens. Try again in a minute.")
         self._wrong[key] += 1
-        await self._users.reload()  # It may have been added just now.
+        await self._users.reload()  # The user may have been added just now.
         if user := self._users.by_hash.get(hashed):
             return user
         raise Problem(401, "That token isn't known.")
@@ -70,7 +70,7 @@ def visit_of(request: Request) -> Visit:
     return visit
 
 
-def _may(right: Right) -> Any:
+def _requires(right: Right) -> Any:
     async def user_of(request: Request) -> User:
         user = visit_of(request).user
         assert user
@@ -80,9 +80,9 @@ def _may(right: Right) -> Any:
     return Depends(user_of)
 
 
-Caller = Annotated[User, _may("run turns")]
-HistoryReader = Annotated[User, _may("read histories")]
-Forgetter = Annotated[User, _may("forget")]
-Viewer = Annotated[User, _may("read runs")]
-Approver = Annotated[User, _may("decide")]
-Operator = Annotated[User, _may("operate")]
+Caller = Annotated[User, _requires("run turns")]
+HistoryReader = Annotated[User, _requires("read histories")]
+Forgetter = Annotated[User, _requires("forget")]
+Viewer = Annotated[User, _requires("read runs")]
+Approver = Annotated[User, _requires("decide")]
+Operator = Annotated[User, _requires("operate")]

@@ -1,4 +1,4 @@
-"""The console's two connections. It reads the ledger, and acts on runs only by ordinary requests over NATS."""
+"""The console's connections to Redis and NATS. It reads the ledger, and changes runs only by NATS requests."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -9,8 +9,8 @@ import anyio
 from fastapi import Depends, Request
 
 from aw_bridge import Client
-from aw_bridge.client.client import sharing
-from aw_bridge.client.exchange import Route
+from aw_bridge.client.client import use_channel
+from aw_bridge.client.exchange import RequestChannel
 from aw_bridge.connection.errors import Refused, Unavailable
 from aw_bridge.connection.link import Link
 from aw_bridge.connection.socket import Socket
@@ -35,12 +35,15 @@ class Backend:
             raise SettingsError("GREENTIC_AW_REDIS_URL: set it; the console can't read a replica's memory")
         self.settings, self.users, self.ledger = settings, users, open_ledger(settings)
         self._link = Link(nats_access(settings))
-        self._route = Route(self._link, settings.subjects[0].encode() + REQUEST_SUFFIX)
+        self._channel = RequestChannel(self._link, settings.subjects[0].encode() + REQUEST_SUFFIX)
         self._background = anyio.create_task_group()
         self.drain = Drain()
 
     async def run(self) -> None:
-        """Until cancelled. It starts with either server away, but not with credentials that one refuses."""
+        """Keep the connections until cancelled.
+
+        A server may be down at the start, but refused credentials are fatal.
+        """
         async with aclosing(self.ledger), self._background as group:
             group.start_soon(self.users.keep_reloading)
             group.start_soon(self._check_redis)
@@ -58,7 +61,7 @@ class Backend:
             pass
 
     def start_soon(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """For work that is to outlast its HTTP request. It mustn't raise."""
+        """Run work that must outlast its HTTP request. The work must not raise."""
         self._background.start_soon(work)
 
     @property
@@ -72,10 +75,10 @@ class Backend:
             raise Unavailable(self._link.fault) from None
 
     async def client(self, tenant: str, env: str, seconds: float) -> Client:
-        """Raises Unavailable while NATS is away, so that nothing is held here to be sent later."""
+        """Return a client. Raises Unavailable while NATS is down, so that no request is queued here for later."""
         await self.socket()
-        return sharing(
-            Client(tenant=tenant, env=env, root=self.settings.subjects[0], timeout=seconds), self._route
+        return use_channel(
+            Client(tenant=tenant, env=env, root=self.settings.subjects[0], timeout=seconds), self._channel
         )
 
     async def letters(self) -> DeadLetters:
@@ -90,7 +93,7 @@ class Backend:
         return status
 
     async def run_for(self, user: User, run_id: str) -> Run:
-        """Another tenant's is as good as none."""
+        """Return the run, or raise a 404 if it doesn't exist or belongs to a tenant that the user can't see."""
         if (run := await read_run(self.ledger, run_id)) and user.sees(run.tenant):
             return run
         raise no_such_run()

@@ -43,5 +43,5 @@ def read_cookie(cookie: str, users: Users) -> User | None:
 
 
 def csrf_token(cookie: str) -> str:
-    """Only a page that was served to the cookie's holder has it."""
+    """Derive the CSRF token from the cookie, so that only pages served to the cookie's holder have it."""
     return hmac.new(cookie.encode(), b"csrf", "sha256").hexdigest()

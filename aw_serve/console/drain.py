@@ -1,4 +1,4 @@
-"""Ends the waits of a stopping console while it can still answer its callers."""
+"""Times out a stopping console's open requests, while it can still answer them."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -20,7 +20,7 @@ class Drain:
 
     @asynccontextmanager
     async def limit(self, unless: Callable[[], bool] = lambda: False) -> AsyncIterator[None]:
-        """Cancel the block when the drain ends, and raise a 504: what it has sent to NATS carries on."""
+        """Cancel the block when the drain ends, and raise a 504. Requests already sent to NATS carry on."""
         wait = asyncio.timeout(0 if self._ended else None)
         try:
             async with wait:

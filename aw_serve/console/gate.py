@@ -1,4 +1,7 @@
-"""What each request goes through first and last. No body is read before its sender is known to be allowed one."""
+"""Middleware for authentication, body limits, security headers and the access log.
+
+A body is read only after its sender has been authenticated, unless the path is public.
+"""
 
 import asyncio
 import time
@@ -25,7 +28,7 @@ log = structlog.get_logger()
 MAX_BODY = 2**20
 _LIMITS = {"/v1/turns": 32 * 2**20, "/sign-in": 4096}
 _BODY_SECONDS = 60
-_VALUES_AT_ONCE = 10 * MAX_VALUES
+_MAX_VALUES_HELD = 10 * MAX_VALUES
 _OPEN_PATHS = ("/sign-in", "/healthz", "/openapi.json")
 _OPEN_FOLDERS = ("/static/", "/v1/waits/")
 _HEADERS = {
@@ -63,10 +66,10 @@ class Gate:
             await send(message)
 
         try:
-            # A streamed turn, whose status has been sent, ends itself with a last event.
+            # A streamed turn has already sent its status, so it ends itself with a final event.
             async with self._drain.limit(unless=lambda: bool(status)):
                 body = await self._admit(request, visit)
-                async with self._room_for(body, visit.user.name if visit.user else ""):
+                async with self._reserve_values(body, visit.user.name if visit.user else ""):
                     await self._app(scope, _replaying(_as_json(request, body), receive), send_guarded)
         except ClientDisconnect:
             pass
@@ -76,7 +79,7 @@ class Gate:
                 problem = Problem(500, "The console failed. Its log says where.")
             if not status:
                 await self._explain(request, problem)(scope, receive, send_guarded)
-        # The route's pattern stands for its path and query, which may hold a token or a user's text.
+        # Log the route's pattern, since the path and query may hold a token or a user's text.
         (log.debug if request.method == "GET" and status < 400 else log.info)(
             "http",
             method=request.method[:16],
@@ -107,15 +110,15 @@ class Gate:
         return b""
 
     @asynccontextmanager
-    async def _room_for(self, body: bytes, user: str) -> AsyncIterator[None]:
-        """Bound the JSON values that open requests have built. A body with few values never waits.
+    async def _reserve_values(self, body: bytes, user: str) -> AsyncIterator[None]:
+        """Limit the JSON values that open requests hold in memory. A body with few values never waits.
 
-        A user may hold as much as is left free, so that one user's long turns leave room for the others'.
+        A user may hold only as many as remain free, so that one user's long turns leave room for other users.
         """
         if (values := count_values(body)) > MAX_VALUES:
             raise Problem(413, TOO_MANY)
         values = values if values > FEW_VALUES else 0
-        while values and self._values_held.total() + self._values_held[user] + values > _VALUES_AT_ONCE:
+        while values and self._values_held.total() + self._values_held[user] + values > _MAX_VALUES_HELD:
             self._freed.clear()
             await self._freed.wait()
         self._values_held[user] += values
@@ -143,7 +146,7 @@ async def _read_body(request: Request, limit: int) -> bytes:
 
 
 def _as_json(request: Request, body: bytes) -> bytes:
-    """Whatever type it claims. Python's own parser would let NaN and half a character in."""
+    """Validate the body as JSON, whatever its Content-Type. Python's parser would accept NaN and lone surrogates."""
     try:
         if body := body.removeprefix(BOM_UTF8):
             from_json(body, allow_inf_nan=False)

@@ -1,4 +1,7 @@
-"""Names the session of a turn that has an `Idempotency-Key` and no session. A repeat is a duplicate only there."""
+"""Chooses the session for a turn that has an `Idempotency-Key` and names no session.
+
+Duplicates are detected within a session, so a repeat must get the same session as its original.
+"""
 
 import json
 
@@ -16,12 +19,14 @@ from aw_serve.sessions.names import digest
 
 
 async def session_for(backend: Backend, user: User, turn: Turn, tenant: str, env: str, key: str) -> str:
-    """Raise a 422 if the user has sent the key with another agent or `user_id`."""
+    """Return the session's id. Raises a 422 if the user has sent the key with another agent or `user_id`."""
     user_id = (turn.input or {}).get("user_id")
-    odd = None if user_id in (None, "") else json.dumps(user_id, sort_keys=True)  # Such as 1.5, or an object
-    purpose = turn.agent, user_of(tenant, env, turn.input) or odd
+    unusual_id = (
+        None if user_id in (None, "") else json.dumps(user_id, sort_keys=True)
+    )  # Such as 1.5, or an object
+    purpose = turn.agent, user_of(tenant, env, turn.input) or unusual_id
     owner = digest(json.dumps([tenant, env, user.name, key]))
-    # The purpose is part of the name, so that two customers stay apart even when Redis can't be asked.
+    # The agent and user id are part of the name, so that two customers stay apart even while Redis is down.
     session = f"http-{digest(json.dumps([owner, *purpose]))}"
     try:
         if await _is_repeat_from_before_upgrade(backend.ledger, tenant, env, key, purpose):
@@ -38,7 +43,10 @@ async def session_for(backend: Backend, user: User, turn: Turn, tenant: str, env
 async def _is_repeat_from_before_upgrade(
     ledger: Ledger, tenant: str, env: str, key: str, purpose: tuple[str, str | None]
 ) -> bool:
-    """Release 0.1.0 named the session by the key alone. A new name for such a turn would run it again."""
+    """Whether release 0.1.0 stored a turn with this key.
+
+    That release named the session by the key alone. Under a new name, the repeat would run again.
+    """
     tag = session_tag(tenant, env, f"http-{digest(key)}")
     if open_run := (await ledger.status(tag)).run:
         run_id = open_run.id

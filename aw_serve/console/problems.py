@@ -1,4 +1,4 @@
-"""Why a request to the console fails."""
+"""The console's errors, and their HTTP statuses."""
 
 import structlog
 
@@ -20,7 +20,7 @@ _CODES = {
 
 
 class Problem(Exception):
-    """Its message is for the user."""
+    """An HTTP error whose message is shown to the user."""
 
     def __init__(self, status: int, message: str, code: str = "") -> None:
         super().__init__(message)
@@ -38,13 +38,13 @@ def no_such_run() -> Problem:
 
 
 def problem_of(error: Exception) -> Problem | None:
-    """None for a fault of our own."""
+    """Translate an exception for the user. Return None if it is unexpected, and so a bug."""
     match error:
         case Problem():
             return error
         case LedgerUnavailable():
             return Problem(503, "Redis can't be reached right now.")
-        case Unavailable():  # Its text has the server's address, and a webhook's sender is a stranger.
+        case Unavailable():  # The error names the server, which a webhook's sender mustn't learn.
             log.warning("NATS didn't take a request", error=str(error))
             return Problem(503, "NATS can't take the request right now. The console's log says why.")
         case LedgerDamaged() | LaterFormat():

@@ -1,4 +1,4 @@
-"""What the API takes and gives, as `/openapi.json` describes it."""
+"""The API's request and response bodies, as `/openapi.json` describes them."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -36,17 +36,17 @@ def place_of(cursor: str) -> Place:
     return Place(float(at), run_id)
 
 
-class _Given(BaseModel):
+class _StrictBody(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-class Scoped(_Given):
+class Scoped(_StrictBody):
     tenant: Name | None = None
     env: Name | None = None
 
 
-class Attachment(_Given):
-    """It has one of `data` (base64), `url` and `object`."""
+class Attachment(_StrictBody):
+    """A file, given by one of `data` (base64), `url` and `object`."""
 
     media_type: str
     name: str | None = None
@@ -99,19 +99,19 @@ class Forget(Scoped):
 
 
 class Completion(BaseModel):
-    """Give one of the two. Other fields are ignored."""
+    """A waiting call's outcome: either `result` or `error`. Other fields are ignored."""
 
     result: Any = None
     error: Any = None
 
     @model_validator(mode="after")
-    def _has_one(self) -> Self:
+    def _has_result_or_error(self) -> Self:
         if "result" not in self.model_fields_set if self.error is None else self.result is not None:
             raise ValueError("give either `result` or `error`")
         return self
 
 
-class Retry(_Given):
+class Retry(_StrictBody):
     force: bool = Field(False, description="Send it even though that may repeat a write.")
 
 
@@ -133,7 +133,7 @@ class Forgotten(BaseModel):
 
 
 class RunSummary(BaseModel):
-    """A run has only the first few fields until it calls a tool or ends."""
+    """A run. Only the first few fields are present until it calls a tool or ends."""
 
     run_id: str
     state: Phase

@@ -17,13 +17,13 @@ from aw_serve.settings import Settings, SettingsError, host_and_port
 
 log = structlog.get_logger()
 _KEEPALIVE_SECONDS = 75
-"""Longer than load balancers keep an idle connection, lest one be closed under a request."""
+"""Longer than load balancers' idle timeouts, so that we never close a connection that one is about to use."""
 _LAST_ANSWERS_SECONDS = 5
 
 
 class _Server(uvicorn.Server):
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """They are the caller's."""
+        """Leave signal handling to the caller."""
         return nullcontext()
 
 
@@ -55,7 +55,7 @@ async def serve_console(
         timeout_keep_alive=_KEEPALIVE_SECONDS,
         timeout_graceful_shutdown=int(settings.drain_seconds) + _LAST_ANSWERS_SECONDS,
     )
-    logging.getLogger("uvicorn").setLevel(logging.CRITICAL)  # It quotes addresses.
+    logging.getLogger("uvicorn").setLevel(logging.CRITICAL)  # uvicorn logs URLs, which may hold tokens.
     server = _Server(config)
 
     async def leave() -> None:

@@ -20,21 +20,21 @@ from aw_serve.console.users import User
 
 KEEPALIVE_SECONDS = 10
 
-News = asyncio.Queue[LiveEvent | Response | Exception]
+TurnUpdates = asyncio.Queue[LiveEvent | Response | Exception]
 
 
 async def start_turn(
     backend: Backend, user: User, turn: Turn, tenant: str, env: str, key: str | None, *, live: bool
-) -> News:
-    """Its live events, if they are wanted, and then its response or what kept it from having one."""
-    # A client's default is the dispatch id, which here is the caller's, and may be another session's name.
+) -> TurnUpdates:
+    """Start a turn. The returned queue gets its live events if `live`, and then its response or an exception."""
+    # Always name the session. The default is the dispatch id, which the caller chose and could be another session's.
     session = turn.session or (
         await session_for(backend, user, turn, tenant, env, key) if key else f"http-{uuid.uuid4().hex}"
     )
     if backend.settings.on_ledger_error == "wait":
         with suppress(LedgerDamaged, LaterFormat):
             await backend.ledger.status(session_tag(tenant, env, session))
-    client, news = await backend.client(tenant, env, turn.timeout), News()
+    client, updates = await backend.client(tenant, env, turn.timeout), TurnUpdates()
 
     async def call() -> None:
         try:
@@ -45,23 +45,23 @@ async def start_turn(
                     session=session,
                     input=turn.input,
                     dispatch_id=key,
-                    on_event=news.put_nowait if live else None,
+                    on_event=updates.put_nowait if live else None,
                     attachments=[
                         _decoded(file.model_dump(exclude_none=True)) for file in turn.attachments or ()
                     ],
                 )
-            news.put_nowait(response)
+            updates.put_nowait(response)
         except ValueError as error:
-            news.put_nowait(Problem(413, f"It can't be sent: {error}."))
+            updates.put_nowait(Problem(413, f"It can't be sent: {error}."))
         except Exception as error:
-            news.put_nowait(error)
+            updates.put_nowait(error)
 
     backend.start_soon(call)
-    return news
+    return updates
 
 
 def _decoded(file: dict[str, Any]) -> dict[str, Any]:
-    """As bytes it can go to the object store, if it is too large for a message. A replica refuses what isn't base64."""
+    """Decode a file's base64, so that a large file can go to the object store. A replica refuses invalid base64."""
     with suppress(KeyError, ValueError):
         file["data"] = b64decode("".join(file["data"].split()), validate=True)
     return file
@@ -71,10 +71,10 @@ def body_of(response: Response) -> bytes:
     return write(response.model_dump(exclude_unset=True), inf_nan_mode="null")[0]
 
 
-async def as_events(news: News) -> AsyncIterator[bytes]:
+async def as_events(updates: TurnUpdates) -> AsyncIterator[bytes]:
     while True:
         try:
-            item = await asyncio.wait_for(news.get(), KEEPALIVE_SECONDS)
+            item = await asyncio.wait_for(updates.get(), KEEPALIVE_SECONDS)
         except TimeoutError:
             yield b": waiting\n\n"
             continue

@@ -19,7 +19,7 @@ _RIGHTS: dict[Role, Collection[Right]] = {
 
 
 def hash_of(token: str) -> str:
-    """A token is 256 random bits, so it needs no salt and no slow hash."""
+    """Hash a token. A token is 256 random bits, so it needs no salt and no slow hash."""
     return hashlib.sha256(token.encode()).hexdigest()
 
 
@@ -29,7 +29,7 @@ class User:
     role: Role
     token_sha256: str
     tenants: tuple[str, ...] = ()
-    """Empty for all."""
+    """The tenants that the user may see. Empty means all."""
 
     def may(self, right: Right) -> bool:
         return right in _RIGHTS[self.role]
@@ -48,5 +48,8 @@ class User:
             raise Problem(403, f"The tenant {tenant} isn't one of yours: {', '.join(self.tenants)}.")
 
     def tenants_in(self, asked: str | None) -> tuple[str, ...]:
-        """For a list. Empty for all. Another's tenant gives one that can't exist, and so lists nothing."""
+        """Return the tenants by which to filter a list. Empty means all.
+
+        Asking for a tenant that the user can't see gives an impossible name, which matches nothing.
+        """
         return self.tenants if not asked else (asked,) if self.sees(asked) else ("(none)",)

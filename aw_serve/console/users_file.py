@@ -1,4 +1,4 @@
-"""Reads the file of users, again when it changes, and adds to it."""
+"""Reads, reloads and edits the console's users file."""
 
 import asyncio
 import fcntl
@@ -42,7 +42,7 @@ class _File(BaseModel):
 
 
 class Users:
-    """By their tokens' hashes. With a `path` they are that file's, as it last was when it was good."""
+    """The console's users, by token hash. With a `path`, they come from the last valid version of that file."""
 
     def __init__(self, path: Path | None, users: Iterable[User] = ()) -> None:
         self._path, self._content = path, b""
@@ -84,7 +84,7 @@ def new_token() -> str:
 
 
 def add_user(path: Path, name: str, role: Role, tenants: Sequence[str], *, replace: bool) -> str:
-    """Returns the token. The file keeps its comments, and is never seen half written. Raises PackFault."""
+    """Add a user and return their token. The file keeps its comments, and is replaced atomically. Raises PackFault."""
     path, token, yaml = path.resolve(), new_token(), YAML()
     yaml.width = 4096
     folder = os.open(path.parent, os.O_RDONLY)
@@ -118,12 +118,12 @@ def add_user(path: Path, name: str, role: Role, tenants: Sequence[str], *, repla
 
 
 def _read(path: Path, content: bytes) -> list[User]:
-    """A file with nothing but comments has no users."""
+    """Parse the users file. A file with only comments has no users."""
     lines = content.decode("utf-8-sig", "replace").splitlines()
     if all(line.lstrip()[:1] in ("", "#") for line in lines):
         return []
     try:
-        # It is YAML whatever its name, since `add-user` writes that.
+        # The file is YAML whatever its extension, since `add-user` writes YAML.
         found = parse(path, content, "`users: {NAME: {role: ROLE, token_sha256: HASH}}`", as_yaml=True)
         entries = _File.model_validate(found).users or {}
     except ValidationError as error:
@@ -137,7 +137,7 @@ def _read(path: Path, content: bytes) -> list[User]:
 
 
 def _explain(error: ErrorDetails) -> str:
-    """It quotes no value, since that may be a token."""
+    """Describe a validation error without quoting the value, which may be a token."""
     where: list[Any] = [str(part)[:128] for part in error["loc"] if part != "[key]"]
     advice = error["msg"].removeprefix("Input ")
     if error["loc"][-1] == "[key]":

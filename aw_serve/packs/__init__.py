@@ -1,1 +1,1 @@
-"""Agent files and their code. It knows only the runtime and the mock."""
+"""Loads agent files and their code."""

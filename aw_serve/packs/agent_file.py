@@ -1,4 +1,4 @@
-"""Reads an agent file, or says what is wrong with it and what to do."""
+"""Parses and validates an agent file. Each error says what to change."""
 
 import difflib
 import json
@@ -30,7 +30,7 @@ _ONE_AGENT = "one agent as keys and values, such as `llm` and `system_prompt`"
 class ToolRef(Strict):
     tool_name: str = ""
     agent: str | None = None
-    """In place of all the rest."""
+    """The id of another agent to call as a tool. No other field may be set with it."""
     extension_id: str = ""
     description: str | None = None
     usage_note: str | None = None
@@ -38,10 +38,10 @@ class ToolRef(Strict):
     approval: bool | None = None
     errors: Literal["safe"] | None = None
     input_schema: JsonValue = None
-    """Greentic's copy of the schema. The tool's own is used."""
+    """Greentic's copy of the schema, which is accepted and ignored in favour of the tool's own."""
 
     @model_validator(mode="after")
-    def _names_one_thing(self) -> Self:
+    def _names_tool_or_agent(self) -> Self:
         if self.agent is None and not self.tool_name:
             raise ValueError("add `tool_name`, or `agent` to ask another agent")
         if self.agent is not None and (others := self.model_fields_set - {"agent"}):
@@ -60,7 +60,7 @@ class McpServerRef(Strict):
     headers: dict[str, str] = {}
 
     @model_validator(mode="after")
-    def _has_one_way_in(self) -> Self:
+    def _has_command_or_url(self) -> Self:
         if bool(self.command) == bool(self.url):
             raise ValueError("give either `command` or `url`")
         return self
@@ -78,7 +78,7 @@ class AgentFile(AgentSettings):
     middleware: list[str] = []
 
     @model_validator(mode="after")
-    def _hangs_together(self) -> Self:
+    def _is_consistent(self) -> Self:
         for place, llm in enumerate(self.llm.chain):
             if llm.provider == "mock" and not llm.script:
                 raise ValueError(about_model("llm.script: add the answers that the mock is to give", place))
@@ -99,7 +99,7 @@ class AgentFile(AgentSettings):
 
 
 class _KeepsDigits(SafeConstructor):
-    """The mock's script may have a call with 19.90."""
+    """Reads floats with their digits as written, so that 19.90 in a mock's script stays 19.90."""
 
     def construct_digits(self, node: Any) -> Any:
         with suppress(ValueError):
@@ -166,12 +166,15 @@ def _too_large(document: Any) -> bool:
 
 
 def default_id(path: Path) -> str:
-    """macOS may store a name's accents apart from their letters, which is not how callers type them."""
+    """Return the file's stem in Unicode NFC, as callers type it. macOS may store accents decomposed."""
     return unicodedata.normalize("NFC", path.stem)
 
 
 def agents_in(path: Path, found: dict[str, Any]) -> dict[str | None, Any]:
-    """By id, if the file maps ids to agents, at its top or under `agents`. Otherwise its one agent, under None."""
+    """Return the file's agents by id. A file that holds a single agent gives it under the key None.
+
+    A mapping of ids to agents may be at the top of the file, or under `agents`.
+    """
     if path.stem.lower() == "pack" and "llm" not in found and found.keys() & {"agents", "pack_id"}:
         found = {"agents": found.get("agents") or {}}  # The rest of a manifest is for Greentic's other parts.
     if found.keys() == {"agents"} and not _is_an_agent(found["agents"]):
@@ -197,7 +200,7 @@ def _names_a_model(agent: dict[str, Any]) -> bool:
 
 
 def validate(where: str, agent_id: str, found: dict[str, Any]) -> AgentFile:
-    # A key with nothing after it is absent, except `tenants`, where that would open the agent to all.
+    # A key with no value counts as absent, except `tenants`, where that would open the agent to every tenant.
     fields = {
         k: v for k, v in found.items() if v is not None or k not in AgentFile.model_fields or k == "tenants"
     }
@@ -205,7 +208,7 @@ def validate(where: str, agent_id: str, found: dict[str, Any]) -> AgentFile:
     with suppress(ValidationError):
         return AgentFile.model_validate(fields)
     try:
-        return AgentFile.model_validate(mapped(fields, _schema(), _schema(), _as_meant))
+        return AgentFile.model_validate(mapped(fields, _schema(), _schema(), _coerce))
     except ValidationError as error:
         faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         raise PackFault(f"{where}: {_explain(faults[0])}") from None
@@ -216,11 +219,11 @@ def _schema() -> dict[str, Any]:
     return AgentFile.model_json_schema()
 
 
-def _as_meant(value: Any, choices: list[dict[str, Any]]) -> Any:
-    """Read a choice in any case, and a number or a boolean in quotes, where the setting takes no other text."""
+def _coerce(value: Any, choices: list[dict[str, Any]]) -> Any:
+    """Accept a choice in any letter case, and a quoted number or boolean where the setting takes no free text."""
     types = all_types(choices)
     if type(value) is float and value.is_integer() and "integer" in types:
-        return int(value)  # 6.0, but not 1.000, which is a Number and may mean a thousand
+        return int(value)  # Accepts 6.0, but not 1.000, which is a Number and may mean a thousand.
     if not isinstance(value, str):
         return value
     word = value.strip().lower()

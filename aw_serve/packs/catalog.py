@@ -1,4 +1,4 @@
-"""The packs that a replica serves: which are warm, and their reloading."""
+"""The packs that a replica serves, with their warming and reloading."""
 
 import asyncio
 import gc
@@ -13,19 +13,22 @@ import structlog
 
 from aw_mock.scripted import canned_agent
 from aw_runtime.engine.usercode import in_thread
+from aw_serve.packs.fingerprints import documents_fingerprint, folder_fingerprint
 from aw_serve.packs.folder import read_packs
 from aw_serve.packs.generation import Generation
 from aw_serve.packs.listing import Listing, PackFiles
 from aw_serve.packs.pack import Pack
-from aw_serve.packs.stamps import stamp_of_documents, stamp_of_folder
 
 log = structlog.get_logger()
-MEND_SECONDS = 5
+REPAIR_SECONDS = 5
 WATCH_SECONDS = 0.25
 
 
 class Catalog:
-    """With no folder, it has only the canned agent: `canned` is that one's id and reply."""
+    """Holds the current generation of packs, and replaces it on a reload.
+
+    With no `folder`, the only agent is the canned one, whose id and reply are given by `canned`.
+    """
 
     def __init__(
         self,
@@ -37,11 +40,11 @@ class Catalog:
     ) -> None:
         self._credentials = credentials
         self._folder, self._warm_names, self._require_warm = folder, warm, require_warm
-        self._tried, self._asked = False, asyncio.Event()
+        self._load_attempted, self._reload_requested = False, asyncio.Event()
         self._open: list[Pack] = []
         self._retiring: list[Generation] = []
         self.refusals: list[str] = []
-        """Why the last reload left some pack as it was."""
+        """Why the last reload kept the old version of some packs."""
         if folder:
             found = _read(folder)
         else:
@@ -57,8 +60,8 @@ class Catalog:
         return any(listing.spec and listing.spec.attachments for _, listing in self.current.agents_of(""))
 
     def faults(self) -> list[str]:
-        """What keeps the replica unready."""
-        if not self._tried:
+        """Return the reasons why the packs keep the replica from being ready."""
+        if not self._load_attempted:
             return ["the warm packs are loading"]
         if not self._require_warm:
             return []
@@ -68,17 +71,20 @@ class Catalog:
         return failed + [f"the warm pack {name} doesn't exist" for name in self._unknown()]
 
     async def warm(self) -> None:
-        """Return once the replica may take requests. With `require_warm`, that may be never."""
+        """Load the warm packs, and return once the replica may take requests.
+
+        With `require_warm`, that may be never.
+        """
         await asyncio.gather(*(pack.load() for pack in self._warm()))
-        self._tried = True
+        self._load_attempted = True
         while self.faults():
             await asyncio.sleep(0.05)
 
     def reload_soon(self) -> None:
-        self._asked.set()
+        self._reload_requested.set()
 
     async def keep_up(self) -> None:
-        """Reload when asked to, and go on trying to mend broken packs, until cancelled."""
+        """Reload on request, and keep retrying broken packs, until cancelled."""
         async with anyio.create_task_group() as group:
             while True:
                 if (packs := await self._next_packs()) != self.current.packs:
@@ -88,24 +94,24 @@ class Catalog:
                 await asyncio.gather(*(pack.load() for pack in self._warm()))
 
     async def watch(self) -> None:
-        """Ask for a reload whenever files have changed and then been left alone, until cancelled."""
+        """Request a reload whenever files have changed and then stayed the same for one poll, until cancelled."""
         loaded = seen = None
         while folder := self._folder:
             began, packs = time.monotonic(), [pack.files for pack in self.current.packs.values()]
-            before, seen = seen, await in_thread(partial(stamp_of_folder, folder, packs))
+            before, seen = seen, await in_thread(partial(folder_fingerprint, folder, packs))
             if seen == before != loaded:
                 loaded = seen
                 self.reload_soon()
-            await asyncio.sleep(max(WATCH_SECONDS, min(20 * (time.monotonic() - began), MEND_SECONDS)))
+            await asyncio.sleep(max(WATCH_SECONDS, min(20 * (time.monotonic() - began), REPAIR_SECONDS)))
 
     async def aclose(self) -> None:
         await asyncio.gather(*(pack.aclose() for pack in self._open))
 
     async def _next_packs(self) -> dict[str, Pack]:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._asked.wait(), MEND_SECONDS)
-        asked, packs = self._asked.is_set(), self.current.packs
-        self._asked.clear()
+            await asyncio.wait_for(self._reload_requested.wait(), REPAIR_SECONDS)
+        asked, packs = self._reload_requested.is_set(), self.current.packs
+        self._reload_requested.clear()
         if not self._folder or not (asked or self._unknown() or any(pack.fault for pack in packs.values())):
             return packs
         try:
@@ -114,10 +120,10 @@ class Catalog:
             log.error("can't read the packs folder", error=error.strerror)
             self.refusals = [f"can't read the packs folder: {error.strerror}"] if asked else self.refusals
             return packs
-        return await self._reloaded(found) if asked else self._mended(found)
+        return await self._reloaded(found) if asked else self._with_repairs(found)
 
-    def _mended(self, found: list[PackFiles]) -> dict[str, Pack]:
-        """A pack that works stays as it is. A broken one is replaced if its files have changed."""
+    def _with_repairs(self, found: list[PackFiles]) -> dict[str, Pack]:
+        """Return the packs with each broken one replaced if its files have changed. Working packs stay as they are."""
         packs = dict(self.current.packs)
         for files in found:
             old = packs.get(files.name)
@@ -127,14 +133,15 @@ class Catalog:
         return packs
 
     async def _reloaded(self, found: list[PackFiles]) -> dict[str, Pack]:
-        """A pack that works is replaced only by one that has loaded."""
+        """Return the packs after a reload. A working pack is replaced only by a version that has loaded."""
         before, loaded, refusals = self.current.packs, {}, []
         for files in found:
             if (old := before.get(files.name)) and not old.fault and not files.same_as(old.files):
                 self._open.append(new := Pack(files, self._credentials))
                 loaded[files.name] = new
                 refusals += [] if await new.load() else files.faults or [new.fault or "it won't load"]
-        # Beside an old pack that stays, an agent that came or went might clash with one of its own, or be lost.
+        # While a refused pack keeps its old version, no agent is added or removed. An agent that had moved between
+        # packs would otherwise exist twice, or be lost.
         packs = dict(before) if refusals else {}
         for files in found:
             old, fresh = before.get(files.name), loaded.get(files.name)
@@ -155,19 +162,19 @@ class Catalog:
     def _adopt(self, files: PackFiles) -> Pack:
         for fault in files.faults:
             log.error("pack refused", pack=files.name, error=fault)
-        for gap in files.gaps:
-            log.warning("an agent is out of reach", pack=files.name, error=gap)
+        for warning in files.unreachable:
+            log.warning("an agent is out of reach", pack=files.name, error=warning)
         self._open.append(pack := Pack(files, self._credentials))
         return pack
 
     async def _retire(self, old: Generation) -> None:
-        await old.unheld()
+        await old.wait_until_released()
         self._retiring.remove(old)
         needed = {
             pack for generation in (self.current, *self._retiring) for pack in generation.packs.values()
         }
         await asyncio.gather(*(self._close(pack) for pack in old.packs.values() if pack not in needed))
-        # A module is full of cycles, and may hold a model's weights. This task has to end first.
+        # A pack's modules have reference cycles, and may hold a model's weights. Collect them once this task has ended.
         asyncio.get_running_loop().call_later(0.1, gc.collect)
 
     async def _close(self, pack: Pack) -> None:
@@ -190,5 +197,5 @@ def _same_agents(ours: PackFiles, theirs: PackFiles) -> bool:
 def _read(folder: Path) -> list[PackFiles]:
     packs = read_packs(folder)
     for pack in packs:
-        pack.documents = stamp_of_documents(pack)
+        pack.documents = documents_fingerprint(pack)
     return packs

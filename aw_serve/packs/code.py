@@ -1,4 +1,4 @@
-"""Imports a pack's `tools.py`, and finds in it what an agent file names. It blocks, so call it in a thread."""
+"""Imports a pack's `tools.py`, and looks up the names that agent files use. Call these in a thread: they block."""
 
 import difflib
 import inspect
@@ -24,7 +24,7 @@ _KINDS = {"flow": "flow", "component": "component", "sorla": "SoRLa service", "a
 
 
 def import_tools(modules: PackModules) -> dict[str, Any]:
-    """What `tools.py` defines."""
+    """Import `tools.py` and return its namespace, which is empty if the pack has no such file."""
     path = next((path for path in modules.code if path.with_suffix("") == Path("tools")), None)
     if path is None:
         return {}
@@ -54,22 +54,22 @@ def _import_fault(error: BaseException, folder: Path, path: Path) -> str:
 
 
 class PackCode:
-    """What a pack's `tools.py` defines, and the toolkits that its agents make of that."""
+    """Builds agents' toolkits from the namespace of a pack's `tools.py`."""
 
     def __init__(self, folder: Path, code: Mapping[str, Any]) -> None:
         self._folder, self._code, self._assembler = folder, code, Assembler(folder, partial(_named, code))
 
     def toolkit(self, listing: Listing, from_mcp: Mapping[int, Tool]) -> Toolkit:
-        """`from_mcp` has the MCP tools, by their place in the file's list. Those that it lacks are left out.
+        """Build an agent's toolkit, or raise one PackFault that lists everything missing.
 
-        Its PackFault has all that the agent lacks.
+        `from_mcp` holds the MCP tools by their index in the file's `tools`. MCP tools that aren't in it are left out.
         """
         file, spec, faults, tools, middleware = listing.file, listing.spec, list[str](), [], []
         assert file and spec
         for place, ref in enumerate(file.tools):
             with noted(faults):
                 if found := from_mcp.get(place) or self._tool(ref, file):
-                    tools.append(_as_referred(found, ref))
+                    tools.append(_with_overrides(found, ref))
                 elif file.knowledge and file.knowledge.tool == ref.tool_name and ref.mcp_server:
                     spec = spec.model_copy(update={"knowledge": None})
         for name in file.middleware:
@@ -90,7 +90,7 @@ class PackCode:
         return toolkit
 
     def _tool(self, ref: ToolRef, file: AgentFile) -> Tool | None:
-        """None for an MCP server's, for an agent, and for a built-in one."""
+        """Return the Python tool that `ref` names, or None for an MCP tool, an agent or a built-in tool."""
         if ref.agent is not None:
             return None
         name, kind = ref.tool_name, ref.extension_id.partition(":")[0]
@@ -110,7 +110,7 @@ class PackCode:
                     f'`{ref.extension_id}`; in tools.py, write @tool(effect="read", "idempotent" or "write") '
                     f"def {function}({', '.join(_parameters(ref))})"
                 )
-            if ref.extension_id:  # Greentic's names need not be Python's.
+            if ref.extension_id:  # Greentic's tool names need not be valid in Python.
                 found = as_tool(self._code[function], function)
                 return replace(found, schema=replace(found.schema, name=provider_name(name)))
         return _function(self._code, name, file.tools)
@@ -160,14 +160,14 @@ def _named(code: Mapping[str, Any], name: str, key: str) -> Any:
 
 
 def _function(code: Mapping[str, Any], name: str, refs: list[ToolRef]) -> Tool:
-    """The model knows `shop.refund` as `refund`, unless another tool has that name too."""
+    """Return the named tool. The model sees `shop.refund` as `refund`, unless another tool has that name too."""
     found, short = as_tool(_named(code, name, "tools"), name), name.rpartition(".")[2]
     shown = short if sum(ref.tool_name.rpartition(".")[2] == short for ref in refs) == 1 else name
     fits = shown.isascii() and len(shown) <= 64
     return replace(found, schema=replace(found.schema, name=provider_name(shown))) if fits else found
 
 
-def _as_referred(tool: Tool, ref: ToolRef) -> Tool:
+def _with_overrides(tool: Tool, ref: ToolRef) -> Tool:
     description = "\n\n".join(filter(None, (ref.description or tool.schema.description, ref.usage_note)))
     return replace(
         tool,

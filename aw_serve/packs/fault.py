@@ -1,5 +1,5 @@
 class PackFault(Exception):
-    """Why a pack can't be used: the file, the key and what to do. Each of its `args` is one such fault."""
+    """A pack can't be used. Each of `args` is one fault, which names the file, the key and the fix."""
 
     def __str__(self) -> str:
         return "; ".join(map(str, self.args))

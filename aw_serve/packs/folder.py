@@ -1,4 +1,4 @@
-"""Finds the packs in a folder and reads their agent files. It runs none of their code."""
+"""Finds the packs in a folder and reads their agent files, without running their code."""
 
 import hashlib
 from pathlib import Path
@@ -17,7 +17,7 @@ def entries(folder: Path) -> list[Path]:
 
 
 def read_packs(folder: Path) -> list[PackFiles]:
-    """Each pack that has agent files. A pack that claims an earlier one's agent gets a fault."""
+    """Return every pack that has agent files. A pack gets a fault if an earlier pack has the same agent."""
     top = _read_pack("default", folder)
     documents = {Path(a.spec.knowledge.path).parts[0] for a in top.listings if a.spec and a.spec.knowledge}
     below = (
@@ -69,7 +69,7 @@ def _read_pack(name: str, folder: Path) -> PackFiles:
         except (PackFault, OSError) as error:
             redact, handoffs = ([UNKNOWN] * (key in content) for key in (b"redact", b"handoffs"))
             all_read = not isinstance(error, OSError) and len(content) <= MAX_BYTES
-            # Without its zero bytes and its byte order mark, UTF-16 is good enough.
+            # Dropping zero bytes makes UTF-16 readable enough to find the tenants.
             tenants = tenants_in(content.replace(b"\0", b"").decode("utf-8-sig", "ignore"))
             pack.listings.append(
                 Listing(
@@ -86,7 +86,7 @@ def _read_pack(name: str, folder: Path) -> PackFiles:
 
 
 def _read_agent(listing: Listing, found: dict[str, Any]) -> list[str]:
-    """Fills the listing in, as far as it can. Returns the faults."""
+    """Fill in as much of the listing as possible, and return the faults."""
     from aw_serve.packs.agent_file import validate
 
     if isinstance(found.get("agent_id"), str):

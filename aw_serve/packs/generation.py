@@ -1,4 +1,4 @@
-"""The packs as they were at one time. A turn holds them, so that a reload changes nothing under it."""
+"""An unchanging snapshot of the packs. A turn holds its generation, so a reload doesn't affect the turn."""
 
 import asyncio
 from typing import Self
@@ -20,7 +20,7 @@ class Generation:
     def __exit__(self, *_: object) -> None:
         self._holders -= 1
 
-    async def unheld(self) -> None:
+    async def wait_until_released(self) -> None:
         while self._holders:
             await asyncio.sleep(0.05)
 
@@ -29,5 +29,5 @@ class Generation:
         return (self.packs[found[0].name], found[1]) if found else None
 
     def agents_of(self, tenant: str) -> list[tuple[Pack, Listing]]:
-        """With no tenant, they are everyone's."""
+        """Return the tenant's agents, or every agent if `tenant` is empty."""
         return [(self.packs[files.name], listing) for files, listing in self.directory.agents_of(tenant)]

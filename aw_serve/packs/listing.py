@@ -1,4 +1,4 @@
-"""What a packs folder holds, and which of its agents an id means for a tenant."""
+"""The contents of a packs folder, and the lookup of an agent by tenant and id."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from aw_serve.packs.agent_file import AgentFile
 
 UNKNOWN = "?"
-"""Stands for names in a file that can't be read."""
+"""A placeholder for names in a file that can't be parsed."""
 
 
 @dataclass(slots=True, eq=False)
 class Listing:
-    """An agent, by the names that reach it. A broken file is listed too, so that no other agent stands in."""
+    """An agent's entry in a pack. A broken file is listed too, so that no other agent answers in its place."""
 
     agent_id: str
     tenants: list[str]
@@ -26,12 +26,12 @@ class Listing:
     spec: AgentSpec | None = None
     redact: list[str] = field(default_factory=list)
     handoffs: list[str] = field(default_factory=list)
-    """Both are what it asks for, even if its file is broken."""
+    """`redact` and `handoffs` are filled in even if the file is broken."""
     shares_file: bool = False
 
     @property
     def where(self) -> str:
-        """For a fault."""
+        """The agent's location, for error messages."""
         return f"{self.path}: {self.agent_id}" if self.shares_file else str(self.path)
 
 
@@ -42,15 +42,15 @@ class PackFiles:
     digest: str = ""
     listings: list[Listing] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
-    gaps: list[str] = field(default_factory=list)
-    """Where an agent names another that one of its tenants may not use. The pack runs without that call."""
+    unreachable: list[str] = field(default_factory=list)
+    """Warnings that an agent names another which some of its tenants may not use. The pack still runs."""
     code: dict[Path, bytes] = field(default_factory=dict)
     """The Python files that went into the digest, by their path in the folder."""
     documents: int = 0
-    """A stamp of its agents' knowledge, which isn't in the digest."""
+    """A fingerprint of the agents' knowledge documents, which the digest doesn't cover."""
 
     def same_as(self, other: "PackFiles") -> bool:
-        """Its faults and what it redacts depend on the other packs too."""
+        """Compare two readings of a pack. Faults and redaction count too, since they depend on other packs."""
         ours, theirs = (
             (p.digest, p.documents, p.faults, [a.redact for a in p.listings]) for p in (self, other)
         )
@@ -58,7 +58,10 @@ class PackFiles:
 
 
 class Directory:
-    """A tenant's own agent comes before one that is open to all, and a pack that works before a broken one."""
+    """Finds agents by tenant and id.
+
+    A tenant's own agent takes precedence over a shared one, and a working pack over a broken one.
+    """
 
     def __init__(self, packs: Iterable[PackFiles]) -> None:
         self._agents: dict[tuple[str, str], tuple[PackFiles, Listing]] = {}
@@ -69,18 +72,21 @@ class Directory:
 
     @property
     def tenants(self) -> list[str]:
-        """Those that some agent names."""
+        """The tenants that any agent names."""
         return sorted({tenant for _, tenant in self._agents} - {"", UNKNOWN})
 
     def find(self, tenant: str, agent_id: str) -> tuple[PackFiles, Listing] | None:
-        """A broken file whose tenants are unknown may be this tenant's own, so no shared agent stands in for it."""
+        """Return the tenant's agent with that id, and its pack.
+
+        A broken file with unknown tenants may be this tenant's own, so it hides a shared agent with the same id.
+        """
         shared = self._agents.get((agent_id, ""))
         return self._agents.get((agent_id, tenant)) or (
             shared and self._agents.get((agent_id, UNKNOWN), shared)
         )
 
     def colleague(self, pack: PackFiles, tenant: str, agent_id: str) -> Listing | None:
-        """None too if the tenant's agent of that id is in another pack."""
+        """Return the tenant's agent with that id, but only if it is in `pack`."""
         found = self.find(tenant, agent_id)
         return found[1] if found and found[0] is pack else None
 
@@ -88,6 +94,6 @@ class Directory:
         return lambda agent_id: listing.spec if (listing := self.colleague(pack, tenant, agent_id)) else None
 
     def agents_of(self, tenant: str) -> list[tuple[PackFiles, Listing]]:
-        """With no tenant, they are everyone's. They include those that may be the tenant's, but that `find` hides."""
+        """Return every agent that may be the tenant's, even if `find` hides it. An empty `tenant` gives all."""
         owners = (tenant, "", UNKNOWN)
         return [found for (_, owner), found in self._agents.items() if not tenant or owner in owners]

@@ -14,14 +14,14 @@ from aw_serve.packs.listing import Listing
 
 
 class PackServers:
-    """Agents that describe a server in the same way share it."""
+    """A pack's MCP servers. Agents with identical settings for a server share one connection."""
 
     def __init__(self, stack: AsyncExitStack) -> None:
         self._stack = stack
         self._servers: dict[str, McpServer] = {}
 
     async def tools_of(self, listing: Listing) -> dict[int, Tool]:
-        """The agent's MCP tools, by their place in its list."""
+        """Return the agent's MCP tools, by their index in its `tools`."""
         file = listing.file
         assert file
         check_commands(listing)

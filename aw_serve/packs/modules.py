@@ -1,4 +1,4 @@
-"""Imports a pack's code from the bytes that its digest was made of, whatever the files hold by now."""
+"""Imports a pack's code from the bytes that were read for its digest, even if the files have since changed."""
 
 import importlib.util
 import itertools
@@ -14,7 +14,7 @@ _numbers = itertools.count(1)
 
 
 class PackModules:
-    """A package of its own each time, so that packs share no module and a retry is fresh."""
+    """An import finder that gives each load a new package, so that packs share no module and a retry starts afresh."""
 
     def __init__(self, files: PackFiles) -> None:
         self.folder = files.folder.absolute()
@@ -40,7 +40,7 @@ class PackModules:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        """Python asks this for each import."""
+        """The `sys.meta_path` hook, which Python calls for every import."""
         package, *parts = name.split(".")
         if package == self._name and parts:
             for file in (Path(*parts, "__init__.py"), Path(*parts).with_suffix(".py")):

@@ -32,7 +32,7 @@ class PackUnavailable(Exception):
 
 
 class Pack:
-    """`credentials` is the folder of tenants' keys."""
+    """A pack and its loaded resources. `credentials` is the folder that holds tenants' API keys."""
 
     def __init__(self, files: PackFiles, credentials: Path | None = None) -> None:
         self.files, self._credentials = files, credentials
@@ -40,26 +40,29 @@ class Pack:
         self.resources: dict[Listing, Resources] = {}
         self._models: dict[str, Model] = {}
         self._stack = AsyncExitStack()
-        self._owner: asyncio.Task[None] | None = None
-        self._tried = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self._load_attempted = asyncio.Event()
         self._retry_at = 0.0
         self._closing = asyncio.Event()
 
     @property
     def loading(self) -> bool:
-        return bool(self._owner) and not self._tried.is_set()
+        return bool(self._task) and not self._load_attempted.is_set()
 
     async def load(self) -> bool:
-        """Whether the pack is loaded. One that has just failed isn't tried again at once."""
+        """Load the pack if need be, and return whether it is loaded. After a failure, retries wait RETRY_SECONDS."""
         if not self.resources and not self.files.faults:
-            if not self._owner or (self._owner.done() and time.monotonic() >= self._retry_at):
-                self._tried.clear()
-                self._owner = asyncio.create_task(self._own(), context=contextvars.Context())
-            await self._tried.wait()
+            if not self._task or (self._task.done() and time.monotonic() >= self._retry_at):
+                self._load_attempted.clear()
+                self._task = asyncio.create_task(self._load_and_hold(), context=contextvars.Context())
+            await self._load_attempted.wait()
         return bool(self.resources)
 
     async def equip(self, listing: Listing, spec: AgentSpec, tenant: str) -> Resources:
-        """For a run under `spec`, which is an older one than the listing's if the run began before a release."""
+        """Return the resources for a run. Raises PackUnavailable.
+
+        `spec` is older than the listing's if the run began before the agent's file was changed.
+        """
         if not await self.load():
             raise PackUnavailable(self.fault)
         resources = self.resources[listing]
@@ -71,7 +74,7 @@ class Pack:
         return resources.of_tenant(tenant) if spec.llm and spec.llm.has_credentials else resources
 
     async def redactor(self, listing: Listing, *, run_code: bool = True) -> Redactor:
-        """The built-in kinds need no loading. Raises PackUnavailable."""
+        """Return the agent's redactor, loading the pack only if a kind isn't built in. Raises PackUnavailable."""
         from aw_runtime.guards import redactor as built_in
 
         if set(listing.redact) <= set(built_in.KINDS):
@@ -82,13 +85,13 @@ class Pack:
 
     async def aclose(self) -> None:
         self._closing.set()
-        if self._owner:
+        if self._task:
             if self.loading:
-                self._owner.cancel()
-            await asyncio.wait([self._owner], timeout=5)
+                self._task.cancel()
+            await asyncio.wait([self._task], timeout=5)
 
-    async def _own(self) -> None:
-        """A lifespan must be entered and left by one task."""
+    async def _load_and_hold(self) -> None:
+        """Load the pack and hold it open until it is closed. A lifespan must be entered and left by the same task."""
         about = {"pack": self.files.name, "digest": self.files.digest}
         guard_tasks()
         try:
@@ -96,7 +99,7 @@ class Pack:
                 async with asyncio.timeout(LOAD_SECONDS):
                     self.resources = await self._load()
                 self.fault = None
-                self._tried.set()
+                self._load_attempted.set()
                 log.info("pack loaded", **about, agents=[listing.agent_id for listing in self.resources])
                 await self._closing.wait()
         except BaseException as error:
@@ -108,7 +111,7 @@ class Pack:
             self.fault, self._retry_at = fault, time.monotonic() + RETRY_SECONDS
         finally:
             self.resources, self._models = {}, {}
-            self._tried.set()
+            self._load_attempted.set()
 
     async def _load(self) -> dict[Listing, Resources]:
         listings = self.files.listings
@@ -138,7 +141,7 @@ class Pack:
         return {listing: _resources(toolkits[listing], models[listing], deps) for listing in listings}
 
     async def _chain(self, llm: Llm) -> list[Model]:
-        """The model, and then its fallbacks."""
+        """Return the model, followed by its fallbacks."""
         models: list[Model] = []
         try:
             for each in llm.chain:

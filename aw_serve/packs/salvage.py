@@ -1,4 +1,4 @@
-"""Tells which tenants a broken agent file was meant for, so that no other learns its name."""
+"""Recovers the `tenants` of a broken agent file, so that other tenants don't learn that the agent exists."""
 
 import re
 
@@ -7,15 +7,15 @@ from aw_serve.packs.listing import UNKNOWN
 _KEY = re.compile(
     r"""(?:^|[{,]|(?=["']))[ \t]*+["']?ten+[aent]{2,4}s?["']?[ \t]*+(?:[:=]|(?=\[)|$)""", re.I | re.M
 )
-"""`tenants`, which may be misspelt, misplaced or without its colon."""
+"""Matches the key `tenants`, even if it is misspelt, misplaced or lacks its colon."""
 _VALUE = re.compile(r"[^\]}:]*?(?=[\]}]|\Z|[\n,][^\n,:\]}]*+:)")
-"""Up to a closing bracket, or the next key."""
+"""Matches a value, up to a closing bracket or the next key."""
 _COMMENT = re.compile(r"(?<!\S)#.*")
 _NAME = re.compile(r"(?!null$|None$)[A-Za-z0-9._-]{1,128}")
 
 
 def tenants_in(text: str) -> list[str]:
-    """Empty if the text has no such key. UNKNOWN, which is no tenant's name, if its value can't be made out."""
+    """Return the tenants that the text names: none if it has no such key, or [UNKNOWN] if the value is unclear."""
     text = _COMMENT.sub("", text.replace("\r", ""))
     if not (keys := [*_KEY.finditer(text)]):
         return []

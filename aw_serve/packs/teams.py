@@ -1,4 +1,4 @@
-"""Checks the agents that name each other, and has each redact for those that it may hand off to."""
+"""Validates agents' references to each other, and extends each agent's redaction to cover its handoffs."""
 
 import difflib
 from collections.abc import Iterator
@@ -16,9 +16,11 @@ def link_teams(packs: list[PackFiles]) -> None:
             if listing.spec and listing.spec.colleagues:
                 pack.faults += _unknown_names(listing, listing.spec, pack, packs)
                 _check(listing, listing.spec, pack, directory)
-        sums = [(each, _redacts(each, pack, directory)) for each in pack.listings if each.handoffs]
-        for listing, by_kinds in sums:
-            pack.listings += _share_out(listing, by_kinds)
+        redactions = [
+            (each, _tenants_by_redaction(each, pack, directory)) for each in pack.listings if each.handoffs
+        ]
+        for listing, by_kinds in redactions:
+            pack.listings += _split_by_redaction(listing, by_kinds)
 
 
 def _unknown_names(
@@ -37,22 +39,25 @@ def _unknown_names(
 
 
 def _tenants_of(listing: Listing, pack: PackFiles, directory: Directory) -> list[str]:
-    """An empty name stands for those that no agent names."""
+    """Return the tenants that this listing serves. An empty name stands for all tenants that no agent names."""
     tenants = listing.tenants or ["", *directory.tenants]
     return [tenant for tenant in tenants if directory.colleague(pack, tenant, listing.agent_id) is listing]
 
 
-def _redacts(listing: Listing, pack: PackFiles, directory: Directory) -> dict[tuple[str, ...], list[str]]:
-    """A message is stored before anyone knows whether it will be handed off, so it is redacted as if it were.
+def _tenants_by_redaction(
+    listing: Listing, pack: PackFiles, directory: Directory
+) -> dict[tuple[str, ...], list[str]]:
+    """Group the agent's tenants by the kinds of data that must be redacted for them.
 
-    Gives the tenants by what that comes to. It goes by listings, which broken files have too.
+    A message is stored before anyone knows whether it will be handed off. So an agent also redacts the kinds of every
+    agent that it can hand off to. Listings are used, not specs, because broken files have listings too.
     """
     by_kinds: dict[tuple[str, ...], list[str]] = {}
     for tenant in _tenants_of(listing, pack, directory):
         found = [listing]
         for each in found:
             named = [directory.colleague(pack, tenant, name) for name in each.handoffs]
-            # In a broken pack, a name that leads nowhere may have been meant for any of its agents.
+            # In a broken pack, an unknown name may be a typo for any of the pack's agents.
             others = pack.listings if pack.faults and None in named else named
             found += [other for other in dict.fromkeys(others) if other and other not in found]
         kinds = tuple(dict.fromkeys(kind for each in found for kind in each.redact))
@@ -60,8 +65,8 @@ def _redacts(listing: Listing, pack: PackFiles, directory: Directory) -> dict[tu
     return by_kinds
 
 
-def _share_out(listing: Listing, by_kinds: dict[tuple[str, ...], list[str]]) -> list[Listing]:
-    """Returns copies of it for the tenants whose own agents make it redact otherwise."""
+def _split_by_redaction(listing: Listing, by_kinds: dict[tuple[str, ...], list[str]]) -> list[Listing]:
+    """Set the listing's redaction. Return a copy of the listing for each further group of tenants."""
     copies = [replace(listing) for _ in range(len(by_kinds) - 1)]
     for each, (kinds, tenants) in zip([listing, *copies], by_kinds.items(), strict=False):
         if copies and "" not in tenants:
@@ -83,7 +88,7 @@ def _check(listing: Listing, spec: AgentSpec, pack: PackFiles, directory: Direct
     for name, whom in barred.items():
         if any(each.agent_id == name for each in pack.listings):
             who = "not every tenant may" if "" in whom else f"{', '.join(whom)} may not"
-            pack.gaps.append(
+            pack.unreachable.append(
                 f"{listing.where}: {_key(spec, name)}: {who} use this pack's `{name}`, and so can't reach it; "
                 "give both agents the same `tenants`"
             )

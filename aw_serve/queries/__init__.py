@@ -1,1 +1,1 @@
-"""What the commands, the API and the pages read."""
+"""Read models for the commands, the API and the pages."""

@@ -1,4 +1,4 @@
-"""Sums of costs, of which some may be unknown."""
+"""Adds up costs, some of which may be unknown."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ class Cost(NamedTuple):
         return {"cost_usd": self.usd} | ({"cost_partial": True} if partial else {})
 
     def words(self, template: str) -> str:
-        """Such as "at least $0.50", for the template "${:.2f}"."""
+        """Format the cost. With the template "${:.2f}", a partial sum gives "at least $0.50"."""
         return "unknown" if self.usd is None else "at least " * self.lacks_a_part + template.format(self.usd)
 
 

@@ -17,12 +17,12 @@ _TURNS_SEARCHED = 50
 class Inbox:
     runs: list[Run]
     total: int
-    """It may count a few that have moved on, beyond this page."""
+    """The number of waiting runs. Beyond this page, it may include a few that no longer wait."""
     next: Place | None
 
 
 async def read_inbox(ledger: Ledger, wanted: Filter, count: int, after: Place | None = None) -> Inbox:
-    """Oldest first."""
+    """Return a page of the runs that wait for a person, oldest first."""
     everything = [park for park in await list_parks(ledger, wanted.among) if park.for_person]
     parks = [park for park in everything if not after or Place(*park[:2]) > after]
     runs, passed = await still_parked(
@@ -36,12 +36,12 @@ async def read_inbox(ledger: Ledger, wanted: Filter, count: int, after: Place | 
 
 
 def needs_person(run: Run) -> bool:
-    """One that can't be read does too, if only to cancel it."""
+    """Whether the run waits for a person. An unreadable parked run does, since someone must cancel it."""
     return run.phase == "parked" and not (run.state and run.state.park and run.state.park.reason == "waiting")
 
 
 async def turns_around(ledger: Ledger, run: Run, count: int) -> tuple[list[Transcript], list[Transcript]]:
-    """The session's last turns before the run, and the side turns that were answered while it was parked."""
+    """Return the session's last turns before the run, and the side turns answered while it was parked."""
     if run.fault:
         return [], []
     is_open = run.phase != "ended"

@@ -15,12 +15,12 @@ from aw_bridge.protocol.sessions import session_tag
 from aw_serve.dispatch.retries import NEEDS_FORCE
 from aw_serve.queries.text import when
 
-_MOST_SEARCHED = 2000
-_END_OF_TIME = "9" * 19
+_MAX_SEARCHED = 2000
+_LAST_POSITION = "9" * 19
 
 
 class NotRetried(Exception):
-    """`forceable` says that it could be, at the risk of repeating a write."""
+    """A letter was not sent again. If `forceable`, `force` would send it, at the risk of repeating a write."""
 
     def __init__(self, why: str, *, forceable: bool = False) -> None:
         super().__init__(why)
@@ -39,14 +39,14 @@ def summary_of(found: DeadLetter) -> dict[str, Any]:
 
 
 async def list_letters(letters: DeadLetters, count: int, tenants: Collection[str] = ()) -> list[DeadLetter]:
-    """Newest first. Given tenants, only theirs."""
+    """Return dead letters, newest first. If `tenants` isn't empty, only their letters are returned."""
     found: list[DeadLetter] = []
     others = 0
     async with aclosing(letters.newest_first()) as each:
         async for letter in each:
             if not tenants or letter.tenant in tenants:
                 found.append(letter)
-            elif (others := others + 1) == _MOST_SEARCHED:
+            elif (others := others + 1) == _MAX_SEARCHED:
                 return await _list_by_subject(letters, count, tenants)
             if len(found) == count:
                 break
@@ -54,7 +54,7 @@ async def list_letters(letters: DeadLetters, count: int, tenants: Collection[str
 
 
 async def _list_by_subject(letters: DeadLetters, count: int, tenants: Collection[str]) -> list[DeadLetter]:
-    """For tenants whose letters are buried under others'. NATS reads a subject only from its oldest message."""
+    """Find letters that lie behind many of other tenants'. NATS reads a subject only from its oldest message."""
     found: list[DeadLetter] = []
     for subject in (await letters.subjects_of(tenants)).names:
         latest = deque[DeadLetter](maxlen=count)
@@ -66,7 +66,10 @@ async def _list_by_subject(letters: DeadLetters, count: int, tenants: Collection
 
 
 async def retry_letter(letters: DeadLetters, found: DeadLetter, client: Client, *, force: bool) -> Response:
-    """Under the request's own identity. The letter is kept if the response is retryable, or the key was refused."""
+    """Send a dead letter again under its original identity, and delete it. Raises NotRetried.
+
+    The letter is kept if the response is retryable, or if the provider refused its credentials.
+    """
     if found.letter.redacted or MASKED_TOKEN in found.frame.body:
         raise NotRetried("it was redacted, so it can't be sent again; ask its sender to")
     if found.cut:
@@ -82,11 +85,11 @@ async def retry_letter(letters: DeadLetters, found: DeadLetter, client: Client, 
 
 
 async def erase_letters(letters: DeadLetters, tenant: str, env: str, session: str) -> int:
-    return await LetterEraser().erase(letters, tenant, session_tag(tenant, env, session), _END_OF_TIME)
+    return await LetterEraser().erase(letters, tenant, session_tag(tenant, env, session), _LAST_POSITION)
 
 
 async def delete_letters(letters: DeadLetters, tenant: str, reason: str | None) -> int:
-    """A letter that may follow a write is left."""
+    """Delete a tenant's letters and return the count. Letters whose runs may have written are kept."""
     count = 0
     for subject in (await letters.subjects_of([tenant])).names:
         async for dead in letters.on(subject):

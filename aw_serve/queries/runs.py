@@ -19,13 +19,16 @@ from aw_serve.sessions.index import session_mark
 from aw_serve.sessions.names import RUN_ID, tag_of
 
 Phase = Literal["running", "parked", "ended"]
-_MOST_CHECKED = 1000
-"""Entries that one page may pass over, because their runs have gone or moved on."""
+_MAX_CHECKED = 1000
+"""The most list entries that one page may skip because their runs have expired or changed state."""
 
 
 @dataclass(slots=True)
 class Run:
-    """It has no `state` until its first tool call or its end, nor if there is a `fault` in its journal."""
+    """A run as readers see it.
+
+    `state` is None until the run's first tool call or its end, and when `fault` says why the journal can't be read.
+    """
 
     id: str
     phase: Phase
@@ -60,7 +63,7 @@ class Run:
         return found
 
     def shown_events(self) -> list[dict[str, Any]]:
-        """As they are stored, but for the secret that wait tokens are made from."""
+        """Return the stored events, without the secret from which wait tokens are made."""
         events = map(loads, self.journal.splitlines() if self.state else ())
         return [
             {name: value for name, value in event.items() if name not in ("secret", "digits")}
@@ -70,7 +73,7 @@ class Run:
 
 @dataclass(frozen=True, slots=True)
 class Filter:
-    """Whatever is empty matches all."""
+    """Which runs to list. An empty field matches every run."""
 
     tenants: Collection[str] = ()
     phase: Phase | None = None
@@ -83,7 +86,7 @@ class Filter:
         return Among(self.tenants, self.session and session_mark(self.session), self.agent)
 
     def matches(self, run: Run) -> bool:
-        """The tenant and the session's mark have matched already."""
+        """Check the fields that `among` can't. The ledger has already matched the tenant and the session's mark."""
         return (
             self.phase in (None, run.phase)
             and self.agent in ("", run.agent)
@@ -101,7 +104,7 @@ def status_of(state: State) -> str:
 
 
 async def read_run(ledger: Ledger, run_id: str, entry: Entry | None = None) -> Run | None:
-    """`entry` says what it can of a run whose journal doesn't."""
+    """Read a run. Its list `entry` supplies the details if the journal is missing or unreadable."""
     if not RUN_ID.fullmatch(run_id):
         return None
     run = await _from_journal(ledger, run_id)
@@ -113,7 +116,7 @@ async def read_run(ledger: Ledger, run_id: str, entry: Entry | None = None) -> R
         return Run(run_id, "ended", entry.tenant if entry else "", fault=str(error))
     is_open = status.run and status.run.id == run_id
     if not run and not (is_open and status.leased):
-        return await _from_journal(ledger, run_id)  # It may have ended just now.
+        return await _from_journal(ledger, run_id)  # The run may have ended just now.
     run = run or Run(run_id, "running")
     run.phase = "ended" if not (is_open and status.run) else "parked" if status.run.park else "running"
     run.tenant, _, run.env = status.scope.partition(" ")
@@ -123,7 +126,7 @@ async def read_run(ledger: Ledger, run_id: str, entry: Entry | None = None) -> R
 
 
 async def _read_listed(ledger: Ledger, entry: Entry, likely: Phase) -> Run | None:
-    """One shard that is away mustn't hide the runs of the others."""
+    """Read a listed run. If its shard is down, return a placeholder, so that other shards' runs still show."""
     try:
         if (run := await read_run(ledger, entry.run_id, entry)) and run.state:
             # No list shows the input, and a page of large inputs would fill the memory.
@@ -151,25 +154,25 @@ async def _from_journal(ledger: Ledger, run_id: str) -> Run | None:
 async def list_runs(
     ledger: Ledger, wanted: Filter, count: int, after: Place = TOP
 ) -> tuple[list[Run], Place | None]:
-    """Newest first, and where the next page starts. A page may be short and not be the last."""
+    """Return a page of runs, newest first, and where the next page starts. A short page may not be the last."""
     runs: list[Run] = []
     name: ListName = "running" if wanted.phase == "running" else "runs"
     checked, last = 0, wanted.phase == "parked"
     while not last:
-        if len(runs) == count or checked >= _MOST_CHECKED:
+        if len(runs) == count or checked >= _MAX_CHECKED:
             return runs, after
         entries, after, last = await ledger.lists.read(name, wanted.among, after, count - len(runs))
         found = await asyncio.gather(
             *(_read_listed(ledger, entry, wanted.phase or "ended") for entry in entries)
         )
-        listed = {run.id for run in runs}  # Two releases each list a run that both have worked on.
+        listed = {run.id for run in runs}  # A run has two entries if an earlier release listed it too.
         runs += {
             run.id: run for run in found if run and wanted.matches(run) and run.id not in listed
         }.values()
         checked += len(entries)
     if wanted.phase in ("running", "ended"):
         return runs, None
-    # A run stays parked for longer than `runs` lists it.
+    # A parked run can outlive its entry in `runs`, so the list of parks is read too.
     parks = [park for park in reversed(await list_parks(ledger, wanted.among)) if Place(*park[:2]) < after]
     parked, passed = await still_parked(ledger, parks, wanted.matches, count - len(runs))
     runs += [run for run in parked if all(run.id != other.id for other in runs)]
@@ -177,7 +180,7 @@ async def list_runs(
 
 
 async def list_parks(ledger: Ledger, among: Among) -> list[Entry]:
-    """Oldest first. Their runs may have moved on."""
+    """Return the entries of the list of parks, oldest first. Some of their runs may no longer be parked."""
     parks: list[Entry] = []
     after, last = TOP, False
     while not last:
@@ -189,20 +192,20 @@ async def list_parks(ledger: Ledger, among: Among) -> list[Entry]:
 async def still_parked(
     ledger: Ledger, parks: Sequence[Entry], matches: Callable[[Run], bool], count: int
 ) -> tuple[list[Run], int]:
-    """The first runs that are still in those parks, and how many parks were passed to find them."""
+    """Return up to `count` runs that are still in these parks, and how many parks were checked to find them."""
     runs: dict[str, Run] = {}
     passed = 0
-    while passed < min(len(parks), count + _MOST_CHECKED) and len(runs) < count:
+    while passed < min(len(parks), count + _MAX_CHECKED) and len(runs) < count:
         batch = parks[passed : passed + count - len(runs)]
         found = await asyncio.gather(*(_read_listed(ledger, park, "parked") for park in batch))
         for park, run in zip(batch, found, strict=True):
-            if run and matches(run) and _is_in(run, park):
+            if run and matches(run) and _is_in_park(run, park):
                 runs[run.id] = run
         passed += len(batch)
     return [*runs.values()], passed
 
 
-def _is_in(run: Run, park: Entry) -> bool:
+def _is_in_park(run: Run, park: Entry) -> bool:
     if run.state and run.state.park and park.agent:
         return round(run.state.park.at, 3) == park.at
     return run.phase == "parked"

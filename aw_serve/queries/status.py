@@ -1,4 +1,4 @@
-"""How the servers, the replicas and the backlog are."""
+"""Reports the health of the servers and replicas, and the backlog."""
 
 import asyncio
 from collections import Counter
@@ -26,23 +26,25 @@ _ROLL_CALL_SECONDS = 0.75
 async def read_status(
     settings: Settings, connect: Connect, ledger: Ledger | None, tenants: Collection[str] = ()
 ) -> dict[str, Any]:
-    """Given tenants, it has only what is theirs, and whether the servers work."""
-    nats, redis = await asyncio.gather(_of_nats(settings, connect, tenants), _of_redis(ledger, tenants))
+    """Return the status. If `tenants` isn't empty, it has only their figures and whether the servers work."""
+    nats, redis = await asyncio.gather(
+        _nats_status(settings, connect, tenants), _redis_status(ledger, tenants)
+    )
     found = nats | redis
     if ledger and "waiting" in found and found["redis"] == "ok":
         await _add_tenants(settings, connect, ledger, found)
-    for replica in found.get("replicas", ()):  # A server that works for us may not work for them.
+    for replica in found.get("replicas", ()):  # A server that we can reach may be failing for a replica.
         for server in ("nats", "redis"):
             if replica[server] and found[server] in ("ok", "not set"):
                 found[server] = f"on {replica['replica']}: {replica[server][0]}"
-    return _only(tenants, found) if tenants else found
+    return _restrict_to(tenants, found) if tenants else found
 
 
 async def ask_replicas(settings: Settings, socket: Socket) -> list[Standing]:
     return [one async for one in call_roll(socket, topology(settings).roll_call, _ROLL_CALL_SECONDS)]
 
 
-def _only(tenants: Collection[str], found: dict[str, Any]) -> dict[str, Any]:
+def _restrict_to(tenants: Collection[str], found: dict[str, Any]) -> dict[str, Any]:
     own: dict[str, Any] = {name: "ok" if found[name] == "ok" else "failing" for name in ("nats", "redis")}
     own |= {name: found[name] for name in ("parked", "dead_letters") if name in found}
     for name in {"tenants", "at_limit"} & found.keys():
@@ -50,7 +52,7 @@ def _only(tenants: Collection[str], found: dict[str, Any]) -> dict[str, Any]:
     return own
 
 
-async def _of_nats(settings: Settings, connect: Connect, tenants: Collection[str]) -> dict[str, Any]:
+async def _nats_status(settings: Settings, connect: Connect, tenants: Collection[str]) -> dict[str, Any]:
     names = topology(settings)
     try:
         socket = await connect()
@@ -77,7 +79,7 @@ async def _of_nats(settings: Settings, connect: Connect, tenants: Collection[str
         return {"nats": str(error)}
 
 
-async def _of_redis(ledger: Ledger | None, tenants: Collection[str]) -> dict[str, Any]:
+async def _redis_status(ledger: Ledger | None, tenants: Collection[str]) -> dict[str, Any]:
     if not ledger:
         return {"redis": "not set"}
     try:
@@ -90,7 +92,11 @@ async def _of_redis(ledger: Ledger | None, tenants: Collection[str]) -> dict[str
 
 
 async def _add_tenants(settings: Settings, connect: Connect, ledger: Ledger, found: dict[str, Any]) -> None:
-    """NATS counts a request that is set aside as in progress. The two servers are asked together, so as to agree."""
+    """Add the backlog by tenant to `found`.
+
+    NATS counts a request that is set aside as in progress, so it is moved to `waiting`. NATS and Redis are asked at
+    the same time, so that their counts agree.
+    """
     try:
         backlog, queued = await asyncio.gather(
             jetstream.backlog(await connect(), topology(settings)), ledger.backlog.queued()

@@ -1,4 +1,4 @@
-"""Makes what a user, a model or a tool wrote fit to show."""
+"""Formats text from users, models and tools so that it is safe to show."""
 
 import json
 import re
@@ -14,12 +14,12 @@ _IN_A_LINE, _IN_A_BLOCK = re.compile(f"[{_CONTROL}\t\n]"), re.compile(f"[{_CONTR
 
 
 def safe(value: object, *, lines: bool = False) -> str:
-    """Text that can't move the cursor, change colours or reorder what is around it."""
+    """Escape the characters that could move the cursor, change colours or reorder the surrounding text."""
     return (_IN_A_BLOCK if lines else _IN_A_LINE).sub(lambda found: ascii(found[0])[1:-1], str(value))
 
 
 def json_text(value: Any, indent: int | None = None, *, ensure_ascii: bool = False) -> str:
-    """JSON with spaces, and with each number's digits."""
+    """Return JSON for people to read, with each number's digits as they were written."""
 
     def serialize(value: Any, context: Any) -> bytes:
         plain = to_jsonable_python(value, context=context, fallback=str)

@@ -8,9 +8,10 @@ from aw_runtime.core.values import parse_json
 
 
 def read_typed(text: str, types: Collection[str | None] = (None,), was: Any = None) -> Any:
-    """JSON, or else the text itself. `types` are those that the schema allows, with None for any.
+    """Parse typed text as JSON, falling back to the text itself.
 
-    Where a string would do, an order number or a reference such as 4412e12 needs no quotes.
+    `types` are the types that the schema allows, with None for any, and `was` is the previous value. Where a string
+    is allowed, a reference such as 4412e12 stays a string without needing quotes.
     """
     only_text = "string" in types and {*types} <= {"string", "null"}
     if isinstance(was, str) or (only_text and not (text == "null" and "null" in types)):

@@ -15,7 +15,7 @@ By = Literal["tenant", "agent", "model", "day"]
 _DAYS_AT_ONCE = 20
 
 
-class Sum(NamedTuple):
+class UsageSum(NamedTuple):
     name: str
     """The tenant, agent, model or day."""
     turns: int
@@ -37,7 +37,7 @@ def date_of(day: int) -> date:
 
 
 async def read_usage(ledger: Ledger, days: int, tenants: Collection[str]) -> dict[Account, Amounts]:
-    """With no tenants, it is everyone's."""
+    """Return the usage of the last `days` days, for `tenants`, or for everyone if that is empty."""
     found: dict[Account, Amounts] = {}
     for first in range(0, days, _DAYS_AT_ONCE):
         for day in await asyncio.gather(*map(ledger.usage.read, last_days(days)[first:][:_DAYS_AT_ONCE])):
@@ -47,13 +47,13 @@ async def read_usage(ledger: Ledger, days: int, tenants: Collection[str]) -> dic
     return found
 
 
-def add_up(usage: Mapping[Account, Amounts], by: By) -> list[Sum]:
-    """Dearest first, or by day in order."""
+def add_up(usage: Mapping[Account, Amounts], by: By) -> list[UsageSum]:
+    """Group and sum the usage. Days are in date order, and other groups are most expensive first."""
     groups = defaultdict[str, list[Amounts]](list)
     for account, amounts in usage.items():
         groups[str(date_of(account.day)) if by == "day" else getattr(account, by)].append(amounts)
     sums = [
-        Sum(
+        UsageSum(
             name,
             sum(each.turns for each in group),
             sum(each.tokens_in for each in group),
@@ -66,7 +66,7 @@ def add_up(usage: Mapping[Account, Amounts], by: By) -> list[Sum]:
 
 
 def _cost_of(amounts: Amounts) -> Cost:
-    """Release 0.1.0 counted no calls, so there tokens with no cost are taken to have had no price."""
+    """Return the cost. Release 0.1.0 stored no call counts, so its tokens with no cost count as unpriced."""
     if amounts.priced_calls or amounts.cost_usd:
         return Cost(amounts.cost_usd, bool(amounts.unpriced_calls))
     return Cost(None, bool(amounts.tokens_in or amounts.tokens_out))

@@ -1,4 +1,4 @@
-"""`/healthz`, `/readyz` and `/metrics`."""
+"""The replica's HTTP endpoints: `/healthz`, `/readyz` and `/metrics`."""
 
 import errno
 import os
@@ -28,7 +28,7 @@ async def serving(
     address: str, faults: Callable[[], Awaitable[list[str]]], registry: CollectorRegistry
 ) -> AsyncIterator[None]:
     async def healthz(_: web.Request) -> web.Response:
-        """Only a stuck event loop fails it: a restart mends nothing else."""
+        """Liveness fails only if the event loop is stuck, since a restart fixes nothing else."""
         return web.Response(text="ok\n")
 
     async def readyz(_: web.Request) -> web.Response:

@@ -33,13 +33,13 @@ def configure(settings: Settings) -> None:
     )
     logging.basicConfig(level=level, handlers=[_Forward()])
     logging.captureWarnings(True)
-    # These quote addresses, requests and responses.
+    # These libraries log addresses, requests and responses, which may hold secrets.
     for name in ("aiohttp", "anthropic", "httpcore2", "httpx2", "mcp", "nats", "openai", "redis"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
 
 
 class _Forward(logging.Handler):
-    """Gives what libraries and packs log the same form as the rest."""
+    """Passes standard-library log records, from libraries and packs, to structlog."""
 
     def emit(self, record: logging.LogRecord) -> None:
         error = {"error": locate(record.exc_info[1])} if record.exc_info and record.exc_info[1] else {}

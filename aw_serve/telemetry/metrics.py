@@ -39,7 +39,7 @@ class TenantLabels(Protocol):
     fault: str | None
 
     def label(self, tenant: str) -> str | None:
-        """None if tenants have no labels."""
+        """Return the tenant's label, or None if metrics aren't kept by tenant."""
 
     def labels(self) -> list[str]: ...
 
@@ -86,7 +86,7 @@ class Metrics:
         gauge("aw_in_flight", "Turns running").set_function(lambda: slots.count - slots.free)
         gauge("aw_waiting", "Requests held with no slot").set_function(lambda: slots.waiting)
 
-        # These start at 0, so that an alert sees their first rise.
+        # These series start at 0, so that an alert sees their first increase.
         for metric, values in (
             (self._dispatches, ("ok", "invoke_failed")),
             (self._recoveries, ("crash", "handover")),

@@ -1,4 +1,4 @@
-"""Reads the tenants file, or says what is wrong with it."""
+"""Parses and validates the tenants file."""
 
 from hashlib import blake2b
 from pathlib import Path
@@ -39,7 +39,10 @@ class TenantsFile(BaseModel):
 
 
 def read_rules(path: Path, content: bytes) -> tuple[Table, dict[str, float | None]]:
-    """The terms, and each daily cost limit, with the default's under an empty name. Raises PackFault."""
+    """Return the tenants' terms, and their daily cost limits by name. Raises PackFault.
+
+    The default cost limit is under the empty name.
+    """
     try:
         file = TenantsFile.model_validate(
             parse(path, content, "`default: {}` or `tenants: {NAME: {weight: 2}}`")

@@ -1,4 +1,4 @@
-"""The tenants file as it was last read. With no file, all have a weight of 1 and no limit."""
+"""The last valid version of the tenants file. With no file, every tenant has a weight of 1 and no limit."""
 
 import asyncio
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ class Tenants:
         self._content: bytes | None = None
         self.table = Table()
         self.fault: str | None = None
-        """Why the file as it stands was refused."""
+        """Why the file's current content was refused, if it was."""
         self._daily_costs: Mapping[str, float | None] = {}
         if path:
             try:
@@ -36,14 +36,14 @@ class Tenants:
         return self._daily_costs.get(tenant, self._daily_costs[""]) if self._daily_costs else None
 
     def describe(self, tenant: str) -> str:
-        """Its terms, as the file would have them."""
+        """Return the tenant's weight and limits as text, such as "weight 2, max_queued 10"."""
         terms = self.table[tenant]._asdict() | {"daily_cost_usd": self.daily_cost(tenant)}
         return ", ".join(
             f"{name} {value:g}" for name, value in terms.items() if value not in (None, NO_LIMIT)
         )
 
     def label(self, tenant: str) -> str | None:
-        """None if there is no file."""
+        """Return the tenant's label in metrics, or None if there is no tenants file."""
         return (tenant if tenant in self.table.named else OTHERS) if self._path else None
 
     def labels(self) -> list[str]:
@@ -64,7 +64,7 @@ class Tenants:
                 self._content = None if isinstance(error, OSError) else self._content
 
     def _adopt(self, path: Path, content: bytes) -> None:
-        from aw_serve.tenants.file import read_rules  # It loads the YAML library.
+        from aw_serve.tenants.file import read_rules  # Imported late, since the YAML library is slow to load.
 
         self._content = content
         self.table, self._daily_costs = read_rules(path, content)

@@ -1,4 +1,4 @@
-"""A call's arguments as a form, made from its tool's schema, and that form read back as an edit."""
+"""Builds a form from a call's arguments and its tool's schema, and reads the submitted form as an edit."""
 
 import json
 import math
@@ -24,24 +24,24 @@ _ABSENT = object()
 @dataclass(slots=True)
 class Field:
     name: str
-    """In the form."""
+    """The control's name in the HTML form."""
     argument: str
     label: str
     hint: str
     kind: Kind
     text: str
-    """The value as the control has it. It is empty for an argument that the model left out."""
+    """The control's initial text. It is empty for an argument that the model left out."""
     nullable: bool
     choices: dict[str, Any] = field(default_factory=dict)
-    """By their texts."""
+    """A choice's values, by their displayed text."""
     unset: str = ""
-    """What the tool takes for an argument that is left out."""
+    """A placeholder that shows the tool's default, for an argument that the model left out."""
     types: set[str | None] = field(default_factory=set)
     """The types that the schema allows, with None for any."""
 
 
 def fields_of(checked: CheckedCall, prefix: str) -> list[Field]:
-    """Those that the call has, and then those that it could have."""
+    """Return a field for each argument of the call, and then for each other argument in the schema."""
     root, args = checked.schema or {}, checked.shown_args
     properties = _mapping(root.get("properties"))
     fields = [
@@ -54,19 +54,19 @@ def fields_of(checked: CheckedCall, prefix: str) -> list[Field]:
 
 
 def read_edit(fields: list[Field], form: Mapping[str, str]) -> dict[str, Any]:
-    """Only what was changed, so that nothing else passes through a browser."""
+    """Return only the changed arguments, so that a browser can't alter the others by accident."""
     texts = ((each, _typed(each, form.get(each.name, each.text))) for each in fields)
     return {each.argument: _read(each, text) for each, text in texts if text != each.text}
 
 
 def _typed(given: Field, text: str) -> str:
-    """A line break that was added at either end can't be seen, and comes of pressing Enter or of pasting."""
+    """Normalise submitted text. Line breaks added at either end are dropped, since the user can't see them."""
     text = text.replace("\r\n", "\n")
     return text.strip("\n") if given.text == given.text.strip("\n") else text
 
 
 def read_number(label: str, text: str, *, as_written: bool = False) -> int | float:
-    """Unless it is wanted `as_written`, 80.00 is the integer 80."""
+    """Parse a typed number. Unless `as_written` is set, 80.00 becomes the integer 80."""
     try:
         number: int | float = loads(text)
         if _is_number(number) and math.isfinite(number):
@@ -86,7 +86,7 @@ def _mapping(value: Any) -> dict[str, Any]:
 
 
 def _resolve(schema: Any, root: dict[str, Any], depth: int = 0) -> tuple[dict[str, Any], bool]:
-    """Without its reference and its `null`, and whether it had that."""
+    """Return the schema with its `$ref` resolved and `null` removed, and whether it allowed `null`."""
     schema = dict(_mapping(schema))
     if isinstance(types := schema.get("type"), list):
         rest = [name for name in types if name != "null"]
@@ -129,12 +129,12 @@ def _field(name: str, argument: str, value: Any, schema: dict[str, Any], nullabl
 
 
 def _is_plain(text: str) -> bool:
-    """A browser shows it whole, and gives it back unchanged."""
+    """Whether a browser shows all of the text, and submits it unchanged."""
     return safe(text, lines=True) == text and not any(map(_is_invisible, set(text)))
 
 
 def _is_invisible(character: str) -> bool:
-    """The two joiners are let through, since emoji and Persian need them."""
+    """Whether the character is invisible. The two joiners don't count, since emoji and Persian need them."""
     return unicodedata.category(character) == "Cf" and character not in "\u200c\u200d"
 
 
@@ -177,7 +177,7 @@ def _read(given: Field, text: str) -> Any:
 
 
 def _deleted(old: Any, new: Any, path: str = "") -> Iterator[str]:
-    """The keys that `new` lacks. An edit is merged into the call, so the tool would still get them."""
+    """Yield the keys that `new` lacks. An edit is merged into the call, so the tool would still get them."""
     if isinstance(old, dict) and isinstance(new, dict):
         for key, value in old.items():
             yield from _deleted(value, new[key], f"{path}{key}.") if key in new else [path + key]

@@ -1,4 +1,4 @@
-"""A run as the person who decides on it sees it, and their answer as a resume's input."""
+"""A card shows a run to the person who decides on it. Its submitted form becomes a resume's input."""
 
 import re
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ from aw_serve.queries.typed import read_typed
 class CallForm:
     call: ToolCall
     name: str
-    """In the form."""
+    """The call's name in the HTML form."""
     fields: list[Field]
     warning: str | None
 
@@ -35,16 +35,19 @@ class Card:
     before: list[Transcript]
     meanwhile: list[Transcript]
     given: Mapping[str, str] = field(default_factory=dict)
-    """The form as it was sent, if that was refused."""
+    """The submitted form, to show again after a refusal."""
     error: str = ""
     sent: bool = False
-    """A decision on its park is stored, and no replica has taken it yet."""
+    """A decision on the run's park is stored, and no replica has taken it yet."""
     answered: str = ""
-    """The park that the reader has just sent a decision on."""
+    """The id of the park that the user has just decided on."""
 
     @property
     def asks_again(self) -> bool:
-        """The run is in a later park. Its form waits to be asked for, since a second click could land on it."""
+        """Whether the run has parked again.
+
+        The new form stays hidden at first, so that a double click can't submit it.
+        """
         park = self.run.state and self.run.state.park
         return bool(park and self.answered not in ("", park.id) and needs_person(self.run))
 
@@ -72,7 +75,7 @@ class Card:
 
     @property
     def doubt(self) -> dict[str, Any] | None:
-        """Of the write in doubt."""
+        """The idempotency key, intent and cause of the write that is in doubt, if there is one."""
         if not ((state := self.run.state) and (pending := state.in_doubt)):
             return None
         causes = (event for event in reversed(self.run.events) if isinstance(event, ToolLost | Intended))
@@ -90,7 +93,7 @@ class Card:
 
     @property
     def decided_calls(self) -> list[dict[str, Any]]:
-        """Those that the decision approved, as they were made."""
+        """The calls that the last decision approved, with the arguments that they ran with."""
         approved = (self._latest and self._latest.approve) or {}
         return [call for call in self.done if approved.get(call["call_id"])]
 
@@ -117,7 +120,7 @@ def _form_of(pending: PendingCall, name: str, warning: str | None = None) -> Cal
 def read_decision(run: Run, form: Mapping[str, str]) -> dict[str, Any]:
     given: dict[str, Any] = {"park_id": form.get("park_id", "")}
     if not ((state := run.state) and state.park and state.park.id == given["park_id"]):
-        return given  # It is too late, and the resume says why.
+        return given  # The run has left that park, and `actions.resume` will say so.
     if reason := form.get("reason", "").strip():
         given["reason"] = reason
     match state.park.reason, form.get("choice"):
@@ -140,7 +143,7 @@ def read_decision(run: Run, form: Mapping[str, str]) -> dict[str, Any]:
     raise Problem(422, "Choose one of the buttons.")
 
 
-def in_form_words(refusal: str) -> str:
-    """A resume's refusal names its fields as JSON has them."""
+def reword_for_form(refusal: str) -> str:
+    """Reword a resume's refusal, which names JSON fields, for someone who filled in a form."""
     refusal = re.sub(r"^`edit` doesn't fit \S+ (at \$\.?)?(, )?", "The change was refused: ", refusal)
     return re.sub(r"^`extend\.\w+`", "The amount", refusal)

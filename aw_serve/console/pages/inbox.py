@@ -1,4 +1,4 @@
-"""What waits for a person."""
+"""The inbox: runs that wait for a person."""
 
 import asyncio
 
@@ -8,7 +8,7 @@ from fastapi.responses import RedirectResponse
 from aw_serve.console import actions
 from aw_serve.console.auth import Approver, Viewer, visit_of
 from aw_serve.console.backend import Connections
-from aw_serve.console.pages.cards import card_of, in_form_words, read_decision
+from aw_serve.console.pages.cards import card_of, read_decision, reword_for_form
 from aw_serve.console.pages.render import render
 from aw_serve.console.problems import Problem, problem_of
 from aw_serve.console.query import check_query
@@ -51,7 +51,7 @@ async def decide(request: Request, user: Approver, backend: Connections, run_id:
         if not (problem := problem_of(error)):
             raise
         card = await card_of(backend.ledger, await backend.run_for(user, run_id))
-        card.error, card.given = in_form_words(problem.message), {} if problem.status == 409 else form
+        card.error, card.given = reword_for_form(problem.message), {} if problem.status == 409 else form
         card.answered = form.get("park_id", "")
         card.error += " Nothing was decided." * isinstance(error, ConnectionError)
         return render(request, "item.html", problem.status, card=card)

@@ -1,4 +1,4 @@
-"""Health, backlog, usage and dead letters."""
+"""The overview page: health, backlog, usage and dead letters."""
 
 import asyncio
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from aw_serve.console.pages.render import money, render
 from aw_serve.console.users import User
 from aw_serve.queries.costs import Cost, total
 from aw_serve.queries.letters import list_letters
-from aw_serve.queries.usage import Sum, add_up, date_of, last_days, read_usage
+from aw_serve.queries.usage import UsageSum, add_up, date_of, last_days, read_usage
 
 router = APIRouter()
 _LETTERS = 20
@@ -36,7 +36,7 @@ class Chart:
 
     @property
     def highest(self) -> Bar:
-        """Among bars with no height, the one that says "unknown" sorts above one that says "$0.00"."""
+        """The tallest bar. If none has any height, "unknown" wins over "$0.00"."""
         return max(self.days.values())
 
 
@@ -52,7 +52,7 @@ async def overview(
     days: Annotated[int, Query(ge=1, le=USAGE_DAYS)] = 30,
     health: bool = False,
 ) -> Response:
-    """The roll call takes most of a second, so the page comes first and its script asks for the health."""
+    """Render the overview. Asking the replicas takes most of a second, so the page's script fetches health later."""
     wanted = user.may("operate") and (health or "aw-script" in request.headers)
     usage, status, letters = await asyncio.gather(
         _usage(backend, user, days),
@@ -71,13 +71,13 @@ async def retry(
 
 
 async def _usage(backend: Backend, user: User, days: int) -> dict[str, Any] | None:
-    """None while Redis is away."""
+    """Return the usage charts and tables, or None while Redis is down."""
     try:
         usage = await read_usage(backend.ledger, days, user.tenants)
     except LedgerUnavailable:
         return None
     dates = (str(date_of(day)) for day in last_days(days))
-    by_day = {date: Sum(date, 0, 0, 0, Cost(0)) for date in dates} | {
+    by_day = {date: UsageSum(date, 0, 0, 0, Cost(0)) for date in dates} | {
         used.name: used for used in add_up(usage, "day")
     }
     return {
@@ -95,7 +95,7 @@ async def _usage(backend: Backend, user: User, days: int) -> dict[str, Any] | No
 
 
 async def _letters(backend: Backend, user: User) -> list[DeadLetter] | None:
-    """None while NATS is away."""
+    """Return the latest dead letters, or None while NATS is down."""
     try:
         return (
             await list_letters(await backend.letters(), _LETTERS, user.tenants)

@@ -64,7 +64,7 @@ async def playground(
 
 @router.get("/playground/faults")
 async def reload_faults(request: Request, user: Operator, backend: Connections) -> Response:
-    """Only a replica runs a pack's code, so only it knows what is wrong with that."""
+    """Ask the replicas for their packs' faults. Only a replica runs a pack's code, so the console can't find them."""
     faults: list[str] = []
     if _sees_faults(user) and not backend.nats_is_away:
         for replica in await ask_replicas(backend.settings, await backend.socket()):
@@ -74,12 +74,15 @@ async def reload_faults(request: Request, user: Operator, backend: Connections) 
 
 
 def _sees_faults(user: User) -> bool:
-    """They may name any tenant's agents."""
+    """Only an operator of all tenants may see faults, since a fault can name any tenant's agents."""
     return user.may("operate") and not user.tenants
 
 
 async def _turns(backend: Backend, session: str) -> list[dict[str, Any]]:
-    """In the order in which they were said. So a parked run, which isn't in the history, is before its side turns."""
+    """Return the session's turns in the order in which they were asked.
+
+    A parked run isn't in the history yet, so it is inserted before its side turns.
+    """
     try:
         history = await read_history(backend.ledger, session, DEFAULT_TURNS, None)
     except Unreadable:

@@ -1,4 +1,4 @@
-"""Fills the templates. Whatever goes into one is text: markup is escaped, and control characters are shown."""
+"""Renders templates. Every value is treated as text: markup is escaped, and control characters are made visible."""
 
 import re
 from typing import Any
@@ -30,7 +30,7 @@ _STATUSES = {
 
 
 def words(name: str) -> str:
-    """`order_id` and `orderId` as "Order id"."""
+    """Turn an identifier such as `order_id` or `orderId` into "Order id"."""
     return re.sub(r"[_-]+|(?<=[a-z])(?=[A-Z])", " ", name).strip().capitalize() or name
 
 
@@ -60,7 +60,7 @@ def _link(path: str, **query: Any) -> str:
 
 
 def _as_text(value: Any) -> Any:
-    """What a form has to give back as it was goes through the filter `e` instead."""
+    """Make control characters visible. A value that a form must submit unchanged bypasses this with the filter `e`."""
     return safe(value.replace("\r\n", "\n"), lines=True) if type(value) is str else value
 
 

@@ -50,7 +50,7 @@ async def _sign_in(request: Request, token: str, then: str) -> Response:
         return render(request, "sign_in.html", problem.status, then=then, error=problem.message)
     response = RedirectResponse(then if _OWN_PAGE.fullmatch(then) else "/", 303)
     https = request.scope["scheme"] == "https" or "https" in request.headers.get("x-forwarded-proto", "")
-    # Not `strict`, under which a link from a chat or a mail would always ask for the token again.
+    # With SameSite=Strict, a link from a chat or an email would always ask for the token again.
     response.set_cookie(
         cookies.NAME,
         cookies.make_cookie(token),

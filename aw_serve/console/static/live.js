@@ -54,7 +54,7 @@ function swap(old, fresh) {
   if (fresh.matches(".card")) fresh.style.minHeight = `${height}px`;
 }
 
-// It keeps what the reader has opened, ticked or focused.
+// Replacing a part keeps what the reader has opened, ticked or focused in it.
 function replace(old, fresh) {
   if (sources.get(old) === fresh.outerHTML) return;
   const focused = old.contains(document.activeElement) && document.activeElement.id;
@@ -64,7 +64,7 @@ function replace(old, fresh) {
   if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
 }
 
-// While its park is the same, a card's form is the reader's. Another park's never takes its place unasked.
+// A card's form is left alone while its park is the same. A later park's form is shown only when the reader asks.
 function updateCard(old, fresh) {
   if (old.dataset.park !== fresh.dataset.park && [old, fresh].every((card) => card.querySelector("[data-decision]"))) return offer(old, fresh);
   if (!old.dataset.park || old.dataset.park !== fresh.dataset.park || old.matches(".gone")) return replace(old, fresh);

@@ -12,7 +12,7 @@ function element(tag, className, ...children) {
   return made;
 }
 
-// As the server does, it shows the characters that could reorder what is around them.
+// Makes visible the characters that could reorder the text around them, as the server does.
 function plain(value) {
   return value.replace(/[\u202a-\u202e\u2066-\u2069]/g, (found) => `\\u${found.charCodeAt(0).toString(16)}`);
 }
@@ -26,7 +26,7 @@ function toEnd() {
   chat.scrollTop = chat.scrollHeight;
 }
 
-// It follows the conversation's end, unless the reader has scrolled away.
+// Keeps the conversation's end in view, unless the reader has scrolled away.
 function keepingUp(change) {
   const atEnd = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 80;
   steadily(change, () => atEnd && toEnd());

@@ -1,1 +1,1 @@
-"""The caller's side."""
+"""The client with which programs call agents."""

@@ -16,11 +16,11 @@ from aw_bridge.jetstream.objects import Objects
 MAX_FILES, MAX_BYTES = 10, 20 * 2**20
 
 File = str | PathLike[str] | Mapping[str, Any]
-"""A path, or an entry as the protocol has it, whose `data` may be bytes."""
+"""A path, or an entry of `input.attachments` whose `data` may be bytes."""
 
 
 class OverLimit(Exception):
-    """The service would refuse them, so nothing is sent."""
+    """The attachments exceed the service's limits, so nothing is sent."""
 
 
 async def read_files(files: Iterable[File]) -> list[dict[str, Any]]:
@@ -35,7 +35,7 @@ async def read_files(files: Iterable[File]) -> list[dict[str, Any]]:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """The service goes by the file's bytes and name, where the type that Python knows is wrong or missing."""
+    """Read a file. The media type is only a guess, which the service corrects from the bytes and the name."""
     kind = mimetypes.types_map.get(path.suffix.lower(), "application/octet-stream")
     with path.open("rb") as file:
         return {
@@ -48,7 +48,7 @@ def _read(path: Path) -> dict[str, Any]:
 async def place_files(
     entries: list[dict[str, Any]], room: int, store: Callable[[bytes], Awaitable[str]]
 ) -> None:
-    """The smallest go in the message, while they take no more than `room` bytes."""
+    """Put the smallest files in the message, up to `room` bytes, and the rest in the object store."""
     with_bytes = [entry for entry in entries if isinstance(entry.get("data"), bytes)]
     for entry in sorted(with_bytes, key=lambda entry: len(entry["data"])):
         data = entry.pop("data")
@@ -59,7 +59,7 @@ async def place_files(
 
 
 async def upload(link: Link, root: str, tenant: str, session: str, data: bytes) -> str:
-    """It starts again after a lost connection."""
+    """Store a file and return its object's name. The upload restarts after a lost connection."""
     while True:
         socket = await link.connected()
         try:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Literal, Self
 
 from aw_bridge.client.attachments import File, OverLimit, place_files, read_files, upload
-from aw_bridge.client.exchange import Exchange, Route
+from aw_bridge.client.exchange import Exchange, RequestChannel
 from aw_bridge.connection.access import NatsAccess, server_urls
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link, connect
@@ -26,11 +26,13 @@ _OVERHEAD = 32 * 1024
 
 
 class Client:
-    """Use it in `async with`. After a lost connection it asks again under the same dispatch id.
+    """Calls agents over NATS. Use it in `async with`.
 
-    A failed turn is a `Response` whose `ok` is false. No response within `timeout` seconds is a
-    TimeoutError, and the turn may yet run. Unavailable means that nothing took the request, and ValueError
-    that it is too large for the server or the stream.
+    After a lost connection, a request is sent again under the same dispatch id.
+
+    A failed turn is a `Response` whose `ok` is false. TimeoutError means that no response came within `timeout`
+    seconds, and the turn may yet run. Unavailable means that nothing took the request. ValueError means that the
+    request is too large for the server or the stream.
 
     With `on_park="wait"` a call returns only when its run has ended, and `timeout` is the run's deadline.
     """
@@ -71,14 +73,14 @@ class Client:
 
     async def __aenter__(self) -> Self:
         link = Link(self._access)
-        self._route = Route(link, self._subject)
-        self._keeper = asyncio.create_task(link.run(first=await connect(self._access)))
+        self._channel = RequestChannel(link, self._subject)
+        self._link_task = asyncio.create_task(link.run(first=await connect(self._access)))
         await link.connected()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._keeper.cancel()
-        await asyncio.wait([self._keeper])
+        self._link_task.cancel()
+        await asyncio.wait([self._link_task])
 
     async def call(
         self,
@@ -148,21 +150,21 @@ class Client:
         return await self._ask("-", "aw.complete", given, dispatch_id, on_event)
 
     async def result(self, run_id: str) -> RunResult | None:
-        """None if this tenant and env have no such run."""
+        """Return a run's state and latest outcome, or None if this tenant and env have no such run."""
         found = await self._operate("aw.result", run_id=run_id)
         return RunResult.model_validate(found) if found else None
 
     async def history(self, session: str, *, limit: int = 50, before: int | None = None) -> list[HistoryTurn]:
-        """The session's last turns, oldest first. For earlier ones, pass the first one's number as `before`."""
+        """Return the session's last turns, oldest first. For earlier ones, pass the first one's number as `before`."""
         found = await self._operate("aw.history", session_id=session, limit=limit, before=before)
         return [*map(HistoryTurn.model_validate, found["turns"])]
 
     async def cancel(
         self, session: str | None = None, *, run_id: str | None = None, by: str | None = None
     ) -> bool:
-        """End the session's running or parked turn, or else just the run `run_id`. False if there was none.
+        """Cancel the session's running or parked turn, or the run `run_id`. Return False if there was none.
 
-        After a TimeoutError it is still carried out, once a replica is up.
+        After a TimeoutError the cancel is still carried out, once a replica is up.
         """
         if (session is None) == (run_id is None):
             raise ValueError("give either a session or a run_id")
@@ -174,7 +176,10 @@ class Client:
         return SessionStatus.model_validate(await self._operate("aw.status", session_id=session))
 
     async def forget(self, session: str | None = None, *, user_id: str | int | None = None) -> bool:
-        """Cancel the session's turn and erase all that it has stored, or a user's facts, or both. False if none."""
+        """Cancel the session's turn and erase all that it has stored, or erase a user's facts, or both.
+
+        Return False if nothing was stored.
+        """
         if session is None and user_id is None:
             raise ValueError("give a session, a user_id or both")
         return bool((await self._operate("aw.forget", session_id=session, user_id=user_id))["forgotten"])
@@ -221,7 +226,7 @@ class Client:
         dispatch = (dispatch_id or uuid.uuid4().hex).encode()
         if b"\r" in dispatch or b"\n" in dispatch:
             raise ValueError("dispatch_id has a line break")
-        # The correlation id would be the session of a call that names none, so it is unique to the dispatch.
+        # A call with no session uses its correlation id as one, so that id must be unique to the dispatch.
         headers = [*self._headers, (wire.DISPATCH_ID, dispatch), (wire.CORRELATION_ID, dispatch)]
         headers += [(wire.STREAM, b"true")] * stream
         timeout = self._timeout
@@ -237,7 +242,7 @@ class Client:
                 {"target": agent, "operation": operation, "input": given, "deadline_ms": int(seconds * 1000)}
             )
 
-        async with aclosing(Exchange(self._route, headers, body, timeout).frames()) as frames:
+        async with aclosing(Exchange(self._channel, headers, body, timeout).frames()) as frames:
             async for frame in frames:
                 if wire.EVENT.lower() in frame.headers:
                     yield LiveEvent.model_validate_json(frame.body)
@@ -246,8 +251,8 @@ class Client:
                     return
 
     async def _attach(self, given: dict[str, Any], files: Iterable[File], dispatch_id: str) -> float:
-        """Returns the seconds that it took."""
-        link, clock = self._route.link, asyncio.get_running_loop().time
+        """Add the files to `given`, uploading the large ones. Return the seconds that this took."""
+        link, clock = self._channel.link, asyncio.get_running_loop().time
         began, entries = clock(), await read_files(files)
         session = session_tag(self._tenant, self._env, wire.read_session_id(given) or dispatch_id)
         try:
@@ -261,14 +266,14 @@ class Client:
 
 
 def reaching(client: Client, access: NatsAccess) -> Client:
-    """For our own commands, whose settings give the address and credentials in one piece."""
+    """Make the client connect with `access`, which our commands build from the settings."""
     client._access = access
     return client
 
 
-def sharing(client: Client, route: Route) -> Client:
-    """For a process that calls for many tenants over one connection. The client needs no `async with`."""
-    client._route = route
+def use_channel(client: Client, channel: RequestChannel) -> Client:
+    """Make the client use an open channel, so that many tenants share a connection. It needs no `async with`."""
+    client._channel = channel
     return client
 
 
@@ -288,24 +293,24 @@ def _turn_input(text: str, session: str | None, more: Mapping[str, Any] | None) 
 
 
 async def resend(client: Client, request: Frame, retry: Retry) -> Response:
-    """Publish a stored request under its own identity, to be answered to this client. It interrupts no turn."""
+    """Publish a stored request under its original identity, and return the response. It interrupts no turn."""
     headers = [
         (name, value) for name, value in request.headers.items() if not name.startswith((b"aw-", b"nats-"))
     ]
     headers += [retry.header, (wire.ON_PARK, b"answer"), (wire.ON_BUSY, b"queue")]
     async with aclosing(
-        Exchange(client._route, headers, lambda _: request.body, client._timeout).frames()
+        Exchange(client._channel, headers, lambda _: request.body, client._timeout).frames()
     ) as frames:
         return read_response(await anext(frames))
 
 
-def lasting(
+def request_without_deadline(
     client: Client, operation: str, given: dict[str, Any], dispatch_id: str, *, awaited: bool
 ) -> Exchange:
-    """A request with no deadline, which is carried out however long after the client has stopped listening."""
+    """Build a request with no deadline, which is carried out even after the client has stopped waiting."""
     ids = [(name, dispatch_id.encode()) for name in (wire.DISPATCH_ID, wire.CORRELATION_ID)]
     mode = "await" if awaited else "fire_and_forget"
     body = dumps({"target": "-", "operation": operation, "mode": mode, "input": given})
     return Exchange(
-        client._route, [*client._headers, *ids], lambda _: body, client._timeout, until_stored=not awaited
+        client._channel, [*client._headers, *ids], lambda _: body, client._timeout, until_stored=not awaited
     )

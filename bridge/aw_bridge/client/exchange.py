@@ -1,4 +1,4 @@
-"""One request, from the caller's side: published again whenever it or its response may have been lost."""
+"""Sends a request, and publishes it again whenever the request or its response may have been lost."""
 
 import asyncio
 import json
@@ -12,13 +12,16 @@ from aw_bridge.jetstream.api import ApiError
 from aw_bridge.protocol.frames import Frame, head_of
 from aw_bridge.protocol.requests import DISPATCH_ID, REPLY_TO
 
-_NOBODY_SECONDS = 5
+_NO_RESPONDER_SECONDS = 5
 _RECEIPT_SECONDS = 2
 _TICK = 0.25
 
 
-class Route:
-    """A subject, and whether a stream has been seen to capture it. If so, a missing receipt means a loss."""
+class RequestChannel:
+    """The connection and subject on which requests are published.
+
+    Once a stream has been seen to capture the subject, a missing receipt means that the request was lost.
+    """
 
     def __init__(self, link: Link, subject: bytes) -> None:
         self.link, self.subject = link, subject
@@ -26,11 +29,15 @@ class Route:
 
 
 class Exchange:
-    """`body` makes the request's body from the seconds that are left. With `until_stored`, a receipt ends it."""
+    """A request and its response.
+
+    `body` builds the request's body from the seconds that are left. With `until_stored`, the exchange ends as soon as
+    the stream has stored the request.
+    """
 
     def __init__(
         self,
-        route: Route,
+        channel: RequestChannel,
         headers: list[tuple[bytes, bytes]],
         body: Callable[[float], bytes],
         timeout: float,
@@ -38,19 +45,19 @@ class Exchange:
         until_stored: bool = False,
     ) -> None:
         self.stored, self._until_stored = False, until_stored
-        self._route, self._headers, self._body, self._timeout = route, headers, body, timeout
+        self._channel, self._headers, self._body, self._timeout = channel, headers, body, timeout
         self._clock = asyncio.get_running_loop().time
         self._began = self._clock()
-        self._refusal = f"nothing takes requests on {route.subject.decode()}: is aw-serve running?"
+        self._refusal = f"nothing takes requests on {channel.subject.decode()}: is aw-serve running?"
         self._maybe_taken = 0
-        """How many publishes have not been turned down."""
+        """The number of publishes that were not refused, and so may run."""
 
     async def frames(self) -> AsyncGenerator[Frame]:
-        """Live events, then the response, after which the caller stops."""
-        route = self._route
+        """Yield the live events, and then the response. The caller must stop at the response."""
+        channel = self._channel
         while (left := self._left()) > 0:
             try:
-                socket = await asyncio.wait_for(route.link.connected(), left)
+                socket = await asyncio.wait_for(channel.link.connected(), left)
             except TimeoutError:
                 break
             async with aclosing(self._attempt(socket)) as frames:
@@ -60,27 +67,30 @@ class Exchange:
                 return
             if (
                 not self._maybe_taken
-                and not route.has_stream
-                and self._clock() > self._began + _NOBODY_SECONDS
+                and not channel.has_stream
+                and self._clock() > self._began + _NO_RESPONDER_SECONDS
             ):
                 break
         if self._maybe_taken:
             dispatch = dict(self._headers).get(DISPATCH_ID)
             named = f", as the dispatch {dispatch.decode()}" if dispatch else ""
             raise TimeoutError(f"no response in {self._timeout:g} s; it may yet run{named}")
-        raise Unavailable(self._refusal if route.link.socket else route.link.fault)
+        raise Unavailable(self._refusal if channel.link.socket else channel.link.fault)
 
     def _left(self) -> float:
         return self._began + self._timeout - self._clock()
 
     async def _attempt(self, socket: Socket) -> AsyncGenerator[Frame]:
-        """The stream answers on `receipt`, and a worker on `inbox`."""
-        route, arrivals = self._route, asyncio.Queue[Frame | None]()
+        """Publish once, and yield what a replica sends to `inbox`. The stream's answer comes on `receipt`."""
+        channel, arrivals = self._channel, asyncio.Queue[Frame | None]()
         await socket.drain()
-        inbox, receipt = socket.listen(arrivals.put_nowait), socket.listen(arrivals.put_nowait, route.subject)
+        inbox, receipt = (
+            socket.listen(arrivals.put_nowait),
+            socket.listen(arrivals.put_nowait, channel.subject),
+        )
         try:
             head = head_of([*self._headers, (REPLY_TO, inbox)])
-            if not socket.send(route.subject, self._body(max(0, self._left())), head, receipt):
+            if not socket.send(channel.subject, self._body(max(0, self._left())), head, receipt):
                 raise ValueError(
                     f"the request is over the server's max_payload of {socket.max_payload} bytes"
                 )
@@ -91,30 +101,30 @@ class Exchange:
                 frame = await arrivals.get()
                 tick.cancel()
                 if frame is None:
-                    if route.has_stream and receipt_due and self._clock() > receipt_due:
+                    if channel.has_stream and receipt_due and self._clock() > receipt_due:
                         return
                 elif frame.subject == inbox:
                     receipt_due = None
                     yield frame
                 elif frame.body and "error" not in json.loads(frame.body):
-                    receipt_due, route.has_stream, self.stored = None, True, True
+                    receipt_due, channel.has_stream, self.stored = None, True, True
                     if self._until_stored:
                         return
                 else:
-                    self._turned_down(frame)
+                    self._on_refusal(frame)
                     await asyncio.sleep(0.1)
                     return
         finally:
             socket.stop_listening(inbox)
             socket.stop_listening(receipt)
 
-    def _turned_down(self, receipt: Frame) -> None:
-        """Raises if asking again is of no use, unless an earlier publish may have been taken."""
+    def _on_refusal(self, receipt: Frame) -> None:
+        """Record a refused publish. Raise if the refusal is permanent and no earlier publish may have been accepted."""
         self._maybe_taken -= 1
         error = ApiError(json.loads(receipt.body)["error"]) if receipt.body else None
         if error:
             self._refusal = str(error)
         elif receipt.status == DENIED:
-            self._refusal = f"NATS denies publishing to {self._route.subject.decode()}"
+            self._refusal = f"NATS denies publishing to {self._channel.subject.decode()}"
         if not self._maybe_taken and (receipt.status == DENIED or (error and not error.passing)):
             raise (ValueError if error and error.too_large else Unavailable)(self._refusal)

@@ -1,4 +1,4 @@
-"""Where NATS is, and how we sign in."""
+"""NATS addresses and credentials."""
 
 import re
 import ssl
@@ -22,18 +22,18 @@ class NatsAccess:
     creds_file: str | None = None
     tls: ssl.SSLContext | None = None
     handshake_first: set[str] = field(default_factory=set)
-    """The servers that have been found to say nothing until TLS is up."""
+    """The URLs of servers that were found to require the TLS handshake before their greeting."""
 
 
 @dataclass(frozen=True, slots=True)
 class Server:
     url: str
     tls_name: str | None = None
-    """The name on its certificate, if that isn't the URL's host."""
+    """The name on the server's certificate, if that isn't the URL's host."""
 
 
 def server_urls(text: str) -> tuple[str, ...]:
-    """From a list with commas, in which the scheme is optional."""
+    """Parse a comma-separated list of URLs, in which the scheme is optional."""
     urls = filter(None, (part.strip() for part in text.split(",")))
     return tuple(dict.fromkeys(url if "://" in url else f"nats://{url}" for url in urls))
 
@@ -45,7 +45,10 @@ def address_of(url: str) -> str:
 
 
 def credentials(access: NatsAccess, url: str) -> dict[str, Any]:
-    """A server's own URL may carry them. One that carries none uses those of the first that does."""
+    """Return nats-py's options for signing in to `url`.
+
+    Explicit credentials come first, then any in `url`, then those of the first configured URL that has some.
+    """
     user, password, token = access.user, access.password, access.token
     for candidate in (url, *access.urls):
         parts = urlsplit(candidate)
@@ -63,7 +66,7 @@ def credentials(access: NatsAccess, url: str) -> dict[str, Any]:
 
 
 def _key_file(path: str, marker: str) -> str:
-    """Read here because nats-py misreads CRLF, and loops for ever on a file that lacks the marker."""
+    """Read and check a key file. nats-py misreads CRLF, and loops for ever on a file that lacks the marker."""
     text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
     if marker not in text or not re.search(r"^SU[A-Z2-7]{56}$", text, re.MULTILINE):
         raise Refused(f"{path} doesn't hold a NATS user's credentials")

@@ -1,4 +1,4 @@
-"""Keeps a connection to NATS, without end."""
+"""Keeps a connection to NATS open, reconnecting for as long as it takes."""
 
 import asyncio
 import random
@@ -16,7 +16,7 @@ log = structlog.get_logger()
 
 
 async def connect(access: NatsAccess, discovered: Sequence[Server] = ()) -> Socket:
-    """Try each server once."""
+    """Try each server once, and return the first connection that opens."""
     faults: list[Unavailable] = []
     for server in [*map(Server, random.sample(access.urls, len(access.urls))), *discovered]:
         try:
@@ -45,7 +45,7 @@ class Link:
     async def run(
         self, serve: Callable[[Socket], Awaitable[None]] | None = None, first: Socket | None = None
     ) -> None:
-        """Run `serve` on each connection while it lasts. Raises Refused, but only before the first."""
+        """Keep connecting, and run `serve` on each connection. Refused is raised only before the first connection."""
         socket = first or await self._connect([])
         while True:
             self._socket = socket

@@ -1,7 +1,7 @@
-"""nats-py's client, with all our use of its private parts.
+"""A subclass of nats-py's client, which holds all our use of its private parts.
 
-It does the handshake, TLS and pings. Messages bypass it both ways: its reader dies on odd headers and
-subjects, drops messages under load, and can't echo a header byte for byte.
+nats-py does the handshake, TLS and pings. Messages bypass it in both directions, because its reader dies on odd
+headers and subjects, drops messages under load, and can't echo a header byte for byte.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ class NatsClient(Client):
 
     @property
     def ungreeted(self) -> bool:
-        """The server took the connection, and sent nothing on it."""
+        """Whether the server accepted the connection and then sent nothing."""
         return self._greeting == b""
 
     def when_lost(self, callback: Callable[[], None]) -> None:
@@ -34,7 +34,7 @@ class NatsClient(Client):
         self._reading_task.add_done_callback(lambda _: callback())
 
     def write(self, command: bytes) -> None:
-        """Those of one tick share a write, and keep their order with nats-py's own commands."""
+        """Queue a command, in order with nats-py's own. The commands of one event-loop tick are written together."""
         if not self._pending:
             asyncio.get_running_loop().call_soon(self._write_pending)
         self._pending.append(command)
@@ -43,7 +43,7 @@ class NatsClient(Client):
     def _write_pending(self) -> None:
         if self._pending and isinstance(self._transport, TcpTransport):
             pending, self._pending, self._pending_data_size = self._pending, [], 0
-            with suppress(RuntimeError):  # It has closed, which the reader reports.
+            with suppress(RuntimeError):  # The transport has closed, which the reader reports.
                 self._transport.writelines(pending)  # type: ignore[no-untyped-call]
         elif self._pending and self._flush_queue:  # A WebSocket is written to only by nats-py's own task.
             self._flush_queue.put_nowait(asyncio.get_running_loop().create_future())
@@ -56,10 +56,11 @@ class NatsClient(Client):
         self.write(b"UNSUB %d\r\n" % sid)
 
     def peers(self, server: Server) -> list[Server]:
-        """The cluster's other servers. One that is known only by its address must have this one's name.
+        """Return the cluster's other servers, each with the name that its certificate must have.
 
-        So must those in a greeting that came before TLS, which anyone on the path could have written.
-        nats-py drops them, but before version 2.11 a server names its peers nowhere else.
+        A peer that is known only by its IP address must have the name of `server`. So must a peer from a greeting
+        that came before TLS, which anyone on the path could have written. nats-py drops such peers, but before
+        version 2.11 a server names them nowhere else.
         """
         name = server.tls_name or urlsplit(server.url).hostname
         by_address = None if self._host_is_ip(name) else name
@@ -87,6 +88,6 @@ class NatsClient(Client):
         await super()._process_connect_init()
 
     async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
-        """An account's own limit comes in a later INFO."""
+        """Also update `max_payload`, since an account's own limit comes in a later INFO."""
         self._max_payload = info.get("max_payload", self._max_payload)
         await super()._process_info(info, initial_connection)

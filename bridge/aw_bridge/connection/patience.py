@@ -1,4 +1,4 @@
-"""Timeouts for NATS that leave out the time for which the event loop is blocked, when no answer could be read."""
+"""Timeouts that don't count time for which the event loop was blocked, since no answer could be read then."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -8,7 +8,7 @@ _STEP_SECONDS = 0.25
 
 
 class Countdown:
-    """Calls back after `seconds`, which it counts in steps. A block of any length costs one step."""
+    """A timer that counts `seconds` in short steps, so that a blocked event loop uses up only one step."""
 
     def __init__(self, seconds: float, callback: Callable[[], object]) -> None:
         self._loop, self._callback = asyncio.get_running_loop(), callback
@@ -26,7 +26,7 @@ class Countdown:
 
 @asynccontextmanager
 async def patience(seconds: float) -> AsyncIterator[None]:
-    """`asyncio.timeout`, by a countdown."""
+    """Like `asyncio.timeout`, but time for which the event loop was blocked doesn't count."""
     async with asyncio.timeout(None) as timeout:
         countdown = Countdown(seconds, lambda: timeout.reschedule(0))
         try:

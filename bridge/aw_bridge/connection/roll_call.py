@@ -1,4 +1,4 @@
-"""Replicas say how they are, to each other and to `aw-serve status`."""
+"""Replicas report their health to each other, and to `aw-serve status`."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -10,21 +10,21 @@ from pydantic import TypeAdapter, ValidationError
 from aw_bridge.connection.socket import Socket
 from aw_bridge.protocol.frames import Frame
 
-_AT_ONCE = 1000
+_MAX_ASKERS = 1000
 
 
 @dataclass(frozen=True, slots=True)
 class Standing:
-    """A replica's faults."""
+    """A replica's health: its faults with NATS, with Redis, and of its own."""
 
     replica: str
     nats: list[str]
     redis: list[str]
     own: list[str]
     packs: list[str] = field(default_factory=list)
-    """Why it serves older packs than its files. That leaves it healthy."""
+    """Why the last reload was refused. The replica still counts as healthy."""
     broken: list[str] = field(default_factory=list)
-    """Why it can't serve some packs at all. So does that, unless they must be warm."""
+    """Why some packs won't load. The replica still counts as healthy, unless those packs must be warm."""
 
     @property
     def healthy(self) -> bool:
@@ -34,12 +34,12 @@ class Standing:
 async def answer_roll_calls(
     socket: Socket, subject: str, standing: Callable[[], Awaitable[Standing]]
 ) -> None:
-    """Until cancelled. One look at the servers answers all who have asked by its start."""
+    """Answer health requests until cancelled. One check answers every request that arrived before it began."""
     askers: list[bytes] = []
     asked = asyncio.Event()
 
     def on_frame(frame: Frame) -> None:
-        if frame.reply.startswith(b"_INBOX.") and len(frame.reply) < 256 and len(askers) < _AT_ONCE:
+        if frame.reply.startswith(b"_INBOX.") and len(frame.reply) < 256 and len(askers) < _MAX_ASKERS:
             askers.append(frame.reply)
             asked.set()
 
@@ -54,7 +54,10 @@ async def answer_roll_calls(
 
 
 async def call_roll(socket: Socket, subject: str, seconds: float) -> AsyncGenerator[Standing]:
-    """The answers that come in that time. It ends at once if there is no replica, or if we may not ask."""
+    """Yield the replicas' answers for `seconds`.
+
+    It ends at once if there is no replica, or if NATS denies the request.
+    """
     arrivals, adapter = asyncio.Queue[Frame | None](), TypeAdapter(Standing)
     inbox = socket.listen(arrivals.put_nowait, subject.encode())
     timer = asyncio.get_running_loop().call_later(seconds, arrivals.put_nowait, None)

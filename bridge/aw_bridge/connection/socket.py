@@ -1,4 +1,4 @@
-"""One connection to NATS, for as long as it lasts."""
+"""A single connection to NATS. `Link` opens a new one when it is lost."""
 
 import asyncio
 import itertools
@@ -20,17 +20,20 @@ log = structlog.get_logger()
 REQUEST_TIMEOUT = 3
 CONFIRM_TIMEOUT = 10
 MAX_UNCONFIRMED = 2**21
-"""Bytes. More would hold up heartbeats and confirmations."""
+"""The most bytes to send ahead of a confirmation. More would delay heartbeats and confirmations."""
 DENIED = b"403"
 _VIOLATION = re.compile(r'permissions violation for publish to "(.*)"')
 
 
-class _Silent(Unavailable):
+class _NoGreeting(Unavailable):
     pass
 
 
 class Socket:
-    """Sending never waits or raises. What is sent on a closed socket is lost, and `confirm` says so."""
+    """A connection on which `send` never waits or raises.
+
+    Whatever is sent after the connection closes is lost, and `confirm` then gives False.
+    """
 
     def __init__(self) -> None:
         self.closed = asyncio.Event()
@@ -51,13 +54,20 @@ class Socket:
 
     @classmethod
     async def open(cls, access: NatsAccess, server: Server) -> "Socket":
-        """Nothing announces `handshake_first`, so it is tried when a server that is to speak TLS stays silent."""
+        """Connect to a server. If a TLS server sends no greeting, try again with the TLS handshake first.
+
+        A server has no way to announce that it is set to `handshake_first`.
+        """
         first = server.url in access.handshake_first
         try:
             return await cls._open(access, server, first)
         except Unavailable as error:
             access.handshake_first.discard(server.url)
-            if first or not isinstance(error, _Silent) or not (access.tls or server.url.startswith("tls:")):
+            if (
+                first
+                or not isinstance(error, _NoGreeting)
+                or not (access.tls or server.url.startswith("tls:"))
+            ):
                 raise
         socket = await cls._open(access, server, True)
         access.handshake_first.add(server.url)
@@ -78,7 +88,7 @@ class Socket:
             if "authorization" in str(cause).lower():
                 raise Refused(f"NATS at {address} refused the credentials") from None
             reason = str(cause).removeprefix("nats: ") or "no answer"
-            kind = _Silent if socket._nats.ungreeted else Unavailable
+            kind = _NoGreeting if socket._nats.ungreeted else Unavailable
             raise kind(f"can't reach NATS at {address}: {reason}") from None
         return socket
 
@@ -128,7 +138,7 @@ class Socket:
         return sid
 
     def unsubscribe(self, sid: int) -> None:
-        """Messages that are already on their way still reach the handler, until `forget`."""
+        """End a subscription. Messages already on their way still reach the handler, until `forget` is called."""
         if not self.closed.is_set():
             self._nats.remove_subscription(sid)
 
@@ -139,9 +149,9 @@ class Socket:
         return self._nats.new_inbox()
 
     def listen(self, handler: Callable[[Frame], None], asked: bytes = b"") -> bytes:
-        """A new subject of our own, whose messages go to the handler until `stop_listening`.
+        """Return a new inbox subject, whose messages go to `handler` until `stop_listening` is called.
 
-        If the server denies a publish to `asked`, the handler gets a frame whose status is DENIED.
+        If the server denies a publish to the subject `asked`, the handler gets a frame whose status is DENIED.
         """
         subject = b"%b.%d" % (self._inbox, next(self._numbers))
         self._listeners[subject] = handler
@@ -154,7 +164,7 @@ class Socket:
         self._asked.pop(subject, None)
 
     def send(self, subject: bytes, body: bytes = b"", head: bytes = b"", reply: bytes = b"") -> bool:
-        """False if the message is too large: sending it would make the server close the connection."""
+        """Publish a message. Return False if it is over `max_payload`, since the server would close the connection."""
         fits = len(head) + len(body) <= self._nats.max_payload
         if fits and not self.closed.is_set():
             self._nats.write(command := publish_command(subject, reply, head, body))
@@ -168,12 +178,12 @@ class Socket:
         return self._written - self._confirmed > MAX_UNCONFIRMED and not self.closed.is_set()
 
     async def drain(self) -> None:
-        """Call it before sending anything that may be large."""
+        """Wait until the connection isn't congested. Call this before sending anything that may be large."""
         while self.congested:
             await self.confirm()
 
     async def may_publish(self, subject: bytes, body: bytes) -> bool:
-        """Finds out by publishing."""
+        """Publish `body`, and return whether the server permitted it."""
         denials: list[Frame] = []
         inbox = self.listen(denials.append, subject)
         try:
@@ -207,9 +217,10 @@ class Socket:
         return frame
 
     def confirm(self) -> asyncio.Future[bool]:
-        """Whether the server has everything sent so far.
+        """Return a future that says whether the server has received everything sent so far.
 
-        It sends itself a message, which can't overtake earlier ones as a PING can. One serves many callers.
+        The socket sends itself a message, which can't overtake earlier messages as a PING can. Callers that ask while
+        such a message is on its way share the next one.
         """
         confirmed: asyncio.Future[bool] = self._loop.create_future()
         if self.closed.is_set():
@@ -270,7 +281,8 @@ class Socket:
         self._last_error = error
         if "permissions violation" not in (text := str(error)):
             return
-        denied = found[1].encode() if (found := _VIOLATION.search(text)) else b""  # In lower case, by nats-py
+        # nats-py puts the error, and so the subject, in lower case.
+        denied = found[1].encode() if (found := _VIOLATION.search(text)) else b""
         askers = [inbox for inbox, asked in self._asked.items() if asked == denied]
         for inbox in askers:
             self._on_inbox(Frame(inbox, b"", b"NATS/1.0 %b\r\n\r\n" % DENIED, b""))

@@ -1,4 +1,4 @@
-"""Requests that JetStream answers."""
+"""Calls to JetStream's API."""
 
 import json
 from typing import Any
@@ -10,7 +10,7 @@ Json = dict[str, Any]
 
 
 class ApiError(Unavailable):
-    """JetStream said no."""
+    """JetStream answered with an error."""
 
     def __init__(self, error: Json) -> None:
         super().__init__(f"JetStream refused: {error.get('description')}")
@@ -18,12 +18,12 @@ class ApiError(Unavailable):
 
     @property
     def too_large(self) -> bool:
-        """The message or its headers, for the stream."""
+        """Whether the message, or its header block, is too large for the stream."""
         return self.number in (10054, 10097)
 
     @property
     def passing(self) -> bool:
-        """JetStream is starting, choosing a leader, shedding load, or storing a write that this one must follow."""
+        """Whether a retry may succeed: JetStream is starting, electing a leader, shedding load or mid-write."""
         return self.number in (10008, 10009, 10118, 10158, 10164) or self.code == 429
 
 
@@ -44,7 +44,7 @@ async def api(socket: Socket, call: str, body: Json | None = None) -> Json:
 
 
 async def consumer_info(socket: Socket, stream: str, name: str) -> Json | None:
-    """None if there is no such consumer. While one is being deleted, the server's answer has no `config`."""
+    """Return the consumer's info, or None if it doesn't exist. One that is being deleted has no `config`."""
     found = await find(socket, f"CONSUMER.INFO.{stream}.{name}")
     return found if found and "config" in found else None
 

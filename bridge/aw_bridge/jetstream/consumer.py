@@ -1,7 +1,7 @@
-"""Creates or adopts the consumer, and rids it of limits on deliveries, since a request that hit one would be stuck.
+"""Creates or adopts the consumer, and removes its delivery limits, since a request that hit one would be stuck.
 
-Where the server won't lift a limit, the consumer is deleted and made again. The stream's description holds the
-successor's configuration meanwhile, so that whoever finds no consumer can finish the job.
+If the server won't remove a limit, the consumer is deleted and created again. Meanwhile a note in the stream's
+description holds the new configuration, so that any replica that finds no consumer can finish the job.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ log = structlog.get_logger()
 _UNLIMITED = {"max_deliver": -1, "max_ack_pending": -1, "backoff": None}
 _INHERITED = re.compile(r" ?\[aw-serve: delivered before, up to (\d+)\]")
 _SETTLE_SECONDS = 1
-"""Replicas that began to replace the consumer at the same moment have finished by then."""
+"""How long to keep the note, so that other replicas that are also replacing the consumer can finish."""
 
 
 def limits_of(consumer: Json) -> Json:
@@ -27,7 +27,7 @@ def limits_of(consumer: Json) -> Json:
 
 
 def inherited_until(consumer: Json) -> int:
-    """The last message that the consumer's predecessor delivered, or 0."""
+    """Return the number of the last message that the consumer's predecessor delivered, or 0."""
     found = _INHERITED.search(consumer["config"].get("description", ""))
     return int(found[1]) if found else 0
 
@@ -46,7 +46,7 @@ class ConsumerSetup:
         """Return the consumer's info. `ack_wait_ns` is for a consumer that has no predecessor."""
         consumer, stream = await self._find(), await self._stream_info()
         noted = self._noted(stream)
-        # The second look finds a successor whose note was removed between the first two.
+        # Look again, in case another replica created the consumer and removed its note between the two reads.
         if not (consumer := consumer or await self._find()):
             new = {"ack_policy": "explicit", "max_waiting": 4096, "ack_wait": ack_wait_ns, **_UNLIMITED}
             consumer = await self._put(noted or new, "create")
@@ -60,10 +60,10 @@ class ConsumerSetup:
                     f"the consumer {self._name} has a {' and a '.join(limits)}, and {error}:"
                     " grant that, or run `aw-serve setup` as a user that has it"
                 ) from None
-        return await self._tidy() if self._noted(await self._stream_info()) else consumer
+        return await self._clean_up() if self._noted(await self._stream_info()) else consumer
 
     async def _lift(self, consumer: Json, stream: Json) -> Json | None:
-        """Update the consumer in place. None if the server won't, or if that would leave a request stuck."""
+        """Remove the limits in place. Return None if the server refuses, or if a request would stay stuck."""
         limits = limits_of(consumer)
         if limits.keys() != {"max_ack_pending"}:
             # A work queue keeps a message that has used up its deliveries, and only a new consumer delivers it.
@@ -83,7 +83,7 @@ class ConsumerSetup:
         return lifted
 
     async def _replace(self, old: Json, stream: Json) -> Json:
-        # What is read of a consumer that another replica is deleting can't be trusted, but that replica's note can.
+        # A consumer's info is unreliable while another replica deletes it, but that replica's note is reliable.
         known = filter(None, (_successor(old, stream), self._noted(stream)))
         config = max(known, key=lambda each: each.get("opt_start_seq", 0))
         if not await self._socket.may_publish(subject := f"$JS.API.{self._create(self._name)}".encode(), b""):
@@ -105,8 +105,8 @@ class ConsumerSetup:
         log.info("replaced the consumer, to lift its limits", **limits_of(old))
         return new
 
-    async def _tidy(self) -> Json:
-        """Remove the note and the stand-in, once nobody needs them. Returns the consumer as it is then."""
+    async def _clean_up(self) -> Json:
+        """Remove the note and the stand-in consumer once nobody needs them. Return the consumer's current info."""
         await asyncio.sleep(_SETTLE_SECONDS)
         if not (current := await self._find()):
             raise Unavailable(f"the consumer {self._name} is being replaced")
@@ -137,11 +137,14 @@ class ConsumerSetup:
         return f"CONSUMER.DURABLE.CREATE.{self._stream}.{name}"
 
     async def _put(self, config: Json, action: str, name: str = "") -> Json:
-        """An update resets what it omits. With no action, and before nats-server 2.10, it creates or updates."""
+        """Create or update a consumer. An update resets the fields that it omits.
+
+        With no `action`, or before nats-server 2.10, the server does whichever applies.
+        """
         name = name or self._name
         body = {"stream_name": self._stream, "config": config | {"durable_name": name, "name": name}}
         made = await api(self._socket, self._create(name), body | ({"action": action} if action else {}))
-        if "config" not in made:  # Another replica has deleted it at that moment.
+        if "config" not in made:  # Another replica has just deleted the consumer.
             raise Unavailable(f"the consumer {name} is being replaced")
         return made
 
@@ -156,7 +159,7 @@ def _keeps_only_unacked(stream: Json) -> bool:
 
 
 def _successor(old: Json, stream: Json) -> Json:
-    """The configuration of a consumer that delivers all that the old one had no ack for, and nothing else."""
+    """Return the configuration of a consumer that delivers exactly the messages that `old` had no ack for."""
     config: Json = old["config"] | _UNLIMITED
     delivered, first = old["delivered"]["stream_seq"], stream["state"]["first_seq"]
     if not _keeps_only_unacked(stream):

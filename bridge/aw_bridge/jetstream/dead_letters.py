@@ -1,4 +1,8 @@
-"""Dead letters. Each is a line of JSON, then the request's header block and body, byte for byte but for wait tokens."""
+"""Stores and reads dead letters.
+
+A letter is a summary line of JSON, then the request's header block and body. Those are kept byte for byte, except
+that wait tokens are masked.
+"""
 
 import json
 import math
@@ -39,7 +43,7 @@ class DeadLetter:
     cut: bool
     """The request was too large to keep whole."""
     position: str
-    """Where the request's message was in the queue. A letter that no message caused has one made from its time."""
+    """The request's position in the queue. A letter that no message caused gets a position made from its time."""
 
     @property
     def origin(self) -> str:
@@ -50,7 +54,7 @@ class DeadLetter:
 
 @dataclass(frozen=True, slots=True)
 class Subjects:
-    """The subjects that may have some tenants' letters, with the stream's creation time and lowest number."""
+    """The subjects that may hold some tenants' letters, with the stream's creation time and first number."""
 
     names: list[str]
     created: str
@@ -65,7 +69,10 @@ async def ensure_dead_letters(socket: Socket, topology: Topology) -> Json:
 async def store(
     socket: Socket, topology: Topology, letter: Letter, request: Request, frame: Frame, position: str
 ) -> Literal["stored", "cut", "no room"]:
-    """Past its tenant's share of the stream, a letter is cut short, and then left out. Store one at a time."""
+    """Store a letter. Calls must not overlap, since each checks the room that is left.
+
+    A letter that would exceed its tenant's share of the stream is truncated, or dropped if it still doesn't fit.
+    """
     frame = replace(frame, body=_WAIT_TOKEN.sub(MASKED_TOKEN, frame.body))
     summary = {
         "format": FORMAT,
@@ -90,7 +97,7 @@ async def store(
     sent = (frame.head + frame.body)[: max(0, largest - len(head) - len(line))]
     if letter.reason == "failed" and len(sent) < len(frame.head) + len(frame.body):
         return "no room"
-    if crowded := shares.is_crowded(info, len(line) + len(sent)):
+    if crowded := shares.is_over_half_full(info, len(line) + len(sent)):
         info = await api(socket, f"STREAM.INFO.{topology.dead}", {"subjects_filter": ">"})
     for cut in (False,) if letter.reason == "failed" else (False, True):
         data = line + (sent[:_CUT_BYTES] if cut else sent)
@@ -165,7 +172,10 @@ class DeadLetters:
         return decode(found) if found and found.number == number else None
 
     async def newest_first(self) -> AsyncGenerator[DeadLetter]:
-        """NATS skips deleted numbers only forwards, so letters are read in pages, each wider than the last."""
+        """Yield letters, newest first.
+
+        NATS skips deleted numbers only forwards, so this reads pages of growing size.
+        """
         state = (await self._with_subjects())["state"]
         if not state["messages"]:
             return
@@ -182,11 +192,11 @@ class DeadLetters:
         return Subjects(names, info["created"], info["state"]["first_seq"])
 
     def on(self, subject: str, after: int = 0) -> AsyncGenerator[DeadLetter]:
-        """Oldest first. The subject is one of `subjects_of`."""
+        """Yield the letters on a subject from `subjects_of`, oldest first."""
         return self._read(subject, after, math.inf, self._has_large([subject]))
 
     async def _read(self, subject: str, after: int, last: float, large: bool) -> AsyncGenerator[DeadLetter]:
-        """A message that isn't a letter is passed over."""
+        """Yield the letters numbered above `after` and up to `last`, skipping any message that isn't a letter."""
         async with aclosing(
             read_messages(self._socket, self._stream, subject, after, large=large)
         ) as messages:
@@ -198,7 +208,7 @@ class DeadLetters:
                     return
 
     async def delete(self, number: int) -> bool:
-        """False if it has gone already."""
+        """Delete a letter. Return False if it was already gone."""
         try:
             await api(self._socket, f"STREAM.MSG.DELETE.{self._stream}", {"seq": number})
         except ApiError:

@@ -9,8 +9,8 @@ from aw_bridge.protocol.sessions import session_tag
 
 
 @dataclass(slots=True)
-class _Read:
-    """What has been read of one subject: each letter's session and origin, by its number."""
+class _SubjectIndex:
+    """The letters read so far from one subject: each letter's session tag and origin, by its number."""
 
     letters: dict[int, tuple[str, str]] = field(default_factory=dict)
     last: int = 0
@@ -18,16 +18,16 @@ class _Read:
 
 
 class LetterEraser:
-    """Remembers whose letters it has read, so that many forgets read each letter once."""
+    """Erases sessions' letters. It remembers each letter's session, so that many forgets read a letter only once."""
 
     def __init__(self) -> None:
-        self._created, self._read = "", defaultdict[str, _Read](_Read)
+        self._created, self._read = "", defaultdict[str, _SubjectIndex](_SubjectIndex)
 
     async def erase(self, letters: DeadLetters, tenant: str, session: str, before: str) -> int:
-        """Delete the letters of requests sent before that position, and count them. `session` is its tag."""
+        """Delete the letters of the session with this tag that were first sent before `before`. Return the count."""
         subjects, count = await letters.subjects_of([tenant]), 0
         if subjects.created != self._created:  # A stream that is made again numbers its messages from 1.
-            self._created, self._read = subjects.created, defaultdict(_Read)
+            self._created, self._read = subjects.created, defaultdict(_SubjectIndex)
         for subject in subjects.names:
             read = self._read[subject]
             async with read.lock:

@@ -1,8 +1,8 @@
-"""Each tenant's share of the dead letters' stream.
+"""Limits each tenant's share of the dead letters' stream.
 
-A full stream drops its oldest message, whoever's that is, so it is never let fill. A letter's subject is
-`STREAM.REASON-TENANT-BITS`, with a digest of its tenant and a bound of 2**BITS on its size. The stream's
-counts by subject then say how much each tenant holds, to anyone who may ask after the stream.
+A full stream drops its oldest message, whichever tenant's that is, so the stream must never fill. A letter's subject
+is `STREAM.REASON-TENANT-BITS`, where TENANT is a digest and 2**BITS bounds the letter's size. The stream's counts by
+subject then show how much each tenant holds, with no permission beyond STREAM.INFO.
 """
 
 from collections.abc import Collection
@@ -17,7 +17,7 @@ _RESERVE = 1 / 8
 
 
 def _digest(tenant: str) -> str:
-    """Short, so that made-up tenants can't make the list of subjects long."""
+    """Return a short digest, so that invented tenants can't make the list of subjects grow without bound."""
     return blake2b(tenant.encode(), digest_size=2).hexdigest()[:3]
 
 
@@ -26,7 +26,7 @@ def subject_for(stream: str, reason: str, tenant: str, size: int) -> str:
 
 
 def _parts(subject: str) -> list[str]:
-    """Only the reason, for a letter of a release that had no shares."""
+    """Split a subject into reason, tenant and bits. An earlier release's subjects have only the reason."""
     return subject.rpartition(".")[2].split("-")
 
 
@@ -35,7 +35,7 @@ def reason_in(subject: str) -> str:
 
 
 def largest_on(subject: str) -> int:
-    """A bound on the size of the subject's letters."""
+    """Return an upper bound on the size of the subject's letters."""
     bits = _parts(subject)[-1]
     return 1 << int(bits) if bits.isdecimal() else 2**26
 
@@ -44,8 +44,8 @@ def may_be_of(subject: str, tenants: Collection[str]) -> bool:
     return len(parts := _parts(subject)) != 3 or parts[1] in map(_digest, tenants)
 
 
-def is_crowded(info: Json, size: int) -> bool:
-    """Whether the stream would be over half full. Until then every letter fits, whoever holds the rest."""
+def is_over_half_full(info: Json, size: int) -> bool:
+    """Whether a letter of this size would take the stream over half full. Below that, every letter fits."""
     config, state = info["config"], info["state"]
     return bool(
         0 < config["max_bytes"] < 2 * (state["bytes"] + size + _OVERHEAD)
@@ -54,9 +54,10 @@ def is_crowded(info: Json, size: int) -> bool:
 
 
 def fits(info: Json, tenant: str, size: int, *, wrote: bool, cut: bool) -> bool:
-    """A tenant may hold as much as is left free, so one alone gets half of the stream.
+    """Whether a letter fits in its tenant's share.
 
-    It may hold more for a letter that is cut short, and more again for one that may follow a write.
+    A tenant may hold as much as remains free, so a lone tenant gets half of the stream. The share is larger for a
+    truncated letter, and larger still for a letter that may follow a write.
     """
     config, state, digest = info["config"], info["state"], _digest(tenant)
     own = [

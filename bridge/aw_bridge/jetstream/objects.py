@@ -23,12 +23,12 @@ from aw_bridge.protocol.frames import head_of
 BUCKET = "aw-attachments"
 _STREAM, _CHUNKS, _RECORDS = f"OBJ_{BUCKET}", f"$O.{BUCKET}.C", f"$O.{BUCKET}.M"
 _CHUNK_BYTES = 128 * 1024
-_ANOTHER_WAS_FIRST, _MADE_MEANWHILE = 10071, 10058
+_WRONG_LAST_SEQUENCE, _STREAM_EXISTS = 10071, 10058
 
 
 @dataclass(frozen=True, slots=True)
 class Upload:
-    """Chunks that `Client` stored. They have no record if it was cut off."""
+    """The chunks of an object that `Client` stored. An upload that was interrupted has no record."""
 
     session: str
     chunks: str
@@ -54,16 +54,16 @@ class Objects:
             try:
                 await api(self._socket, f"STREAM.CREATE.{_STREAM}", {"name": _STREAM, **config, **rules})
             except ApiError as error:
-                if error.number != _MADE_MEANWHILE:
+                if error.number != _STREAM_EXISTS:
                     raise
 
     async def describe(self, name: str) -> Json | None:
-        """Its `size`, `digest` and so on. None if there is no such object, or it is only a link."""
+        """Return the object's record, with its `size` and `digest`. Return None if it is missing, or only a link."""
         record = _read_record(await self._last(_record_subject(name)))
         return record if record and not (record.get("options") or {}).get("link") else None
 
     async def get(self, name: str, size: int, digest: str | None) -> bytes | None:
-        """None unless it is still the object that had this size and digest."""
+        """Return the object's bytes, or None if it no longer has this size and digest."""
         record = await self.describe(name)
         if not record or (record["size"], record.get("digest")) != (size, digest):
             return None
@@ -76,15 +76,16 @@ class Objects:
         return whole if len(whole) == size and digest_of(whole).startswith(digest or "") else None
 
     async def put(self, root: str, tenant: str, session: str, data: bytes) -> str:
-        """Returns the object's name. Bytes that the session already has aren't stored again."""
+        """Store an object and return its name. Bytes that the session already has aren't stored again."""
         await self.ensure()
-        name = f"{tenant}/aw-{_short(root)}-{session}-{sha256(data).hexdigest()[:32]}"
+        name = f"{tenant}/aw-{_root_digest(root)}-{session}-{sha256(data).hexdigest()[:32]}"
         subject = _record_subject(name)
         last = await self._last(subject)
         if record := _read_record(last):
-            await self._write_record(record, [])  # Its time is what forgetting and expiry go by.
+            # Refresh the record's time, which forgetting and expiry use.
+            await self._write_record(record, [])
             return name
-        nuid = f"aw.{_short(root)}.{session}.{subject.rpartition('.')[2]}.{secrets.token_hex(4)}"
+        nuid = f"aw.{_root_digest(root)}.{session}.{subject.rpartition('.')[2]}.{secrets.token_hex(4)}"
         step = min(_CHUNK_BYTES, self._socket.max_payload // 2)
         starts = range(0, len(data), step)
         record = {"name": name, "bucket": BUCKET, "nuid": nuid, "size": len(data), "chunks": len(starts)}
@@ -98,13 +99,16 @@ class Objects:
         except ApiError as error:
             with suppress(Unavailable):
                 await self._purge(f"{_CHUNKS}.{nuid}")
-            if error.number != _ANOTHER_WAS_FIRST:
+            if error.number != _WRONG_LAST_SEQUENCE:
                 raise
         return name
 
     async def uploads(self, root: str, before: float, session: str = "*") -> AsyncGenerator[Upload]:
-        """Uploads begun before that time. They are found by their chunks, as a list could pass `max_payload`."""
-        pattern, after, seen = f"{_CHUNKS}.aw.{_short(root)}.{session}.*.*", 0, set()
+        """Yield the uploads begun before `before`.
+
+        They are found by their chunks, as a list could exceed `max_payload`.
+        """
+        pattern, after, seen = f"{_CHUNKS}.aw.{_root_digest(root)}.{session}.*.*", 0, set()
         while chunk := await get_message(self._socket, _STREAM, {"seq": after + 1, "next_by_subj": pattern}):
             if chunk.time.timestamp() >= before:
                 return
@@ -116,7 +120,7 @@ class Objects:
                 after = await self._end_of(upload, after)
 
     async def _end_of(self, upload: Upload, first: int) -> int:
-        """The number of its last chunk, if no other message lies among its chunks. Otherwise `first`."""
+        """Return the number of the upload's last chunk if its chunks are contiguous, and otherwise `first`."""
         record = _read_record(await self._last(upload.record)) or {}
         if upload.chunks != f"{_CHUNKS}.{record.get('nuid')}" or not (
             last := await self._last(upload.chunks)
@@ -125,7 +129,7 @@ class Objects:
         return last.number if last.number - first + 1 == record.get("chunks") else first
 
     async def remove(self, upload: Upload, before: float) -> bool:
-        """Unless it was stored, or sent again, since that time."""
+        """Delete an upload, unless it was stored or sent again since `before`. Return whether it was deleted."""
         last = await self._last(upload.record)
         complete = upload.chunks == f"{_CHUNKS}.{(_read_record(last) or {}).get('nuid')}"
         last = last if complete else await self._last(upload.chunks)
@@ -148,8 +152,8 @@ class Objects:
         await api(self._socket, f"STREAM.PURGE.{_STREAM}", {"filter": subject})
 
 
-def _short(root: str) -> str:
-    """Services on other subjects share the store, and each knows only its own sessions."""
+def _root_digest(root: str) -> str:
+    """Return a digest of the root subject, which keeps apart the services that share the store."""
     return blake2b(root.encode(), digest_size=4).hexdigest()
 
 

@@ -4,13 +4,13 @@ from datetime import UTC, datetime, timedelta
 
 
 def read_ack_subject(subject: bytes) -> tuple[str, int]:
-    """The message's position, and how often it has been delivered."""
+    """Return the message's position, and how many times it has been delivered."""
     tokens = subject.split(b".")
     count, sequence, _, stored = tokens[4:8] if len(tokens) == 9 else tokens[6:10]
     return (stored.zfill(19) + b"-" + sequence.zfill(12)).decode(), int(count)
 
 
 def read_position(position: str) -> tuple[int, datetime]:
-    """The message's number and time."""
+    """Return the message's number and time."""
     nanoseconds, number = map(int, position.split("-"))
     return number, datetime.fromtimestamp(0, UTC) + timedelta(microseconds=nanoseconds // 1000)

@@ -1,6 +1,6 @@
-"""Reads a stream's messages back, with no answer over `max_payload`: a leaf node closes its link on such an answer.
+"""Reads stored messages without causing an answer over `max_payload`, at which a leaf node closes its link.
 
-STREAM.MSG.GET answers in base64, so it serves only for smaller messages. A consumer delivers a message as it is.
+STREAM.MSG.GET answers in base64, which adds a third, so large messages are read through a temporary consumer.
 """
 
 import asyncio
@@ -19,9 +19,9 @@ from aw_bridge.protocol.frames import Frame
 
 _ENVELOPE_BYTES = 1024
 _PULL = b'{"batch":1,"expires":50000000}'
-"""The 50 ms let a server that lags catch up."""
+"""A pull that waits 50 ms, so that a lagging server can catch up."""
 _IDLE_NANOSECONDS = 30 * 10**9
-"""The server then deletes a consumer whose reader has died."""
+"""The server deletes a temporary consumer that has been idle for this long, as when its reader dies."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,7 @@ def is_large(socket: Socket, size: int) -> bool:
 
 
 async def get_message(socket: Socket, stream: str, wanted: Json) -> StoredMessage | None:
-    """For a message that is known not to be large."""
+    """Read a message with STREAM.MSG.GET. The message must be known not to be large."""
     if not (found := await find(socket, f"STREAM.MSG.GET.{stream}", wanted)):
         return None
     message = found["message"]
@@ -49,9 +49,10 @@ async def get_message(socket: Socket, stream: str, wanted: Json) -> StoredMessag
 async def read_messages(
     socket: Socket, stream: str, subject: str, after: int, *, large: bool
 ) -> AsyncGenerator[StoredMessage]:
-    """The subject's messages after that number, oldest first. If some may be `large`, the stream must be no work queue.
+    """Yield the subject's messages numbered above `after`, oldest first.
 
-    A user that may not make a consumer gets them by STREAM.MSG.GET, which works, except through a leaf node.
+    Set `large` if some may be too large for `get_message`; the stream must then not be a work queue. A user that may
+    not create a consumer falls back to STREAM.MSG.GET, which works except through a leaf node.
     """
     if large:
         with suppress(Denied):
@@ -59,7 +60,7 @@ async def read_messages(
                 async for message in delivered:
                     after = message.number
                     yield message
-    # A consumer's server may lag, so the stream's leader has the last word.
+    # A consumer's server may lag, so ask the stream's leader for any later messages.
     while found := await get_message(socket, stream, {"seq": after + 1, "next_by_subj": subject}):
         after = found.number
         yield found
@@ -113,17 +114,17 @@ async def _consume(socket: Socket, stream: str, subject: str, after: int) -> Asy
 
 
 async def stream_with_gaps(socket: Socket, name: str) -> Json | None:
-    """The stream's info, whose state lists the `deleted` numbers if they fit in `max_payload`."""
+    """Return the stream's info, with the `deleted` numbers in its state if they fit in `max_payload`."""
     if not (stream := await find(socket, call := f"STREAM.INFO.{name}")):
         return None
     size = stream["state"].get("num_deleted", 0) * len(f"{stream['state']['last_seq']},")
-    # 2.9 needs the list most, to be rid of stale acks, and it keeps its links whatever the size.
+    # nats-server 2.9 needs the list most, to discard stale acks, and its leaf links survive an answer of any size.
     fits = socket.server_version < (2, 10) or not is_large(socket, size)
     return await find(socket, call, {"deleted_details": True}) if size and fits else stream
 
 
 async def is_gone(socket: Socket, name: str, position: str) -> bool:
-    """Whether the stream is known to have lost the message, which isn't read."""
+    """Whether the stream is known to no longer hold the message. The message itself isn't read."""
     number = read_position(position)[0]
     if not (stream := await stream_with_gaps(socket, name)):
         return True

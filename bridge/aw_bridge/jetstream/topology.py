@@ -1,4 +1,4 @@
-"""The streams and the consumer: creating or adopting them, and asking after them."""
+"""Creates or adopts the streams and the consumer, and reads their state."""
 
 import math
 import time
@@ -19,9 +19,9 @@ log = structlog.get_logger()
 
 _SECOND = 10**9
 WEEK = 7 * 86_400 * _SECOND
-_ABOUT_SIZE = (10002, 10047, 10113, 10122)
+_SIZE_ERRORS = (10002, 10047, 10113, 10122)
 _SIZES = [size * 2**10 for size in (190_000, 44_000, 9000, 1900, 400)]
-"""Not round, so that an account's round limit leaves room for the next stream."""
+"""Smaller stream sizes to try. They aren't round, so that an account's round limit leaves room for another stream."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ class Topology:
 
     @property
     def published(self) -> list[str]:
-        """Where a replica publishes with no answer to tell it of a refusal."""
+        """The subjects that a replica publishes to without getting an answer that would reveal a denial."""
         return [self.pull, *(f"{root}.response.v1" for root in self.roots)]
 
     @property
@@ -56,12 +56,12 @@ class Topology:
 
     @property
     def roll_call(self) -> str:
-        """Under `_INBOX`, where replicas may publish and subscribe already."""
+        """The subject for health requests. It is under `_INBOX`, where replicas may already publish and subscribe."""
         return f"_INBOX.aw-serve.{self.stream}.{self.consumer}.{self.roots[0]}"
 
     @property
     def presence(self) -> list[str]:
-        """Replicas that may be given each other's requests have one of these roots in common."""
+        """The subjects on which replicas announce themselves. Any two that share a queue share one of these."""
         queues = [self.stream] if self.jetstream else self.roots
         return [f"_INBOX.aw-serve.presence.{queue}.{self.consumer}" for queue in queues]
 
@@ -80,7 +80,7 @@ class Queue:
     max_batch: int | None
     max_expires: float | None
     consumer_created: float
-    """In seconds since the epoch."""
+    """When the consumer was created, in seconds since the epoch."""
     inherited_until: int
     """Messages up to this number were delivered by a consumer that this one replaced."""
 
@@ -113,11 +113,11 @@ async def ensure_stream(socket: Socket, topology: Topology, name: str, **config:
 
 
 def _within_limits(config: Json, error: ApiError) -> Json:
-    """A stream's configuration, changed so that the server may not refuse it again."""
+    """Return the stream's configuration, reduced to avoid the limit that `error` reports."""
     if "duplicates window" in str(error):
         return {key: value for key, value in config.items() if key != "duplicate_window"}
     smaller = [size for size in _SIZES if size < config.get("max_bytes", math.inf)]
-    if error.number in _ABOUT_SIZE and smaller:
+    if error.number in _SIZE_ERRORS and smaller:
         # A full queue refuses new requests, and never drops those that it has taken.
         return config | {"max_bytes": smaller[0], "discard": "new" if "retention" in config else "old"}
     return config
@@ -176,19 +176,19 @@ def consumer_fault(consumer: Json) -> str | None:
 
 
 async def _time_of_next(socket: Socket, stream: str, after: int) -> datetime | None:
-    """When the stream stored its first message after that number. The message may be too large to read."""
+    """Return when the stream stored its first message numbered above `after`, which may be too large to read."""
     with suppress(Denied):
         info = await api(socket, f"STREAM.INFO.{stream}")
         if info["state"]["messages"] and info["state"]["first_seq"] > after:
             return datetime.fromisoformat(info["state"]["first_ts"])
         if info["config"]["retention"] != "limits":
-            return None  # Another consumer would take part in deciding what the stream keeps.
+            return None  # A temporary consumer would change which messages the stream keeps.
     found = await first_message(socket, stream, ">", after, large=True)
     return found.time if found else None
 
 
 async def backlog(socket: Socket, topology: Topology) -> Backlog | None:
-    """None if there is no such consumer."""
+    """Return the consumer's backlog, or None if there is no such consumer."""
     consumer = await find_consumer(socket, topology)
     if consumer is None:
         return None

@@ -1,1 +1,1 @@
-"""Messages as bytes and types. It does no I/O."""
+"""The wire protocol: messages as bytes and as types, with no I/O."""

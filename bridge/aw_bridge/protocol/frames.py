@@ -15,7 +15,7 @@ class Frame:
 
     @property
     def headers(self) -> dict[bytes, bytes]:
-        """By lower-case name. Blank counts as absent, and the first of a repeated name counts."""
+        """The headers, by lower-case name. A blank value counts as absent, and the first of a repeated name wins."""
         headers: dict[bytes, bytes] = {}
         for line in self.head.rstrip().split(b"\r\n")[1:]:
             name, _, value = line.partition(b":")
@@ -41,7 +41,7 @@ def publish_command(subject: bytes, reply: bytes, head: bytes, body: bytes) -> b
 
 
 class FrameParser:
-    """Takes the messages out of the server's byte stream, and passes every other line on."""
+    """Extracts messages from the server's byte stream, and passes every other line to `on_control`."""
 
     def __init__(
         self, on_frame: Callable[[int, Frame], None], on_control: Callable[[bytes], Awaitable[None]]

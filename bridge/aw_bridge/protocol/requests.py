@@ -2,6 +2,7 @@
 
 import re
 from codecs import BOM_UTF8
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, Literal, NotRequired, TypeVar
 
@@ -29,7 +30,7 @@ ORIGIN = b"Aw-Origin-Correlation-Id"
 
 OPERATIONS = ("aw.resume", "aw.complete", "aw.cancel", "aw.status", "aw.forget", "aw.result", "aw.history")
 _KEEP_DIGITS = ("aw.resume", "aw.complete")
-"""The operations whose input has an edit or a result."""
+"""The operations whose input may hold an edit or a result, whose numbers must keep their digits."""
 REQUEST_SUFFIX = b".request.v1"
 MAX_ID = 4096
 MAX_REPLY_TO = 1024
@@ -62,10 +63,10 @@ _read_ids_only = TypeAdapter(_Body[Annotated[_Ids | Any, Field(union_mode="left_
 
 @dataclass(slots=True)
 class Request:
-    """If there is a `fault`, the other fields hold whatever could be read."""
+    """A parsed request. If it is invalid, `fault` says why, and the other fields hold whatever could be read."""
 
     echo: list[tuple[bytes, bytes]]
-    """The headers for its response."""
+    """The headers to copy to the response."""
     fault: str = ""
     target: str = ""
     operation: str = ""
@@ -78,7 +79,7 @@ class Request:
     key: str = ""
     dispatch_id: str = ""
     session_id: str = ""
-    """Empty if the request names none and has no key."""
+    """`input.session_id`, or else the key. It is empty if the request has neither."""
     numbered_session: bool = False
     reply_to: bytes = b""
     stream: bool = False
@@ -87,7 +88,7 @@ class Request:
     on_busy: str = ""
     retry: Retry | None = None
     weight: int = 0
-    """What the request counts against a replica's bytes: its body's size, and more if that has many values."""
+    """The bytes that the request counts against a replica's memory: its body's size, plus more for many values."""
 
     @property
     def text(self) -> str:
@@ -99,7 +100,10 @@ class Request:
 
 
 class _BulkyRequest(Request):
-    """A request with many values. Its input is built at each use and not kept, so that waiting takes little memory."""
+    """A request with many JSON values.
+
+    Its input is parsed on each use, so that it takes little memory while it waits.
+    """
 
     def __init__(self, body: bytes, values: int) -> None:
         super().__init__([], weight=len(body) + values * _VALUE_WEIGHT)
@@ -111,7 +115,7 @@ class _BulkyRequest(Request):
 
     @input.setter
     def input(self, _: Any) -> None:
-        """The body has it already."""
+        """Ignore the assignment, since the input is read from the body."""
 
 
 def read_request(frame: Frame, native_reply: bytes = b"") -> Request:
@@ -120,6 +124,7 @@ def read_request(frame: Frame, native_reply: bytes = b"") -> Request:
     bulky = FEW_VALUES < values <= MAX_VALUES
     request = _BulkyRequest(body, values) if bulky else Request([], weight=len(body))
     _read_headers(request, frame.headers, native_reply)
+    fields: Mapping[str, Any]
     if values > MAX_VALUES:
         request.fault, fields = request.fault or TOO_MANY, _salvage(_outline(body))
     else:
@@ -147,7 +152,7 @@ def read_request(frame: Frame, native_reply: bytes = b"") -> Request:
 
 
 def read_session_id(given: Any) -> str:
-    """A request's `input.session_id`: empty if there is none, and a whole number's digits. Raises ValueError."""
+    """Return `input.session_id` as a string, which is empty if there is none. Raises ValueError."""
     value = given.get("session_id") if isinstance(given, dict) else None
     if value is None:
         return ""
@@ -229,7 +234,7 @@ def _object_in(body: bytes) -> dict[str, Any]:
 
 
 def _outline(body: bytes) -> dict[str, Any]:
-    """The fields that `_salvage` wants, from a body that has too many values to be built."""
+    """Extract the fields that `_salvage` needs from a body that has too many values to parse."""
     found = {
         (depth, name): value for depth, name, value in find_scalars(body, "mode", "deadline_ms", "session_id")
     }
@@ -238,7 +243,7 @@ def _outline(body: bytes) -> dict[str, Any]:
 
 
 def _salvage(fields: dict[str, Any]) -> dict[str, Any]:
-    """What decides whether a refusal may be sent at all, and whose it is."""
+    """Keep the fields of an invalid request that say whether to send a refusal, and which session it belongs to."""
     deadline = fields.get("deadline_ms")
     deadline = deadline if type(deadline) is int and deadline >= 0 else None
     return {"target": "", "mode": fields.get("mode"), "input": fields.get("input"), "deadline_ms": deadline}

@@ -24,7 +24,7 @@ def failure(
 
 
 def fit(body: bytes, room: int) -> bytes:
-    """The response if it fits, else the response without its trail, else `response_too_large`."""
+    """Return the response if it fits in `room`. Otherwise drop its trail, or else give `response_too_large`."""
     if len(body) <= room:
         return body
     response = loads(body)
@@ -61,7 +61,11 @@ class Call(_Wire):
 
 
 class Park(_Wire):
-    """Has `calls` and `also` for an approval, `call` for a reconciliation or a wait, and the rest for a budget."""
+    """What a parked run waits for.
+
+    An approval has `calls` and `also`. A reconciliation or a wait has `call`. A budget has `budget`, `limit` and
+    `observed`.
+    """
 
     id: str
     session_id: str
@@ -76,7 +80,7 @@ class Park(_Wire):
 
 
 class Source(_Wire):
-    """Where a passage that the model was shown is from."""
+    """The source of a passage that the model was shown."""
 
     source: str
     heading: str | None = None
@@ -135,7 +139,7 @@ class SessionStatus(_Wire):
 
 
 class RunResult(_Wire):
-    """`response` is the run's latest outcome."""
+    """A run's state, with its latest outcome in `response`."""
 
     state: str
     response: Response | None = None
@@ -149,9 +153,9 @@ class HistoryTurn(_Wire):
 
 
 class LiveEvent(_Wire):
-    """`text` is set for `model.delta`, and `name` and `call_id` for a tool's events.
+    """An event of a running turn. `text` is set for `model.delta`, and `name` and `call_id` for a tool's events.
 
-    In a team's run each has `agent`, and a sub-agent's has `parent_call_id`: the call that asked it.
+    In a team's run every event has `agent`. A sub-agent's events have `parent_call_id`, the call that asked it.
     """
 
     type: str

@@ -12,7 +12,7 @@ class Retry:
     origin: str
     """The position at which the request was first sent."""
     position: str
-    """The position of the message that became the letter. It is past `origin` if that message was a retry too."""
+    """The position of the message that became the letter. It is later than `origin` if that was itself a retry."""
     force: bool = False
 
     @property

@@ -1,4 +1,4 @@
-"""A session's name wherever it is stored. It holds none of the caller's text."""
+"""A session's tag: the digest under which it is stored, which holds none of the caller's text."""
 
 from hashlib import blake2b
 

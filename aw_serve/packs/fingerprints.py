@@ -1,4 +1,8 @@
-"""Tells cheaply whether packs' files have changed. What tools write beside them is left out."""
+"""Fingerprints packs' files by `stat`, to detect changes. Other files, such as those that tools write, are ignored.
+
+File watchers miss changes that matter here. inotify doesn't see a linked file change or a linked root swapped, and
+the polling in `watchfiles` misses a second save within a second, and a file restored with an older time.
+"""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -11,8 +15,8 @@ from aw_serve.packs.listing import PackFiles
 _SUFFIXES = (*AGENT_SUFFIXES, ".py")
 
 
-def stamp_of_folder(folder: Path, packs: Iterable[PackFiles]) -> int:
-    """Of all that a reload would read, with the documents of these packs."""
+def folder_fingerprint(folder: Path, packs: Iterable[PackFiles]) -> int:
+    """Fingerprint every file that a reload would read, including the knowledge documents of `packs`."""
     paths: list[Path] = []
     with suppress(OSError):
         for pack in (folder, *(path for path in entries(folder) if path.is_dir())):
@@ -20,12 +24,12 @@ def stamp_of_folder(folder: Path, packs: Iterable[PackFiles]) -> int:
                 for path in entries(pack):
                     paths += [path] if path.suffix.lower() in _SUFFIXES else []
                     paths += path.rglob("*.py") if (path / "__init__.py").is_file() else []
-    return hash((_stamp(paths), *map(stamp_of_documents, packs)))
+    return hash((_fingerprint(paths), *map(documents_fingerprint, packs)))
 
 
-def stamp_of_documents(pack: PackFiles) -> int:
+def documents_fingerprint(pack: PackFiles) -> int:
     folders = {pack.folder / a.spec.knowledge.path for a in pack.listings if a.spec and a.spec.knowledge}
-    return _stamp(path for folder in folders for path in _files_in(folder))
+    return _fingerprint(path for folder in folders for path in _files_in(folder))
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
@@ -34,7 +38,7 @@ def _files_in(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in names if not name.startswith("."))
 
 
-def _stamp(paths: Iterable[Path]) -> int:
+def _fingerprint(paths: Iterable[Path]) -> int:
     found = set()
     for path in paths:
         with suppress(OSError):
