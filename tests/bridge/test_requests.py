@@ -30,7 +30,7 @@ def read(body=None, **headers):
         (None, ""),
     ],
 )
-def test_user_text(given, text):
+def test_the_users_text_comes_from_user_text_then_text_then_a_string_input(given, text):
     assert read({"input": given}).text == text
 
 

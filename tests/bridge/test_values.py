@@ -31,13 +31,13 @@ def test_values_are_counted_and_text_is_not(value, indent):
 
 
 @pytest.mark.parametrize("item", [0, "", [], {}])
-def test_a_request_may_have_exactly_the_limit(item):
+def test_a_request_may_have_exactly_the_most_values_allowed(item):
     rows = [item] * (MAX_VALUES - 3)
     assert read({"input": rows}).input == rows
     assert "100,000 JSON values" in read({"input": [*rows, item]}).fault
 
 
-def test_the_limit_counts_no_key():
+def test_keys_do_not_count_against_the_limit_on_values():
     assert read({"input": {str(number): "" for number in range(MAX_VALUES - 3)}}).fault == ""
 
 

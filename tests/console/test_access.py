@@ -56,7 +56,7 @@ async def signed_in(console, user):
     return cookie | {"X-CSRF-Token": re.search(r'"csrf-token" content="(\w+)"', page.text)[1]}
 
 
-def test_the_table_has_every_route():
+def test_the_access_table_has_every_route():
     routers = (module.router for module in (api, inbox, overview, playground, runs, sign_in))
     routes = {
         f"{method} {route.path}" for router in routers for route in router.routes for method in route.methods
@@ -65,7 +65,7 @@ def test_the_table_has_every_route():
 
 
 @pytest.mark.parametrize("by", ["token", "cookie"])
-async def test_every_route_with_every_role_another_tenant_and_no_user(world, console, by):
+async def test_every_route_checks_the_users_role_and_tenant(world, console, by):
     await world.start()
     run_id = (await console.turn("talk", "PRIVATE", session="s", tenant="globex")).json["output"]["run_id"]
     await console.turn("clerk", "PRIVATE", tenant="globex")
@@ -111,7 +111,7 @@ async def test_a_change_by_cookie_needs_its_own_csrf_token(console):
     assert (await console.request("POST", "/sign-in", None, **elsewhere)).status == 403
 
 
-async def test_signing_in(console):
+async def test_signing_in_sets_a_safe_cookie_and_redirects_only_within_the_console(console):
     async def attempt(token, then="/", **headers):
         return await console.request(
             "POST", "/sign-in", None, data={"token": token, "next": then}, headers=headers
@@ -181,7 +181,7 @@ async def test_bodies_are_bounded_and_must_be_plain_json(console):
     assert "message: Extra inputs" in (await console.turn("talk", message="hi")).json["error"]["message"]
 
 
-async def test_users_are_added_replaced_and_removed_while_it_runs(world, console):
+async def test_users_are_added_replaced_and_removed_while_the_console_runs(world, console):
     async def status(token):
         return (
             await console.request("GET", "/v1/runs", None, headers={"Authorization": f"Bearer {token}"})
@@ -220,7 +220,7 @@ async def test_users_are_added_replaced_and_removed_while_it_runs(world, console
         ("users: {ann: &a {role: viewer, token_sha256: HASH}, bob: *a}", "ann and bob have the same token"),
     ],
 )
-def test_it_does_not_start_with_a_bad_users_file(tmp_path, text, fault):
+def test_the_console_does_not_start_with_a_bad_users_file(tmp_path, text, fault):
     if text:
         (tmp_path / "users").write_text(text.replace("HASH", "a" * 64))
     with pytest.raises(ValueError, match=f"AW_SERVE_CONSOLE_USERS: .*{fault}"):

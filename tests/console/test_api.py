@@ -13,7 +13,7 @@ from tests.harness.waiting import until
 STREAM = {"Accept": "text/event-stream"}
 
 
-async def test_turns_history_usage_and_forget(world, console):
+async def test_the_api_runs_turns_reports_history_and_usage_and_forgets(world, console):
     await world.start()
     turn = {"agent": "finder", "text": "one", "session": "a/b ?#", "tenant": "acme"}
     first, again = [await console.post("/v1/turns", turn, headers={"Idempotency-Key": "k"}) for _ in range(2)]
@@ -47,7 +47,7 @@ async def test_turns_history_usage_and_forget(world, console):
     assert (await console.get(f"/v1/runs/{first.json['output']['run_id']}")).status == 404
 
 
-async def test_live_events_and_a_caller_that_leaves(world, console):
+async def test_a_turn_streams_live_events_and_outlasts_a_caller_that_leaves(world, console):
     await world.start()
     streamed = await console.post("/v1/turns", {"agent": "finder", "text": ""}, headers=STREAM)
     events = [

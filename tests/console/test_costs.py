@@ -45,7 +45,7 @@ async def runs(world, console):
     return runs
 
 
-async def test_the_api_and_the_commands(world, console, runs):
+async def test_the_api_and_commands_mark_unknown_and_partial_costs(world, console, runs):
     expected = {name: cost for name, (cost, _) in COSTS.items()}
     for rows in ((await console.get("/v1/usage")).json, json.loads((await world.cli("usage", "--json"))[1])):
         assert {row["tenant"]: cost_in(row) for row in rows} == expected
@@ -57,7 +57,7 @@ async def test_the_api_and_the_commands(world, console, runs):
     assert await world.replicas[0].metric('aw_unpriced_calls_total{agent="talk"}') == 2
 
 
-async def test_the_pages(console, browser, runs):
+async def test_the_pages_mark_unknown_and_partial_costs(console, browser, runs):
     page = await browser(console, "/overview")
     await expect(page.locator("figcaption b").last).to_have_text("at least $0.0300")
     for path in ("/overview", "/runs"):
@@ -75,7 +75,7 @@ async def test_the_pages(console, browser, runs):
     await expect(page.get_by_text("cost unknown")).to_be_visible()
 
 
-async def test_counts_that_were_stored_without_saying_which_calls_had_a_price(world, console):
+async def test_usage_stored_without_call_counts_is_priced_by_its_tokens_and_cost(world, console):
     stored = {"tokens_in": {"a": 10, "b": 10}, "cost_usd": {"a": 0.5}}
     fields = {f'{name} ["t", "{agent}", "m"]': n for name, by in stored.items() for agent, n in by.items()}
     async with world.redis() as redis:

@@ -51,7 +51,7 @@ def got(world):
     return [effect["got"] for effect in world.effects("pay")]
 
 
-async def test_after_a_crash(world, till):
+async def test_a_number_keeps_its_digits_after_a_crash(world, till):
     await world.send("till", "Now.", crash=True)
     await until(lambda: got(world))
     await world.start()
@@ -60,7 +60,7 @@ async def test_after_a_crash(world, till):
     assert len({effect["key"] for effect in world.effects("pay")}) == 1
 
 
-async def test_over_nats_and_http_and_in_the_commands(world, till):
+async def test_a_number_keeps_its_digits_over_nats_and_http_and_in_the_commands(world, till):
     await till.start()
     answers = [await till.turn("till") for _ in range(5)]
     outputs = [json.loads(answer.text, parse_float=str)["output"] for answer in answers]
@@ -86,7 +86,7 @@ async def test_over_nats_and_http_and_in_the_commands(world, till):
     assert got(world) == [*[AS_EDITED] * 4, [LONG, "19.90", None]]
 
 
-async def test_in_the_browser(world, till, browser):
+async def test_a_number_keeps_its_digits_in_the_browser(world, till, browser):
     await till.start()
     page = await browser(till, "/playground?agent=till")
     await page.get_by_label("Message").fill("Pay.")

@@ -91,7 +91,7 @@ async def test_a_session_may_be_a_whole_number(world, console):
     assert (await console.post("/v1/forget", {"session": 1})).json == {"forgotten": True}
 
 
-async def test_an_id_of_another_type_is_refused(console):
+async def test_a_session_id_that_is_no_string_or_whole_number_is_refused(console):
     for wrong in (4.5, True, [], {"id": 1}):
         for given in ({"session": wrong}, {"input": {"session_id": wrong}}):
             answer = await console.turn("talk", timeout=1, **given)

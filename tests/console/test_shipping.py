@@ -31,7 +31,7 @@ async def test_schemathesis_finds_no_server_error_and_no_undescribed_answer(worl
     assert (process.returncode, "Tested: 11" in report) == (0, True), report
 
 
-async def test_it_works_from_a_wheel(world, console, tmp_path):
+async def test_the_console_works_from_a_wheel(world, console, tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True
     )
@@ -50,7 +50,7 @@ async def test_it_works_from_a_wheel(world, console, tmp_path):
     assert [(await console.get(path)).status for path in paths] == [200] * len(paths)
 
 
-async def test_a_replica_imports_none_of_it(world):
+async def test_a_replica_does_not_import_the_console(world):
     replica = await world.start(PYTHONPROFILEIMPORTTIME=1)
     await world.ask("echo")
     imported = {line.rpartition("|")[2].strip() for line in replica.text.splitlines()}
@@ -58,7 +58,7 @@ async def test_a_replica_imports_none_of_it(world):
     assert not imported & {"aw_serve.console", "fastapi", "starlette", "uvicorn", "jinja2"}
 
 
-async def test_it_does_not_start_with_no_users_or_no_redis(world, console):
+async def test_the_console_does_not_start_with_no_users_or_no_redis(world, console):
     assert "AW_SERVE_CONSOLE_USERS: set it" in (await world.cli("console", console_users=""))[1]
     assert "GREENTIC_AW_REDIS_URL: set it" in (await world.cli("console", redis=""))[1]
     assert "AW_SERVE_CONSOLE: can't listen" in (await world.cli("console", console=console.url[7:]))[1]

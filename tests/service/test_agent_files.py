@@ -63,14 +63,14 @@ def find():
         ("café.Json", "\ufeff" + json.dumps(FIELDS, indent="\t", ensure_ascii=False).replace("\n", "\r\n")),
     ],
 )
-def test_a_file_as_people_save_it(tmp_path, name, content):
+def test_an_agent_file_may_have_a_bom_crlf_or_an_extension_in_capitals(tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode())
     (pack,) = read_packs(tmp_path)
     assert (pack.name, pack.faults) == ("default", [])
     assert pack.listings[0].spec.model_dump(exclude_defaults=True) == {"agent_id": "café", **FIELDS}
 
 
-def test_a_mounted_config_map(tmp_path):
+def test_packs_are_read_from_a_mounted_config_map(tmp_path):
     (data := tmp_path / "..2026_01_01" / "shop").mkdir(parents=True)
     (data / "a.yaml").write_text(MOCK)
     (tmp_path / "..data").symlink_to("..2026_01_01")
@@ -171,7 +171,7 @@ async def test_a_pack_whose_tools_are_in_a_misnamed_file_is_told_that_it_has_no_
             pass
 
 
-async def test_a_greentic_file_and_packs_with_modules_of_the_same_name(tmp_path):
+async def test_a_greentic_file_loads_and_packs_keep_same_named_modules_apart(tmp_path):
     for number, tenants in enumerate([{}, {"tenants": ["acme"]}]):
         (pack := tmp_path / f"pack{number}").mkdir()
         (pack / "agent.json").write_text(json.dumps(GREENTIC | tenants))
@@ -252,7 +252,7 @@ async def test_a_pack_that_fails_to_load_leaves_no_module(tmp_path, code):
         ("guardrails: [{cap_id: a, mode: Monitor}]", "guardrails: [{cap_id: a, mode: monitor}]"),
     ],
 )
-def test_quotes_and_capitals_change_nothing(tmp_path, typed, clean):
+def test_settings_may_be_quoted_and_choices_capitalised(tmp_path, typed, clean):
     def read(content):
         (tmp_path / "a.yaml").write_text(content if content.startswith("llm") else MOCK + content)
         (pack,) = read_packs(tmp_path)

@@ -38,7 +38,7 @@ EVERYONE = ["acme", "globex", "default"]
     ],
     ids=lambda value: repr(value)[:70],
 )
-def test_which_tenants_find_a_broken_agent(tmp_path, suffix, content, tenants):
+def test_only_its_own_tenants_find_a_broken_agent(tmp_path, suffix, content, tenants):
     (tmp_path / f"merger.{suffix}").write_bytes(content if isinstance(content, bytes) else content.encode())
     directory = Directory(packs := read_packs(tmp_path))
     assert packs[0].faults

@@ -16,7 +16,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 ESCAPES = "\x1b[2J\x9b\r\u202e[bold]"
 
 
-async def test_call_and_chat(world):
+async def test_the_call_and_chat_commands_print_replies(world):
     await world.start()
     assert await world.cli("call", "plain", "hi") == (0, "It is all done.\n[look]\n")
     assert await world.cli("call", "nobody", "hi") == (
@@ -39,7 +39,7 @@ async def test_chat_asks_at_an_approval(world, answer, tools):
     assert "\n".join(re.findall(r"\[(?:find_order|refund)\]", said)) == tools
 
 
-async def test_runs_from_a_park_to_its_end(world):
+async def test_the_runs_commands_take_a_run_from_its_park_to_its_end(world):
     await world.start()
     await world.ask("echo", session="other", headers={"Greentic-Tenant": "acme"})
     parked = await world.ask("payer", ESCAPES, session="s\x1b[0m", ask_first=True, pay="raise")
@@ -100,7 +100,7 @@ async def test_runs_cancel_needs_no_replica(world):
     assert "there is no journal" in (await world.cli("runs", "show", "nope"))[1]
 
 
-async def test_status_dead_letters_and_forget(world):
+async def test_the_status_dead_and_forget_commands_show_and_erase_letters(world):
     assert "run `aw-serve setup`" in (await world.cli("status"))[1]
     assert (await world.cli("setup"))[0] == 0
     await world.send("payer", session="a", fields={"deadline_ms": 2000})
@@ -130,7 +130,7 @@ async def test_status_dead_letters_and_forget(world):
 
 
 @pytest.mark.parametrize("command", ["setup", "dead list", "runs list", "forget s", "call a b"])
-async def test_a_server_that_cant_be_reached_is_one_line(world, command):
+async def test_a_command_reports_an_unreachable_server_in_one_line(world, command):
     nowhere = f"me:hunter2@127.0.0.1:{free_port()}"
     code, said = await world.cli(*command.split(), nats=f"nats://{nowhere}", redis=f"redis://{nowhere}")
     assert (code, said.count("\n"), said.startswith("aw-serve: can't"), "hunter2" in said) == (
@@ -216,7 +216,7 @@ async def test_call_says_where_to_look_when_a_call_has_parked_its_run(world, ste
     assert ("NameError" in (await world.cli(*command.split()))[1]) == (step == "export")
 
 
-async def test_a_call_that_fails_and_a_pack_that_will_not_load_are_told_of(world):
+async def test_the_commands_report_a_failed_call_and_a_pack_that_will_not_load(world):
     script = [{"tool_calls": [{"name": "missing"}]}, "Done."]
     world.serve_agents(clumsy={"llm": {"provider": "mock", "script": script}})
     (keyless := world.folder / "packs" / "keyless").mkdir()

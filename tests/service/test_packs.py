@@ -118,7 +118,7 @@ async def test_blocked_threads_and_a_slow_import_hold_up_no_turn_or_heartbeat(wo
     assert (await world.js.consumer_info(world.stream, "agentic-workers")).delivered.consumer_seq == 202
 
 
-async def test_greentics_name_for_the_packs_folder(world):
+async def test_greentics_variable_for_the_packs_folder_is_accepted(world):
     await world.start(packs="", GREENTIC_AGENT_MANIFESTS_DIR=Path(PACKS) / "lab")
     assert (await world.ask("echo")).code == "ok"
 

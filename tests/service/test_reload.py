@@ -138,7 +138,7 @@ async def test_a_replaced_packs_memory_is_freed(world):
     await until((world.folder / "freed").exists)
 
 
-async def test_with_reload_on_it_follows_agents_documents_and_packs(world):
+async def test_with_reload_on_a_replica_follows_changes_to_agents_documents_and_packs(world):
     open_desk(world, reader=agent(knowledge={"path": "help"}))
     (help := world.folder / "packs" / "own" / "help").mkdir()
     (help / "a.md").write_text("Apples are red.")

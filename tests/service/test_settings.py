@@ -48,7 +48,7 @@ def test_keywords_override_the_environment(monkeypatch):
     assert Settings(nats_url="b, c").nats_url.get_secret_value() == "nats://b,nats://c"
 
 
-async def test_the_start_stops_with_one_line(world):
+async def test_a_replica_that_cannot_start_says_why_in_one_line(world):
     assert await world.cli(nats="") == (
         1,
         "aw-serve: GREENTIC_EVENTS_NATS_URL: set it, for example to nats://127.0.0.1:4222,"
@@ -65,7 +65,7 @@ async def test_a_taken_default_port_is_only_a_warning(world):
     assert "the default port is taken" in first.text + second.text
 
 
-async def test_serve_as_a_library(world):
+async def test_serve_can_be_called_as_a_library(world):
     stop = asyncio.Event()
     settings = Settings(
         nats_url=world.nats_url, subjects=[world.root], stream=world.stream, http="off", reply="Hi."
