@@ -23,22 +23,20 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "60"}, 503
 
 
 def make_app(backend: Backend, *, link_signs_in: bool = False) -> FastAPI:
-    """With `link_signs_in`, a token may come in a link, where browsers and proxies keep it."""
+    """Build the app. `link_signs_in` accepts a token in a URL, where browsers and proxies may record it."""
     app = FastAPI(
         title="aw-serve",
         version=version("aw-serve"),
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        # It would record paths, and so tokens.
+        # Telemetry would record paths, which may hold tokens.
         telemetry={"tracing": False, "metrics": False, "logs": False},
         exception_handlers={RequestValidationError: _invalid, HTTPException: _unrouted},
     )
-    app.state.backend, app.state.auth, app.state.link_signs_in = (
-        backend,
-        Authenticator(backend.users),
-        link_signs_in,
-    )
+    app.state.backend = backend
+    app.state.auth = Authenticator(backend.users)
+    app.state.link_signs_in = link_signs_in
     app.add_middleware(Gate, auth=app.state.auth, drain=backend.drain, explain=_explain)
     app.include_router(api.router)
     app.include_router(api.open_router)
@@ -50,7 +48,7 @@ def make_app(backend: Backend, *, link_signs_in: bool = False) -> FastAPI:
 
 
 async def _healthz() -> Response:
-    """It stays up while a server is away, since its pages are where people learn of that."""
+    """Report healthy even while a server is down, since the console is where people learn of the outage."""
     return PlainTextResponse("ok\n")
 
 

@@ -1,4 +1,8 @@
-"""Dead letters. Each is a line of JSON, then the request's header block and body, byte for byte but for wait tokens."""
+"""Stores and reads dead letters.
+
+A letter is a summary line of JSON, then the request's header block and body. Those are kept byte for byte, except
+that wait tokens are masked.
+"""
 
 import json
 import math
@@ -16,44 +20,15 @@ from aw_bridge.jetstream.api import ApiError, Json, api, checked, find
 from aw_bridge.jetstream.stored import StoredMessage, first_message, get_message, is_large, read_messages
 from aw_bridge.jetstream.topology import WEEK, Topology, ensure_stream
 from aw_bridge.protocol.frames import Frame, head_of
+from aw_bridge.protocol.letters import Letter
 from aw_bridge.protocol.requests import Request
 from aw_bridge.protocol.retries import read_retry
 
-FORMAT = 1
+FORMAT = 2
 _WAIT_TOKEN = re.compile(rb"awt_[\w-]{41,}")
 MASKED_TOKEN = b"awt_***"
 _POSITION = re.compile(rb"Nats-Msg-Id: (\d{19}-\w{1,32})\r\n")
 _CUT_BYTES = 1024
-Reason = Literal[
-    "invalid_request",
-    "expired",
-    "crashed",
-    "unreadable",
-    "agent_missing",
-    "uncommitted",
-    "result_refused",
-    "exhausted",  # Only in letters that an earlier release stored
-    "in_doubt",
-    "failed",
-]
-
-
-@dataclass(slots=True)
-class Letter:
-    """Why a request becomes a dead letter. `wrote` says that its run began a write, or may have."""
-
-    reason: Reason
-    detail: str
-    run_id: str = ""
-    wrote: bool = False
-    session_id: str = ""
-    """Default: the request's."""
-    session: str = ""
-    """The session's name in the ledger. A completion's comes from its token, and not from `session_id`."""
-    private: bool = False
-    """Its run redacts, whatever this replica's agents do."""
-    redacted: bool = False
-    """The request isn't as it was sent."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +43,7 @@ class DeadLetter:
     cut: bool
     """The request was too large to keep whole."""
     position: str
-    """Where the request's message was in the queue. A letter that no message caused has one made from its time."""
+    """The request's position in the queue. A letter that no message caused gets a position made from its time."""
 
     @property
     def origin(self) -> str:
@@ -79,7 +54,7 @@ class DeadLetter:
 
 @dataclass(frozen=True, slots=True)
 class Subjects:
-    """The subjects that may have some tenants' letters, with the stream's creation time and lowest number."""
+    """The subjects that may hold some tenants' letters, with the stream's creation time and first number."""
 
     names: list[str]
     created: str
@@ -94,7 +69,10 @@ async def ensure_dead_letters(socket: Socket, topology: Topology) -> Json:
 async def store(
     socket: Socket, topology: Topology, letter: Letter, request: Request, frame: Frame, position: str
 ) -> Literal["stored", "cut", "no room"]:
-    """Past its tenant's share of the stream, a letter is cut short, and then left out. Store one at a time."""
+    """Store a letter. Calls must not overlap, since each checks the room that is left.
+
+    A letter that would exceed its tenant's share of the stream is truncated, or dropped if it still doesn't fit.
+    """
     frame = replace(frame, body=_WAIT_TOKEN.sub(MASKED_TOKEN, frame.body))
     summary = {
         "format": FORMAT,
@@ -108,9 +86,8 @@ async def store(
         "session": letter.session,
         "subject": frame.subject.decode(errors="replace"),
         "head_bytes": len(frame.head),
-        # A release that doesn't know `redacted` then takes it to be cut, and won't send it again.
-        "body_bytes": len(frame.body) + letter.redacted,
-        **({"redacted": True} if letter.redacted else {}),
+        "body_bytes": len(frame.body),
+        "redacted": letter.redacted,
     }
     head = head_of([(b"Nats-Msg-Id", position.encode())])
     line, info = json.dumps(summary).encode() + b"\n", await ensure_dead_letters(socket, topology)
@@ -120,7 +97,7 @@ async def store(
     sent = (frame.head + frame.body)[: max(0, largest - len(head) - len(line))]
     if letter.reason == "failed" and len(sent) < len(frame.head) + len(frame.body):
         return "no room"
-    if crowded := shares.is_crowded(info, len(line) + len(sent)):
+    if crowded := shares.is_over_half_full(info, len(line) + len(sent)):
         info = await api(socket, f"STREAM.INFO.{topology.dead}", {"subjects_filter": ">"})
     for cut in (False,) if letter.reason == "failed" else (False, True):
         data = line + (sent[:_CUT_BYTES] if cut else sent)
@@ -131,10 +108,18 @@ async def store(
     return "no room"
 
 
+def _upgrade(summary: Json) -> Json:
+    """Return a stored summary line in the current format."""
+    summary = {"format": 1, "session": "", "redacted": False, **summary}
+    if summary["format"] == 1 and summary["redacted"]:
+        summary["body_bytes"] -= 1  # Format 1 overstated the size of a redacted body by one.
+    return summary
+
+
 def decode(message: StoredMessage) -> DeadLetter:
     line, _, request = message.frame.body.partition(b"\n")
-    summary = json.loads(line)
-    split, redacted = summary["head_bytes"], summary.get("redacted", False)
+    summary = _upgrade(json.loads(line))
+    split = summary["head_bytes"]
     number, time = message.number, message.time
     position = _POSITION.search(message.frame.head)
     return DeadLetter(
@@ -145,14 +130,14 @@ def decode(message: StoredMessage) -> DeadLetter:
             summary["detail"],
             summary["run_id"],
             summary["wrote"],
-            session=summary.get("session", ""),
-            redacted=redacted,
+            session=summary["session"],
+            redacted=summary["redacted"],
         ),
         tenant=summary["tenant"],
         env=summary["env"],
         session_id=summary["session_id"],
         frame=Frame(summary["subject"].encode(), b"", request[:split], request[split:]),
-        cut=len(request) < split + summary["body_bytes"] - redacted,
+        cut=len(request) < split + summary["body_bytes"],
         position=position[1].decode() if position else f"{int(time.timestamp() * 1e9):019}-{number}",
     )
 
@@ -187,7 +172,10 @@ class DeadLetters:
         return decode(found) if found and found.number == number else None
 
     async def newest_first(self) -> AsyncGenerator[DeadLetter]:
-        """NATS skips deleted numbers only forwards, so letters are read in pages, each wider than the last."""
+        """Yield letters, newest first.
+
+        NATS skips deleted numbers only forwards, so this reads pages of growing size.
+        """
         state = (await self._with_subjects())["state"]
         if not state["messages"]:
             return
@@ -204,11 +192,11 @@ class DeadLetters:
         return Subjects(names, info["created"], info["state"]["first_seq"])
 
     def on(self, subject: str, after: int = 0) -> AsyncGenerator[DeadLetter]:
-        """Oldest first. The subject is one of `subjects_of`."""
+        """Yield the letters on a subject from `subjects_of`, oldest first."""
         return self._read(subject, after, math.inf, self._has_large([subject]))
 
     async def _read(self, subject: str, after: int, last: float, large: bool) -> AsyncGenerator[DeadLetter]:
-        """A message that isn't a letter is passed over."""
+        """Yield the letters numbered above `after` and up to `last`, skipping any message that isn't a letter."""
         async with aclosing(
             read_messages(self._socket, self._stream, subject, after, large=large)
         ) as messages:
@@ -220,7 +208,7 @@ class DeadLetters:
                     return
 
     async def delete(self, number: int) -> bool:
-        """False if it has gone already."""
+        """Delete a letter. Return False if it was already gone."""
         try:
             await api(self._socket, f"STREAM.MSG.DELETE.{self._stream}", {"seq": number})
         except ApiError:
