@@ -7,6 +7,8 @@ No match holds a line break but a PEM block, and none holds a space that doesn't
 import re
 from collections.abc import Callable, Iterable, Iterator
 
+from stdnum import luhn
+
 from aw_runtime.core.scripts import UNSPACED
 
 Span = tuple[int, int]
@@ -78,11 +80,8 @@ def _card_from(groups: list[re.Match[str]]) -> Iterator[Span]:
 def _is_card(groups: list[re.Match[str]]) -> bool:
     if not 13 <= len(number := "".join(group[0] for group in groups)) <= 19:
         return False
-    number = number if number.isascii() else "".join(str(int(digit)) for digit in number)
-    if not _ISSUED.fullmatch(number):
-        return False
-    doubled = number[-2::-2].translate(str.maketrans("0123456789", "0246813579"))
-    return sum(map(int, number[-1::-2] + doubled)) % 10 == 0
+    number = "".join(str(int(digit)) for digit in number)  # Digits of any script, as ASCII.
+    return bool(_ISSUED.fullmatch(number)) and luhn.is_valid(number)
 
 
 def emails(text: str) -> Iterator[Span]:

@@ -4,7 +4,9 @@ import re
 from collections.abc import Callable
 from itertools import count
 from typing import Any
-from urllib.parse import unquote
+
+from referencing import Registry, Resource
+from referencing.exceptions import Unresolvable
 
 Schema = dict[str, Any]
 DEFS = "#/$defs/"
@@ -144,10 +146,7 @@ def _compiles(pattern: str) -> bool:
 
 def _follow(ref: str, root: Any) -> Any:
     """What a reference within the schema points to, or None."""
-    start, *steps = unquote(ref).split("/")
     try:
-        for step in steps:
-            root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]
-    except (LookupError, TypeError, ValueError):
+        return Registry().with_resource("", Resource.opaque(root)).resolver().lookup(ref).contents
+    except (Unresolvable, TypeError, ValueError):  # The last two are for a pointer into a list or a scalar.
         return None
-    return root if start == "#" else None
