@@ -15,7 +15,7 @@ from aw_runtime import Agent, Attachment, Message, ModelError, ModelRequest, Ses
 from aw_runtime.core.spec import Llm
 from aw_runtime.providers.chat.reader import Reader
 from aw_runtime.providers.library.route import LibraryRoute
-from aw_runtime.providers.registry import _settings, open_model
+from aw_runtime.providers.registry import open_model
 from tests.runtime.kit import add, call, calls, refund
 
 REQUEST = ModelRequest(
@@ -60,7 +60,7 @@ async def test_it_sends_and_reads_what_the_library_does(monkeypatch, llm, stream
         llm = Llm(**llm, base_url=f"{fake.url}/v1", api_key_env="MY_LLM", cache=False)
         model = open_model(llm)
         direct = model.route_for(REQUEST)
-        library = LibraryRoute(direct._model, _settings(llm, direct._model))
+        library = LibraryRoute(direct.model, direct.settings)
         for request in (REQUEST, replace(REQUEST, output_schema=SCHEMA)):
             ours, theirs = [
                 await route.complete(request, print if stream else None) for route in (direct, library)

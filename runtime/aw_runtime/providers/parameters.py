@@ -40,13 +40,10 @@ class PerToolset(Generic[T]):
         self._made: dict[tuple[str, ...], tuple[list[ToolSchema], dict[str, Any] | None, T]] = {}
 
     def get(self, request: ModelRequest) -> T:
-        names = tuple([tool.name for tool in request.tools])
+        names = tuple(tool.name for tool in request.tools)
         made = self._made.get(names)
         if not made or made[0] != request.tools or made[1] != request.output_schema:
             if len(self._made) >= _KEPT:
                 self._made.clear()
             made = self._made[names] = (list(request.tools), request.output_schema, self._make(request))
         return made[2]
-
-    def clear(self) -> None:
-        self._made.clear()

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol, cast
+
+from pydantic_ai.settings import ModelSettings
 
 from aw_runtime.core.history import tokens, tokens_in, tokens_of
 from aw_runtime.core.messages import BadRequest, ModelAnswer, ModelError, ModelRequest
@@ -22,6 +24,8 @@ class Route(Protocol):
 
     system: str
     """The provider's name, as reasoning blocks have it."""
+    settings: ModelSettings
+    """Read for each request, so a setting that the server refuses can be removed."""
     alternates: bool
     """Its servers may want roles to alternate."""
 
@@ -78,12 +82,15 @@ class ProviderModel:
         route = self.route_for(request)
         shaped = with_accepted_ids(only_own(request.messages, self._origin, route.system), self._short_ids)
         shaped = alternating(shaped) if route.alternates else shaped
+        sends_cache_options = "openai_prompt_cache_options" in route.settings
         try:
             return await route.complete(replace(request, messages=shaped), on_text)
         except ModelError as error:
-            if self.route_for(request) is route:
+            if sends_cache_options and isinstance(error, BadRequest) and "prompt_cache_options" in str(error):
+                cast(dict[str, Any], route.settings).pop("openai_prompt_cache_options", None)
+            elif self.route_for(request) is route:  # Otherwise the error sent us to another route.
                 raise blaming_files(error, shaped) from None
-        return await self._send(request, on_text)  # The route has learnt that it can't take this.
+        return await self._send(request, on_text)
 
 
 def _silent(on_text: Callable[[str], None]) -> Callable[[str], None]:

@@ -5,8 +5,6 @@ import math
 import re
 from typing import Any
 
-from pydantic_core import from_json
-
 from aw_runtime.core.messages import ModelAnswer, ModelError, ToolCall
 from aw_runtime.engine.calls import CALL_ID
 from aw_runtime.providers.chat import thinking
@@ -17,7 +15,6 @@ from aw_runtime.providers.errors import GAVE_UP, ended_early, provider_error
 REASONING_FIELDS = ("reasoning", "reasoning_content")
 _LENGTH = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
 _FILTER = ("content_filter", "sensitive", "safety", "recitation", "refusal", "prohibited_content")
-_DONE = b"\n\ndata: [DONE]"
 
 
 class Reader:
@@ -50,23 +47,8 @@ class Reader:
             self._rest += rest
             return ""
         lines, self._rest, had = bytes(self._rest) + lines, bytearray(rest), len(self._text)
-        if self._event or not self._add_usual(lines):
-            self._add_lines(lines.decode(errors="replace"))
+        self._add_lines(lines.decode(errors="replace"))
         return self._gate.passes("".join(self._text[had:]))
-
-    def _add_usual(self, lines: bytes) -> bool:
-        """Parses the events at one go, if each is one line in the usual form."""
-        events = lines.strip().removesuffix(_DONE)
-        if not events.startswith(b"data: "):
-            return False
-        try:
-            chunks = from_json(quoted(b"[%b]" % events[6:].replace(b"\n\ndata: ", b","), ARGUMENTS))
-        except ValueError:
-            return False
-        for chunk in chunks:
-            self._add(chunk)
-        self.done |= lines.rstrip().endswith(_DONE)
-        return True
 
     def _add_lines(self, lines: str) -> None:
         for line in lines.split("\n"):
@@ -103,16 +85,14 @@ class Reader:
         self.finish = choice.get("finish_reason") or self.finish
         self._usage = choice.get("usage") or self._usage
         if delta := choice.get("delta"):
-            self._add_message(delta, True)
+            self._add_message(delta, is_delta=True)
         elif (message := choice.get("message")) and not (self._text or self._calls):
-            self._add_message(message, False)
+            self._add_message(message, is_delta=False)
 
-    def _add_message(self, message: dict[str, Any], in_pieces: bool) -> None:
+    def _add_message(self, message: dict[str, Any], *, is_delta: bool) -> None:
         content = message.get("content")
         if isinstance(content, str):
             self._text.append(content)
-            if len(message) == 1:
-                return
         elif content:
             self._add_blocks(content)
         if field := next((name for name in REASONING_FIELDS if message.get(name)), None):
@@ -122,7 +102,7 @@ class Reader:
         self._details += message.get("reasoning_details") or ()
         old_style = message.get("function_call")
         for piece in message.get("tool_calls") or ([{"function": old_style}] if old_style else ()):
-            if in_pieces:
+            if is_delta:
                 add_piece(self._calls, read_piece(piece))
             else:
                 self._calls.append(read_piece(piece))
@@ -228,11 +208,7 @@ def _failure(error: Any) -> ModelError:
 
 
 def _decode(text: str) -> Any:
-    data = quoted(text.encode(), ARGUMENTS)
-    try:
-        return from_json(data)
-    except ValueError:  # The quicker parser refuses half a character, which a delta may end with.
-        return json.loads(data, strict=False)
+    return json.loads(quoted(text.encode(), ARGUMENTS), strict=False)
 
 
 def _number(value: Any) -> int:

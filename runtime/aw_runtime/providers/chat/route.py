@@ -12,6 +12,7 @@ from openai import AsyncAzureOpenAI, AsyncOpenAI
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.settings import ModelSettings
+from pydantic_core import to_json
 from yarl import URL
 
 from aw_runtime.core.messages import BadRequest, ContextTooLong, ModelAnswer, ModelError, ModelRequest
@@ -23,7 +24,6 @@ from aw_runtime.providers.errors import ended_early, provider_error, retry_after
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)
 _KEEPALIVE_SECONDS = 15
 _LINGER_SECONDS = 0.1
-_LARGE = 2**20
 _TOOLS_NEED_RESPONSES = "openai_chat_function_tools_require_reasoning_off"
 _USE_RESPONSES = re.compile(r"(use|supported in) (the )?(/?v1/responses|Responses API)", re.IGNORECASE)
 _THINKS_UNTAGGED = re.compile(r"\br1\b|qwq|thinking", re.IGNORECASE)
@@ -33,8 +33,8 @@ class ChatRoute:
     alternates = True
 
     def __init__(self, model: OpenAIChatModel, settings: ModelSettings) -> None:
-        self.system, self._model = model.system, model
-        self._writer, self._max_tokens = Writer(model, settings), settings.get("max_tokens")
+        self.model, self.system, self.settings = model, model.system, settings
+        self._writer = Writer(model, settings)
         self._url, self._headers = _address(model.client, model.model_name), _headers(model.client)
         proxies = {} if proxy_bypass(self._url.host or "") else getproxies()
         self._proxy = proxies.get(self._url.scheme) or proxies.get("all")
@@ -47,13 +47,8 @@ class ChatRoute:
     def takes(self, request: ModelRequest) -> bool:
         if self._refused["tools" if request.tools else "text"]:
             return False
-        pdfs = [
-            f
-            for m in request.messages
-            if m.attachments
-            for f in m.attachments
-            if f.media_type.endswith("pdf")
-        ]
+        files = (file for message in request.messages for file in message.attachments or ())
+        pdfs = [file for file in files if file.media_type.endswith("pdf")]
         if pdfs and self.system == "azure":
             return False
         return not (self._url.host == "api.openai.com" and any(pdf.url for pdf in pdfs))
@@ -70,7 +65,7 @@ class ChatRoute:
         while True:
             body = self._writer.body(request, on_text is not None)
             try:
-                return await self._send(body, on_text)
+                return await self._send(to_json(body), on_text)
             except ModelError as error:
                 # A deployment may have any name.
                 if not error.retryable and _USE_RESPONSES.search(str(error)):
@@ -93,10 +88,10 @@ class ChatRoute:
             await session.close()
 
     async def _send(self, body: bytes, on_text: Callable[[str], None] | None) -> ModelAnswer:
-        reader = Reader(self.system, self._max_tokens, self._expects_thought)
-        data = io.BytesIO(body) if len(body) > _LARGE else body
+        reader = Reader(self.system, self.settings.get("max_tokens"), self._expects_thought)
+        # aiohttp warns of a large body that is given as bytes.
         async with self._session().post(
-            self._url, data=data, proxy=self._proxy, allow_redirects=False
+            self._url, data=io.BytesIO(body), proxy=self._proxy, allow_redirects=False
         ) as response:
             if response.status >= 300:
                 text = (await response.read())[:8000].decode(errors="replace")

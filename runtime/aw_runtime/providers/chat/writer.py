@@ -8,7 +8,6 @@ from pydantic_ai._special_tokens import break_special_tokens, restore_special_to
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.settings import ModelSettings
-from pydantic_core import to_json
 
 from aw_digits import dumps
 from aw_runtime.core.messages import Attachment, Message, ModelAnswer, ModelRequest
@@ -24,8 +23,7 @@ _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
 
 
 class _Head(NamedTuple):
-    fields: bytes
-    """All but the messages and what says whether to stream, with no closing brace."""
+    fields: Json
     instructions: str | None
     """Describes the output schema, to a model that must be told."""
 
@@ -36,20 +34,18 @@ class Writer:
         self._profile = profile = cast(Json, model.profile)
         self._heads = PerToolset(self._head)
         self._asks_for_usage, self._signs_calls = True, False
-        self._cache_options = settings.get("openai_prompt_cache_options")
         newer = profile.get("openai_chat_supports_max_completion_tokens", True) and model.system != "ollama"
         self._limit_field = "max_completion_tokens" if newer else "max_tokens"
         # A server may take a chat template's special tokens in a user's text for the template's own.
         self._guards = bool(profile.get("may_tokenize_special_tokens_in_content"))
         self._guarded: Callable[[str], str] = break_special_tokens if self._guards else str
-        thinking = model.prepare_request(settings, ModelRequestParameters())[1].thinking
+        self._thinking = thinking = model.prepare_request(settings, ModelRequestParameters())[1].thinking
         always = profile.get("thinking_always_enabled")
-        self._thinking = thinking
         self.reasons = bool(
             profile.get("thinking_enabled_by_default") if thinking is None else thinking or always
         )
 
-    def body(self, request: ModelRequest, stream: bool) -> bytes:
+    def body(self, request: ModelRequest, stream: bool) -> Json:
         head = self._heads.get(request)
         messages = [*map(self._message, request.messages)]
         self._fill_in_reasoning(messages)
@@ -60,29 +56,28 @@ class Writer:
             messages.insert(
                 0, {"role": self._profile.get("openai_system_prompt_role") or "system", "content": prompt}
             )
-        tail = b',"stream":true' if stream else b',"stream":false'
-        tail += b',"stream_options":{"include_usage":true}}' if stream and self._asks_for_usage else b"}"
-        return b"".join((head.fields, b',"messages":', to_json(messages), tail))
+        body = head.fields | {"messages": messages, "stream": stream}
+        if stream and self._asks_for_usage:
+            body["stream_options"] = {"include_usage": True}
+        if cache_options := self._settings.get("openai_prompt_cache_options"):
+            body["prompt_cache_options"] = cache_options
+        if limit := self._settings.get("max_tokens"):
+            body[self._limit_field] = limit
+        return body
 
-    def adapt(self, sent: bytes, refusal: str) -> bool:
-        """Whether the refusal was for something that later requests will do otherwise."""
+    def adapt(self, sent: Json, refusal: str) -> bool:
+        """Change later bodies to avoid what the server refused in `sent`. Returns whether to try again."""
         if "missing a thought_signature" in refusal and not self._signs_calls:
             self._signs_calls = True
-            return True
-        if "stream_options" in refusal and sent.endswith(b'"include_usage":true}}'):
+        elif "stream_options" in refusal and "stream_options" in sent:
             self._asks_for_usage = False
-            return True
-        if "prompt_cache_options" in refusal and b'"prompt_cache_options":' in sent[:400]:
-            self._cache_options = None
-            self._heads.clear()
-            return True
-        if "max_completion_tokens" in refusal and b'"max_completion_tokens":' in sent[:400]:
+        elif "max_completion_tokens" in refusal and "max_completion_tokens" in sent:
             if any(word in refusal.lower() for word in ("too large", "at most", "exceed", "less than")):
                 return False
             self._limit_field = "max_tokens"
-            self._heads.clear()
-            return True
-        return False
+        else:
+            return False
+        return True
 
     def unguard(self, text: str) -> str:
         """The model may repeat what it was shown."""
@@ -97,10 +92,6 @@ class Writer:
         profile, parameters = self._profile, parameters_of(request, self._model)
         _, parameters = self._model.prepare_request(self._settings, parameters)
         fields: Json = {"model": self._model.model_name}
-        if self._cache_options:
-            fields["prompt_cache_options"] = self._cache_options
-        if limit := self._settings.get("max_tokens"):
-            fields[self._limit_field] = limit
         if "temperature" in self._settings and not (
             (profile.get("openai_supports_reasoning") and self.reasons)
             or "temperature" in profile.get("openai_unsupported_model_settings", ())
@@ -121,7 +112,7 @@ class Writer:
             fields["response_format"] = {"type": "json_schema", "json_schema": described}
         elif output and profile.get("supports_json_object_output"):
             fields["response_format"] = {"type": "json_object"}
-        return _Head(to_json(fields)[:-1], parameters.prompted_output_instructions)
+        return _Head(fields, parameters.prompted_output_instructions)
 
     def _reasoning_fields(self) -> Json:
         profile, thinking = self._profile, self._thinking
@@ -164,10 +155,8 @@ class Writer:
         return written
 
     def _add_reasoning(self, written: Json, block: Json) -> None:
-        details, way = (
-            block["provider_details"] or {},
-            self._profile.get("openai_chat_send_back_thinking_parts", "auto"),
-        )
+        details = block["provider_details"] or {}
+        way = self._profile.get("openai_chat_send_back_thinking_parts", "auto")
         if "call_id" in block:
             for call in written.get("tool_calls", ()):
                 if call["id"] == block["call_id"] and "extra_content" in details:

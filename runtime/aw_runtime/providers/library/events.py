@@ -87,8 +87,6 @@ def _with_id(event: bytes) -> bytes:
 
 
 def _joined(events: list[bytes]) -> list[bytes]:
-    if len(events) == 1:
-        return events
     kept = []
     for rest, group in groupby(map(_read, events), lambda read: read[0]):
         run = list(group)

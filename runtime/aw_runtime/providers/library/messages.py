@@ -1,5 +1,6 @@
 """Our messages as Pydantic AI's, and its answers as ours."""
 
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -16,24 +17,24 @@ _MARKS = ("id", "provider_name", "provider_details")
 _USUAL_ORDER = ("reasoning", "text", "call")
 
 
+@dataclass(frozen=True, kw_only=True)
 class Translator:
-    """`linked`: each reasoning item must be followed by the item that followed it. `fetches`: it takes addresses.
-
-    `marks_cache`: it caches only up to places that the request marks, and is to.
-    """
-
-    def __init__(
-        self, system: str, *, linked: bool, fetches: bool, marks_errors: bool, marks_cache: bool
-    ) -> None:
-        self._marks_cache = marks_cache
-        self._system, self._linked, self._fetches, self._marks_errors = system, linked, fetches, marks_errors
+    system: str
+    links_reasoning: bool
+    """The API wants each reasoning item followed by the item that first came after it."""
+    fetches_urls: bool
+    """The provider fetches an attachment that is given by its URL."""
+    marks_errors: bool
+    """The API has a flag for a tool result that is an error."""
+    marks_cache: bool
+    """Caching is on, and the provider caches only up to the points that the request marks."""
 
     def messages(self, request: ModelRequest) -> list[parts.ModelMessage]:
         asked: list[parts.ModelRequestPart] = []
         if request.system_prompt:
             asked.append(parts.SystemPromptPart(request.system_prompt))
         messages: list[parts.ModelMessage] = []
-        cached = last_before_briefing(request.messages) if self._marks_cache else None
+        cached = last_before_briefing(request.messages) if self.marks_cache else None
         for message in request.messages:
             if message.role == "user":
                 text = message.content if message.content.strip() else NO_TEXT
@@ -42,18 +43,18 @@ class Translator:
                 asked.append(parts.UserPromptPart([*files, text, *mark] if files or mark else text))
             elif message.role == "tool":
                 result = parts.ToolReturnPart(message.name or "", message.content, message.call_id or "")
-                if message.is_error and self._marks_errors:
+                if message.is_error and self.marks_errors:
                     result.outcome = "failed"
                 asked.append(result)
             else:
                 if asked:
                     messages.append(parts.ModelRequest(asked))
-                messages.append(parts.ModelResponse(self._answer(message), provider_name=self._system))
+                messages.append(parts.ModelResponse(self._answer(message), provider_name=self.system))
                 asked = []
         return [*messages, parts.ModelRequest(asked)] if asked else messages
 
     def _file(self, file: Attachment) -> parts.UserContent:
-        if is_text(file) or (file.url and not self._fetches):
+        if is_text(file) or (file.url and not self.fetches_urls):
             return in_words(file)
         if file.url:
             kind = parts.ImageUrl if file.media_type.startswith("image/") else parts.DocumentUrl
@@ -74,11 +75,11 @@ class Translator:
             if call := calls.get(block.get("call_id", "")):
                 call.provider_name, call.provider_details = block["provider_name"], block["provider_details"]
         if message.parts and (answer := _as_it_came(message, thoughts, calls)):
-            while self._linked and isinstance(answer[-1], parts.ThinkingPart):
+            while self.links_reasoning and isinstance(answer[-1], parts.ThinkingPart):
                 answer.pop()
             return answer
         text = [parts.TextPart(message.content)] if message.content else []
-        return [*(() if self._linked else thoughts), *text, *calls.values()]
+        return [*(() if self.links_reasoning else thoughts), *text, *calls.values()]
 
 
 def _as_it_came(

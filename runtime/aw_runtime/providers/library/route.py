@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, cast
+from typing import Any
 
 import aiohttp
 import httpx2
@@ -14,7 +14,7 @@ from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
 
-from aw_runtime.core.messages import BadRequest, ModelAnswer, ModelError, ModelRequest
+from aw_runtime.core.messages import ModelAnswer, ModelError, ModelRequest
 from aw_runtime.providers.errors import GAVE_UP, Filtered, ended_early, provider_error
 from aw_runtime.providers.library.messages import Translator, answer_of
 from aw_runtime.providers.parameters import PerToolset, parameters_of
@@ -33,18 +33,18 @@ _USUAL_STATUS = {
 
 class LibraryRoute:
     def __init__(self, model: Model, settings: ModelSettings) -> None:
-        self.model, self.system, self._settings = model, model.system, settings
+        self.model, self.system, self.settings = model, model.system, settings
         # By name, since each class needs its own SDK to be installed.
         kinds = {kind.__name__ for kind in type(model).__mro__}
         responses, anthropic = "OpenAIResponsesModel" in kinds, "AnthropicModel" in kinds
         self.alternates = not (responses or anthropic)
-        self._blocks = "BedrockConverseModel" in kinds
+        self._is_bedrock = "BedrockConverseModel" in kinds
         self._translator = Translator(
-            model.system,
-            linked=responses,
-            fetches=responses or (anthropic and model.system == "anthropic"),
-            marks_errors=anthropic or bool(kinds & {"GoogleModel", "BedrockConverseModel"}),
-            marks_cache=bool(settings.get("cache")) and (anthropic or "BedrockConverseModel" in kinds),
+            system=model.system,
+            links_reasoning=responses,
+            fetches_urls=responses or (anthropic and model.system == "anthropic"),
+            marks_errors=anthropic or self._is_bedrock or "GoogleModel" in kinds,
+            marks_cache=bool(settings.get("cache")) and (anthropic or self._is_bedrock),
         )
         self._parameters = PerToolset(lambda request: parameters_of(request, model))
         _ = model.profile  # It is built on first use, which is to be off the event loop.
@@ -53,23 +53,13 @@ class LibraryRoute:
         return True
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None] | None) -> ModelAnswer:
-        with _one_more_thread() if self._blocks else nullcontext():
-            settings = cast(dict[str, Any], self._settings)
-            try:
-                return await self._send(request, on_text)
-            except BadRequest as refusal:
-                if (
-                    "prompt_cache_options" not in str(refusal)
-                    or "openai_prompt_cache_options" not in settings
-                ):
-                    raise
-            self._settings = cast(ModelSettings, settings | {"openai_prompt_cache_options": None})
+        with _one_more_thread() if self._is_bedrock else nullcontext():
             return await self._send(request, on_text)
 
     async def _send(self, request: ModelRequest, on_text: Callable[[str], None] | None) -> ModelAnswer:
         messages = self._translator.messages(request)
         options: dict[str, Any] = {
-            "model_settings": self._settings,
+            "model_settings": self.settings,
             "model_request_parameters": self._parameters.get(request),
             "instrument": False,
         }
