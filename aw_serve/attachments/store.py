@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from aw_bridge.connection.errors import Denied, Unavailable
 from aw_bridge.connection.link import Link
@@ -18,9 +19,9 @@ from aw_runtime.core.attachments import InvalidAttachment, check_size, read_atta
 from aw_runtime.core.events import Stop, Stopped
 from aw_runtime.core.messages import Attachment
 from aw_runtime.core.spec import AgentSpec
-from aw_runtime.documents.attachments import READ_TYPES, open_attachment, type_of
+from aw_runtime.documents.attachments import READ_TYPES, open_as, type_of
 from aw_runtime.engine.usercode import in_thread
-from aw_serve.attachments.room import MAX_BYTES, Room
+from aw_serve.attachments.room import Room
 from aw_serve.sessions.store import SessionStore
 
 T = TypeVar("T")
@@ -31,7 +32,8 @@ PATIENCE_SECONDS = 20
 class AttachmentStore:
     def __init__(self, store: SessionStore, link: Link) -> None:
         self._ledger, self._retry, self._link = store.ledger, store.retry, link
-        self.room, self._readers = Room(), Room()
+        self.room = Room()
+        self._reading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def receive(self, request: Request, team: list[AgentSpec], until: float) -> list[Attachment]:
         """Raises InvalidAttachment, or Unavailable if they can't be read before `until`, in loop time."""
@@ -68,9 +70,8 @@ class AttachmentStore:
             return None
         except (Unavailable, LedgerUnavailable) as error:
             if isinstance(error, LedgerUnavailable) and not self._retry.waits:
-                return (
-                    None  # Under `proceed` the turn goes on, and the model is told that the file is missing.
-                )
+                # Under `proceed` the turn goes on, and the model is told that the file is missing.
+                return None
             raise Stop(
                 Stopped(reason="error", message=UNREADABLE, transient=True, detail=str(error))
             ) from None
@@ -87,10 +88,11 @@ class AttachmentStore:
         raise ValueError(f"the object store {BUCKET} has no {name[:200]!r}")
 
     async def _open(self, file: Attachment, data: bytes, tenant: str, taken: list[str]) -> Attachment:
-        """A replica reads two documents at a time, and tenants take turns."""
-        is_document = await in_thread(partial(type_of, data, file.media_type, file.name)) in READ_TYPES
-        async with self._readers.hold(tenant, MAX_BYTES // 2 if is_document else 0):
-            opened: Attachment = await in_thread(partial(open_attachment, file, data, taken))
+        """A tenant offers the runtime's readers one document at a time, so that tenants take turns."""
+        media_type = await in_thread(partial(type_of, data, file.media_type, file.name))
+        lock = self._reading.setdefault(tenant, asyncio.Lock())
+        async with lock if media_type in READ_TYPES else nullcontext():
+            opened: Attachment = await in_thread(partial(open_as, media_type, file, data, taken))
             return opened
 
     async def _patiently(self, call: Callable[[Objects], Awaitable[T]], until: float = float("inf")) -> T:

@@ -1,14 +1,17 @@
 import asyncio
 import json
 import random
+import threading
 from base64 import b64encode
+from types import SimpleNamespace
 
 import pytest
 
 from aw_bridge import Unavailable
 from aw_mock import FakeProvider
-from aw_runtime import ModelAnswer, ToolCall
+from aw_runtime import Attachment, ModelAnswer, ToolCall
 from aw_serve.attachments.room import Room
+from aw_serve.attachments.store import AttachmentStore
 from tests.harness.documents import docx, paragraph
 from tests.harness.proxy import Proxy
 from tests.harness.rememberer import Rememberer
@@ -228,6 +231,31 @@ async def test_another_tenants_file_goes_ahead_of_those_that_wait(large, ahead):
     go.set()
     await tasks
     assert entered.index("small") == ahead
+
+
+async def test_a_tenants_slow_documents_hold_up_neither_its_pictures_nor_another_tenants_document(
+    monkeypatch,
+):
+    read, go = [], threading.Event()
+
+    def slow_reader(data, media_type, limits):
+        if data == b"busy":
+            go.wait(10)
+        read.append(data.decode())
+        return ["Some text."]
+
+    monkeypatch.setattr("aw_runtime.documents.attachments.read_document", slow_reader)
+    store = AttachmentStore(SimpleNamespace(ledger=None, retry=None), None)
+
+    def open_file(tenant, media_type, data):
+        return asyncio.create_task(store._open(Attachment(media_type), data, tenant, [media_type]))
+
+    documents = [open_file("busy", "text/html", b"busy") for _ in range(8)]
+    await open_file("busy", "image/png", b"\x89PNG")
+    await open_file("quiet", "text/html", b"quiet")
+    assert read == ["quiet"]
+    go.set()
+    await asyncio.gather(*documents)
 
 
 async def test_under_proceed_an_earlier_turns_file_that_redis_has_fails_no_turn(world):

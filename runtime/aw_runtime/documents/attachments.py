@@ -56,7 +56,11 @@ def type_of(data: bytes, label: str, name: str | None) -> str:
 
 def open_attachment(file: Attachment, data: bytes, taken: list[str]) -> Attachment:
     """With its true type. If its text isn't its bytes, it becomes a file of its own. Blocks, and raises ValueError."""
-    media_type = type_of(data, file.media_type, file.name)
+    return open_as(type_of(data, file.media_type, file.name), file, data, taken)
+
+
+def open_as(media_type: str, file: Attachment, data: bytes, taken: list[str]) -> Attachment:
+    """Like `open_attachment`, for a caller that already has the result of `type_of`."""
     check_type(media_type, taken)
     if media_type not in TEXT_TYPES and not data:
         raise UnreadableFile("it is empty")
