@@ -6,6 +6,7 @@ import uvloop
 
 from bench import measures
 from bench.chart import chart
+from bench.realistic import langgraph
 
 FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
@@ -14,17 +15,17 @@ FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 @click.option(
     "--only", type=click.Choice(list(measures.MEASURES)), multiple=True, help="Default: all of them."
 )
-@click.option("--peers", is_flag=True, help="Also install and measure DBOS and LangGraph.")
+@click.option("--peers", is_flag=True, help="Also install and measure LangGraph.")
 @click.option(
     "--scale", type=click.FloatRange(0.01, 1), default=1.0, help="Shrink the counts, for a quick look."
 )
 @click.option("--json", "json_path", type=FILE, help="Write the figures here.")
-@click.option("--chart", "chart_path", type=FILE, help="Write an SVG chart here.")
+@click.option("--chart", "chart_path", type=FILE, help="Write an SVG chart of the realistic turn here.")
 def main(
     only: tuple[str, ...], peers: bool, scale: float, json_path: Path | None, chart_path: Path | None
 ) -> None:
-    """Measure aw-serve beside other clients and simpler workers, on servers of its own."""
-    chosen = [measures.MEASURES[name] for name in only or measures.MEASURES] + measures.PEERS * peers
+    """Measure aw-serve beside other clients, on servers of its own."""
+    chosen = [measures.MEASURES[name] for name in only or measures.MEASURES] + [langgraph] * peers
     figures: measures.Figures = {}
     for number, measure in enumerate(chosen, 1):
         click.echo(f"[{number}/{len(chosen)}] {measure.__name__}", err=True)

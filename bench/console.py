@@ -8,10 +8,9 @@ import aiohttp
 
 from aw_serve.console.users_file import add_user
 from aw_serve.local_servers import free_port
-from bench.rig import PATIENCE, Rig, megabytes, rig
+from bench.rig import PATIENCE, Figures, Rig, megabytes, rig
 from tests.harness.waiting import until
 
-Figures = dict[str, float]
 TENANTS = 20
 LISTS = {
     "the inbox page": "/inbox",

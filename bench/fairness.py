@@ -8,11 +8,10 @@ from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from statistics import quantiles
 
-from bench.rig import PATIENCE, Rig, cpu_seconds, megabytes, rig
+from bench.rig import PATIENCE, Figures, Rig, cpu_seconds, megabytes, rig
 from tests.harness.replica import Replica
 from tests.harness.waiting import until
 
-Figures = dict[str, float]
 SLOTS = 32
 SETTLE_SECONDS = 10
 

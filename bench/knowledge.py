@@ -15,28 +15,10 @@ import pptx
 from aw_runtime import ToolContext
 from aw_runtime.engine.parts import Query
 from aw_runtime.retrieval.library import Corpus, Library
-from bench.rig import HERE, PATIENCE, Rig, megabytes, rig
+from bench.rig import HERE, PATIENCE, Figures, Rig, megabytes, rig
 from tests.harness.documents import docx, paragraph, pdf, saved, xlsx
 
-Figures = dict[str, float]
-COMMON = [
-    "the",
-    "of",
-    "and",
-    "to",
-    "a",
-    "in",
-    "is",
-    "for",
-    "that",
-    "with",
-    "on",
-    "it",
-    "as",
-    "be",
-    "by",
-    "or",
-]
+COMMON = "the of and to a in is for that with on it as be by or"
 ENDINGS = ["", "", "", "s", "ed", "ing", "ly", "ation"]
 AGENT = "llm: {provider: mock, script: [ok]}\nknowledge: {path: help}\n"
 
@@ -48,7 +30,7 @@ class Prose:
         self._random = random.Random(0)
         syllables = ["".join(pair) for pair in itertools.product("bcdfghklmnprstvw", "aeiou")]
         made = (self._random.choices(syllables, k=self._random.randint(2, 4)) for _ in range(50_000))
-        self._words = COMMON + ["".join(parts) + self._random.choice(ENDINGS) for parts in made]
+        self._words = COMMON.split() + ["".join(parts) + self._random.choice(ENDINGS) for parts in made]
         self._weights = [*itertools.accumulate(1 / rank for rank in range(1, len(self._words) + 1))]
 
     def words(self, count: int) -> str:

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import AsyncExitStack
 from itertools import product
 from statistics import median
 
@@ -15,48 +14,16 @@ from bench.console import console
 from bench.fairness import backlog_size, fairness
 from bench.knowledge import knowledge
 from bench.providers import providers
-from bench.realistic import langgraph, paced, realistic
-from bench.rig import PATIENCE, Sample, cpu_seconds, megabytes, peers_python, ratios, rig, start_peer
+from bench.realistic import paced, realistic
+from bench.rig import PATIENCE, Figures, Sample, cpu_seconds, megabytes, ratios, rig
 from bench.waiting import waiting
 from tests.harness.proxy import Proxy
 
-Figures = dict[str, float]
 ROUNDS = 7
 
 
 def middle(samples: Iterable[Sample], field: str) -> float:
     return median(getattr(sample, field) for sample in samples)
-
-
-async def turns(scale: float) -> Figures:
-    """The workers take turns, round by round, so that the machine's moods fall on all alike."""
-    cases = {
-        "echo worker": ("echo", "plain"),
-        "plain worker": ("plain", "plain"),
-        "aw-serve": ("aw-serve", "plain"),
-        "aw-serve, one read": ("aw-serve", "read"),
-        "aw-serve, one write": ("aw-serve", "write"),
-    }
-    many, one, rigs = defaultdict(list), defaultdict(list), {}
-    async with AsyncExitStack() as stack:
-        for name, (worker, agent) in cases.items():
-            rigs[name] = await stack.enter_async_context(rig())
-            rigs[name].start(worker)
-            await rigs[name].load(agent, 640)
-        for _ in range(3 * ROUNDS):
-            for name, (_, agent) in cases.items():
-                many[name].append(await rigs[name].load(agent, max(64, int(1920 * scale))))
-                one[name].append(await rigs[name].load(agent, int(200 * scale), 1))
-    figures = {f"CPU, 64 callers: {name} (µs)": middle(many[name], "cpu") for name in cases}
-    figures |= {f"Redis CPU: {name} (µs)": middle(many[name], "redis_cpu") for name in list(cases)[1:]}
-    figures |= {f"Dispatches a second: {name}": middle(many[name], "per_second") for name in cases}
-    figures |= {f"Round trip, one caller, p50: {name} (ms)": middle(one[name], "p50_ms") for name in cases}
-    cpu = ratios(*([sample.cpu for sample in many[name]] for name in ("aw-serve", "plain worker")))
-    trip = ratios(*([sample.p50_ms for sample in one[name]] for name in ("aw-serve", "plain worker")))
-    figures["CPU against the plain worker"] = median(cpu)
-    figures["... lowest round"], figures["... highest round"] = min(cpu), max(cpu)
-    figures["Round trip against the plain worker"] = median(trip)
-    return figures
 
 
 async def in_flight(scale: float) -> Figures:
@@ -140,23 +107,6 @@ async def _work_off(depth: int) -> tuple[dict[str, float], float]:
         await asyncio.sleep(2 * WRITE_SECONDS)
         used = {name: cpu_seconds(pid) - before[name] for name, pid in servers.items()}
         return used | {"replica": cpu_seconds(worker.pid)}, megabytes(worker.pid, "VmHWM")
-
-
-async def bursts(scale: float) -> Figures:
-    """A warm replica's CPU for requests that are published as it works. With fairness off, it sets none aside."""
-    figures, sizes = {}, (int(3000 * scale), int(30_000 * scale))
-    for fair in ("on", "off"):
-        cpu = defaultdict(list)
-        for _ in range(max(1, int(3 * scale))):
-            async with rig() as bench:
-                worker = bench.start(AW_SERVE_FAIR=fair)
-                await bench.load("plain", 640)
-                for size in sizes:
-                    before = cpu_seconds(worker.pid)
-                    await _all_ok(await bench.flood("plain", ["acme"] * size))
-                    cpu[size].append((cpu_seconds(worker.pid) - before) / size * 1e6)
-        figures |= {f"CPU, burst of {size:,}, fairness {fair} (µs)": median(cpu[size]) for size in sizes}
-    return figures
 
 
 async def large(scale: float) -> Figures:
@@ -244,48 +194,14 @@ async def provider(scale: float) -> Figures:
     return figures
 
 
-async def peers(scale: float) -> Figures:
-    """Durable frameworks, with an instant model. They take turns with aw-serve, and their best concurrency counts."""
-    python, ours, theirs = peers_python(), defaultdict(list), defaultdict(lambda: defaultdict(list))
-    async with AsyncExitStack() as stack:
-        bench = await stack.enter_async_context(rig())
-        bench.start()
-        await bench.load("write", 640)
-        costs = {
-            name: start_peer(stack, python, "turns", name.lower(), str(bench.folder))
-            for name in ("DBOS", "LangGraph")
-        }
-        for cost in costs.values():
-            cost(96, 1)
-        for _ in range(max(1, int(2 * ROUNDS * scale))):
-            for agent in ("read", "write"):
-                ours[agent].append(await bench.load(agent, max(64, int(1920 * scale))))
-            for (name, cost), at_once in product(costs.items(), (1, 8, 32, 64)):
-                theirs[name][at_once].append(cost(128, at_once))
-    best = {name: min(rounds.values(), key=median) for name, rounds in theirs.items()}
-    figures = {f"CPU, one tool: {name} (µs)": median(rounds) for name, rounds in best.items()}
-    cheaper = min(best.values(), key=median)
-    for agent, samples in ours.items():
-        figures[f"CPU, one tool: aw-serve, a {agent} (µs)"] = middle(samples, "cpu")
-        figures[f"... a {agent}, in % of the cheaper peer's"] = 100 * median(
-            ratios([sample.cpu for sample in samples], cheaper)
-        )
-        figures[f"... a {agent}, with Redis's CPU"] = 100 * median(
-            ratios([sample.cpu + sample.redis_cpu for sample in samples], cheaper)
-        )
-    return figures
-
-
 MEASURES = {
     measure.__name__: measure
     for measure in (
         realistic,
         paced,
-        turns,
         in_flight,
         growth,
         queue_depth,
-        bursts,
         large,
         soak,
         start,
@@ -298,4 +214,3 @@ MEASURES = {
         console,
     )
 }
-PEERS = [langgraph, peers]

@@ -8,9 +8,8 @@ from contextlib import asynccontextmanager
 
 from aw_mock import FakeProvider
 from bench.fairness import timed
-from bench.rig import PATIENCE, Rig, megabytes, rig
+from bench.rig import PATIENCE, Figures, Rig, megabytes, rig
 
-Figures = dict[str, float]
 ANSWER = [{"text": "It should be with you tomorrow.", "delay": 0.05}]
 
 

@@ -1,6 +1,7 @@
 """The turn that users really run, streamed: through the whole service, and through other clients alone."""
 
 import json
+import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -10,10 +11,11 @@ from pathlib import Path
 from statistics import median, quantiles
 
 from bench import workload
-from bench.rig import Rig, peers_python, ratios, rig, start_peer
+from bench.rig import HERE, Rig, peers_python, ratios, rig
 
 CALLERS, ROUNDS = 8, 9
 PACED_CALLERS = 32
+CLIENT_ENV = {"DO_NOT_TRACK": "1", "LANGSMITH_TRACING": "false", "OTEL_SDK_DISABLED": "true"}
 BESIDE = {
     "chat": ("sdk", "OpenAI's SDK alone"),
     "responses": ("responses", "pydantic_ai.direct alone, Responses"),
@@ -140,6 +142,16 @@ async def _lags(bench: Rig, agent: str, turns: int) -> list[float]:
 def _client(
     stack: AsyncExitStack, name: str, url: str, python: str | Path = sys.executable
 ) -> Callable[[int, int], float]:
-    cost = start_peer(stack, python, "clients", name, url)
+    """Start a client. Returns a function of (turns, turns at once) that gives its CPU for a turn, in µs."""
+    command, pipe = [python, "-m", "bench.peers.clients", name, url], subprocess.PIPE
+    process = stack.enter_context(
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=HERE.parent, env=CLIENT_ENV)
+    )
+    stack.callback(process.kill)
+
+    def cost(turns: int, at_once: int) -> float:
+        print(turns, at_once, file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
     cost(CALLERS, CALLERS)
     return cost

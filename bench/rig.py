@@ -23,10 +23,9 @@ from aw_serve.local_servers import nats_server, redis_server
 from bench.workload import QUESTION
 from tests.harness.replica import AW_SERVE, Replica
 
+Figures = dict[str, float]
 HERE = Path(__file__).parent
 PATIENCE = 300
-QUIET = {"DO_NOT_TRACK": "1", "LANGSMITH_TRACING": "false", "OTEL_SDK_DISABLED": "true"}
-"""The whole environment of a peer."""
 
 
 @dataclass
@@ -35,7 +34,6 @@ class Sample:
 
     cpu: float
     redis_cpu: float
-    per_second: float
     p50_ms: float
 
 
@@ -57,23 +55,6 @@ def peers_python() -> Path:
         [home / "bin" / "pip", "install", "-q", "-r", HERE / "peers" / "requirements.txt"], check=True
     )
     return home / "bin" / "python"
-
-
-def start_peer(
-    stack: AsyncExitStack, python: str | Path, module: str, *args: str
-) -> Callable[[int, int], float]:
-    """Returns a function that has it run so many turns, so many at once, and gives the CPU for each in microseconds."""
-    command, pipe = [python, "-m", f"bench.peers.{module}", *args], subprocess.PIPE
-    process = stack.enter_context(
-        subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=HERE.parent, env=QUIET)
-    )
-    stack.callback(process.kill)
-
-    def cost(turns: int, at_once: int) -> float:
-        print(turns, at_once, file=process.stdin, flush=True)
-        return float(process.stdout.readline())
-
-    return cost
 
 
 def ratios(ours: Iterable[float], theirs: Iterable[float]) -> list[float]:
@@ -201,13 +182,12 @@ class Rig:
                 assert expected in body.replace(b" ", b""), body
 
         pids = (self.worker.pid, self.redis_pid)
-        before, began = [cpu_seconds(pid) for pid in pids], time.perf_counter()
+        before = [cpu_seconds(pid) for pid in pids]
         await asyncio.wait_for(asyncio.gather(*map(call, range(callers))), PATIENCE)
-        rate = len(latencies) / (time.perf_counter() - began)
         worker, redis = (
             (cpu_seconds(pid) - was) / len(latencies) * 1e6 for pid, was in zip(pids, before, strict=True)
         )
-        return Sample(worker, redis, rate, statistics.median(latencies) * 1000)
+        return Sample(worker, redis, statistics.median(latencies) * 1000)
 
 
 @asynccontextmanager

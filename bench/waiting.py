@@ -5,9 +5,8 @@ import time
 
 from redis.asyncio import Redis
 
-from bench.rig import PATIENCE, Rig, cpu_seconds, megabytes, rig
+from bench.rig import PATIENCE, Figures, Rig, cpu_seconds, megabytes, rig
 
-Figures = dict[str, float]
 IDLE_SECONDS = 20
 
 
