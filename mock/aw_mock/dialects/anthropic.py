@@ -70,10 +70,8 @@ class Anthropic:
         for index, block in enumerate(whole["content"]):
             empty: Json
             if block["type"] == "text":
-                empty, deltas = (
-                    {"text": ""},
-                    [{"type": "text_delta", "text": w} for w in words(block["text"])],
-                )
+                empty = {"text": ""}
+                deltas = [{"type": "text_delta", "text": word} for word in words(block["text"])]
             elif block["type"] == "thinking":
                 empty = {"thinking": "", "signature": ""}
                 deltas = [{"type": f"{name}_delta", name: block[name]} for name in empty]

@@ -78,10 +78,8 @@ class Chat:
         if thought := thought_of(answer):
             if "think_tags" in self._quirks or "unopened_think" in self._quirks:
                 closed = answer.stop != "length" or answer.text or answer.tool_calls
-                opening, closing = (
-                    "<think>\n" * ("think_tags" in self._quirks),
-                    "\n</think>\n\n" * bool(closed),
-                )
+                opening = "<think>\n" if "think_tags" in self._quirks else ""
+                closing = "\n</think>\n\n" if closed else ""
                 message["content"] = opening + thought + closing + answer.text
             else:
                 message["reasoning_content"] = thought

@@ -123,10 +123,8 @@ def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
         yield "function_call_arguments.done", {"arguments": item["arguments"], "name": item["name"]}
         return
     reasons = item["type"] == "reasoning"
-    (block,), at = (
-        item["summary" if reasons else "content"],
-        {"summary_index" if reasons else "content_index": 0},
-    )
+    (block,) = item["summary" if reasons else "content"]
+    at = {"summary_index" if reasons else "content_index": 0}
     part, kind = (
         ("reasoning_summary_part", "reasoning_summary_text") if reasons else ("content_part", block["type"])
     )

@@ -28,9 +28,8 @@ def read(data: bytes) -> Iterator[Part]:
 def _rows(text: str, separator: str) -> list[list[str]]:
     lines = text.split("\n")
     if len(counts := {line.count(separator) for line in lines if line}) == 1 and 0 not in counts:
-        return [
-            _cells(line, separator) for line in lines
-        ]  # Each line is a row, whatever its quotation marks.
+        # Every line has as many separators, so each line is a row, whatever its quotation marks.
+        return [_cells(line, separator) for line in lines]
     try:
         rows = [*csv.reader(StringIO(text), delimiter=separator, skipinitialspace=True)]
     except csv.Error:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import NamedTuple
 
 from stdnum import iban, numdb
 
@@ -22,7 +23,7 @@ _REGISTRY = numdb.get("iban")
 
 def ibans(text: str) -> Iterator[Span]:
     for start in _START.finditer(text):
-        if (rest := _rest(start[0].upper())) and (found := rest[0].match(text, start.end())):
+        if (rest := _rest(start[0].upper())) and (found := rest.complete.match(text, start.end())):
             number = "".join(filter(str.isalnum, start[0] + found[0]))
             if iban.is_valid(number, check_country=False):
                 yield start.start(), found.end()
@@ -31,7 +32,9 @@ def ibans(text: str) -> Iterator[Span]:
 def ends_inside_iban(text: str) -> bool:
     """Whether more text may complete an IBAN that has begun."""
     starts = _START.finditer(text, max(0, len(text) - LONGEST))
-    return any((rest := _rest(start[0].upper())) and rest[1].fullmatch(text, start.end()) for start in starts)
+    return any(
+        (rest := _rest(start[0].upper())) and rest.partial.fullmatch(text, start.end()) for start in starts
+    )
 
 
 def sparing_ibans(matcher: Matcher) -> Matcher:
@@ -47,12 +50,18 @@ def sparing_ibans(matcher: Matcher) -> Matcher:
     return match
 
 
+class _Rest(NamedTuple):
+    complete: re.Pattern[str]
+    partial: re.Pattern[str]
+
+
 @cache
-def _rest(country: str) -> tuple[re.Pattern[str], re.Pattern[str]] | None:
-    """For what follows a country's code: all of it, and too little of it. None if the country has no IBANs."""
+def _rest(country: str) -> _Rest | None:
+    """Patterns for what follows a country's code in an IBAN. None if the country has no IBANs."""
     if not (layout := _REGISTRY.info(country)[0][1].get("bban")):
         return None
     count = 2 + sum(map(int, re.findall(r"\d+", layout)))
-    return re.compile(rf"{_CHARACTER}{{{count}}}(?![0-9A-Za-z])"), re.compile(
-        rf"{_CHARACTER}{{0,{count - 1}}}{_GAP}"
+    return _Rest(
+        complete=re.compile(rf"{_CHARACTER}{{{count}}}(?![0-9A-Za-z])"),
+        partial=re.compile(rf"{_CHARACTER}{{0,{count - 1}}}{_GAP}"),
     )

@@ -174,9 +174,8 @@ class McpServer:
                 except MCPError as error:
                     if seen.may_have_lost_session and await evidence.session_is_lost(client):
                         connection.retired = True
-                        if (
-                            seen.blames_session
-                        ):  # Otherwise the handler may have failed, and ended the session.
+                        # Any other 400 may come from a handler that ran, failed and ended the session.
+                        if seen.blames_session:
                             continue
                     if reason := seen.never_ran(error):
                         raise ToolError(reason) from None

@@ -30,10 +30,8 @@ class ToolSearch:
             raise ValueError(
                 f"knowledge.tool: {name} must take the query, and require nothing else but top_k or limit"
             )
-        self._query, self._counts = (
-            queries[0],
-            [parameter for parameter in _COUNTS if parameter in parameters],
-        )
+        self._query = queries[0]
+        self._counts = [parameter for parameter in _COUNTS if parameter in parameters]
 
     def __str__(self) -> str:
         return f"from {self._tool.schema.name}"

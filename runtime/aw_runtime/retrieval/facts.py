@@ -9,7 +9,7 @@ from aw_runtime.engine.usercode import in_thread
 from aw_runtime.retrieval.memory_tools import gist
 from aw_runtime.retrieval.terms import earlier_terms, guess_language, terms
 
-_INLINE, _EARLIER_WEIGHT = 20, 0.3
+_EARLIER_WEIGHT = 0.3
 
 
 async def best_facts(memory: Memory, query: Query, count: int) -> list[Fact]:
@@ -20,8 +20,8 @@ async def best_facts(memory: Memory, query: Query, count: int) -> list[Fact]:
     distinct: dict[str, Fact] = {}
     for fact in await memory.facts():
         distinct.setdefault(gist(fact.text), fact)
-    rank = partial(_ranked, facts := [*distinct.values()], query)
-    ranked: list[Fact] = rank() if len(facts) <= _INLINE else await in_thread(rank)
+    facts = [*distinct.values()]
+    ranked: list[Fact] = await in_thread(partial(_ranked, facts, query))
     chosen = set(ranked[:count])
     return [fact for fact in reversed(facts) if fact in chosen]
 

@@ -52,9 +52,8 @@ class Library:
 
     def __str__(self) -> str:
         files = len({passage.source for passage in self.corpus.passages})
-        return f"{len(self.corpus.passages)} passages in {files} files" + ", with embeddings" * bool(
-            self.vectors
-        )
+        suffix = ", with embeddings" if self.vectors else ""
+        return f"{len(self.corpus.passages)} passages in {files} files{suffix}"
 
     async def search(
         self, query: Query, count: int, context: ToolContext

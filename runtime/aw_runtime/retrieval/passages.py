@@ -29,10 +29,8 @@ def passages_of(source: str, parts: list[Part]) -> Iterator[Passage]:
         if isinstance(part, Page):
             page = part.number
         else:
-            trail[level], section = (
-                part.text[:_LONGEST_HEADING],
-                [part.text] * (len(part.text) > _LONGEST_HEADING),
-            )
+            trail[level] = part.text[:_LONGEST_HEADING]
+            section = [part.text] if len(part.text) > _LONGEST_HEADING else []
 
 
 def _packed(section: list[str | Row]) -> Iterator[str]:
