@@ -8,7 +8,7 @@ import aiohttp
 
 from aw_serve.console.users_file import add_user
 from aw_serve.local_servers import free_port
-from bench.rig import PATIENCE, Figures, Rig, megabytes, rig
+from bench.rig import TIMEOUT_SECONDS, Figures, Rig, megabytes, rig
 from tests.harness.waiting import until
 
 TENANTS = 20
@@ -27,7 +27,7 @@ LISTS = {
 
 
 async def _fill(bench: Rig, runs: int) -> None:
-    """One run in ten is parked. The tenant `rare` has only the oldest two, and the others share the rest."""
+    """Create the runs, and park one in ten. The tenant `rare` has only the oldest two, and others share the rest."""
     await bench.send("plain", "oldest", tenant="rare")
     await bench.send("approval", tenant="rare")
     for first in range(2, runs, 200):
@@ -35,11 +35,11 @@ async def _fill(bench: Rig, runs: int) -> None:
             bench.send("plain" if number % 10 else "approval", tenant=f"t{number // 10 % TENANTS}")
             for number in range(first, min(runs, first + 200))
         ]
-        await asyncio.wait_for(asyncio.gather(*answers), PATIENCE)
+        await asyncio.wait_for(asyncio.gather(*answers), TIMEOUT_SECONDS)
 
 
 async def console(scale: float) -> Figures:
-    """Each figure is the median of 11 requests, for the slower of a busy tenant and one with only old runs."""
+    """Time the console's lists: the median of 11 requests, for the slower of a busy tenant and an idle one."""
     runs, figures = int(100_000 * scale), {}
     async with rig() as bench, aiohttp.ClientSession(raise_for_status=True) as http:
         users, address = bench.folder / "users.yaml", f"127.0.0.1:{free_port()}"

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from statistics import quantiles
 
-from bench.rig import PATIENCE, Figures, Rig, cpu_seconds, megabytes, rig
+from bench.rig import TIMEOUT_SECONDS, Figures, Rig, cpu_seconds, megabytes, rig
 from tests.harness.replica import Replica
 from tests.harness.waiting import until
 
@@ -28,13 +28,13 @@ async def fleet(tenants: dict | None = None, **env: str) -> AsyncIterator[tuple[
 
 async def timed(answer: Awaitable[bytes], expected: bytes = b'"ok":true') -> float:
     began = time.perf_counter()
-    body = await asyncio.wait_for(answer, PATIENCE)
+    body = await asyncio.wait_for(answer, TIMEOUT_SECONDS)
     assert expected in body, body
     return (time.perf_counter() - began) * 1000
 
 
 async def quiet_p99(bench: Rig, seconds: float) -> float:
-    """Tenant B sends ten requests a second."""
+    """Tenant B's p99 latency in ms, while it sends ten requests a second."""
     times = []
     for _ in range(max(2, int(seconds * 10))):
         times.append(asyncio.create_task(timed(bench.send("fifth", tenant="b"))))
@@ -43,7 +43,7 @@ async def quiet_p99(bench: Rig, seconds: float) -> float:
 
 
 async def operations(bench: Rig, count: int) -> float:
-    """The slowest status or cancel. Each is for a turn of B's that is waiting, or is 2 s from its write."""
+    """The slowest status or cancel, in ms. Each is for a turn of B's that is waiting, or is 2 s from its write."""
     times = []
     for number in range(count):
         turn = bench.send("late_write", session := f"cancelled-{number}", tenant="b")
@@ -51,16 +51,18 @@ async def operations(bench: Rig, count: int) -> float:
         times.append(await timed(bench.send("any", session, tenant="b", operation="aw.status")))
         cancel = bench.send("any", session, tenant="b", operation="aw.cancel")
         times.append(await timed(cancel, b'"cancelled":true'))
-        outcome = json.loads(await asyncio.wait_for(turn, PATIENCE))
+        outcome = json.loads(await asyncio.wait_for(turn, TIMEOUT_SECONDS))
         assert (outcome["error"]["code"], outcome["output"]["usage"]["tool_calls"]) == ("cancelled", 0)
     return max(times)
 
 
-async def sorted_out(bench: Rig) -> None:
+async def all_pulled(bench: Rig) -> None:
+    """Wait until the replicas have pulled every request, and so have started it or set it aside."""
+
     async def none_left() -> bool:
         return (await bench.consumer())["num_pending"] == 0
 
-    await until(none_left, PATIENCE)
+    await until(none_left, TIMEOUT_SECONDS)
 
 
 async def behind_a_backlog(scale: float) -> Figures:
@@ -70,7 +72,7 @@ async def behind_a_backlog(scale: float) -> Figures:
         began = time.perf_counter()
         backlog = await bench.flood("fifth", ["a"] * count)
         published = time.perf_counter()
-        await sorted_out(bench)
+        await all_pulled(bench)
         figures[f"Time to look past {count:,} (s)"] = time.perf_counter() - began
         await asyncio.sleep(published + SETTLE_SECONDS * scale - time.perf_counter())
         figures[f"B's p99 behind {count:,} (ms)"] = await quiet_p99(bench, 20 * scale)
@@ -78,7 +80,7 @@ async def behind_a_backlog(scale: float) -> Figures:
         figures["... A's requests still waiting by then"] = sum(not answer.done() for answer in backlog)
     async with fleet() as (bench, _):
         await bench.flood("slow", ["a"] * 2 * SLOTS)
-        await sorted_out(bench)
+        await all_pulled(bench)
         figures["Every slot busy: slowest cancel or status (ms)"] = await busy_operations(bench)
     return figures
 
@@ -99,7 +101,7 @@ async def by_weight(scale: float) -> Figures:
     count = max(400, int(5000 * scale))
     async with fleet({"a": {"weight": 3}}) as (bench, _):
         backlogs = {tenant: await bench.flood("fifth", [tenant] * count) for tenant in "ab"}
-        await sorted_out(bench)
+        await all_pulled(bench)
         await asyncio.sleep(0.4)
 
         def done() -> Counter[str]:
@@ -130,7 +132,7 @@ async def backlog_size(scale: float) -> Figures:
 
 
 async def _at_size(tenants: int, count: int, turns: int) -> Figures:
-    """CPU is counted while the backlog is set aside, and then over so many turns."""
+    """Measure CPU while a backlog of `count` is set aside, and then over `turns` turns."""
     async with fleet() as (bench, replicas):
         pids = {"replicas": [r.pid for r in replicas], "Redis": [bench.redis_pid], "NATS": [bench.nats_pid]}
 
@@ -140,15 +142,15 @@ async def _at_size(tenants: int, count: int, turns: int) -> Figures:
         began, finished = cpu(), []
         for answer in await bench.flood("fifth", (f"t{n % tenants}" for n in range(count)), deadline_ms=None):
             answer.add_done_callback(finished.append)
-        await sorted_out(bench)
+        await all_pulled(bench)
         await asyncio.sleep(0.5)
-        sorted_at, first = cpu(), len(finished)
-        await until(lambda: len(finished) >= min(count, first + turns), PATIENCE)
-        running, turns = cpu() - sorted_at, max(1, len(finished) - first)
+        when_pulled, first = cpu(), len(finished)
+        await until(lambda: len(finished) >= min(count, first + turns), TIMEOUT_SECONDS)
+        running, turns = cpu() - when_pulled, max(1, len(finished) - first)
         case = f"{count:,} waiting, {tenants:,} tenant{'s' * (tenants > 1)}"
         figures = {f"{case}: a replica's peak memory (MB)": max(megabytes(r.pid, "VmHWM") for r in replicas)}
         for name in pids:
-            figures[f"{case}: {name}, to set one aside (µs)"] = (sorted_at - began)[name] / count * 1e6
+            figures[f"{case}: {name}, to set one aside (µs)"] = (when_pulled - began)[name] / count * 1e6
             figures[f"{case}: {name}, for a turn (µs)"] = running[name] / turns * 1e6
         return figures
 

@@ -15,7 +15,7 @@ import pptx
 from aw_runtime import ToolContext
 from aw_runtime.engine.parts import Query
 from aw_runtime.retrieval.library import Corpus, Library
-from bench.rig import HERE, PATIENCE, Figures, Rig, megabytes, rig
+from bench.rig import HERE, TIMEOUT_SECONDS, Figures, Rig, megabytes, rig
 from tests.harness.documents import docx, paragraph, pdf, saved, xlsx
 
 COMMON = "the of and to a in is for that with on it as be by or"
@@ -24,7 +24,7 @@ AGENT = "llm: {provider: mock, script: [ok]}\nknowledge: {path: help}\n"
 
 
 class Prose:
-    """Made-up words, 50,000 of them, as often as Zipf's law has it."""
+    """Generates text from 50,000 made-up words, with frequencies that follow Zipf's law."""
 
     def __init__(self) -> None:
         self._random = random.Random(0)
@@ -37,14 +37,14 @@ class Prose:
         return " ".join(self._random.choices(self._words, cum_weights=self._weights, k=count))
 
     def write(self, folder: Path, passages: int) -> None:
-        """Ten to a file, of 1,400 characters each."""
+        """Write Markdown files, each with ten passages of 1,400 characters."""
         folder.mkdir(parents=True)
         for number in range(passages // 10):
             sections = (f"## {self.words(4)}\n\n{self.words(260)[:1400]}\n\n" for _ in range(10))
             (folder / f"{number}.md").write_text("".join(sections))
 
     def write_mixed(self, folder: Path, count: int) -> None:
-        """Files of eight formats in turn, each with about ten passages."""
+        """Write files of eight formats in turn, each with about ten passages."""
         folder.mkdir(parents=True)
         for number in range(count):
             suffix, content = self._document(number % 8)
@@ -77,10 +77,10 @@ def _deck(texts: list[str]) -> bytes:
 
 
 async def _while_indexing(bench: Rig) -> tuple[float, list[float]]:
-    """The first request loads the pack. Another agent's turns are sent meanwhile, one each 10 ms."""
+    """Time the request that loads the pack, and another agent's turns, which are sent every 10 ms meanwhile."""
     await bench.send("plain")
     began, first, latencies = time.perf_counter(), bench.send("librarian"), []
-    while not first.done() and time.perf_counter() < began + PATIENCE:
+    while not first.done() and time.perf_counter() < began + TIMEOUT_SECONDS:
         sent = time.perf_counter()
         await bench.send("plain")
         latencies.append((time.perf_counter() - sent) * 1000)
@@ -102,7 +102,7 @@ async def _load(write: Callable[[Path], None], prose: Prose) -> tuple[float, lis
     """Seconds to the first answer, other turns' times meanwhile, the replica's memory, and searches' times."""
     async with rig() as bench:
         write(folder := (packs := bench.folder / "packs") / "large" / "help")
-        (packs / "large" / "librarian.yaml").write_text(AGENT + f"limits: {{timeout: {PATIENCE}}}")
+        (packs / "large" / "librarian.yaml").write_text(AGENT + f"limits: {{timeout: {TIMEOUT_SECONDS}}}")
         shutil.copy(HERE / "pack" / "plain.yaml", packs)
         worker = await bench.start(AW_SERVE_PACKS=str(packs)).ready()
         seconds, others = await _while_indexing(bench)

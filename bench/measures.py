@@ -1,4 +1,4 @@
-"""Each measure returns its figures by name. `scale` shrinks the counts, for a quick look."""
+"""The benchmark's measures. Each returns its figures by name, and `scale` shrinks its counts."""
 
 import asyncio
 import time
@@ -15,26 +15,26 @@ from bench.fairness import backlog_size, fairness
 from bench.knowledge import knowledge
 from bench.providers import providers
 from bench.realistic import paced, realistic
-from bench.rig import PATIENCE, Figures, Sample, cpu_seconds, megabytes, ratios, rig
+from bench.rig import TIMEOUT_SECONDS, Figures, Sample, cpu_seconds, megabytes, ratios, rig
 from bench.waiting import waiting
 from tests.harness.proxy import Proxy
 
 ROUNDS = 7
 
 
-def middle(samples: Iterable[Sample], field: str) -> float:
+def median_of(samples: Iterable[Sample], field: str) -> float:
     return median(getattr(sample, field) for sample in samples)
 
 
 async def in_flight(scale: float) -> Figures:
-    """Each turn's model takes 20 s, which is longer than a lease."""
+    """Memory for many turns at once. Each turn's model takes 20 s, which is longer than a lease."""
     count = int(5000 * scale)
     async with rig() as bench:
         worker = bench.start(AW_SERVE_CONCURRENCY=str(count))
         await bench.load("plain", 640)
         before = megabytes(worker.pid)
         answers = await asyncio.wait_for(
-            asyncio.gather(*(bench.send("slow") for _ in range(count))), PATIENCE
+            asyncio.gather(*(bench.send("slow") for _ in range(count))), TIMEOUT_SECONDS
         )
         lines = worker.logged("dispatch", agent="slow")
         assert all(b'"ok":true' in body for body in answers)
@@ -50,7 +50,7 @@ async def in_flight(scale: float) -> Figures:
 
 
 async def growth(scale: float) -> Figures:
-    """In each pair, the two sizes take turns."""
+    """How CPU grows with a session's age and with a turn's steps. Rounds alternate between the two sizes."""
     ages, steps = defaultdict(list), defaultdict(list)
     async with rig() as bench:
         bench.start()
@@ -77,14 +77,14 @@ def _pair(label: str, rounds: dict[int, list[float]]) -> Figures:
 
 
 async def queue_depth(scale: float) -> Figures:
-    """What a queue costs beyond one that just fills the slots, so that the replica's start counts for neither."""
+    """The cost of each queued request. A queue that just fills the slots is subtracted, to leave out the start."""
     few = 300
     depths = [few + int((depth - few) * scale) for depth in (3000, 30_000)]
     cpu, memory = defaultdict(lambda: defaultdict(list)), defaultdict(list)
     for number in range(max(1, int(10 * scale))):
         used = {}
         for depth in (few, *depths)[:: -1 if number % 2 else 1]:
-            used[depth], peak = await _work_off(depth)
+            used[depth], peak = await _serve_queue(depth)
             memory[depth].append(peak)
         for depth, name in product(depths, used[few]):
             cpu[name][depth].append((used[depth][name] - used[few][name]) / (depth - few) * 1e6)
@@ -96,8 +96,8 @@ async def queue_depth(scale: float) -> Figures:
     return figures | {f"Peak memory, queue of {depth:,} (MB)": median(memory[depth]) for depth in depths}
 
 
-async def _work_off(depth: int) -> tuple[dict[str, float], float]:
-    """Each process's CPU while a new replica works off a queue and writes its counts, and that one's peak memory."""
+async def _serve_queue(depth: int) -> tuple[dict[str, float], float]:
+    """Each process's CPU while a new replica serves a queue and writes its counts, and the replica's peak memory."""
     async with rig() as bench:
         answers = await bench.flood("plain", ["acme"] * depth)
         servers = {"Redis": bench.redis_pid, "NATS": bench.nats_pid}
@@ -129,7 +129,7 @@ async def large(scale: float) -> Figures:
 
 
 async def _all_ok(answers: list[asyncio.Future[bytes]]) -> None:
-    for body in await asyncio.wait_for(asyncio.gather(*answers), PATIENCE):
+    for body in await asyncio.wait_for(asyncio.gather(*answers), TIMEOUT_SECONDS):
         assert b'"ok":true' in body, body
 
 
@@ -150,7 +150,7 @@ async def soak(scale: float) -> Figures:
 
 
 async def start(scale: float) -> Figures:
-    """The canned agent, as in the test container. The first start is left out: it writes bytecode."""
+    """Time from start to first reply, with the canned agent. The first start writes bytecode, so it is left out."""
     canned = {"AW_SERVE_PACKS": "", "GREENTIC_AW_REDIS_URL": ""}
     cases = {
         "plain worker": ("plain", {}),
@@ -163,7 +163,7 @@ async def start(scale: float) -> Figures:
             async with rig() as bench:
                 answer, began = bench.send("greeter"), time.perf_counter()
                 bench.start(worker, **env)
-                await asyncio.wait_for(answer, PATIENCE)
+                await asyncio.wait_for(answer, TIMEOUT_SECONDS)
                 times[name].append((time.perf_counter() - began) * 1000)
     figures = {f"Start to first reply: {name} (ms)": median(times[name][1:]) for name in cases}
     figures["Start against the plain worker"] = median(ratios(times["aw-serve"], times["plain worker"])[1:])
@@ -171,7 +171,7 @@ async def start(scale: float) -> Figures:
 
 
 async def provider(scale: float) -> Figures:
-    """The whole path with `provider: openai`. At 500, the fake takes 1 s, so that all are in flight."""
+    """A short turn with `provider: openai`. With 500 callers the fake takes 1 s, so that all are in flight."""
     figures = {}
     for callers, delay, count in ((1, 0, int(300 * scale)), (int(500 * scale), 1, int(2500 * scale))):
         async with rig() as bench:
@@ -186,9 +186,9 @@ async def provider(scale: float) -> Figures:
                         await bench.load("openai", 1, 1)
                     ).p50_ms
             samples = [await bench.load("openai", count, callers) for _ in range(3)]
-            figures[f"openai, {callers} at once: CPU (µs)"] = middle(samples, "cpu")
+            figures[f"openai, {callers} at once: CPU (µs)"] = median_of(samples, "cpu")
             figures[f"openai, {callers} at once: p50 less the model's time (ms)"] = (
-                middle(samples, "p50_ms") - delay * 1000
+                median_of(samples, "p50_ms") - delay * 1000
             )
             figures[f"openai, {callers} at once: peak memory (MB)"] = megabytes(worker.pid, "VmHWM")
     return figures

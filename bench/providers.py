@@ -8,13 +8,13 @@ from contextlib import asynccontextmanager
 
 from aw_mock import FakeProvider
 from bench.fairness import timed
-from bench.rig import PATIENCE, Figures, Rig, megabytes, rig
+from bench.rig import TIMEOUT_SECONDS, Figures, Rig, megabytes, rig
 
 ANSWER = [{"text": "It should be with you tomorrow.", "delay": 0.05}]
 
 
 class Trial:
-    """A replica, and the provider of its agent `queued`. Meanwhile the same tenant keeps asking the agent `other`."""
+    """A replica and the provider of its agent `queued`. The same tenant keeps calling the agent `other` meanwhile."""
 
     def __init__(self, bench: Rig, fake: FakeProvider, count: int) -> None:
         self.bench, self.fake, self.count = bench, fake, count
@@ -31,10 +31,10 @@ class Trial:
             await asyncio.sleep(0.5)
 
     async def figures(self, name: str) -> Figures:
-        """Once the queue has been served."""
+        """Wait until the queue has been served, and return the figures."""
         worker = self.bench.worker
         while (consumer := await self.bench.consumer())["num_pending"] + consumer["num_ack_pending"] > 0:
-            assert time.perf_counter() < self._began + PATIENCE
+            assert time.perf_counter() < self._began + TIMEOUT_SECONDS
             await asyncio.sleep(0.1)
         seconds = time.perf_counter() - self._began
         self._asking.cancel()

@@ -1,4 +1,4 @@
-"""The turn that users really run, streamed: through the whole service, and through other clients alone."""
+"""CPU for a realistic streamed turn: through the whole service, and through other clients alone."""
 
 import json
 import subprocess
@@ -16,7 +16,7 @@ from bench.rig import HERE, Rig, peers_python, ratios, rig
 CALLERS, ROUNDS = 8, 9
 PACED_CALLERS = 32
 CLIENT_ENV = {"DO_NOT_TRACK": "1", "LANGSMITH_TRACING": "false", "OTEL_SDK_DISABLED": "true"}
-BESIDE = {
+BASELINES = {
     "chat": ("sdk", "OpenAI's SDK alone"),
     "responses": ("responses", "pydantic_ai.direct alone, Responses"),
     "anthropic": ("anthropic", "pydantic_ai.direct alone, Anthropic"),
@@ -40,11 +40,11 @@ globals().update((name, make()) for name in {workload.TOOL_NAMES})
 
 
 async def realistic(scale: float) -> dict[str, float]:
-    """The clients take turns, round by round. Tokens come as fast as the provider can write them."""
+    """CPU for a turn whose tokens come as fast as the provider can write them. Rounds alternate between clients."""
     count, cpu, redis = max(CALLERS, int(96 * scale)), defaultdict(list), []
     async with AsyncExitStack() as stack:
         bench, url = await _start(stack)
-        others = {name: _client(stack, client, f"{url}/burst") for client, name in BESIDE.values()}
+        others = {name: _client(stack, client, f"{url}/burst") for client, name in BASELINES.values()}
         others["Pydantic AI's Agent"] = _client(stack, "agent", f"{url}/burst")
         for api in OURS:
             await _fill(bench, f"{api}-burst", api, CALLERS, scale)
@@ -55,7 +55,7 @@ async def realistic(scale: float) -> dict[str, float]:
                 )
                 cpu[name].append(sample.cpu)
                 redis.append(sample.redis_cpu)
-                cpu[BESIDE[api][1]].append(others[BESIDE[api][1]](count, CALLERS))
+                cpu[BASELINES[api][1]].append(others[BASELINES[api][1]](count, CALLERS))
             cpu["Pydantic AI's Agent"].append(others["Pydantic AI's Agent"](count, CALLERS))
     figures = {f"CPU, realistic: {name} (ms)": median(samples) / 1000 for name, samples in cpu.items()}
     figures["Redis CPU, realistic (µs)"] = median(redis)
@@ -63,19 +63,19 @@ async def realistic(scale: float) -> dict[str, float]:
 
 
 async def paced(scale: float) -> dict[str, float]:
-    """The same, with a token every 10 ms, so that each arrives alone."""
+    """CPU and latency for a turn with a token every 10 ms, so that each token arrives alone."""
     cpu, callers = defaultdict(list), max(1, int(PACED_CALLERS * scale))
     async with AsyncExitStack() as stack:
         bench, url = await _start(stack)
         for api, name in OURS.items():
-            other = _client(stack, BESIDE[api][0], f"{url}/paced")
+            other = _client(stack, BASELINES[api][0], f"{url}/paced")
             await _fill(bench, f"{api}-burst", api, callers, scale)
             for _ in range(max(1, int(5 * scale))):
                 sample = await bench.load(
                     f"{api}-paced", callers, callers, turns=10**6, sessions=api, stream=True
                 )
                 cpu[name].append(sample.cpu)
-                cpu[BESIDE[api][1]].append(other(callers, callers))
+                cpu[BASELINES[api][1]].append(other(callers, callers))
         figures = {f"CPU, paced: {name} (ms)": median(samples) / 1000 for name, samples in cpu.items()}
         figures |= _ratios(cpu, ", paced")
         for api, name in OURS.items():
@@ -96,8 +96,8 @@ async def langgraph(scale: float) -> dict[str, float]:
 def _ratios(cpu: dict[str, list[float]], case: str) -> dict[str, float]:
     figures = {}
     for api, name in OURS.items():
-        rounds = ratios(cpu[name], cpu[BESIDE[api][1]])
-        figures[f"Against {BESIDE[api][1]}{case}"] = median(rounds)
+        rounds = ratios(cpu[name], cpu[BASELINES[api][1]])
+        figures[f"Against {BASELINES[api][1]}{case}"] = median(rounds)
         figures[f"... {api}{case}, highest round"] = max(rounds)
     return figures
 
@@ -124,7 +124,7 @@ async def _fill(bench: Rig, agent: str, sessions: str, callers: int, scale: floa
 
 
 async def _lags(bench: Rig, agent: str, turns: int) -> list[float]:
-    """In milliseconds, by a clock that all processes share."""
+    """Each token's delay from the provider to the caller, in ms, by a clock that all processes share."""
     lags = []
 
     def note(event: bytes) -> None:

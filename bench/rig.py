@@ -25,12 +25,12 @@ from tests.harness.replica import AW_SERVE, Replica
 
 Figures = dict[str, float]
 HERE = Path(__file__).parent
-PATIENCE = 300
+TIMEOUT_SECONDS = 300
 
 
 @dataclass
 class Sample:
-    """CPU is in microseconds for one dispatch."""
+    """The result of one load. CPU is in microseconds for one dispatch."""
 
     cpu: float
     redis_cpu: float
@@ -38,7 +38,7 @@ class Sample:
 
 
 def cpu_seconds(pid: int) -> float:
-    """All threads, user and system, by the process's CPU clock."""
+    """A process's CPU time so far: user and system, over all its threads."""
     return time.clock_gettime((~pid << 3) | 2)
 
 
@@ -48,7 +48,7 @@ def megabytes(pid: int, field: str = "VmRSS") -> float:
 
 
 def peers_python() -> Path:
-    """They are installed in an environment of their own, inside ours."""
+    """Install the peers in a virtual environment of their own, inside ours, and return its Python."""
     home = HERE.parent / ".venv" / "peers"
     subprocess.run([sys.executable, "-m", "venv", home], check=True)
     subprocess.run(
@@ -58,7 +58,7 @@ def peers_python() -> Path:
 
 
 def ratios(ours: Iterable[float], theirs: Iterable[float]) -> list[float]:
-    """Round by round, since the machine's speed changes less within a round than between them."""
+    """The ratio in each round, since the machine's speed changes less within a round than between rounds."""
     return [one / other for one, other in zip(ours, theirs, strict=True)]
 
 
@@ -76,7 +76,7 @@ class Rig:
         self._stack, self._socket = stack, socket
         self._waiting: dict[bytes, asyncio.Future[bytes]] = {}
         self._numbers, self._sent = itertools.count(), 0
-        self._inbox = socket.listen(self.hear)
+        self._inbox = socket.listen(self.on_frame)
         self.on_event: Callable[[bytes], None] | None = None
 
     def start(self, worker: str = "aw-serve", args: Sequence[str] = (), **env: str) -> Replica:
@@ -88,14 +88,14 @@ class Rig:
         return self.worker
 
     def start_helper(self, name: str, *args: str) -> str:
-        """A provider, in a process of its own. Returns its address."""
+        """Start a provider in a process of its own, and return its address."""
         command = [sys.executable, "-m", f"bench.workers.{name}", *args]
         process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=HERE.parent)
         self._stack.enter_context(process)
         self._stack.callback(process.kill)
         return process.stdout.readline().strip()
 
-    def hear(self, frame: Frame) -> None:
+    def on_frame(self, frame: Frame) -> None:
         if b"Aw-Event" in frame.head:
             if self.on_event:
                 self.on_event(frame.body)
@@ -111,7 +111,7 @@ class Rig:
         tenant: str = "acme",
         **fields: object,
     ) -> asyncio.Future[bytes]:
-        """A request as the flow runner makes it."""
+        """Send a request as the flow runner makes it, and return the future of its response."""
         dispatch = b"%032x" % next(self._numbers)
         key = b"acme:web:chat:%b::pack=p::flow=f" % (session.encode() if session else dispatch)
         headers = {
@@ -139,7 +139,7 @@ class Rig:
     async def flood(
         self, agent: str, tenants: Iterable[str], **fields: object
     ) -> list[asyncio.Future[bytes]]:
-        """One request for each, in a session of its own. Returns once the stream has them all."""
+        """Send a request for each of `tenants`, each in a new session. Returns once the stream has them all."""
         answers = []
         for tenant in tenants:
             await self._socket.drain()
@@ -170,7 +170,10 @@ class Rig:
         sessions: str = "",
         stream: bool = False,
     ) -> Sample:
-        """Each caller has one request out at a time, and `turns` in each session. `sessions` names them for reuse."""
+        """Send `count` requests, one at a time from each caller, with `turns` in each session.
+
+        `sessions` is a prefix for the sessions' names, so that a later load can continue them.
+        """
         name, latencies = sessions or f"s{next(self._numbers)}", []
         expected = b'"max_iterations"' if agent.startswith("steps") else b'"ok":true'
 
@@ -183,7 +186,7 @@ class Rig:
 
         pids = (self.worker.pid, self.redis_pid)
         before = [cpu_seconds(pid) for pid in pids]
-        await asyncio.wait_for(asyncio.gather(*map(call, range(callers))), PATIENCE)
+        await asyncio.wait_for(asyncio.gather(*map(call, range(callers))), TIMEOUT_SECONDS)
         worker, redis = (
             (cpu_seconds(pid) - was) / len(latencies) * 1e6 for pid, was in zip(pids, before, strict=True)
         )
@@ -203,5 +206,5 @@ async def rig() -> AsyncIterator[Rig]:
             "AW_SERVE_PACKS": str(HERE / "pack"),
         }
         made = Rig(stack, folder, env, redis.process.pid, nats.process.pid, socket)
-        await socket.subscribe("greentic.agentic.response.v1", made.hear)
+        await socket.subscribe("greentic.agentic.response.v1", made.on_frame)
         yield made

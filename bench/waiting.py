@@ -5,7 +5,7 @@ import time
 
 from redis.asyncio import Redis
 
-from bench.rig import PATIENCE, Figures, Rig, cpu_seconds, megabytes, rig
+from bench.rig import TIMEOUT_SECONDS, Figures, Rig, cpu_seconds, megabytes, rig
 
 IDLE_SECONDS = 20
 
@@ -13,7 +13,7 @@ IDLE_SECONDS = 20
 async def _park(bench: Rig, count: int, until: float) -> None:
     for first in range(0, count, 200):
         answers = [bench.send("nap", input={"until": until}) for _ in range(min(200, count - first))]
-        for body in await asyncio.wait_for(asyncio.gather(*answers), PATIENCE):
+        for body in await asyncio.wait_for(asyncio.gather(*answers), TIMEOUT_SECONDS):
             assert b'"code":"waiting"' in body, body
 
 
@@ -50,7 +50,7 @@ async def waiting(scale: float) -> Figures:
         await _park(bench, due, at := time.time() + 3 + due / 500)
         assert time.time() < at, "they were not all parked before they were due"
         await asyncio.sleep(at - time.time())
-        while await worker.metric(ended) < len(lateness) + due and time.time() < at + PATIENCE:
+        while await worker.metric(ended) < len(lateness) + due and time.time() < at + TIMEOUT_SECONDS:
             await asyncio.sleep(0.1)
         figures[f"{due:,} timers due at once: the last run has ended after (s)"] = time.time() - at
         await asyncio.sleep(1)

@@ -1,4 +1,4 @@
-"""The realistic turn. It imports nothing of ours, so that the peers can share it."""
+"""The realistic turn's data. This module imports nothing of ours, so that the peers can share it."""
 
 SYSTEM_PROMPT = "You answer for a shop that sells lamps, and are exact about dates and amounts. " * 25
 QUESTION = "Where is my order A-1001? It was due on Tuesday."

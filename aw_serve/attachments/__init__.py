@@ -1,1 +1,1 @@
-"""Where the bytes of attachments are: in the ledger if they came in the request, and else in NATS."""
+"""Stores attachments' bytes: in the ledger if they came in the request, and otherwise in NATS's object store."""

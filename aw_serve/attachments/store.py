@@ -1,4 +1,4 @@
-"""Takes a request's attachments in, and gives their bytes to the turns of its session."""
+"""Receives a request's attachments, and gives their bytes to the turns of its session."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -21,32 +21,35 @@ from aw_runtime.core.messages import Attachment
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.documents.attachments import READ_TYPES, open_as, type_of
 from aw_runtime.engine.usercode import in_thread
-from aw_serve.attachments.room import Room
+from aw_serve.attachments.budget import ByteBudget
 from aw_serve.sessions.store import SessionStore
 
 T = TypeVar("T")
 UNREADABLE = "The attachments can't be read right now. Please try again later."
-PATIENCE_SECONDS = 20
+_RETRY_SECONDS = 20
 
 
 class AttachmentStore:
     def __init__(self, store: SessionStore, link: Link) -> None:
         self._ledger, self._retry, self._link = store.ledger, store.retry, link
-        self.room = Room()
+        self.budget = ByteBudget()
         self._reading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def receive(self, request: Request, team: list[AgentSpec], until: float) -> list[Attachment]:
-        """Raises InvalidAttachment, or Unavailable if they can't be read before `until`, in loop time."""
-        files, taken = read_attachments(request.input, team), taken_by(team)
+        """Check and convert the request's attachments.
+
+        Raises InvalidAttachment, or Unavailable if they can't be read before `until`, which is in loop time.
+        """
+        files, accepted = read_attachments(request.input, team), taken_by(team)
         for number, file in enumerate(files):
             try:
                 if file.object is not None:
-                    files[number] = await self._patiently(
-                        partial(self._find, file, request.tenant, taken), until
+                    files[number] = await self._with_retries(
+                        partial(self._fetch_object, file, request.tenant, accepted), until
                     )
                 elif file.data is not None:
                     async with asyncio.timeout_at(until):
-                        files[number] = await self._open(file, file.data, request.tenant, taken)
+                        files[number] = await self._open(file, file.data, request.tenant, accepted)
             except ValueError as error:
                 raise InvalidAttachment(str(error), number, file.name) from None
             except TimeoutError:
@@ -54,7 +57,7 @@ class AttachmentStore:
         return files
 
     async def keep(self, ticket: Ticket, files: list[Attachment]) -> None:
-        """Store the files' bytes, before any record names them."""
+        """Store the files' bytes in the ledger. Call this before writing any record that names them."""
         for file in files:
             if file.data is not None:
                 await self._retry.call(partial(self._ledger.attach, ticket, file.digest or "", file.data))
@@ -62,7 +65,7 @@ class AttachmentStore:
     async def read(self, session: str, file: Attachment) -> bytes | None:
         try:
             if name := file.object:
-                return await self._patiently(lambda objects: objects.get(name, file.size, file.digest))
+                return await self._with_retries(lambda objects: objects.get(name, file.size, file.digest))
             data = await self._retry.call(
                 partial(self._ledger.attachment, session, file.digest or "", file.size)
             )
@@ -77,27 +80,30 @@ class AttachmentStore:
             ) from None
         return data if data is not None and sha256(data).hexdigest() == file.digest else None
 
-    async def _find(self, file: Attachment, tenant: str, taken: list[str], objects: Objects) -> Attachment:
-        """Its name may have the tenant in front or not. Either way it is one of that tenant's."""
+    async def _fetch_object(
+        self, file: Attachment, tenant: str, accepted: list[str], objects: Objects
+    ) -> Attachment:
+        """Fetch and open a file from the object store. The name is always looked up under the tenant's prefix."""
         name = f"{tenant}/{(file.object or '').removeprefix(f'{tenant}/')}"
         if record := await objects.describe(name):
             check_size(file := replace(file, object=name, size=record["size"], digest=record.get("digest")))
-            async with self.room.hold(tenant, file.size):
+            async with self.budget.hold(tenant, file.size):
                 if (data := await objects.get(name, file.size, file.digest)) is not None:
-                    return await self._open(file, data, tenant, taken)
+                    return await self._open(file, data, tenant, accepted)
         raise ValueError(f"the object store {BUCKET} has no {name[:200]!r}")
 
-    async def _open(self, file: Attachment, data: bytes, tenant: str, taken: list[str]) -> Attachment:
-        """A tenant offers the runtime's readers one document at a time, so that tenants take turns."""
+    async def _open(self, file: Attachment, data: bytes, tenant: str, accepted: list[str]) -> Attachment:
+        """Open a file. The runtime's readers are few, so each tenant may use only one of them at a time."""
         media_type = await in_thread(partial(type_of, data, file.media_type, file.name))
         lock = self._reading.setdefault(tenant, asyncio.Lock())
         async with lock if media_type in READ_TYPES else nullcontext():
-            opened: Attachment = await in_thread(partial(open_as, media_type, file, data, taken))
+            opened: Attachment = await in_thread(partial(open_as, media_type, file, data, accepted))
             return opened
 
-    async def _patiently(self, call: Callable[[Objects], Awaitable[T]], until: float = float("inf")) -> T:
+    async def _with_retries(self, call: Callable[[Objects], Awaitable[T]], until: float = float("inf")) -> T:
+        """Call the object store, and retry while NATS is unavailable."""
         loop, fault = asyncio.get_running_loop(), "NATS doesn't answer"
-        give_up = min(until, loop.time() + PATIENCE_SECONDS)
+        give_up = min(until, loop.time() + _RETRY_SECONDS)
         try:
             async with asyncio.timeout_at(until):
                 while loop.time() < give_up:
@@ -115,13 +121,13 @@ class AttachmentStore:
 
 @dataclass(slots=True)
 class SessionFiles:
-    """For one turn. The bytes that came with its request needn't be read back."""
+    """The attachments that one turn can read. Bytes that came with its request are served from memory."""
 
     store: AttachmentStore
     tenant: str
     session: str
     ticket: Ticket | None
-    """None if the turn is served with no ledger."""
+    """The turn's ticket in the ledger, or None if it is served with no ledger."""
     received: list[Attachment]
 
     @property
@@ -129,7 +135,7 @@ class SessionFiles:
         return tuple(replace(file, data=None) for file in self.received) if self.received else None
 
     def room_for(self, size: int) -> AbstractAsyncContextManager[object]:
-        return self.store.room.hold(self.tenant, size)
+        return self.store.budget.hold(self.tenant, size)
 
     async def keep(self, attachment: Attachment) -> Attachment:
         sent = (file.data for file in self.received if file.digest == attachment.digest)

@@ -18,7 +18,11 @@ log = structlog.get_logger()
 
 
 class Uploads:
-    """`wanted` says whether any agent takes attachments. If none does, NATS needn't let us near the store."""
+    """Cleans up the object store.
+
+    `wanted` says whether any agent takes attachments. If none does, the replica may lack permission to use the
+    store, so errors from it are ignored.
+    """
 
     def __init__(
         self,
@@ -32,7 +36,7 @@ class Uploads:
         self._session_seconds, self._wanted = session_seconds, wanted
 
     async def forget(self, session: str, before: float) -> bool:
-        """Whether there were any. Raises Unavailable if some may be left."""
+        """Remove a session's uploads, and return whether it had any. Raises Unavailable if some may be left."""
         objects, removed = Objects(await self._link.connected()), False
         try:
             for root in self._topology.roots:
@@ -62,10 +66,10 @@ class Uploads:
         before = time.time() - self._session_seconds
         for root in self._topology.roots:
             async for upload in objects.uploads(root, before):
-                if not await self._lives(upload.session):
+                if not await self._session_exists(upload.session):
                     await objects.remove(upload, before)
 
-    async def _lives(self, session: str) -> bool:
+    async def _session_exists(self, session: str) -> bool:
         try:
             return bool((await self._ledger.status(session)).run or await self._ledger.history(session, 1))
         except (LaterFormat, LedgerDamaged):

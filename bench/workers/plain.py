@@ -1,4 +1,4 @@
-"""The baseline: the worker that one would write first. Six Redis calls; no journal, logs or metrics."""
+"""The baseline for start time: the worker that one would write first, with no journal, logs or metrics."""
 
 import asyncio
 import json
@@ -27,7 +27,7 @@ class Request(BaseModel):
 
 
 async def respond(request: Request, headers: dict[str, str]) -> bytes | None:
-    """None if the session is busy."""
+    """The response's body, or None if the session is busy."""
     result_key = f"plain:{headers['Greentic-Tenant']}:{headers['Greentic-Dispatch-Id']}"
     history_key = f"plain:{headers['Greentic-Tenant']}:{headers['Greentic-Correlation-Id']}"
     if known := await redis.get(result_key):

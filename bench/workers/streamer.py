@@ -1,6 +1,6 @@
-"""A provider that streams the realistic turn, at as little cost to itself as may be: streamer.py
+"""A provider that streams the realistic turn, using as little CPU as it can.
 
-Under /paced it sends a token every 10 ms, and under /timed each token is the time at which it was sent.
+Under /paced it sends a token every 10 ms. Under /timed each token is also the time at which it was sent.
 """
 
 import asyncio

@@ -36,10 +36,11 @@ _AZURE_PREFIXES = ("/openai", "/openai/v1", "/openai/deployments/{name}")
 class FakeProvider:
     """Serves a script, or any model, from a thread for the length of a `with` block.
 
-    It answers 400 to what the real ones refuse, and to a request of more than `context_tokens`, and 429 to
-    those past `per_second`. `quirks` are the habits of particular servers. `url` is the base URL for Anthropic's
-    client; add `/v1` for OpenAI's. `calls` counts the requests, `requests` holds the last 1,000 bodies, and
-    `headers` their headers.
+    The server answers 400 to requests that real providers refuse, and to those of more than `context_tokens`. It
+    answers 429 to requests beyond `per_second`. `quirks` imitate particular servers.
+
+    `url` is the base URL for Anthropic's client; add `/v1` for OpenAI's. `calls` counts the requests, `requests`
+    holds the last 1,000 bodies, and `headers` holds their headers.
     """
 
     def __init__(
@@ -69,7 +70,10 @@ class FakeProvider:
         message: str = "fake failure",
         code: str | None = None,
     ) -> None:
-        """Answer one coming request with this status."""
+        """Answer the next request with this status.
+
+        Calls to `fail`, `cut` and `stall` queue up, one for each request.
+        """
         self._faults.append(response := _error(status, message, code))
         if retry_after:
             response.headers["Retry-After"] = f"{retry_after:g}"
@@ -84,11 +88,11 @@ class FakeProvider:
             self._outage = None
 
     def cut(self) -> None:
-        """End one coming answer halfway."""
+        """Close the connection halfway through the next answer."""
         self._faults.append("cut")
 
     def stall(self) -> None:
-        """Fall silent halfway through one coming answer."""
+        """Stop sending halfway through the next answer, and keep the connection open."""
         self._faults.append("stall")
 
     def __enter__(self) -> Self:
@@ -196,6 +200,6 @@ def _size(asked: ModelRequest) -> int:
 
 
 def _error(status: int, message: str, code: str | None = None) -> web.Response:
-    """In a shape that is both OpenAI's and Anthropic's."""
+    """An error response that both OpenAI's and Anthropic's clients can read."""
     error = {"type": _TYPES.get(status, "api_error"), "message": message, "code": code}
     return web.json_response({"type": "error", "error": error}, status=status)

@@ -26,7 +26,7 @@ def words(text: str) -> list[str]:
 
 
 class ScriptedModel:
-    """The Nth model call of each turn gets the Nth entry, and the last entry repeats.
+    """A model that follows a script: the Nth call of each turn gets the Nth entry, and the last entry repeats.
 
     An entry is a text, or a mapping of `text`, `tool_calls`, `reasoning`, `stop`, `delay`, `tokens_in`,
     `tokens_out` and `tokens_cached`. A call for a summary gets the last entry.
@@ -37,7 +37,7 @@ class ScriptedModel:
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None] | None) -> ModelAnswer:
         entry = self._script[min(request.step, len(self._script) - 1)]
-        await asyncio.sleep(entry.delay)  # Even with none, other tasks run meanwhile, as with a real model.
+        await asyncio.sleep(entry.delay)  # Even a delay of 0 lets other tasks run, as a real model does.
         if on_text:
             for word in words(entry.text):
                 on_text(word)

@@ -142,7 +142,7 @@ async def test_a_fallback_on_another_provider_has_that_providers_key_and_address
 
 
 @pytest.mark.parametrize("own", [{"api_key_env": "MINE"}, {"credential_ref": "main"}])
-async def test_a_key_of_the_files_own_needs_an_address_if_there_is_a_gateway(monkeypatch, servers, own):
+async def test_an_agents_own_key_needs_a_base_url_if_there_is_a_gateway(monkeypatch, servers, own):
     set_variables(monkeypatch, servers, f"{GATEWAY} MINE")
     with pytest.raises(ValueError, match="add `base_url`"):
         await ask("openai", [own])

@@ -27,13 +27,13 @@ def results(result):
     return [entry["result"] for entry in result.trail if entry["kind"] == "tool_call"]
 
 
-async def test_cut_text_is_marked(connect):
+async def test_a_reply_that_was_cut_off_is_marked_as_cut(connect):
     with FakeProvider([{"text": "Your refund will not", "stop": "length"}]) as fake:
         result = await connect(fake).send("go")
     assert (result.success, result.response, result.reply_truncated) == (True, "Your refund will not", True)
 
 
-async def test_cut_text_is_a_misfit_even_if_it_parses(connect):
+async def test_a_cut_reply_fails_its_output_schema_even_if_it_parses(connect):
     script = [{"text": '{"sum": 4}', "stop": "length"}]
     with FakeProvider(script) as fake:
         result = await connect(fake, output_schema={"type": "object"}, limits={"max_iter": 2}).send("go")
@@ -52,7 +52,7 @@ async def test_no_call_of_a_cut_answer_runs(connect, arguments, on_tool_error):
     assert first_divergence(session._journal) is None
 
 
-async def test_a_hook_that_makes_a_new_answer_doesnt_mend_a_cut_one(connect):
+async def test_a_cut_answer_stays_cut_when_a_hook_replaces_it(connect):
     class Rewrite:
         def after_model(self, answer, ctx):
             return ModelAnswer(answer.text, answer.tool_calls)
@@ -194,7 +194,7 @@ async def test_cached_tokens_cost_less(connect):
 
 
 @pytest.mark.parametrize("text", ['{"value": [{"n": 1, "more": []}]}', '[{"n": 1, "more": []}]'])
-async def test_a_schema_whose_root_is_an_array(connect, text):
+async def test_an_output_schema_may_have_an_array_at_its_root(connect, text):
     item = {
         "type": "object",
         "properties": {"n": {"type": "integer"}, "more": {"$ref": "#"}},
@@ -208,7 +208,7 @@ async def test_a_schema_whose_root_is_an_array(connect, text):
     assert heard(session) == result.response * session.streams
 
 
-async def test_deltas_that_arrive_together_go_on_together(connect):
+async def test_deltas_that_arrive_together_are_merged(connect):
     text = "".join(f"wörd {number} 👍\n\n" for number in range(300))
     with FakeProvider([{"text": text, "reasoning": "Let me see now."}]) as fake:
         session = connect(fake)

@@ -20,7 +20,7 @@ class Seeing(ScriptedModel):
         return await super().complete(request, on_text)
 
 
-async def test_each_kind_reaches_the_model_on_later_turns_too(connect, provider):
+async def test_each_kind_of_attachment_reaches_the_model_on_later_turns_too(connect, provider):
     with FakeProvider(model := Seeing(["ok"])) as fake:
         session = connect(
             fake, attachments=True, opening_message="Hello!", limits={"max_context_tokens": 20_000}
@@ -35,7 +35,7 @@ async def test_each_kind_reaches_the_model_on_later_turns_too(connect, provider)
             ) * 3
 
 
-async def test_one_that_the_provider_stops_taking_doesnt_end_the_session(connect):
+async def test_an_attachment_that_the_provider_stops_taking_doesnt_end_the_session(connect):
     with FakeProvider(model := Seeing(["ok"])) as fake:
         session = connect(fake, attachments=True)
         await session.send("look", input={"attachments": FILES[3:4]})
@@ -45,7 +45,7 @@ async def test_one_that_the_provider_stops_taking_doesnt_end_the_session(connect
 
 
 @pytest.mark.parametrize("provider", ["chat"])
-async def test_only_the_newest_are_sent_when_there_are_too_many(connect):
+async def test_only_the_newest_attachments_are_sent_when_there_are_too_many(connect):
     with FakeProvider(model := Seeing(["ok"])) as fake:
         session = connect(fake, attachments=True)
         for turn in range(3):
@@ -74,6 +74,6 @@ async def test_only_the_newest_are_sent_when_there_are_too_many(connect):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-async def test_what_is_refused(connect, files, message):
+async def test_invalid_attachments_are_refused(connect, files, message):
     with FakeProvider(["ok"]) as fake, pytest.raises(ValueError, match=message):
         await connect(fake, attachments=["image/*", "text/plain"]).send("go", input={"attachments": files})

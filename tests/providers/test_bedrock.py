@@ -50,7 +50,7 @@ async def throttled(request=HI, model=CLAUDE, **llm):
         ({"model": NOVA}, None),
     ],
 )
-async def test_how_many_tokens_are_asked_for(llm, asked):
+async def test_the_max_tokens_that_bedrock_is_asked_for(llm, asked):
     assert [body.get("inferenceConfig", {}).get("maxTokens") for body in await throttled(**llm)] == [asked]
 
 

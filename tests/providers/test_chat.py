@@ -1,4 +1,4 @@
-"""The direct path: beside Pydantic AI's, against streams as servers really write them, and its keys."""
+"""Our Chat Completions client: its match with Pydantic AI's, streams as servers really write them, and its keys."""
 
 import asyncio
 import json
@@ -49,7 +49,7 @@ SCHEMA = {"type": "object", "properties": {"sum": {"type": "integer"}}, "require
     ],
     ids=lambda llm: llm["model"],
 )
-async def test_it_sends_and_reads_what_the_library_does(monkeypatch, llm, stream):
+async def test_the_chat_route_sends_and_reads_the_same_as_pydantic_ai(monkeypatch, llm, stream):
     monkeypatch.setenv("MY_LLM", "a-key")
     script = [
         calls(
@@ -126,7 +126,7 @@ ONE, TWO = '{"n":1}', '{"n":2}'
         ),
     ],
 )
-def test_calls_in_pieces(pieces, made):
+def test_tool_calls_are_assembled_from_their_deltas(pieces, made):
     assert [(c.name, c.args) for c in read(stream_of(*pieces))[0].tool_calls] == [
         ("look", args) for args in made
     ]
@@ -138,7 +138,7 @@ TEXTS = st.lists(
 
 
 @given(TEXTS, st.integers(1, 80), st.sampled_from(["\n", "\r\n"]))
-def test_however_a_stream_is_cut_up_its_answer_is_the_whole_ones(texts, size, newline):
+def test_a_stream_split_anywhere_gives_the_same_answer_as_a_whole_response(texts, size, newline):
     whole = Reader("any", None, False)
     whole.read_whole(json.dumps({"choices": [{"message": {"content": "".join(texts)}}]}).encode())
     stream = ": ping\n\n" + stream_of(*({"content": text} for text in texts), finish="stop")
@@ -169,7 +169,7 @@ def test_a_stream_that_failed_is_no_answer(stream):
 
 
 @pytest.mark.parametrize("arguments", ["", "{}"])
-def test_a_cut_that_the_server_doesnt_own_up_to(arguments):
+def test_a_truncated_call_is_detected_when_the_finish_reason_hides_it(arguments):
     assert read(stream_of(piece(0, "a", "pay", ONE), piece(1, "b", "pay", '{"n')))[0].stop == "length"
     usage = 'data: {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 16}}\n\n'
     stream = stream_of(piece(0, "a", "purge", arguments), end=usage)
@@ -192,7 +192,7 @@ def test_groq_counts_a_streams_tokens_in_a_field_of_its_own():
         ("```\n</think>\n```", "stop", False, "```\n</think>\n```"),
     ],
 )
-def test_reasoning_that_was_never_opened(text, finish, expected, reply):
+def test_reasoning_with_no_opening_tag_is_kept_out_of_the_reply(text, finish, expected, reply):
     reader = Reader("any", None, expected)
     reader.read_stream(stream_of({"content": text}, finish=finish).encode())
     assert reader.answer().text == reply
@@ -214,7 +214,7 @@ async def test_keep_alives_dont_put_off_the_timeout():
     assert result.detail.startswith("llm.timeout")
 
 
-async def test_half_a_character_waits_for_the_other():
+async def test_a_surrogate_pair_split_across_deltas_is_streamed_whole():
     class Halves:
         async def complete(self, request, on_text):
             stream = "".join(
@@ -254,7 +254,7 @@ async def test_a_fallback_on_another_server_never_gets_greentics_key(monkeypatch
     assert ["greentics" in str(fake.headers) for fake in (first, second)] == [True, False]
 
 
-async def test_a_server_that_asks_for_responses_gets_them_from_then_on():
+async def test_a_server_that_asks_for_the_responses_api_gets_it_from_then_on():
     with FakeProvider(["ok"]) as fake:
         fake.fail(
             400, message="Function tools with reasoning_effort are not supported. Please use /v1/responses."

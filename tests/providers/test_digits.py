@@ -81,7 +81,7 @@ def aws(monkeypatch):
 
 
 @pytest.mark.parametrize("api", WHOLE)
-async def test_a_whole_answer_whose_arguments_are_an_object(api):
+async def test_digits_are_kept_in_a_whole_answer_whose_arguments_are_an_object(api):
     body = json.dumps(WHOLE[api], indent=1).replace('"ARGS"', ARGS).encode()
     assert await arguments_from(api, body, {}, False) == [ARGS]
 
@@ -93,11 +93,11 @@ async def test_the_input_of_a_providers_own_tool_stays_an_object():
     assert await arguments_from("anthropic", body, {}, False) == ['{"n":12345678901234567890123}']
 
 
-def test_a_reply_that_was_asked_for_inside_an_object():
+def test_digits_are_kept_when_a_reply_is_unwrapped():
     assert unwrapped('```json\n{"value": [1.234567890123456789, {}] }\n```') == "[1.234567890123456789, {}]"
 
 
-async def test_a_compressed_answer():
+async def test_digits_are_kept_in_a_compressed_answer():
     body = gzip.compress(json.dumps(WHOLE["anthropic"]).replace('"ARGS"', ARGS).encode())
     assert await arguments_from("anthropic", body, {"Content-Encoding": "gzip"}, False) == [ARGS]
 
@@ -112,7 +112,7 @@ async def test_a_compressed_answer():
         ("bedrock", streams.bedrock),
     ],
 )
-async def test_a_stream_whose_arguments_are_text(monkeypatch, api, events):
+async def test_digits_are_kept_in_a_stream_whose_arguments_are_text(monkeypatch, api, events):
     monkeypatch.setattr(streams, "ARGS", ARGS)
     assert await arguments_from(api, b"".join(events()), EVENT_STREAM if api == "bedrock" else SSE, True) == [
         ARGS
@@ -123,7 +123,7 @@ async def test_a_stream_whose_arguments_are_text(monkeypatch, api, events):
     ("api", "empty"),
     [("openai", '""'), ("openrouter", '""'), ("openai-responses", '""'), ("anthropic", "{}")],
 )
-async def test_a_stream_whose_arguments_are_an_object_in_its_first_event(api, empty):
+async def test_digits_are_kept_in_a_stream_whose_first_event_has_the_arguments(api, empty):
     events = [event.decode() for event in streams.STREAMS[api] if b"amount" not in event]
     key = '"input": ' if api == "anthropic" else '"arguments": '
     assert await arguments_from(

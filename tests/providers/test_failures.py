@@ -163,7 +163,7 @@ async def test_a_chat_stream_may_give_its_errors_status_in_several_ways(chunk, k
 
 
 @pytest.mark.parametrize("header", ["nan", "inf", "-5"])
-async def test_a_retry_after_that_is_no_time_is_ignored(header):
+async def test_an_invalid_retry_after_is_ignored(header):
     assert (
         await failure_of("openai", (429, "{}", {"Retry-After": header}), streams=False)
     ).retry_after is None
@@ -172,7 +172,7 @@ async def test_a_retry_after_that_is_no_time_is_ignored(header):
 @pytest.mark.parametrize(
     "spoil", [lambda path: None, lambda path: path.touch(), lambda path: path.symlink_to("gone")]
 )
-def test_a_tenants_key_file_that_is_of_no_use_is_a_fault_of_credentials(tmp_path, spoil):
+def test_a_tenants_unusable_key_file_is_a_credentials_error(tmp_path, spoil):
     spoil(tmp_path / "main")
     with pytest.raises(BadCredentials):
         read_key(tmp_path, "acme", "main")

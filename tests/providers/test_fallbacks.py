@@ -55,7 +55,7 @@ async def test_a_refusal_is_not_put_to_another_model(connect):
     assert (result.stop_reason, len(second.requests)) == ("refused", 0)
 
 
-async def test_when_all_fail_the_detail_names_each(connect):
+async def test_when_all_models_fail_the_detail_names_each(connect):
     with FakeProvider(["first"]) as first, FakeProvider(["second"]) as second:
         first.fail(401)
         second.fail(403)
@@ -63,7 +63,7 @@ async def test_when_all_fail_the_detail_names_each(connect):
     assert [word in result.detail for word in ("HTTP 401", "; then HTTP 403", "from spare")] == [True] * 3
 
 
-async def test_one_that_keeps_failing_is_skipped_and_tried_now_and_then(connect, monkeypatch):
+async def test_a_model_that_keeps_failing_is_skipped_and_tried_now_and_then(connect, monkeypatch):
     class Clock:
         now = 0
 
@@ -151,7 +151,7 @@ async def test_silent_attempts_leave_time_for_the_fallback(connect):
     )
 
 
-async def test_a_cost_that_lacks_a_call_says_so(connect):
+async def test_a_cost_that_leaves_out_a_call_is_marked_as_incomplete(connect):
     class Fails(ScriptedModel):
         async def complete(self, request, on_text):
             first.fail(401)

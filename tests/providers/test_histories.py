@@ -64,7 +64,7 @@ async def test_a_failed_result_is_marked(connect, provider):
         assert json.loads(sent[-2].get("output") or sent[-2]["content"]) == {"error": "no such order"}
 
 
-async def test_older_turns_are_left_out_until_it_fits_and_then_stay_out(connect):
+async def test_older_turns_are_left_out_until_the_prompt_fits_and_then_stay_out(connect):
     with FakeProvider(["ok"], context_tokens=1500) as fake:
         session = connect(fake)
         for turn in range(25):
@@ -84,7 +84,7 @@ async def test_a_turn_that_doesnt_fit_alone_fails_alone(connect):
     assert "Ada" in str(fake.requests[-1])
 
 
-async def test_so_does_one_that_outgrew_the_context_after_a_write(connect):
+async def test_a_turn_that_outgrew_the_context_after_a_write_fails_no_later_turn(connect):
     script = [calls(call("refund", amount=5), text="word " * 2000), "ok"]
     with FakeProvider(script, context_tokens=1500) as fake:
         session = connect(fake, tools=[refund])
@@ -105,7 +105,7 @@ async def test_so_does_one_that_outgrew_the_context_after_a_write(connect):
         (500, "Context size has been exceeded."),
     ],
 )
-async def test_each_servers_words_for_too_long(connect, status, message):
+async def test_each_servers_error_for_a_long_prompt_is_recognised(connect, status, message):
     with FakeProvider(["ok"]) as fake:
         session = connect(fake)
         await session.send("first")
@@ -146,7 +146,7 @@ async def test_a_history_that_other_models_wrote_is_taken(connect, provider):
     assert (result.response, "private" in str(fake.requests[-1])) == ("ok", False), result.detail
 
 
-async def test_the_front_of_a_request_stays_the_same(connect, provider):
+async def test_a_requests_prefix_stays_the_same_between_calls(connect, provider):
     def unmarked(body):
         return json.loads(
             json.dumps(body), object_hook=lambda o: {k: v for k, v in o.items() if k != "cache_control"}
@@ -204,7 +204,7 @@ async def test_the_history_is_cached_though_each_turn_has_other_passages_after_i
     assert next(block["text"] for block in blocks if "cache_control" in block) == "tea two"
 
 
-async def test_a_handoff_to_another_model_with_no_tools(connect, provider):
+async def test_a_history_with_calls_can_be_handed_to_a_model_with_no_tools(connect, provider):
     with (
         FakeProvider([THINKS | {"tool_calls": [{"name": "transfer_to_billing"}]}]) as one,
         FakeProvider(["Billed."]) as other,

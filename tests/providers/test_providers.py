@@ -16,7 +16,7 @@ SCRIPT = [
 ]
 
 
-async def test_two_turns_with_a_tool(connect):
+async def test_each_provider_runs_two_turns_with_a_tool(connect):
     with FakeProvider(SCRIPT) as fake:
         session = connect(fake, {"max_tokens": 77}, system_prompt="Be exact.")
         results = [await session.send(text) for text in ("2 + 2?", "")]
@@ -38,7 +38,7 @@ async def test_two_turns_with_a_tool(connect):
 
 
 @pytest.mark.parametrize("fault", [429, 500, 503, 529, "cut"])
-async def test_a_passing_fault_is_retried(connect, fault):
+async def test_a_transient_error_is_retried(connect, fault):
     with FakeProvider(["one two three four five six"]) as fake:
         for _ in range(2):
             fake.cut() if fault == "cut" else fake.fail(fault)

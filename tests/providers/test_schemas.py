@@ -147,7 +147,7 @@ async def test_the_fake_refuses_each_schema_as_it_is_for_some_model(served):
         assert 400 in [await status(model, schema) for model in ("gpt-4o", "gemini")], case
 
 
-async def test_what_gemini_cant_be_sent_is_said_in_words(served):
+async def test_keywords_that_gemini_refuses_move_to_the_description(served):
     schema = having(a=NUMBER | {"multipleOf": 5, "description": "Cents."})
     async with opened(served[0], "gemini") as model:
         await model.complete(ModelRequest("", [Message("user", "go")], [ToolSchema("t", "", schema)]), None)
@@ -242,7 +242,7 @@ async def test_a_response_format_that_is_refused_is_asked_for_in_words(connect):
     ],
 )
 def test_which_models_get_a_response_format_beside_tools(llm, combines):
-    assert open_model(Llm(**llm), key="dummy").fitter.needs.format_beside_tools == combines
+    assert open_model(Llm(**llm), key="dummy").fitter.limits.format_beside_tools == combines
 
 
 @pytest.mark.parametrize("provider", ["chat"])
@@ -254,7 +254,7 @@ async def test_one_answer_that_the_server_refused_doesnt_turn_the_format_off(con
     assert ["response_format" in body for body in [*fake.requests][-2:]] == [False, True]
 
 
-def test_a_field_that_several_parts_of_the_root_name_keeps_all_that_they_say():
+def test_a_field_defined_in_several_parts_of_the_root_keeps_all_its_keywords():
     kinds = [{"properties": {"kind": {"const": kind}}} for kind in "ab"]
     schema = {"properties": {"kind": {"type": "string"}}, "oneOf": kinds}
     assert as_parameters(schema)["properties"]["kind"] == {

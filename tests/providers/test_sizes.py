@@ -54,7 +54,7 @@ async def test_a_picture_over_the_limit_is_named_and_later_turns_see_the_others(
     ],
 )
 @chat_only
-async def test_what_the_caller_is_told_of_each_refusal(connect, status, message, said):
+async def test_what_the_caller_is_told_when_a_provider_refuses_a_file(connect, status, message, said):
     with FakeProvider(["ok"]) as fake:
         fake.fail(status, message=message)
         session = connect(fake, attachments=True)
@@ -63,7 +63,7 @@ async def test_what_the_caller_is_told_of_each_refusal(connect, status, message,
 
 
 @chat_only
-async def test_a_fallback_may_take_the_picture(connect):
+async def test_a_fallback_may_take_a_picture_that_the_first_model_refused(connect):
     with FakeProvider(["no"]) as fake, FakeProvider(["ok"]) as other:
         fake.fail(400, message="image exceeds 5 MB maximum")
         fallback = {"provider": "openai", "model": "any", "base_url": f"{other.url}/v1"}
@@ -118,7 +118,7 @@ async def test_a_history_that_ollama_cut_is_shortened(connect):
     ],
     ids=lambda value: value[:8] if isinstance(value, str) else None,
 )
-def test_which_counts_show_a_cut(text, counted, cut):
+def test_which_token_counts_show_that_ollama_cut_the_prompt(text, counted, cut):
     assert was_cut(ModelRequest("", [Message("user", text)], []), counted) == cut
 
 
@@ -139,7 +139,7 @@ async def test_a_count_at_a_power_of_two_is_a_cut_only_if_it_doesnt_grow(connect
 @pytest.mark.parametrize(
     "message", ["Too many open files", "Failed to fetch image: maximum retries exceeded"]
 )
-async def test_a_passing_fault_isnt_blamed_on_a_file(connect, message):
+async def test_a_transient_error_isnt_blamed_on_a_file(connect, message):
     with FakeProvider(model := Seeing(["ok"])) as fake:
         fake.fail(500, message=message)
         result = await connect(fake, attachments=True).send("look", input=picture(50))

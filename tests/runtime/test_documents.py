@@ -55,7 +55,7 @@ def test_a_file_as_people_save_it_gives_the_same_passages(tmp_path):
     ]
 
 
-def test_a_pdf_has_its_words_joined_and_its_empty_pages_told(tmp_path):
+def test_a_pdf_has_its_words_joined_and_its_empty_pages_reported(tmp_path):
     found = read_documents(
         folder_of(tmp_path, {"a.pdf": pdf(r"The war-\nranty of 2-\nyear Wi-\nFi", "", "")})
     )
@@ -382,16 +382,16 @@ def test_a_page_with_no_body_tag_keeps_its_text(read):
 
 
 @pytest.mark.parametrize(
-    ("top", "lead"),
+    ("top", "context"),
     [
         ("Customer,Acme,\nCurrency,EUR,\nItem,Net,Gross\n", "Item | Net | Gross"),
         ("Item,Price,\n,net,gross\n", "Item | Price\n | net | gross"),
         ("Zone,Days,Fee\nEU,3,4\n\nItem,Net,Gross\n", "Item | Net | Gross"),
     ],
 )
-def test_each_passage_has_the_rows_that_may_be_its_header(read, top, lead):
+def test_each_passage_has_the_rows_that_may_be_its_header(read, top, context):
     texts = [text for _, text in read("a.csv", top + "".join(f"Lamp {n},5,6\n" for n in range(300)))]
-    assert (len(texts) > 2, [text for text in texts if f"{lead}\nLamp" not in text]) == (True, [])
+    assert (len(texts) > 2, [text for text in texts if f"{context}\nLamp" not in text]) == (True, [])
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ async def test_passages_are_shown_as_quoted_data_for_this_turn_only(tmp_path):
         (ToolError("a@b.com is away"), []),
     ],
 )
-async def test_a_tool_may_do_the_search(returned, sources):
+async def test_a_tool_may_do_the_knowledge_search(returned, sources):
     asked = []
 
     @tool(effect="read")
@@ -116,7 +116,7 @@ async def test_a_tool_may_do_the_search(returned, sources):
 
 async def test_embeddings_add_to_the_search_and_their_failure_takes_nothing_from_it(tmp_path, monkeypatch):
     monkeypatch.setenv("EMBED", "key-for-embedding")
-    monkeypatch.setattr(vectors, "_FIRST_REST", 0.01)
+    monkeypatch.setattr(vectors, "_FIRST_BACKOFF", 0.01)
     files = {f"{n}.txt": f"Page {n}." for n in range(40)} | {
         "x.txt": "Bicycles are on sale.",
         "y.txt": "Soup is hot.",

@@ -109,7 +109,7 @@ LEFT = [
 @pytest.mark.parametrize(
     "around", ["{}", "It is {}.", "({})", '"{}", ok', "我的是{}谢谢", "a\n{}\nb", "x={}&y=1", "1,{},2"]
 )
-def test_what_is_found(around):
+def test_each_kind_of_sensitive_text_is_redacted(around):
     assert [(text, ALL.mask(around.format(text))) for _, text in PAIRS] == [
         (text, around.format(f"[REDACTED_{kind}]")) for kind, text in PAIRS
     ]
@@ -141,11 +141,11 @@ def test_order_numbers_dates_prices_and_ids_are_left_alone():
         (f"mine: {PEM[:50]}", "mine: [REDACTED_SECRET]"),
     ],
 )
-def test_among_other_things(text, left):
+def test_a_match_is_found_among_other_text(text, left):
     assert ALL.mask(text) == left
 
 
-async def test_json_keeps_its_shape():
+async def test_redacted_json_keeps_its_shape():
     given = {"card": 4111111111111111, "a@b.com": [1.5, None, True], "c@d.com": 2, "homePhone": "4155552671"}
     given |= {"order": 4155552671, "phones": [4155552671], "phone_model": "12345678"}
     given |= {
@@ -187,7 +187,7 @@ TEXTS = st.lists(st.sampled_from([*(text for _, text in PAIRS), *LEFT]) | st.sam
 
 @settings(max_examples=500, deadline=None)
 @given(TEXTS.map("".join), st.integers(1, 9))
-def test_pieces_add_up_to_the_start_of_the_whole(text, size):
+def test_a_redacted_stream_is_a_prefix_of_the_redacted_whole(text, size):
     feed = ALL.stream()
     sent = "".join(feed(text[at : at + size]) for at in range(0, len(text), size))
     assert ALL.mask(text).startswith(sent)
@@ -196,7 +196,7 @@ def test_pieces_add_up_to_the_start_of_the_whole(text, size):
 @pytest.mark.parametrize(
     "text", ["Your card 4111 1111 1111 1111 was charged 12.50 today ", "你的卡号已经收到了"]
 )
-def test_little_is_held_back(text):
+def test_a_redacted_stream_holds_back_little_text(text):
     feed = ALL.stream()
     assert "".join(map(feed, text)) == ALL.mask(text)
 
@@ -232,7 +232,7 @@ def cpu_seconds(text):
 @example("", "a.a@")
 @example("", "-eyJ")
 @example("", "-----BEGIN PRIVATE KEY-----")
-def test_time_is_linear(start, unit):
+def test_redaction_takes_linear_time(start, unit):
     """Thirty times the text would take 900 times as long if it were quadratic."""
     short = unit * (2000 // len(unit))
     base = max(cpu_seconds(start + short), 0.001)

@@ -10,7 +10,7 @@ import pytest
 from aw_bridge import Unavailable
 from aw_mock import FakeProvider
 from aw_runtime import Attachment, ModelAnswer, ToolCall
-from aw_serve.attachments.room import Room
+from aw_serve.attachments.budget import ByteBudget
 from aw_serve.attachments.store import AttachmentStore
 from tests.harness.documents import docx, paragraph
 from tests.harness.proxy import Proxy
@@ -76,7 +76,7 @@ async def test_a_pdf_reaches_the_provider_whole_is_stored_once_and_is_forgotten(
     assert not any(s.config.name == STREAM and s.state.messages for s in await world.js.streams_info())
 
 
-async def test_they_outlive_a_crash_and_a_park(world):
+async def test_attachments_outlive_a_crash_and_a_park(world):
     replica = await world.start()
     files = [pdf(world, 2 * MB), pdf(world, 1000, "small.pdf")]
     async with world.client() as client:
@@ -129,7 +129,7 @@ async def test_any_client_can_read_what_ours_stored_and_a_forget_takes_only_its_
     assert (left.name[:2], (await store.get(left.name)).data) == ("b/", path.read_bytes())
 
 
-async def test_they_expire_with_their_session_and_no_sooner(world):
+async def test_attachments_expire_with_their_session_and_no_sooner(world):
     await world.start(session_ttl_seconds=4, result_ttl_seconds=4)
     files = [pdf(world, 2 * MB), pdf(world, 210_000, "small.pdf")]
     async with world.client() as client:
@@ -149,7 +149,7 @@ async def test_they_expire_with_their_session_and_no_sooner(world):
     await until(none_are_left)
 
 
-async def test_a_refusal_costs_a_parked_run_nothing(world):
+async def test_a_refused_attachment_leaves_a_parked_run_as_it_was(world):
     await world.start()
     parked = await world.ask("reader", "pay", session="s", ask_first=True)
     entry = {"media_type": "image/png", "data": b64encode(b"png").decode()}
@@ -188,7 +188,7 @@ async def test_an_upload_starts_again_after_a_lost_connection(world):
     assert await stored(world) == (0, 0)
 
 
-async def test_a_full_store_says_so(world):
+async def test_a_full_object_store_is_reported(world):
     await world.js.create_object_store("aw-attachments", max_bytes=MB)
     async with world.client() as client:
         with pytest.raises(Unavailable, match="can't be stored: JetStream refused"):
@@ -201,11 +201,11 @@ async def test_the_command_attaches_files(world):
     assert await world.cli("call", "reader", "go", "--attach", str(pdf(world, 500))) == (0, "[500]\n")
 
 
-async def test_a_replica_holds_only_so_many_bytes_at_once():
-    room, inside, go = Room(), [], asyncio.Event()
+async def test_a_replica_limits_the_attachment_bytes_that_it_holds_at_once():
+    budget, inside, go = ByteBudget(), [], asyncio.Event()
 
     async def hold(mebibytes):
-        async with room.hold("acme", mebibytes * 2**20):
+        async with budget.hold("acme", mebibytes * 2**20):
             inside.append(mebibytes)
             await go.wait()
 
@@ -219,10 +219,10 @@ async def test_a_replica_holds_only_so_many_bytes_at_once():
 
 @pytest.mark.parametrize(("large", "ahead"), [(15, 4), (40, 1)])
 async def test_another_tenants_file_goes_ahead_of_those_that_wait(large, ahead):
-    room, entered, go = Room(), [], asyncio.Event()
+    budget, entered, go = ByteBudget(), [], asyncio.Event()
 
     async def hold(tenant, mebibytes):
-        async with room.hold(tenant, mebibytes * 2**20):
+        async with budget.hold(tenant, mebibytes * 2**20):
             entered.append(tenant)
             await go.wait()
 
@@ -322,7 +322,7 @@ async def test_a_text_is_redacted_in_a_dead_letter_and_where_it_is_only_input(wo
     assert [secret for secret in (data, "@example.com") if secret in kept] == []
 
 
-async def test_setup_makes_the_store(world):
+async def test_setup_makes_the_object_store(world):
     assert "The object store aw-attachments is ready." in (await world.cli("setup"))[1]
     assert (await world.js.stream_info(STREAM)).config.allow_rollup_hdrs
 

@@ -45,7 +45,7 @@ async def result_of(session, text):
     return (await session.send(text)).trail[1]["result"]
 
 
-async def test_mcp_server_time(tmp_path):
+async def test_the_real_mcp_server_time_can_be_called(tmp_path):
     write_agent(tmp_path, {name: {"command": ["mcp-server-time"]} for name in ("a", "b")}, ["convert_time"])
     async with open_session(tmp_path, "a", script=(model := Obedient())) as session:
         args = {"source_timezone": "UTC", "time": "12:00", "target_timezone": "Asia/Tokyo"}
@@ -63,7 +63,7 @@ async def test_a_stdio_server_that_dies_is_started_again(tmp_path, monkeypatch):
         first = await result_of(session, "who_am_i")
         assert (first["token"], bool(first["key"])) == ("from the environment", True)
         os.kill(first["pid"], signal.SIGKILL)
-        await until(lambda: not any("_Connection._hold" in repr(task) for task in asyncio.all_tasks()))
+        await until(lambda: not any("_Connection._run" in repr(task) for task in asyncio.all_tasks()))
         assert await result_of(session, 'double {"number": 2}') == {"result": 4}
         assert "error" in await result_of(session, 'double {"number": "x"}')
         assert await result_of(session, "die_reading") == {"error": "ConnectionClosedError"}
@@ -73,7 +73,7 @@ async def test_a_stdio_server_that_dies_is_started_again(tmp_path, monkeypatch):
         os.kill(last["pid"], 0)
 
 
-async def test_an_http_server_that_goes_away(tmp_path):
+async def test_calls_to_an_http_server_that_goes_away(tmp_path):
     port = free_port()
     headers = {"Authorization": "Bearer abc"}
     write_agent(tmp_path, {"lab": {"url": f"http://127.0.0.1:{port}/mcp", "headers": headers}}, TOOLS)
@@ -100,7 +100,7 @@ async def test_an_http_server_that_goes_away(tmp_path):
         ({"command": ["mcp-server-time"]}, "x", "has no `x`; choose from get_current_time"),
     ],
 )
-async def test_a_server_or_tool_that_isnt_there(tmp_path, server, tool, message):
+async def test_a_missing_server_or_tool_is_reported(tmp_path, server, tool, message):
     write_agent(tmp_path, {"s": server}, [tool])
     with pytest.raises(PackFault, match=message):
         async with open_session(tmp_path, "a", script=["hi"]):
@@ -124,7 +124,7 @@ async def test_after_a_write_that_reported_an_error_another_waits_for_approval(t
         assert (done.trail[-3]["result"], first_divergence(session._journal)) == ({"result": [5]}, None)
 
 
-async def test_unless_its_errors_are_said_to_be_safe(tmp_path):
+async def test_a_write_whose_errors_are_declared_safe_is_retried_without_approval(tmp_path):
     write_agent(tmp_path, {"lab": {"command": SERVER}}, ["pay"], errors="safe")
     async with open_session(tmp_path, "a", script=[calls(PAY), calls(PAY), "ok"]) as session:
         result = await session.send("go")
@@ -193,13 +193,13 @@ async def test_a_call_that_was_turned_away_is_a_plain_error(gateway):
 
 
 @pytest.mark.parametrize("status", [500, 502, 503, 504])
-async def test_one_that_may_have_got_through_parks(gateway, status):
+async def test_a_write_that_may_have_reached_its_server_parks(gateway, status):
     gateway.statuses.append(status)
     assert (await gateway.session.send("pay")).stop_reason == "needs_reconciliation"
 
 
 @pytest.mark.parametrize("status", [400, 404])
-async def test_so_does_one_whose_handlers_error_comes_with_a_4xx(gateway, status):
+async def test_a_write_whose_handlers_error_comes_with_a_4xx_parks(gateway, status):
     result = await gateway.session.send(f'pay {{"then": {status}}}')
     assert (result.stop_reason, len(gateway.paid)) == ("needs_reconciliation", 1)
 

@@ -52,7 +52,7 @@ async def assert_unknown(calling):
 
 
 @pytest.mark.parametrize("code", [-32602, -32601, -32600, -32603, -32700, -32000])
-async def test_no_error_code_shows_that_nothing_happened(pay, tmp_path, code):
+async def test_no_error_code_proves_that_the_tool_didnt_run(pay, tmp_path, code):
     await assert_unknown(pay(**error(code)))
     assert len(payments(tmp_path)) == 1
 
@@ -71,7 +71,7 @@ async def test_no_error_code_shows_that_nothing_happened(pay, tmp_path, code):
     ],
     ids=str,
 )
-async def test_a_status_that_the_handler_may_have_chosen_shows_nothing(pay, tmp_path, told):
+async def test_a_status_that_the_handler_may_have_chosen_doesnt_prove_that_it_didnt_run(pay, tmp_path, told):
     await assert_unknown(pay(**told))
     assert len(payments(tmp_path)) == 1
 

@@ -1,4 +1,4 @@
-"""Anthropic's Messages."""
+"""Anthropic's Messages API."""
 
 import json
 from base64 import b64decode
@@ -11,7 +11,7 @@ from aw_runtime import Attachment, Message, ModelAnswer, ModelRequest, ToolCall
 from aw_runtime.core.messages import ToolSchema
 
 _LARGEST_IMAGE = 5 * 2**20
-"""In base64."""
+"""The limit on an image's size, measured in base64."""
 _STOPS = {"length": "max_tokens", "refusal": "refusal"}
 
 
@@ -94,7 +94,7 @@ def _signature(place: int) -> str:
 
 
 def _object(text: str) -> Any:
-    """A call that was cut off comes with the arguments that it had."""
+    """Parse a call's arguments. A call that was cut off gets an empty object, as it may from Anthropic."""
     try:
         return json.loads(text)
     except ValueError:

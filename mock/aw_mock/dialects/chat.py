@@ -185,5 +185,5 @@ def _file(block: Json) -> Attachment:
 
 
 def _plain(call_id: str) -> str:
-    """This format, unlike the others, takes any character in an id."""
+    """An id that `history_fault` accepts. Chat Completions, unlike the other APIs, allows any character in one."""
     return re.sub(r"[.:]", "_", call_id)

@@ -1,4 +1,4 @@
-"""What the formats have in common."""
+"""Types and helpers that the wire formats share."""
 
 import json
 import re
@@ -35,7 +35,7 @@ Quirk = Literal[
 
 
 class Invalid(Exception):
-    """A real provider would answer 400."""
+    """A request that a real provider would answer with a 400."""
 
 
 class Dialect(Protocol):
@@ -44,18 +44,18 @@ class Dialect(Protocol):
     def __init__(self, quirks: Collection[Quirk]) -> None: ...
 
     def read(self, body: Json) -> ModelRequest:
-        """Raises Invalid."""
+        """Parse a request's body. Raises Invalid."""
 
     def whole(self, answer: ModelAnswer) -> Json: ...
 
     def stream(self, answer: ModelAnswer, body: Json) -> Iterator[str]: ...
 
     def too_long(self, tokens: int, limit: int) -> str:
-        """The error's message."""
+        """The API's error message for a prompt that is over the limit."""
 
 
 def history_fault(messages: list[Message]) -> str | None:
-    """Why a real provider would refuse these messages."""
+    """Why a real provider would refuse these messages, or None if it wouldn't."""
     unanswered: set[str] = set()
     seen: set[str] = set()
     for message in messages:
@@ -87,7 +87,7 @@ def file_at(url: str, media_type: str, name: str | None = None) -> Attachment:
 
 
 def arguments(call: ToolCall, quirks: Collection[Quirk]) -> str:
-    """A script gives text for arguments that are to be sent as they are, broken or cut."""
+    """A call's arguments as JSON text. A script's string is sent as it is, so it may be broken or cut off."""
     args = call.args
     if "json_text_values" in quirks and isinstance(args, dict):
         args = {name: json.dumps(v) if isinstance(v, list | dict) else v for name, v in args.items()}
@@ -103,7 +103,7 @@ def thought_of(answer: ModelAnswer) -> str:
 
 
 def in_order(answer: ModelAnswer, quirks: Collection[Quirk]) -> Iterator[tuple[str, Any]]:
-    """Each `reasoning`, `text` and `call` of an answer. If `interleaved`, it thinks again before each call."""
+    """Yield an answer's parts as (kind, part). With the quirk `interleaved`, reasoning comes before each call too."""
     if thought := thought_of(answer):
         yield "reasoning", thought
     if answer.text:

@@ -1,4 +1,4 @@
-"""OpenAI's Responses."""
+"""OpenAI's Responses API."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -20,7 +20,9 @@ from aw_runtime.core.messages import ToolSchema
 
 
 class Responses:
-    """An item that follows the reasoning `rs_N` has an id that ends in `_after_N`."""
+    """The Responses API. An item that follows the reasoning `rs_N` gets an id that ends in `_after_N`, to check
+    the order.
+    """
 
     path = "responses"
 

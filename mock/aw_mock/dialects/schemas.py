@@ -1,4 +1,4 @@
-"""The schemas that providers refuse, with their words."""
+"""Refuses the schemas that real providers refuse, with their error messages."""
 
 import json
 import re
@@ -16,7 +16,7 @@ Faults = Callable[[Json, bool], Iterator[str]]
 
 
 def check_schemas(request: ModelRequest, model: str, anthropic: bool) -> None:
-    """A gateway passes on the refusals of the model's maker, so the model's name counts as well as the API."""
+    """Raise Invalid for a schema that would be refused. The model's name counts too, as gateways pass refusals on."""
     gemini = "gemini" in model
     faults = _gemini if gemini else _anthropic if anthropic or "claude" in model else _openai
     for tool in request.tools:

@@ -1,4 +1,4 @@
-"""Finds what an attachment is, whatever its label says, and makes text of those that a model can't read."""
+"""Detects an attachment's real type, and converts the formats that a model can't read to text."""
 
 import re
 import threading
@@ -15,7 +15,7 @@ from aw_runtime.documents.parts import UnreadableFile, decode, without_inline_da
 from aw_runtime.documents.reading import Limits, as_one_text, read_document
 
 READ_TYPES = (*OFFICE_TYPES, "text/html")
-"""The attachments that go through a reader. Other texts are given as they were written."""
+"""The types that are converted by a reader. Other text files reach the model as they were written."""
 LIMITS = Limits(unpacked_mib=16, characters=2_000_000, tags=200_000)
 _SIGNATURES = {
     "image/png": rb"\x89PNG",
@@ -28,23 +28,33 @@ _SIGNATURES = {
     "image/bmp": rb"BM....\0\0\0\0",
     PDF: rb"(\xef\xbb\xbf)?\s*%PDF-",
 }
-"""Text hardly ever starts so. Libraries that know more formats take a CSV file that starts with BMW for a bitmap."""
+"""How binary formats start.
+
+A library that knows more formats takes a CSV file that starts with "BMW" for a bitmap.
+"""
 _OFFICE_FOLDERS = {"word": DOCX, "ppt": PPTX, "xl": XLSX}
 _reading = threading.Semaphore(2)
-"""A document may take far more memory than its size to read, and its thread goes on if its turn is cancelled."""
+"""Limits the documents being read at once, since reading may take far more memory than a file's size.
+
+The thread holds it, not the task, because a thread goes on after its turn is cancelled.
+"""
 
 
 def type_of(data: bytes, label: str, name: str | None) -> str:
-    """By the bytes if they tell. Windows calls a CSV file Excel's, so the name comes before a label that isn't text."""
+    """A file's media type, judged by its bytes, then by its name, and then by the sender's label.
+
+    A label of a text type wins over the name. Other labels don't, since Windows labels a CSV file as Excel's.
+    """
     for media_type, signature in _SIGNATURES.items():
         if re.match(signature, data[:1024], re.DOTALL):
             return media_type
     if data.startswith(b"PK\3\4"):
-        with suppress(Exception), zipfile.ZipFile(BytesIO(data)) as archive:  # Its reader names any damage.
+        # A damaged archive is reported later, by its reader.
+        with suppress(Exception), zipfile.ZipFile(BytesIO(data)) as archive:
             folders = {member.partition("/")[0] for member in archive.namelist()}
             return next((kind for f, kind in _OFFICE_FOLDERS.items() if f in folders), "application/zip")
     if label not in TEXT_TYPES and re.match(rb"\s*<(!doctype )?html", data[:1024], re.IGNORECASE):
-        return "text/html"  # As when a download gave a page of error.
+        return "text/html"  # Such as an error page that was saved in place of a download.
     named = document_type(name or "")
     if label not in TEXT_TYPES and named in TEXT_TYPES + OFFICE_TYPES:
         return named
@@ -54,14 +64,17 @@ def type_of(data: bytes, label: str, name: str | None) -> str:
     return label
 
 
-def open_attachment(file: Attachment, data: bytes, taken: list[str]) -> Attachment:
-    """With its true type. If its text isn't its bytes, it becomes a file of its own. Blocks, and raises ValueError."""
-    return open_as(type_of(data, file.media_type, file.name), file, data, taken)
+def open_attachment(file: Attachment, data: bytes, accepted: list[str]) -> Attachment:
+    """The attachment with its real type. If it had to be converted or decoded, the result holds the new text.
+
+    `accepted` lists the media types that the agent takes. Blocks, and raises ValueError.
+    """
+    return open_as(type_of(data, file.media_type, file.name), file, data, accepted)
 
 
-def open_as(media_type: str, file: Attachment, data: bytes, taken: list[str]) -> Attachment:
+def open_as(media_type: str, file: Attachment, data: bytes, accepted: list[str]) -> Attachment:
     """Like `open_attachment`, for a caller that already has the result of `type_of`."""
-    check_type(media_type, taken)
+    check_type(media_type, accepted)
     if media_type not in TEXT_TYPES and not data:
         raise UnreadableFile("it is empty")
     if media_type in READ_TYPES:

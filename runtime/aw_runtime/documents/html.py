@@ -13,12 +13,12 @@ from bs4.element import NavigableString, PageElement, PreformattedString
 from aw_runtime.documents.parts import Heading, Part, Row, UnreadableFile, decode
 from aw_runtime.documents.tables import Cells, table
 
-_UNSEEN = {"title", "script", "style", "template", "noscript", "nav", "iframe"}
+_INVISIBLE_TAGS = {"title", "script", "style", "template", "noscript", "nav", "iframe"}
 _HIDDEN = re.compile(r"display:\s*none|visibility:\s*hidden", re.IGNORECASE)
-_OPENS = re.compile(r"accordion|answer|collaps|faq|panel|region|\btab(?!le)|until-found", re.IGNORECASE)
-"""In the attributes of a hidden element that a click shows, as an answer in a list of questions is."""
+_EXPANDABLE = re.compile(r"accordion|answer|collaps|faq|panel|region|\btab(?!le)|until-found", re.IGNORECASE)
+"""Matches the attributes of a hidden element that a click reveals, such as an answer in an FAQ."""
 _HEADINGS = ["h1", "h2", "h3", "h4", "h5", "h6"]
-_AROUND = {
+_TEXT_AROUND = {
     **dict.fromkeys(("p", "ul", "ol", "dl", "blockquote", "table", "details", "hr"), ("\n\n", "\n\n")),
     **dict.fromkeys(("div", "section", "article", "header", "footer", "main", "aside", "form"), ("\n", "\n")),
     "br": ("\n", ""),
@@ -26,7 +26,7 @@ _AROUND = {
     **dict.fromkeys(("td", "th", "option", "button", "label", "caption", *_HEADINGS), (" ", " ")),
     **dict.fromkeys(("s", "del", "strike"), ("~~", "~~")),  # An old price mustn't read as today's.
 }
-_MOST_SPANNED_CELLS, _DEEPEST = 100_000, 1000
+_MAX_SPANNED_CELLS, _MAX_DEPTH = 100_000, 1000
 
 
 def read(data: bytes) -> Iterator[Part]:
@@ -47,46 +47,50 @@ def parts_of_html(html: str) -> Iterator[Part]:
 
 
 def _check_depth(page: Tag) -> None:
-    """Many of the library's calls take time in line with the depth."""
+    """Refuse a page that is nested too deeply, since many of Beautiful Soup's calls slow down with depth."""
     level = [page]
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         if not (level := [child for tag in level for child in tag.contents if isinstance(child, Tag)]):
             return
-    raise UnreadableFile(f"its tags are nested over {_DEEPEST:,} deep; close them")
+    raise UnreadableFile(f"its tags are nested over {_MAX_DEPTH:,} deep; close them")
 
 
 def _walk(root: Tag, *, as_prose: bool = False) -> Iterator[Part]:
-    """With a stack of its own, since unclosed tags can nest a page deeper than Python recurses."""
+    """Yield the parts under a tag.
+
+    This keeps its own stack, since unclosed tags can nest past the recursion limit.
+    """
     stack: list[PageElement | str] = [*reversed(root.contents)]
     while stack:
         node = stack.pop()
         if isinstance(node, NavigableString):
-            yield "" if isinstance(node, PreformattedString) else re.sub(r"\s+", " ", node)  # A comment.
+            # Comments are dropped.
+            yield "" if isinstance(node, PreformattedString) else re.sub(r"\s+", " ", node)
         elif isinstance(node, str):
             yield node
-        elif not isinstance(node, Tag) or _is_unseen(node):
+        elif not isinstance(node, Tag) or _is_invisible(node):
             continue
         elif node.name in _HEADINGS and not as_prose:
             yield Heading(int(node.name[1]), _text_of(node))
         elif node.name == "table" and not as_prose and not _is_layout(node):
             yield from _table(node)
         else:
-            before, after = _AROUND.get(node.name, ("", ""))
+            before, after = _TEXT_AROUND.get(node.name, ("", ""))
             if "line-through" in str(node.get("style")):
                 before, after = f"{before}~~", f"~~{after}"
             yield before + _own_text(node)
             stack += [after, *reversed(_content(node))]
 
 
-def _is_unseen(tag: Tag) -> bool:
-    if tag.name in _UNSEEN or tag.get("type") in ("hidden", "password"):
+def _is_invisible(tag: Tag) -> bool:
+    if tag.name in _INVISIBLE_TAGS or tag.get("type") in ("hidden", "password"):
         return True
     hidden = tag.has_attr("hidden") or _HIDDEN.search(str(tag.get("style")))
-    return bool(hidden and not _OPENS.search(str(tag.attrs)))
+    return bool(hidden and not _EXPANDABLE.search(str(tag.attrs)))
 
 
 def _own_text(tag: Tag) -> str:
-    """What a browser shows for the tag itself, or what keeps its text apart from the text before it."""
+    """The text that stands for the tag itself, such as a checkbox's state, a picture's label or a separator."""
     if tag.name == "input" and tag.get("type") in ("checkbox", "radio"):
         return " [x] " if tag.has_attr("checked") else " [ ] "
     if tag.name == "option":
@@ -102,7 +106,7 @@ def _own_text(tag: Tag) -> str:
 
 
 def _is_styled_apart(tag: Tag) -> bool:
-    """A shop's cents often follow its euros in a span of another class, with only a style between them."""
+    """Whether only styling separates this span from the one before it, as shops often separate cents from euros."""
     before = tag.previous_sibling
     if not (isinstance(before, Tag) and tag.name == before.name == "span"):
         return False
@@ -120,7 +124,7 @@ def _content(tag: Tag) -> list[PageElement | str]:
 
 
 def _is_layout(tag: Tag) -> bool:
-    """The table arranges a page, or an unclosed tag has put its cells inside each other."""
+    """Whether the table only lays out a page, or has cells inside each other because of an unclosed tag."""
     if tag.get("role") == "presentation" or tag.find(["table", "h1", "h2"]):
         return True
     return any(part.find(["tr", part.name]) for part in tag.find_all(["tr", "td", "th"]))
@@ -128,15 +132,15 @@ def _is_layout(tag: Tag) -> bool:
 
 def _table(tag: Tag) -> Iterator[Row]:
     grid: defaultdict[int, Cells] = defaultdict(dict)
-    rows, spanned = [row for row in tag.find_all("tr") if not _is_unseen(row)], 0
+    rows, spanned = [row for row in tag.find_all("tr") if not _is_invisible(row)], 0
     for number, row in enumerate(rows):
         column = 0
-        for cell in filterfalse(_is_unseen, row.find_all(["td", "th"])):
+        for cell in filterfalse(_is_invisible, row.find_all(["td", "th"])):
             while column in grid[number]:
                 column += 1
             down = range(number, min(number + _number(cell, "rowspan"), len(rows)))
             across = range(column, column + min(_number(cell, "colspan"), 1000))
-            if (spanned := spanned + len(down) * len(across) - 1) > _MOST_SPANNED_CELLS:
+            if (spanned := spanned + len(down) * len(across) - 1) > _MAX_SPANNED_CELLS:
                 raise UnreadableFile("a table has too many merged cells")
             text = _text_of(cell)
             for row_number, place in product(down, across):

@@ -34,7 +34,7 @@ def read(data: bytes) -> Iterator[Part]:
 
 
 def _parts_of(node: SyntaxTreeNode, lines: list[str]) -> Iterator[Part] | None:
-    """None for prose."""
+    """The parts of a heading or a table. None for prose."""
     if node.type == "heading":
         return iter([Heading(int(node.tag[1]), _text_of(node))])
     if node.type == "table":

@@ -1,6 +1,6 @@
-"""Writes a spreadsheet's value as its number format shows it: 0.19 under `0%` is 19%.
+"""Formats a spreadsheet's value as its number format shows it: 0.19 under `0%` is 19%.
 
-openpyxl only names a cell's format. A date is written as ISO 8601 has it, since 03/04 could be either month.
+openpyxl gives a cell's format, but doesn't apply it. Dates are written in ISO 8601, since 03/04 is ambiguous.
 """
 
 import re
@@ -10,7 +10,7 @@ from functools import lru_cache
 
 _TOKEN = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].|[0#?](?:[0#?,.]*[0#?,])?|\.[0#?]+|General|.', re.IGNORECASE)
 _UNSUPPORTED = re.compile(r"[eE][+-][0#]|[?#]/[?#\d]")
-"""Exponents and fractions. Such a value is written in full."""
+"""Formats with an exponent or a fraction. Their values are written in full."""
 _CONDITION = re.compile(r"\[([<>=]+)(-?[\d.]+)\]")
 _EXACT = Context(prec=400, rounding=ROUND_HALF_UP)
 
@@ -24,7 +24,7 @@ def as_shown(value: object, number_format: str = "General") -> str:
         case int() | float():
             return _number(Decimal(f"{value:.15g}" if isinstance(value, float) else value), number_format)
         case datetime():
-            return _moment(value, number_format)
+            return _datetime(value, number_format)
         case timedelta():
             minutes, seconds = divmod(round(value.total_seconds()), 60)
             return f"{minutes // 60}:{minutes % 60:02}" + f":{seconds:02}" * bool(seconds)
@@ -35,7 +35,7 @@ def as_shown(value: object, number_format: str = "General") -> str:
     return str(value)
 
 
-def _moment(value: datetime, number_format: str) -> str:
+def _datetime(value: datetime, number_format: str) -> str:
     shown = {token.lower() for token in _sections(number_format)[0]}
     day = f"{value:%Y-%m-%d}" + f" ({value:%A})" * ("ddd" in number_format.lower())
     day = day if "d" in shown else f"{value:%Y-%m}" if "y" in shown else ""
@@ -52,7 +52,7 @@ def _number(value: Decimal, number_format: str) -> str:
     pieces = [
         f"{value.normalize(_EXACT):f}" if t.lower() in ("general", "@") else _literal(t) for t in tokens
     ]
-    if places:  # Several are one number with signs between, as in 000-0000. It fills them from the right.
+    if places:  # Several groups of digits, as in 000-0000, show one number. It fills them from the right.
         digits = _digits(value, "".join(tokens[place] for place in places))
         for place in reversed(places[1:]):
             digits, pieces[place] = digits[: -len(tokens[place])], digits[-len(tokens[place]) :]
@@ -61,7 +61,9 @@ def _number(value: Decimal, number_format: str) -> str:
 
 
 def _section_for(value: Decimal, sections: list[list[str]]) -> list[str]:
-    """Sections are for positive numbers, negative ones and zero, unless they state conditions such as [>=100]."""
+    """Choose a format's section: by a condition such as [>=100], or else positive, negative and zero in that
+    order.
+    """
     conditions = [_CONDITION.search("".join(tokens)) for tokens in sections]
     if not any(conditions):
         own = 1 if value < 0 else 2 if value == 0 else 0

@@ -1,4 +1,4 @@
-"""What a reader makes of a file: its parts, in reading order."""
+"""The parts that a reader yields for a file, in reading order, and the decoding that readers share."""
 
 import json
 import re
@@ -17,39 +17,39 @@ class Heading:
 
 @dataclass(frozen=True, slots=True)
 class Page:
-    """A page or a slide begins."""
+    """The start of a page or a slide."""
 
     number: int
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """A table's row. `lead` goes above it in a passage that lacks the top of the table."""
+    """A table's row. `context`, such as the header, goes above it in a passage that lacks the top of the table."""
 
     text: str
-    lead: str = ""
+    context: str = ""
 
 
 @dataclass(frozen=True, slots=True)
-class Flaw:
-    """Says what was left out of a file that could be read otherwise."""
+class Omission:
+    """A warning that something was left out of a file that was otherwise readable."""
 
     text: str
 
 
-Part = str | Heading | Page | Row | Flaw
+Part = str | Heading | Page | Row | Omission
 """A string is prose."""
 
 
 class UnreadableFile(ValueError):
-    """The message gives the cause, and what to do about it."""
+    """A file can't be read. The message gives the cause, and what to do about it."""
 
 
-def decode(data: bytes, unmarked: str = "utf-8") -> str:
-    """Text in UTF-8, UTF-16 or UTF-32, or in the encoding that the file itself declares."""
+def decode(data: bytes, default: str = "utf-8") -> str:
+    """Decode text, and drop any byte order mark. Bytes that show no Unicode encoding are decoded as `default`."""
     encoding = json.detect_encoding(data)
     try:
-        text = data.decode(unmarked if encoding == "utf-8" else encoding)
+        text = data.decode(default if encoding == "utf-8" else encoding)
     except UnicodeError:
         raise UnreadableFile("it is not UTF-8; save it as UTF-8") from None
     if "\0" in text:
@@ -62,5 +62,5 @@ def decode_lines(data: bytes) -> str:
 
 
 def without_inline_data(markdown: str) -> str:
-    """A picture in base64 would crowd out the text. Its description stays."""
+    """Remove base64 pictures, which would crowd out the text. Their descriptions stay."""
     return _INLINE_DATA.sub("", markdown)

@@ -10,27 +10,27 @@ from typing import Any
 import pypdf
 
 from aw_runtime.core.values import clean
-from aw_runtime.documents.parts import Flaw, Page, Part, UnreadableFile
+from aw_runtime.documents.parts import Omission, Page, Part, UnreadableFile
 
 _HYPHENATED = re.compile(r"(?<=[^\W\d_]{2})[-\u00ad] ?\n(?=[a-zß-öø-ÿа-я]{2})")
 _DRAWN_TWICE = re.compile(r"^(?=.*[^\W\d_]{6})(?: *(\S)\1)+ *$", re.MULTILINE)
-"""A line in a font with no bold form: each letter was drawn again, a little to the side."""
+"""A line in simulated bold, where each letter was drawn again a little to the side."""
 _NOT_WORDS = re.compile(
     r"[\0-\x08\x0e-\x1f\x7f-\x9f\ufffd]|[\ue000-\uf8ff]{2,}|[\xa1-\xff]{5,}"  # Codes, and signs in place of letters
-    r"|(?<!\w)(?:/[a-zA-Z]{0,5}\d+){4,}|\(cid:\d+\)"  # The names of a font's shapes
+    r"|(?<!\w)(?:/[a-zA-Z]{0,5}\d+){4,}|\(cid:\d+\)"  # Glyph names
 )
-"""What comes out of a font that doesn't say which letters it draws."""
-_LETTERS = {0: "", **{code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}}
-"""Ligatures, such as the one for "fi", as their letters."""
+"""The text that is extracted from a font that doesn't map its glyphs to letters."""
+_LIGATURES = {0: "", **{code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}}
+"""Replaces ligatures, such as the one for "fi", with their letters."""
 _RULES = re.compile(r"(\W|_)\1{2,}|\s")
 
-logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # It tells of each flaw that it can read past.
+logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # pypdf logs each defect that it can read past.
 
 
 def read(data: bytes) -> Iterator[Part]:
     try:
         whole = [*pypdf.PdfReader(BytesIO(data)).pages]
-        pages = [(clean(page.extract_text()), _filled_in(page)) for page in whole]
+        pages = [(clean(page.extract_text()), _form_values(page)) for page in whole]
     except pypdf.errors.FileNotDecryptedError:
         raise UnreadableFile("it needs a password; save it without one") from None
     garbled = [number for number, (text, _) in enumerate(pages, 1) if _is_garbled(text)]
@@ -39,17 +39,17 @@ def read(data: bytes) -> Iterator[Part]:
         cause = "its text doesn't come out as words;" if garbled else "it has no text; if it is a scan,"
         raise UnreadableFile(f"{cause} run OCR on it")
     if garbled:
-        yield Flaw(
+        yield Omission(
             f"the text of page {', '.join(map(str, garbled))} doesn't come out as words; run OCR on it"
         )
     if 2 * blank > len(pages):
-        yield Flaw(f"{blank} of its {len(pages)} pages have no text; if they are scans, run OCR on it")
+        yield Omission(f"{blank} of its {len(pages)} pages have no text; if they are scans, run OCR on it")
     elif scans := [n for n, page in enumerate(whole, 1) if not "".join(pages[n - 1]).strip() and page.images]:
-        yield Flaw(f"page {', '.join(map(str, scans))} is only a picture; if it is a scan, run OCR on it")
+        yield Omission(f"page {', '.join(map(str, scans))} is only a picture; if it is a scan, run OCR on it")
     for number, (text, values) in enumerate(pages, 1):
         yield Page(number)
         if number not in garbled:
-            text = _DRAWN_TWICE.sub(lambda line: re.sub(r"(.)\1", r"\1", line[0]), text.translate(_LETTERS))
+            text = _DRAWN_TWICE.sub(lambda line: re.sub(r"(.)\1", r"\1", line[0]), text.translate(_LIGATURES))
             yield _HYPHENATED.sub("", text)
         yield values
 
@@ -64,7 +64,7 @@ def _is_garbled(text: str) -> bool:
     return size > 20 and sum(map(str.isalnum, text)) < size / 3
 
 
-def _filled_in(page: pypdf.PageObject) -> str:
+def _form_values(page: pypdf.PageObject) -> str:
     """A line for each form field that has a value, and for each text that was typed onto the page."""
     lines = []
     for note in (each.get_object() for each in page.annotations or ()):

@@ -7,37 +7,37 @@ from importlib import import_module
 from io import BytesIO
 
 from aw_runtime.core.media import DOCX, OFFICE_TYPES, PDF, PPTX, XLSX
-from aw_runtime.documents.parts import Flaw, Heading, Page, Part, UnreadableFile
+from aw_runtime.documents.parts import Heading, Omission, Page, Part, UnreadableFile
 
 _READERS = {
     "text/plain": "plain",
     "text/markdown": "markdown",
     "text/html": "html",
-    "text/csv": "separated",
-    "text/tab-separated-values": "separated",
+    "text/csv": "delimited",
+    "text/tab-separated-values": "delimited",
     PDF: "pdf",
     DOCX: "word",
     PPTX: "slides",
     XLSX: "workbook",
 }
-"""By media type, the module whose `read` takes the file's bytes and yields its parts."""
+"""For each media type, the module whose `read` takes the file's bytes and yields its parts."""
 _OLE = b"\xd0\xcf\x11\xe0"
 """The start of an Office file from before 2007, and of a later one that has a password."""
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """A small file can stand for a huge text, by compression or by naming one cell's text in many."""
+    """Limits on reading. A small file can expand hugely, through compression or by reusing one cell's text."""
 
     unpacked_mib: int
-    """What a zip-based file may grow by."""
+    """How much a zip-based file may grow when it is unpacked."""
     characters: int
     tags: int
-    """A library takes several hundred bytes of memory for each tag of XML or HTML."""
+    """The most tags of XML or HTML. A parser takes several hundred bytes of memory for each."""
 
 
 def read_document(data: bytes, media_type: str, limits: Limits) -> list[Part]:
-    """Blocks. Raises UnreadableFile."""
+    """Read a file's parts. Blocks, and raises UnreadableFile."""
     reader = import_module(f"aw_runtime.documents.{_READERS[media_type]}")
     try:
         if media_type in OFFICE_TYPES:
@@ -96,6 +96,6 @@ def _as_line(part: Part) -> str:
             return f"\n{'#' * max(1, part.level)} {part.text}\n"
         case Page():
             return f"\n[Slide {part.number}]"
-        case Flaw():
+        case Omission():
             return f"[Left out: {part.text}]"
     return part.text

@@ -47,7 +47,7 @@ def _table(grid: Any) -> Iterator[Row]:
     rows: list[Cells] = [{} for _ in cells]
     for number, row in enumerate(cells):
         for column, cell in enumerate(row):
-            if column not in rows[number]:  # Otherwise a merged cell above it or before it covers it.
+            if column not in rows[number]:  # Otherwise the cell is covered by a merged one.
                 down = range(number, min(number + cell.span_height, len(rows)))
                 for below, place in product(down, range(column, min(column + cell.span_width, len(row)))):
                     rows[below][place] = cell.text

@@ -15,13 +15,13 @@ Cells = dict[int, str]
 """A row's texts, by column."""
 
 _NUMERIC = re.compile(r"(?!(19|20)\d\d(-\d\d){0,2}$)([A-Z]{3} |\W*)\d")
-"""The start of an amount, such as 39.90, EUR 5 or 3-5 days. A year or a date is none, since those name columns."""
-_MOST_TOP_ROWS, _LONGEST_LEAD_LINE = 10, 300
+"""The start of an amount, such as 39.90, EUR 5 or 3-5 days. Years and dates don't count, since they name columns."""
+_MAX_TITLE_ROWS, _MAX_CONTEXT_LINE = 10, 300
 
 
 def table(cells: Iterable[Cells], *, has_header: bool = False) -> Iterator[Row]:
-    """With `has_header`, the format marks the first row as one. An empty row stands for a gap."""
-    rows, gaps = _tidied(cells)
+    """Yield a table's rows. `has_header` means that the file marks the first row as one. An empty row is a gap."""
+    rows, gaps = _rows_and_gaps(cells)
     width = median_high([len(row) for row in rows if not _is_title(row)] or [1])
     top = 0 if has_header else _count_titles(rows, gaps, width)
     yield from (Row(" | ".join(dict.fromkeys(row.values()))) for row in rows[:top])
@@ -32,26 +32,26 @@ def table(cells: Iterable[Cells], *, has_header: bool = False) -> Iterator[Row]:
     named = has_header or _is_header(names, rows[start:], width)
     headers = [_in_columns(names, columns)]
     title = " ".join(dict.fromkeys(rows[top - 1].values())) if top else ""
-    yield Row(headers[0], _lead([title]))
+    yield Row(headers[0], _context([title]))
     if not named and len(names) < width:  # The real header may be a little further down.
         headers += [_in_columns(row, columns) for row in rows[start : start + 3] if not _amounts(row)]
     above, after_gap, spaced = names, False, len(gaps) > max(3, len(rows) * 0.8)
     for number, row in enumerate(rows[start:], start):
         after_gap |= number in gaps and not spaced
         if _is_title(row) and columns[0] in row and width > 1:  # As "Europe" is, above its countries.
-            yield Row(title := row[columns[0]], _lead(headers))
+            yield Row(title := row[columns[0]], _context(headers))
             continue
         if not has_header and row != names and _may_be_a_header(row, above, after_gap):
             named, headers = False, [headers[0], _in_columns(row, columns)]
         if named or (_is_title(row) and not row.keys() & names.keys()):
             fields = (f"{names[c]}: {text}" if c in names else text for c, text in row.items())
-            yield Row("; ".join(fields), _lead([title]))
+            yield Row("; ".join(fields), _context([title]))
         else:
-            yield Row(_in_columns(row, columns), _lead([*headers, title]))
+            yield Row(_in_columns(row, columns), _context([*headers, title]))
         above, after_gap = row, False
 
 
-def _tidied(cells: Iterable[Cells]) -> tuple[list[Cells], set[int]]:
+def _rows_and_gaps(cells: Iterable[Cells]) -> tuple[list[Cells], set[int]]:
     """The rows that have text, and the numbers of those that follow a gap."""
     rows, gaps = list[Cells](), set[int]()
     for given in cells:
@@ -65,11 +65,14 @@ def _tidied(cells: Iterable[Cells]) -> tuple[list[Cells], set[int]]:
 
 
 def _count_titles(rows: list[Cells], gaps: set[int], width: int) -> int:
-    """The rows above the header: each has one text, or is much narrower than the table, or narrower and set apart."""
-    for number, row in enumerate(rows[:_MOST_TOP_ROWS]):
+    """Count the title rows above the header.
+
+    A title row has one text, or is much narrower than the table, or is narrower and has a gap below it.
+    """
+    for number, row in enumerate(rows[:_MAX_TITLE_ROWS]):
         if not (_is_title(row) or 2 * len(row) < width or (len(row) < width and number + 1 in gaps)):
             return number
-    return min(len(rows), _MOST_TOP_ROWS)
+    return min(len(rows), _MAX_TITLE_ROWS)
 
 
 def _header(rows: list[Cells], top: int) -> tuple[Cells, int]:
@@ -91,7 +94,7 @@ def _header(rows: list[Cells], top: int) -> tuple[Cells, int]:
 
 
 def _is_header(names: Cells, body: list[Cells], width: int) -> bool:
-    """A header has no amounts, and names each column but perhaps the first."""
+    """Whether `names` is a header: it has no amounts, and names each column but perhaps the first."""
     used = {column for row in body[:3] if not _is_title(row) for column in row}
     unnamed = {column for column in used - names.keys() if column > min(names)}
     # Two columns are often keys and values, with no header, unless they list amounts.
@@ -99,16 +102,17 @@ def _is_header(names: Cells, body: list[Cells], width: int) -> bool:
 
 
 def _may_be_a_header(row: Cells, above: Cells, after_gap: bool) -> bool:
-    """Another table may start here: the row has only words, and follows a gap or has several in place of amounts."""
+    """Whether another table may start here: the row has no amounts, and follows a gap or a row with several."""
     return not _amounts(row) and (after_gap or len({row[c] for c in _amounts(above) if c in row}) > 1)
 
 
 def _is_title(row: Cells) -> bool:
-    """The row has one text, which may span several cells."""
+    """Whether the row has just one text, which may span several cells."""
     return len(set(row.values())) == 1 and not (len(row) > 1 and _amounts(row))
 
 
 def _amounts(row: Cells) -> set[int]:
+    """The columns in which the row has an amount."""
     return {column for column, text in row.items() if len(text) < 40 and _NUMERIC.match(text)}
 
 
@@ -116,5 +120,5 @@ def _in_columns(row: Cells, columns: list[int]) -> str:
     return " | ".join(row.get(column, "") for column in columns).rstrip(" |")
 
 
-def _lead(lines: list[str]) -> str:
-    return "\n".join(line[:_LONGEST_LEAD_LINE] for line in lines if line)[: 3 * _LONGEST_LEAD_LINE]
+def _context(lines: list[str]) -> str:
+    return "\n".join(line[:_MAX_CONTEXT_LINE] for line in lines if line)[: 3 * _MAX_CONTEXT_LINE]

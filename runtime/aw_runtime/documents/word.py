@@ -37,7 +37,7 @@ def read(data: bytes) -> Iterator[Part]:
 
 
 def _as_shown(member: bytes) -> bytes:
-    """mammoth would read what its author has hidden, and leave out a field's value, such as a table's sum."""
+    """Remove hidden text, which mammoth would read, and unwrap fields such as a table's sum, which it would skip."""
     if not (member := _FIELD_TAG.sub(b"", member)).count(b"<w:vanish"):
         return member
     root = fromstring(member)
@@ -49,7 +49,7 @@ def _as_shown(member: bytes) -> bytes:
 
 
 def _with_notes_in_place(html: str) -> str:
-    """mammoth lists footnotes at the end, where they would be in another passage than what they qualify."""
+    """Move each footnote to its mark. mammoth lists them at the end, where they would land in another passage."""
     notes = {found[1]: re.sub("<[^>]*>|↑", "", found[2]).strip() for found in _NOTE.finditer(html)}
     return _NOTE_MARK.sub(lambda mark: f" [{notes.pop(mark[1], '')}]", _NOTE.sub("", html))
 

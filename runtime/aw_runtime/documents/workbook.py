@@ -11,18 +11,19 @@ from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 
 from aw_runtime.documents.number_formats import as_shown
-from aw_runtime.documents.parts import Flaw, Heading, Part
+from aw_runtime.documents.parts import Heading, Omission, Part
 from aw_runtime.documents.tables import Cells, table
 
-_MOST_MERGED_CELLS = 100_000
+_MAX_MERGED_CELLS = 100_000
 
-warnings.filterwarnings("ignore", module="openpyxl")  # It warns of each feature that a save would lose.
+warnings.filterwarnings("ignore", module="openpyxl")  # openpyxl warns of each feature that saving would lose.
 
 
 class _Parser(WorkSheetParser):  # type: ignore[misc]
-    """openpyxl's own parser, which gives only the cells that a sheet stores.
+    """openpyxl's private parser, which gives only the cells that a sheet stores.
 
-    Its public readers either make up every cell to the sheet's far corner, or don't tell what is hidden or merged.
+    The public readers either create every cell up to the sheet's far corner, or don't say what is hidden or
+    merged.
     """
 
     uncalculated = 0
@@ -54,7 +55,7 @@ def read(data: bytes) -> Iterator[Part]:
             yield Heading(1, sheet.title)
             yield from table(_visible(rows, parser, a_table_is_filtered))
         if parser.uncalculated:
-            yield Flaw(
+            yield Omission(
                 f"formulas in the sheet {sheet.title} have no stored value; open it in Excel and save it again"
             )
 
@@ -71,7 +72,7 @@ def _text_of(cell: Any) -> str:
 
 def _spread_merged(rows: dict[int, Cells], parser: Any) -> None:
     """Give a merged cell's text to each cell that it covers, as a region's name covers several rows."""
-    room = _MOST_MERGED_CELLS
+    room = _MAX_MERGED_CELLS
     for area in parser.merged_cells.mergeCell if parser.merged_cells else ():
         down, across = range(area.min_row, area.max_row + 1), range(area.min_col, area.max_col + 1)
         text = rows.get(area.min_row, {}).get(area.min_col)
@@ -83,7 +84,7 @@ def _spread_merged(rows: dict[int, Cells], parser: Any) -> None:
 
 
 def _visible(rows: dict[int, Cells], parser: Any, a_table_is_filtered: bool) -> Iterator[Cells]:
-    """An empty row stands for each gap. Rows that a filter may have hidden are still part of the table."""
+    """Yield the visible rows, and an empty row for each gap. Rows that a filter may have hidden count as visible."""
     own_filter = getattr(getattr(parser, "auto_filter", None), "filterColumn", None)
     filtered = own_filter or (a_table_is_filtered and parser.tables.tablePart)
     spans = (each for each in parser.column_dimensions.values() if _is_hidden(each))
@@ -98,5 +99,5 @@ def _visible(rows: dict[int, Cells], parser: Any, a_table_is_filtered: bool) -> 
 
 
 def _is_hidden(dimension: dict[str, str]) -> bool:
-    """A group that is only folded up isn't."""
+    """Whether a row or column is hidden. One in a collapsed group doesn't count as hidden."""
     return dimension.get("hidden") in ("1", "true") and dimension.get("outlineLevel", "0") == "0"

@@ -15,7 +15,7 @@ from aw_runtime.guards.redactor import KINDS
 from aw_runtime.guards.stock import PREFIX, STOCK, Check, checks_of
 
 Find = Callable[[str, str], Any]
-"""From a name and the setting that has it, to the user's object. Raises ValueError."""
+"""Looks up a user's object, given its name and the setting that names it. Raises ValueError."""
 _HOOKS = ("on_user_message", "after_model")
 
 

@@ -9,8 +9,8 @@ from stdnum import iban, numdb
 
 from aw_runtime.guards.matchers import DASHES, SPACES, Matcher, Span
 
-LONGEST = 34 * 4
-"""In characters, with the widest gaps."""
+MAX_LENGTH = 34 * 4
+"""The length of the longest IBAN with the widest gaps, in characters."""
 _GAP = rf"[{SPACES}{DASHES}.\t]{{0,3}}"
 # A country's code may stand apart only in capitals, since `at`, `be` and `no` are words.
 _START = re.compile(
@@ -31,14 +31,14 @@ def ibans(text: str) -> Iterator[Span]:
 
 def ends_inside_iban(text: str) -> bool:
     """Whether more text may complete an IBAN that has begun."""
-    starts = _START.finditer(text, max(0, len(text) - LONGEST))
+    starts = _START.finditer(text, max(0, len(text) - MAX_LENGTH))
     return any(
         (rest := _rest(start[0].upper())) and rest.partial.fullmatch(text, start.end()) for start in starts
     )
 
 
 def sparing_ibans(matcher: Matcher) -> Matcher:
-    """The matcher sees each IBAN as one word with no digits, so it takes all of that or none."""
+    """Wrap a matcher so that it can't match part of an IBAN: it sees each IBAN as one word with no digits."""
 
     def match(text: str) -> Iterable[Span]:
         pieces, at = [], 0

@@ -1,7 +1,7 @@
-"""Finds card numbers, emails and keys in a text, in time that is linear in its length.
+"""Finds card numbers, emails and keys in a text, in linear time.
 
-No match holds a line break but a PEM block, and none holds a space that doesn't follow a digit or one of
-`NUMBER_MARKS`. `stream.py` relies on that, and has a rule of its own for IBANs.
+`stream.py` relies on two rules. Only a PEM block's match holds a line break. A space in any other match follows
+a digit or one of `NUMBER_MARKS`. IBANs break these rules, so `stream.py` treats them separately.
 """
 
 import re
@@ -18,9 +18,9 @@ SPACES, DASHES = " \u00a0\u2007\u2009\u202f\u3000", "\\-\u2010-\u2015\u2212\uff0
 NUMBER_MARKS = f"{DASHES}.+()/"
 PEM_START = "-----BEGIN"
 
-ID = r"(?<![0-9A-Za-z])(?:[0-9A-Fa-f]{8}(?:-[0-9A-Fa-f]{4}){3}-[0-9A-Fa-f]{12}|(?=\d*+[A-Fa-f])[0-9A-Fa-f]{24,}+)(?![0-9A-Za-z])"  # noqa: E501
-"""A UUID or a digest, whose digits are no number."""
-_GROUPS = re.compile(rf"{ID}|(?P<groups>\d++(?:(?:[{SPACES}{DASHES}]{{1,3}}|[.\t])\d++)*+)")
+_ID = r"(?<![0-9A-Za-z])(?:[0-9A-Fa-f]{8}(?:-[0-9A-Fa-f]{4}){3}-[0-9A-Fa-f]{12}|(?=\d*+[A-Fa-f])[0-9A-Fa-f]{24,}+)(?![0-9A-Za-z])"  # noqa: E501
+"""A UUID or a digest, whose digits mustn't be read as a card number."""
+_GROUPS = re.compile(rf"{_ID}|(?P<groups>\d++(?:(?:[{SPACES}{DASHES}]{{1,3}}|[.\t])\d++)*+)")
 _DIGITS = re.compile(r"\d+")
 _ISSUED = re.compile(
     r"4\d{12}(\d{3}){0,2}"  # Visa
@@ -53,7 +53,7 @@ _PEM = re.compile(
 
 
 def cards(text: str) -> Iterator[Span]:
-    """Numbers of a length and range that an issuer uses, and with a right check digit."""
+    """Find card numbers: those with a length and a prefix that an issuer uses, and a valid check digit."""
     for run in _GROUPS.finditer(text):
         if not run["groups"] or len(run[0]) < 13:
             continue
@@ -61,7 +61,8 @@ def cards(text: str) -> Iterator[Span]:
         if "." not in run[0] and len(groups[0][0]) >= 4 and _is_card(groups):
             yield run.span()
             continue
-        for first, group in enumerate(groups):  # It may stand among other numbers, such as its expiry date.
+        # A card may stand among other numbers, such as its expiry date.
+        for first, group in enumerate(groups):
             if len(group[0]) in (4, 8):
                 yield from _card_from(groups[first : first + 5])
             elif not (first and text[group.start() - 1] == ".") and _is_card([group]):
@@ -69,7 +70,7 @@ def cards(text: str) -> Iterator[Span]:
 
 
 def _card_from(groups: list[re.Match[str]]) -> Iterator[Span]:
-    """In groups as they are printed on a card, or with two of them joined."""
+    """Find a card at the start of these groups of digits, grouped as on a card or with two groups joined."""
     sizes = tuple(len(group[0]) for group in groups)
     for layout in _LAYOUTS:
         if sizes[: len(layout)] == layout and _is_card(groups[: len(layout)]):
@@ -85,7 +86,7 @@ def _is_card(groups: list[re.Match[str]]) -> bool:
 
 
 def emails(text: str) -> Iterator[Span]:
-    """From each `@` outwards, so that a long word is read only once."""
+    """Find email addresses. The search goes outwards from each `@`, so that a long word is read only once."""
     after = 0
     for domain in _DOMAIN.finditer(text):
         local = _LOCAL_PART.match(text[after : domain.start()][::-1])
@@ -95,13 +96,13 @@ def emails(text: str) -> Iterator[Span]:
 
 
 def secrets(text: str) -> Iterator[Span]:
-    """Keys that start with their issuer's mark, and private keys in PEM."""
+    """Find API keys by their issuers' prefixes, and private keys in PEM."""
     for pattern in (_TOKEN, _PEM):
         yield from (found.span() for found in pattern.finditer(text))
 
 
-def marks(text: str, matchers: Iterable[tuple[str, Matcher]]) -> list[tuple[int, int, str]]:
-    """Each match, in order, with what is to replace it. Those that overlap become one."""
+def _replacements(text: str, matchers: Iterable[tuple[str, Matcher]]) -> list[tuple[int, int, str]]:
+    """Each match in order, as (start, end, replacement). Overlapping matches are merged."""
     found = [(*span, f"[REDACTED_{kind.upper()}]") for kind, matcher in matchers for span in matcher(text)]
     merged: list[tuple[int, int, str]] = []
     for start, end, mark in sorted(found, key=lambda match: (match[0], -match[1])):
@@ -113,9 +114,9 @@ def marks(text: str, matchers: Iterable[tuple[str, Matcher]]) -> list[tuple[int,
 
 
 def masked(text: str, matchers: Iterable[tuple[str, Matcher]], at: int = 0) -> str:
-    """The text from `at` on. What is before that is only context."""
+    """The text from `at` on, with its matches replaced. The text before `at` is only context."""
     pieces = []
-    for start, end, mark in marks(text, matchers):
+    for start, end, mark in _replacements(text, matchers):
         if start >= at:
             pieces += [text[at:start], mark]
             at = end

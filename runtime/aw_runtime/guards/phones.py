@@ -1,4 +1,4 @@
-"""Finds phone numbers. With no country to go by, bare digits count only where they are called a phone number."""
+"""Finds phone numbers. The country is unknown, so bare digits count only after a word such as "phone"."""
 
 import re
 from collections.abc import Iterator
@@ -35,37 +35,43 @@ _INTRODUCED = re.compile(
     re.IGNORECASE,
 )
 _CONTEXT = 30
-"""How many characters before a number may say that it is one."""
+"""How many characters before a number are searched for a word such as "phone"."""
 
 
 def phones(text: str) -> Iterator[Span]:
     for found in _NUMBER.finditer(text):
-        if _fits(found[0], 7) and _INTRODUCED.search(text, max(0, found.start() - _CONTEXT), found.start()):
+        if _is_plausible(found[0], 7) and _INTRODUCED.search(
+            text, max(0, found.start() - _CONTEXT), found.start()
+        ):
             yield found.span()
     for found in _NATIONAL.finditer(text):
-        if not found["zero"] or _fits(found[0], 10):
+        if not found["zero"] or _is_plausible(found[0], 10):
             yield found.span()
     for found in _INTERNATIONAL.finditer(text):
-        if size := _international(found[0]):
+        if size := _international_length(found[0]):
             yield found.start(), found.start() + size
 
 
 def is_phone_field(name: str, text: str) -> bool:
-    """In JSON, a field's name says what its digits are."""
-    return bool(_FIELD.search(name[-_CONTEXT:]) and _NUMBER.fullmatch(text.strip())) and _fits(text, 7)
+    """Whether a JSON field holds a phone number, judging by its name and its digits."""
+    return bool(_FIELD.search(name[-_CONTEXT:]) and _NUMBER.fullmatch(text.strip())) and _is_plausible(
+        text, 7
+    )
 
 
-def _fits(number: str, fewest: int) -> bool:
+def _is_plausible(number: str, fewest: int) -> bool:
     return fewest <= sum(map(str.isdecimal, number)) <= 15 and not _DATE_OR_PRICE.match(number)
 
 
-def _international(number: str) -> int:
-    """The length of the longest start of it that its country's numbers may have, since another number may follow."""
+def _international_length(number: str) -> int:
+    """The length of the longest prefix that is a possible number in its country, or 0. Another number may follow
+    it.
+    """
     # An id may start with 00 too, so such a number must be in a range that is in use.
     fits_its_country = phonenumbers.is_valid_number if number[0] == "0" else phonenumbers.is_possible_number
     for end in reversed([found.end() for found in re.finditer(rf"\d(?=[{SPACES}/]|\Z)", number)]):
         try:
-            if _fits(start := re.sub("^00", "+", number[:end]), 7) and fits_its_country(
+            if _is_plausible(start := re.sub("^00", "+", number[:end]), 7) and fits_its_country(
                 phonenumbers.parse(start)
             ):
                 return end

@@ -15,14 +15,14 @@ from aw_runtime.guards.ibans import ibans, sparing_ibans
 from aw_runtime.guards.stream import MaskedStream
 
 KINDS = ("card", "email", "iban", "phone", "secret")
-_KINDS_OF_NUMBER = ("home", "work", "office", "primary", "number", "value")
-"""The name of the field that holds one of these says what it is."""
+_GENERIC_FIELDS = ("home", "work", "office", "primary", "number", "value")
+"""Generic field names. In `{"phone": {"home": ...}}`, the outer name says what the value is."""
 _INLINE_CHARS = 4000
-"""More is done in a thread, so that other turns go on."""
+"""Longer values are masked in a thread, so that other turns go on."""
 
 
 class Redactor:
-    """The built-in `kinds` come first, and then each of `functions`, which have `seconds` for one value."""
+    """Applies the built-in `kinds`, and then the user's `functions`, which together get `seconds` for each value."""
 
     def __init__(
         self, kinds: Sequence[str], functions: Sequence[Callable[[str], Any]] = (), seconds: float = math.inf
@@ -54,7 +54,7 @@ class Redactor:
 
     async def redact(self, value: Any) -> Any:
         originals = [*dict.fromkeys(_texts(value))]
-        mask_all = partial(_each, self.mask, originals)
+        mask_all = partial(_apply_to_each, self.mask, originals)
         texts = mask_all() if sum(map(len, originals)) < _INLINE_CHARS else await usercode.in_thread(mask_all)
         texts = await self._by_functions(texts) if self._functions else texts
         return self._rebuilt(value, dict(zip(originals, texts, strict=True)), "")
@@ -66,7 +66,7 @@ class Redactor:
                 if inspect.iscoroutinefunction(function):
                     texts = [_checked(await usercode.call(function, text), text) for text in texts]
                 else:
-                    texts = await usercode.in_thread(partial(_each, function, texts))
+                    texts = await usercode.in_thread(partial(_apply_to_each, function, texts))
         return texts
 
     def _rebuilt(self, value: Any, changed: dict[str, str], field: str) -> Any:
@@ -75,9 +75,9 @@ class Redactor:
         if isinstance(value, dict):
             rebuilt: dict[str, Any] = {}
             for name, item in value.items():
-                shown = changed[name]  # Two names may have become one.
+                shown = changed[name]  # Two names may be the same once they are redacted.
                 rebuilt[f"{shown} {len(rebuilt)}" if shown in rebuilt else shown] = self._rebuilt(
-                    item, changed, field if name.lower() in _KINDS_OF_NUMBER else name
+                    item, changed, field if name.lower() in _GENERIC_FIELDS else name
                 )
             return rebuilt
         if (text := _text_of(value)) is None:
@@ -88,7 +88,7 @@ class Redactor:
 
 
 def _text_of(value: Any) -> str | None:
-    """A whole number may be a card's."""
+    """The text to search in a scalar, or None. A large whole number is searched, since it may be a card number."""
     if isinstance(value, str):
         return value
     whole = type(value) is int or (isinstance(value, float) and value.is_integer())
@@ -103,7 +103,7 @@ def _texts(value: Any) -> Iterator[str]:
         yield text
 
 
-def _each(function: Callable[[str], Any], texts: list[str]) -> list[str]:
+def _apply_to_each(function: Callable[[str], Any], texts: list[str]) -> list[str]:
     return [_checked(function(text), text) for text in texts]
 
 

@@ -1,4 +1,4 @@
-"""Greentic's five guardrails. They are plain string checks."""
+"""Greentic's five stock guardrails, which are plain string checks."""
 
 import re
 import unicodedata
@@ -22,23 +22,23 @@ _OVERRIDES = re.compile(
 _SWEARING = "arsehole asshole bastard bitch bullshit crap cunt damn dick fuck fucked fucker fucking piss shit"
 _DIGITS = re.compile(r"(?<![\d+])\+?\(?\d(?:[ .()-]{0,3}\d)*+")
 _SHORTEST_QUESTION = 12
-_composed = partial(unicodedata.normalize, "NFC")
+_nfc = partial(unicodedata.normalize, "NFC")
 
 Check = Callable[[str], str | None]
-"""Returns the text rewritten, or raises Rejected."""
+"""A check returns the rewritten text, returns None to leave it, or raises Rejected."""
 
 
 class Stock(NamedTuple):
     make: Callable[[list[str]], list[Check]]
-    """From the list in its `config`."""
+    """Builds the checks from the list of words in the guardrail's `config`."""
     setting: str | None
     outbound: bool
 
 
 def _pii(blocklist: list[str]) -> list[Check]:
     def deny(text: str) -> None:
-        composed = _composed(text)
-        if any(_composed(word) in composed for word in blocklist):
+        composed = _nfc(text)
+        if any(_nfc(word) in composed for word in blocklist):
             raise Rejected("This was blocked by the content policy.")
 
     return [deny, lambda text: masked(text, [("email", emails), ("iban", ibans), ("phone", _seven_digits)])]
@@ -74,9 +74,9 @@ def _injection(_: list[str]) -> list[Check]:
 
 def _topic(keywords: list[str]) -> list[Check]:
     def deny(text: str) -> None:
-        folded = _composed(text).casefold()
+        folded = _nfc(text).casefold()
         asks = keywords and len(text.strip().encode()) >= _SHORTEST_QUESTION
-        if asks and not any(_composed(word).casefold() in folded for word in keywords):
+        if asks and not any(_nfc(word).casefold() in folded for word in keywords):
             raise Rejected("This is outside the topics that the assistant can help with.")
 
     return [deny]
@@ -92,7 +92,7 @@ STOCK = {
 
 
 def checks_of(cap_id: str, config: Any) -> list[Check]:
-    """A misspelt setting would leave it open, so that is a ValueError."""
+    """A stock guardrail's checks. An unknown setting raises ValueError, since a misspelt one would block nothing."""
     make, setting, _ = STOCK[cap_id]
     if not isinstance(config := config or {}, dict):
         raise ValueError(f"guardrails: make the `config` of {cap_id} a mapping")

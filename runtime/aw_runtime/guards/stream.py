@@ -20,9 +20,9 @@ class MaskedStream:
         self._in_a_key = False
 
     def feed(self, text: str) -> str:
-        """What is safe to send by now. After the start of a PEM block, that is nothing."""
+        """Take more text, and return what is now safe to send. After the start of a PEM block, nothing more is."""
         recent = self._tail + text
-        known, self._tail = len(self._tail), recent[-ibans.LONGEST :]
+        known, self._tail = len(self._tail), recent[-ibans.MAX_LENGTH :]
         self._in_a_key |= PEM_START in recent
         found = None if self._in_a_key else _LAST_BREAK.match(recent, max(0, known - len(PEM_START)))
         if not found or found.end() <= known or ibans.ends_inside_iban(recent[: found.end()]):

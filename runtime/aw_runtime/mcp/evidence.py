@@ -1,7 +1,8 @@
-"""Tells, of a call that failed, whether its server can have acted on it.
+"""Works out whether an MCP server can have acted on a call that failed.
 
-No JSON-RPC code proves that it didn't: a handler may raise any, and the TypeScript SDK gives -32602 for a result that
-misses its schema. Only HTTP can, and the SDK makes one error of every status, so this module watches the responses.
+No JSON-RPC code proves that it didn't: a handler may raise any code, and the TypeScript SDK gives -32602 for a
+result that doesn't fit its schema. Only the HTTP status can prove it. The SDK raises the same error for every
+status, so this module watches the responses.
 """
 
 import json
@@ -16,9 +17,9 @@ import httpx2
 from mcp import Client, MCPError, types
 
 UNREACHABLE = "the tool's server can't be reached"
-_TURNED_AWAY = (400, 401, 402, 403, 404, 405, 406, 407, 410, 411, 413, 414, 415, 421, 429, 431)
+_REJECTIONS = (400, 401, 402, 403, 404, 405, 406, 407, 410, 411, 413, 414, 415, 421, 429, 431)
 _LOST_SESSION = (400, 404)
-"""The specification says 404, and many servers say 400."""
+"""The statuses for a lost session. The specification says 404, and many servers send 400."""
 _NO_SESSION = re.compile(
     r"session[ -]id|session (not found|(has )?(been )?terminated)|(valid|unknown) session|not initialized",
     re.I,
@@ -29,22 +30,28 @@ _NOT_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 
 @dataclass(slots=True)
 class Evidence:
+    """What the HTTP responses to one call showed."""
+
     accepted: bool = False
-    """A response came that doesn't rule out that the tool ran."""
+    """A response came that isn't a rejection, so the tool may have run."""
     status: int | None = None
-    """The status with which the request was turned away."""
+    """The HTTP status with which the request was rejected."""
     had_session: bool = False
     blames_session: bool = False
-    """The status is the specification's for a lost session, or its body speaks of one."""
+    """The rejection was a 404, or its body mentions the session."""
     result: dict[str, Any] | None = None
-    """The latest result, as it came."""
+    """The latest result, before the SDK validated it."""
 
     @property
     def may_have_lost_session(self) -> bool:
         return not self.accepted and self.had_session and self.status in _LOST_SESSION
 
     def never_ran(self, error: Exception) -> str | None:
-        """The reason, if that is certain. Some servers answer any exception with a 400, or a 404."""
+        """Why the tool certainly didn't run, or None if it may have.
+
+        Some servers answer a handler's exception with a 400, or with a 404 inside a session, so those prove
+        nothing.
+        """
         if self.accepted or self.status == 400 or self.may_have_lost_session:
             return None
         if self.status:
@@ -56,8 +63,8 @@ _current: ContextVar[Evidence | None] = ContextVar("evidence", default=None)
 
 
 @contextmanager
-def gathered() -> Iterator[Evidence]:
-    """About the requests that this task makes meanwhile."""
+def collect() -> Iterator[Evidence]:
+    """Collect evidence from the requests that this task makes inside the block."""
     token = _current.set(evidence := Evidence())
     try:
         yield evidence
@@ -66,14 +73,14 @@ def gathered() -> Iterator[Evidence]:
 
 
 async def session_is_lost(client: Client) -> bool:
-    """A server that has lost the session turns a ping away too, while a handler's error is about one call."""
-    with gathered() as evidence, suppress(MCPError):
+    """Check with a ping. A server that has lost the session rejects that too, and a failing handler doesn't."""
+    with collect() as evidence, suppress(MCPError):
         await client.session.send_ping()
     return evidence.may_have_lost_session
 
 
 async def note_result(message: Any, send: Callable[[Any], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
-    """The client's middleware, which sees a result before the SDK validates it."""
+    """Middleware for the client: keep a tool's result before the SDK validates it."""
     result = await send(message)
     if (evidence := _current.get()) and message.method == "tools/call":
         evidence.result = result
@@ -81,8 +88,9 @@ async def note_result(message: Any, send: Callable[[Any], Awaitable[dict[str, An
 
 
 async def note_response(response: httpx2.Response) -> None:
+    """A response hook for the HTTP client: record whether the server rejected the request."""
     if (evidence := _current.get()) and not response.is_redirect:
-        if response.status_code in _TURNED_AWAY and not await _is_the_tools_answer(response):
+        if response.status_code in _REJECTIONS and not await _is_the_tools_answer(response):
             evidence.status = response.status_code
             evidence.had_session = "mcp-session-id" in response.request.headers
             evidence.blames_session = response.status_code == 404 or bool(
@@ -93,7 +101,7 @@ async def note_response(response: httpx2.Response) -> None:
 
 
 async def _is_the_tools_answer(response: httpx2.Response) -> bool:
-    """Some servers give a handler's error a 4xx. It then bears the call's id, and isn't about the session."""
+    """Whether a 4xx carries a handler's error: it has the call's id, and isn't about the session."""
     try:
         answer = json.loads(await response.aread())
         if answer["id"] is None or answer["id"] != json.loads(response.request.content)["id"]:

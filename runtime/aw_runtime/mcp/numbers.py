@@ -1,4 +1,8 @@
-"""Sends a call's numbers with their digits. The SDK would round them, so they pass through it as marked strings."""
+"""Sends a call's numbers as the model wrote them.
+
+The SDK would round them to floats. So each passes through it as a string with a marker in front, and the
+transport removes the quotes and the marker.
+"""
 
 import secrets
 from contextlib import suppress
@@ -18,8 +22,12 @@ from aw_runtime.core.output import misfit
 _MARK = secrets.token_hex(16)
 
 
-def marked(args: Arguments, schema: Arguments) -> Arguments:
-    """Where the schema takes a string too, a Number goes as one: a server's own parser would round it."""
+def mark_numbers(args: Arguments, schema: Arguments) -> Arguments:
+    """The arguments with each Number as a marked string.
+
+    Where the schema also takes a string, the number is sent as a real string, since the server's own parser
+    might round it.
+    """
 
     def as_string(value: Any, choices: list[Arguments]) -> Any:
         return (

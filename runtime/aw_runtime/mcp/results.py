@@ -1,4 +1,4 @@
-"""An MCP tool's result, as the model is given it."""
+"""Converts an MCP tool's result to the value that the model is given."""
 
 from base64 import b64decode
 from contextlib import suppress
@@ -13,8 +13,8 @@ _TEXTUAL = ("text/", "json", "xml", "yaml")
 _BLOCK: TypeAdapter[types.ContentBlock] = TypeAdapter(types.ContentBlock)
 
 
-def mended(result: dict[str, Any]) -> types.CallToolResult:
-    """Reads a result whose shape isn't the protocol's. What doesn't fit becomes text."""
+def parse_leniently(result: dict[str, Any]) -> types.CallToolResult:
+    """Read a result that doesn't have the protocol's shape. A block that doesn't fit becomes text."""
     data = result.get("structuredContent")
     content = result.get("content") or ([result] if data is None else [])
     blocks = [*map(_block, content if isinstance(content, list) else [content])]
@@ -29,12 +29,12 @@ def _block(block: Any) -> types.ContentBlock:
 
 
 def value_of(result: types.CallToolResult) -> Any:
-    """Structured content if there is any, with whatever text doesn't merely repeat it."""
+    """The result's structured content, with any text that doesn't just repeat it. Otherwise the result's text."""
     texts, data = [*map(_text_of, result.content)], result.structured_content
     if data is None:
         text = "\n".join(texts)
         return value if isinstance(value := _parsed(text), dict | list) else text
-    # Servers wrap what isn't an object as `result`, and give a list's items a block each.
+    # Servers wrap a value that isn't an object as `result`, and repeat each item of a list in a text block.
     inner = data["result"] if isinstance(data, dict) and data.keys() == {"result"} else data
     repeats = [data, inner, *(inner if isinstance(inner, list) else ())]
     known = set(map(as_text, repeats))

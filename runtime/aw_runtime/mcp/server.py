@@ -1,4 +1,4 @@
-"""A connection to one MCP server, and its tools as ours."""
+"""Connects to an MCP server, and wraps its tools as the runtime's."""
 
 import asyncio
 import contextvars
@@ -27,7 +27,7 @@ from aw_runtime.engine.faults import describe
 from aw_runtime.engine.tool_types import ToolContext, ToolError, UnsureError
 from aw_runtime.engine.tools import Tool, provider_name
 from aw_runtime.mcp import evidence, numbers
-from aw_runtime.mcp.results import mended, value_of
+from aw_runtime.mcp.results import parse_leniently, value_of
 
 START_SECONDS = 30
 _LARGEST_RESULT = 64 * 2**20
@@ -35,7 +35,7 @@ _POOL = httpx2.Limits(max_connections=None)  # A replica's concurrency is the ca
 
 
 def find_command(name: str, folder: str | None) -> str | None:
-    """One that is installed beside us is found even if the virtual environment isn't active."""
+    """The path of a server's program. Our virtual environment is searched too, even if it isn't active."""
     path = os.pathsep.join([os.getenv("PATH", os.defpath), sysconfig.get_path("scripts")])
     return shutil.which(
         os.path.abspath(os.path.join(folder or "", name)) if os.sep in name else name, path=path
@@ -47,14 +47,14 @@ class McpUnavailable(Exception):
 
 
 class _Connection:
-    """The SDK's client must be entered and left by one task, so each connection has its own."""
+    """A connection with a task of its own, since the SDK's client must be entered and left by the same task."""
 
     def __init__(self, server: "McpServer") -> None:
-        self.over = asyncio.Event()
+        self.closed = asyncio.Event()
         self.client: asyncio.Future[Client | str] = asyncio.get_running_loop().create_future()
-        self.task = asyncio.create_task(self._hold(server), context=contextvars.Context())
+        self.task = asyncio.create_task(self._run(server), context=contextvars.Context())
         self.retired = False
-        """No new call is to use it. Closing it at once would leave those in flight in doubt."""
+        """New calls must use another connection. This one closes when its calls end, so none is left in doubt."""
         self._calls = 0
 
     @contextmanager
@@ -65,29 +65,30 @@ class _Connection:
         finally:
             self._calls -= 1
             if self.retired and not self._calls:
-                self.over.set()
+                self.closed.set()
 
-    async def _hold(self, server: "McpServer") -> None:
+    async def _run(self, server: "McpServer") -> None:
         fault = "it was stopped"
         try:
-            # A result that misses its schema still shows that the tool ran, and checking it may take a `tools/list`.
+            # A result that doesn't fit its schema still shows that the tool ran, and validating may call
+            # `tools/list`.
             client = Client(
-                server.transport(self.over), validate_tool_results=False, middleware=[evidence.note_result]
+                server.transport(self.closed), validate_tool_results=False, middleware=[evidence.note_result]
             )
             async with asyncio.timeout(START_SECONDS) as timer, client:
                 timer.reschedule(None)
                 self.client.set_result(client)
-                await self.over.wait()
+                await self.closed.wait()
         except Exception as error:
             fault = describe(error)
         finally:
-            self.over.set()
+            self.closed.set()
             if not self.client.done():
                 self.client.set_result(fault)
 
 
 class McpServer:
-    """Connects on first use, and again whenever the server has gone."""
+    """An MCP server. The connection is made on first use, and again whenever it has been lost."""
 
     def __init__(
         self,
@@ -120,7 +121,9 @@ class McpServer:
         async def invoke(
             args: dict[str, Any], context: Callable[[], ToolContext], sent: Callable[[bool], None]
         ) -> Any:
-            result = await self._call(listed.name, numbers.marked(args, listed.input_schema), context(), sent)
+            result = await self._call(
+                listed.name, numbers.mark_numbers(args, listed.input_schema), context(), sent
+            )
             if result.is_error:
                 raise (ToolError if safe_errors else UnsureError)(as_text(value_of(result)))
             return value_of(result)
@@ -138,13 +141,13 @@ class McpServer:
 
     async def aclose(self) -> None:
         for connection in self._connections:
-            connection.over.set()
+            connection.closed.set()
             if not connection.client.done():
                 connection.task.cancel()
         await asyncio.gather(*(connection.task for connection in self._connections), return_exceptions=True)
 
     async def _connect(self) -> tuple[Client, _Connection]:
-        if not self._connections or self._connections[-1].over.is_set() or self._connections[-1].retired:
+        if not self._connections or self._connections[-1].closed.is_set() or self._connections[-1].retired:
             self._connections = [*(c for c in self._connections if not c.task.done()), _Connection(self)]
         connection = self._connections[-1]
         client = await asyncio.shield(connection.client)
@@ -155,7 +158,7 @@ class McpServer:
     async def _call(
         self, name: str, args: dict[str, Any], context: ToolContext, sent: Callable[[bool], None]
     ) -> types.CallToolResult:
-        """Raises a plain ToolError only where the server is sure not to have acted."""
+        """Call a tool. Raises a plain ToolError only if the server certainly didn't act."""
         meta = cast(Any, {"idempotency_key": context.idempotency_key})
         for _ in range(2):
             sent(False)
@@ -164,13 +167,13 @@ class McpServer:
             except McpUnavailable:
                 break
             sent(True)
-            with connection.in_use(), evidence.gathered() as seen:
+            with connection.in_use(), evidence.collect() as seen:
                 try:
                     return await client.call_tool(name, args, meta=meta)
                 except ValidationError:
                     if seen.result is None or seen.result.get("resultType", "complete") != "complete":
                         raise
-                    return mended(seen.result)
+                    return parse_leniently(seen.result)
                 except MCPError as error:
                     if seen.may_have_lost_session and await evidence.session_is_lost(client):
                         connection.retired = True
@@ -179,14 +182,14 @@ class McpServer:
                             continue
                     if reason := seen.never_ran(error):
                         raise ToolError(reason) from None
-                    # These usually are about the call, which the model can put right.
+                    # These codes usually mean a mistake in the call, which the model can correct.
                     if error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND) and not seen.status:
                         raise UnsureError(error.message) from None
                     raise
         raise ToolError(evidence.UNREACHABLE)
 
     @asynccontextmanager
-    async def transport(self, over: asyncio.Event) -> AsyncIterator[Any]:
+    async def transport(self, closed: asyncio.Event) -> AsyncIterator[Any]:
         if self._url:
             async with (
                 numbers.HttpClient(
@@ -209,7 +212,7 @@ class McpServer:
         process = StdioServerParameters(
             command=program, args=[*self._command[1:]], env=self._env, cwd=self._folder
         )
-        # What it writes there may quote arguments and keys.
+        # A server's stderr may quote arguments and keys.
         errors: Any = (
             sys.stderr if logging.getLogger("aw_runtime").isEnabledFor(logging.DEBUG) else subprocess.DEVNULL
         )
@@ -217,11 +220,11 @@ class McpServer:
             sink, read = anyio.create_memory_object_stream[Any]()
 
             async def relay() -> None:
-                """Notices a server that dies while idle, so that the next call finds a new one."""
+                """Pass messages on, and notice if the server dies while idle, so that the next call restarts it."""
                 with sink, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
                     async for message in source:
                         await sink.send(message)
-                over.set()
+                closed.set()
 
             group.start_soon(relay)
             yield read, numbers.StdioWriter(write)

@@ -1,1 +1,1 @@
-"""Real models. Slow to import, so imported only when an agent needs one."""
+"""Clients for model providers. These are slow to import, so they are imported only when an agent needs one."""

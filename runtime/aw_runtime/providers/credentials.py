@@ -1,4 +1,4 @@
-"""A model whose key is each tenant's own, from a file that is read for each call."""
+"""Gives each tenant its own API key, from a file that is read for each call."""
 
 import asyncio
 import time
@@ -25,7 +25,10 @@ NO_FOLDER = (
 
 
 def read_key(folder: Path, tenant: str, ref: str) -> str:
-    """A tenant whose own file is of no use doesn't get the shared key. Raises BadCredentials."""
+    """Read the tenant's key, or the shared key if the tenant has no file.
+
+    Raises BadCredentials. A tenant whose own file is unusable never falls back to the shared key.
+    """
     name = quote(ref, safe=" @+=,")
     has_folder = tenant and not tenant.startswith(".") and Path(tenant).name == tenant
     for path in [*[folder / tenant / name] * bool(has_folder), folder / name]:
@@ -52,12 +55,12 @@ class _Client:
 
 
 class KeyedModels:
-    """Has a client for each key in use. To make it `warm` needs a thread that has no event loop."""
+    """A model with one client for each key in use. With `warm`, create it in a thread that has no event loop."""
 
     def __init__(self, llm: Llm, first: Llm, folder: Path, *, warm: bool = False) -> None:
         self._open = partial(open_model, llm, first, None)
         self._key_of = partial(read_key, folder, ref=llm.credential_ref or "")
-        # With no key, it only finds the faults in `llm` now.
+        # This keyless client is opened only so that mistakes in `llm` are raised now.
         self._clients = {"": _Client((open_warm_model if warm else open_model)(llm, first, key=NO_KEY))}
         self._opening = asyncio.Lock()
 
@@ -94,7 +97,7 @@ class KeyedModels:
         return self._clients[key]
 
     async def _close_idle(self) -> None:
-        """Such as those whose keys have been replaced."""
+        """Close clients that are long unused or too many, such as those whose keys have been replaced."""
         idle = sorted((client.used_at, key) for key, client in self._clients.items() if not client.calls)
         for place, (used_at, key) in enumerate(idle):
             spare = used_at < time.monotonic() - IDLE_SECONDS or len(idle) - place > MAX_IDLE

@@ -4,12 +4,12 @@ import json
 import re
 
 ARGUMENTS = re.compile(rb'"arguments"\s*:\s*(?=\{\s*")')
-"""Chat Completions and Responses, where only some servers send an object."""
+"""The field in Chat Completions and Responses. Most servers send a string there, but some send an object."""
 INPUT = re.compile(rb'"input"\s*:\s*(?=\{\s*")')
-"""Anthropic and Bedrock."""
+"""The field in Anthropic's and Bedrock's APIs."""
 
 
-def quoted(body: bytes, field: re.Pattern[bytes], *, only_with_floats: bool = False) -> bytes:
+def quote_objects(body: bytes, field: re.Pattern[bytes], *, only_with_floats: bool = False) -> bytes:
     """The same JSON, with each object under this field turned into a string of its text."""
     pieces, done, at = [], 0, 0
     while found := field.search(body, at):

@@ -1,4 +1,4 @@
-"""How an attachment is put to a model that isn't given it as an image or a document."""
+"""Writes an attachment as text, for when it isn't sent as an image or a document."""
 
 from aw_runtime.core.messages import Attachment
 from aw_runtime.core.values import as_text
@@ -8,7 +8,7 @@ def is_text(file: Attachment) -> bool:
     return file.media_type.startswith("text/")
 
 
-def in_words(file: Attachment) -> str:
+def as_prompt_text(file: Attachment) -> str:
     """A text file's content, or the address of a file that the provider can't fetch."""
     about = f"Attachment {as_text([file.name or 'with no name'])[1:-1]} ({file.media_type})"
     if file.data is None:

@@ -11,7 +11,7 @@ from aw_runtime.core.messages import ModelRequest, ToolSchema
 from aw_runtime.providers.schemas.subsets import is_closed
 
 T = TypeVar("T")
-_KEPT = 256
+_MAX_ENTRIES = 256
 
 
 def parameters_of(request: ModelRequest, model: Model) -> ModelRequestParameters:
@@ -23,7 +23,8 @@ def parameters_of(request: ModelRequest, model: Model) -> ModelRequestParameters
     ]
     if request.output_schema is None:
         return ModelRequestParameters(function_tools=tools)
-    # Left to choose, the library adds `additionalProperties: false`. That empties an open object, and Gemini lacks it.
+    # With `strict=None`, Pydantic AI adds `additionalProperties: false`. That would leave an open object no fields,
+    # and Gemini doesn't support the keyword.
     strict = None if is_closed(request.output_schema) and "gemini" not in model.model_name else False
     return ModelRequestParameters(
         function_tools=tools,
@@ -32,18 +33,18 @@ def parameters_of(request: ModelRequest, model: Model) -> ModelRequestParameters
     )
 
 
-class PerToolset(Generic[T]):
-    """Keeps what is made from a request's tools and output schema, which seldom change."""
+class ToolsetCache(Generic[T]):
+    """Caches a value that is computed from a request's tools and output schema, which seldom change."""
 
     def __init__(self, make: Callable[[ModelRequest], T]) -> None:
         self._make = make
-        self._made: dict[tuple[str, ...], tuple[list[ToolSchema], dict[str, Any] | None, T]] = {}
+        self._entries: dict[tuple[str, ...], tuple[list[ToolSchema], dict[str, Any] | None, T]] = {}
 
     def get(self, request: ModelRequest) -> T:
         names = tuple(tool.name for tool in request.tools)
-        made = self._made.get(names)
-        if not made or made[0] != request.tools or made[1] != request.output_schema:
-            if len(self._made) >= _KEPT:
-                self._made.clear()
-            made = self._made[names] = (list(request.tools), request.output_schema, self._make(request))
-        return made[2]
+        entry = self._entries.get(names)
+        if not entry or entry[0] != request.tools or entry[1] != request.output_schema:
+            if len(self._entries) >= _MAX_ENTRIES:
+                self._entries.clear()
+            entry = self._entries[names] = (list(request.tools), request.output_schema, self._make(request))
+        return entry[2]

@@ -1,4 +1,4 @@
-"""Our `Model` for a real provider: all that is the same whichever way the request travels."""
+"""The `Model` for a real provider. It does the work that is the same for every API, and a `Route` does the rest."""
 
 import re
 from collections.abc import Callable
@@ -11,23 +11,28 @@ from aw_runtime.core.history import tokens, tokens_in, tokens_of
 from aw_runtime.core.messages import BadRequest, ModelAnswer, ModelError, ModelRequest
 from aw_runtime.core.values import clean
 from aw_runtime.engine.breaker import Breaker
-from aw_runtime.providers.errors import Filtered, blaming_files
-from aw_runtime.providers.fitting import Fitter, Needs
-from aw_runtime.providers.shaping import alternating, only_own, plainer, with_accepted_ids
+from aw_runtime.providers.errors import Filtered, as_file_error
+from aw_runtime.providers.fitting import Fitter, ModelLimits
+from aw_runtime.providers.shaping import (
+    alternating,
+    with_accepted_ids,
+    without_earlier_extras,
+    without_foreign_reasoning,
+)
 
-_OF_ONE_ANSWER = re.compile("json_validate_failed|tool_use_failed|failed_generation")
-"""The server refused what its model wrote this time, and not the schema."""
+_BAD_GENERATION = re.compile("json_validate_failed|tool_use_failed|failed_generation")
+"""Errors about one answer that the model wrote. They don't show that the server refuses the schema itself."""
 
 
 class Route(Protocol):
-    """One of a provider's APIs."""
+    """A client for one of a provider's APIs."""
 
     system: str
     """The provider's name, as reasoning blocks have it."""
     settings: ModelSettings
     """Read for each request, so a setting that the server refuses can be removed."""
     alternates: bool
-    """Its servers may want roles to alternate."""
+    """Some servers of this API need user and assistant messages to alternate."""
 
     def takes(self, request: ModelRequest) -> bool: ...
 
@@ -38,17 +43,20 @@ class Route(Protocol):
 
 class ProviderModel:
     def __init__(
-        self, routes: list[Route], origin: str, breaker: Breaker, short_ids: bool, needs: Needs
+        self, routes: list[Route], origin: str, breaker: Breaker, short_ids: bool, limits: ModelLimits
     ) -> None:
-        self._routes, self.breaker, self.fitter = routes, breaker, Fitter(needs)
+        self._routes, self.breaker, self.fitter = routes, breaker, Fitter(limits)
         self._origin, self._short_ids = origin, short_ids
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None] | None) -> ModelAnswer:
-        """A request that is refused is sent again in a plainer form, for as long as there is one."""
+        """Ask the model.
+
+        If the server refuses the request, simplify it and try again, until nothing is left to drop.
+        """
         fitter = first = self.fitter
-        lasting = True
+        keep_fitter = True
         if on_text and fitter.wraps(request):
-            on_text = _silent(on_text)
+            on_text = _without_text(on_text)
         while True:
             sent = fitter.fit(request)
             try:
@@ -58,20 +66,20 @@ class ProviderModel:
                 return ModelAnswer(stop="refusal")
             except BadRequest as refusal:
                 if other := fitter.after(str(refusal), sent):
-                    fitter, lasting = other, lasting and not _OF_ONE_ANSWER.search(str(refusal))
-                elif messages := plainer(request.messages):
+                    fitter, keep_fitter = other, keep_fitter and not _BAD_GENERATION.search(str(refusal))
+                elif messages := without_earlier_extras(request.messages):
                     request = replace(request, messages=messages)
                 else:
                     raise
-        if fitter is not first and lasting:
+        if fitter is not first and keep_fitter:
             self.fitter = fitter
         if not (answer.tokens_in or answer.tokens_out):
-            _estimate(request, answer)
+            _estimate_usage(request, answer)
         fitter.restore(request, answer)
         return answer
 
     def route_for(self, request: ModelRequest) -> Route:
-        """The first that takes it, or else the last."""
+        """The first route that takes the request, or else the last route."""
         return next((route for route in self._routes if route.takes(request)), self._routes[-1])
 
     async def aclose(self) -> None:
@@ -80,7 +88,9 @@ class ProviderModel:
 
     async def _send(self, request: ModelRequest, on_text: Callable[[str], None] | None) -> ModelAnswer:
         route = self.route_for(request)
-        shaped = with_accepted_ids(only_own(request.messages, self._origin, route.system), self._short_ids)
+        shaped = with_accepted_ids(
+            without_foreign_reasoning(request.messages, self._origin, route.system), self._short_ids
+        )
         shaped = alternating(shaped) if route.alternates else shaped
         sends_cache_options = "openai_prompt_cache_options" in route.settings
         try:
@@ -89,15 +99,17 @@ class ProviderModel:
             if sends_cache_options and isinstance(error, BadRequest) and "prompt_cache_options" in str(error):
                 cast(dict[str, Any], route.settings).pop("openai_prompt_cache_options", None)
             elif self.route_for(request) is route:  # Otherwise the error sent us to another route.
-                raise blaming_files(error, shaped) from None
+                raise as_file_error(error, shaped) from None
         return await self._send(request, on_text)
 
 
-def _silent(on_text: Callable[[str], None]) -> Callable[[str], None]:
+def _without_text(on_text: Callable[[str], None]) -> Callable[[str], None]:
+    """A callback that reports progress but no text, since a wrapped reply isn't what the caller will get."""
     return lambda _: on_text("")
 
 
-def _estimate(request: ModelRequest, answer: ModelAnswer) -> None:
+def _estimate_usage(request: ModelRequest, answer: ModelAnswer) -> None:
+    """Fill in the token counts for a server that reported none."""
     said = [replace(message, reasoning=None, parts=None) for message in request.messages]
     answer.tokens_in = tokens([request.system_prompt, request.tools, request.output_schema]) + tokens_in(said)
     thought = "".join(block.get("content") or "" for block in answer.reasoning or ())

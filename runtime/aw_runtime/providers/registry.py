@@ -20,11 +20,11 @@ from aw_runtime.core.spec import Llm
 from aw_runtime.engine.breaker import Breaker
 from aw_runtime.providers import sdk_clients
 from aw_runtime.providers.access import NO_KEY, Access, find_access
-from aw_runtime.providers.fitting import Needs
+from aw_runtime.providers.fitting import ModelLimits
 from aw_runtime.providers.library.route import LibraryRoute
 from aw_runtime.providers.provider_model import ProviderModel, Route
 
-# The library would ask Claude for 64,000, all of which counts against the rate limit.
+# Pydantic AI would ask Claude for 64,000 tokens, all of which count against the rate limit.
 _ANTHROPIC_MAX_TOKENS = 8192
 # No cap on connections: a replica's concurrency is the cap.
 _POOL = httpx2.Limits(max_connections=1_000_000, keepalive_expiry=15)
@@ -32,7 +32,7 @@ _POOL = httpx2.Limits(max_connections=1_000_000, keepalive_expiry=15)
 _HTTP: dict[str, Any] = {"limits": _POOL, "follow_redirects": False}
 _OPENAI = ("openai", "openai-chat", "openai-responses")
 _RESPONSES_ONLY = re.compile(r"(gpt-[\d.]+|o\d)(-mini)?-(pro|codex|deep-research)|codex-|computer-use")
-_OPENAIS_OWN = re.compile(r"gpt-\d|o\d")
+_OPENAI_MODEL = re.compile(r"gpt-\d|o\d")
 _MISTRAL = re.compile(r"(mi|mix|mini|magi|dev|code|pix)s?tral", re.IGNORECASE)
 _SHORTEST_ANSWERS: dict[str, dict[str, Any]] = {
     "OpenAIResponsesModel": {
@@ -70,7 +70,7 @@ def check_provider(name: str) -> type[Provider[Any]]:
 def open_model(
     llm: Llm, first: Llm | None = None, http: httpx2.AsyncClient | None = None, key: str | None = None
 ) -> ProviderModel:
-    """`first` is the model whose fallback this is, if it is one. `key` takes the place of the environment's."""
+    """Open a model. For a fallback, `first` is the agent's first model. `key` replaces the environment's key."""
     provider = check_provider(llm.provider)
     access = find_access(llm, first or llm, provider.credential_env_vars, key)
     if llm.provider in _OPENAI:
@@ -83,16 +83,16 @@ def open_model(
     sdk_clients.stop_retries(client)
     sdk_clients.keep_digits(client)
     sdk_clients.keep_connections(client)
-    sdk_clients.drop_others_headers(client, access.variable)
+    sdk_clients.drop_environment_headers(client, access.variable)
     breaker = Breaker.of(model.base_url or llm.provider, llm.model, access.key)
     short_ids = bool(_MISTRAL.search(llm.model))
-    return ProviderModel(_routes(llm, model), llm.origin, breaker, short_ids, _needs(llm, model))
+    return ProviderModel(_routes(llm, model), llm.origin, breaker, short_ids, _limits_of(llm, model))
 
 
 def open_warm_model(llm: Llm, first: Llm, key: str | None = None) -> ProviderModel:
-    """Also makes one call that goes nowhere, since an SDK's first does imports and builds schemas.
+    """Open a model, and make one call to a stub, since an SDK's first call imports modules and builds schemas.
 
-    Call it in a thread that has no event loop.
+    Call this in a thread that has no event loop.
     """
     model = open_model(llm, first, key=key)
     request = ModelRequest(".", [Message("user", ".")], [ToolSchema("tool", ".", {"type": "object"})])
@@ -100,16 +100,14 @@ def open_warm_model(llm: Llm, first: Llm, key: str | None = None) -> ProviderMod
     if isinstance(route, LibraryRoute) and llm.provider in (*_OPENAI, "anthropic"):
         answer = {"id": "0", "model": llm.model, "usage": {"input_tokens": 1, "output_tokens": 1}}
         answer |= _SHORTEST_ANSWERS[type(route.model).__name__]
-        nowhere = httpx2.AsyncClient(
-            transport=httpx2.MockTransport(lambda _: httpx2.Response(200, json=answer))
-        )
-        with suppress(Exception):  # It only saves time.
-            asyncio.run(open_model(llm, first, nowhere, key).route_for(request).complete(request, None))
+        stub = httpx2.AsyncClient(transport=httpx2.MockTransport(lambda _: httpx2.Response(200, json=answer)))
+        with suppress(Exception):  # Warming only saves time, so a failure doesn't matter.
+            asyncio.run(open_model(llm, first, stub, key).route_for(request).complete(request, None))
     return model
 
 
 def _routes(llm: Llm, model: LibraryModel) -> list[Route]:
-    # The library's other subclasses of its chat model each add what one provider needs.
+    # Pydantic AI's other chat models each add something that one provider needs, so they go through Pydantic AI.
     if type(model).__name__ not in ("OpenAIChatModel", "OllamaModel"):
         return [LibraryRoute(model, _settings(llm, model))]
     from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
@@ -125,17 +123,17 @@ def _routes(llm: Llm, model: LibraryModel) -> list[Route]:
     return [responses] if _RESPONSES_ONLY.match(llm.model) else [chat, responses]
 
 
-def _needs(llm: Llm, model: LibraryModel) -> Needs:
+def _limits_of(llm: Llm, model: LibraryModel) -> ModelLimits:
     name, host = llm.model.lower(), urlsplit(model.base_url or "").hostname or ""
     bedrock, claude = llm.provider == "bedrock", "claude" in name
     transformer = model.profile.get("json_schema_transformer")
     inlines = transformer and transformer({}).prefer_inlined_defs
-    return Needs(
+    return ModelLimits(
         schemas="openapi" if "gemini" in name else "inlined" if inlines else "any",
         formats="closed" if bedrock or claude or llm.provider == "anthropic" else "any",
         # Any other address may be a vLLM, whatever it calls its model.
         format_beside_tools=host.endswith(("api.openai.com", "api.anthropic.com"))
-        or (llm.provider == "azure" and bool(_OPENAIS_OWN.match(name)))
+        or (llm.provider == "azure" and bool(_OPENAI_MODEL.match(name)))
         or (bedrock and claude),
         placeholder_tool=bedrock,
     )
@@ -154,16 +152,17 @@ def _settings(llm: Llm, model: LibraryModel) -> ModelSettings:
     if not llm.cache and all(
         map(model.profile.get, ("supports_cache", "openai_supports_prompt_cache_breakpoints"))
     ):
-        # These models write to the cache unasked, and charge for it. In this mode they write only at marks.
+        # By default these models write to the cache, and charge for it. In explicit mode they write only at marked
+        # points, and we mark none.
         settings["openai_prompt_cache_options"] = {"mode": "explicit"}
     if llm.temperature is not None:
         settings["temperature"] = llm.temperature
     if llm.reasoning is not None:
         settings["thinking"] = llm.reasoning
     if type(model).__name__ == "OpenAIResponsesModel":
-        # As in Chat Completions. What it stored, `aw.forget` couldn't erase.
+        # Have OpenAI store nothing, as in Chat Completions. `aw.forget` couldn't erase what it stored.
         settings["openai_store"] = False
-    # Only where `stop_retries` couldn't help, since this setting has a client read the environment again.
+    # Set this only where `stop_retries` had no effect, since it makes a client read the environment again.
     retries = getattr(getattr(model, "client", None), "max_retries", None)
     if retries != 0 and "max_retries" not in model.unsupported_settings:
         settings["max_retries"] = 0
@@ -193,7 +192,7 @@ def _anthropic(llm: Llm, access: Access, http: httpx2.AsyncClient | None) -> Lib
     from pydantic_ai.models.anthropic import AnthropicModel
     from pydantic_ai.providers.anthropic import AnthropicProvider
 
-    # Its own spans would count each call a second time.
+    # The SDK's own spans would count each call a second time.
     client = AsyncAnthropic(
         **_client_options(llm, access),
         open_telemetry=False,
@@ -229,6 +228,6 @@ def _other(llm: Llm, access: Access, provider: type[Provider[Any]]) -> LibraryMo
         model = infer_model(f"{llm.provider}:{llm.model}", lambda _: provider(**options))
     except UserError as error:
         raise ValueError(f"llm: {error}") from None
-    # Without this, the library takes a chat stream that is cut halfway for a whole answer.
+    # Without this, Pydantic AI treats a chat stream that was cut halfway as a whole answer.
     cast(dict[str, Any], model.profile)["openai_chat_streaming_requires_finish_reason"] = True
     return model

@@ -1,4 +1,4 @@
-"""Makes any stored history one that this model's server takes. What is stored never changes."""
+"""Adapts a stored history to what one model's server accepts. The stored history itself never changes."""
 
 import re
 from dataclasses import replace
@@ -9,20 +9,21 @@ from aw_runtime.core.messages import Message, ToolCall
 from aw_runtime.engine.attachments import left_out
 
 NO_TEXT = "(no text)"
-"""Some providers refuse a blank message."""
+"""Sent in place of a blank message, which some providers refuse."""
 _NO_REPLY = "(no reply)"
-_NINE = re.compile(r"[A-Za-z0-9]{9}")
+_NINE_CHARACTERS = re.compile(r"[A-Za-z0-9]{9}")
 _LONGEST_ID = 40
 
 
-def only_own(messages: list[Message], origin: str, system: str) -> list[Message]:
-    """Without other models' reasoning. A message with no origin is told by its blocks' provider."""
+def without_foreign_reasoning(messages: list[Message], origin: str, system: str) -> list[Message]:
+    """Drop the reasoning that other models wrote. If a message has no origin, its blocks' provider decides."""
     return [
-        _own(m, origin, system) if (m.reasoning or m.parts) and m.origin != origin else m for m in messages
+        _without_foreign(m, origin, system) if (m.reasoning or m.parts) and m.origin != origin else m
+        for m in messages
     ]
 
 
-def _own(message: Message, origin: str, system: str) -> Message:
+def _without_foreign(message: Message, origin: str, system: str) -> Message:
     ours = message.origin is None and all(
         block.get("provider_name") == system for block in message.reasoning or ()
     )
@@ -30,7 +31,7 @@ def _own(message: Message, origin: str, system: str) -> Message:
 
 
 def with_accepted_ids(messages: list[Message], nine_characters: bool) -> list[Message]:
-    """Each call gets the id that the model gave it if that is possible, and else one that its server takes."""
+    """Give each call the id that the model gave it, or a substitute if the server would refuse that id."""
     ids: dict[str | None, str] = {}
     taken: set[str] = set()
     shaped = []
@@ -40,7 +41,7 @@ def with_accepted_ids(messages: list[Message], nine_characters: bool) -> list[Me
             ids = {}
             for call in message.tool_calls:
                 sent = given.get(call.id, call.id)
-                unfit = not _NINE.fullmatch(sent) if nine_characters else len(sent) > _LONGEST_ID
+                unfit = not _NINE_CHARACTERS.fullmatch(sent) if nine_characters else len(sent) > _LONGEST_ID
                 while sent in taken or (unfit and (nine_characters or not (given or message.origin))):
                     sent, unfit = blake2b(f"{sent}{call.id}".encode()).hexdigest()[:9], False
                 taken.add(sent)
@@ -68,7 +69,11 @@ def _with_ids(message: Message, ids: dict[str | None, str]) -> Message:
 
 
 def alternating(messages: list[Message]) -> list[Message]:
-    """Many chat templates refuse `user` after anything but `assistant`, as when a turn ended with no reply."""
+    """Make the roles alternate, by merging user messages or by adding a placeholder reply.
+
+    Many chat templates refuse `user` after anything but `assistant`, which happens when a turn ended with no
+    reply.
+    """
     shaped: list[Message] = []
     for message in messages:
         before = shaped[-1] if shaped and message.role == "user" else None
@@ -84,19 +89,26 @@ def alternating(messages: list[Message]) -> list[Message]:
     return shaped
 
 
-def plainer(messages: list[Message]) -> list[Message] | None:
-    """With fewer of the files and less of the reasoning before the user's latest message. None if there are none.
+def without_earlier_extras(messages: list[Message]) -> list[Message] | None:
+    """Drop files and reasoning from before the user's latest message. Returns None if there are none to drop.
 
-    The files of messages that got no answer go first, since they may be why. But a server may stop taking any:
-    a signature is for another key, or a new model reads no images.
+    The files of messages that got no answer go first, since they may be why. The next call drops the rest,
+    because a server may refuse what it once took: a signature may be for another key, or a new model may read no
+    images.
     """
     latest = max((place for place, message in enumerate(messages) if message.role == "user"), default=0)
-    laden = {place for place, m in enumerate(messages[:latest]) if m.reasoning or m.parts or m.attachments}
-    unanswered = {place for place in laden if messages[place].role == messages[place + 1].role == "user"}
-    chosen = unanswered or laden
-    return [_plain(m) if place in chosen else m for place, m in enumerate(messages)] if chosen else None
+    with_extras = {
+        place for place, m in enumerate(messages[:latest]) if m.reasoning or m.parts or m.attachments
+    }
+    unanswered = {
+        place for place in with_extras if messages[place].role == messages[place + 1].role == "user"
+    }
+    chosen = unanswered or with_extras
+    return (
+        [_without_extras(m) if place in chosen else m for place, m in enumerate(messages)] if chosen else None
+    )
 
 
-def _plain(message: Message) -> Message:
+def _without_extras(message: Message) -> Message:
     text = "\n".join(filter(None, (message.content, *map(left_out, message.attachments or ()))))
     return replace(message, content=text, reasoning=None, parts=None, attachments=None)

@@ -9,9 +9,9 @@ from aw_runtime.engine import usercode
 from aw_runtime.engine.parts import Query
 from aw_runtime.engine.tool_types import ToolContext
 from aw_runtime.engine.tools import Tool
-from aw_runtime.retrieval.rankings import in_turn
+from aw_runtime.retrieval.rankings import interleaved
 
-_COUNTS = ("top_k", "limit")
+_COUNT_PARAMETERS = ("top_k", "limit")
 
 
 class ToolSearch:
@@ -22,7 +22,9 @@ class ToolSearch:
         if tool.effect != "read" or tool.approval:
             raise ValueError(f'knowledge.tool: {name} must have the effect "read", and need no approval')
         parameters, self._tool = [*schema.get("properties", ())], tool
-        required = [parameter for parameter in schema.get("required", ()) if parameter not in _COUNTS]
+        required = [
+            parameter for parameter in schema.get("required", ()) if parameter not in _COUNT_PARAMETERS
+        ]
         queries = (
             required or [parameter for parameter in parameters if parameter == "query"] or parameters[:1]
         )
@@ -31,7 +33,7 @@ class ToolSearch:
                 f"knowledge.tool: {name} must take the query, and require nothing else but top_k or limit"
             )
         self._query = queries[0]
-        self._counts = [parameter for parameter in _COUNTS if parameter in parameters]
+        self._counts = [parameter for parameter in _COUNT_PARAMETERS if parameter in parameters]
 
     def __str__(self) -> str:
         return f"from {self._tool.schema.name}"
@@ -39,14 +41,14 @@ class ToolSearch:
     async def search(
         self, query: Query, count: int, context: ToolContext
     ) -> tuple[list[Passage], str | None]:
-        """The results for the conversation and for the message alone take turns."""
+        """Ask the tool about the conversation and about the message alone, and interleave the results."""
         answers = await asyncio.gather(
             *(self._ask(text, count, context) for text in query.texts), return_exceptions=True
         )
         found = [answer for answer in answers if isinstance(answer, list)]
         if not found:
             raise next(answer for answer in answers if isinstance(answer, BaseException))
-        return in_turn(found)[:count], None
+        return interleaved(found)[:count], None
 
     async def _ask(self, text: str, count: int, context: ToolContext) -> list[Passage]:
         args = self._tool.parse({self._query: text, **dict.fromkeys(self._counts, count)})
@@ -67,7 +69,7 @@ class ToolSearch:
 
 
 def _hits(result: Any) -> list[Any]:
-    """A list, or an object with one list, as MCP wraps it."""
+    """The hits in a tool's result, which may be a list, one hit, or an object that wraps a list as MCP does."""
     if isinstance(result, dict) and not {"text", "content"} & result.keys():
         lists = [value for value in result.values() if isinstance(value, list)]
         result = lists[0] if len(lists) == 1 else result

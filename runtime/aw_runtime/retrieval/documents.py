@@ -8,7 +8,7 @@ from pathlib import Path
 from aw_runtime.core.events import Passage
 from aw_runtime.core.media import document_type
 from aw_runtime.core.values import clean
-from aw_runtime.documents.parts import Flaw, UnreadableFile
+from aw_runtime.documents.parts import Omission, UnreadableFile
 from aw_runtime.documents.reading import Limits, read_document
 from aw_runtime.retrieval.passages import passages_of
 
@@ -28,13 +28,13 @@ def read_documents(folder: Path) -> Documents:
     found = Documents()
     for path in _files(folder, found.warnings):
         try:
-            passages, flaws = _read(path, clean(path.relative_to(folder).as_posix()))
+            passages, problems = _read(path, clean(path.relative_to(folder).as_posix()))
         except OSError as error:
-            passages, flaws = [], [f"not read: {error.strerror}"]
+            passages, problems = [], [f"not read: {error.strerror}"]
         except UnreadableFile as error:
-            passages, flaws = [], [f"not read: {error}"]
+            passages, problems = [], [f"not read: {error}"]
         found.passages += passages
-        found.warnings += [f"{path}: {flaw}" for flaw in flaws]
+        found.warnings += [f"{path}: {problem}" for problem in problems]
     return found
 
 
@@ -44,14 +44,15 @@ def _read(path: Path, source: str) -> tuple[list[Passage], list[str]]:
     if path.stat().st_size > MAX_FILE_BYTES or not path.is_file():
         raise UnreadableFile("it is not a file of at most 100 MiB; split it")
     parts = read_document(data := path.read_bytes(), media_type, LIMITS)
-    passages, flaws = [*passages_of(source, parts)], [p.text for p in parts if isinstance(p, Flaw)]
-    if not (passages or flaws) and len(data.strip()) > 4:  # More than a byte order mark.
+    passages, problems = [*passages_of(source, parts)], [p.text for p in parts if isinstance(p, Omission)]
+    # A file with only a byte order mark counts as empty.
+    if not (passages or problems) and len(data.strip()) > 4:
         raise UnreadableFile("it has no text")
-    return passages, flaws
+    return passages, problems
 
 
 def _files(folder: Path, warnings: list[str]) -> Iterator[Path]:
-    """Links are followed, but to each folder only once."""
+    """Yield the folder's files. Symbolic links are followed, but no folder is visited twice."""
     seen: set[str] = set()
 
     def warn(error: OSError) -> None:
@@ -60,10 +61,12 @@ def _files(folder: Path, warnings: list[str]) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder, followlinks=True, onerror=warn):
         seen.add(os.path.realpath(parent))
         folders[:] = sorted(
-            name for name in folders if _is_shown(name) and os.path.realpath(Path(parent, name)) not in seen
+            name
+            for name in folders
+            if _is_included(name) and os.path.realpath(Path(parent, name)) not in seen
         )
-        yield from (Path(parent, name) for name in sorted(names) if _is_shown(name))
+        yield from (Path(parent, name) for name in sorted(names) if _is_included(name))
 
 
-def _is_shown(name: str) -> bool:
+def _is_included(name: str) -> bool:
     return not name.startswith((".", "~$", "__MACOSX")) and not name.lower().endswith(_NOT_DOCUMENTS)

@@ -12,7 +12,7 @@ from aw_runtime.engine.tool_types import ToolContext
 from aw_runtime.engine.usercode import in_thread
 from aw_runtime.retrieval.documents import read_documents
 from aw_runtime.retrieval.index import LexicalIndex
-from aw_runtime.retrieval.rankings import fused, in_turn
+from aw_runtime.retrieval.rankings import fused, interleaved
 from aw_runtime.retrieval.terms import guess_language
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _CANDIDATES = 50
 
 
 class Corpus:
-    """A folder's passages, indexed. Making it blocks."""
+    """A folder's passages, and their index. Creating a Corpus blocks."""
 
     def __init__(self, folder: Path) -> None:
         documents = read_documents(folder)
@@ -31,7 +31,7 @@ class Corpus:
 
 
 def _with_languages(passages: list[Passage]) -> Iterator[tuple[str, str]]:
-    """A passage that doesn't tell its language has that of the one before it."""
+    """Pair each passage's text with its language. If that can't be guessed, the previous passage's is used."""
     language = "english"
     for passage in passages:
         language = guess_language(passage.text) or language
@@ -39,7 +39,7 @@ def _with_languages(passages: list[Passage]) -> Iterator[tuple[str, str]]:
 
 
 def in_full(passage: Passage) -> str:
-    """With its file's name and its headings, which often say best what it is about."""
+    """A passage's text with its file's name and its headings, which often say best what it is about."""
     name = PurePosixPath(passage.source).stem.replace("_", " ").replace("-", " ")
     return "\n".join(filter(None, (name, passage.heading, passage.text)))
 
@@ -62,7 +62,7 @@ class Library:
         rankings = [await in_thread(partial(self.corpus.index.search, query, wanted))]
         try:
             if self.vectors:
-                rankings.append(in_turn(await self.vectors.search(query.texts, wanted)))
+                rankings.append(interleaved(await self.vectors.search(query.texts, wanted)))
         except Exception as error:
             failure = f"the search by embeddings failed, {describe(error)}"
         return [self.corpus.passages[number] for number in fused(rankings)[:count]], failure

@@ -14,7 +14,7 @@ MAX_VALUE_BYTES = 16 * 1024
 Key = Annotated[str, Field(min_length=1, max_length=256)]
 FactText = Annotated[str, Field(pattern=r"\S", max_length=2000)]
 _WORD = re.compile(r"""(?:[^\s.,;:!"\u201c\u201d\u3001\u3002\u0964\u06d4]|[.,:](?=\d))+""")
-"""Other signs count, as in C++, -5 and 1.5."""
+"""A word, without sentence punctuation. Other signs are part of it, as in C++, -5 and 1.5."""
 
 
 def _memory(ctx: ToolContext) -> Memory:
@@ -40,16 +40,16 @@ async def recall(ctx: ToolContext, key: Key) -> dict[str, str | None]:
     return {"value": await _memory(ctx).recall(key)}
 
 
-def gist(fact: str) -> str:
-    """The same for facts that differ only in case, spacing or the punctuation around words."""
+def fact_key(fact: str) -> str:
+    """A key that is equal for facts that differ only in case, spacing or the punctuation around words."""
     words = _WORD.findall(unicodedata.normalize("NFKC", fact).casefold().replace("\u2019", "'"))
     return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(words))
 
 
-async def _wordings(memory: Memory, fact: str) -> list[str]:
-    """The saved facts that say the same as this one."""
-    wanted = gist(fact)
-    return [saved.text for saved in await memory.facts() if gist(saved.text) == wanted]
+async def _duplicates_of(memory: Memory, fact: str) -> list[str]:
+    """The texts of the saved facts that have the same key as `fact`."""
+    wanted = fact_key(fact)
+    return [saved.text for saved in await memory.facts() if fact_key(saved.text) == wanted]
 
 
 @tool(effect="idempotent")
@@ -60,15 +60,15 @@ async def save_memory(ctx: ToolContext, fact: FactText, replaces: str | None = N
         replaces: The text of a saved fact that this one corrects or restates. That one is dropped.
     """
     memory = _memory(ctx)
-    replaced = await _wordings(memory, replaces) if replaces else []
-    await memory.change_facts([*replaced, *await _wordings(memory, fact)], fact.strip())
+    replaced = await _duplicates_of(memory, replaces) if replaces else []
+    await memory.change_facts([*replaced, *await _duplicates_of(memory, fact)], fact.strip())
     return {"ok": True, "replaced": bool(replaced)} if replaces else {"ok": True}
 
 
 @tool(effect="idempotent")
 async def forget_memory(ctx: ToolContext, fact: FactText) -> dict[str, bool]:
     """Drop a saved fact that is wrong, or that the user wants forgotten. Give its text as it was saved."""
-    if not (found := await _wordings(_memory(ctx), fact)):
+    if not (found := await _duplicates_of(_memory(ctx), fact)):
         raise ToolError("no fact with that text is saved now; recall_memory gives the texts")
     await _memory(ctx).change_facts(found, None)
     return {"ok": True}

@@ -7,13 +7,13 @@ from aw_runtime.core.events import Passage
 from aw_runtime.documents.parts import Heading, Page, Part, Row
 
 SIZE, OVERLAP = 1500, 200
-_LONGEST_HEADING = 200
+_MAX_HEADING = 200
 _BREAKS = [*map(re.compile, (r"\n\s*\n", r"[.!?]\s|[\u3002\uff01\uff1f]", r"\s"))]
 
 
 def passages_of(source: str, parts: list[Part]) -> Iterator[Passage]:
-    """Each has the headings that it is under. A heading with nothing under it is a passage itself."""
-    trail: dict[int, str] = {}
+    """Yield passages, each with the headings above it. A heading with nothing under it becomes a passage itself."""
+    headings: dict[int, str] = {}
     page: int | None = None
     section: list[str | Row] = []
     for part in [*parts, Page(0)]:
@@ -21,34 +21,34 @@ def passages_of(source: str, parts: list[Part]) -> Iterator[Passage]:
             section.append(part)
         if not isinstance(part, Heading | Page) or (isinstance(part, Heading) and not part.text):
             continue
-        level, deepest = part.level if isinstance(part, Heading) else 0, max(trail, default=0)
-        texts = [*_packed(section)] or ([trail[deepest]] if trail and 0 < deepest >= level else [])
-        heading = " > ".join(dict.fromkeys(trail.values())) or None
+        level, deepest = part.level if isinstance(part, Heading) else 0, max(headings, default=0)
+        texts = [*_packed(section)] or ([headings[deepest]] if headings and 0 < deepest >= level else [])
+        heading = " > ".join(dict.fromkeys(headings.values())) or None
         yield from (Passage(source, text, heading, page) for text in texts)
-        trail, section = {above: title for above, title in trail.items() if above < level}, []
+        headings, section = {above: title for above, title in headings.items() if above < level}, []
         if isinstance(part, Page):
             page = part.number
         else:
-            trail[level] = part.text[:_LONGEST_HEADING]
-            section = [part.text] if len(part.text) > _LONGEST_HEADING else []
+            headings[level] = part.text[:_MAX_HEADING]
+            section = [part.text] if len(part.text) > _MAX_HEADING else []
 
 
 def _packed(section: list[str | Row]) -> Iterator[str]:
-    """Whole rows and paragraphs share a passage while they fit."""
+    """Pack whole rows and paragraphs into passages of at most SIZE characters."""
     passage = ""
     for part in section:
-        text, lead = (part.text, part.lead) if isinstance(part, Row) else (part.strip(), "")
+        text, context = (part.text, part.context) if isinstance(part, Row) else (part.strip(), "")
         if not text:
             continue
         if passage and len(passage) + len(text) < SIZE:
             passage += "\n" + text
             continue
-        if passage and not lead and len(passage) < OVERLAP:  # Too little to stand alone.
+        if passage and not context and len(passage) < OVERLAP:  # Too little to stand alone.
             text = f"{passage}\n{text}"
         elif passage:
             yield passage
         *whole, passage = (
-            f"{lead}\n{piece}".lstrip("\n") for piece in _pieces(text, SIZE - len(lead) - bool(lead))
+            f"{context}\n{piece}".lstrip("\n") for piece in _pieces(text, SIZE - len(context) - bool(context))
         )
         yield from whole
     if passage:
@@ -56,7 +56,7 @@ def _packed(section: list[str | Row]) -> Iterator[str]:
 
 
 def _pieces(text: str, size: int) -> Iterator[str]:
-    """Each ends with a paragraph or a sentence if it can, and overlaps the next."""
+    """Cut a long text into overlapping pieces, at the end of a paragraph or a sentence where possible."""
     start = 0
     while len(text) - start > size:
         end = (_breaks(text, start + size // 2, start + size) or [start + size])[-1]
@@ -66,6 +66,6 @@ def _pieces(text: str, size: int) -> Iterator[str]:
 
 
 def _breaks(text: str, start: int, end: int) -> list[int]:
-    """The places of the best kind of break that there is."""
+    """The positions of paragraph breaks in a range, or else of sentence breaks, or else of spaces."""
     found = ([match.end() for match in kind.finditer(text, start, end)] for kind in _BREAKS)
     return next(filter(None, found), [])

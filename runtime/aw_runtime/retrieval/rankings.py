@@ -1,4 +1,4 @@
-"""Makes one ranking of several."""
+"""Merges several rankings into one."""
 
 from collections import defaultdict
 from itertools import chain, zip_longest
@@ -9,7 +9,7 @@ _RANK_DAMPING = 10
 
 
 def fused(rankings: list[list[int]]) -> list[int]:
-    """By reciprocal rank, for searches whose scores can't be compared."""
+    """Reciprocal rank fusion, for searches whose scores can't be compared."""
     scores: defaultdict[int, float] = defaultdict(float)
     for ranking in rankings:
         for rank, number in enumerate(ranking):
@@ -17,6 +17,6 @@ def fused(rankings: list[list[int]]) -> list[int]:
     return sorted(scores, key=scores.__getitem__, reverse=True)
 
 
-def in_turn(rankings: list[list[T]]) -> list[T]:
-    """The first of each, then the second of each, and so on. For searches of which only one may be to the point."""
+def interleaved(rankings: list[list[T]]) -> list[T]:
+    """The first of each ranking, then the second of each, and so on. Use it when only one ranking may be relevant."""
     return [*dict.fromkeys(each for each in chain(*zip_longest(*rankings)) if each is not None)]

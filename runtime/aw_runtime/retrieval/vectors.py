@@ -16,7 +16,7 @@ from aw_runtime.engine.faults import describe, keep_secret
 from aw_runtime.engine.usercode import in_thread
 
 BATCH, BATCH_SECONDS, QUERY_SECONDS, WARM_SECONDS = 32, 120, 5, 20
-_FIRST_REST, _LONGEST_REST = 1, 60
+_FIRST_BACKOFF, _MAX_BACKOFF = 1, 60
 _SHORTEST_TEXT = 200
 
 
@@ -24,12 +24,15 @@ class EmbeddingError(Exception):
     pass
 
 
-class _PerhapsTooMuch(EmbeddingError):
-    """The status is one that endpoints give for too many texts, or too long a text. No two word that alike."""
+class _MaybeTooLarge(EmbeddingError):
+    """The request may have had too many texts, or too long a text. Only the status hints at it, as messages vary."""
 
 
 class Vectors:
-    """The texts are embedded in the background from the first use on, and a failure is tried again for ever."""
+    """A vector index.
+
+    The texts are embedded in the background from the first use, and failures are retried for ever.
+    """
 
     def __init__(self, embedding: Embedding, texts: Sequence[str]) -> None:
         self._endpoint, self._texts = _endpoint_of(embedding), texts
@@ -41,7 +44,10 @@ class Vectors:
         self._batch = BATCH
 
     async def warm(self) -> str | None:
-        """Waits for a while, the first time. Returns why there are no vectors yet, if there are none."""
+        """Start embedding, and wait up to WARM_SECONDS for it.
+
+        Returns None once it is done, or else the reason why not.
+        """
         if not self._task:
             self._task = asyncio.create_task(self._embed_all(), context=contextvars.Context())
             asyncio.get_running_loop().call_later(WARM_SECONDS, self._tried.set)
@@ -69,29 +75,32 @@ class Vectors:
             await self._http.close()
 
     async def _embed_all(self) -> None:
-        matrix, done, rest = None, 0, _FIRST_REST
+        matrix, done, backoff = None, 0, _FIRST_BACKOFF
         while done < len(self._texts):
             try:
                 batch = await self._embed_first(self._texts[done : done + BATCH])
                 if matrix is None:
                     matrix = np.empty((len(self._texts), batch.shape[1]), np.float32)
                 matrix[done : done + len(batch)] = batch
-                done, rest = done + len(batch), _FIRST_REST
+                done, backoff = done + len(batch), _FIRST_BACKOFF
             except Exception as error:
                 self._fault = describe(error).partition(": ")[2] or type(error).__name__
                 self._tried.set()
-                await asyncio.sleep(rest)
-                rest = min(rest * 2, _LONGEST_REST)
+                await asyncio.sleep(backoff)
+                backoff = min(backoff * 2, _MAX_BACKOFF)
         self._matrix = matrix
         self._tried.set()
 
     async def _embed_first(self, texts: Sequence[str]) -> NDArray[np.float32]:
-        """As many of the texts as the endpoint takes at once. A text that it refuses alone is shortened."""
+        """Embed as many of the first texts as the endpoint takes at once.
+
+        A text that is refused alone is shortened.
+        """
         texts, limit = texts[: self._batch], self._batch
         while True:
             try:
                 vectors = await self._embed(texts)
-            except _PerhapsTooMuch:
+            except _MaybeTooLarge:
                 if len(texts) > 1:
                     texts = texts[: (limit := len(texts) // 2)]
                 elif len(texts[0]) > _SHORTEST_TEXT:
@@ -103,7 +112,7 @@ class Vectors:
                 return vectors
 
     async def _embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
-        """Of unit length."""
+        """Request the texts' vectors, and scale them to unit length."""
         url, key, model = self._endpoint
         self._http = self._http or aiohttp.ClientSession(trust_env=True)
         async with self._http.post(
@@ -115,7 +124,7 @@ class Vectors:
         ) as response:
             body = await response.read()
         if response.status != 200:
-            raise (_PerhapsTooMuch if response.status in (400, 413, 422, 500) else EmbeddingError)(
+            raise (_MaybeTooLarge if response.status in (400, 413, 422, 500) else EmbeddingError)(
                 f"the endpoint answered {response.status}, {body[:300].decode(errors='replace')}"
             )
         rows = sorted(from_json(body)["data"], key=lambda row: row.get("index", 0))

@@ -1,1 +1,1 @@
-"""Chat Completions, spoken directly: most servers have it, and each has its own dialect."""
+"""Our own client for Chat Completions. Most servers offer that API, each in its own dialect."""

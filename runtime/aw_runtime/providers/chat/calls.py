@@ -1,4 +1,4 @@
-"""Puts tool calls together from their pieces, whichever way a server numbers, names and repeats them."""
+"""Assembles tool calls from a stream's deltas, however a server numbers, names and repeats them."""
 
 import json
 from dataclasses import dataclass
@@ -10,86 +10,92 @@ from aw_runtime.core.values import is_json
 
 
 @dataclass(slots=True)
-class Call:
+class PartialCall:
+    """A tool call as far as it has arrived, or one delta of a call."""
+
     index: Any
     id: str = ""
     name: str = ""
     args: str = ""
     extra: Any = None
     named_again: bool = False
-    """Its name came after its arguments were whole: a repeat, unless more arguments follow."""
+    """The name came again after the arguments were complete. That is a repeat, unless more arguments follow."""
 
     @property
-    def whole(self) -> bool:
+    def complete(self) -> bool:
         return is_json(self.args)
 
     @property
     def blank(self) -> bool:
-        """Some servers, such as Snowflake's, fill in every field of an answer, even with no call."""
+        """Whether this is no call at all. Some servers, such as Snowflake's, fill in every field of an answer."""
         return not self.name.strip() and self.args.strip() in ("", "{}", "null")
 
     @property
     def cut_short(self) -> bool:
-        """Its arguments are the start of some JSON."""
+        """Whether the arguments are the start of valid JSON, but not all of it."""
         try:
             from_json(self.args, allow_partial=True)
         except ValueError:
             return False
-        return not self.whole
+        return not self.complete
 
 
-def read_piece(piece: dict[str, Any]) -> Call:
-    function = piece.get("function") or {}
+def read_delta(delta: dict[str, Any]) -> PartialCall:
+    function = delta.get("function") or {}
     args = function.get("arguments")
     text = args if isinstance(args, str) else "" if args is None else json.dumps(args)
-    return Call(
-        piece.get("index"),
-        str(piece.get("id") or ""),
+    return PartialCall(
+        delta.get("index"),
+        str(delta.get("id") or ""),
         function.get("name") or "",
         text,
-        piece.get("extra_content"),
+        delta.get("extra_content"),
     )
 
 
-def add_piece(calls: list[Call], piece: Call) -> None:
-    numbered = [call for call in calls if piece.index in (call.index, None)]
-    named = [call for call in numbered if piece.id and call.id == piece.id]
+def add_delta(calls: list[PartialCall], delta: PartialCall) -> None:
+    """Merge a delta into the call that it continues, or add it as a new call."""
+    numbered = [call for call in calls if delta.index in (call.index, None)]
+    named = [call for call in numbered if delta.id and call.id == delta.id]
     call = (named or numbered)[-1] if numbered else None
-    if call is None and calls and not (piece.id or piece.name) and not calls[-1].whole:
-        call = calls[-1]  # Some number the pieces, not the calls.
-    if call and call.named_again and piece.args.lstrip().startswith("{"):
-        piece.name = piece.name or call.name
-    if call is None or _begins_another(call, piece):
-        calls.append(piece)
+    if call is None and calls and not (delta.id or delta.name) and not calls[-1].complete:
+        call = calls[-1]  # Some servers number the deltas, not the calls.
+    if call and call.named_again and delta.args.lstrip().startswith("{"):
+        delta.name = delta.name or call.name
+    if call is None or _begins_another(call, delta):
+        calls.append(delta)
         return
-    call.id, call.extra = call.id or piece.id, call.extra or piece.extra
-    if piece.name != call.name:
-        call.name += piece.name
-    if not piece.args:
-        call.named_again |= bool(piece.name and call.whole)
+    call.id, call.extra = call.id or delta.id, call.extra or delta.extra
+    if delta.name != call.name:
+        call.name += delta.name
+    if not delta.args:
+        call.named_again |= bool(delta.name and call.complete)
         return
-    if call.args == "{}" or (piece.name and piece.args.startswith(call.args) and piece.whole):
-        call.args = piece.args  # What came before was a placeholder, or is sent again.
-    elif not (piece.args in ("{}", call.args) and call.whole):
-        call.args += piece.args
+    if call.args == "{}" or (delta.name and delta.args.startswith(call.args) and delta.complete):
+        call.args = delta.args  # The earlier arguments were a placeholder, or are being sent again.
+    elif not (delta.args in ("{}", call.args) and call.complete):
+        call.args += delta.args
 
 
-def _begins_another(call: Call, piece: Call) -> bool:
-    if not (piece.name and call.name):
+def _begins_another(call: PartialCall, delta: PartialCall) -> bool:
+    if not (delta.name and call.name):
         return False
-    opens = piece.args.lstrip().startswith("{")
-    if piece.id and call.id and piece.id != call.id:
-        return piece.name != call.name or opens or not call.args or call.whole
-    if piece.name != call.name:
+    opens = delta.args.lstrip().startswith("{")
+    if delta.id and call.id and delta.id != call.id:
+        return delta.name != call.name or opens or not call.args or call.complete
+    if delta.name != call.name:
         return bool(call.args) or not call.id
-    if piece.id:
-        return opens and call.args not in ("{}", piece.args) and piece.args != "{}" and call.whole
-    return opens and not call.id and call.whole
+    if delta.id:
+        return opens and call.args not in ("{}", delta.args) and delta.args != "{}" and call.complete
+    return opens and not call.id and call.complete
 
 
-def without_echoes(calls: list[Call], streamed: bool) -> list[Call]:
-    """Where two may be one call, they are taken for one: the other might be a write, with default arguments."""
-    kept: list[Call] = []
+def without_repeats(calls: list[PartialCall], streamed: bool) -> list[PartialCall]:
+    """Drop calls that repeat another call, or that only announced it.
+
+    When in doubt, two calls count as one, since the extra call might run a write with default arguments.
+    """
+    kept: list[PartialCall] = []
     for call in calls:
         same = [other for other in kept if other.name == call.name]
         if call.id and any((other.id, other.args) == (call.id, call.args) for other in same):

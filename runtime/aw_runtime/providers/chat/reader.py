@@ -1,4 +1,4 @@
-"""Reads an answer. A whole one is read as a stream of one chunk, so the two can't come out differently."""
+"""Parses a Chat Completions response. A whole response is read as a stream of one chunk, so both give one result."""
 
 import json
 import math
@@ -8,9 +8,9 @@ from typing import Any
 from aw_runtime.core.messages import ModelAnswer, ModelError, ToolCall
 from aw_runtime.engine.calls import CALL_ID
 from aw_runtime.providers.chat import thinking
-from aw_runtime.providers.chat.calls import Call, add_piece, read_piece, without_echoes
-from aw_runtime.providers.digits import ARGUMENTS, quoted
-from aw_runtime.providers.errors import GAVE_UP, ended_early, provider_error
+from aw_runtime.providers.chat.calls import PartialCall, add_delta, read_delta, without_repeats
+from aw_runtime.providers.digits import ARGUMENTS, quote_objects
+from aw_runtime.providers.errors import ABORTED, ended_early, provider_error
 
 REASONING_FIELDS = ("reasoning", "reasoning_content")
 _LENGTH = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
@@ -20,41 +20,45 @@ _FILTER = ("content_filter", "sensitive", "safety", "recitation", "refusal", "pr
 class Reader:
     def __init__(self, system: str, max_tokens: int | None, expects_thought: bool) -> None:
         self.done = False
-        """The stream's last line has come."""
-        self.closed_a_thought = False
+        """The stream's `[DONE]` line has come."""
+        self.had_unopened_thought = False
         """The text had reasoning with only a closing tag."""
         self.finish = ""
         self.chunks = 0
         self._streamed, self._expects_thought = True, expects_thought
         self._system, self._max_tokens = system, max_tokens
-        self._gate = thinking.Gate(expects_thought)
+        self._filter = thinking.ReasoningFilter(expects_thought)
         self._text: list[str] = []
         self._refusal: list[str] = []
         self._thoughts: dict[str, list[str]] = {}
         self._details: list[dict[str, Any]] = []
-        self._calls: list[Call] = []
+        self._calls: list[PartialCall] = []
         self._usage: dict[str, Any] = {}
-        self._rest, self._event, self._answered = bytearray(), "", False
+        self._partial_line, self._partial_event, self._has_choices = bytearray(), "", False
 
     def read_whole(self, body: bytes) -> None:
         self._add(_decode(body.decode(errors="replace")))
         self._streamed = False
 
     def read_stream(self, data: bytes) -> str:
-        """Takes server-sent events, cut anywhere. Returns the text that they add to the answer."""
+        """Take the next bytes of the stream, split anywhere. Returns the new text that can be shown to the user."""
         lines, newline, rest = data.rpartition(b"\n")
         if not newline:
-            self._rest += rest
+            self._partial_line += rest
             return ""
-        lines, self._rest, had = bytes(self._rest) + lines, bytearray(rest), len(self._text)
+        lines, self._partial_line, known_pieces = (
+            bytes(self._partial_line) + lines,
+            bytearray(rest),
+            len(self._text),
+        )
         self._add_lines(lines.decode(errors="replace"))
-        return self._gate.passes("".join(self._text[had:]))
+        return self._filter.feed("".join(self._text[known_pieces:]))
 
     def _add_lines(self, lines: str) -> None:
         for line in lines.split("\n"):
             if line.startswith("data:"):
                 self._add_line(line[5:].strip())
-            elif self._event and not line.strip():
+            elif self._partial_event and not line.strip():
                 raise ValueError("an event is not JSON")
             elif line.startswith(("error:", "{")):  # llama.cpp, and proxies that fail halfway
                 raise provider_error(None, line)
@@ -64,24 +68,24 @@ class Reader:
             self.done = True
         elif line:
             try:
-                chunk = _decode(self._event + line)
+                chunk = _decode(self._partial_event + line)
             except ValueError:
-                self._event += line + "\n"  # An event may take several lines.
+                self._partial_event += line + "\n"  # An event may take several lines.
                 return
-            self._event = ""
+            self._partial_event = ""
             self._add(chunk)
 
     def _add(self, chunk: dict[str, Any]) -> None:
         if error := chunk.get("error") or (chunk.get("object") == "error" and chunk):
-            raise _failure(error)
+            raise _embedded_error(error)
         self.chunks += 1
         if usage := chunk.get("usage") or (chunk.get("x_groq") or {}).get("usage"):
             self._usage = usage
         if not (choices := chunk.get("choices")):
             return
-        choice, self._answered = choices[0], True
+        choice, self._has_choices = choices[0], True
         if error := choice.get("error"):
-            raise _failure(error)
+            raise _embedded_error(error)
         self.finish = choice.get("finish_reason") or self.finish
         self._usage = choice.get("usage") or self._usage
         if delta := choice.get("delta"):
@@ -100,12 +104,12 @@ class Reader:
         if refusal := message.get("refusal"):
             self._refusal.append(refusal)
         self._details += message.get("reasoning_details") or ()
-        old_style = message.get("function_call")
-        for piece in message.get("tool_calls") or ([{"function": old_style}] if old_style else ()):
+        legacy_call = message.get("function_call")
+        for piece in message.get("tool_calls") or ([{"function": legacy_call}] if legacy_call else ()):
             if is_delta:
-                add_piece(self._calls, read_piece(piece))
+                add_delta(self._calls, read_delta(piece))
             else:
-                self._calls.append(read_piece(piece))
+                self._calls.append(read_delta(piece))
 
     def _add_blocks(self, blocks: list[dict[str, Any]]) -> None:
         for block in blocks:
@@ -118,20 +122,20 @@ class Reader:
     def _add_thought(self, field: str, text: Any) -> None:
         if isinstance(text, str):
             self._thoughts.setdefault(field, []).append(text)
-            self._gate.server_parts_them()
+            self._filter.disable()
 
     def answer(self) -> ModelAnswer:
         finish = self.finish.lower()
-        self._calls = without_echoes([call for call in self._calls if not call.blank], self._streamed)
-        if not self._answered:
+        self._calls = without_repeats([call for call in self._calls if not call.blank], self._streamed)
+        if not self._has_choices:
             raise ModelError("the provider's answer has no choices", retryable=True)
         # A proxy may add the last line to a stream that broke, but not the usage.
         if self._streamed and not (finish or (self.done and self._usage)):
             raise ended_early()
-        if finish in GAVE_UP:
+        if finish in ABORTED:
             raise ModelError(f"the provider gave up on its answer ({finish})", retryable=True)
         answer = ModelAnswer("".join(self._text))
-        self._count(answer)
+        self._fill_usage(answer)
         if self._refusal or finish.startswith(_FILTER):
             answer.stop, answer.text = "refusal", "".join(self._refusal)
             return answer
@@ -146,19 +150,21 @@ class Reader:
         return answer
 
     def _calls_are_cut(self, tokens_out: int) -> bool:
-        """vLLM says `tool_calls` of any answer that has one, even if it was cut off."""
+        """Whether the last call was truncated. vLLM reports `tool_calls`, not `length`, for any answer with a
+        call.
+        """
         last, limit = self._calls[-1], self._max_tokens or math.inf
         return (
             tokens_out == limit
-            or (tokens_out > limit and not last.whole)
+            or (tokens_out > limit and not last.complete)
             or (len(self._calls) > 1 and last.cut_short)
         )
 
-    def _count(self, answer: ModelAnswer) -> None:
+    def _fill_usage(self, answer: ModelAnswer) -> None:
         usage = self._usage
         details = usage.get("prompt_tokens_details") or {}
         answer.tokens_in = _number(usage.get("prompt_tokens"))
-        # Some leave reasoning out of `completion_tokens`, but not out of the total.
+        # Some servers leave reasoning out of `completion_tokens`, but not out of the total.
         rest = _number(usage.get("total_tokens")) - answer.tokens_in if answer.tokens_in else 0
         answer.tokens_out = max(_number(usage.get("completion_tokens")), rest)
         cached = (
@@ -168,7 +174,7 @@ class Reader:
         answer.tokens_cache_written = _number(details.get("cache_write_tokens"))
 
     def _reasoning(self, answer: ModelAnswer) -> list[dict[str, Any]]:
-        """In the blocks that Pydantic AI would make of it. Takes any that is in the answer's text out of that."""
+        """The reasoning, as Pydantic AI's blocks. Reasoning between tags is also removed from the answer's text."""
         thoughts = {field: "".join(pieces) for field, pieces in self._thoughts.items()}
         cut_in_thought = self._expects_thought and answer.stop == "length" and not answer.tool_calls
         if not thoughts and cut_in_thought and thinking.CLOSE not in answer.text:
@@ -176,15 +182,15 @@ class Reader:
         elif not thoughts and "think>" in answer.text:
             opened = thinking.OPEN in answer.text
             thought, answer.text = thinking.split(answer.text, self._expects_thought)
-            self.closed_a_thought = thought is not None and not opened
+            self.had_unopened_thought = thought is not None and not opened
             thoughts = {"content": thought} if thought else {}
-        ours = {"signature": None, "provider_name": self._system, "provider_details": None}
+        common = {"signature": None, "provider_name": self._system, "provider_details": None}
         blocks: list[dict[str, Any]] = [
-            {"content": text, "id": field, **ours} for field, text in thoughts.items()
+            {"content": text, "id": field, **common} for field, text in thoughts.items()
         ]
         if self._details:
-            details = {"reasoning_details": _joined(self._details)}
-            blocks.append({"content": "", "id": "reasoning_details", **ours, "provider_details": details})
+            details = {"reasoning_details": _join_details(self._details)}
+            blocks.append({"content": "", "id": "reasoning_details", **common, "provider_details": details})
         return blocks + [
             {
                 "call_id": call.id,
@@ -196,8 +202,8 @@ class Reader:
         ]
 
 
-def _failure(error: Any) -> ModelError:
-    """Reads an error inside a response of 200, which may name the status that it would have had."""
+def _embedded_error(error: Any) -> ModelError:
+    """Classify an error inside a 200 response. The error may name the status that it would have had."""
     codes = (
         [str(error.get(name)) for name in ("code", "status_code", "status")]
         if isinstance(error, dict)
@@ -208,7 +214,7 @@ def _failure(error: Any) -> ModelError:
 
 
 def _decode(text: str) -> Any:
-    return json.loads(quoted(text.encode(), ARGUMENTS), strict=False)
+    return json.loads(quote_objects(text.encode(), ARGUMENTS), strict=False)
 
 
 def _number(value: Any) -> int:
@@ -219,8 +225,8 @@ def _texts(blocks: list[dict[str, Any]]) -> str:
     return "".join(block.get("text", "") for block in blocks)
 
 
-def _joined(pieces: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """OpenRouter streams each of its `reasoning_details` in pieces, and wants them back whole."""
+def _join_details(pieces: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Join OpenRouter's `reasoning_details`, which it streams in pieces and wants back whole."""
     whole: list[dict[str, Any]] = []
     for piece in pieces:
         last = whole[-1] if whole else {}

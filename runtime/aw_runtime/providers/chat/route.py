@@ -1,4 +1,4 @@
-"""Sends a request over aiohttp. The SDK's client only tells where to, and with which headers."""
+"""Sends Chat Completions requests over aiohttp. The SDK's client supplies only the URL and the headers."""
 
 import asyncio
 import io
@@ -23,7 +23,7 @@ from aw_runtime.providers.errors import ended_early, provider_error, retry_after
 
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)
 _KEEPALIVE_SECONDS = 15
-_LINGER_SECONDS = 0.1
+_DRAIN_SECONDS = 0.1
 _TOOLS_NEED_RESPONSES = "openai_chat_function_tools_require_reasoning_off"
 _USE_RESPONSES = re.compile(r"(use|supported in) (the )?(/?v1/responses|Responses API)", re.IGNORECASE)
 _THINKS_UNTAGGED = re.compile(r"\br1\b|qwq|thinking", re.IGNORECASE)
@@ -39,7 +39,7 @@ class ChatRoute:
         proxies = {} if proxy_bypass(self._url.host or "") else getproxies()
         self._proxy = proxies.get(self._url.scheme) or proxies.get("all")
         self._expects_thought = bool(_THINKS_UNTAGGED.search(model.model_name))
-        # Azure's profiles lack this.
+        # Ask OpenAI's profile of the model, since Azure's profiles lack this flag.
         needs_responses = (OpenAIProvider.model_profile(model.model_name) or {}).get(_TOOLS_NEED_RESPONSES)
         self._refused = {"tools": bool(needs_responses and self._writer.reasons), "text": False}
         self._sessions: dict[asyncio.AbstractEventLoop, aiohttp.ClientSession] = {}
@@ -67,7 +67,8 @@ class ChatRoute:
             try:
                 return await self._send(to_json(body), on_text)
             except ModelError as error:
-                # A deployment may have any name.
+                # A deployment may have any name, so this error may be the first sign that its model needs
+                # Responses.
                 if not error.retryable and _USE_RESPONSES.search(str(error)):
                     self._refused["tools" if request.tools else "text"] = True
                 if not (isinstance(error, BadRequest) and self._writer.adapt(body, str(error))):
@@ -75,13 +76,13 @@ class ChatRoute:
             except aiohttp.ClientConnectorError as error:
                 raise ModelError(f"can't connect to the provider: {error}", retryable=True) from None
             except (aiohttp.ClientError, OSError) as error:
-                # Not its repr, which holds the request's headers.
+                # The error's repr would show the request's headers.
                 raise ModelError(f"{type(error).__name__}: {error!s:.200}", retryable=True) from None
 
     async def _was_cut(self, request: ModelRequest, counted: int) -> bool:
         if (cut := ollama.was_cut(request, counted)) or not ollama.is_at_a_limit(counted):
             return cut
-        return (await self._answer(ollama.a_little_longer(request), None)).tokens_in <= counted
+        return (await self._answer(ollama.padded(request), None)).tokens_in <= counted
 
     async def aclose(self) -> None:
         if session := self._sessions.pop(asyncio.get_running_loop(), None):
@@ -104,29 +105,29 @@ class ChatRoute:
                     f"the answer is not one of Chat Completions ({type(error).__name__}); check llm.base_url"
                 )
                 raise ModelError(problem, retryable=True) from None
-        if answer.text or reader.closed_a_thought:
-            self._expects_thought = reader.closed_a_thought
-        self._writer.unguard_answer(answer)
+        if answer.text or reader.had_unopened_thought:
+            self._expects_thought = reader.had_unopened_thought
+        self._writer.unescape_answer(answer)
         return answer
 
     async def _read(
         self, content: aiohttp.StreamReader, reader: Reader, on_text: Callable[[str], None] | None
     ) -> None:
-        """By what comes, as a server may stream or not whatever it was asked."""
+        """Read a stream or a whole response. The first byte decides, since some servers ignore `stream`."""
         data = b""
-        while not data.strip():  # Some send blank lines while the model works.
+        while not data.strip():  # Some servers send blank lines while the model works.
             if not (data := await content.readany()):
                 raise ended_early()
         if data.lstrip().startswith(b"{"):
             return reader.read_whole(data + await content.read())
         try:
             while data:
-                had, text = reader.chunks, reader.read_stream(data)
-                # A comment that keeps the connection open is no sign of life.
-                if on_text and reader.chunks > had:
-                    on_text(self._writer.unguard(text))
+                chunks_before, text = reader.chunks, reader.read_stream(data)
+                # A keep-alive comment isn't progress, so it mustn't restart the timeout.
+                if on_text and reader.chunks > chunks_before:
+                    on_text(self._writer.unescape(text))
                 if reader.done:
-                    return await _linger(content)
+                    return await _drain(content)
                 data = await content.readany()
         except aiohttp.ClientError:
             if not reader.finish:
@@ -148,11 +149,11 @@ class ChatRoute:
         return session
 
 
-async def _linger(content: aiohttp.StreamReader) -> None:
-    """A connection is used again only if its response was read to the end."""
+async def _drain(content: aiohttp.StreamReader) -> None:
+    """Read the response to its end if that is quick, so that the connection can be reused."""
     if not content.at_eof():
         with suppress(TimeoutError, aiohttp.ClientError):
-            async with asyncio.timeout(_LINGER_SECONDS):
+            async with asyncio.timeout(_DRAIN_SECONDS):
                 await content.read()
 
 

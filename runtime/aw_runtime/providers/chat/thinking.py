@@ -1,4 +1,4 @@
-"""Parts an answer from the reasoning that some servers leave in front of it, between tags."""
+"""Separates an answer from the reasoning that some servers put in front of it, between <think> tags."""
 
 import re
 
@@ -9,7 +9,10 @@ _MENTION = re.compile(rf"""[`'"“‘«(]{CLOSE}[`'"”’»)]|[^\n] {CLOSE}[ ,.
 
 
 def split(text: str, expected: bool) -> tuple[str | None, str]:
-    """The reasoning and the answer. A template may have opened the tag in the prompt, so it may only be closed."""
+    """Return the reasoning, or None, and the answer.
+
+    A chat template may put the opening tag in the prompt, so the text may have only the closing tag.
+    """
     thought, closed, answer = text.partition(CLOSE)
     if thought.lstrip().startswith(OPEN):
         return thought.lstrip().removeprefix(OPEN).strip(), answer.lstrip()
@@ -19,23 +22,24 @@ def split(text: str, expected: bool) -> tuple[str | None, str]:
 
 
 def _is_quoted(text: str, before: str) -> bool:
+    """Whether the text only mentions the closing tag, as in quotation marks or in code."""
     in_code = before.count("```") % 2 and "```" in text[len(before) :]
     mention = _MENTION.search(text, max(0, len(before) - 2), len(before) + len(CLOSE) + 1)
     return bool(OPEN in before or in_code or mention)
 
 
-class Gate:
-    """Lets through the text of a stream that is sure, or very likely, to be the answer."""
+class ReasoningFilter:
+    """Filters reasoning out of a stream. Only text that is certainly or very likely the answer gets through."""
 
     def __init__(self, in_thought: bool) -> None:
         self._held = ""
         self._state = "thought" if in_thought else "start"
 
-    def server_parts_them(self) -> None:
-        """Reasoning came in a field of its own, so none is in the text."""
+    def disable(self) -> None:
+        """Let all text through, since the server sends reasoning in a field of its own."""
         self._state = "answer"
 
-    def passes(self, text: str) -> str:
+    def feed(self, text: str) -> str:
         held = self._held = self._held + text
         if self._state == "start":
             if OPEN.startswith(held.lstrip()):
@@ -47,7 +51,7 @@ class Gate:
         if self._state == "gap" and (held := held.lstrip()):
             self._state = "answer"
         if self._state == "unsure" and CLOSE in held:
-            self._state = "shut"  # Only the whole text tells what that tag is.
+            self._state = "shut"  # Only the whole text shows whether that tag ends reasoning or is quoted.
         if self._state == "answer":
             self._held = ""
             return held

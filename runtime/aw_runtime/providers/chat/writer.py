@@ -1,4 +1,4 @@
-"""Writes a request's body. Pydantic AI's profile of the model says what it takes."""
+"""Builds the body of a Chat Completions request. Pydantic AI's profile of the model says what it accepts."""
 
 from base64 import b64encode
 from collections.abc import Callable
@@ -12,33 +12,37 @@ from pydantic_ai.settings import ModelSettings
 from aw_digits import dumps
 from aw_runtime.core.messages import Attachment, Message, ModelAnswer, ModelRequest
 from aw_runtime.providers.chat.reader import REASONING_FIELDS
-from aw_runtime.providers.files import in_words, is_text
-from aw_runtime.providers.parameters import PerToolset, parameters_of
+from aw_runtime.providers.files import as_prompt_text, is_text
+from aw_runtime.providers.parameters import ToolsetCache, parameters_of
 from aw_runtime.providers.shaping import NO_TEXT
 
 Json = dict[str, Any]
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
-"""What Gemini takes on a call that another model made."""
+"""The signature that Gemini accepts on a call that another model made."""
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
 
 
-class _Head(NamedTuple):
+class _FixedParts(NamedTuple):
+    """The parts of a request that depend only on its tools and output schema."""
+
     fields: Json
     instructions: str | None
-    """Describes the output schema, to a model that must be told."""
+    """The output schema in words, for a model that has no native response format."""
 
 
 class Writer:
     def __init__(self, model: OpenAIChatModel, settings: ModelSettings) -> None:
         self._model, self._settings = model, settings
         self._profile = profile = cast(Json, model.profile)
-        self._heads = PerToolset(self._head)
+        self._fixed_parts = ToolsetCache(self._build_fixed_parts)
         self._asks_for_usage, self._signs_calls = True, False
-        newer = profile.get("openai_chat_supports_max_completion_tokens", True) and model.system != "ollama"
-        self._limit_field = "max_completion_tokens" if newer else "max_tokens"
-        # A server may take a chat template's special tokens in a user's text for the template's own.
-        self._guards = bool(profile.get("may_tokenize_special_tokens_in_content"))
-        self._guarded: Callable[[str], str] = break_special_tokens if self._guards else str
+        has_newer_field = (
+            profile.get("openai_chat_supports_max_completion_tokens", True) and model.system != "ollama"
+        )
+        self._limit_field = "max_completion_tokens" if has_newer_field else "max_tokens"
+        # A server may mistake special tokens in a user's text for its chat template's own, so they are escaped.
+        self._escapes = bool(profile.get("may_tokenize_special_tokens_in_content"))
+        self._escape: Callable[[str], str] = break_special_tokens if self._escapes else str
         self._thinking = thinking = model.prepare_request(settings, ModelRequestParameters())[1].thinking
         always = profile.get("thinking_always_enabled")
         self.reasons = bool(
@@ -46,17 +50,17 @@ class Writer:
         )
 
     def body(self, request: ModelRequest, stream: bool) -> Json:
-        head = self._heads.get(request)
+        fixed = self._fixed_parts.get(request)
         messages = [*map(self._message, request.messages)]
         self._fill_in_reasoning(messages)
         for message in messages if self._signs_calls else ():
             if calls := message.get("tool_calls"):
                 calls[0].setdefault("extra_content", _UNSIGNED)
-        if prompt := "\n\n".join(filter(None, (request.system_prompt, head.instructions))):
+        if prompt := "\n\n".join(filter(None, (request.system_prompt, fixed.instructions))):
             messages.insert(
                 0, {"role": self._profile.get("openai_system_prompt_role") or "system", "content": prompt}
             )
-        body = head.fields | {"messages": messages, "stream": stream}
+        body = fixed.fields | {"messages": messages, "stream": stream}
         if stream and self._asks_for_usage:
             body["stream_options"] = {"include_usage": True}
         if cache_options := self._settings.get("openai_prompt_cache_options"):
@@ -79,16 +83,16 @@ class Writer:
             return False
         return True
 
-    def unguard(self, text: str) -> str:
-        """The model may repeat what it was shown."""
-        return restore_special_tokens(text) if self._guards else text
+    def unescape(self, text: str) -> str:
+        """Restore special tokens, since the model may repeat the escaped forms that it was shown."""
+        return restore_special_tokens(text) if self._escapes else text
 
-    def unguard_answer(self, answer: ModelAnswer) -> None:
-        answer.text = self.unguard(answer.text)
+    def unescape_answer(self, answer: ModelAnswer) -> None:
+        answer.text = self.unescape(answer.text)
         for call in answer.tool_calls:
-            call.args = self.unguard(call.args)
+            call.args = self.unescape(call.args)
 
-    def _head(self, request: ModelRequest) -> _Head:
+    def _build_fixed_parts(self, request: ModelRequest) -> _FixedParts:
         profile, parameters = self._profile, parameters_of(request, self._model)
         _, parameters = self._model.prepare_request(self._settings, parameters)
         fields: Json = {"model": self._model.model_name}
@@ -112,7 +116,7 @@ class Writer:
             fields["response_format"] = {"type": "json_schema", "json_schema": described}
         elif output and profile.get("supports_json_object_output"):
             fields["response_format"] = {"type": "json_object"}
-        return _Head(fields, parameters.prompted_output_instructions)
+        return _FixedParts(fields, parameters.prompted_output_instructions)
 
     def _reasoning_fields(self) -> Json:
         profile, thinking = self._profile, self._thinking
@@ -131,7 +135,7 @@ class Writer:
         return {"reasoning_effort": (enough or efforts[-1:])[0]} if efforts else {}
 
     def _message(self, message: Message) -> Json:
-        text = self._guarded(message.content)
+        text = self._escape(message.content)
         if message.role == "tool":
             return {"role": "tool", "tool_call_id": message.call_id, "content": text}
         if message.role == "user":
@@ -146,7 +150,7 @@ class Writer:
                 {
                     "id": call.id,
                     "type": "function",
-                    "function": {"name": call.name, "arguments": self._guarded(dumps(call.args).decode())},
+                    "function": {"name": call.name, "arguments": self._escape(dumps(call.args).decode())},
                 }
                 for call in message.tool_calls
             ]
@@ -156,24 +160,24 @@ class Writer:
 
     def _add_reasoning(self, written: Json, block: Json) -> None:
         details = block["provider_details"] or {}
-        way = self._profile.get("openai_chat_send_back_thinking_parts", "auto")
+        send_as = self._profile.get("openai_chat_send_back_thinking_parts", "auto")
         if "call_id" in block:
             for call in written.get("tool_calls", ()):
                 if call["id"] == block["call_id"] and "extra_content" in details:
                     call["extra_content"] = details["extra_content"]
         elif block["id"] == "reasoning_details":
             written |= details
-        elif way == "tags":
+        elif send_as == "tags":
             written["content"] = (
-                f"<think>\n{self._guarded(block['content'])}\n</think>\n\n{written['content'] or ''}"
+                f"<think>\n{self._escape(block['content'])}\n</think>\n\n{written['content'] or ''}"
             )
-        elif way == "field":
-            written[self._profile["openai_chat_thinking_field"]] = self._guarded(block["content"])
-        elif way and block["id"] in REASONING_FIELDS:
-            written[block["id"]] = self._guarded(block["content"])
+        elif send_as == "field":
+            written[self._profile["openai_chat_thinking_field"]] = self._escape(block["content"])
+        elif send_as and block["id"] in REASONING_FIELDS:
+            written[block["id"]] = self._escape(block["content"])
 
     def _fill_in_reasoning(self, messages: list[Json]) -> None:
-        """DeepSeek and Kimi want their field on every message with calls, even on one that another model wrote."""
+        """Add an empty reasoning field to messages with calls. DeepSeek and Kimi need it even on another model's."""
         profile = self._profile
         if profile.get("openai_chat_send_back_thinking_parts") != "field":
             return
@@ -185,14 +189,14 @@ class Writer:
                 message.setdefault(field, "")
 
     def _with_files(self, text: str, files: tuple[Attachment, ...]) -> str | list[Json]:
-        """Text alone goes as a string, which is all that some servers take."""
+        """A user message's content. With only text it is a string, since some servers take nothing else."""
         blocks = [*map(self._file, files), {"type": "text", "text": text}]
         return blocks if any(b["type"] != "text" for b in blocks) else "\n\n".join(b["text"] for b in blocks)
 
     def _file(self, file: Attachment) -> Json:
         image = file.media_type.startswith("image/")
         if is_text(file) or (file.url and not image):
-            return {"type": "text", "text": self._guarded(in_words(file))}
+            return {"type": "text", "text": self._escape(as_prompt_text(file))}
         url = file.url or f"data:{file.media_type};base64,{b64encode(file.data or b'').decode()}"
         if image:
             return {"type": "image_url", "image_url": {"url": url}}

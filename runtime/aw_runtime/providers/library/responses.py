@@ -1,4 +1,4 @@
-"""OpenAI's Responses, without the dearest step of its SDK."""
+"""A client for OpenAI's Responses API that skips the SDK's slowest step."""
 
 from functools import cached_property
 from typing import Any
@@ -8,9 +8,10 @@ from openai.resources.responses import AsyncResponses
 
 
 class PlainResponses(AsyncResponses):
-    """The SDK walks each item of a history against its type hints, which is a third of a turn's CPU.
+    """Passes the history and the tools in `extra_body`, which the SDK sends as it is.
 
-    Pydantic AI's items are plain JSON already, and `extra_body` is sent as it is.
+    Otherwise the SDK walks each item against its type hints, which is a third of a turn's CPU. Pydantic AI's
+    items are plain JSON already.
     """
 
     async def create(self, **options: Any) -> Any:

@@ -15,9 +15,9 @@ from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
 
 from aw_runtime.core.messages import ModelAnswer, ModelError, ModelRequest
-from aw_runtime.providers.errors import GAVE_UP, Filtered, ended_early, provider_error
+from aw_runtime.providers.errors import ABORTED, Filtered, ended_early, provider_error
 from aw_runtime.providers.library.messages import Translator, answer_of
-from aw_runtime.providers.parameters import PerToolset, parameters_of
+from aw_runtime.providers.parameters import ToolsetCache, parameters_of
 
 _USUAL_STATUS = {
     errors.ModelQuotaExceededError: 402,
@@ -28,13 +28,13 @@ _USUAL_STATUS = {
     errors.ModelUnavailableError: 503,
     errors.ModelServerError: 500,
 }
-"""For each kind of error that Pydantic AI tells from a provider's own codes."""
+"""The status that stands for each kind of error that Pydantic AI recognises."""
 
 
 class LibraryRoute:
     def __init__(self, model: Model, settings: ModelSettings) -> None:
         self.model, self.system, self.settings = model, model.system, settings
-        # By name, since each class needs its own SDK to be installed.
+        # Classes are compared by name, since importing each needs its SDK to be installed.
         kinds = {kind.__name__ for kind in type(model).__mro__}
         responses, anthropic = "OpenAIResponsesModel" in kinds, "AnthropicModel" in kinds
         self.alternates = not (responses or anthropic)
@@ -46,8 +46,8 @@ class LibraryRoute:
             marks_errors=anthropic or self._is_bedrock or "GoogleModel" in kinds,
             marks_cache=bool(settings.get("cache")) and (anthropic or self._is_bedrock),
         )
-        self._parameters = PerToolset(lambda request: parameters_of(request, model))
-        _ = model.profile  # It is built on first use, which is to be off the event loop.
+        self._parameters = ToolsetCache(lambda request: parameters_of(request, model))
+        _ = model.profile  # The profile is built on first use. Build it now, while we are off the event loop.
 
     def takes(self, request: ModelRequest) -> bool:
         return True
@@ -83,7 +83,7 @@ class LibraryRoute:
         if (
             response.state != "complete"
             or response.finish_reason == "error"
-            or reason in GAVE_UP
+            or reason in ABORTED
             or unfinished
         ):
             raise ended_early()
@@ -98,7 +98,7 @@ class LibraryRoute:
 
 @contextmanager
 def _one_more_thread() -> Iterator[None]:
-    """boto3 blocks one of anyio's threads for each call, and there are only 40. So each call adds its own."""
+    """Raise anyio's limit of 40 threads by one for a call, since boto3 blocks a thread for each."""
     limiter = current_default_thread_limiter()
     limiter.total_tokens += 1
     try:

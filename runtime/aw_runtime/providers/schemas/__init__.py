@@ -1,1 +1,4 @@
-"""Turns any JSON Schema into one that providers take. Arguments and replies are still checked against the original."""
+"""Rewrites any JSON Schema as one that providers accept.
+
+Arguments and replies are still checked against the original.
+"""

@@ -8,15 +8,15 @@ from aw_runtime.core.messages import Message, ModelAnswer
 from aw_runtime.core.values import as_text
 from aw_runtime.providers.schemas.repair import Schema, with_note
 
-_UNFIT = re.compile(r"[^A-Za-z0-9_.-]")
+_INVALID_CHARACTER = re.compile(r"[^A-Za-z0-9_.-]")
 
 
 def aliases_in(parameters: Schema) -> dict[str, str]:
-    """Each alias ends in a digest, so that it is found nowhere else in a call."""
+    """An alias for each parameter name that would be refused. Each ends in a digest, so no other text matches it."""
     return {
-        name: f"{_UNFIT.sub('_', name)[:55]}_{crc32(name.encode()):08x}"
+        name: f"{_INVALID_CHARACTER.sub('_', name)[:55]}_{crc32(name.encode()):08x}"
         for name in parameters["properties"]
-        if _UNFIT.search(name) or not 0 < len(name) <= 64
+        if _INVALID_CHARACTER.search(name) or not 0 < len(name) <= 64
     }
 
 
@@ -38,7 +38,7 @@ def in_history(message: Message, aliases: dict[str, str]) -> Message:
 
 
 def undo(answer: ModelAnswer, aliases: dict[str, str]) -> None:
-    """The arguments stay text, so that their numbers keep their digits."""
+    """Put the real names back in an answer's calls. The arguments stay text, so that numbers keep their digits."""
     for call in answer.tool_calls:
         for name, alias in aliases.items():
             call.args = call.args.replace(alias, as_text([name])[2:-2])

@@ -1,4 +1,4 @@
-"""Makes a schema valid in draft 2020-12, as Anthropic and OpenAI want. MCP servers give older drafts, and worse."""
+"""Makes a schema valid in draft 2020-12, as Anthropic and OpenAI require. MCP servers give older or invalid ones."""
 
 import re
 from collections.abc import Callable
@@ -14,13 +14,13 @@ DEFS = "#/$defs/"
 _MAPS = ("properties", "patternProperties", "dependentSchemas")
 _LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
 _SINGLES = ("items", "contains", "propertyNames", "not", "if", "then", "else")
-_MAY_BE_FLAGS = ("additionalProperties", "unevaluatedProperties", "unevaluatedItems")
+_SCHEMAS_OR_BOOLEANS = ("additionalProperties", "unevaluatedProperties", "unevaluatedItems")
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _COUNTS = [end + what for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")]
-_SHAPES: dict[str, tuple[type, ...]] = {
+_KEYWORD_TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(_MAPS, (dict,)),
     **dict.fromkeys((*_LISTS, "enum", "required", "examples"), (list,)),
-    **dict.fromkeys((*_SINGLES, *_MAY_BE_FLAGS), (dict, bool)),
+    **dict.fromkeys((*_SINGLES, *_SCHEMAS_OR_BOOLEANS), (dict, bool)),
     **dict.fromkeys(("title", "description", "format", "pattern", "$ref", "$comment"), (str,)),
     **dict.fromkeys(
         ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), (int, float)
@@ -35,13 +35,13 @@ _SHAPES: dict[str, tuple[type, ...]] = {
 
 
 def repaired(schema: Schema) -> Schema:
-    """Without invalid keywords, with `items` in every array, and with every `$ref` pointing into `$defs`."""
+    """A copy with no invalid keywords, with `items` in every array, and with every `$ref` pointing into `$defs`."""
     names: dict[str, str] = {}
     targets: list[tuple[str, Any]] = []
 
     def repair(given: Any) -> Schema:
-        node = map_inner(_valid(given), repair)
-        if (ref := node.pop("$ref", None)) and (target := _follow(ref, schema)) is not None:
+        node = map_subschemas(_without_invalid(given), repair)
+        if (ref := node.pop("$ref", None)) and (target := _resolve(ref, schema)) is not None:
             if ref not in names:
                 stem = re.sub(r"[^A-Za-z0-9_.-]", "_", ref.rpartition("/")[2])
                 names[ref] = next(name for n in count() if (name := f"{stem}{n or ''}") not in names.values())
@@ -54,21 +54,21 @@ def repaired(schema: Schema) -> Schema:
     return root | {"$defs": definitions} if definitions else root
 
 
-def map_inner(node: Schema, change: Callable[[Any], Schema]) -> Schema:
-    """A copy with each schema that is directly inside it changed."""
+def map_subschemas(node: Schema, change: Callable[[Any], Schema]) -> Schema:
+    """A copy of the node, with `change` applied to each of its direct subschemas."""
     copy = dict(node)
     for key, value in node.items():
         if key in _MAPS:
             copy[key] = {name: change(inner) for name, inner in value.items()}
         elif key in _LISTS:
             copy[key] = [*map(change, value)]
-        elif key in _SINGLES or (key in _MAY_BE_FLAGS and isinstance(value, dict)):
+        elif key in _SINGLES or (key in _SCHEMAS_OR_BOOLEANS and isinstance(value, dict)):
             copy[key] = change(value)
     return copy
 
 
 def nodes(schema: Schema) -> list[Schema]:
-    """The schema, and each one inside it."""
+    """The schema and all its subschemas."""
     found = [schema, *schema.get("$defs", {}).values()]
 
     def note(inner: Schema) -> Schema:
@@ -76,7 +76,7 @@ def nodes(schema: Schema) -> list[Schema]:
         return inner
 
     for node in found:  # The list grows as it is read.
-        map_inner(node, note)
+        map_subschemas(node, note)
     return found
 
 
@@ -86,7 +86,7 @@ def types_in(node: Schema) -> list[Any]:
 
 
 def joined(*parts: Schema) -> Schema:
-    """A schema with all the parts' properties. Where they disagree, the later part wins."""
+    """Merge schemas into one with all their properties. Where they disagree, the later one wins."""
     whole = {key: value for part in parts for key, value in part.items()}
     if "properties" in whole:
         fields = whole["properties"] = {}
@@ -101,12 +101,14 @@ def with_note(node: Schema, note: str) -> Schema:
     return node | {"description": f"{node.get('description', '')} {note}".lstrip()}
 
 
-def _valid(given: Any) -> Schema:
+def _without_invalid(given: Any) -> Schema:
     if not isinstance(given, dict):
         return {"not": {}} if given is False else {}
     if isinstance(given.get("items"), list):  # A tuple, before draft 2020-12.
         given = given | {"prefixItems": given["items"]}
-    node = {key: value for key, value in given.items() if key not in _SHAPES or _has_shape(key, value)}
+    node = {
+        key: value for key, value in given.items() if key not in _KEYWORD_TYPES or _is_valid_value(key, value)
+    }
     kinds = [kind for kind in dict.fromkeys(str(kind).lower() for kind in types_in(node)) if kind in _TYPES]
     if kinds:
         node["type"] = kinds if len(kinds) > 1 else kinds[0]
@@ -125,18 +127,18 @@ def _valid(given: Any) -> Schema:
     return node
 
 
-def _has_shape(key: str, value: Any) -> bool:
+def _is_valid_value(key: str, value: Any) -> bool:
     if isinstance(value, bool):
-        return bool in _SHAPES[key]
+        return bool in _KEYWORD_TYPES[key]
     if isinstance(value, int | float) and (
         value < 0 if key in _COUNTS else key == "multipleOf" and value <= 0
     ):
         return False
-    return isinstance(value, _SHAPES[key]) and (value != [] or key == "required")
+    return isinstance(value, _KEYWORD_TYPES[key]) and (value != [] or key == "required")
 
 
 def _compiles(pattern: str) -> bool:
-    r"""OpenAI compiles patterns with Python, which lacks JavaScript's `\p{L}`."""
+    r"""Whether Python can compile the pattern. OpenAI uses Python, which lacks JavaScript's `\p{L}`."""
     try:
         re.compile(pattern)
     except re.error:
@@ -144,7 +146,7 @@ def _compiles(pattern: str) -> bool:
     return True
 
 
-def _follow(ref: str, root: Any) -> Any:
+def _resolve(ref: str, root: Any) -> Any:
     """What a reference within the schema points to, or None."""
     try:
         return Registry().with_resource("", Resource.opaque(root)).resolver().lookup(ref).contents

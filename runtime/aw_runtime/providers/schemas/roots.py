@@ -1,4 +1,4 @@
-"""Providers want a plain object at a schema's root. These functions take repaired schemas."""
+"""Gives a schema the plain object at its root that providers require. These functions take repaired schemas."""
 
 from contextlib import suppress
 
@@ -9,16 +9,16 @@ _NOT_AT_THE_ROOT = ("$ref", "allOf", "anyOf", "oneOf", "not", "enum", "const")
 
 
 def as_parameters(schema: Schema) -> Schema:
-    """For a tool: one object with the properties of all the root's parts and alternatives."""
-    return {"properties": {}} | _flat(schema, schema.get("$defs", {})) | {"type": "object"}
+    """A tool's schema as one object, with the properties of all the root's parts and alternatives."""
+    return {"properties": {}} | _flatten(schema, schema.get("$defs", {})) | {"type": "object"}
 
 
-def _flat(node: Schema, definitions: Schema) -> Schema:
+def _flatten(node: Schema, definitions: Schema) -> Schema:
     name = node.get("$ref", "").removeprefix(DEFS)
     others = {key: value for key, value in definitions.items() if key != name}  # So that a cycle ends.
-    parts = [_flat(part, others) for part in (definitions.get(name), *node.get("allOf", ())) if part]
+    parts = [_flatten(part, others) for part in (definitions.get(name), *node.get("allOf", ())) if part]
     whole = joined(*parts, {key: value for key, value in node.items() if key not in _NOT_AT_THE_ROOT})
-    choices = [_flat(choice, others) for choice in (*node.get("anyOf", ()), *node.get("oneOf", ()))]
+    choices = [_flatten(choice, others) for choice in (*node.get("anyOf", ()), *node.get("oneOf", ()))]
     if not choices:
         return whole
     forms: dict[str, dict[str, Schema]] = {}
@@ -40,7 +40,7 @@ def needs_wrapping(schema: Schema) -> bool:
 
 
 def as_output(schema: Schema) -> Schema:
-    """For a reply: any root but a plain object is asked for as `{"value": ...}`."""
+    """An output schema as an object. Any root but a plain object is wrapped as `{"value": ...}`."""
     if not needs_wrapping(schema):
         return as_parameters(schema)
     inner = dict(schema)
@@ -54,7 +54,10 @@ def as_output(schema: Schema) -> Schema:
 
 
 def unwrapped(text: str) -> str:
-    """A model that answers with the bare value is right too."""
+    """The value inside a reply of `{"value": ...}`.
+
+    Any other reply is returned as it is, as it may be the bare value.
+    """
     bare = text.strip().removeprefix("```json").strip("`")
     with suppress(ValueError):
         match parse_json(bare):

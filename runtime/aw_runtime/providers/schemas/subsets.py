@@ -1,11 +1,19 @@
-"""The parts of JSON Schema that some models are limited to. These functions take repaired schemas."""
+"""Rewrites schemas for models that take only a subset of JSON Schema. These functions take repaired schemas."""
 
 from itertools import count
 
 from aw_runtime.core.values import as_text
-from aw_runtime.providers.schemas.repair import DEFS, Schema, joined, map_inner, nodes, types_in, with_note
+from aw_runtime.providers.schemas.repair import (
+    DEFS,
+    Schema,
+    joined,
+    map_subschemas,
+    nodes,
+    types_in,
+    with_note,
+)
 
-_MOST_INLINED = 1000
+_MAX_INLINED = 1000
 _SCALARS = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 _NOT_A_LIST = ["string", "number", "boolean", "object"]
 _ANYTHING: list[Schema] = [{"type": _NOT_A_LIST}, {"type": "array", "items": {"type": _NOT_A_LIST}}]
@@ -29,14 +37,14 @@ def is_closed(schema: Schema) -> bool:
 
 
 def inlined(schema: Schema) -> Schema:
-    """With no `$ref`. A definition that holds itself is given only by its type there."""
+    """The schema with each `$ref` replaced by its target. A recursive reference is replaced by just its type."""
     definitions, made = schema.get("$defs", {}), count()
 
     def inline(given: Schema, within: tuple[str, ...]) -> Schema:
-        node = map_inner(given, lambda inner: inline(inner, within))
+        node = map_subschemas(given, lambda inner: inline(inner, within))
         if not (name := node.pop("$ref", "").removeprefix(DEFS)):
             return node
-        if name not in within and next(made) < _MOST_INLINED:
+        if name not in within and next(made) < _MAX_INLINED:
             return joined(inline(definitions[name], (*within, name)), node)
         kind = definitions[name].get("type")
         return ({"type": kind} if kind else {}) | ({"items": {}} if "array" in (kind or ()) else {}) | node
@@ -45,31 +53,33 @@ def inlined(schema: Schema) -> Schema:
 
 
 def as_openapi(schema: Schema) -> Schema:
-    """The OpenAPI subset that Gemini takes, of an inlined schema. What has no place there goes in the description."""
-    every = _forms(schema)
+    """Rewrite an inlined schema in Gemini's subset of OpenAPI. Unsupported keywords move to the description."""
+    every = _alternatives(schema)
     forms = [form for form in every if form["type"] != "null"] or [{"type": "string"}]
     if any(form["type"] == "null" for form in every):
         forms[0] = forms[0] | {"nullable": True}
     # Vertex takes nothing beside `anyOf`.
-    return {"anyOf": [*map(_typed, forms)]} if len(forms) > 1 else _typed(forms[0])
+    return {"anyOf": [*map(_as_openapi_node, forms)]} if len(forms) > 1 else _as_openapi_node(forms[0])
 
 
-def _forms(given: Schema) -> list[Schema]:
+def _alternatives(given: Schema) -> list[Schema]:
     """The schema's alternatives, each with one type."""
     node = dict(given)
     if parts := node.pop("allOf", None):
-        return _forms(joined(*parts, node))
+        return _alternatives(joined(*parts, node))
     if "const" in node:
         node["enum"] = [node.pop("const")]
     if choices := node.pop("anyOf", None) or node.pop("oneOf", None):
-        return [form for choice in choices for form in _forms(joined(node, choice))]
+        return [form for choice in choices for form in _alternatives(joined(node, choice))]
     implied = [kind for key, kind in (("properties", "object"), ("items", "array")) if key in node]
     listed = [_SCALARS[type(value)] for value in node.get("enum", ()) if type(value) in _SCALARS]
     kinds = types_in(node) or implied or listed
-    return [node | {"type": kind} for kind in dict.fromkeys(kinds)] or _forms(node | {"anyOf": _ANYTHING})
+    return [node | {"type": kind} for kind in dict.fromkeys(kinds)] or _alternatives(
+        node | {"anyOf": _ANYTHING}
+    )
 
 
-def _typed(form: Schema) -> Schema:
+def _as_openapi_node(form: Schema) -> Schema:
     kept = {key: value for key, value in form.items() if key in _OPENAPI}
     rest = {key: value for key, value in form.items() if key not in _OPENAPI}
     fields, required, items = rest.pop("properties", {}), rest.pop("required", ()), rest.pop("items", {})

@@ -11,7 +11,7 @@ from aw_runtime.documents.parts import Part, UnreadableFile, decode_lines
 from aw_runtime.documents.tables import table
 
 _SEPARATORS = "\t;|,"
-"""The comma is last, since values often have one: a tie goes to the earlier."""
+"""A tie goes to the earlier separator. The comma is last, since values often contain one."""
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 100, 100_000
 
 
@@ -21,7 +21,7 @@ def read(data: bytes) -> Iterator[Part]:
     if first.startswith("sep=") and len(first) == 5:  # Excel's way to name the separator.
         separator, text = first[4], rest
     else:
-        separator = max(_SEPARATORS, key=lambda each: _rows_alike(text[:_SAMPLE_CHARACTERS], each))
+        separator = max(_SEPARATORS, key=lambda each: _count_even_rows(text[:_SAMPLE_CHARACTERS], each))
     return table(dict(enumerate(row)) for row in _rows(text, separator))
 
 
@@ -48,7 +48,7 @@ def _cells(line: str, separator: str) -> list[str]:
         return line.split(separator)
 
 
-def _rows_alike(sample: str, separator: str) -> int:
+def _count_even_rows(sample: str, separator: str) -> int:
     """How many rows this separator cuts into the same number of cells."""
     widths: Counter[int] = Counter()
     with suppress(csv.Error):
