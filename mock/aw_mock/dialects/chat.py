@@ -78,10 +78,8 @@ class Chat:
         if thought := thought_of(answer):
             if "think_tags" in self._quirks or "unopened_think" in self._quirks:
                 closed = answer.stop != "length" or answer.text or answer.tool_calls
-                opening, closing = (
-                    "<think>\n" * ("think_tags" in self._quirks),
-                    "\n</think>\n\n" * bool(closed),
-                )
+                opening = "<think>\n" if "think_tags" in self._quirks else ""
+                closing = "\n</think>\n\n" if closed else ""
                 message["content"] = opening + thought + closing + answer.text
             else:
                 message["reasoning_content"] = thought
@@ -187,5 +185,5 @@ def _file(block: Json) -> Attachment:
 
 
 def _plain(call_id: str) -> str:
-    """This format, unlike the others, takes any character in an id."""
+    """An id that `history_fault` accepts. Chat Completions, unlike the other APIs, allows any character in one."""
     return re.sub(r"[.:]", "_", call_id)

@@ -1,4 +1,4 @@
-"""OpenAI's Responses."""
+"""OpenAI's Responses API."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -20,7 +20,9 @@ from aw_runtime.core.messages import ToolSchema
 
 
 class Responses:
-    """An item that follows the reasoning `rs_N` has an id that ends in `_after_N`."""
+    """The Responses API. An item that follows the reasoning `rs_N` gets an id that ends in `_after_N`, to check
+    the order.
+    """
 
     path = "responses"
 
@@ -123,10 +125,8 @@ def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
         yield "function_call_arguments.done", {"arguments": item["arguments"], "name": item["name"]}
         return
     reasons = item["type"] == "reasoning"
-    (block,), at = (
-        item["summary" if reasons else "content"],
-        {"summary_index" if reasons else "content_index": 0},
-    )
+    (block,) = item["summary" if reasons else "content"]
+    at = {"summary_index" if reasons else "content_index": 0}
     part, kind = (
         ("reasoning_summary_part", "reasoning_summary_text") if reasons else ("content_part", block["type"])
     )
