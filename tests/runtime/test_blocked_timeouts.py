@@ -10,7 +10,7 @@ import uvloop
 from aw_bridge.connection.patience import patience
 from aw_ledger.transport.connection import Connection
 from aw_runtime.engine import usercode
-from aw_runtime.engine.timers import Timeout
+from aw_runtime.engine.timeouts import Timeout
 
 EACH_LOOP = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 
@@ -62,9 +62,9 @@ async def nothing():
 )
 def test_a_call_under_a_timeout(run, work, other, firm, ends):
     async def call():
-        when = (loop := asyncio.get_running_loop()).time() + 0.6
+        when = asyncio.get_running_loop().time() + 0.6
         try:
-            with Timeout(loop, when, latest=when if firm else math.inf):
+            async with Timeout(when, latest=when if firm else math.inf):
                 await usercode.call(work)
         except TimeoutError:
             return "timed out"

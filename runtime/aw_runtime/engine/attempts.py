@@ -31,7 +31,7 @@ from aw_runtime.engine.faults import describe, scrub
 from aw_runtime.engine.pricing import cost_usd
 from aw_runtime.engine.provider_line import wait_for_any
 from aw_runtime.engine.resources import Resources
-from aw_runtime.engine.timers import Timeout
+from aw_runtime.engine.timeouts import Timeout
 from aw_runtime.engine.traffic import LONGEST_PAUSE, Failure, Permit, Traffic
 
 MAX_BACKOFF = 30
@@ -361,7 +361,7 @@ class Attempts:
             deltas.add(text)
 
         try:
-            with Timeout(loop, loop.time() + (seconds or math.inf)) as timer:
+            async with Timeout.after(seconds or math.inf) as timer:
                 answer = await model.complete(request, on_text if self._stream else None)
         except TimeoutError:
             if not timer.expired:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from aw_runtime.core.messages import Cause
-from aw_runtime.engine.timers import Timeout, held_up_since
+from aw_runtime.engine.timeouts import Timeout, blocked_since
 
 
 class Seat:
@@ -29,9 +29,9 @@ class Seat:
 class TurnClock:
     """The turn is stopped at `ends`, which is never past the caller's `deadline`. Both are in loop time."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.now = loop.time
-        self._began, self.ends, self.deadline = loop.time(), math.inf, math.inf
+    def __init__(self) -> None:
+        self.now = asyncio.get_running_loop().time
+        self._began, self.ends, self.deadline = self.now(), math.inf, math.inf
         self.timer: Timeout | None = None
         self.interrupted = False
         self.waiting_for: Cause | None = None
@@ -45,7 +45,7 @@ class TurnClock:
 
     def _limit(self) -> float:
         """Time for which another turn's code blocks the event loop isn't the agent's."""
-        return min(self.deadline, self.ends + held_up_since(self._began))
+        return min(self.deadline, self.ends + blocked_since(self._began, asyncio.current_task()))
 
     def stop_at(self, when: float) -> None:
         if self.timer:

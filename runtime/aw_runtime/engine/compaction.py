@@ -1,6 +1,5 @@
 """Has the agent's model sum up the older turns of a history. Whatever goes wrong, the turn goes on."""
 
-import asyncio
 import sys
 
 from aw_runtime.core.events import Compacted, Stop, Usage
@@ -22,7 +21,7 @@ from aw_runtime.engine.attempts import Attempts
 from aw_runtime.engine.hooks import before_model, hook_failed
 from aw_runtime.engine.redaction import redact_detail
 from aw_runtime.engine.resources import Resources
-from aw_runtime.engine.timers import Timeout
+from aw_runtime.engine.timeouts import Timeout
 
 # As shares of `compact_at_tokens`. Together they leave room, so that a summary lasts for many turns.
 RECENT, SUMMARY_ASKED, SUMMARY_MOST = 0.4, 0.2, 0.5
@@ -43,9 +42,8 @@ _PROMPT = (
 async def compact(
     state: State, history: History, resources: Resources, attempts: Attempts, ends: float
 ) -> Compacted:
-    loop = asyncio.get_running_loop()
     try:
-        with Timeout(loop, ends):
+        async with Timeout(ends):
             return await _sum_up(state, history, resources, attempts)
     except TimeoutError:
         detail = "it took half of the turn's time"

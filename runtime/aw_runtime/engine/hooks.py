@@ -31,7 +31,7 @@ async def after_tool(call: ToolCall, result: Any, state: State, resources: Resou
         returned = await usercode.call(
             hook, deepcopy(call), result, tool_context(state, resources.deps, call)
         )
-        with usercode.no_exit:
+        with usercode.no_exit():
             result = salvage(result if returned is None else returned)
     return result
 

@@ -1,6 +1,5 @@
 """Makes a call's result fit to record, whether its tool returned it or it came later."""
 
-import asyncio
 from typing import Any
 
 from aw_runtime.core.batch import WITHHELD
@@ -14,7 +13,7 @@ from aw_runtime.core.values import as_text, parse_json, salvage, shorten
 from aw_runtime.engine.hooks import Rejected, after_tool, hook_failed
 from aw_runtime.engine.redaction import redact_input
 from aw_runtime.engine.resources import Resources
-from aw_runtime.engine.timers import Timeout
+from aw_runtime.engine.timeouts import Timeout
 
 
 class ScreeningFailed(InvalidResume):
@@ -27,8 +26,7 @@ async def screen_result(
     """The hooks, then redaction, then the cut: what is cut in two can't be recognised. It takes plain JSON."""
     toolkit, limits = resources.toolkit, state.spec.limits
     if toolkit.after_tool or toolkit.redactor:
-        loop = asyncio.get_running_loop()
-        with Timeout(loop, loop.time() + limits.tool_timeout):
+        async with Timeout.after(limits.tool_timeout):
             result = result if failed else await after_tool(call, result, state, resources)
             result = await toolkit.redactor.redact(result) if toolkit.redactor else result
     return shorten(result, limits.max_tool_output_chars)

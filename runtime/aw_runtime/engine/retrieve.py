@@ -14,7 +14,7 @@ from aw_runtime.engine.faults import describe
 from aw_runtime.engine.parts import Query
 from aw_runtime.engine.redaction import redact_detail
 from aw_runtime.engine.resources import Resources
-from aw_runtime.engine.timers import Timeout
+from aw_runtime.engine.timeouts import Timeout
 
 FACTS_SHOWN = 5
 _LONGEST_QUERY, _LONGEST_EARLIER, _EARLIER_TURNS = 2000, 500, 5
@@ -63,7 +63,7 @@ async def retrieve(state: State, history: History, resources: Resources, ends: f
 
     async def attempt(what: str, search: Awaitable[None]) -> None:
         try:
-            with Timeout(loop, min(ends, loop.time() + spec.limits.tool_timeout)) as timer:
+            async with Timeout(min(ends, loop.time() + spec.limits.tool_timeout)) as timer:
                 await search
         except Exception as error:
             failures.append(

@@ -36,7 +36,7 @@ class Signature:
     """`scope` has the names that were local where the tool was made, which its annotations may use."""
 
     def __init__(self, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
-        self._function, self._call, source = function, usercode.caller_of(function), _source_of(function)
+        self._function, source = function, _source_of(function)
         self.name: str = getattr(source, "__name__", type(source).__name__)
         code = source if inspect.isroutine(source) or inspect.isclass(source) else type(source).__call__
         if _yields(code):
@@ -63,7 +63,7 @@ class Signature:
 
     def parse(self, args: dict[str, Any]) -> dict[str, Any]:
         try:
-            with usercode.no_exit:
+            with usercode.no_exit():
                 parsed = self._validate(args)
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:10])
@@ -92,7 +92,7 @@ class Signature:
         by_schema = with_defaults(args, self.parameters, self.parameters)
         for name, value in parsed.items():
             forms = [by_schema[name]] if name in by_schema else []
-            with suppress(Exception), usercode.no_exit:  # The value has no JSON form.
+            with suppress(Exception), usercode.no_exit():  # The value has no JSON form.
                 dumped = to_jsonable_python(value, by_alias=True, round_trip=True)
                 # A validator may have changed what was written, as from dollars to cents. Then that is kept.
                 forms = [dumped, merged(dumped, args.get(name, dumped)), *forms]
@@ -111,10 +111,10 @@ class Signature:
     async def invoke(self, args: dict[str, Any], context: Callable[[], ToolContext], _: object) -> Any:
         named = args | dict.fromkeys(self._contexts, context() if self._contexts else None)
         positional = [*map(named.pop, self._positional)]
-        result = await self._call(*positional, **named)
+        result = await usercode.call(self._function, *positional, **named)
         if kind := _unfinished_in(result, self._unfinished):
             raise TypeError(f"the tool {self.name} returned an unfinished {kind.__name__}, not its result")
-        with usercode.no_exit:  # An iterator's error is the tool's.
+        with usercode.no_exit():  # An iterator's error is the tool's.
             return list(result) if isinstance(result, Iterator) else result
 
     def _read_parameters(self, code: Any, notes: dict[str, str], scope: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Makes one tool call, and says what came of it."""
 
-import asyncio
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -22,7 +21,7 @@ from aw_runtime.engine.faults import describe, text_of
 from aw_runtime.engine.redaction import redact_detail
 from aw_runtime.engine.resources import Resources, Toolkit
 from aw_runtime.engine.results import screen_end
-from aw_runtime.engine.timers import Timeout
+from aw_runtime.engine.timeouts import Timeout
 from aw_runtime.engine.tool_types import ToolError, UnsureError, Wait
 from aw_runtime.engine.tools import Tool
 
@@ -103,17 +102,17 @@ async def call_tool(
     call, limits, toolkit = checked.call, state.spec.limits, resources.toolkit
     tool = toolkit.tools[call.name]
     event: ToolEnded | ToolLost | Waiting
-    began, loop = time.monotonic(), asyncio.get_running_loop()
+    began = time.monotonic()
     may_have_acted, repeatable = [True], checked.effect == "idempotent"
     try:
-        with Timeout(loop, loop.time() + limits.tool_timeout) as timer:
+        async with Timeout.after(limits.tool_timeout) as timer:
             deps = resources.memory if call.name in toolkit.memory_tools else resources.deps
             context = partial(tool_context, state, deps, call)
             result = await tool.invoke(
                 tool.parse(arguments_for(checked, tool)), context, may_have_acted.append
             )
         if not isinstance(result, Wait):
-            with usercode.no_exit:
+            with usercode.no_exit():
                 event = ToolEnded(call_id=call.id, result=salvage(result))
         elif state.start.beside:
             event = ToolEnded(call_id=call.id, status="blocked", result=ONLY_READS)

@@ -45,7 +45,7 @@ from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.retrieve import retrieve
 from aw_runtime.engine.review import review
 from aw_runtime.engine.team import call_agent
-from aw_runtime.engine.timers import Timeout
+from aw_runtime.engine.timeouts import Timeout
 from aw_runtime.engine.tool_step import call_tool, fingerprint_of, refusal
 from aw_runtime.engine.tools import Tool
 from aw_runtime.engine.withdrawal import with_withdrawal
@@ -119,14 +119,12 @@ class Turn:
         journal: Journal,
         watchers: Sequence[Watcher] = (),
         park_seconds: float | None = None,
-        loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
         self.state, self._park_seconds = state, park_seconds
         self._journal = journal
         self._watchers = watchers
         self._forbidden: dict[Effect, str] = {}
-        self._loop = loop or asyncio.get_running_loop()  # Before Python 3.12, asking is a system call.
-        self._clock = TurnClock(self._loop)
+        self._clock = TurnClock()
         self._writing = self._flushed = False
         self._stop_with: Stopped | None = None
         self._once_admitted: Stopped | None = None
@@ -210,7 +208,7 @@ class Turn:
             min(deadline, clock.now() + self.state.start.spec.limits.timeout),
         )
         try:
-            with Timeout(self._loop, clock.ends, latest=deadline) as clock.timer:
+            async with Timeout(clock.ends, latest=deadline) as clock.timer:
                 await self._work(
                     history, equip, stream, Surroundings(self._notify, clock, seat or Seat(), files)
                 )
@@ -238,7 +236,7 @@ class Turn:
             and state.pending(state.last_word.call_id).intended
         ):
             try:
-                with Timeout(self._loop, self._loop.time() + state.start.spec.limits.tool_timeout):
+                async with Timeout.after(state.start.spec.limits.tool_timeout):
                     self.record(await guard_reply(state, resources))
             except TimeoutError:
                 pass
@@ -250,7 +248,7 @@ class Turn:
         self, history: History, equip: Callable[[], Awaitable[Resources]], stream: bool, around: Surroundings
     ) -> None:
         state, equipped_at = self.state, -1
-        self._halfway = (self._loop.time() + self._clock.ends) / 2
+        self._halfway = (self._clock.now() + self._clock.ends) / 2
         while action := plan(state):
             if isinstance(action, Parked) and self._ends_instead():
                 return
@@ -321,7 +319,7 @@ class Turn:
             attempts = Attempts(state, resources, around, False, self._halfway)
             self.record(await compact(state, history, resources, attempts, self._halfway))
         elif isinstance(action, Retrieve):
-            self.record(await retrieve(state, history, resources, (self._loop.time() + self._clock.ends) / 2))
+            self.record(await retrieve(state, history, resources, (self._clock.now() + self._clock.ends) / 2))
         else:
             self.record(await guard_reply(state, resources))
 
@@ -346,7 +344,7 @@ class Turn:
     def _ends_instead(self) -> bool:
         """Of parking: it has been stopped, or its requester waited for the end and can wait no longer."""
         requester = self.state.start.requester
-        overdue = bool(requester and requester.waits) and self._loop.time() >= self._clock.deadline
+        overdue = bool(requester and requester.waits) and self._clock.now() >= self._clock.deadline
         return not self.state.in_doubt and (overdue or self._stop_with is not None)
 
     async def _flush(self) -> None:

@@ -1,18 +1,20 @@
-"""Calls users' functions, so that nothing that one does harms other turns: blocking, exiting or refusing to stop."""
+"""Calls users' functions, so that code that blocks, exits or refuses to stop does no harm to other turns."""
 
 import asyncio
+import atexit
 import contextvars
-import ctypes
+import gc
 import inspect
 import threading
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from aw_runtime.engine.timers import BLOCK_SECONDS, note_block
+from aw_runtime.engine.timeouts import BLOCK_SECONDS, Caller, note_block
 
 GRACE_SECONDS = 1
 """How long a cancelled function may take to clean up."""
@@ -22,17 +24,15 @@ class Interrupted(Exception):
     """User code raised what isn't an Exception: SystemExit, say, or a cancellation that nobody asked for."""
 
 
-class _NoExit:
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
-        if kind and not issubclass(kind, Exception):
-            raise Interrupted(kind.__name__) from error
-
-
-no_exit = _NoExit()
-"""In a `with` block: turns all that isn't an Exception into Interrupted."""
+@contextmanager
+def no_exit() -> Iterator[None]:
+    """Raise Interrupted in place of anything that isn't an Exception."""
+    try:
+        yield
+    except Exception:
+        raise
+    except BaseException as error:
+        raise Interrupted(type(error).__name__) from error
 
 
 def check_parameters(function: Callable[..., Any], what: str, *names: str) -> None:
@@ -43,28 +43,17 @@ def check_parameters(function: Callable[..., Any], what: str, *names: str) -> No
         raise TypeError(f"{what} must be a function of ({', '.join(names)})") from None
 
 
-def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Awaitable[Any]:
-    return caller_of(function)(*args, **kwargs)
-
-
-def caller_of(function: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
-    """For a function that is to be called again and again."""
-    return partial(_call_async if inspect.iscoroutinefunction(function) else _call_sync, function)
-
-
-async def _call_async(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return await _finish(function(*args, **kwargs))
-
-
-async def _call_sync(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    result = await in_thread(partial(function, *args, **kwargs))
-    return await _finish(result) if inspect.isawaitable(result) else result
-
-
-async def _finish(work: Awaitable[Any]) -> Any:
-    """A decorator may return its function's coroutine without awaiting it."""
-    result = await _in_task(work)
-    return await _finish(result) if inspect.iscoroutine(result) else result
+async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run an async function in a task of its own, and any other function in a thread."""
+    if inspect.iscoroutinefunction(function):
+        result = function(*args, **kwargs)
+    else:
+        result = await in_thread(partial(function, *args, **kwargs))
+    if inspect.isawaitable(result):
+        result = await _in_task(result)
+    while inspect.iscoroutine(result):  # A decorator may return its function's coroutine without awaiting it.
+        result = await _in_task(result)
+    return result
 
 
 async def in_thread(function: Callable[[], Any]) -> Any:
@@ -74,7 +63,7 @@ async def in_thread(function: Callable[[], Any]) -> Any:
 
     def work() -> None:
         try:
-            with no_exit:
+            with no_exit():
                 outcome.set_result(function())
         except (StopIteration, CancelledError) as error:  # An asyncio future would misread these.
             outcome.set_exception(Interrupted(repr(error)))
@@ -86,20 +75,17 @@ async def in_thread(function: Callable[[], Any]) -> Any:
 
 
 async def _in_task(work: Awaitable[Any]) -> Any:
-    """If the caller is cancelled, so is the work, and it is abandoned unless it ends within its grace."""
-    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
-    family = context.run(guard_tasks)
-    family.name = getattr(work, "__qualname__", None)
-    family.caller = weakref.ref(caller) if (caller := asyncio.current_task(loop)) else None
-    task, ended = context.run(_make_task, loop, work), loop.create_future()
-    task.add_done_callback(lambda _: None if ended.done() else ended.set_result(None))
+    """Cancelling the caller cancels the work, which is abandoned unless it ends within GRACE_SECONDS."""
+    loop, caller = asyncio.get_running_loop(), asyncio.current_task()
+    scope = _Scope(getattr(work, "__qualname__", None), weakref.ref(caller) if caller else None)
+    task = scope.create_task(None, loop, work)
     try:
-        await ended
+        await asyncio.wait([task])
     except asyncio.CancelledError:
         task.cancel()
         task.add_done_callback(lambda _: task.cancelled() or task.exception())
         loop.call_later(GRACE_SECONDS, task.cancel)
-        loop.call_later(GRACE_SECONDS + 0.1, _abandon, family)
+        loop.call_later(GRACE_SECONDS + 0.1, scope.abandon)
         await asyncio.wait([task], timeout=GRACE_SECONDS + 0.2)
         raise
     if task.cancelled():
@@ -107,85 +93,112 @@ async def _in_task(work: Awaitable[Any]) -> Any:
     return task.result()
 
 
+def guarded_task(work: Awaitable[Any]) -> asyncio.Task[Any]:
+    """Start a task in which an exit is an ordinary failure, as it is in the tasks that it starts in turn."""
+    return _Scope().create_task(None, asyncio.get_running_loop(), work)
+
+
 def running() -> str | None:
     """The name of the user's function that has the event loop at this moment. Any thread may ask."""
-    return family.name if (family := _Leash.stepping) else None
+    return scope.name if (scope := _Scope.active) else None
 
 
-def guard_tasks() -> "_Family":
-    """Have tasks that are made in this context fail when they exit, where asyncio would stop the event loop."""
-    _family.set(family := _Family())
-    if (loop := asyncio.get_running_loop()).get_task_factory() is None:
-        loop.set_task_factory(_make_task)
-    return family
+class _Scope:
+    """One call to a user's function, and the tasks that it has started."""
+
+    active: "_Scope | None" = None
+
+    def __init__(self, name: str | None = None, caller: Caller = None) -> None:
+        self.name, self._caller = name, caller
+        self._tasks: dict[asyncio.Task[Any], _Stepper] = {}
+
+    def create_task(
+        self, factory: Any, loop: asyncio.AbstractEventLoop, work: Any, **options: Any
+    ) -> asyncio.Task[Any]:
+        """Start a task of this scope, through the host's task `factory` if there is one."""
+        stepper = _Stepper(work, self)
+        run = stepper.run()
+        task = factory(loop, run, **options) if factory else asyncio.Task(run, loop=loop, **options)
+        self._tasks[task] = stepper
+        task.add_done_callback(lambda _: self._tasks.pop(task).close_if_unstarted())
+        return task
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Surround the user's code from one suspension to the next, to time it and adopt the tasks that it starts.
+
+        asyncio stops the event loop when a task exits, and only a task factory can step in before that. The host's
+        factory is put back before any of the host's own tasks runs.
+        """
+        loop, began = asyncio.get_running_loop(), time.monotonic()
+        factory = loop.get_task_factory()
+        loop.set_task_factory(partial(self.create_task, factory))
+        _Scope.active = self
+        try:
+            yield
+        finally:
+            _Scope.active = None
+            loop.set_task_factory(factory)
+            if (seconds := time.monotonic() - began) > BLOCK_SECONDS:
+                note_block(seconds, self._caller)
+
+    def abandon(self) -> None:
+        """Stop the tasks that were cancelled and go on. Other tasks may be a client's, and serve other calls."""
+        for task, stepper in self._tasks.items():
+            if task.cancelling():
+                stepper.abandoned = True
+                task.cancel()
 
 
-def _make_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
-    if (family := _family.get()) is None:
-        return asyncio.Task(work, loop=loop, **options)
-    leash = _Leash(work, family)
-    family[task := asyncio.Task(leash.run(), loop=loop, **options)] = leash
-    task.add_done_callback(lambda _: family.pop(task).drop())
-    return task
+class _Stepper:
+    """Drives an awaitable as `await` does, but turns an exit into Interrupted, and can stop for good."""
 
-
-def _abandon(family: "_Family") -> None:
-    """Tasks that nobody cancelled are left alone: they may be a client's, and serve other calls."""
-    for task, leash in family.items():
-        if task.cancelling():
-            leash.cut = True
-            task.cancel()
-
-
-class _Leash:
-    """Steps an awaitable, as `await` does, until it is cut. What is cut off never runs again."""
-
-    stepping: "_Family | None" = None
-
-    def __init__(self, work: Any, family: "_Family") -> None:
-        self.cut = False
-        self._work, self._family, self._began = work, family, False
+    def __init__(self, work: Any, scope: _Scope) -> None:
+        self.abandoned = False
+        self._work, self._scope, self._started = work, scope, False
 
     async def run(self) -> Any:
-        self._began = True
+        self._started = True
         return await self
 
-    def drop(self) -> None:
-        if not self._began and inspect.iscoroutine(self._work):
+    def close_if_unstarted(self) -> None:
+        if not self._started and inspect.iscoroutine(self._work):
             self._work.close()
 
     def __await__(self) -> Generator[Any, Any, Any]:
         steps = self._work.__await__() if hasattr(self._work, "__await__") else self._work
-        step: Callable[[Any], Any] = steps.send
+        advance: Callable[[Any], Any] = steps.send
         given: Any = None
-        while not self.cut:
-            _Leash.stepping, began = self._family, time.monotonic()
+        while not self.abandoned:
             try:
-                awaited = step(given)
+                with self._scope.step():
+                    awaited = advance(given)
             except StopIteration as done:
                 return done.value
+            except (Exception, asyncio.CancelledError):
+                raise
             except BaseException as error:
-                if isinstance(error, Exception | asyncio.CancelledError) or isinstance(given, GeneratorExit):
-                    raise
                 raise Interrupted(type(error).__name__) from error
-            finally:
-                _Leash.stepping = None
-                if (seconds := time.monotonic() - began) > BLOCK_SECONDS:
-                    note_block(seconds, self._family.caller)
             try:
-                step, given = steps.send, (yield awaited)
+                advance, given = steps.send, (yield awaited)
+            except GeneratorExit:  # The task is being freed, perhaps with no event loop left.
+                steps.close()
+                raise
             except BaseException as error:
-                step, given = steps.throw, error
-        # Freeing it would raise GeneratorExit inside, and a bare `except` in a loop would spin on that.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(steps))
+                advance, given = steps.throw, error
+        _never_free(steps)
         raise asyncio.CancelledError
 
 
-class _Family(dict[asyncio.Task[Any], _Leash]):
-    """The unfinished tasks of one call."""
-
-    name: str | None = None
-    caller: weakref.ref[asyncio.Task[Any]] | None = None
+_abandoned: list[Any] = []
 
 
-_family: contextvars.ContextVar[_Family | None] = contextvars.ContextVar("family", default=None)
+def _never_free(coroutine: Any) -> None:
+    """Freeing a coroutine raises GeneratorExit inside it, and a loop with a bare `except` would spin on that.
+
+    The list holds itself so that only the garbage collector could free it, and that is frozen when Python exits.
+    """
+    if not _abandoned:
+        _abandoned.append(_abandoned)
+        atexit.register(gc.freeze)
+    _abandoned.append(coroutine)
