@@ -1,6 +1,5 @@
 """Runs the turn that was decided on."""
 
-import asyncio
 import math
 import time
 from collections.abc import Callable
@@ -107,7 +106,7 @@ class TurnExecutor:
     ) -> None:
         self._tenants, self._metrics, self._clock = tenants, metrics, clock
         self._usage, self._index, self._attachments = store.usage, store.index, attachments
-        self._store, self._loop = store, asyncio.get_running_loop()
+        self._store = store
         self._park_seconds = store.session_seconds
         self._running: set[Turn] = set()
         self._waiting_room = waiting_room
@@ -250,7 +249,7 @@ class TurnExecutor:
             live = Live(dispatch.delivery.emit)
             live.open(state)
             watchers.append(live.watch)
-        turn = Turn(state, journal, watchers, self._park_seconds, self._loop)
+        turn = Turn(state, journal, watchers, self._park_seconds)
         return Execution(place, agents, turn, live, files)
 
     async def _run(self, execution: Execution, history: History, lease: Lease | None) -> None:

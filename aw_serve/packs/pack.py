@@ -17,7 +17,7 @@ from aw_runtime.core.spec import AgentSpec, Llm, about_model
 from aw_runtime.engine.faults import describe
 from aw_runtime.engine.parts import Redactor
 from aw_runtime.engine.resources import Resources, Toolkit
-from aw_runtime.engine.usercode import guard_tasks, in_thread
+from aw_runtime.engine.usercode import guarded_task, in_thread
 from aw_serve.packs.fault import PackFault
 from aw_serve.packs.listing import Listing, PackFiles
 from aw_serve.packs.modules import PackModules
@@ -54,7 +54,7 @@ class Pack:
         if not self.resources and not self.files.faults:
             if not self._owner or (self._owner.done() and time.monotonic() >= self._retry_at):
                 self._tried.clear()
-                self._owner = asyncio.create_task(self._own(), context=contextvars.Context())
+                self._owner = contextvars.Context().run(guarded_task, self._own())
             await self._tried.wait()
         return bool(self.resources)
 
@@ -90,7 +90,6 @@ class Pack:
     async def _own(self) -> None:
         """A lifespan must be entered and left by one task."""
         about = {"pack": self.files.name, "digest": self.files.digest}
-        guard_tasks()
         try:
             async with self._stack:
                 async with asyncio.timeout(LOAD_SECONDS):

@@ -9,7 +9,7 @@ import anyio
 import structlog
 
 from aw_ledger.errors import LaterFormat, LeaseLost, LedgerDamaged, LedgerUnavailable
-from aw_runtime.engine.timers import Timeout
+from aw_runtime.engine.timeouts import Timeout
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -97,7 +97,7 @@ class LedgerRetry:
     async def try_once(self, call: Awaitable[T]) -> T | None:
         """For the indexes and counts, which are best-effort. They may be on another shard than the session."""
         try:
-            with Timeout(asyncio.get_running_loop(), self._clock() + BEST_EFFORT_SECONDS):
+            async with Timeout.after(BEST_EFFORT_SECONDS):
                 return await call
         except LedgerUnavailable as error:
             self.note(error)

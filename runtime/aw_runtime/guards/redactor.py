@@ -1,6 +1,5 @@
 """Applies an agent's `redact` to text and to JSON."""
 
-import asyncio
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +8,7 @@ from typing import Any, Self
 
 from aw_runtime.core.values import clean
 from aw_runtime.engine import usercode
-from aw_runtime.engine.timers import Timeout
+from aw_runtime.engine.timeouts import Timeout
 from aw_runtime.guards import matchers
 from aw_runtime.guards.ibans import ibans, sparing_ibans
 from aw_runtime.guards.stream import MaskedStream
@@ -60,8 +59,7 @@ class Redactor:
         return self._rebuilt(value, dict(zip(originals, texts, strict=True)), "")
 
     async def _by_functions(self, texts: list[str]) -> list[str]:
-        loop = asyncio.get_running_loop()
-        with Timeout(loop, loop.time() + self._seconds):
+        async with Timeout.after(self._seconds):
             for function in self._functions:
                 if inspect.iscoroutinefunction(function):
                     texts = [_checked(await usercode.call(function, text), text) for text in texts]

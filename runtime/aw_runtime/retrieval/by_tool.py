@@ -53,7 +53,7 @@ class ToolSearch:
     async def _ask(self, text: str, count: int, context: ToolContext) -> list[Passage]:
         args = self._tool.parse({self._query: text, **dict.fromkeys(self._counts, count)})
         result = await self._tool.invoke(args, lambda: context, lambda _: None)
-        with usercode.no_exit:
+        with usercode.no_exit():
             return [*map(self._passage, _hits(salvage(result))[:count])]
 
     async def warm(self) -> None:
