@@ -12,10 +12,11 @@ from aw_serve.cli.printer import describe_park, resume_advice
 from aw_serve.cli.terminal import compact
 from aw_serve.queries.costs import Cost, cost_of
 from aw_serve.queries.runs import status_of
-from aw_serve.queries.steps import Step, steps_of
+from aw_serve.queries.steps import SHOWN_AS, Step, steps_of
 from aw_serve.queries.text import counted, safe, when
 
 _WIDTH = 400
+_EFFECTS = {"read": ", a read", "idempotent": ", idempotent", "write": ", a write"}
 
 
 def timeline(events: list[e.Event]) -> Iterator[str]:
@@ -62,7 +63,7 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
 def _tokens(usage: e.Usage, cost: Cost) -> str:
     price = ", cost unknown" * cost.lacks_a_part if cost.usd is None else f", {cost.words('${:.6f}')}"
     cached = f" ({usage.tokens_cached} cached)" if usage.tokens_cached else ""
-    notes = ", estimated" * bool(usage.estimated) + (
+    notes = ", estimated" * usage.estimated + (
         f", from the fallback {safe(usage.model)}" if usage.model else ""
     )
     return f"{usage.tokens_in} tokens in{cached}, {usage.tokens_out} out{price}{notes}"
@@ -70,7 +71,7 @@ def _tokens(usage: e.Usage, cost: Cost) -> str:
 
 def _verdicts(event: e.Event) -> Iterator[tuple[str, str]]:
     did = {"denied": "denies", "monitored": "would deny", "rewrote": "rewrites"}
-    for verdict in event.verdicts or () if isinstance(event, e.Judged) else ():
+    for verdict in event.verdicts if isinstance(event, e.Judged) else ():
         yield "guardrail", f"{safe(verdict.cap_id)} {did[verdict.outcome]} the {verdict.direction} text"
 
 
@@ -78,7 +79,7 @@ def _lines(step: Step) -> Iterator[tuple[str, str]]:
     match event := step.event:
         case e.Started():
             yield "user", compact(event.text, _WIDTH)
-            for file in event.attachments or ():
+            for file in event.attachments:
                 size = "by its address" if file.url else f"{file.size} bytes"
                 yield "", f"attaches {compact(file.name or 'a file', _WIDTH)} ({file.media_type}, {size})"
         case e.Compacted(summary=None):
@@ -105,13 +106,7 @@ def _lines(step: Step) -> Iterator[tuple[str, str]]:
                 yield "", f"says {compact(event.text, _WIDTH)}"
             for checked in event.calls:
                 call = checked.call
-                kind = (
-                    ""
-                    if checked.agent
-                    else f", {checked.effect}"
-                    if checked.effect == "idempotent"
-                    else f", a {checked.effect}"
-                )
+                kind = "" if checked.agent else _EFFECTS[checked.effect]
                 yield "", f"calls {call.name}({compact(call.args, _WIDTH)}) as {call.id}{kind}"
             if event.ends_conversation:
                 yield "", "and ends the conversation"
@@ -121,7 +116,7 @@ def _lines(step: Step) -> Iterator[tuple[str, str]]:
                 yield "", f"which doesn't fit the schema: {safe(event.misfit)}"
         case e.Intended() | e.Withdrawn() | e.ToolEnded() | e.ToolLost() | e.Waiting() | e.Completed():
             assert step.call
-            yield "tool", f"{step.call.name} ({event.call_id}) {_tool_news(event)}"
+            yield "tool", f"{step.call.name} ({event.call_id}) {_tool_status(event)}"
         case e.HandedOff():
             yield "handoff", f"to {safe(event.spec.agent_id)}"
         case e.Delegated():
@@ -150,18 +145,13 @@ def _lines(step: Step) -> Iterator[tuple[str, str]]:
         case e.Recovered():
             yield event.cause, f"some time before this; taken over by {safe(event.replica)}"
         case e.Stopped():
-            yield (
-                "stopped",
-                f"{event.code or event.reason}: {safe(event.detail or event.reply or event.message)}",
-            )
+            yield "stopped", f"{event.reason}: {safe(event.detail or event.reply or event.message)}"
         case e.Ended():
-            yield (
-                "ended",
-                event.reason + (f", replying {compact(event.reply, _WIDTH)}" if event.reply else ""),
-            )
+            reply = f", replying {compact(event.reply, _WIDTH)}" if event.reply else ""
+            yield "ended", SHOWN_AS.get(event.reason, event.reason) + reply
 
 
-def _tool_news(event: e.Intended | e.Withdrawn | e.ToolEnded | e.ToolLost | e.Waiting | e.Completed) -> str:
+def _tool_status(event: e.Intended | e.Withdrawn | e.ToolEnded | e.ToolLost | e.Waiting | e.Completed) -> str:
     match event:
         case e.Intended():
             return f"begins at {when(event.at)} on {safe(event.replica)}"

@@ -2,11 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
+from aw_digits import loads
 from aw_runtime.core import events as e
+from aw_runtime.core.codec import encode_event
 from aw_runtime.core.fold import apply, start
 from aw_runtime.core.messages import ToolCall
 from aw_serve.queries.costs import Cost, cost_of
+
+SHOWN_AS = {
+    "refused": "error",
+    "context_too_long": "error",
+    "guardrail_denied": "error",
+    "park_expired": "timeout",
+}
+"""The stop reasons that a shown event gives as its `code`, and the broader `reason` that it gives with each."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,3 +57,14 @@ def steps_of(events: list[e.Event]) -> Iterator[Step]:
         yield Step(event, frame.spec.agent_id, depth, call, max(0, seconds), paused)
         if event is not first:
             apply(state, event)
+
+
+def shown_event(event: e.Event) -> dict[str, Any]:
+    """An event as `runs show --json` and the HTTP API give it, without the secret that wait tokens are made from."""
+    shown: dict[str, Any] = loads(encode_event(event))
+    shown.pop("secret", None)
+    if isinstance(event, e.Stopped | e.Ended) and event.reason in SHOWN_AS:
+        shown["reason"] = SHOWN_AS[event.reason]
+        if isinstance(event, e.Stopped):
+            shown["code"] = event.reason
+    return shown

@@ -7,9 +7,9 @@ from typing import Any
 from aw_runtime.core import events as e
 from aw_runtime.core.fold import apply, start
 from aw_runtime.core.keys import idempotency_key
+from aw_runtime.core.parks import iso
 from aw_runtime.core.result import outcome_of, usage_of
 from aw_runtime.core.state import PendingCall, State
-from aw_runtime.engine.expiry import iso
 
 Fields = dict[str, Any]
 
@@ -30,7 +30,7 @@ def audit_records(events: Sequence[e.Event], first: int) -> Iterator[tuple[str, 
         for kind, fields in _records(event, state) if index >= first else ():
             known = {name: value for name, value in fields.items() if value is not None}
             yield kind, f"{started.run_id}.{index}.{kind}", {"at": iso(event.at), **about, **known}
-        for number, verdict in enumerate(event.verdicts or () if isinstance(event, e.Judged) else ()):
+        for number, verdict in enumerate(event.verdicts if isinstance(event, e.Judged) else ()):
             if index >= first:
                 id_ = f"{started.run_id}.{index}.guardrail.{number}"
                 yield "guardrail", id_, {"at": iso(event.at), **about, **asdict(verdict)}
@@ -65,10 +65,10 @@ def _records(event: e.Event, state: State) -> Iterator[tuple[str, Fields]]:
                     "park_id": event.park_id,
                     "calls": (state.park and state.park.shown_calls) or None,
                     "by": event.by,
-                    "approve": event.approve,
+                    "approve": event.approve or None,
                     "edit": event.edit if isinstance(event, e.Edited) else None,
                     "reason": event.reason,
-                    "extend": event.extend,
+                    "extend": event.extend or None,
                     "outcome": resolved if state.in_doubt else None,
                 },
             )

@@ -20,13 +20,13 @@ from aw_runtime.core.events import (
     Event,
     HandedOff,
     Parked,
-    Progress,
     Retrieved,
     Stopped,
     ToolEnded,
     ToolLost,
     Waiting,
 )
+from aw_runtime.core.progress import Progress
 from aw_runtime.core.state import State
 from aw_serve.telemetry.report import Report
 
@@ -150,7 +150,7 @@ class DispatchSpan:
                     span.set_attribute("gen_ai.usage.cache_read.input_tokens", usage.tokens_cached)
                 span.end()
             case Stopped():
-                _end(steps.pop(_MODEL, None), event.code or event.reason)
+                _end(steps.pop(_MODEL, None), event.reason)
             case ToolEnded():
                 _end(steps.pop(event.call_id, None), None if event.status == "ok" else "tool_error")
             case Parked():

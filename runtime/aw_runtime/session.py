@@ -12,25 +12,27 @@ from typing import Any
 
 from aw_runtime.agent import Agent, team_of
 from aw_runtime.core.attachments import InvalidAttachment, read_attachments, taken_by, without_data
-from aw_runtime.core.events import Completed, Event, Resumed, Started, Stopped
+from aw_runtime.core.events import Beside, Completed, Event, Resumed, Started, Stopped
 from aw_runtime.core.history import Transcript, needs_summary
 from aw_runtime.core.messages import Attachment, Message
+from aw_runtime.core.parks import AnswerWithPark, at_expiry, on_message, overdue
 from aw_runtime.core.result import TurnResult, result_of
 from aw_runtime.core.resume import InvalidResume, check_completion, check_resume
-from aw_runtime.core.side_turn import WITHDRAWN, beside
+from aw_runtime.core.side_turn import WITHDRAWN
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State
+from aw_runtime.core.stops import cancelled, interrupted
 from aw_runtime.core.team import follow_handoffs, reachable
 from aw_runtime.core.values import clean
 from aw_runtime.documents.attachments import open_attachment
-from aw_runtime.engine.expiry import at_expiry, expiry_of
 from aw_runtime.engine.live import Live, Observer
 from aw_runtime.engine.parts import MAX_FACTS, MAX_NOTES, Fact
+from aw_runtime.engine.recorder import open_run
 from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.results import screen_resume
 from aw_runtime.engine.team import equip_team
 from aw_runtime.engine.tool_step import fits
-from aw_runtime.engine.turn import Turn, cancelled, interrupted, open_run, superseded
+from aw_runtime.engine.turn import Turn
 from aw_runtime.engine.usercode import in_thread
 
 
@@ -58,7 +60,7 @@ class _Memory:
         for fact in (*drop, save):
             self._facts.pop(fact or "", None)
         if save:
-            self._facts[save] = time.strftime("%Y-%m-%d", time.gmtime())
+            self._facts[save] = time.strftime("%Y-%m-%d", time.gmtime(time.time()))
         if len(self._facts) > MAX_FACTS:
             del self._facts[next(iter(self._facts))]
 
@@ -109,12 +111,15 @@ class Session:
         files = await self._open_files(input)
         async with self._next_turn():
             self._expire()
-            side = beside(self._parked) if self._parked and self._parked.takes_side_turns else None
-            if self._parked and self._parked.in_doubt and not side:
-                return result_of(self._parked)
-            run_id = uuid.uuid4().hex
-            if not side:
-                self._end_park(superseded(run_id))
+            run_id, side = uuid.uuid4().hex, None
+            if self._parked:
+                match on_message(self._parked, run_id):
+                    case AnswerWithPark():
+                        return result_of(self._parked)
+                    case Stopped() as event:
+                        self._end_park(event)
+                    case Beside() as beside:
+                        side = beside
             started = Started(
                 run_id=run_id,
                 tenant=self._tenant,
@@ -122,10 +127,10 @@ class Session:
                 session_id=self._id,
                 text=clean(text),
                 input={"user_text": text} if input is None else without_data(input) if files else input,
-                attachments=tuple(files) or None,
+                attachments=tuple(files),
                 first=not self._turns and not side,
                 spec=self._spec,
-                compact=(not side and needs_summary(self._turns, self._spec.limits)) or None,
+                compact=not side and needs_summary(self._turns, self._spec.limits),
                 beside=side,
             )
             follow_handoffs(started, self._turns, self._find)
@@ -193,10 +198,9 @@ class Session:
         return files
 
     def _expire(self) -> None:
-        if self._parked and time.time() >= expiry_of(self._parked):
-            event = at_expiry(self._parked)
-            if isinstance(event, Stopped):
-                self._end_park(event)
+        now = time.time()
+        if self._parked and (event := overdue(self._parked, now, sent_at=now)):
+            self._end_park(event)
 
     def _end_park(self, event: Stopped) -> bool:
         if state := self._parked:

@@ -3,8 +3,9 @@
 from aw_runtime import ToolContext, tool
 from aw_runtime.core.events import Started
 from aw_runtime.core.spec import AgentSpec
+from aw_runtime.engine.recorder import open_run
 from aw_runtime.engine.resources import Resources, Toolkit
-from aw_runtime.engine.turn import Turn, open_run
+from aw_runtime.engine.turn import Turn
 from aw_runtime.session import _Journal
 from tests.runtime.kit import Spy, call, calls
 

@@ -14,8 +14,10 @@ from aw_runtime.core.replay import first_divergence
 from aw_runtime.core.result import result_of
 from aw_runtime.core.resume import check_resume
 from aw_runtime.core.spec import AgentSpec
+from aw_runtime.core.stops import cancelled
+from aw_runtime.engine.recorder import open_run
 from aw_runtime.engine.resources import Resources, Toolkit
-from aw_runtime.engine.turn import Turn, cancelled, open_run
+from aw_runtime.engine.turn import Turn
 from tests.runtime.kit import Spy, call, calls
 
 SCRIPT = [

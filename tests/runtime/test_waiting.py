@@ -9,15 +9,17 @@ import pytest
 from aw_runtime import InvalidResume, ModelRequest, ToolContext, Wait, tool
 from aw_runtime.core import events as e
 from aw_runtime.core.fold import fold
+from aw_runtime.core.parks import at_expiry
 from aw_runtime.core.replay import first_divergence
 from aw_runtime.core.result import result_of
 from aw_runtime.core.resume import check_completion, check_resume
 from aw_runtime.core.side_turn import beside
 from aw_runtime.core.spec import AgentSpec
+from aw_runtime.core.stops import interrupted
 from aw_runtime.core.tokens import wait_token
-from aw_runtime.engine.expiry import at_expiry
+from aw_runtime.engine.recorder import open_run
 from aw_runtime.engine.resources import Resources, Toolkit
-from aw_runtime.engine.turn import Turn, interrupted, open_run
+from aw_runtime.engine.turn import Turn
 from tests.runtime.kit import ADD, Chat, Spy, call, calls
 from tests.runtime.test_recovery import Journal, stored
 

@@ -55,7 +55,7 @@ def rows_of(run: Run) -> list[Row]:
 
 
 def decision_words(event: e.Resumed) -> str:
-    verdicts = [*(event.approve or {}).values()]
+    verdicts = [*event.approve.values()]
     if verdicts:
         what = "Approved" if all(verdicts) else "Approved in part" if any(verdicts) else "Denied"
         what += " with changes" if isinstance(event, e.Edited) and event.edit else ""
@@ -73,7 +73,7 @@ def _pairs(values: dict[str, Any]) -> str:
 def _describe(step: Step) -> tuple[str, str, str]:
     """Its kind, its title and a line about it. One with no title isn't worth a row."""
     event, tool = step.event, step.call.name if step.call else ""
-    judged = ", ".join(f"{v.cap_id}: {v.outcome}" for v in getattr(event, "verdicts", None) or ())
+    judged = ", ".join(f"{v.cap_id}: {v.outcome}" for v in getattr(event, "verdicts", ()))
     match event:
         case e.Started():
             return "user", "Message", event.text
@@ -93,8 +93,8 @@ def _describe(step: Step) -> tuple[str, str, str]:
             calls = ", ".join(checked.call.name for checked in event.calls)
             notes = (event.text, calls and f"Calls {calls}", event.cut and "Cut off", event.misfit, judged)
             return "model", "Model", " \u00b7 ".join(note for note in notes if isinstance(note, str) and note)
-        case e.Reviewed():
-            return "person", "", ""  # The park that follows says it all.
+        case e.Reviewed() | e.Upgraded():
+            return "person", "", ""
         case e.HandedOff():
             return "agent", f"Handed off to {event.spec.agent_id}", ""
         case e.Delegated():
@@ -121,19 +121,11 @@ def _describe(step: Step) -> tuple[str, str, str]:
             return "person", _PARKS[event.reason], calls or event.details.get("budget", "")
         case e.Resumed():
             changes = [*map(_pairs, event.edit.values())] if isinstance(event, e.Edited) else []
-            notes = (*changes, event.extend and _pairs(event.extend), event.reason)  # type: ignore[assignment]
-            return (
-                "person",
-                decision_words(event),
-                " \u00b7 ".join(note for note in notes if isinstance(note, str)),
-            )
+            said = filter(None, (*changes, _pairs(event.extend), event.reason))
+            return "person", decision_words(event), " \u00b7 ".join(said)
         case e.Recovered():
             title = "Crash" if event.cause == "crash" else "Handed over"
             return "bad" if event.cause == "crash" else "agent", title, f"Carried on by {event.replica}"
         case e.Stopped():
-            return (
-                "bad",
-                f"Stopped: {words(event.code or event.reason).lower()}",
-                event.detail or event.message,
-            )
+            return "bad", f"Stopped: {words(event.reason).lower()}", event.detail or event.message
     return "end", "Ended", event.reply

@@ -47,7 +47,7 @@ def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
     state.troubled |= event.status != "ok"
     if event.unsure:
         leave_unsettled(state, ended)
-    elif ended.intent and state.unsettled and not (event.unsettled or timed_out or event.status == "blocked"):
+    elif ended.intent and not (event.unsettled or timed_out or event.status == "blocked"):
         settle(state, ended)
     if ended.checked.withdraws and event.status == "ok" and state.start.beside:
         state.cancelled_run = state.start.beside.run_id
@@ -63,7 +63,7 @@ def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
     elif ended.checked.ends_turn and event.status == "ok" and not (timed_out or event.withheld):
         if any(holder.spec.guardrails for holder in state.holders.values()):
             state.last_word, ended.outcome = event, replace(event, result=WITHHELD)
-        elif state.spec.output_schema is not None and state.start.format >= 6:
+        elif state.spec.output_schema is not None:
             state.last_word = event
         else:
             _reply_with(state, event)
@@ -172,7 +172,7 @@ def batch_trail(state: State, calls: Sequence[PendingCall] | None = None) -> lis
             entries.append(
                 {"kind": "tool_call", **call, "result": result, "duration_ms": outcome.duration_ms}
             )
-    return [entry | who for entry in entries] if (who := state.who) else entries
+    return [entry | state.who for entry in entries]
 
 
 def with_acts(failure: str, acts: Sequence[Act]) -> str:

@@ -26,7 +26,7 @@ def briefing(found: Retrieved) -> list[Message]:
     passages = [{k: v for k, v in asdict(passage).items() if v is not None} for passage in found.passages]
     facts = [
         {"fact": fact, "saved": day} if day else {"fact": fact}
-        for fact, day in zip_longest(found.facts, found.saved or ())
+        for fact, day in zip_longest(found.facts, found.saved)
     ]
     for title, records in ((_PASSAGES, passages), (_FACTS, facts)):
         if records:

@@ -1,15 +1,18 @@
-"""A journal's events. They are stored, so they only ever gain fields, each with a default."""
+"""The events of a journal. They are stored, so a change to their shape needs a new FORMAT: see `upgrade.py`."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from operator import not_
+from typing import Annotated, Any, Literal, TypeVar
 
-from aw_runtime.core.arguments import with_defaults
+from pydantic import Field
+
+from aw_runtime.core.arguments import Arguments, with_defaults
 from aw_runtime.core.history import Fitted, Summary
 from aw_runtime.core.messages import Attachment, Cause, Message, ToolCall
-from aw_runtime.core.spec import AgentSpec, Effect, Llm
+from aw_runtime.core.spec import AgentSpec, Effect
 
-FORMAT = 6
-"""The format in which this release stores a run, and the latest that it reads."""
+FORMAT = 7
+"""The format in which this release stores runs and turns, and the latest that it reads."""
 
 ParkReason = Literal["budget_exceeded", "approval_required", "needs_reconciliation", "waiting"]
 StopReason = Literal[
@@ -17,12 +20,18 @@ StopReason = Literal[
     "max_turn_requests",
     "invalid_output",
     "error",
+    "refused",
+    "context_too_long",
+    "guardrail_denied",
     "timeout",
+    "park_expired",
     "cancelled",
     "token_budget_exceeded",
 ]
-ErrorCode = Literal["refused", "context_too_long", "park_expired", "guardrail_denied"]
-"""Finer reasons. They are apart from StopReason, of which a reader of format 1 must know every value."""
+
+T = TypeVar("T")
+Sparse = Annotated[T, Field(exclude_if=not_)]
+"""A field that is left out of the JSON while it is false, zero or empty."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -33,30 +42,31 @@ class Timed:
 
 @dataclass(slots=True)
 class Requester:
-    """Who asked for the run. One that `waits` is answered at its end, or at `deadline` (seconds since the epoch)."""
+    """Who asked for the run. A requester that `waits` is answered at the run's end, or at `deadline`."""
 
     correlation_id: str | None = None
     dispatch_id: str | None = None
-    waits: bool | None = None
+    waits: Sparse[bool] = False
     deadline: float | None = None
+    """Seconds since the epoch."""
 
 
 @dataclass(slots=True)
 class Beside:
-    """What a side turn is shown of the run that is parked, and the ids that that one's calls have taken."""
+    """What a side turn knows of the parked run: a summary for the model, and the call ids that are taken."""
 
     run_id: str
     messages: tuple[Message, ...]
     call_ids: tuple[str, ...]
-    handed: dict[str, str] | None = None
-    may_withdraw: bool | None = None
+    handed: Sparse[dict[str, str]] = field(default_factory=dict)
+    may_withdraw: Sparse[bool] = False
     """The side turn's model has the tool that ends the parked run."""
 
 
 @dataclass(slots=True, kw_only=True)
 class Started(Timed):
     type: Literal["started"] = "started"
-    format: int = 1
+    format: int = FORMAT
     run_id: str
     tenant: str
     env: str
@@ -67,31 +77,44 @@ class Started(Timed):
     """No turn came before this one in the session."""
     spec: AgentSpec
     digest: str | None = None
+    """The digest of the agent's pack."""
     dispatch: str | None = None
     """Names the request, however often it is sent or delivered. Idempotency keys are made from it."""
-    compact: bool | None = None
-    """The history is to be summed up before the first model call."""
-    attachments: tuple[Attachment, ...] | None = None
+    compact: Sparse[bool] = False
+    """The history is to be summarised before the first model call."""
+    attachments: Sparse[tuple[Attachment, ...]] = ()
     requester: Requester | None = None
     beside: Beside | None = None
+    """Set for a side turn."""
     user: str | None = None
     """A digest of the tenant, the env and `input.user_id`, for an agent that has memory or colleagues, or redacts."""
     position: str | None = None
-    """Its request's, if it may save facts. It saves none once a later request has had them erased."""
-    handed: dict[str, str] | None = None
-    """The session's handoffs so far: by agent, the one that has its messages now."""
-    route: tuple[AgentSpec, ...] | None = None
-    """The agents that those lead to from `spec`. The last one answers."""
-    unsettled: dict[str, str] | None = None
-    """The session's calls whose outcome is unknown: by a call's fingerprint, its key."""
+    """The request's position, if the run may save facts. It saves none once a later request has had them erased."""
+    handed: Sparse[dict[str, str]] = field(default_factory=dict)
+    """The session's handoffs so far: each agent that handed off, and the agent that it handed to."""
+    route: Sparse[tuple[AgentSpec, ...]] = ()
+    """The agents to which those handoffs lead from `spec`. The last agent answers."""
+    unsettled: Sparse[dict[str, str]] = field(default_factory=dict)
+    """The idempotency keys of the session's calls whose outcome is unknown, by each call's fingerprint."""
     cancelled_run: str | None = None
-    """The parked run that was ended to make way for this one."""
+    """The parked run that was ended to make way for this run."""
 
     @property
     def needs_timers(self) -> bool:
-        """It asked for a feature that a park's timers serve. Other runs do without them for a while."""
+        """Whether a park's timers must be stored before its commit. Other runs may park while the timers are away."""
         asked = self.spec.on_text_while_parked == "side_turn" or self.spec.park_timeout
         return bool(asked or self.beside or (self.requester and self.requester.waits))
+
+
+@dataclass(slots=True, kw_only=True)
+class Upgraded(Timed):
+    """The events that follow are in a later format than the run began in.
+
+    An older release can't read this event, so it leaves the run alone, and never misreads what follows.
+    """
+
+    type: Literal["upgraded"] = "upgraded"
+    format: int = FORMAT
 
 
 @dataclass(slots=True)
@@ -105,12 +128,14 @@ class Verdict:
 
 @dataclass(slots=True, kw_only=True)
 class Judged(Timed):
-    verdicts: tuple[Verdict, ...] | None = None
+    """An event whose text the guardrails have seen."""
+
+    verdicts: Sparse[tuple[Verdict, ...]] = ()
 
 
 @dataclass(slots=True, kw_only=True)
 class Admitted(Judged):
-    """The guardrails and `on_user_message` hooks let the message in. `text` is there if they rewrote it."""
+    """The guardrails and `on_user_message` hooks let the message in. `text` is set if they rewrote it."""
 
     type: Literal["admitted"] = "admitted"
     text: str | None = None
@@ -131,7 +156,7 @@ class Retrieved(Timed):
     type: Literal["retrieved"] = "retrieved"
     passages: tuple[Passage, ...] = ()
     facts: tuple[str, ...] = ()
-    saved: tuple[str, ...] | None = None
+    saved: Sparse[tuple[str, ...]] = ()
     """The day on which each of the facts was saved."""
     duration_ms: int = 0
     detail: str | None = None
@@ -139,13 +164,13 @@ class Retrieved(Timed):
 
 @dataclass(slots=True, kw_only=True)
 class Guarded(Judged):
-    """The guardrails let a tool's result be the reply. `text` is there if they rewrote it."""
+    """The guardrails let a tool's result be the reply. `text` is set if they rewrote it."""
 
     type: Literal["guarded"] = "guarded"
     text: str | None = None
     data: Any = None
     misfit: str | None = None
-    """Why the result doesn't fit the output schema, so that the model is to give the reply."""
+    """Why the result doesn't fit the output schema. The model then gives the reply."""
 
 
 @dataclass(slots=True)
@@ -154,11 +179,11 @@ class Usage:
     tokens_out: int = 0
     cost_usd: float | None = None
     duration_ms: int = 0
-    tokens_cached: int | None = None
-    estimated: bool | None = None
+    tokens_cached: Sparse[int] = 0
+    estimated: Sparse[bool] = False
     model: str | None = None
-    """Set if it was a fallback."""
-    waited_ms: int | None = None
+    """The fallback's name, if a fallback answered."""
+    waited_ms: Sparse[int] = 0
     """The part of `duration_ms` that was spent waiting for the provider, which isn't the agent's time."""
 
     @property
@@ -169,7 +194,7 @@ class Usage:
 
 @dataclass(slots=True, kw_only=True)
 class Compacted(Timed):
-    """Older turns were summed up, or else `detail` says why not. With `more`, another such step follows."""
+    """Older turns were summarised, or else `detail` says why not. With `more`, another such step follows."""
 
     type: Literal["compacted"] = "compacted"
     summary: Summary | None = None
@@ -187,36 +212,33 @@ class CheckedCall:
     needs_approval: bool = False
     ends_turn: bool = False
     error: str | None = None
+    """Why the call won't be made."""
     schema: dict[str, Any] | None = None
     """The schema of the tool's parameters, if the call is shown to an approver."""
-    cut: bool | None = None
-    """Its answer was cut off. It has an `error`, but no tool has failed."""
-    blocked: bool | None = None
-    """Likewise, since a side turn may not make it, or it comes after a handoff."""
+    cut: Sparse[bool] = False
+    """The `error` is that the model's answer was cut off, so no tool has failed."""
+    blocked: Sparse[bool] = False
+    """The `error` is that the call isn't allowed, as in a side turn or after a handoff, so no tool has failed."""
     agent: str | None = None
-    """The one that it asks, or that it `hands_off` to."""
-    hands_off: bool | None = None
-    withdraws: bool | None = None
+    """The agent that the call asks, or `hands_off` to."""
+    hands_off: Sparse[bool] = False
+    withdraws: Sparse[bool] = False
     """The call ends the run that is parked beside this side turn."""
-    args: dict[str, Any] | None = None
+    args: Arguments | None = None
     """The arguments with their defaults, as the tool will get them. Set only in a batch that parks."""
+    defaults_hidden: Sparse[bool] = False
+    """The approver is shown only the arguments that the model wrote."""
 
     @property
-    def fixed_args(self) -> dict[str, Any] | None:
-        """What the tool is to get, if a person was asked. Before format 6, only the schema kept the defaults."""
-        if self.args is None and self.schema:
-            return dict(with_defaults(self.call.args, self.schema, self.schema))
-        return self.args
-
-    @property
-    def shown_args(self) -> dict[str, Any]:
-        """For a person. They include the defaults that `args` can't hold, such as one that skips a validator."""
-        schema = self.schema or {}
-        return dict(self.call.args if self.args is None else with_defaults(self.args, schema, schema))
+    def shown_args(self) -> Arguments:
+        """The arguments for a person, even with defaults that `args` can't hold, such as one that skips a validator."""
+        if self.args is None or self.defaults_hidden:
+            return dict(self.call.args)
+        return dict(with_defaults(self.args, self.schema or {}, self.schema or {}))
 
     @property
     def label(self) -> str:
-        """For metrics and spans. A refused call may bear any name that a user talked the model into."""
+        """The name for metrics and spans. A refused call may bear any name that a user talked the model into."""
         return "(refused)" if self.error else self.call.name
 
 
@@ -228,36 +250,36 @@ class Answered(Judged):
     text: str
     usage: Usage
     calls: tuple[CheckedCall, ...] = ()
-    reasoning: tuple[dict[str, Any], ...] | None = None
+    reasoning: Sparse[tuple[dict[str, Any], ...]] = ()
     skip_push: bool = False
     follow_up: str | None = None
     data: Any = None
     misfit: str | None = None
     """Why the text doesn't fit the output schema."""
-    cut: bool | None = None
-    """By the token limit."""
+    cut: Sparse[bool] = False
+    """The token limit cut the answer off."""
     origin: str | None = None
-    parts: tuple[dict[str, Any], ...] | None = None
+    parts: Sparse[tuple[dict[str, Any], ...]] = ()
     fitted: Fitted | None = None
     detail: str | None = None
     """Why a fallback was asked."""
     secret: str | None = None
-    """The run's wait tokens are made from it. It comes with the first calls, or with the first event after them."""
-    ends_conversation: bool | None = None
+    """The run's wait tokens are made from this. It comes with the first calls, or with the first event after them."""
+    ends_conversation: Sparse[bool] = False
 
 
 @dataclass(slots=True)
 class Review:
-    """A call's arguments as its tool will get them. With `waits`, it has come to need approval, or to need it again."""
+    """A call's arguments as its tool will get them. With `waits`, the call now needs approval, or needs it again."""
 
-    args: dict[str, Any]
+    args: Arguments
     waits: bool = False
     schema: dict[str, Any] | None = None
 
 
 @dataclass(slots=True, kw_only=True)
 class Reviewed(Timed):
-    """A person is to be asked about calls that have changed, or whose rules have, since they were planned."""
+    """A person is to be asked about calls whose tools or approval rules have changed since they were planned."""
 
     type: Literal["reviewed"] = "reviewed"
     calls: dict[str, Review]
@@ -288,9 +310,9 @@ class Intended(Timed):
     type: Literal["intended"] = "intended"
     call_id: str
     replica: str = ""
-    key: str | None = None
+    key: str = ""
     """The call's idempotency key."""
-    idempotent: bool | None = None
+    idempotent: Sparse[bool] = False
     fingerprint: str | None = None
     """A digest of an idempotent call's name, and of its arguments as the tool gets them."""
 
@@ -305,7 +327,7 @@ class Withdrawn(Timed):
 
 @dataclass(slots=True, kw_only=True)
 class ToolEnded(Timed):
-    """`result` is the tool's value if the status is `ok`, and otherwise a text for the model."""
+    """A call has ended. `result` is the tool's value if the status is `ok`, and otherwise a text for the model."""
 
     type: Literal["tool_ended"] = "tool_ended"
     call_id: str
@@ -313,11 +335,11 @@ class ToolEnded(Timed):
     result: Any = None
     duration_ms: int = 0
     detail: str | None = None
-    unsure: bool | None = None
+    unsure: Sparse[bool] = False
     """A write reported an error, and may have happened all the same."""
-    withheld: bool | None = None
-    """A hook or a redaction failed on its result, and a note stands in for that."""
-    unsettled: bool | None = None
+    withheld: Sparse[bool] = False
+    """A hook or a redaction failed on the result, so `result` is a note in its place."""
+    unsettled: Sparse[bool] = False
     """An idempotent call ended with no word on whether it, or an earlier attempt, has happened."""
 
 
@@ -343,13 +365,13 @@ class Waiting(Timed):
 
 @dataclass(slots=True, kw_only=True)
 class Completed(Timed):
-    """A call that was waiting, or in doubt, has its result or its `error`. It ends the park."""
+    """A call that was waiting, or in doubt, has its result or its `error`. This ends the park."""
 
     type: Literal["completed"] = "completed"
     call_id: str
     result: Any = None
     error: str | None = None
-    timed_out: bool | None = None
+    timed_out: Sparse[bool] = False
 
 
 @dataclass(slots=True, kw_only=True)
@@ -359,11 +381,11 @@ class Parked(Timed):
     reason: ParkReason
     details: dict[str, Any]
     expires_at: str | None = None
-    """In ISO 8601. It is set when the event is recorded."""
+    """In ISO 8601, set when the event is recorded."""
 
     @property
     def shown_calls(self) -> list[dict[str, Any]]:
-        """Those that it is about: none for a budget."""
+        """The calls that the park is about. A park for a budget has none."""
         return [self.details["call"]] if "call" in self.details else self.details.get("calls", [])
 
 
@@ -371,8 +393,8 @@ class Parked(Timed):
 class Resumed(Timed):
     type: Literal["resumed"] = "resumed"
     park_id: str
-    extend: dict[str, int | float] | None = None
-    approve: dict[str, bool] | None = None
+    extend: Sparse[dict[str, int | float]] = field(default_factory=dict)
+    approve: Sparse[dict[str, bool]] = field(default_factory=dict)
     reason: str | None = None
     retry: bool = False
     result: Any = None
@@ -384,18 +406,22 @@ class Resumed(Timed):
 
 @dataclass(slots=True, kw_only=True)
 class Edited(Resumed):
-    """An approval that changes arguments: by call id, their new values."""
+    """An approval that changes arguments. Each field is by call id."""
 
-    type: Literal["edited", "merged"] = "merged"  # type: ignore[assignment]
-    """`edited`, from before format 6, replaces whole objects. `merged` merges them at every depth."""
-    edit: dict[str, dict[str, Any]]
-    args: dict[str, dict[str, Any]] | None = None
-    """The edited calls' whole arguments."""
+    type: Literal["merged"] = "merged"  # type: ignore[assignment]
+    edit: dict[str, Arguments]
+    """The changes that the approver sent."""
+    written: dict[str, Arguments] = field(default_factory=dict)
+    """What the model wrote, with those changes."""
+    args: dict[str, Arguments] = field(default_factory=dict)
+    """The same with their defaults, as the tool will get them."""
+    defaults_hidden: Sparse[bool] = False
+    """The edited calls are shown as `written`."""
 
 
 @dataclass(slots=True, kw_only=True)
 class Recovered(Timed):
-    """A replica took the run over. The planner has no use for this; a person reading the journal does."""
+    """A replica took the run over. The time since the event before doesn't count as the run's."""
 
     type: Literal["recovered"] = "recovered"
     cause: Literal["crash", "handover"]
@@ -405,7 +431,7 @@ class Recovered(Timed):
 
 @dataclass(slots=True, kw_only=True)
 class Stopped(Judged):
-    """Something outside the plan ended the turn. `message` is for the end user, `detail` is not."""
+    """Something outside the plan ended the turn. `message` is for the end user, and `detail` for the operator."""
 
     type: Literal["stopped"] = "stopped"
     reason: StopReason
@@ -413,15 +439,14 @@ class Stopped(Judged):
     transient: bool = False
     detail: str | None = None
     usage: Usage | None = None
-    """Set if it happened during a model call."""
-    code: ErrorCode | None = None
-    reply: str | None = None
-    interrupted: bool | None = None
-    """By a new message, which is to see this turn in the history."""
-    local: bool | None = None
-    """It ends only the sub-agent that is at work."""
+    """Set if the turn stopped during a model call."""
+    reply: Sparse[str] = ""
+    interrupted: Sparse[bool] = False
+    """A new message stopped the turn, and is to see it in the history."""
+    local: Sparse[bool] = False
+    """Only the sub-agent that is at work has stopped."""
     cause: Cause | None = None
-    """Set if a provider is why."""
+    """Set if a provider's failure stopped the turn."""
     superseded_by: str | None = None
     """The dispatch whose message ended this parked run."""
 
@@ -435,6 +460,7 @@ class Ended(Timed):
 
 Event = (
     Started
+    | Upgraded
     | Admitted
     | Retrieved
     | Guarded
@@ -456,22 +482,3 @@ Event = (
     | Stopped
     | Ended
 )
-
-
-@dataclass(slots=True)
-class Progress:
-    """News for whoever watches a turn. It is not recorded."""
-
-    type: Literal["model.started", "model.delta", "model.retracted", "summary.started", "tool.started"]
-    """`model.retracted` takes back the deltas of this attempt."""
-    text: str = ""
-    call: ToolCall | None = None
-    llm: Llm | None = None
-
-
-class Stop(Exception):
-    """Raised inside a turn to end it. `after` is the end of a call that was made all the same."""
-
-    def __init__(self, event: Stopped, after: ToolEnded | None = None) -> None:
-        super().__init__(event.message)
-        self.event, self.after = event, after

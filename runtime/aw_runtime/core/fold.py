@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from aw_runtime.core.arguments import merged
 from aw_runtime.core.batch import close_batch, end_call, let_last_word_pass, open_batch
 from aw_runtime.core.events import (
     Admitted,
@@ -26,6 +25,7 @@ from aw_runtime.core.events import (
     Stopped,
     ToolEnded,
     ToolLost,
+    Upgraded,
     Usage,
     Waiting,
     Withdrawn,
@@ -47,9 +47,11 @@ STOPPED_WITH_IT = "not run, since the approver denied it or a call that was plan
 
 def start(event: Started) -> State:
     spec = event.spec
-    state = State(event, event.at, handed=event.handed, spec=spec, holders={spec.agent_id: Holder(spec)})
-    state.unsettled, state.cancelled_run = event.unsettled or {}, event.cancelled_run
-    for spec in event.route or ():
+    state = State(
+        event, event.at, event.format, handed=event.handed, spec=spec, holders={spec.agent_id: Holder(spec)}
+    )
+    state.unsettled, state.cancelled_run = event.unsettled, event.cancelled_run
+    for spec in event.route:
         state.spec, state.holders[spec.agent_id] = spec, Holder(spec)
     return state
 
@@ -64,8 +66,11 @@ def fold(events: Sequence[Event]) -> State:
 
 def apply(state: State, event: Event) -> State:
     """Update the state in place, so that a step costs the same however long the turn, and return it."""
-    # Before a recovery, the run had no replica or was waiting for a provider. Older formats counted that time.
-    idle = state.park or (type(event) is Recovered and state.start.format >= 6)
+    if isinstance(event, Upgraded):
+        state.format = event.format
+        return state
+    # Before a recovery, the run had no replica or was waiting for a provider.
+    idle = state.park or isinstance(event, Recovered)
     if not idle and event.at > state.last_at:
         state.elapsed += event.at - state.last_at
     state.last_at = event.at
@@ -136,8 +141,8 @@ def _admit(state: State, text: str) -> None:
     if state.asked_by:
         return state.messages.append(Message("user", text))
     state.phase = "working"
-    state.retrieving, state.compacting = state.spec.retrieves, bool(state.start.compact)
-    state.messages.append(Message("user", text, attachments=state.start.attachments))
+    state.retrieving, state.compacting = state.spec.retrieves, state.start.compact
+    state.messages.append(Message("user", text, attachments=state.start.attachments or None))
     opening = state.start.spec.opening_message
     if opening and state.start.first and not (state.start.text.strip() or state.start.attachments):
         state.messages.append(Message("assistant", opening))
@@ -160,21 +165,20 @@ def _retrieve(state: State, event: Retrieved) -> None:
 def _count(state: State, usage: Usage) -> None:
     state.tokens_in += usage.tokens_in
     state.tokens_out += usage.tokens_out
-    state.tokens_cached += usage.tokens_cached or 0
-    state.estimated |= bool(usage.estimated)
+    state.tokens_cached += usage.tokens_cached
+    state.estimated |= usage.estimated
     if usage.cost_usd is not None:
         state.cost_usd = round((state.cost_usd or 0) + usage.cost_usd, 9)
     elif usage.unpriced:
         state.unpriced = True
-    if usage.waited_ms:
-        state.elapsed = max(0, state.elapsed - usage.waited_ms / 1000)
+    state.elapsed = max(0, state.elapsed - usage.waited_ms / 1000)
 
 
 def _add_to_trail(state: State, kind: str, content: str, usage: Usage) -> None:
     entry = {"kind": kind, "content": content, "tokens_in": usage.tokens_in, "tokens_out": usage.tokens_out}
     if usage.model:
         entry["model"] = usage.model
-    state.trail.append(entry | state.who if state.start.spec.colleagues else entry)
+    state.trail.append(entry | state.who)
 
 
 def _compact(state: State, event: Compacted) -> None:
@@ -196,17 +200,16 @@ def _answer(state: State, event: Answered) -> None:
         state.fitted = event.fitted
     kept = event.text if spoke and not event.skip_push else ""
     if kept or event.calls:
-        calls = tuple([checked.call for checked in event.calls]) if event.calls else None
-        state.messages.append(
-            Message("assistant", kept, calls, event.reasoning, origin=event.origin, parts=event.parts)
-        )
+        calls = tuple(checked.call for checked in event.calls) or None
+        reasoning, parts = event.reasoning or None, event.parts or None
+        state.messages.append(Message("assistant", kept, calls, reasoning, origin=event.origin, parts=parts))
 
     if event.ends_conversation:
         state.closing = "conversation"
     if event.calls:
         open_batch(state, event)
     elif (spoke or event.ends_conversation) and not event.follow_up and not event.misfit:
-        state.ending = Ending("end_turn", event.text, data=event.data, truncated=bool(event.cut))
+        state.ending = Ending("end_turn", event.text, data=event.data, truncated=event.cut)
         state.ending.ends_conversation = state.closing == "conversation" and not state.troubled
         return
 
@@ -224,7 +227,9 @@ def _answer(state: State, event: Answered) -> None:
 def _review(state: State, event: Reviewed) -> None:
     for call_id, review in event.calls.items():
         pending = state.pending(call_id)
-        pending.checked = replace(pending.checked, args=review.args, schema=review.schema)
+        pending.checked = replace(
+            pending.checked, args=review.args, schema=review.schema, defaults_hidden=False
+        )
         if review.waits:
             pending.needs_approval, pending.approved = True, False
 
@@ -244,17 +249,18 @@ def _resume(state: State, event: Resumed) -> None:
 
 
 def _edit(state: State, event: Edited) -> None:
-    for call_id, changes in event.edit.items():
+    for call_id, written in event.written.items():
         pending = state.pending(call_id)
-        written, whole = pending.checked.call.args, (event.args or {}).get(call_id)
-        args = merged(written, changes) if event.type == "merged" else written | changes
-        call = replace(pending.checked.call, args=args)
-        pending.checked, pending.edited = replace(pending.checked, call=call, args=whole), True
+        call, args = replace(pending.checked.call, args=written), event.args.get(call_id)
+        pending.checked = replace(
+            pending.checked, call=call, args=args, defaults_hidden=event.defaults_hidden
+        )
+        pending.edited = True
 
 
 def _decide(state: State, event: Resumed) -> None:
     """A denied call ends at once. A call that is stopped with it is only marked, since it may be in another frame."""
-    verdicts, because = dict(event.approve or {}), f": {event.reason}" if event.reason else ""
+    verdicts, because = dict(event.approve), f": {event.reason}" if event.reason else ""
     for pending in state.other_effects:
         if verdicts.pop(pending.checked.call.id, True) is False:
             pending.checked = replace(pending.checked, error=STOPPED_WITH_IT + because, blocked=True)
@@ -276,7 +282,7 @@ def _complete(state: State, event: Completed) -> None:
     state.park, state.resumed_at = None, event.at
     if event.error is None:
         result = {"timed_out": True} if event.timed_out else event.result
-        end_call(state, ToolEnded(call_id=event.call_id, result=result), bool(event.timed_out))
+        end_call(state, ToolEnded(call_id=event.call_id, result=result), event.timed_out)
     else:
         end_call(state, ToolEnded(call_id=event.call_id, status="error", result=event.error))
 
@@ -289,12 +295,12 @@ def _stop(state: State, event: Stopped) -> None:
     if state.in_doubt and not state.park:
         return  # Someone has to hear of that write: the run parks instead of ending.
     state.park = None
-    state.ending = Ending(event.reason, event.reply or "", event.message, event.transient, code=event.code)
-    state.ending.interrupted, state.ending.whole = bool(event.interrupted), not event.local
+    state.ending = Ending(event.reason, event.reply, event.message, event.transient)
+    state.ending.interrupted, state.ending.whole = event.interrupted, not event.local
     state.ending.cause, state.ending.superseded_by = event.cause, event.superseded_by
-    state.ending.denial = next((v for v in event.verdicts or () if v.outcome == "denied"), None)
+    state.ending.denial = next((v for v in event.verdicts if v.outcome == "denied"), None)
     if state.handed_by:
-        if event.reason == "error":
-            # It was denied, or couldn't be judged, though the agent before had let it in.
+        if event.reason in ("error", "guardrail_denied"):
+            # The message was denied, or couldn't be judged, though the agent before had let it in.
             state.messages[0] = Message("user", NOT_SHOWN)
         undo_handoff(state, state.handed_by)

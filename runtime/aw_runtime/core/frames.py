@@ -37,7 +37,7 @@ def keep_handoff(state: State) -> None:
     """Once the next agent has let the message in, later ones go to it too."""
     before, after, state.handed_by = state.handed_by, state.spec.agent_id, None
     if before and not state.callers:
-        others = {one: other for one, other in (state.handed or {}).items() if one != after}
+        others = {one: other for one, other in state.handed.items() if one != after}
         state.handed = others | {before: after}
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import InitVar, dataclass, field, replace
 from typing import Any
 
 from pydantic_core import to_json
@@ -39,26 +39,30 @@ class Fitted:
     """The most that it was shown of each of this turn's results, if results had to be shortened."""
 
 
+@dataclass(eq=False, repr=False)
 class Transcript(list[Message]):
-    """One turn's messages, and what the turn found out about the history before it."""
+    """A turn's messages, and what the turn found out about the history before it."""
 
+    messages: InitVar[Iterable[Message]] = ()
     summary: Summary | None = None
     fitted: Fitted | None = None
-    refused: bool | None = None
+    refused: bool = False
     run_id: str | None = None
-    side: bool | None = None
-    """It was answered while an earlier run was parked, and so comes before that one."""
+    side: bool = False
+    """The turn was answered while an earlier run was parked, and so comes before that run in the history."""
     own_reply: str | None = None
-    """Set if its reply isn't its last message."""
-    handed: dict[str, str] | None = None
-    """The session's handoffs as the turn left them. Each turn carries them on, so that only the last is needed."""
-
-    acts: list[str] | None = None
-    """Of a refused turn: its sub-agents' calls that had effects, or may have."""
-    unsettled: dict[str, str] | None = None
+    """The turn's reply, if that isn't its last message."""
+    handed: dict[str, str] = field(default_factory=dict)
+    """The session's handoffs as the turn left them. Each turn carries them on, so only the last turn is needed."""
+    acts: list[str] = field(default_factory=list)
+    """For a refused turn, its sub-agents' calls that had effects, or may have."""
+    unsettled: dict[str, str] = field(default_factory=dict)
     """The session's calls whose outcome is unknown. Each turn carries them on, as it does `handed`."""
     superseded_by: str | None = None
     """The dispatch whose message ended this turn while it was parked."""
+
+    def __post_init__(self, messages: Iterable[Message]) -> None:
+        self.extend(messages)
 
     @property
     def reply(self) -> str:
@@ -94,9 +98,7 @@ def tokens_of(text: str) -> int:
 
 def tokens_in(messages: Sequence[Message]) -> int:
     """An estimate that counts attachments too."""
-    files = [file for message in messages if message.attachments for file in message.attachments]
-    if not files:
-        return tokens(messages)
+    files = [file for message in messages for file in message.attachments or ()]
     bare = tokens([replace(message, attachments=None) for message in messages])
     return bare + sum(
         f.size // BYTES_PER_TOKEN if f.media_type in TEXT_TYPES else _TOKENS_FOR_A_FILE for f in files

@@ -25,11 +25,10 @@ def idempotency_key(state: State, call: ToolCall) -> str:
         if pending.checked.call is not call:
             earlier.append(pending)
         elif pending.intent:
-            # An intent with no key is from a release that made keys in this way.
-            return pending.intent.key or f"{start.run_id}-{blake2b(to_json(call), digest_size=8).hexdigest()}"
+            return pending.intent.key
         else:
             break
-    if state.unsettled and (key := state.unsettled.get(fingerprint(call))):
+    if key := state.unsettled.get(fingerprint(call)):
         return key
     own = signature(call)
     occurrence = state.made.get(own, 0)
@@ -47,7 +46,7 @@ def leave_unsettled(state: State, pending: PendingCall) -> None:
 
 def may_repeat(state: State, call: ToolCall) -> bool:
     """Whether the session has made this very call before, with an outcome that is still unknown."""
-    return bool(state.unsettled) and fingerprint(call) in state.unsettled
+    return fingerprint(call) in state.unsettled
 
 
 def settle(state: State, pending: PendingCall) -> None:

@@ -63,7 +63,7 @@ def plan(state: State) -> Action | None:
     if state.phase == "ended" or state.park:
         return None
     if state.ending:
-        return Ended(reason=state.ending.reason, reply="" if state.ending.code else state.ending.reply)
+        return Ended(reason=state.ending.reason, reply=state.ending.reply if state.completed else "")
     if state.admitting:
         return Admit()
     if state.retrieving:

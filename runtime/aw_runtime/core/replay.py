@@ -24,6 +24,7 @@ from aw_runtime.core.events import (
     Stopped,
     ToolEnded,
     ToolLost,
+    Upgraded,
     Waiting,
     Withdrawn,
 )
@@ -40,6 +41,7 @@ from aw_runtime.core.plan import (
     plan,
 )
 from aw_runtime.core.state import State
+from aw_runtime.core.upgrade import as_recorded
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +86,7 @@ def _follows(state: State, action: Action | None, event: Event) -> bool:
                 else None
             )
             named = event.call_id, event.spec.agent_id, isinstance(event, HandedOff)
-            return checked is not None and named == (checked.call.id, checked.agent, bool(checked.hands_off))
+            return checked is not None and named == (checked.call.id, checked.agent, checked.hands_off)
         case ToolEnded() if isinstance(action, CallAgent):
             refused = "blocked" if action.pending.checked.blocked else "error"
             status = action.pending.answer.status if action.pending.answer else refused
@@ -94,9 +96,8 @@ def _follows(state: State, action: Action | None, event: Event) -> bool:
         case Reviewed():
             return bool(state.batch) and isinstance(action, RunTools | CallAgent | Parked)
         case Parked():
-            if isinstance(action, Parked) and state.start.format < 6 and "also" not in event.details:
-                action.details.pop("also", None)
-            return replace(event, at=0, expires_at=None) == action
+            planned = as_recorded(action, event, state.start) if isinstance(action, Parked) else None
+            return replace(event, at=0, expires_at=None) == planned
         case Ended():
             return replace(event, at=0) == action
         case Completed():
@@ -107,12 +108,12 @@ def _follows(state: State, action: Action | None, event: Event) -> bool:
         case Resumed():
             if not state.park or event.park_id != state.park.id or state.park.reason == "waiting":
                 return False
-            if isinstance(event, Edited) and not all(map((event.approve or {}).get, event.edit)):
+            if isinstance(event, Edited) and not all(map(event.approve.get, event.edit)):
                 return False
             others = {pending.checked.call.id for pending in state.other_effects}
             asked = {call["call_id"] for call in state.park.details.get("calls", ())}
-            return set(event.approve or ()) - others == asked
-        case Stopped() | Recovered():
+            return set(event.approve) - others == asked
+        case Stopped() | Recovered() | Upgraded():
             return state.phase != "ended"
         case Started():
             return False

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from aw_runtime.core.batch import batch_trail
-from aw_runtime.core.events import ErrorCode, ParkReason, Passage, StopReason
+from aw_runtime.core.events import ParkReason, Passage, StopReason
 from aw_runtime.core.messages import Cause
 from aw_runtime.core.state import Ending, State
 
@@ -22,7 +22,7 @@ _CODE_AND_TERMINATION = {
     "cancelled": ("cancelled", "cancelled"),
     "token_budget_exceeded": ("token_budget_exceeded", "token_budget_exceeded"),
 }
-_Reason = StopReason | ErrorCode | ParkReason | Literal["conversation_ended"]
+_Reason = StopReason | ParkReason | Literal["conversation_ended"]
 _PARK_MESSAGES = {
     "budget_exceeded": "This request has used up its budget, and is waiting for more.",
     "approval_required": "This request is waiting for approval.",
@@ -78,7 +78,7 @@ def result_of(state: State) -> TurnResult:
         tokens_in=state.tokens_in,
         tokens_out=state.tokens_out,
         cost_usd=state.cost_usd,
-        trail=[*trail_of(state)],
+        trail=trail_of(state),
         data=ending.data if ending else None,
         parked=park_of(state),
         run_id=state.start.run_id,
@@ -95,7 +95,7 @@ def result_of(state: State) -> TurnResult:
 
 
 def reason_of(ending: Ending) -> _Reason:
-    return "conversation_ended" if ending.ends_conversation else ending.code or ending.reason
+    return "conversation_ended" if ending.ends_conversation else ending.reason
 
 
 def _stop_reason(state: State) -> _Reason:
@@ -112,7 +112,7 @@ def error_of(state: State) -> str | None:
 
 
 def trail_of(state: State) -> list[dict[str, Any]]:
-    return state.trail + batch_trail(state) if state.batch else state.trail
+    return state.trail + batch_trail(state)
 
 
 def guardrail_of(state: State) -> dict[str, str] | None:

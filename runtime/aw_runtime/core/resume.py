@@ -77,13 +77,13 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
                 case _:
                     raise InvalidResume('`resolve` must be {"result": ...} or {"retry": true}.')
     if isinstance(event, Edited):
-        event.edit = _read_edits(given["edit"], event.approve or {})
-        event.args = {
-            call_id: _edited(state.pending(call_id), changes, fits.get(call_id, Fit()))
-            for call_id, changes in event.edit.items()
-        }
+        event.edit = _read_edits(given["edit"], event.approve)
+        for call_id, changes in event.edit.items():
+            pending = state.pending(call_id)
+            event.written[call_id] = merged(pending.checked.call.args, changes)
+            event.args[call_id] = _edited(pending, changes, fits.get(call_id, Fit()))
     for call_id in waiting:
-        to_run = event.retry or (event.approve or {}).get(call_id)
+        to_run = event.retry or event.approve.get(call_id)
         if to_run and (fault := fits.get(call_id, Fit()).fault):
             name = state.pending(call_id).checked.call.name
             raise InvalidResume(f"The call to {name} can't be made: {fault}. The run is still parked.")

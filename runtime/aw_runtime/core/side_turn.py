@@ -40,7 +40,7 @@ def beside(parked: State) -> Beside:
         Message("user", parked.top.messages[0].content or "(A message with no text.)"),
         Message("assistant", "\n".join(lines)),
     )
-    return Beside(parked.start.run_id, messages, tuple(parked.call_ids), parked.handed, may_withdraw or None)
+    return Beside(parked.start.run_id, messages, tuple(parked.call_ids), parked.handed, may_withdraw)
 
 
 def _told(entry: dict[str, Any]) -> str:

@@ -1,7 +1,6 @@
 """The part of an agent that is plain data. A run's first event holds a copy, so it has no secret."""
 
 from collections.abc import Callable
-from functools import cached_property
 from hashlib import blake2b
 from typing import Annotated, Any, Literal, Self
 
@@ -60,12 +59,12 @@ class Llm(Strict):
     cache: bool = True
     fallbacks: Annotated[list["Llm"], Field(max_length=8)] | None = None
 
-    @cached_property
+    @property
     def origin(self) -> str:
         """Tells one model from another, since none can read another's reasoning."""
         return blake2b(repr((self.provider, self.model, self.base_url)).encode(), digest_size=4).hexdigest()
 
-    @cached_property
+    @property
     def has_credentials(self) -> bool:
         return any(llm.credential_ref for llm in self.chain)
 
@@ -197,16 +196,12 @@ class AgentSpec(AgentSettings):
     sub_agents: list[str] | None = None
     """The agents among its tools."""
 
-    @cached_property
-    def encoded(self) -> bytes:
-        return self.model_dump_json(exclude_none=True).encode()
-
-    @cached_property
+    @property
     def retrieves(self) -> bool:
         """Each turn begins with a search."""
         return bool(self.knowledge or (self.memory and self.memory.long_term))
 
-    @cached_property
+    @property
     def colleagues(self) -> tuple[str, ...]:
         """The agents that it may hand off to or ask."""
         return tuple(dict.fromkeys([*(self.handoffs or ()), *(self.sub_agents or ())]))

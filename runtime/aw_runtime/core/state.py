@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 from aw_runtime.core.events import (
     CheckedCall,
-    ErrorCode,
     Intended,
     Parked,
     Passage,
@@ -74,7 +73,7 @@ class PendingCall:
     @property
     def args(self) -> dict[str, Any]:
         """What the tool is to get: with their defaults, if the call has been put to a person."""
-        return self.checked.fixed_args or dict(self.checked.call.args)
+        return dict(self.checked.args or self.checked.call.args)
 
     @property
     def shown(self) -> dict[str, Any]:
@@ -94,7 +93,6 @@ class Ending:
     transient: bool = False
     data: Any = None
     truncated: bool = False
-    code: ErrorCode | None = None
     interrupted: bool = False
     ends_conversation: bool = False
     denial: Verdict | None = None
@@ -154,13 +152,15 @@ class State(Frame):
 
     start: Started
     last_at: float
+    format: int
+    """The format of the journal's latest event."""
     phase: Literal["new", "working", "ended"] = "new"
     callers: list[Frame] = field(default_factory=list)
     moves: int = 0
     """How often another agent has come to work."""
     tasks: int = 0
     """That sub-agents have been given."""
-    handed: dict[str, str] | None = None
+    handed: dict[str, str] = field(default_factory=dict)
     summary: Summary | None = None
     trail: list[dict[str, Any]] = field(default_factory=list)
     call_ids: list[str] = field(default_factory=list)
@@ -212,8 +212,7 @@ class State(Frame):
     @property
     def everyone(self) -> list[Holder]:
         """Of each frame, the outermost first."""
-        own = [*self.holders.values()]
-        return [h for frame in self.callers for h in frame.holders.values()] + own if self.callers else own
+        return [holder for frame in (*self.callers, self) for holder in frame.holders.values()]
 
     @property
     def who(self) -> dict[str, str]:
@@ -299,12 +298,11 @@ class State(Frame):
         """The turn as the history keeps it."""
         turn = Transcript(self.messages)
         turn.summary, turn.fitted, turn.run_id = self.summary, self.fitted, self.start.run_id
-        turn.handed, turn.unsettled = self.handed, self.unsettled or None
-        if self.start.beside:
-            turn.side = True
+        turn.handed, turn.unsettled = self.handed, self.unsettled
+        turn.side = bool(self.start.beside)
         if ending := self.ending:
-            turn.refused, turn.superseded_by = ending.code == "refused" or None, ending.superseded_by
-            if turn.refused and self.acts:
+            turn.refused, turn.superseded_by = ending.reason == "refused", ending.superseded_by
+            if turn.refused:
                 turn.acts = [f"{act.call.name} ({act.outcome})" for act in self.acts]
             turn.own_reply = ending.reply if ending.reply != turn.reply else None
         return turn

@@ -31,4 +31,4 @@ def follow_handoffs(started: Started, history: History, find: Find) -> None:
         if not (name and (spec := find(name))) or spec in route:
             break
         route.append(spec)
-    started.handed, started.route = handed, tuple(route[1:]) or None
+    started.handed, started.route = handed, tuple(route[1:])

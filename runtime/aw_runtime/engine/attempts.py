@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from aw_runtime.core.events import Progress, Stop, Stopped, Usage
+from aw_runtime.core.events import Stopped, Usage
 from aw_runtime.core.messages import (
     BadFile,
     BadRequest,
@@ -20,8 +20,10 @@ from aw_runtime.core.messages import (
     ModelRequest,
     Overloaded,
 )
+from aw_runtime.core.progress import Progress
 from aw_runtime.core.spec import Llm
 from aw_runtime.core.state import State
+from aw_runtime.core.stops import Stop
 from aw_runtime.core.values import clean
 from aw_runtime.engine.attachments import Files, with_files
 from aw_runtime.engine.breaker import Breaker
@@ -134,10 +136,10 @@ class Attempts:
             answer.tokens_out,
             cost_usd(self._spec, llm, answer),
             int((time.monotonic() - self._began) * 1000),
-            answer.tokens_cached or None,
-            answer.estimated or None,
+            answer.tokens_cached,
+            answer.estimated,
             llm.model or llm.provider if llm and llm is not self._spec.llm else None,
-            int(self._waited * 1000) or None,
+            int(self._waited * 1000),
         )
 
     def retell(self, text: str) -> None:
@@ -341,7 +343,7 @@ class Attempts:
                 ),
                 transient=transient,
                 detail=self._failures(self._tried),
-                usage=Usage(waited_ms=int(self._waited * 1000) or None),
+                usage=Usage(waited_ms=int(self._waited * 1000)),
                 cause=last.failure.cause if last.failure else last.traffic.cause,
             )
         )

@@ -99,10 +99,9 @@ async def check_calls(
         if barred or (approval and state.start.beside):
             checked.append(CheckedCall(call, error=ONLY_READS, blocked=True))
             continue
-        checked.append(
-            CheckedCall(call, tool.effect, approval, tool.ends_turn, withdraws=tool.withdraws or None)
-        )
-        checked[-1].agent, checked[-1].hands_off = tool.agent, (handed_off := tool.hands_off) or None
+        checked.append(CheckedCall(call, tool.effect, approval, tool.ends_turn, withdraws=tool.withdraws))
+        checked[-1].agent, checked[-1].hands_off = tool.agent, tool.hands_off
+        handed_off = tool.hands_off
     if any(each.needs_approval for each in checked):
         for each in (each for each in checked if each.needs_approval or each.effect != "read"):
             tool = offered[each.call.name]

@@ -2,7 +2,7 @@
 
 import sys
 
-from aw_runtime.core.events import Compacted, Stop, Usage
+from aw_runtime.core.events import Compacted, Usage
 from aw_runtime.core.history import (
     BYTES_PER_TOKEN,
     History,
@@ -16,6 +16,7 @@ from aw_runtime.core.history import (
 from aw_runtime.core.media import TEXT_TYPES
 from aw_runtime.core.messages import ContextTooLong, Message, ModelAnswer, ModelRequest
 from aw_runtime.core.state import State
+from aw_runtime.core.stops import Stop
 from aw_runtime.core.values import as_text, clean
 from aw_runtime.engine.attempts import Attempts
 from aw_runtime.engine.hooks import before_model, hook_failed

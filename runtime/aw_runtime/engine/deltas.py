@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from aw_runtime.core.events import Progress
+from aw_runtime.core.progress import Progress
 from aw_runtime.core.values import clean
 
 Notify = Callable[[Progress], None]

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Literal, TypeVar
 
-from aw_runtime.core.events import Admitted, Guarded, Stop, Stopped, Usage, Verdict
+from aw_runtime.core.events import Admitted, Guarded, Stopped, Usage, Verdict
 from aw_runtime.core.messages import ModelAnswer
 from aw_runtime.core.state import State
+from aw_runtime.core.stops import Stop
 from aw_runtime.core.values import as_text, clean
 from aw_runtime.engine.faults import text_of
 from aw_runtime.engine.hooks import Rejected, hook_failed, run_hook
@@ -19,12 +20,11 @@ Said = TypeVar("Said", str, ModelAnswer)
 async def admit(state: State, resources: Resources) -> Admitted:
     """The guardrails come first, and then the hooks."""
     text = given = state.message
-    verdicts, toolkit = None, resources.toolkit
+    toolkit = resources.toolkit
     try:
         if toolkit.redactor and state.asked_by:  # A task is a call's argument, and so has been left alone.
             text = await toolkit.redactor.redact(text)
-        if toolkit.inbound:
-            text, verdicts = await judge(toolkit.inbound, text, state, resources)
+        text, verdicts = await judge(toolkit.inbound, text, state, resources)
         for hook in toolkit.on_user_message:
             text = clean(await run_hook(hook, text, state, resources))
         if toolkit.redactor and text != given:
@@ -59,7 +59,7 @@ async def judge(
     state: State,
     resources: Resources,
     usage: Usage | None = None,
-) -> tuple[Said, tuple[Verdict, ...] | None]:
+) -> tuple[Said, tuple[Verdict, ...]]:
     """Raises Stop for a denial, and for a guardrail that fails, even one that only monitors."""
     direction: Literal["inbound", "outbound"] = "inbound" if isinstance(said, str) else "outbound"
     verdicts: list[Verdict] = []
@@ -75,16 +75,16 @@ async def judge(
             )
             if guardrail.enforced:
                 message = clean(text_of(denial)) or DENIED
-                stop = Stopped(reason="error", code="guardrail_denied", message=message, reply=message)
+                stop = Stopped(reason="guardrail_denied", message=message, reply=message)
                 stop.detail, stop.usage, stop.verdicts = f"by {guardrail.cap_id}", usage, tuple(verdicts)
                 raise Stop(stop) from None
         except Exception as error:
             failed = hook_failed(error, usage)
-            failed.event.verdicts = tuple(verdicts) or None
+            failed.event.verdicts = tuple(verdicts)
             raise failed from None
         if _text(said) != before:
             verdicts.append(Verdict(guardrail.cap_id, direction, "rewrote"))
-    return said, tuple(verdicts) or None
+    return said, tuple(verdicts)
 
 
 def _text(said: str | ModelAnswer) -> str:

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
-from aw_runtime.core.events import Stop, Stopped, Usage
+from aw_runtime.core.events import Stopped, Usage
 from aw_runtime.core.messages import ModelRequest, ToolCall
 from aw_runtime.core.state import State
+from aw_runtime.core.stops import Stop
 from aw_runtime.core.values import clean, salvage
 from aw_runtime.engine import usercode
 from aw_runtime.engine.context import tool_context

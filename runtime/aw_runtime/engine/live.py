@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from aw_runtime.core.events import Answered, Completed, Event, HandedOff, Progress, ToolEnded
+from aw_runtime.core.events import Answered, Completed, Event, HandedOff, ToolEnded
+from aw_runtime.core.progress import Progress
 from aw_runtime.core.state import State
 
 Observer = Callable[[dict[str, Any]], None]

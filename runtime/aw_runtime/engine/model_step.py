@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from aw_runtime.core.events import Answered, CheckedCall, Stop, Stopped, Usage, Verdict
+from aw_runtime.core.events import Answered, CheckedCall, Stopped, Usage, Verdict
 from aw_runtime.core.history import Fitted, History, with_results_cut
 from aw_runtime.core.messages import ContextTooLong, MaybeTooLong, ModelAnswer, ModelRequest, ToolCall
 from aw_runtime.core.state import State
+from aw_runtime.core.stops import Stop
 from aw_runtime.core.values import clean, jsonable
 from aw_runtime.engine.attempts import Attempts
 from aw_runtime.engine.calls import check_calls, read_args
@@ -23,14 +24,7 @@ TOO_LONG = "This request is too long for the assistant to read."
 NO_ANSWER = "The assistant ran out of room before it could answer."
 
 
-async def call_model(
-    state: State,
-    history: History,
-    resources: Resources,
-    attempts: Attempts,
-    call_ids: set[str],
-) -> Answered:
-    """`call_ids` starts empty, and is kept from step to step so that none has to search the history."""
+async def call_model(state: State, history: History, resources: Resources, attempts: Attempts) -> Answered:
     spec, toolkit, usage = state.spec, resources.toolkit, None
     may_end = state.conversational and END_CONVERSATION.name not in toolkit.tools
     try:
@@ -45,16 +39,15 @@ async def call_model(
             raise Stop(Stopped(reason="error", message=NO_ANSWER, detail=detail, usage=usage))
         if stop == "refusal":
             answer.tool_calls = []
-        ends, verdicts = may_end and take_ending(request, answer), None
+        ends = may_end and take_ending(request, answer)
         if toolkit.after_model:
             answer = await _after_model(answer, state, resources)
             ends = (may_end and take_ending(request, answer)) or ends
         if state.closing and answer.tool_calls:
             answer.tool_calls, answer.reasoning, answer.parts = [], None, None
-        if toolkit.outbound or toolkit.redactor:
-            answer, verdicts = await _screen(answer, state, resources, usage)
+        answer, verdicts = await _screen(answer, state, resources, usage)
         if "refusal" in (stop, answer.stop):
-            refusal = Stopped(reason="error", code="refused", message=REFUSED, usage=usage, verdicts=verdicts)
+            refusal = Stopped(reason="refused", message=REFUSED, usage=usage, verdicts=verdicts)
             refusal.reply = clean(answer.text)
             raise Stop(refusal)
 
@@ -63,24 +56,21 @@ async def call_model(
             usage=usage,
             skip_push=bool(answer.skip_push),
             follow_up=clean(answer.follow_up) if answer.follow_up else None,
-            cut=stop == "length" or None,
+            cut=stop == "length",
             fitted=fitted,
             detail=attempts.why_a_fallback,
             verdicts=verdicts,
         )
         if ends or toolkit.redactor:
             attempts.retell(event.text)
-            event.ends_conversation = (ends and not (answer.tool_calls or event.follow_up)) or None
+            event.ends_conversation = ends and not (answer.tool_calls or event.follow_up)
         if answer.tool_calls:
-            if not call_ids:
-                call_ids.update(state.call_ids, [m.call_id for turn in history for m in turn if m.call_id])
-                call_ids.update(state.start.beside.call_ids if state.start.beside else ())
+            call_ids = {*state.call_ids, *(m.call_id for turn in history for m in turn if m.call_id)}
+            call_ids.update(state.start.beside.call_ids if state.start.beside else ())
             offered = {s.name: toolkit.tools[s.name] for s in request.tools if s.name in toolkit.tools}
             if state.start.beside:  # So that a call to one is blocked, and isn't taken for a mistake.
                 offered |= {name: tool for name, tool in toolkit.tools.items() if not tool.only_reads}
-            event.calls = await check_calls(
-                answer.tool_calls, offered, state, resources, call_ids, bool(event.cut)
-            )
+            event.calls = await check_calls(answer.tool_calls, offered, state, resources, call_ids, event.cut)
         elif spec.output_schema is not None and not event.follow_up:
             from aw_runtime.core.output import read_output
 
@@ -89,7 +79,7 @@ async def call_model(
         if answer.reasoning or answer.parts:
             event.origin = attempts.origin or None
             event.reasoning = _renamed(answer.reasoning, answer.tool_calls, event.calls)
-            event.parts = None if event.skip_push else _renamed(answer.parts, answer.tool_calls, event.calls)
+            event.parts = () if event.skip_push else _renamed(answer.parts, answer.tool_calls, event.calls)
     except Stop:
         raise
     except Exception as error:
@@ -113,7 +103,7 @@ async def _ask(
         schemas = []
     window, fitted = visible_history(state, history, schemas, attempts.origin), None
     chars = state.fitted.result_chars if state.fitted and state.fitted.origin == attempts.origin else None
-    smaller = smaller_requests(window, own := own_messages(state), chars)
+    smaller = smaller_requests(window, own := own_messages(state, history), chars)
     while True:
         messages = window.messages + (with_results_cut(own, chars) if chars else own)
         request = ModelRequest(spec.system_prompt, messages, schemas, spec.output_schema, state.holder.steps)
@@ -124,15 +114,8 @@ async def _ask(
         except ContextTooLong as error:
             if (less := next(smaller, None)) is None:
                 detail = scrub(str(error))
-                raise Stop(
-                    Stopped(
-                        reason="error",
-                        code="context_too_long",
-                        message=TOO_LONG,
-                        detail=detail,
-                        usage=Usage(),
-                    )
-                ) from None
+                stopped = Stopped(reason="context_too_long", message=TOO_LONG, detail=detail, usage=Usage())
+                raise Stop(stopped) from None
             window, chars = less
             fitted = (
                 None if isinstance(error, MaybeTooLong) else Fitted(attempts.origin, len(window.turns), chars)
@@ -150,7 +133,7 @@ async def _after_model(answer: ModelAnswer, state: State, resources: Resources) 
 
 async def _screen(
     answer: ModelAnswer, state: State, resources: Resources, usage: Usage
-) -> tuple[ModelAnswer, tuple[Verdict, ...] | None]:
+) -> tuple[ModelAnswer, tuple[Verdict, ...]]:
     """The guardrails, and then redaction. The provider's parts are kept, since its reasoning may depend on them."""
     text, toolkit = answer.text, resources.toolkit
     answer, verdicts = await judge(toolkit.outbound, answer, state, resources, usage)
@@ -168,7 +151,7 @@ async def _screen(
 
 def _renamed(
     blocks: tuple[dict[str, Any], ...] | None, given: list[ToolCall], checked: tuple[CheckedCall, ...]
-) -> tuple[dict[str, Any], ...] | None:
+) -> tuple[dict[str, Any], ...]:
     """What a provider hung on a call goes with it to its new id. Two calls may have come with the same one."""
     ids: dict[str, list[str]] = {}
     for call, ours in zip(given, checked, strict=True):
@@ -179,4 +162,4 @@ def _renamed(
             kept.append(block)
         elif own := ids.get(block["call_id"]):
             kept.append(block | {"call_id": own.pop(0)})
-    return tuple(kept) or None
+    return tuple(kept)

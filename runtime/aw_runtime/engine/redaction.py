@@ -7,10 +7,11 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
-from aw_runtime.core.events import Stop, Stopped
+from aw_runtime.core.events import Stopped
 from aw_runtime.core.media import OFFICE_TYPES, PDF, TEXT_TYPES
 from aw_runtime.core.messages import Attachment, ModelAnswer
 from aw_runtime.core.state import State
+from aw_runtime.core.stops import Stop
 from aw_runtime.core.values import as_text, clean, jsonable, parse_reply, salvage
 from aw_runtime.documents.attachments import text_of_document, type_of
 from aw_runtime.documents.parts import UnreadableFile, decode
@@ -28,7 +29,7 @@ async def redact_start(state: State, redactor: Redactor | None, files: Files | N
     """Give a new run its text, input and attachments. Raises Stop."""
     assert state.unredacted
     start, sent = state.start, state.unredacted
-    text, given, attachments = sent.text, sent.input, [*(sent.attachments or ())]
+    text, given, attachments = sent.text, sent.input, [*sent.attachments]
     try:
         if redactor:
             text = await redactor.redact(text)
@@ -40,7 +41,7 @@ async def redact_start(state: State, redactor: Redactor | None, files: Files | N
         raise hook_failed(error) from None
     if files:
         attachments = [await files.keep(file) for file in attachments]
-    start.text, start.input, start.attachments = text, given, tuple(attachments) or None
+    start.text, start.input, start.attachments = text, given, tuple(attachments)
 
 
 async def _redact_file(file: Attachment, redactor: Redactor, files: Files | None) -> Attachment:
@@ -142,4 +143,4 @@ async def redact_stop(event: Stopped, redactor: Redactor) -> None:
     try:
         event.message, event.reply = await redactor.redact([event.message, event.reply])
     except Exception as error:
-        event.message, event.reply = f"The agent failed ({type(error).__name__}).", None
+        event.message, event.reply = f"The agent failed ({type(error).__name__}).", ""

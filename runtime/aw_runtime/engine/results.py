@@ -3,11 +3,12 @@
 from typing import Any
 
 from aw_runtime.core.batch import WITHHELD
-from aw_runtime.core.events import Completed, Resumed, Stop, ToolEnded
+from aw_runtime.core.events import Completed, Resumed, ToolEnded
 from aw_runtime.core.keys import user_of
 from aw_runtime.core.messages import ToolCall
 from aw_runtime.core.resume import InvalidResume, other_fields
 from aw_runtime.core.state import State
+from aw_runtime.core.stops import Stop
 from aw_runtime.core.tokens import without_tokens
 from aw_runtime.core.values import as_text, parse_json, salvage, shorten
 from aw_runtime.engine.hooks import Rejected, after_tool, hook_failed

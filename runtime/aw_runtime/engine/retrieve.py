@@ -44,7 +44,7 @@ async def retrieve(state: State, history: History, resources: Resources, ends: f
             facts = await toolkit.best_facts(resources.memory, query, FACTS_SHOWN)
             texts = [fact.text for fact in facts]
             event.facts = tuple(await toolkit.redactor.redact(texts) if toolkit.redactor else texts)
-            event.saved = tuple(fact.saved for fact in facts) or None
+            event.saved = tuple(fact.saved for fact in facts)
 
     async def find_passages() -> None:
         if not (toolkit.knowledge and spec.knowledge and spec.knowledge.top_k and query.message.strip()):

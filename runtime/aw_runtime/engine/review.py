@@ -24,14 +24,16 @@ async def review(state: State, resources: Resources, *, ask_rules: bool) -> Revi
         checked, tool = pending.checked, resources.toolkit.tools[pending.checked.call.name]
         with suppress(ToolError):  # The tool no longer takes the arguments, and says so when it is called.
             args = tool.arguments(pending.args)
-            today = replace(checked, args=merged(args, checked.args or {}), schema=tool.schema.parameters)
+            shown = None if checked.defaults_hidden else checked.args
+            args = merged(args, shown or {})
+            today = replace(checked, args=args, schema=tool.schema.parameters, defaults_hidden=False)
             # The tool has gained a parameter, or a default that couldn't be fixed has changed.
-            waits = checked.args is not None and today.shown_args != checked.shown_args
+            waits = shown is not None and today.shown_args != checked.shown_args
             if ask_rules and not (waits or pending.needs_approval):
                 waits = await _rule_says_so(pending, tool, state, resources.deps)
-            unshown = checked.args is None and (pending.has_effect or pending.needs_approval)
+            unshown = shown is None and (pending.has_effect or pending.needs_approval)
             if waits or unshown:
-                reviews[checked.call.id] = Review(today.args or {}, waits, today.schema)
+                reviews[checked.call.id] = Review(args, waits, today.schema)
     asks = state.unapproved or any(each.waits for each in reviews.values())
     return Reviewed(calls=reviews) if reviews and asks else None
 

@@ -59,7 +59,7 @@ def _arguments(tool: Tool, args: Arguments) -> Arguments:
 def arguments_for(checked: CheckedCall, tool: Tool) -> Arguments:
     """What to call the tool with, so that it gets what an approver was shown though its defaults have changed."""
     written: Arguments = checked.call.args
-    if (shown := checked.fixed_args) is None:
+    if (shown := checked.args) is None:
         return written
     with suppress(ToolError):
         if tool.spell_out:
@@ -92,7 +92,7 @@ def refusal(pending: PendingCall, resources: Resources) -> ToolEnded | None:
     if not error:
         return None
     status: Literal["blocked", "error"] = "blocked" if blocked else "error"
-    return ToolEnded(call_id=call.id, status=status, result=error, unsettled=pending.intended or None)
+    return ToolEnded(call_id=call.id, status=status, result=error, unsettled=pending.intended)
 
 
 async def call_tool(
@@ -121,9 +121,9 @@ async def call_tool(
     except ToolError as error:
         unsure = isinstance(error, UnsureError) and checked.effect == "write"
         text = without_tokens(clean(text_of(error)))
-        event = ToolEnded(call_id=call.id, status="error", result=text, unsure=unsure or None)
+        event = ToolEnded(call_id=call.id, status="error", result=text, unsure=unsure)
         # An attempt that never reached the tool says nothing of an earlier one.
-        event.unsettled = (repeatable and (isinstance(error, UnsureError) or not may_have_acted[-1])) or None
+        event.unsettled = repeatable and (isinstance(error, UnsureError) or not may_have_acted[-1])
     except Exception as error:
         if timer.expired:
             shown = detail = f"timed out after {limits.tool_timeout:g} s"
@@ -134,7 +134,7 @@ async def call_tool(
             event = ToolLost(call_id=call.id, detail=detail)
         else:
             event = ToolEnded(call_id=call.id, status="error", result=shown, detail=detail)
-            event.unsettled = repeatable or None
+            event.unsettled = repeatable
     event.duration_ms = int((time.monotonic() - began) * 1000)
     if isinstance(event, ToolEnded) and event.status != "blocked" and not event.detail:
         await screen_end(event, call, state, resources)
