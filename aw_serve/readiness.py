@@ -9,7 +9,7 @@ from aw_bridge.connection.roll_call import Standing
 from aw_bridge.worker.bridge import Bridge
 from aw_ledger.errors import LedgerUnavailable
 from aw_ledger.ledger import Ledger
-from aw_runtime.engine.turn import this_replica
+from aw_runtime.engine.recorder import this_replica
 from aw_serve.dispatch.handler import Handler
 from aw_serve.packs.catalog import Catalog
 from aw_serve.settings import Settings

@@ -12,10 +12,8 @@ import structlog
 from aw_bridge.connection.errors import Refused
 from aw_bridge.worker.bridge import Bridge
 from aw_ledger.errors import LedgerRefused, LedgerUnavailable
-from aw_runtime.core.codec import prepare_to_read
 from aw_runtime.engine.faults import first_of
-from aw_runtime.engine.turn import this_replica
-from aw_runtime.engine.usercode import in_thread
+from aw_runtime.engine.recorder import this_replica
 from aw_serve.attachments.store import AttachmentStore
 from aw_serve.attachments.uploads import Uploads
 from aw_serve.dispatch.commit import Telling
@@ -191,7 +189,6 @@ class Replica:
         await self._catalog.warm()
         async with anyio.create_task_group() as group:
             group.start_soon(self._readiness.take_requests)
-            group.start_soon(in_thread, prepare_to_read)
             group.start_soon(self._uploads.keep_sweeping)
             group.start_soon(self._tenants.keep_reloading)
             if self._settings.tenants:

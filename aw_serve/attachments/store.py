@@ -15,9 +15,10 @@ from aw_bridge.protocol.requests import Request
 from aw_ledger.errors import LedgerDamaged, LedgerUnavailable
 from aw_ledger.records import Ticket
 from aw_runtime.core.attachments import InvalidAttachment, check_size, read_attachments, taken_by
-from aw_runtime.core.events import Stop, Stopped
+from aw_runtime.core.events import Stopped
 from aw_runtime.core.messages import Attachment
 from aw_runtime.core.spec import AgentSpec
+from aw_runtime.core.stops import Stop
 from aw_runtime.documents.attachments import READ_TYPES, open_attachment, type_of
 from aw_runtime.engine.usercode import in_thread
 from aw_serve.attachments.room import MAX_BYTES, Room
@@ -123,8 +124,8 @@ class SessionFiles:
     received: list[Attachment]
 
     @property
-    def recorded(self) -> tuple[Attachment, ...] | None:
-        return tuple(replace(file, data=None) for file in self.received) if self.received else None
+    def recorded(self) -> tuple[Attachment, ...]:
+        return tuple(replace(file, data=None) for file in self.received)
 
     def room_for(self, size: int) -> AbstractAsyncContextManager[object]:
         return self.store.room.hold(self.tenant, size)

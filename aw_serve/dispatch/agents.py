@@ -5,11 +5,12 @@ from collections.abc import Awaitable
 from functools import partial
 
 from aw_bridge.protocol.requests import Request
-from aw_runtime.core.events import Started, Stop, Stopped
+from aw_runtime.core.events import Started, Stopped
 from aw_runtime.core.history import turns_to_load
 from aw_runtime.core.resume import Fit
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State
+from aw_runtime.core.stops import Stop
 from aw_runtime.core.team import reachable
 from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.team import equip_team

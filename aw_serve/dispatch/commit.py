@@ -14,9 +14,11 @@ from aw_ledger.records import Notice, Result, Sequel, Ticket
 from aw_runtime.core.codec import Unreadable, decode_run
 from aw_runtime.core.events import Event, Stopped
 from aw_runtime.core.fold import fold
+from aw_runtime.core.parks import expiry_of
 from aw_runtime.core.state import State
-from aw_runtime.engine.expiry import expiry_of
-from aw_runtime.engine.turn import Turn, Watcher, cancelled
+from aw_runtime.core.stops import cancelled
+from aw_runtime.engine.recorder import Watcher
+from aw_runtime.engine.turn import Turn
 from aw_serve.dispatch.notices import (
     for_audit,
     for_dead_letters,
@@ -110,7 +112,7 @@ class Committer:
         was_parked = bool(run.park)
         owner = Ticket(journal.lease.ticket.session, run.dispatch, run.position, 0, "")
         if state:
-            if event.code == "park_expired" and state.in_doubt:
+            if event.reason == "park_expired" and state.in_doubt:
                 letter = letter_of_doubt(state)
             told = for_dead_letters(state.start, letter) if letter else {}
             why = run.why_cancelled if event.reason == "cancelled" else ""

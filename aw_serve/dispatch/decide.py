@@ -8,11 +8,11 @@ from aw_ledger.records import Run
 from aw_runtime.core.codec import LaterRecord, Unreadable
 from aw_runtime.core.events import Beside, Completed, Resumed, Stopped
 from aw_runtime.core.messages import Attachment
+from aw_runtime.core.parks import at_expiry, expiry_of
 from aw_runtime.core.resume import Fit, InvalidResume, check_completion, check_resume
 from aw_runtime.core.side_turn import beside
 from aw_runtime.core.state import State
-from aw_runtime.engine.expiry import at_expiry, expiry_of
-from aw_runtime.engine.turn import cancelled, superseded, timed_out
+from aw_runtime.core.stops import cancelled, superseded, timed_out
 from aw_serve.dispatch.identity import RESUMES, TIMER, Dispatch
 from aw_serve.dispatch.verdicts import (
     NEVER_CAME_BACK,

@@ -11,36 +11,19 @@ import structlog
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.jetstream.dead_letters import Letter, Reason
 from aw_runtime.core.attachments import InvalidAttachment, without_data
-from aw_runtime.core.events import (
-    Beside,
-    Ended,
-    Event,
-    Intended,
-    Progress,
-    Recovered,
-    Retrieved,
-    Started,
-    Stop,
-    Stopped,
-)
+from aw_runtime.core.events import Beside, Ended, Event, Intended, Recovered, Retrieved, Started, Stopped
 from aw_runtime.core.history import History, needs_summary
 from aw_runtime.core.messages import Attachment
+from aw_runtime.core.progress import Progress
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State
+from aw_runtime.core.stops import Stop, cancelled, interrupted, timed_out
 from aw_runtime.core.team import follow_handoffs
 from aw_runtime.engine.faults import loggable
 from aw_runtime.engine.live import Live
+from aw_runtime.engine.recorder import Journal, Watcher, open_run, this_replica
 from aw_runtime.engine.resources import Resources
-from aw_runtime.engine.turn import (
-    Journal,
-    Turn,
-    Watcher,
-    cancelled,
-    interrupted,
-    open_run,
-    this_replica,
-    timed_out,
-)
+from aw_runtime.engine.turn import Turn
 from aw_serve.attachments.store import UNREADABLE, AttachmentStore, SessionFiles
 from aw_serve.dispatch.agents import Agents
 from aw_serve.dispatch.decide import CRASHED, MAX_CRASHES, Recover, Resume, Start
@@ -226,7 +209,7 @@ class TurnExecutor:
             spec=spec,
             digest=pack.digest,
             dispatch=f"{dispatch.session}-{dispatch.id}",
-            compact=(not beside and needs_summary(history, spec.limits)) or None,
+            compact=not beside and needs_summary(history, spec.limits),
             requester=requester_of(dispatch, spec, self._clock()),
             beside=beside,
             position=dispatch.origin if spec.memory or spec.colleagues else None,

@@ -18,7 +18,7 @@ from aw_runtime.core.codec import Unreadable
 from aw_runtime.core.history import History
 from aw_runtime.core.resume import NOTHING_WAITS
 from aw_runtime.engine.faults import locate
-from aw_runtime.engine.turn import Watcher
+from aw_runtime.engine.recorder import Watcher
 from aw_serve.attachments.store import AttachmentStore
 from aw_serve.attachments.uploads import Uploads
 from aw_serve.dispatch import retries, settle

@@ -3,8 +3,8 @@
 import asyncio
 
 from aw_bridge.jetstream.dead_letters import Letter
-from aw_runtime.core.events import Stop
 from aw_runtime.core.resume import InvalidResume
+from aw_runtime.core.stops import Stop
 from aw_runtime.engine.results import ScreeningFailed, screen_resume
 from aw_serve.dispatch.agents import Agents
 from aw_serve.dispatch.decide import Resume

@@ -17,7 +17,7 @@ from aw_bridge.worker.delivery import Abandon, Outcome, Redeliver, Reply
 from aw_ledger.errors import LeaseLost, LedgerDamaged, LedgerUnavailable
 from aw_ledger.records import MAX_PASSED_SECONDS, Result, Route, Sequel, Stored, Ticket
 from aw_runtime.core.state import Ending, State
-from aw_runtime.engine.turn import cancelled, timed_out
+from aw_runtime.core.stops import cancelled, timed_out
 from aw_serve.dispatch.commit import Committer, outcome_for, result_for
 from aw_serve.dispatch.decide import Discard
 from aw_serve.dispatch.execute import Execution

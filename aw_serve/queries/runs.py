@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from aw_digits import loads
 from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
 from aw_ledger.ledger import Ledger
 from aw_ledger.run_lists import TOP, Among, Entry, ListName, Place
@@ -14,6 +13,7 @@ from aw_runtime.core.events import Event
 from aw_runtime.core.result import park_of, usage_of
 from aw_runtime.core.state import State
 from aw_serve.queries.costs import Cost, cost_of
+from aw_serve.queries.steps import shown_event
 from aw_serve.queries.text import when
 from aw_serve.sessions.index import session_mark
 from aw_serve.sessions.names import RUN_ID, tag_of
@@ -35,7 +35,6 @@ class Run:
     started: float | None = None
     state: State | None = None
     events: list[Event] = field(default_factory=list)
-    journal: bytes = b""
     fault: str = ""
 
     @property
@@ -60,12 +59,7 @@ class Run:
         return found
 
     def shown_events(self) -> list[dict[str, Any]]:
-        """As they are stored, but for the secret that wait tokens are made from."""
-        events = map(loads, self.journal.splitlines() if self.state else ())
-        return [
-            {name: value for name, value in event.items() if name not in ("secret", "digits")}
-            for event in events
-        ]
+        return [*map(shown_event, self.events)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +91,7 @@ def status_of(state: State) -> str:
         return f"parked: {state.park.reason}"
     if state.phase != "ended" or not state.ending:
         return "running"
-    return "completed" if state.ending.reason == "end_turn" else state.ending.code or state.ending.reason
+    return "completed" if state.ending.reason == "end_turn" else state.ending.reason
 
 
 async def read_run(ledger: Ledger, run_id: str, entry: Entry | None = None) -> Run | None:
@@ -146,7 +140,7 @@ async def _from_journal(ledger: Ledger, run_id: str) -> Run | None:
         return Run(run_id, "ended", fault=str(error))
     start = state.start
     phase: Phase = "parked" if state.park else "ended" if state.phase == "ended" else "running"
-    return Run(run_id, phase, start.tenant, start.env, start.spec.agent_id, start.at, state, events, journal)
+    return Run(run_id, phase, start.tenant, start.env, start.spec.agent_id, start.at, state, events)
 
 
 async def list_runs(

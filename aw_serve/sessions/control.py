@@ -11,8 +11,8 @@ from aw_ledger.records import Asked, Notice, Run, Ticket
 from aw_runtime.core.codec import Unreadable
 from aw_runtime.core.events import Stopped
 from aw_runtime.core.state import State
+from aw_runtime.core.stops import cancelled
 from aw_runtime.core.values import clean
-from aw_runtime.engine.turn import cancelled
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.queries import check_format, run_state
 from aw_serve.sessions.store import SessionStore

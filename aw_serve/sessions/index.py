@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from aw_ledger.ledger import Ledger
 from aw_ledger.run_lists import Entry, ListName
 from aw_runtime.core.events import Event, Parked, Started
+from aw_runtime.core.parks import expiry_of
 from aw_runtime.core.state import State
-from aw_runtime.engine.expiry import expiry_of
 from aw_serve.sessions.retry import LedgerRetry
 
 ParkEntry = tuple[Entry, float]

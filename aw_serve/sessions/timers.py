@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple, Self, cast
 from aw_ledger.ledger import Ledger
 from aw_ledger.timers import Alarm, Changes
 from aw_runtime.core.events import Started
+from aw_runtime.core.parks import expiry_of
 from aw_runtime.core.state import State
-from aw_runtime.engine.expiry import expiry_of
 from aw_serve.sessions.retry import LedgerRetry
 
 MAX_AGAIN_SECONDS = 60

@@ -20,7 +20,6 @@ from aw_runtime.core.events import (
     HandedOff,
     Parked,
     ParkReason,
-    Progress,
     Recovered,
     Retrieved,
     ToolEnded,
@@ -29,6 +28,7 @@ from aw_runtime.core.events import (
     Verdict,
     Waiting,
 )
+from aw_runtime.core.progress import Progress
 from aw_runtime.core.state import State
 from aw_serve.telemetry.series import Counts, Times
 

@@ -4,9 +4,6 @@ import multiprocessing
 import os
 import sys
 
-from aw_runtime.core.codec import prepare_to_read
-
-prepare_to_read()
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [

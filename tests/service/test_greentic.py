@@ -90,9 +90,7 @@ async def test_a_file_that_maps_ids_to_agents(tmp_path, name, around):
         [],
         ["full", "llm"],
     )
-    assert (
-        b"hunter2" not in pack.listings[0].spec.encoded and b"Project X" not in pack.listings[0].spec.encoded
-    )
+    assert "hunter2" not in (stored := pack.listings[0].spec.model_dump_json()) and "Project X" not in stored
     async with open_session(tmp_path, "full", script=(model := Obedient())) as session:
         assert (await session.send("damn")).sources == []
     names = ["remember", "recall", "save_memory", "recall_memory", "forget_memory", "end_conversation"]
@@ -122,7 +120,7 @@ def test_what_is_empty_stays_off_and_is_stored_as_before(tmp_path, off):
     for name, agent in (("off", PLAIN | off), ("plain", PLAIN)):
         write(tmp_path / name / "a.json", agent | {"tenants": [name]})
     first, second = (pack.listings[0].spec for pack in read_packs(tmp_path))
-    assert first.encoded == second.encoded
+    assert first.model_dump_json() == second.model_dump_json()
 
 
 def test_the_top_folders_documents_are_no_pack(tmp_path):

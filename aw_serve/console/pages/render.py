@@ -8,8 +8,8 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from aw_runtime.core.parks import iso
 from aw_runtime.core.values import as_text
-from aw_runtime.engine.expiry import iso
 from aw_serve.console.auth import visit_of
 from aw_serve.queries.costs import Cost
 from aw_serve.queries.text import json_text, safe, when
