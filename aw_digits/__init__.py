@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_core import SchemaSerializer, core_schema, to_json
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,400})(\.[0-9]{1,400})?([eE][-+]?[0-9]{1,3})?")
-"""JSON's form, within bounds that keep exact arithmetic quick."""
+"""A JSON number, within bounds that keep exact arithmetic quick."""
 
 
 class Number(float):
@@ -44,7 +44,7 @@ class _Context(dict[str, Any]):
 
 
 def read_float(text: str) -> float:
-    """A Number if a float would be written otherwise."""
+    """Parse a float, as a Number if a plain float would be written with other digits."""
     plain = float(text)
     return Number(text) if repr(plain) != text and math.isfinite(plain) and _NUMBER.fullmatch(text) else plain
 

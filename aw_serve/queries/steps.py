@@ -25,13 +25,13 @@ class Step:
     event: e.Event
     agent: str
     depth: int
-    """How many sub-agents deep."""
+    """How many sub-agents deep the step is."""
     call: ToolCall | None
-    """The one that it is about, as it stood then."""
+    """The call that the event is about, as the call stood then."""
     seconds: float
-    """How long it took, up to the event."""
+    """How long the step took, up to the event."""
     paused: bool
-    """For that time the run was parked, or had no replica."""
+    """The run was parked, or had no replica, for those seconds."""
 
     @property
     def usage(self) -> e.Usage | None:

@@ -15,7 +15,7 @@ Fields = dict[str, Any]
 
 
 def audit_records(events: Sequence[e.Event], first: int) -> Iterator[tuple[str, str, Fields]]:
-    """For the events from the index `first` on: each record's kind, an id that is the same each time, and itself."""
+    """The audit records for the events from index `first` on: each record's kind, a stable id, and its fields."""
     started = events[0]
     assert isinstance(started, e.Started)
     state = start(started)

@@ -44,8 +44,8 @@ _PROVIDER_NAMES = {
     "openai-responses": "openai",
     "xai": "x_ai",
 }
-"""Where the conventions' name is not ours."""
-_FINE = (
+"""The conventions' names for providers, where they differ from ours."""
+_NOT_ERRORS = (
     "ok",
     "replayed",
     "put_back",
@@ -88,7 +88,7 @@ class Tracing:
 
 
 class DispatchSpan:
-    """One dispatch's steps. Set `report` before its span ends."""
+    """The spans of a dispatch's steps. Set `report` before the dispatch's own span ends."""
 
     def __init__(self, tracer: trace.Tracer) -> None:
         self.report = Report("abandoned")
@@ -109,7 +109,7 @@ class DispatchSpan:
                     "aw.run_id": report.run_id,
                 }
             )
-        if report.outcome not in _FINE:
+        if report.outcome not in _NOT_ERRORS:
             _mark(span, report.outcome)
 
     def watch(self, event: Event | Progress, state: State) -> None:
@@ -162,7 +162,7 @@ class DispatchSpan:
                 _end(steps.pop(event.call_id, None), "outcome_unknown")
 
     def _start(self, name: str, about: dict[str, str], state: State, **options: Any) -> Span:
-        """Under a span for each sub-agent that is at work, which may have begun in an earlier dispatch."""
+        """Start a span, under a span for each sub-agent at work. A sub-agent may have begun in an earlier dispatch."""
         parent = None
         for frame in (*state.callers, state):
             if call := frame.asked_by:

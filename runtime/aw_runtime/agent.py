@@ -16,11 +16,11 @@ from aw_runtime.engine.tools import Tool
 
 
 class Agent:
-    """Takes an agent file's settings as keywords: `system_prompt`, `llm`, `limits`, `budgets` and so on.
+    """An agent, made from an agent file's settings as keywords: `system_prompt`, `llm`, `limits` and so on.
 
     `model`, if given, answers in place of the provider that `llm` names. Where a file would name something in
     `tools.py`, as `guardrails`, `redact` and `knowledge.tool` may, give the object itself. Likewise put other
-    agents in `handoffs` and `tools`. One that is yet to be made is named as in a file.
+    agents in `handoffs` and `tools`. Name an agent that is yet to be made as a file would.
     """
 
     _checked = False
@@ -62,25 +62,21 @@ class Agent:
 
     async def aclose(self) -> None:
         """Close the provider's connections, and those of the agents that it was given."""
-        for agent in _everyone(self):
+        for agent in _with_colleagues(self):
             for part in (agent._model, *agent._fallbacks, agent._toolkit.knowledge):
                 if close := getattr(part, "aclose", None):
                     await close()
 
 
 def _id_of(other: Agent | Mapping[str, str] | str) -> str:
-    if isinstance(other, Mapping) and other.keys() != {"agent"}:
+    if not isinstance(other, Mapping):
+        return other._spec.agent_id if isinstance(other, Agent) else other
+    if other.keys() != {"agent"}:
         raise TypeError('tools: name an agent as {"agent": "ITS_ID"}')
-    return (
-        other._spec.agent_id
-        if isinstance(other, Agent)
-        else other["agent"]
-        if isinstance(other, Mapping)
-        else other
-    )
+    return other["agent"]
 
 
-def _everyone(agent: Agent) -> list[Agent]:
+def _with_colleagues(agent: Agent) -> list[Agent]:
     found = [agent]
     for each in found:
         found += [other for other in dict.fromkeys(each._colleagues) if other not in found]
@@ -88,9 +84,9 @@ def _everyone(agent: Agent) -> list[Agent]:
 
 
 def team_of(agent: Agent) -> dict[str, Agent]:
-    """By id, itself and each agent that its runs may come to. Raises ValueError if they don't fit together."""
+    """The agent and each agent that its runs may come to, by id. Raises ValueError if they don't fit together."""
     team: dict[str, Agent] = {}
-    for each in _everyone(agent):
+    for each in _with_colleagues(agent):
         if team.setdefault(each._spec.agent_id, each) is not each:
             raise ValueError(f"agent_id: two agents are called `{each._spec.agent_id}`; give each its own")
     specs = {name: each._spec for name, each in team.items()}

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from aw_runtime.retrieval.library import Corpus
     from aw_runtime.retrieval.vectors import Vectors
 
-_ELSEWHERE = ("provider.knowledge.extension", "provider.knowledge.chronicle-index")
+_GREENTIC_ONLY = ("provider.knowledge.extension", "provider.knowledge.chronicle-index")
 
 
 class Faults(ValueError):
@@ -29,7 +29,7 @@ class Faults(ValueError):
 
 @contextmanager
 def noted(faults: list[str]) -> Iterator[None]:
-    """Go on past a fault, so that all can be told at once."""
+    """Add a block's TypeError or ValueError to `faults` and go on, so that all can be reported at once."""
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -37,7 +37,7 @@ def noted(faults: list[str]) -> Iterator[None]:
 
 
 class Assembler:
-    """For the agents of one pack, which share what they index. It blocks.
+    """Makes the toolkits of one pack's agents, which share their search indexes. Its methods block.
 
     `find` takes a name and the setting that has it, and gives the user's object or raises ValueError.
     """
@@ -91,7 +91,7 @@ class Assembler:
                 raise ValueError("knowledge: `tool` does the search by itself; remove `embedding`")
             listed = toolkit.tools.get(provider_name(spec.tool))
             return ToolSearch(listed or as_tool(self._find(spec.tool, "knowledge.tool"), spec.tool))
-        if (provider := (spec.knowledge or {}).get("provider")) in _ELSEWHERE:
+        if (provider := (spec.knowledge or {}).get("provider")) in _GREENTIC_ONLY:
             raise ValueError(
                 f"knowledge: only Greentic can search `{provider}`; write a read tool in tools.py that takes "
                 "the query and returns a list of {text, source}, and add `tool: ITS_NAME` under `knowledge`"
@@ -130,7 +130,7 @@ def _vectors(embedding: Embedding | None, corpus: "Corpus", warnings: list[str])
 
 
 def _is_greentic(spec: KnowledgeSpec) -> bool:
-    """Its documents were in an archive, so the agent loads before they have been put in a folder."""
+    """Whether the setting is Greentic's. Such documents were in an archive, so their folder may not exist yet."""
     return bool(spec.knowledge or (spec.embedding and spec.embedding.is_greentic))
 
 

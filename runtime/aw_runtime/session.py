@@ -38,12 +38,11 @@ from aw_runtime.engine.usercode import in_thread
 
 class _Journal(list[Event]):
     async def flush(self, state: State) -> bool:
-        """Memory is all the storage that it has."""
         return True
 
 
 class _Memory:
-    """`facts` has the day on which each was saved, the oldest first."""
+    """Notes and facts in dicts. `facts` maps each fact to the day on which it was saved, oldest first."""
 
     def __init__(self, notes: dict[str, str], facts: dict[str, str]) -> None:
         self._notes, self._facts = notes, facts
@@ -104,9 +103,10 @@ class Session:
         return [message for turn in self._turns for message in turn]
 
     async def send(self, text: str, *, input: Any = None) -> TurnResult:
-        """Run a turn. With a run parked, that is a side turn, or cancels it, or gets its write in doubt as the answer.
+        """Run a turn. Raises ValueError for `input["attachments"]` that the agent doesn't take.
 
-        Raises ValueError for `input["attachments"]` that the agent doesn't take. Their `data` may be bytes.
+        If a run is parked, the message is answered beside it or cancels it. If that run has a write in doubt and
+        takes no side turns, its park is returned and nothing runs. An attachment's `data` may be bytes.
         """
         files = await self._open_files(input)
         async with self._next_turn():
@@ -205,7 +205,7 @@ class Session:
     def _end_park(self, event: Stopped) -> bool:
         if state := self._parked:
             Turn(state, self._journal).stop(event)
-            self._keep(state)
+            self._keep_outcome(state)
         return state is not None
 
     @asynccontextmanager
@@ -246,7 +246,7 @@ class Session:
             raise
         finally:
             self._running = None
-            self._keep(state)
+            self._keep_outcome(state)
             live.close(state)
         return result_of(state)
 
@@ -265,7 +265,7 @@ class Session:
             )
         return Resources(agent._toolkit, agent._model, self._deps, agent._fallbacks).of_tenant(self._tenant)
 
-    def _keep(self, state: State) -> None:
+    def _keep_outcome(self, state: State) -> None:
         if not state.start.beside:
             self._parked = state if state.park else None
         if state.final and not state.park:

@@ -92,7 +92,7 @@ async def test_a_default_is_shown_and_is_what_the_tool_gets_though_it_changes_du
     assert (chat.refunds, replays(chat)) == ([("bob", 5)], True)
 
 
-async def test_the_other_calls_keep_the_defaults_that_were_shown_too():
+async def test_calls_beside_an_approval_keep_the_defaults_that_were_shown():
     batch = calls(call("refund", amount=150), call("wire", to="bob"))
     chat = Chat([batch, "done"], [refund, wire(5, approval=False)])
     parked = (await chat.send("go")).parked
@@ -126,7 +126,7 @@ async def test_a_call_that_has_come_to_need_approval_parks():
     assert (chat.refunds, replays(chat)) == ([150, ("bob", 5)], True)
 
 
-async def test_the_rules_are_asked_again_after_a_wait_too():
+async def test_approval_rules_are_asked_again_after_a_wait():
     @tool(effect="read")
     async def nap():
         return Wait(timeout=60)

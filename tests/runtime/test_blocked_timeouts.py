@@ -60,7 +60,7 @@ async def nothing():
         "a deadline",
     ],
 )
-def test_a_call_under_a_timeout(run, work, other, firm, ends):
+def test_a_timeout_leaves_out_time_for_which_others_block_the_loop(run, work, other, firm, ends):
     async def call():
         when = asyncio.get_running_loop().time() + 0.6
         try:

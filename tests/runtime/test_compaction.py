@@ -39,7 +39,7 @@ async def test_a_fact_from_the_first_turn_reaches_the_last(limit, turns, most):
     )
 
 
-async def test_it_counts_in_usage_but_not_as_an_iteration_and_is_not_streamed():
+async def test_a_summary_counts_in_usage_but_not_as_an_iteration_and_is_not_streamed():
     chat = chat_with(max_iter=1)
     result = await until_summary(chat)
     assert (result.response, result.iterations, result.tokens_in, result.tokens_out) == (
@@ -54,7 +54,7 @@ async def test_it_counts_in_usage_but_not_as_an_iteration_and_is_not_streamed():
     assert first_divergence(events) is None
 
 
-async def test_a_run_that_parks_after_it_doesnt_sum_up_again():
+async def test_a_run_that_parks_after_a_summary_doesnt_summarise_again():
     chat = chat_with(budgets={"max_tokens": 500})
     await chat.send("FACT-a")
     parked = await until_summary(chat)
@@ -82,7 +82,7 @@ def raising(error):
     ],
     ids=["error", "too long", "cut", "refused", "empty", "wordy", "hangs"],
 )
-async def test_if_it_fails_the_turn_goes_on_and_a_later_one_makes_up_for_it(failure):
+async def test_a_failed_summary_lets_the_turn_go_on_and_a_later_turn_makes_it(failure):
     chat = chat_with(timeout=1)
     await chat.send("FACT-a")
     chat.model.on_summary = failure

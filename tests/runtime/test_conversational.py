@@ -17,7 +17,7 @@ BYE = call("end_conversation", final_message="Bye.")
         ([calls(BYE, stop="length"), "Sorry."], "Sorry.", "end_turn"),
     ],
 )
-async def test_how_it_ends(script, reply, reason):
+async def test_how_a_conversation_ends(script, reply, reason):
     chat = Chat(script, conversational=True, limits={"max_iter": len(script)})
     result = await chat.send("That is all.")
     assert (result.success, result.response, result.stop_reason, chat.refunds) == (True, reply, reason, [])
@@ -29,14 +29,14 @@ async def test_how_it_ends(script, reply, reason):
 @pytest.mark.parametrize(
     ("asked", "reason"), [(True, "conversation_ended"), (False, "end_turn"), ("no", "end_turn")]
 )
-async def test_the_input_may_ask_for_it(asked, reason):
+async def test_the_input_may_make_an_agent_conversational(asked, reason):
     result = await Chat([calls(BYE), "No such tool."], redact=["card"]).send(
         "hi", input={"conversational": asked}
     )
     assert result.stop_reason == reason
 
 
-async def test_a_denied_call_keeps_it_open_and_a_side_turn_cant_end_it():
+async def test_a_denied_call_keeps_a_conversation_open_and_a_side_turn_cant_end_it():
     chat = Chat(
         [calls(call("refund", amount=150)), calls(BYE)], conversational=True, on_text_while_parked="side_turn"
     )
@@ -47,7 +47,7 @@ async def test_a_denied_call_keeps_it_open_and_a_side_turn_cant_end_it():
     assert (result.response, result.stop_reason) == ("Bye.", "end_turn")
 
 
-async def test_ones_own_tool_of_that_name_wins():
+async def test_an_agents_own_end_conversation_tool_wins():
     @tool(effect="read")
     def end_conversation(final_message: str):
         return "ours"

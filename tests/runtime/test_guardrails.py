@@ -42,7 +42,7 @@ NO_X = stock("pii", blocklist=["Project X"])
         ("greentic:guardrail/topic", "Who won the election?", "Who won the election?"),
     ],
 )
-async def test_the_stock_ones_on_the_users_text(guardrail, text, shown):
+async def test_the_stock_guardrails_judge_the_users_text(guardrail, text, shown):
     chat = Chat(["ok"], guardrails=[guardrail])
     result = await chat.send(text)
     if shown:
@@ -102,7 +102,7 @@ async def test_a_tools_reply_is_rewritten_and_its_other_results_are_not():
 
 
 @pytest.mark.parametrize(("name", "streams"), [("injection", True), ("topic", True), ("secrets", False)])
-async def test_only_one_that_sees_the_reply_turns_deltas_off(name, streams):
+async def test_only_a_guardrail_that_sees_the_reply_turns_deltas_off(name, streams):
     await (chat := Chat(["Hello there."], guardrails=[stock(name)])).send("hi")
     assert ("model.delta" in chat.kinds) == streams
 
@@ -118,7 +118,7 @@ class Own:
             raise Rejected("No tools today.")
 
 
-async def test_ones_own_run_in_order_with_their_config():
+async def test_custom_guardrails_run_in_order_with_their_config():
     first, second = (
         {"cap_id": Own(), "config": pair, "mode": "monitor"} for pair in (["a", "b"], ["b", "c"])
     )

@@ -57,7 +57,7 @@ async def test_later_messages_follow_each_handoff():
 
 
 @pytest.mark.parametrize(("first", "second", "made"), [(5, 50, 5), (12, 8, 12), (50, 3, 6)])
-async def test_two_that_hand_off_for_ever_stop_at_max_iter(first, second, made):
+async def test_two_agents_that_hand_off_for_ever_stop_at_max_iter(first, second, made):
     billing = member("billing", TO_TRIAGE, handoffs=["triage"], limits={"max_iter": second})
     result = await TeamChat(
         member("triage", TO_BILLING, handoffs=[billing], limits={"max_iter": first})
@@ -65,7 +65,7 @@ async def test_two_that_hand_off_for_ever_stop_at_max_iter(first, second, made):
     assert (result.stop_reason, result.iterations) == ("max_turn_requests", made)
 
 
-async def test_each_ones_budget_holds_from_when_it_came():
+async def test_each_agents_budget_counts_from_its_handoff():
     billing = member("billing", *[ADD | {"tokens_in": 10}] * 3, "ok", tools=[add], budgets={"max_tokens": 10})
     triage = member(
         "triage", TO_BILLING | {"tokens_in": 100}, handoffs=[billing], budgets={"max_tokens": 120}
@@ -87,7 +87,7 @@ async def test_a_message_that_the_next_agent_denies_is_not_kept_and_nor_is_the_h
     assert (chat.results[0], (await chat.send("hi")).agent) == ('{"refunded":1.0}', "triage")
 
 
-async def test_the_guardrails_of_both_hold_then_and_later():
+async def test_both_agents_guardrails_hold_in_a_handoff_and_in_later_turns():
     billing = member("billing", "Project X", guardrails=blocks("Y"))
     said = await TeamChat(member("triage", TO_BILLING, handoffs=[billing], guardrails=blocks("X"))).send("hi")
     assert (said.stop_reason, said.guardrail["direction"]) == ("guardrail_denied", "outbound")
@@ -133,7 +133,7 @@ async def test_each_hook_sees_a_message_once():
 
 
 @pytest.mark.parametrize("whose", ["triage", "billing"])
-async def test_either_ones_redaction_holds_from_the_start(whose):
+async def test_either_agents_redaction_holds_from_the_start(whose):
     def brackets(text):
         return text.replace("ACC", "(ACC)")
 
@@ -201,7 +201,7 @@ async def test_the_next_agent_has_its_own_knowledge_and_schema_and_may_end_the_c
         ),
     ],
 )
-def test_a_team_that_doesnt_fit_together(settings, said):
+def test_a_team_that_doesnt_fit_together_is_refused(settings, said):
     with pytest.raises(ValueError, match=said):
         Session(member("a", "ok", **settings))
 

@@ -55,7 +55,7 @@ async def test_the_five_facts_that_match_best_are_shown_as_quoted_data():
         assert await results(session, call("recall_memory", query="peanuts"), user_id=user) == [{"facts": []}]
 
 
-async def test_ones_own_tool_wins_and_has_its_own_deps():
+async def test_an_agents_own_tool_replaces_a_memory_tool_and_has_its_own_deps():
     @tool(effect="read")
     def recall(ctx: ToolContext, key: str):
         return ctx.deps

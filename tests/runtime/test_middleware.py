@@ -61,7 +61,7 @@ async def test_after_model_edits_text_and_calls_and_so_stops_deltas():
     assert "model.delta" not in chat.kinds
 
 
-async def test_skip_push_and_follow_up():
+async def test_a_hook_may_set_skip_push_and_follow_up():
     def coach(answer, ctx):
         if answer.text == "draft":
             answer.skip_push, answer.follow_up = True, "Do better."

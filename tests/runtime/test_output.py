@@ -30,7 +30,7 @@ DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
         ({"format": "our-own"}, '"next Friday"', True),
     ],
 )
-def test_what_fits(schema, text, fits):
+def test_which_replies_fit_an_output_schema(schema, text, fits):
     assert (read_output(text, schema)[1] is None) == fits
 
 
@@ -54,7 +54,7 @@ def test_a_format_is_enforced(name, right, wrong):
     assert (faults[0], name in faults[1], name in faults[2]) == (None, True, True)
 
 
-async def test_an_edit_is_held_to_the_same_rules():
+async def test_an_edit_is_held_to_its_schemas_formats():
     @tool(effect="write", approval=True)
     def book(
         price: Annotated[float, Field(multiple_of=0.01)],
@@ -93,7 +93,9 @@ async def test_a_last_tools_result_that_fits_is_the_data(schema, result, data):
 @pytest.mark.parametrize(
     ("answers", "reason", "data"), [(['{"paid": 5}'], "end_turn", {"paid": 5}), ([], "invalid_output", None)]
 )
-async def test_otherwise_the_model_gives_the_data_and_can_call_nothing(guardrails, answers, reason, data):
+async def test_after_a_last_result_that_doesnt_fit_the_model_gives_the_data_with_no_tools(
+    guardrails, answers, reason, data
+):
     twice = calls(call("pay", result="Paid."), call("pay", result="Paid again."))
     chat = Chat([twice, twice, *answers], [pay], output_schema=SCHEMA, guardrails=guardrails)
     done = await chat.send("go")
@@ -101,7 +103,7 @@ async def test_otherwise_the_model_gives_the_data_and_can_call_nothing(guardrail
     assert (chat.model.requests[1].tools, ("tool", "Paid.") in chat.model.shown(1)) == ([], True)
 
 
-async def test_a_result_that_comes_later_is_the_data_too():
+async def test_a_waiting_tools_result_may_be_the_data():
     chat = Chat([calls(call("pay"))], [pay], output_schema=SCHEMA)
     await chat.send("go")
     assert (await chat.complete(chat.refunds[0], {"paid": 5})).data == {"paid": 5}

@@ -82,7 +82,7 @@ async def test_arguments_and_edits_are_left_alone_and_what_else_a_resume_brings_
     assert sent.trail[1]["args"] == {"how": EMAIL}
 
 
-async def test_a_resolved_write_a_completions_error_a_refusal_and_a_summary():
+async def test_a_resolved_write_a_completions_error_a_refusal_and_a_summary_are_redacted():
     script = [
         calls(call("refund", amount=1, then="crash")),
         calls(call("export")),
@@ -98,7 +98,7 @@ async def test_a_resolved_write_a_completions_error_a_refusal_and_a_summary():
     assert last.trail[0] | {"kind": "compaction", "content": "It is [REDACTED_CARD]."} == last.trail[0]
 
 
-async def test_data_stays_json():
+async def test_redacted_data_stays_json():
     one = chat(
         [r'{"card": 4111111111111111, "to": "\nann\u0040example.com"}'], output_schema={"type": "object"}
     )
@@ -112,7 +112,7 @@ async def test_data_stays_json():
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-async def test_a_function_of_ones_own_turns_deltas_off(is_async):
+async def test_a_custom_redacting_function_turns_deltas_off(is_async):
     def mask(text):
         return text.replace("ACC-7", "[account]")
 
@@ -227,7 +227,7 @@ async def test_a_text_that_no_redaction_made_may_be_written(text, settings):
     assert one.refunds == [{"note": text}]
 
 
-async def test_a_read_may_have_a_mark():
+async def test_a_read_may_have_a_redaction_mark():
     result = await chat([calls(call("customer", how="[REDACTED_EMAIL]")), "ok"]).send("hi")
     assert result.trail[1]["kind"] == "tool_call"
 

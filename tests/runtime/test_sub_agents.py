@@ -37,7 +37,7 @@ def export(ctx: ToolContext):
     return Wait(timeout=60)
 
 
-async def test_it_sees_only_its_task_and_its_reply_is_the_result():
+async def test_a_sub_agent_sees_only_its_task_and_its_reply_is_the_result():
     lead = [calls(call("refund", amount=1), call("ask_clerk", task="Add."), tokens_in=1), "Done."]
     chat = with_clerk(
         ADD | {"text": "Adding.", "tokens_in": 10}, {"text": "It is 4.", "tokens_in": 100}, lead=lead
@@ -65,7 +65,7 @@ async def test_it_sees_only_its_task_and_its_reply_is_the_result():
     ]
 
 
-async def test_its_data_is_the_result_and_goes_through_the_callers_hooks():
+async def test_a_sub_agents_data_is_the_result_and_goes_through_the_callers_hooks():
     class Adds:
         def after_tool(self, call, result, ctx):
             return result | {"by": ctx.agent}
@@ -98,14 +98,14 @@ class Refuses:
         ),
     ],
 )
-async def test_its_failure_is_a_tool_error(script, settings, said):
+async def test_a_sub_agents_failure_is_a_tool_error(script, settings, said):
     result = await (chat := with_clerk(*script, **settings)).send("hi")
     assert (result.response, result.guardrail) == ("Done.", None)
     assert result.trail[-3]["result"] == {"error": f"clerk didn't finish: {said}"}
     assert first_divergence(chat._journal) is None
 
 
-async def test_one_that_fails_after_a_write_isnt_simply_asked_again():
+async def test_a_sub_agent_that_fails_after_a_write_isnt_simply_asked_again():
     chat = with_clerk(pays(5), "unused", lead=[ASK, ASK, "Done."], own={"on_tool_error": "retry"})
     complete = chat.clerk.complete
 
@@ -125,7 +125,7 @@ async def test_one_that_fails_after_a_write_isnt_simply_asked_again():
     assert chat.results[0].endswith(r'must not be repeated:\n- refund({\"amount\":5}): done"}')
 
 
-async def test_its_parks_are_the_runs():
+async def test_a_sub_agents_park_parks_the_run():
     script = [pays(200), calls(call("export")), pays(7, then="crash"), "Paid."]
     park = (await (chat := with_clerk(*script)).send("hi")).parked
     assert (park["agent"], park["calls"][0]["args"], chat.refunds) == (
@@ -142,7 +142,7 @@ async def test_its_parks_are_the_runs():
     assert first_divergence(chat._journal) is None
 
 
-async def test_asked_twice_it_has_other_tokens_and_keys():
+async def test_a_sub_agent_that_is_asked_twice_has_other_tokens_and_keys():
     keys = []
 
     @tool(effect="idempotent")
@@ -159,7 +159,7 @@ async def test_asked_twice_it_has_other_tokens_and_keys():
     assert ((await chat.complete(chat.refunds[1], 2)).response, len(keys), len(set(keys))) == ("Done.", 4, 4)
 
 
-async def test_it_counts_in_the_runs_budgets_but_not_in_its_max_iter():
+async def test_a_sub_agent_counts_in_the_runs_budgets_but_not_in_its_max_iter():
     chat = with_clerk(ADD, ADD, ADD, "ok", own={"budgets": {"max_steps": 3}, "limits": {"max_iter": 2}})
     park = (await chat.send("hi")).parked
     assert (park["agent"], park["observed"], len(chat.clerk.requests)) == ("lead", 3, 2)
@@ -167,7 +167,7 @@ async def test_it_counts_in_the_runs_budgets_but_not_in_its_max_iter():
 
 
 @pytest.mark.parametrize("how", ["cancel", "timeout", "task"])
-async def test_the_history_tells_what_one_had_done_when_the_run_ended(how):
+async def test_the_history_tells_what_a_sub_agent_had_done_when_the_run_ended(how):
     last = pays(200) if how == "cancel" else calls(call("fail", how="hang"))
     chat = with_clerk(pays(5), last, own={"limits": {"timeout": 1 if how == "timeout" else 60}})
     sending = asyncio.create_task(chat.send("hi"))
@@ -192,7 +192,7 @@ async def test_nesting_stops_at_four():
     assert (result.iterations, found[1:], "only 4 deep" in found[0]["error"]) == (10, ["Done."] * 4, True)
 
 
-async def test_it_inherits_redaction_and_adds_its_own():
+async def test_a_sub_agent_inherits_redaction_and_adds_its_own():
     lead = [calls(call("ask_clerk", task=f"{CARD} a@b.com")), "To a@b.com."]
     chat = with_clerk(f"{CARD} a@b.com", lead=lead, redact=["email"], own={"redact": ["card"]})
     result = await chat.send("hi")
@@ -200,7 +200,7 @@ async def test_it_inherits_redaction_and_adds_its_own():
     assert result.response == "To a@b.com."
 
 
-async def test_in_a_side_turn_it_only_reads():
+async def test_a_sub_agent_only_reads_in_a_side_turn():
     chat = with_clerk(pays(200), "I can't.", own={"on_text_while_parked": "side_turn"})
     park = (await chat.send("Refund it.")).parked
     side = await chat.send("Any news?")
@@ -308,7 +308,7 @@ async def test_a_doubt_reaches_the_calls_that_its_callers_have_yet_to_make():
     assert ((await chat.send("hi")).stop_reason, chat.refunds) == ("approval_required", ["paid"])
 
 
-async def test_a_refused_turn_still_tells_of_its_writes():
+async def test_a_refused_turn_still_tells_of_its_sub_agents_writes():
     chat = with_clerk(pays(5), ADD, lead=(ASK, {"stop": "refusal"}), limits={"max_iter": 2})
     await chat.send("hi")
     shown = decode_turn(encode_turn(chat._turns[0])).shown
@@ -321,7 +321,7 @@ async def test_agents_that_ask_each_other_come_to_an_end():
     assert (result.stop_reason, 100 < result.iterations < 4000) == ("max_turn_requests", True)
 
 
-async def test_a_side_turn_is_not_shown_its_results():
+async def test_a_side_turn_is_not_shown_a_sub_agents_results():
     chat = with_clerk(ADD, pays(150), own={"on_text_while_parked": "side_turn"})
     await chat.send("hi")
     await chat.send("Any news?")
@@ -329,7 +329,7 @@ async def test_a_side_turn_is_not_shown_its_results():
     assert "gave" not in told
 
 
-async def test_its_denied_call_keeps_the_conversation_from_ending():
+async def test_a_sub_agents_denied_call_keeps_the_conversation_from_ending():
     bye = calls(call("end_conversation", final_message="Bye."))
     chat = with_clerk(pays(150), "Done.", lead=(ASK, bye), own={"conversational": True})
     result = await chat.resume((await chat.send("hi")).parked["id"], approve=False)

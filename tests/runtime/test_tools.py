@@ -86,7 +86,7 @@ CALLABLES = {
 
 
 @pytest.mark.parametrize("kind", CALLABLES)
-async def test_each_kind_of_callable(kind):
+async def test_each_kind_of_callable_can_be_a_tool(kind):
     name = {"from the class": "class_below", "bound": "plain", "object": "Doubler", "partial": "scaled"}
     chat = Chat([calls(call(name.get(kind, kind), n=21)), "ok"], [CALLABLES[kind]])
     await chat.send("go")
@@ -140,7 +140,7 @@ async def test_a_type_may_be_local_and_a_validator_may_fail():
     ]
 
 
-def test_what_cant_work_says_what_to_write():
+def test_a_tool_that_cant_work_is_refused_with_advice():
     def hidden(amount: Decimal): ...
 
     with pytest.raises(TypeError, match="`amount` uses `Decimal`; define or import that above the tool"):

@@ -45,7 +45,7 @@ async def test_reads_run_together_and_results_keep_call_order():
     assert (result.iterations, chat.kinds.count("tool.completed"), chat.results) == (2, 2, ["1", "2"])
 
 
-async def test_other_tools_run_one_at_a_time_in_order():
+async def test_tools_with_effects_run_one_at_a_time_in_order():
     log = []
 
     def logging(name, effect):
@@ -217,7 +217,7 @@ ITSELF.append(ITSELF)
     ],
     ids=["long", "not JSON", "surrogate", "bytes", "circular"],
 )
-async def test_a_tools_output_is_made_fit(value, shown):
+async def test_a_tools_result_is_made_plain_json_and_cut(value, shown):
     @tool(effect="write")
     def give():
         return value

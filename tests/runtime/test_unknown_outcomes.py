@@ -69,7 +69,7 @@ async def test_a_call_is_the_same_if_the_tool_gets_the_same_arguments(again, exp
 
 
 @pytest.mark.parametrize("outcome", [OSError(), "hang"], ids=["it raises", "its turn times out"])
-async def test_a_later_turn_keeps_the_key_too(outcome):
+async def test_an_unsettled_call_keeps_its_key_in_a_later_turn(outcome):
     chat = Chat([PUT, "done"], [putter(outcome)], limits={"timeout": 1})
     await chat.send("pay")
     script, chat.model._script = chat.model._script, chat.model._script[1:]

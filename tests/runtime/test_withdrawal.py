@@ -57,7 +57,7 @@ async def test_a_withdrawal_ends_the_parked_run_however_its_own_turn_ends(last, 
     assert ("It is cancelled" in chat.model.shown()[-2][1], chat.refunds) == (True, [])
 
 
-async def test_only_a_side_turn_has_the_tool():
+async def test_only_a_side_turn_has_withdraw_request():
     chat = desk()
     result = await chat.send("withdraw")
     assert (result.cancelled_run, "no such tool" in chat.results[0]) == (None, True)
@@ -70,7 +70,7 @@ async def test_a_write_in_doubt_cant_be_withdrawn():
     assert (await chat.resume(parked.parked["id"], resolve={"result": 1})).response == "Paid."
 
 
-async def test_a_tool_of_the_agents_own_takes_its_place():
+async def test_an_agents_own_withdraw_request_tool_wins():
     @tool(effect="read")
     def withdraw_request():
         return "Ask at the counter."

@@ -11,7 +11,7 @@ from aw_serve.queries.steps import Step, steps_of
 from aw_serve.queries.text import counted
 
 _LONGEST_PAUSE = 0.2
-"""Of the time that the run was at work. A park of days would leave no room for a call of seconds."""
+"""The longest bar for a pause, as a share of the run's working time. A park of days would dwarf the calls."""
 _PARKS = {
     "approval_required": "Asked for approval",
     "budget_exceeded": "Ran out of budget",
@@ -31,7 +31,7 @@ class Row:
     pause: bool
     left: float = 0
     width: float = 0
-    """Both are percentages."""
+    """`left` and `width` are percentages."""
 
 
 def rows_of(run: Run) -> list[Row]:
@@ -71,7 +71,7 @@ def _pairs(values: dict[str, Any]) -> str:
 
 
 def _describe(step: Step) -> tuple[str, str, str]:
-    """Its kind, its title and a line about it. One with no title isn't worth a row."""
+    """A step's kind, its title and a line about it. A step with no title gets no row."""
     event, tool = step.event, step.call.name if step.call else ""
     judged = ", ".join(f"{v.cap_id}: {v.outcome}" for v in getattr(event, "verdicts", ()))
     match event:

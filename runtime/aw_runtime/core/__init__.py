@@ -1,1 +1,1 @@
-"""Events, state and the planner. It has no I/O, clock or random source."""
+"""Events, state and the planner. This package has no I/O, clock or random source."""

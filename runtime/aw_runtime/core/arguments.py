@@ -7,7 +7,7 @@ Arguments = dict[str, Any]
 
 
 def merged(base: Any, changes: Any) -> Any:
-    """Objects are merged at every depth. Any other value, a list or null included, replaces the old one."""
+    """Merge objects at every depth. Any other value, a list or null included, replaces the old value."""
     if not (isinstance(base, dict) and isinstance(changes, dict)):
         return changes
     return base | {name: merged(base.get(name), value) for name, value in changes.items()}
@@ -33,9 +33,10 @@ def with_defaults(value: Any, schema: Any, root: Arguments) -> Any:
 
 
 def with_shown_defaults(written: Any, shown: Any, today: Any) -> Any:
-    """Change `written` as little as will make the tool get `shown`, where by itself it would get `today`.
+    """The smallest change to the `written` arguments that makes the tool get `shown` and not `today`.
 
-    Passing every default would be simpler, but a tool may treat a field that is set otherwise than one that isn't.
+    Passing every default would be simpler, but a tool may treat a field that is set differently from one that
+    isn't.
     """
     if shown == today:
         return written
@@ -83,7 +84,7 @@ def _field(name: str, choices: list[Arguments]) -> Any:
 
 
 def mapped(value: Any, schema: Any, root: Arguments, change: Callable[[Any, list[Arguments]], Any]) -> Any:
-    """A copy in which `change` has had each value, outermost first, with the forms that the schema offers there."""
+    """Apply `change` to each value, outermost first, with the schema's alternatives for that value."""
     value = change(value, choices := forms(schema, root))
     if isinstance(value, dict):
         return {name: mapped(item, _field(name, choices), root, change) for name, item in value.items()}
@@ -100,7 +101,7 @@ def _item(place: int, choices: list[Arguments]) -> Any:
 
 
 def forms_at(path: list[str], root: Arguments) -> list[Arguments]:
-    """The forms that a schema offers for an argument, or for a field inside one."""
+    """The alternatives that a schema offers for an argument, or for a field inside an argument."""
     choices = forms(root, root)
     for name in path:
         choices = forms(_field(name, choices), root)
@@ -121,7 +122,7 @@ def forms(schema: Any, root: Arguments, depth: int = 0) -> list[Arguments]:
 
 
 def all_types(choices: list[Arguments]) -> set[str | None]:
-    """None stands for a form that names no type."""
+    """The JSON types of the alternatives. None stands for an alternative that names no type."""
     return {kind for form in choices for kind in types_of(form)}
 
 

@@ -29,15 +29,15 @@ def taken_by(team: Sequence[AgentSpec]) -> list[str]:
 
 
 def shown_to(state: State) -> list[str]:
-    """The media types that the agent at work is shown. With no setting, it has the first agent's."""
+    """The media types that the agent at work is shown. An agent with no setting has the first agent's."""
     if state.spec.attachments is None and not state.start.spec.colleagues:
-        return [*MEDIA_TYPES]  # It is sent no files, but its history may have some from when it took them.
+        return [*MEDIA_TYPES]  # The agent takes no files now, but its history may have some.
     settings = [holder.spec.attachments for holder in state.holders.values()]
     return matching(settings[0] if state.spec.attachments is None else state.spec.attachments)
 
 
 def read_attachments(given: Any, team: Sequence[AgentSpec]) -> list[Attachment]:
-    """`given` is the request's input. A file that has no `url` has yet to be opened, by `open_attachment`."""
+    """Read the attachments in a request's input. A file with no `url` still needs `open_attachment`."""
     entries = given.get("attachments") if isinstance(given, dict) else None
     if entries in (None, "") or not (taken := taken_by(team)):  # Greentic's runner sends "" for none.
         return []
@@ -59,7 +59,7 @@ def read_attachments(given: Any, team: Sequence[AgentSpec]) -> list[Attachment]:
 
 
 def without_data(given: dict[str, Any]) -> dict[str, Any]:
-    """The input as it is recorded."""
+    """The input without its attachments' bytes, as the journal records it."""
     return given | {
         "attachments": [{k: v for k, v in e.items() if k != "data"} for e in given["attachments"]]
     }
@@ -103,7 +103,7 @@ def _read(entry: Any) -> Attachment:
 
 
 def _check_address(file: Attachment, taken: list[str], redacts: bool) -> None:
-    """We never fetch a `url`, so its label is all that we know of it."""
+    """Check a `url` by its declared media type, since we never fetch it."""
     check_type(file.media_type, taken)
     if file.media_type in OFFICE_TYPES:
         raise ValueError("a model can't read this type at a `url`; send the file itself")

@@ -1,4 +1,4 @@
-"""What becomes of the calls of one answer."""
+"""Tracks a batch: the tool calls of one model answer, from when they are planned until each has a result."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any
 from aw_runtime.core.events import Answered, Guarded, ToolEnded
 from aw_runtime.core.keys import leave_unsettled, settle, signature
 from aw_runtime.core.messages import Message
-from aw_runtime.core.state import Act, Ending, PendingCall, State
+from aw_runtime.core.state import Ending, PendingCall, State, SubAgentEffect
 from aw_runtime.core.values import as_text
 
 NOT_RUN = "not run: the turn ended first"
@@ -32,8 +32,8 @@ def open_batch(state: State, event: Answered) -> None:
         state.call_ids.append(checked.call.id)
 
 
-def doubt(state: State, tools: set[str]) -> None:
-    """From now on, a call to one of these needs approval, even if it has had one."""
+def require_approval(state: State, tools: set[str]) -> None:
+    """From now on, a call to any of these tools needs approval, even if it has been approved already."""
     state.unsure |= tools
     for pending in (pending for frame in (*state.callers, state) for pending in frame.batch):
         if pending.checked.call.name in state.unsure and not (pending.outcome or pending.refused):
@@ -44,7 +44,7 @@ def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
     ended = state.pending(event.call_id)
     ended.outcome = event
     state.tool_calls += event.status != "blocked"
-    state.troubled |= event.status != "ok"
+    state.had_failed_call |= event.status != "ok"
     if event.unsure:
         leave_unsettled(state, ended)
     elif ended.intent and not (event.unsettled or timed_out or event.status == "blocked"):
@@ -52,7 +52,7 @@ def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
     if ended.checked.withdraws and event.status == "ok" and state.start.beside:
         state.cancelled_run = state.start.beside.run_id
     if event.unsure:
-        doubt(state, {ended.checked.call.name})
+        require_approval(state, {ended.checked.call.name})
     waves_left = [pending.wave for pending in state.batch if not pending.outcome]
     if ended.wave in waves_left:
         return
@@ -62,9 +62,9 @@ def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
         state.ending = Ending("error", message="A tool failed, so the agent stopped.")
     elif ended.checked.ends_turn and event.status == "ok" and not (timed_out or event.withheld):
         if any(holder.spec.guardrails for holder in state.holders.values()):
-            state.last_word, ended.outcome = event, replace(event, result=WITHHELD)
+            state.pending_reply, ended.outcome = event, replace(event, result=WITHHELD)
         elif state.spec.output_schema is not None:
-            state.last_word = event
+            state.pending_reply = event
         else:
             _reply_with(state, event)
     elif not waves_left:
@@ -77,12 +77,12 @@ def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
 
 
 def _failures(state: State) -> list[tuple[str, str]]:
-    """Each tool's name and error."""
+    """The tool's name and the error, for each call that failed."""
     return [(p.checked.call.name, o.result) for p in state.batch if (o := p.outcome) and o.status == "error"]
 
 
 def _retry_prompt(state: State, failed: list[tuple[str, str]]) -> str | None:
-    """It leaves out the calls that may have acted."""
+    """The message that asks the model to retry its failed calls, apart from those that may have had an effect."""
     acted = state.unsure | {pending.checked.call.name for pending in state.batch if pending.acts}
     if not (failed := [(name, error) for name, error in failed if name not in acted]):
         return None
@@ -98,11 +98,11 @@ def _reply_with(state: State, event: ToolEnded, data: Any = None) -> None:
         state.messages.append(Message("assistant", state.ending.reply))
 
 
-def let_last_word_pass(state: State, event: Guarded) -> None:
-    if not (word := state.last_word):
+def accept_reply(state: State, event: Guarded) -> None:
+    if not (word := state.pending_reply):
         raise LookupError("no result is waiting to be the reply")
     word = word if event.text is None else replace(word, result=event.text)
-    state.pending(word.call_id).outcome, state.last_word = word, None
+    state.pending(word.call_id).outcome, state.pending_reply = word, None
     if event.misfit:
         close_batch(state)
         state.closing = "turn"
@@ -127,30 +127,30 @@ def close_batch(state: State) -> None:
                 f"\nTheir reason: {reason}" if (reason := pending.decided and pending.decided.reason) else ""
             )
         state.messages.append(Message("tool", content, call_id=call.id, name=call.name, is_error=failed))
-    book(state, state.batch)
+    add_to_trail(state, state.batch)
     state.batch = []
 
 
 def _why_unknown(pending: PendingCall) -> str | None:
-    """None if the call was never begun."""
+    """What to tell the model about a call that began and has no result. None if the call never began."""
     if pending.acts is not None:
-        return with_acts(CUT_SHORT, pending.acts)
+        return with_effects(CUT_SHORT, pending.acts)
     if pending.waits_until is not None:
         return NEVER_CAME
     return OUTCOME_UNKNOWN if pending.intended else None
 
 
-def book(state: State, calls: Sequence[PendingCall]) -> None:
-    """Add calls of the batch to the run's records. Those before a sub-agent's task are added before its own."""
+def add_to_trail(state: State, calls: Sequence[PendingCall]) -> None:
+    """Add calls of the batch to the run's trail and counts, once each."""
     state.trail += batch_trail(state, calls)
     for pending in calls:
         call, outcome = pending.checked.call, pending.outcome
-        if not (pending.booked or pending.refused):
+        if not (pending.in_trail or pending.refused):
             made = signature(call)
-            state.made[made] = state.made.get(made, 0) + 1
+            state.call_counts[made] = state.call_counts.get(made, 0) + 1
             if state.callers and pending.intended and outcome and _may_have_acted(outcome):
-                state.acts.append(Act(call, outcome.status == "ok"))
-        pending.booked = True
+                state.acts.append(SubAgentEffect(call, outcome.status == "ok"))
+        pending.in_trail = True
 
 
 def _may_have_acted(outcome: ToolEnded) -> bool:
@@ -162,7 +162,7 @@ def batch_trail(state: State, calls: Sequence[PendingCall] | None = None) -> lis
     """The entries that the trail lacks, for those calls of the batch that have an outcome."""
     entries: list[dict[str, Any]] = []
     for pending in state.batch if calls is None else calls:
-        outcome = None if pending.booked else pending.outcome
+        outcome = None if pending.in_trail else pending.outcome
         if outcome and outcome.status == "blocked":
             name = pending.checked.call.name
             entries.append({"kind": "tool_call_blocked", "name": name, "reason": outcome.result})
@@ -175,8 +175,8 @@ def batch_trail(state: State, calls: Sequence[PendingCall] | None = None) -> lis
     return [entry | state.who for entry in entries]
 
 
-def with_acts(failure: str, acts: Sequence[Act]) -> str:
-    """Whoever asked a sub-agent that didn't finish has no other way to know what it did."""
+def with_effects(failure: str, acts: Sequence[SubAgentEffect]) -> str:
+    """Add a sub-agent's effects to the text of its failure, since its caller has no other way to learn of them."""
     lines = [f"- {act.call.name}({as_text(act.call.args)[:_ARGUMENTS_SHOWN]}): {act.outcome}" for act in acts]
     return (
         "\n".join([f"{failure} It had made these calls, which must not be repeated:", *lines])

@@ -21,7 +21,10 @@ _FACTS = "Facts that were saved about this user, the oldest first. Where they co
 
 
 def briefing(found: Retrieved) -> list[Message]:
-    """It goes just before the turn's message. So it has no system prompt's authority, and spoils no cache."""
+    """The exchange that shows the model what a search found.
+
+    The exchange goes just before the turn's message, where it has no system prompt's authority and spoils no cache.
+    """
     lines = [_INTRODUCTION]
     passages = [{k: v for k, v in asdict(passage).items() if v is not None} for passage in found.passages]
     facts = [

@@ -22,7 +22,7 @@ def _binding(given: dict[str, Any]) -> dict[str, Any]:
 
 
 class GuardrailRef(Strict):
-    """A run's journal doesn't keep `config`: it has today's guardrails, as it has today's middleware."""
+    """An entry of `guardrails`. The journal omits `config`, since a resumed run uses today's guardrails."""
 
     cap_id: str
     offer_id: str | None = Field(None, exclude=True)
@@ -91,7 +91,7 @@ class KnowledgeSpec(Strict):
 
 
 def unless_empty(given: Any) -> Any:
-    """Greentic's files spell out the features that they don't use."""
+    """None for a feature that is off. Greentic's files spell out the features that they don't use."""
     if isinstance(given, dict) and not any(value for key, value in given.items() if key != "top_k"):
         return None
     return given or None

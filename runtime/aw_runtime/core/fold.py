@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from aw_runtime.core.batch import close_batch, end_call, let_last_word_pass, open_batch
+from aw_runtime.core.batch import accept_reply, close_batch, end_call, open_batch
 from aw_runtime.core.events import (
     Admitted,
     Answered,
@@ -35,7 +35,7 @@ from aw_runtime.core.history import NOT_SHOWN
 from aw_runtime.core.keys import leave_unsettled
 from aw_runtime.core.messages import Message
 from aw_runtime.core.side_turn import WITHDRAWN
-from aw_runtime.core.state import Ending, Holder, State
+from aw_runtime.core.state import Ending, FrameAgent, State
 
 APOLOGY = "Sorry, I couldn't finish that. Please try again, or ask in another way."
 ASK_AGAIN = "Your answer was empty. Please answer."
@@ -48,11 +48,16 @@ STOPPED_WITH_IT = "not run, since the approver denied it or a call that was plan
 def start(event: Started) -> State:
     spec = event.spec
     state = State(
-        event, event.at, event.format, handed=event.handed, spec=spec, holders={spec.agent_id: Holder(spec)}
+        event,
+        event.at,
+        event.format,
+        handed=event.handed,
+        spec=spec,
+        holders={spec.agent_id: FrameAgent(spec)},
     )
     state.unsettled, state.cancelled_run = event.unsettled, event.cancelled_run
     for spec in event.route:
-        state.spec, state.holders[spec.agent_id] = spec, Holder(spec)
+        state.spec, state.holders[spec.agent_id] = spec, FrameAgent(spec)
     return state
 
 
@@ -65,7 +70,7 @@ def fold(events: Sequence[Event]) -> State:
 
 
 def apply(state: State, event: Event) -> State:
-    """Update the state in place, so that a step costs the same however long the turn, and return it."""
+    """Update the state in place, and return it."""
     if isinstance(event, Upgraded):
         state.format = event.format
         return state
@@ -123,7 +128,7 @@ def apply(state: State, event: Event) -> State:
         case Retrieved():
             _retrieve(state, event)
         case Guarded():
-            let_last_word_pass(state, event)
+            accept_reply(state, event)
         case HandedOff():
             hand_off(state, event)
         case Delegated():
@@ -174,7 +179,7 @@ def _count(state: State, usage: Usage) -> None:
     state.elapsed = max(0, state.elapsed - usage.waited_ms / 1000)
 
 
-def _add_to_trail(state: State, kind: str, content: str, usage: Usage) -> None:
+def _add_model_call(state: State, kind: str, content: str, usage: Usage) -> None:
     entry = {"kind": kind, "content": content, "tokens_in": usage.tokens_in, "tokens_out": usage.tokens_out}
     if usage.model:
         entry["model"] = usage.model
@@ -187,14 +192,14 @@ def _compact(state: State, event: Compacted) -> None:
     state.detail = event.detail or state.detail
     if event.summary:
         state.summary = event.summary
-        _add_to_trail(state, "compaction", event.summary.text, event.usage)
+        _add_model_call(state, "compaction", event.summary.text, event.usage)
 
 
 def _answer(state: State, event: Answered) -> None:
     spoke, holder = bool(event.text.strip()), state.holder
     state.iterations, state.steps, holder.steps = state.iterations + 1, state.steps + 1, holder.steps + 1
     _count(state, event.usage)
-    _add_to_trail(state, "llm_call", event.text, event.usage)
+    _add_model_call(state, "llm_call", event.text, event.usage)
     state.detail = event.detail or state.detail
     if event.fitted:
         state.fitted = event.fitted
@@ -210,7 +215,7 @@ def _answer(state: State, event: Answered) -> None:
         open_batch(state, event)
     elif (spoke or event.ends_conversation) and not event.follow_up and not event.misfit:
         state.ending = Ending("end_turn", event.text, data=event.data, truncated=event.cut)
-        state.ending.ends_conversation = state.closing == "conversation" and not state.troubled
+        state.ending.ends_conversation = state.closing == "conversation" and not state.had_failed_call
         return
 
     first = next(iter(state.holders.values()))
@@ -259,7 +264,11 @@ def _edit(state: State, event: Edited) -> None:
 
 
 def _decide(state: State, event: Resumed) -> None:
-    """A denied call ends at once. A call that is stopped with it is only marked, since it may be in another frame."""
+    """Apply an approver's decisions.
+
+    A denied call ends at once. A call that is stopped along with it is only marked, since it may be in another
+    frame.
+    """
     verdicts, because = dict(event.approve), f": {event.reason}" if event.reason else ""
     for pending in state.other_effects:
         if verdicts.pop(pending.checked.call.id, True) is False:
@@ -271,7 +280,7 @@ def _decide(state: State, event: Resumed) -> None:
 
 
 def _extend(state: State, amounts: dict[str, int | float]) -> None:
-    """The budgets of the agent that the park names, in each frame that it has."""
+    """Extend the budgets of the agent that the park names, in each of that agent's frames."""
     named = (state.park.details.get("agent") if state.park else None) or state.start.spec.agent_id
     for holder in (holder for holder in state.everyone if holder.spec.agent_id == named):
         for name, amount in amounts.items():

@@ -23,7 +23,7 @@ _SUMMARY_NOTED = "Understood."
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """Stands for all the turns before the one that holds it, except the last `keeps` of them."""
+    """A summary of all the turns before the turn that holds it, except the last `keeps` of them."""
 
     text: str
     keeps: int
@@ -31,12 +31,12 @@ class Summary:
 
 @dataclass(frozen=True, slots=True)
 class Fitted:
-    """A model refused a longer history, and took this many turns before the one that holds this."""
+    """How much fitted in a model's context after it refused a longer request. `turns` counts earlier turns."""
 
     origin: str
     turns: int
     result_chars: int | None = None
-    """The most that it was shown of each of this turn's results, if results had to be shortened."""
+    """The most characters that the model was shown of each of this turn's results, if they had to be shortened."""
 
 
 @dataclass(eq=False, repr=False)
@@ -72,7 +72,11 @@ class Transcript(list[Message]):
 
     @property
     def shown(self) -> list[Message]:
-        """What made a provider refuse would make it refuse each later turn. But the model must know what was done."""
+        """The messages that later turns show the model.
+
+        A refused turn would make the provider refuse each later turn too, so it becomes a note of the calls that it
+        made.
+        """
         if not self.refused:
             return self
         calls = (
@@ -84,11 +88,11 @@ class Transcript(list[Message]):
 
 
 History = Sequence[Transcript]
-"""Oldest first."""
+"""A session's turns, oldest first."""
 
 
 def tokens(value: Any) -> int:
-    """An estimate."""
+    """Estimate the tokens in a value's JSON."""
     return len(to_json(value, exclude_none=True)) // BYTES_PER_TOKEN
 
 
@@ -97,7 +101,7 @@ def tokens_of(text: str) -> int:
 
 
 def tokens_in(messages: Sequence[Message]) -> int:
-    """An estimate that counts attachments too."""
+    """Estimate the tokens in messages and their attachments."""
     files = [file for message in messages for file in message.attachments or ()]
     bare = tokens([replace(message, attachments=None) for message in messages])
     return bare + sum(
@@ -116,14 +120,14 @@ def with_results_cut(messages: Iterable[Message], chars: int) -> list[Message]:
 
 
 def _without_middle(text: str, chars: int) -> str:
-    """A result's end stays, since notes such as an approver's edit are there."""
+    """Cut the middle out of a result. Its end stays, since notes such as an approver's edit are there."""
     note = f"\n[cut to fit the context: {chars} of {len(text)} characters shown]\n"
     tail = chars // 3
     return text if len(text) <= chars + len(note) else text[: chars - tail] + note + text[-tail:]
 
 
 def with_earlier_results_cut(history: History, own: Fitted | None, origin: str) -> History:
-    """Once this model has had no room for results, those up to that turn stay brief."""
+    """Shorten the results in the history, up to the last turn in which this model had no room for them."""
     for later, fitted in enumerate([own, *(turn.fitted for turn in reversed(history))]):
         if fitted and fitted.result_chars and fitted.origin == origin:
             count = len(history) - max(0, later - 1)
@@ -132,7 +136,7 @@ def with_earlier_results_cut(history: History, own: Fitted | None, origin: str) 
 
 
 def how_many_fit(turns: Iterable[Transcript], room: int) -> int:
-    """Taken in the order given, in no more than this many tokens."""
+    """How many of the turns, taken in the order given, fit in `room` tokens."""
     count = 0
     for turn in turns:
         if (room := room - tokens_in(turn)) < 0:
@@ -167,14 +171,14 @@ class Window:
         return self.newest(how_many_fit(reversed(self.turns), room - tokens_of(self.summary or "")))
 
     def brief(self, own_chars: int) -> "Window":
-        """With its results cut shorter than the present turn's, which get `own_chars` each."""
+        """The window with its results cut shorter than the present turn's, which get `own_chars` each."""
         turns = [*map(copy, self.turns)]
         for turn in turns:
             turn[:] = with_results_cut(turn, max(FEWEST_CHARS, min(own_chars // 4, _MOST_EARLIER_CHARS)))
         return Window(self.summary, turns)
 
     def halved(self) -> "Window | None":
-        """The newest turn is the last to go but for the summary. None if there is nothing left to leave out."""
+        """A window of about half the size, or None if it is empty. The newest turn goes late, and the summary last."""
         if len(self.turns) > 1:
             half = how_many_fit(reversed(self.turns), sum(map(tokens_in, self.turns)) // 2)
             return self.newest(max(1, min(half, len(self.turns) - 1)))
@@ -190,7 +194,7 @@ def since_summary(history: History, own: Summary | None = None) -> Window:
 
 
 def _latest_summary(history: History) -> Summary | None:
-    """Its `keeps` counts back from the present turn."""
+    """The history's latest summary, with `keeps` counted back from the present turn."""
     for later, turn in enumerate(reversed(history), 1):
         if turn.summary:
             return Summary(turn.summary.text, turn.summary.keeps + _side_turns(history[:-later]) + later)
@@ -198,7 +202,7 @@ def _latest_summary(history: History) -> Summary | None:
 
 
 def _side_turns(before: History) -> int:
-    """How many came between a run's summary and its end."""
+    """How many side turns end these turns. They came between a run's summary and that run's end."""
     return next((count for count, turn in enumerate(reversed(before)) if not turn.side), len(before))
 
 
@@ -212,7 +216,7 @@ def needs_summary(history: History, limits: Limits) -> bool:
 
 
 def turns_to_load(limits: Limits) -> int:
-    """At least one, which tells whether the session has had any. One more tells whether a summary is due."""
+    """How many turns to load: at least one, to tell if there were any, and one extra to tell if a summary is due."""
     return limits.max_history_turns + 1 if limits.compact_at_tokens else limits.max_history_turns or 1
 
 
@@ -225,7 +229,10 @@ def lacks_turns(loaded: History, limits: Limits) -> bool:
 
 
 def turns_that_fit(history: History, own: Fitted | None, origin: str) -> int:
-    """Turns that this model had no room for stay out. So it refuses seldom, and requests keep their front."""
+    """How many of the latest turns to show this model.
+
+    Turns that it once had no room for stay out, so that it seldom refuses and requests keep their cached prefix.
+    """
     if own and own.origin == origin:
         return own.turns
     for later, turn in enumerate(reversed(history), 1):

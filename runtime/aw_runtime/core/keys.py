@@ -12,11 +12,11 @@ from aw_runtime.core.state import PendingCall, State
 from aw_runtime.core.values import clean
 
 MAX_UNSETTLED = 200
-"""Fingerprints that a session keeps. The oldest go first."""
+"""How many fingerprints a session keeps. The oldest are dropped first."""
 
 
 def idempotency_key(state: State, call: ToolCall) -> str:
-    """The same for the same dispatch, tool, arguments and occurrence, so it outlives the loss of the journal.
+    """A digest of the dispatch, tool, arguments and occurrence, so that it outlives the loss of the journal.
 
     A repeat of a call whose outcome is unknown has that call's key.
     """
@@ -31,14 +31,17 @@ def idempotency_key(state: State, call: ToolCall) -> str:
     if key := state.unsettled.get(fingerprint(call)):
         return key
     own = signature(call)
-    occurrence = state.made.get(own, 0)
+    occurrence = state.call_counts.get(own, 0)
     for pending in earlier:
-        occurrence += not (pending.refused or pending.booked) and signature(pending.checked.call) == own
+        occurrence += not (pending.refused or pending.in_trail) and signature(pending.checked.call) == own
     return blake2b(to_json([start.dispatch or start.run_id, occurrence]) + own, digest_size=16).hexdigest()
 
 
 def leave_unsettled(state: State, pending: PendingCall) -> None:
-    """An idempotent call begins, or a write reports an error. Its outcome is unknown until `settle` is called."""
+    """Keep a call's key for any repeat of the call, until `settle`.
+
+    An idempotent call is unsettled from when it begins, and a write from when it reports an error.
+    """
     call, key = pending.checked.call, idempotency_key(state, pending.checked.call)
     names = filter(None, (fingerprint(call), pending.intent.fingerprint if pending.intent else None))
     state.unsettled = dict([*(state.unsettled | dict.fromkeys(names, key)).items()][-MAX_UNSETTLED:])
@@ -59,12 +62,12 @@ def fingerprint(call: ToolCall) -> str:
 
 
 def signature(call: ToolCall) -> bytes:
-    """The same for calls to one tool with equal arguments."""
+    """A call's identity, which is the same for calls to one tool with equal arguments."""
     return dumps([call.name, _canonical(call.args)])
 
 
 def _canonical(value: Any) -> Any:
-    """A model may write 150 at one time and 150.0 at another, and name the arguments in any order."""
+    """Normalise arguments: a model may write 150 or 150.0, and may name the arguments in any order."""
     if isinstance(value, dict):
         return {name: _canonical(value[name]) for name in sorted(value)}
     if isinstance(value, list):
@@ -77,7 +80,7 @@ def _canonical(value: Any) -> Any:
 
 
 def user_of(tenant: str, env: str, given: Any) -> str | None:
-    """Names the user of a request's input, to nobody who doesn't know the id. 42 and "42" are one user."""
+    """A digest that identifies the input's user without revealing the id. 42 and "42" are the same user."""
     user_id = given.get("user_id") if isinstance(given, dict) else None
     if type(user_id) not in (str, int) or user_id == "":
         return None

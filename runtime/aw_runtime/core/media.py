@@ -10,7 +10,7 @@ PPTX = "application/vnd.openxmlformats-officedocument.presentationml.presentatio
 XLSX = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
 
 _MODEL_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", PDF)
-"""A model reads these itself. It is given any other attachment as text."""
+"""The types that a model reads itself. Any other attachment is given to it as text."""
 TEXT_TYPES = ("text/plain", "text/markdown", "text/csv", "text/tab-separated-values", "text/html")
 OFFICE_TYPES = (DOCX, PPTX, XLSX)
 MEDIA_TYPES = _MODEL_TYPES + TEXT_TYPES + OFFICE_TYPES

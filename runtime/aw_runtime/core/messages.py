@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 
 @dataclass(slots=True)
 class ToolCall:
-    """From a model, `args` may be JSON text. In a history it is always a dict."""
+    """A call to a tool. From a model, `args` may be JSON text. In a history it is always a dict."""
 
     id: str
     name: str
@@ -31,10 +31,10 @@ class Attachment:
 
 @dataclass(slots=True)
 class Message:
-    """One entry of a history.
+    """An entry of a history.
 
-    `reasoning` holds a provider's blocks, and `parts` the order and ids in which its answer came. Only the
-    model that `origin` names reads them.
+    `reasoning` holds a provider's blocks, and `parts` the order and ids in which its answer came. Only the model
+    that `origin` names reads them.
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -58,9 +58,9 @@ class ToolSchema:
 
 @dataclass(slots=True)
 class ModelRequest:
-    """One model call. A `before_model` hook may edit it.
+    """The request for a model call. A `before_model` hook may edit it.
 
-    `step` counts the agent's calls in this turn or task, from 0. It is -1 for the call that sums up a history.
+    `step` counts the agent's calls in this turn or task, from 0. It is -1 for the call that summarises a history.
     """
 
     system_prompt: str
@@ -113,7 +113,7 @@ class ContextTooLong(ModelError):
 
 
 class MaybeTooLong(ContextTooLong):
-    """A server error that speaks of the context. It may pass, so later calls get the whole history again."""
+    """A server error that mentions the context. The error may pass, so later calls get the whole history again."""
 
 
 class Overloaded(ModelError):

@@ -1,4 +1,4 @@
-"""Checks data against a JSON Schema. Imported only for an `output_schema`, an MCP tool or an edit."""
+"""Checks data against a JSON Schema. Import it late: its libraries are slow to load, and few agents need it."""
 
 from collections.abc import Iterator
 from fractions import Fraction
@@ -53,13 +53,13 @@ def _exact(draft: Any) -> Any:
 
 
 def _multiple_of(validator: Any, step: Any, value: Any, _: object) -> Iterator[ValidationError]:
-    """By the numbers as they were written. As floats, 19.99 is no multiple of 0.01."""
+    """Check `multipleOf` by the numbers as they were written. As floats, 19.99 is no multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError(f"{value} is not a multiple of {step}")
 
 
 def _format(_: object, name: Any, value: Any, __: object) -> Iterator[ValidationError]:
-    """Each draft gets the latest draft's formats. `jsonschema` itself needs a package for most of them."""
+    """Check `format` by the latest draft's rules. `jsonschema` itself needs a package for most formats."""
     if isinstance(value, str) and not jsonschema_rs.is_valid(
         {"format": str(name)}, value, validate_formats=True
     ):

@@ -32,7 +32,7 @@ class GuardReply:
 
 @dataclass(slots=True)
 class Compact:
-    """Have the model sum up older turns."""
+    """Have the model summarise older turns."""
 
 
 @dataclass(slots=True)
@@ -49,7 +49,7 @@ class CallAgent:
 
 @dataclass(slots=True)
 class RunTools:
-    """Either some reads, to run together, or one other call."""
+    """Run some reads together, or one call that has an effect."""
 
     calls: list[PendingCall]
 
@@ -68,7 +68,7 @@ def plan(state: State) -> Action | None:
         return Admit()
     if state.retrieving:
         return Retrieve()
-    if state.last_word:
+    if state.pending_reply:
         return GuardReply()
     if not state.batch:
         return _over_budget(state) or (Compact() if state.compacting else CallModel())
@@ -94,7 +94,7 @@ def _for_approver(state: State, pending: PendingCall) -> dict[str, Any]:
     repeats = pending.checked.effect == "write" and may_repeat(state, pending.checked.call)
     if not repeats and pending.checked.call.name not in state.unsure:
         return pending.shown
-    if pending.checked.call.name in state.orphaned:
+    if pending.checked.call.name in state.called_by_failed_agent:
         return pending.shown | {
             "warning": "A sub-agent called this tool and then failed, so this may repeat its call."
         }

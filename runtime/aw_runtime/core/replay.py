@@ -1,4 +1,4 @@
-"""Checks a journal against the planner. It needs no model, tool or user code."""
+"""Checks a journal against the planner, with no model, tool or user code."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

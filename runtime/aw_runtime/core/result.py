@@ -33,11 +33,12 @@ _PARK_MESSAGES = {
 
 @dataclass(slots=True)
 class TurnResult:
-    """`iterations` counts model calls, and `tool_calls_count` the calls that were acted on.
+    """The outcome of a turn.
 
-    `error` is for the end user. `detail` is for you: the latest failure of a tool, hook or provider.
-    A parked run has the park's reason as its `stop_reason`, and the details in `parked`.
-    `agent` is the one that has the conversation, which is another after a handoff.
+    `iterations` counts model calls, and `tool_calls_count` the calls that were acted on. `error` is for the end
+    user. `detail` is for you: the latest failure of a tool, hook or provider. A parked run has the park's reason as
+    its `stop_reason`, and the details in `parked`. `agent` is the agent that has the conversation, which changes
+    with a handoff.
     """
 
     success: bool
@@ -130,7 +131,7 @@ def _source(passage: Passage) -> dict[str, Any]:
 
 
 def outcome_of(state: State) -> tuple[str, str]:
-    """As a response has them: `ok` or the error's code, and `terminated_by`."""
+    """A response's code (`ok` or the error's), and its `terminated_by`."""
     if state.park:
         return state.park.reason, "parked"
     assert state.ending

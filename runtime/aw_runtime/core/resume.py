@@ -31,16 +31,16 @@ class InvalidResume(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Fit:
-    """How a pending call fits its tool as that is today."""
+    """Whether today's version of a tool can still make a pending call. `fault` says why not."""
 
     schema: dict[str, Any] | None = None
     fault: str | None = None
     arguments: Callable[[Arguments], Arguments] = field(default=dict, repr=False)
-    """Gives other arguments as the tool would get them. Raises ValueError if it wouldn't take them."""
+    """Turns edited arguments into what the tool would get. Raises ValueError if the tool wouldn't take them."""
 
 
 def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None = None) -> Resumed:
-    """`fits` is by call id."""
+    """Turn a resume's input into its event, or raise InvalidResume. `fits` is by call id."""
     if not (state and state.park and isinstance(given, Mapping) and given.get("park_id") == state.park.id):
         raise InvalidResume(NOTHING_PARKED)
     if state.park.reason == "waiting":
@@ -91,7 +91,7 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
 
 
 def other_fields(given: Mapping[str, Any], event: Resumed) -> dict[str, Any]:
-    """Those of a resume's input that the event has no place of their own for."""
+    """The fields of a resume's input for which the event has no field of its own."""
     own = (*_OWN_FIELDS, "by") if event.by is not None and event.by == given["by"] else _OWN_FIELDS
     return {name: value for name, value in given.items() if name not in own}
 
@@ -149,12 +149,12 @@ def _edited(pending: PendingCall, changes: Arguments, fit: Fit) -> Arguments:
 
 
 def _refuse_edits(other: Mapping[str, Any], checked: CheckedCall, fit: Fit, shown: list[Any]) -> None:
-    """Its sender would believe that the call had been changed."""
+    """Refuse a field that looks like an edit and isn't one: its sender would believe that the call had changed."""
     schemas = filter(None, (checked.schema, fit.schema))
     parameters = (*checked.call.args, *(name for schema in schemas for name in schema.get("properties", ())))
-    taken = {_plain(name) for name in (*_EDITS, *parameters)}
+    taken = {_normalised(name) for name in (*_EDITS, *parameters)}
     for name, value in other.items():
-        if (_plain(name) in taken and name != "by") or _holds_edit(name, value, checked, shown):
+        if (_normalised(name) in taken and name != "by") or _holds_edit(name, value, checked, shown):
             raise InvalidResume(
                 f"A resume can't have `{clean(name)[:64]}`, since that wouldn't change the call. "
                 'To change an argument, approve with "edit": {"CALL_ID": {"ARGUMENT": VALUE}}.'
@@ -162,19 +162,19 @@ def _refuse_edits(other: Mapping[str, Any], checked: CheckedCall, fit: Fit, show
 
 
 def _holds_edit(name: str, value: Any, checked: CheckedCall, shown: list[Any]) -> bool:
-    """Whether it has the call's arguments somewhere inside, changed: as in a park's `calls` sent back by a form."""
+    """Whether a value holds the call's arguments with changes, as when a form sends a park's `calls` back."""
     if isinstance(value, list):
         return any(_holds_edit(name, item, checked, shown) for item in value)
     if not isinstance(value, Mapping):
         return False
-    if name == checked.call.id or _plain(name) in _ARGUMENTS:
+    if name == checked.call.id or _normalised(name) in _ARGUMENTS:
         given = {key: item for key, item in value.items() if key in checked.shown_args}
         if not any(given.items() <= args.items() for args in shown):
             return True
     return any(_holds_edit(key, item, checked, shown) for key, item in value.items())
 
 
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
     return "".join(filter(str.isalnum, name.casefold())) or name
 
 

@@ -5,4 +5,4 @@ UNSPACED = (
     "\u3005\u3040-\u30fa\u30fc-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # Japanese and Chinese
     "\uac00-\ud7af"  # Korean, whose endings are joined to the word before
 )
-"""For a character class: the letters of languages in which no space marks a word's end."""
+"""The letters of languages in which no space marks a word's end, as ranges for a character class."""

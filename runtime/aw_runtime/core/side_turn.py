@@ -30,7 +30,7 @@ def beside(parked: State) -> Beside:
     done = [entry for entry in parked.trail + batch_trail(parked) if entry["kind"] == "tool_call"]
     if done:
         lines.append("My calls for it so far:")
-        lines += map(_told, done[-10:])
+        lines += map(_call_line, done[-10:])
     lines.append(
         "It will carry on by itself. Meanwhile I can answer questions and look things up, but change nothing."
     )
@@ -43,8 +43,8 @@ def beside(parked: State) -> Beside:
     return Beside(parked.start.run_id, messages, tuple(parked.call_ids), parked.handed, may_withdraw)
 
 
-def _told(entry: dict[str, Any]) -> str:
-    """What a sub-agent's tools gave is for that agent alone."""
+def _call_line(entry: dict[str, Any]) -> str:
+    """A line about a finished call. The results of a sub-agent's tools are for that agent alone."""
     call = f"- {entry['name']}({as_text(entry['args'])[:_SHOWN]})"
     if "parent_call_id" in entry:
         return f"{call}, made by {entry['agent']}"

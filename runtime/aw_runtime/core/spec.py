@@ -61,7 +61,7 @@ class Llm(Strict):
 
     @property
     def origin(self) -> str:
-        """Tells one model from another, since none can read another's reasoning."""
+        """A short id for the model, since no model can read another's reasoning."""
         return blake2b(repr((self.provider, self.model, self.base_url)).encode(), digest_size=4).hexdigest()
 
     @property
@@ -102,7 +102,7 @@ class Llm(Strict):
 
 
 def about_model(fault: ValueError | str, place: int) -> str:
-    """Has a fault in `llm` name the fallback that it is in. `place` is in the chain."""
+    """Reword a fault in `llm` to name the fallback that it is in. `place` is the model's index in the chain."""
     return str(fault).replace("llm", f"llm.fallbacks[{place - 1}]", 1) if place else str(fault)
 
 
@@ -135,7 +135,7 @@ class Pricing(Strict):
 
 
 class AgentSettings(Strict):
-    """Those that an agent file has as they are."""
+    """The settings that are the same in an agent file and in a journal."""
 
     agent_id: Annotated[str, Field(min_length=1)] = "agent"
     description: str | None = None
@@ -194,14 +194,14 @@ class AgentSettings(Strict):
 
 class AgentSpec(AgentSettings):
     sub_agents: list[str] | None = None
-    """The agents among its tools."""
+    """The agents that this agent has as tools."""
 
     @property
     def retrieves(self) -> bool:
-        """Each turn begins with a search."""
+        """Whether each turn begins with a search."""
         return bool(self.knowledge or (self.memory and self.memory.long_term))
 
     @property
     def colleagues(self) -> tuple[str, ...]:
-        """The agents that it may hand off to or ask."""
+        """The agents that this agent may hand off to or ask."""
         return tuple(dict.fromkeys([*(self.handoffs or ()), *(self.sub_agents or ())]))

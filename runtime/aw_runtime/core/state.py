@@ -21,7 +21,7 @@ from aw_runtime.core.spec import AgentSpec
 
 
 @dataclass(slots=True)
-class Act:
+class SubAgentEffect:
     """A sub-agent's call that has had an effect, or may have if it isn't `sure`."""
 
     call: ToolCall
@@ -42,37 +42,37 @@ class PendingCall:
     approved: bool = False
     intended: bool = False
     intent: Intended | None = None
-    """The latest, even if it was withdrawn or a person had the call retried."""
+    """The call's latest intent, even if that was withdrawn or a person had the call retried."""
     outcome: ToolEnded | None = None
     decided: Resumed | None = None
-    """The resume that approved it."""
+    """The resume that approved or denied the call."""
     edited: bool = False
     waits_until: float | None = None
-    booked: bool = False
-    """It is in the trail, and counted in `made`."""
+    in_trail: bool = False
+    """The call is in the run's trail, and counted in `call_counts`."""
     answer: ToolEnded | None = None
-    """What its sub-agent ended with, which the hooks have yet to see."""
-    acts: list[Act] | None = None
-    """What its sub-agent did. It is set once that has ended."""
+    """The answer of the call's sub-agent, which the hooks have yet to see."""
+    acts: list[SubAgentEffect] | None = None
+    """The effects of the call's sub-agent, set once that agent has ended."""
 
     @property
     def under_way(self) -> bool:
-        """It has an effect, was begun, and hasn't been heard to return."""
+        """The call has an effect, has begun, and isn't known to have returned."""
         return self.intended and not self.outcome and self.waits_until is None
 
     @property
     def refused(self) -> bool:
-        """Its tool is never to be called."""
+        """The call will never be made."""
         return bool(self.checked.error or (self.outcome and self.outcome.status == "blocked"))
 
     @property
     def has_effect(self) -> bool:
-        """A task for a sub-agent counts, since that agent may call any of its tools."""
+        """Whether the call may change anything. A sub-agent's task may, since that agent can call any of its tools."""
         return self.checked.effect != "read" or bool(self.checked.agent and not self.checked.hands_off)
 
     @property
     def args(self) -> dict[str, Any]:
-        """What the tool is to get: with their defaults, if the call has been put to a person."""
+        """The arguments for the tool. They include its defaults if the call has been shown to a person."""
         return dict(self.checked.args or self.checked.call.args)
 
     @property
@@ -97,13 +97,13 @@ class Ending:
     ends_conversation: bool = False
     denial: Verdict | None = None
     whole: bool = False
-    """It ends the run, whichever agent is at work."""
+    """The whole run ends, even if a sub-agent is at work."""
     cause: Cause | None = None
     superseded_by: str | None = None
 
 
 @dataclass(slots=True)
-class Holder:
+class FrameAgent:
     """An agent that has held a frame. Its budgets count from `since`, which is what the run had used by then."""
 
     spec: AgentSpec
@@ -114,41 +114,41 @@ class Holder:
 
 @dataclass(slots=True, kw_only=True)
 class Frame:
-    """One conversation with a model: the user's, or a sub-agent's task. It outlasts handoffs."""
+    """A conversation with a model: the user's, or a sub-agent's task. A frame outlasts handoffs."""
 
     spec: AgentSpec
-    """Of the agent that has it now."""
-    holders: dict[str, Holder]
-    """By id, in the order in which they came."""
+    """The settings of the agent that has the frame now."""
+    holders: dict[str, FrameAgent]
+    """Each agent that has had the frame, by id, in the order in which they came."""
     asked_by: ToolCall | None = None
-    """Set for a sub-agent's."""
+    """The call that gave the task, if this is a sub-agent's frame."""
     admitting: bool = True
     """The agent's guardrails and hooks have yet to see the message."""
     handed_by: str | None = None
-    """The agent that had it before, while the next is `admitting`."""
+    """The agent that handed off, while the next agent is `admitting`."""
     steps: int = 0
     messages: list[Message] = field(default_factory=list)
     batch: list[PendingCall] = field(default_factory=list)
-    acts: list[Act] = field(default_factory=list)
+    acts: list[SubAgentEffect] = field(default_factory=list)
     retrieving: bool = False
     retrieved: Retrieved | None = None
-    last_word: ToolEnded | None = None
-    """A result that is to be the reply, and that the guardrails and the output schema have yet to judge."""
+    pending_reply: ToolEnded | None = None
+    """A tool's result that is to be the reply, once the guardrails and the output schema have judged it."""
     closing: Literal["turn", "conversation"] | None = None
-    """What a call has ended, though with no data that fits. The model is to give that, and can call nothing."""
+    """What a call has ended without data that fits the output schema. The model is to give that, with no tools."""
     fitted: Fitted | None = None
-    troubled: bool = False
+    had_failed_call: bool = False
     """A call has failed, or was blocked."""
     follow_up: str | None = None
 
     @property
-    def holder(self) -> Holder:
+    def holder(self) -> FrameAgent:
         return self.holders[self.spec.agent_id]
 
 
 @dataclass(slots=True)
 class State(Frame):
-    """A run, and the frame that is at work in it. Those of `callers` are each waiting for the next."""
+    """A run, and the frame that is at work in it. Each frame in `callers` is waiting for the next."""
 
     start: Started
     last_at: float
@@ -156,22 +156,22 @@ class State(Frame):
     """The format of the journal's latest event."""
     phase: Literal["new", "working", "ended"] = "new"
     callers: list[Frame] = field(default_factory=list)
-    moves: int = 0
-    """How often another agent has come to work."""
+    agent_changes: int = 0
+    """How often the agent at work has changed."""
     tasks: int = 0
-    """That sub-agents have been given."""
+    """How many tasks sub-agents have been given."""
     handed: dict[str, str] = field(default_factory=dict)
     summary: Summary | None = None
     trail: list[dict[str, Any]] = field(default_factory=list)
     call_ids: list[str] = field(default_factory=list)
-    made: dict[bytes, int] = field(default_factory=dict)
-    """By signature, how many calls of earlier batches weren't refused."""
+    call_counts: dict[bytes, int] = field(default_factory=dict)
+    """How often each call has been made in earlier batches, by its signature. Refused calls don't count."""
     unsure: frozenset[str] = frozenset()
-    """The tools whose calls may have happened without the model's being sure. Another call to one needs approval."""
-    orphaned: frozenset[str] = frozenset()
-    """Those of them that a sub-agent called before it failed."""
+    """The tools with a call whose outcome the model doesn't know. Another call to such a tool needs approval."""
+    called_by_failed_agent: frozenset[str] = frozenset()
+    """The `unsure` tools that a sub-agent called before it failed."""
     unsettled: dict[str, str] = field(default_factory=dict)
-    """The calls whose outcome is unknown: by a call's fingerprint, the key that its next attempt gets."""
+    """The idempotency keys of the calls whose outcome is unknown, by each call's fingerprint."""
     cancelled_run: str | None = None
     """The parked run that this turn's message has ended."""
     unredacted: Started | None = None
@@ -183,7 +183,7 @@ class State(Frame):
     park: Parked | None = None
     ending: Ending | None = None
     detail: str | None = None
-    """Of the latest failure."""
+    """The details of the latest failure, for the operator."""
     iterations: int = 0
     tool_calls: int = 0
     tokens_in: int = 0
@@ -197,10 +197,10 @@ class State(Frame):
     elapsed: float = 0
     parks: int = 0
     effects: int = 0
-    """Calls begun to tools that aren't reads."""
+    """How many calls have begun to tools that aren't reads."""
     writes: int = 0
     withdrawn: bool = False
-    """A call was about to begin, and didn't. Were the journal cut short, it would seem to have begun."""
+    """A call was intended, and then not made. If the journal lost its end, the call would seem to have begun."""
     secret: str | None = None
     resumed_at: float = 0
 
@@ -210,27 +210,27 @@ class State(Frame):
         return self.callers[0] if self.callers else self
 
     @property
-    def everyone(self) -> list[Holder]:
-        """Of each frame, the outermost first."""
+    def everyone(self) -> list[FrameAgent]:
+        """The agents of every frame, the outermost first."""
         return [holder for frame in (*self.callers, self) for holder in frame.holders.values()]
 
     @property
     def who(self) -> dict[str, str]:
-        """The agent that is at work, for whatever tells of a step. Empty if the run can have only one."""
+        """The fields that name the agent at work, in the trail and live events. Empty unless the run has a team."""
         if not self.start.spec.colleagues:
             return {}
         return {"agent": self.spec.agent_id} | ({"parent_call_id": self.asked_by.id} if self.asked_by else {})
 
     @property
     def message(self) -> str:
-        """What the agent is to answer, as the agents before it left that."""
+        """The text that the agent is to answer, as any agents before it have rewritten it."""
         if self.messages:
             return self.messages[0].content
         return str(self.asked_by.args["task"]) if self.asked_by else self.start.text
 
     @property
     def used(self) -> dict[str, int | float]:
-        """By the names of the budgets."""
+        """What the run has used, by the names of the budgets."""
         return {
             "steps": self.iterations,
             "tokens": self.tokens_in + self.tokens_out,
@@ -269,13 +269,13 @@ class State(Frame):
 
     @property
     def waiting(self) -> list[PendingCall]:
-        """The calls whose results are to come, the first to time out first."""
+        """The calls whose results are still to come, in the order in which they time out."""
         found = [pending for pending in self.batch if pending.waits_until is not None and not pending.outcome]
         return sorted(found, key=lambda pending: pending.waits_until or 0)
 
     @property
     def conversational(self) -> bool:
-        """A side turn can't end the conversation: its flow would move on from a run that is still parked."""
+        """Whether the agent may end the conversation. A side turn may not: its flow would leave a run parked."""
         start = self.start
         asked = isinstance(start.input, dict) and start.input.get("conversational") is True
         return bool(asked or start.spec.conversational or self.spec.conversational) and not (
@@ -309,7 +309,7 @@ class State(Frame):
 
     @property
     def at_rest(self) -> bool:
-        """Ended or parked."""
+        """The run has ended or parked."""
         return self.phase == "ended" or self.park is not None
 
     @property
@@ -329,9 +329,15 @@ class State(Frame):
 
     @property
     def progress(self) -> int:
-        """Grows with each step that a recovery won't have to take again."""
+        """A count that grows with each step that a recovery won't have to take again."""
         return (
-            1 + self.searches + self.moves + self.compactions + self.iterations + self.tool_calls + self.parks
+            1
+            + self.searches
+            + self.agent_changes
+            + self.compactions
+            + self.iterations
+            + self.tool_calls
+            + self.parks
         )
 
     def pending(self, call_id: str) -> PendingCall:

@@ -1,4 +1,4 @@
-"""What all of an agent's settings are checked with."""
+"""The base class and field types with which an agent's settings are checked."""
 
 from typing import Annotated
 from urllib.parse import urlsplit

@@ -7,11 +7,11 @@ from aw_runtime.core.history import History
 from aw_runtime.core.spec import AgentSpec
 
 Find = Callable[[str], AgentSpec | None]
-"""From an id to an agent of the same pack, if the tenant may use it."""
+"""Finds an agent of the same pack by its id, if the tenant may use that agent."""
 
 
 def reachable(spec: AgentSpec, find: Find, *, by_handoffs: bool = False) -> list[AgentSpec]:
-    """Itself first."""
+    """The agent, and then each agent that its runs may come to."""
     found, seen = [spec], {spec.agent_id}
     for each in found:
         for name in (each.handoffs or ()) if by_handoffs else each.colleagues:
@@ -22,7 +22,7 @@ def reachable(spec: AgentSpec, find: Find, *, by_handoffs: bool = False) -> list
 
 
 def follow_handoffs(started: Started, history: History, find: Find) -> None:
-    """Give a new run its route. That ends before an agent that is gone, or can no longer be handed off to."""
+    """Route a new run along the session's handoffs, as far as the agents still exist and may be handed off to."""
     handed = started.beside.handed if started.beside else history[-1].handed if history else None
     if not handed:
         return

@@ -11,8 +11,8 @@ from aw_runtime.core.state import State
 TOKEN = re.compile(r"awt_([A-Za-z0-9_-]{8,700})_[0-9a-f]{32}")
 
 
-class Named(NamedTuple):
-    """What a token says of itself. Anyone can write that, so only `wait_token` proves it."""
+class TokenClaims(NamedTuple):
+    """What a token says about itself. Anyone can write this part, so only `is_own_token` proves it."""
 
     tenant: str
     env: str
@@ -21,20 +21,20 @@ class Named(NamedTuple):
 
 
 def wait_token(state: State, call_id: str) -> str:
-    """Empty if the run has no secret."""
+    """The token that completes a call. Empty if the run has no secret."""
     if not state.secret:
         return ""
     start = state.start
-    named = " ".join(Named(start.tenant, start.env, start.run_id, call_id)).encode()
+    named = " ".join(TokenClaims(start.tenant, start.env, start.run_id, call_id)).encode()
     proof = blake2b(named, key=state.secret.encode(), digest_size=16).hexdigest()
     return f"awt_{urlsafe_b64encode(named).rstrip(b'=').decode()}_{proof}"
 
 
-def read_token(token: object) -> Named | None:
+def read_token(token: object) -> TokenClaims | None:
     if not (isinstance(token, str) and (found := TOKEN.fullmatch(token))):
         return None
     try:
-        return Named(*urlsafe_b64decode(found[1] + "==").decode().rsplit(" ", 3))
+        return TokenClaims(*urlsafe_b64decode(found[1] + "==").decode().rsplit(" ", 3))
     except (ValueError, TypeError):
         return None
 

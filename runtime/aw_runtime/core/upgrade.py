@@ -58,7 +58,7 @@ def _upgraded(events: list[e.Event], records: list[Record]) -> Iterator[e.Event]
         yield event
         if (
             started.format < 6
-            and state.last_word
+            and state.pending_reply
             and not any(h.spec.guardrails for h in state.holders.values())
         ):
             # A result that ended the turn was the reply at once, with no check against the output schema.
@@ -70,9 +70,8 @@ def _fill_in(event: e.Event, record: Record, state: State) -> None:
     match event:
         case e.Answered():
             for checked in event.calls:
-                if (
-                    checked.schema and checked.args is None
-                ):  # Before format 6, only the schema had the defaults.
+                if checked.schema and checked.args is None:
+                    # Before format 6, only the schema had the defaults.
                     checked.args, checked.defaults_hidden = _with_defaults(checked.call.args, checked), True
         case e.Edited() if record["type"] == "edited":  # Before format 6, an edit replaced whole objects.
             event.defaults_hidden = True

@@ -1,4 +1,4 @@
-"""Makes what models and user code hand us fit for the journal: it must always read back."""
+"""Turns values from models and user code into plain JSON, so that the journal can always be read back."""
 
 import json
 import math
@@ -17,8 +17,6 @@ _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 def clean(text: str) -> str:
     """Join the halves of a character that came apart, and replace lone ones, which JSON can't carry."""
-    if text.isascii():
-        return text
     joined = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
     return joined.encode(errors="replace").decode()
 
@@ -43,7 +41,7 @@ def _finite(text: str) -> float:
 
 
 def parse_reply(text: str) -> Any:
-    """Models may put a code fence around their JSON."""
+    """Parse a model's JSON, which may be in a code fence."""
     fenced = _FENCED.fullmatch(text.strip())
     return parse_json(fenced[1] if fenced else text)
 

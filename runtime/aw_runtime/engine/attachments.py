@@ -20,10 +20,10 @@ class Files(Protocol):
     """Where a session's attachments are."""
 
     def room_for(self, size: int) -> AbstractAsyncContextManager[object]:
-        """Waits until this many bytes may be held in memory."""
+        """Wait until this many bytes may be held in memory."""
 
     async def read(self, attachment: Attachment) -> bytes | None:
-        """None if it is gone, or is no longer what was sent."""
+        """The file's bytes. None if the file is gone, or is no longer what was sent."""
 
     async def keep(self, attachment: Attachment) -> Attachment:
         """Store a file of the turn's own message, once it has been redacted. Returns it as records name it."""
@@ -40,18 +40,20 @@ async def with_files(
     shown = shown_to(state)
     # A sub-agent may redact more than was redacted when the files came.
     redactor = redactor if state.callers else None
-    request = replace(request, messages=[await _with_only(shown, m, redactor) for m in request.messages])
-    wanted = [file for file in _wanted(request.messages) if not file.url]
+    request = replace(
+        request, messages=[await _with_shown_files(shown, m, redactor) for m in request.messages]
+    )
+    wanted = [file for file in _files_to_send(request.messages) if not file.url]
     async with files.room_for(sum(file.size for file in wanted)) if files else nullcontext():
         loaded = {id(f): await files.read(f) if files and f.data is None else f.data for f in wanted}
-        messages = [_filled(message, loaded) for message in request.messages]
+        messages = [_with_data(message, loaded) for message in request.messages]
         if redactor:
             await _redact_texts(messages, redactor)
         yield replace(request, messages=messages)
 
 
-async def _with_only(shown: list[str], message: Message, redactor: Redactor | None) -> Message:
-    """The model is told of the other files, so that it can pass the message on to an agent that reads them."""
+async def _with_shown_files(shown: list[str], message: Message, redactor: Redactor | None) -> Message:
+    """Keep only the files of the `shown` types. The rest are named, so that the model can pass the message on."""
     if not message.attachments:
         return message
     files = [replace(f, name=await redactor.redact(f.name)) if redactor else f for f in message.attachments]
@@ -70,8 +72,8 @@ async def _redact_texts(messages: list[Message], redactor: Redactor) -> None:
             file.data = (await redactor.redact(file.data.decode())).encode()
 
 
-def _wanted(messages: list[Message]) -> list[Attachment]:
-    """The latest message's go whatever their size."""
+def _files_to_send(messages: list[Message]) -> list[Attachment]:
+    """The files to send: the latest message's whatever their size, and earlier files within the limits."""
     wanted: list[Attachment] = []
     for message in reversed(messages):
         more = [*wanted, *(message.attachments or ())]
@@ -81,7 +83,7 @@ def _wanted(messages: list[Message]) -> list[Attachment]:
     return wanted
 
 
-def _filled(message: Message, loaded: dict[int, bytes | None]) -> Message:
+def _with_data(message: Message, loaded: dict[int, bytes | None]) -> Message:
     if not message.attachments:
         return message
     files = [replace(file, data=loaded.get(id(file))) for file in message.attachments]

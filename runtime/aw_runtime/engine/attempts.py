@@ -37,7 +37,7 @@ from aw_runtime.engine.timeouts import Timeout
 from aw_runtime.engine.traffic import LONGEST_PAUSE, Failure, Permit, Traffic
 
 MAX_BACKOFF = 30
-_HURRIED_SECONDS = 1
+_CUT_SHORT_SECONDS = 1
 OVERLOAD_FACTOR = 16
 UNATTENDED_WAIT = 3600
 """How long a turn that nobody awaits outlasts an outage."""
@@ -46,19 +46,19 @@ _ABOUT_A_FILE: dict[type, str] = {
     FileTooLarge: "An attached picture or document is too large for the assistant. Please send a smaller one.",
     BadFile: "The assistant can't read an attached picture or document. Please send it in another form.",
 }
-_COMPANY_SECONDS = 0.25
-"""How long a call with no attempts left waits to see whether those in flight fail too."""
+_OTHER_FAILURES_SECONDS = 0.25
+"""How long a call with no attempts left waits to see whether other turns' calls fail too."""
 
 
 @dataclass(slots=True, eq=False)
 class _Choice:
-    """A model of the agent's, and how this call has fared with it."""
+    """A model that the agent may use, and how this call has fared with it."""
 
     llm: Llm | None
     model: Model
     attempts: int = 0
     spent: int = 0
-    """The attempts that failed alone. Only those count against `llm_retry_attempts`."""
+    """How many attempts failed while other turns' calls didn't. Only these count against `llm_retry_attempts`."""
     failure: ModelError | None = None
     detail: str = ""
     _breaker: Breaker | None = None
@@ -66,7 +66,7 @@ class _Choice:
 
     @property
     def breaker(self) -> Breaker | None:
-        """A model of the user's own has none, and one with a tenant's key has none until its first call."""
+        """The model's breaker. A user's own model has none, nor has one with a tenant's key before its first call."""
         self._breaker = self._breaker or getattr(self.model, "breaker", None)
         return self._breaker
 
@@ -75,18 +75,18 @@ class _Choice:
         return breaker.traffic if (breaker := self.breaker) else self._own_traffic
 
 
-class _Silence(ModelError):
+class _NoResponse(ModelError):
     def __init__(self, seconds: float) -> None:
         super().__init__(f"llm.timeout: nothing came for {seconds:.3g} s", retryable=True)
         self.seconds = seconds
 
 
-class _Hurried(_Silence):
-    """The turn had too little time to wait, which says nothing of the provider to other turns."""
+class _CutShort(_NoResponse):
+    """The turn had too little time to wait for an answer, which tells other turns nothing about the provider."""
 
 
 @dataclass(frozen=True, slots=True)
-class Surroundings:
+class CallServices:
     """What a turn gives each of its model calls."""
 
     notify: Notify
@@ -96,33 +96,33 @@ class Surroundings:
 
 
 class Attempts:
-    """The attempts of one model call. It has until the turn's end, or until `ends` in loop time if that is sooner."""
+    """The attempts of a model call, which has until the turn's end, or until `ends` in loop time if that is sooner."""
 
     def __init__(
-        self, state: State, resources: Resources, around: Surroundings, stream: bool, ends: float = math.inf
+        self, state: State, resources: Resources, services: CallServices, stream: bool, ends: float = math.inf
     ) -> None:
         spec = self._spec = state.spec
-        self._around, self._clock, self._stream, self._ends = around, around.clock, stream, ends
+        self._services, self._clock, self._stream, self._ends = services, services.clock, stream, ends
         self._state, self._redactor = state, resources.toolkit.redactor
         self._deltas: Deltas | None = None
         self._began, self._waited = time.monotonic(), 0.0
-        self._lane = state.start.tenant, around.seat.unattended, state.iterations > 0
+        self._lane = state.start.tenant, services.seat.unattended, state.iterations > 0
         """Calls that differ in any of these take turns, so that none waits behind all the rest."""
         self._patience = spec.limits.provider_wait
-        if self._patience and around.seat.unattended:
+        if self._patience and services.seat.unattended:
             self._patience = max(self._patience, UNATTENDED_WAIT)
         self._choice = _Choice(spec.llm, resources.model)
         self._chain = [self._choice]
         if resources.fallbacks and spec.llm:
             self._chain += map(_Choice, spec.llm.fallbacks or (), resources.fallbacks)
-            self._choices = _failing_ones_last(self._chain)
+            self._choices = _failing_models_last(self._chain)
             self._choice = next(self._choices)
         self._tried, self._usable = [self._choice], [self._choice]
-        """Each model that the call has come to, and those of them that it hasn't given up on."""
+        """The models that the call has tried, and the models among them that it hasn't given up on."""
 
     @property
     def origin(self) -> str:
-        """Of the model that is being asked, or that answered."""
+        """The `origin` of the model that is being asked, or that answered."""
         return self._choice.llm.origin if self._choice.llm else ""
 
     @property
@@ -142,13 +142,13 @@ class Attempts:
             int(self._waited * 1000),
         )
 
-    def retell(self, text: str) -> None:
-        """Have the deltas add up to this instead."""
+    def correct_deltas(self, text: str) -> None:
+        """Send whatever makes the streamed deltas add up to `text`."""
         if self._stream and self._deltas:
             self._deltas.finish(text)
 
     async def answer(self, request: ModelRequest) -> ModelAnswer:
-        """Raises Stop, or ContextTooLong: after that, the same model can be asked something shorter."""
+        """Get an answer. Raises Stop, or ContextTooLong, after which the same model can be asked something shorter."""
         choices, delay = [self._choice], 0.0
         try:
             while permit := await self._permit(choices, delay):
@@ -158,10 +158,13 @@ class Attempts:
         finally:
             for choice in self._tried:
                 choice.traffic.leave(self)
-        raise self._given_up()
+        raise self._final_failure()
 
     async def _permit(self, choices: list[_Choice], delay: float) -> Permit | None:
-        """Leave to call one of these models, which becomes the choice. None if no model is left to wait for."""
+        """Wait for a permit to call one of these models, and choose that model.
+
+        None if no model is worth waiting for.
+        """
         if delay:
             with self._waiting():
                 await asyncio.sleep(delay)
@@ -189,12 +192,12 @@ class Attempts:
             return await wait_for_any(traffics, self._lane, self._patience, fresh=fresh)
 
     async def _take_seat(self, permit: Permit) -> bool:
-        """False, with the permit given back, if its provider goes down while the turn waits for a slot."""
-        seated = self._around.seat.held
+        """Get the turn's slot back. If the provider goes down meanwhile, give the permit up and return False."""
+        seated = self._services.seat.held
         try:
             if not seated:
                 with self._waiting():
-                    await self._around.seat.regain()
+                    await self._services.seat.regain()
                 seated = permit.probe or not (permit.traffic.down and self._patience)
         finally:
             if not seated:
@@ -203,9 +206,9 @@ class Attempts:
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
-        """The turn holds no slot, and the time isn't the agent's."""
+        """Give up the turn's slot and stop its clock, while it waits for a provider."""
         began, self._clock.waiting_for = time.monotonic(), self._choice.traffic.cause
-        self._around.seat.vacate()
+        self._services.seat.vacate()
         with self._clock.paused():
             yield
         self._waited += time.monotonic() - began
@@ -215,7 +218,7 @@ class Attempts:
         choice = self._choice
         choice.attempts += 1
         try:
-            async with with_files(request, self._around.files, self._state, self._redactor) as whole:
+            async with with_files(request, self._services.files, self._state, self._redactor) as whole:
                 try:
                     answer = await self._attempt(whole)
                 except ContextTooLong:
@@ -243,14 +246,14 @@ class Attempts:
             if (delay := self._retry_delay(error)) is not None:
                 return [choice], delay
             if error.retryable and choice.traffic.in_flight and self._patience and not self._has_others:
-                await asyncio.sleep(_COMPANY_SECONDS)
+                await asyncio.sleep(_OTHER_FAILURES_SECONDS)
                 failure = "together" if choice.traffic.down else failure
-        if failure == "alone" or self._is_past_waiting_for(choice):
+        if failure == "alone" or self._has_been_down_too_long(choice):
             self._usable.remove(choice)
         else:
             self._clock.give_back(now - permit.at)
             self._waited += now - permit.at
-        if choice.breaker and not isinstance(error, BadRequest | _Hurried):
+        if choice.breaker and not isinstance(error, BadRequest | _CutShort):
             choice.breaker.note(False)
         if failure == "limited" and not self._has_others:
             return self._move_on(), min(
@@ -260,7 +263,7 @@ class Attempts:
 
     def _classify(self, error: ModelError, permit: Permit) -> Failure:
         traffic = self._choice.traffic
-        if isinstance(error, _Hurried):
+        if isinstance(error, _CutShort):
             return "alone"
         if not error.retryable:
             traffic.reached(permit)
@@ -269,7 +272,7 @@ class Attempts:
         return "alone" if failure == "together" and not self._patience else failure
 
     def _move_on(self) -> list[_Choice]:
-        """To the next fallback or, after the last, to all the models that are worth waiting for."""
+        """The models to ask now: the next fallback or, after the last, all the models that are worth waiting for."""
         if not self._untried:
             return [*self._usable]
         self._choice = next(self._choices)
@@ -287,7 +290,7 @@ class Attempts:
 
     @property
     def _another_may_answer(self) -> bool:
-        """Time is worth saving for a model that this call hasn't given up on, and that isn't known to fail."""
+        """Whether to save time for another model, which this call hasn't given up on and which isn't known to fail."""
         others = (
             c for c in self._chain if c is not self._choice and (c in self._usable or c not in self._tried)
         )
@@ -297,21 +300,20 @@ class Attempts:
     def _time_left(self) -> float:
         return min(self._ends, self._clock.ends) - self._clock.now()
 
-    def _is_past_waiting_for(self, choice: _Choice) -> bool:
+    def _has_been_down_too_long(self, choice: _Choice) -> bool:
         return choice.traffic.down and choice.traffic.down_for(time.monotonic()) >= self._patience > 0
 
     def _retry_delay(self, error: ModelError) -> float | None:
-        """Before the next attempt of a call that fails alone. None if there is to be none."""
+        """The seconds to wait before retrying a call that failed alone. None if it isn't to be retried."""
         if not error.retryable or self._choice.spent >= self._spec.limits.llm_retry_attempts:
             return None
         overloaded = isinstance(error, Overloaded) and not (self._untried or error.retry_after)
         delay = max(error.retry_after or 0, self._backoff(self._choice.spent, overloaded=overloaded))
         if not self._untried:
             return delay if delay < self._time_left else None
-        another_silence = error.seconds if isinstance(error, _Silence) else 0
-        return (
-            delay if delay + another_silence < self._time_left / 4 else None
-        )  # The rest is for the fallbacks.
+        another_silence = error.seconds if isinstance(error, _NoResponse) else 0
+        # Three quarters of the time that is left is kept for the fallbacks.
+        return delay if delay + another_silence < self._time_left / 4 else None
 
     def _backoff(self, failures: int, *, overloaded: bool = False) -> float:
         first = self._spec.limits.llm_retry_backoff / 1000
@@ -328,8 +330,8 @@ class Attempts:
             if choice.detail
         )
 
-    def _given_up(self) -> Stop:
-        for choice in self._usable:  # Each is down, and has been for longer than the turn may wait.
+    def _final_failure(self) -> Stop:
+        for choice in self._usable:  # These models have been down for longer than the turn may wait.
             down = f"its calls have been failing for {choice.traffic.down_for(time.monotonic()):.0f} s"
             choice.detail = f"{choice.detail}, and {down}" if choice.failure else down
         last, self._clock.waiting_for = self._tried[-1], None
@@ -349,7 +351,7 @@ class Attempts:
         )
 
     async def _attempt(self, request: ModelRequest) -> ModelAnswer:
-        llm, model, notify = self._choice.llm, self._choice.model, self._around.notify
+        llm, model, notify = self._choice.llm, self._choice.model, self._services.notify
         notify(Progress("model.started" if request.step >= 0 else "summary.started", llm=llm))
         seconds = (llm and llm.timeout) or (self._time_left / 2 if self._another_may_answer else None)
         if not (seconds or self._stream):
@@ -368,14 +370,14 @@ class Attempts:
         except TimeoutError:
             if not timer.expired:
                 raise
-            hurried = not (llm and llm.timeout) and (seconds or 0) < _HURRIED_SECONDS
-            raise (_Hurried if hurried else _Silence)(seconds or 0) from None
+            hurried = not (llm and llm.timeout) and (seconds or 0) < _CUT_SHORT_SECONDS
+            raise (_CutShort if hurried else _NoResponse)(seconds or 0) from None
         if self._stream:
             deltas.finish(redactor.mask(clean(answer.text)) if redactor else clean(answer.text))
         return answer
 
 
-def _failing_ones_last(choices: list[_Choice]) -> Iterator[_Choice]:
+def _failing_models_last(choices: list[_Choice]) -> Iterator[_Choice]:
     failing = []
     for choice in choices:
         if choice.breaker is None or choice.breaker.allows():

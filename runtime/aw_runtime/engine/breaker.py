@@ -14,7 +14,7 @@ class Breaker:
 
     @classmethod
     def of(cls, endpoint: str, model: str, key: str | None) -> "Breaker":
-        """The one that all of this process's agents share."""
+        """The breaker that all of this process's agents share for an endpoint, model and key."""
         return cls._shared.setdefault((endpoint, model, key), cls())
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Breaker:
         return self._failures >= FAILURES
 
     def allows(self) -> bool:
-        """After each rest it lets one call through, and the next rest is longer."""
+        """Whether to make a call. A failing model gets one after each rest, and each rest is longer than the last."""
         if not self.failing:
             return True
         if time.monotonic() < self._next_try:
@@ -38,7 +38,7 @@ class Breaker:
         return True
 
     def note(self, worked: bool) -> None:
-        """A model call has been answered, or has turned to other models or to waiting."""
+        """Note that a model call was answered, or else that it has moved on to other models or to waiting."""
         self._failures = 0 if worked else self._failures + 1
         if self._failures == FAILURES:
             self._rest, self._next_try = FIRST_REST, time.monotonic() + FIRST_REST

@@ -36,7 +36,7 @@ CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 def read_args(args: Any) -> Any:
-    """Plain JSON if it can be had, and otherwise text."""
+    """A call's arguments as plain JSON, or as text if they can't be parsed."""
     try:
         if not isinstance(args, str):
             return {} if args is None else jsonable(args)
@@ -56,9 +56,9 @@ async def check_calls(
     taken: set[str],
     cut: bool,
 ) -> tuple[CheckedCall, ...]:
-    """Each gets an id that isn't `taken`, and a name that providers accept.
+    """Check an answer's calls, and give each an id that isn't `taken` and a name that providers accept.
 
-    If any needs approval, the calls that the approver will be shown get their whole arguments.
+    If any call needs approval, the calls that the approver will be shown get their whole arguments.
     """
     checked: list[CheckedCall] = []
     handed_off = False
@@ -91,7 +91,7 @@ async def check_calls(
         except ToolError as error:
             checked.append(CheckedCall(call, error=clean(text_of(error))))
             continue
-        if reason := holds_a_mark(tool.effect, call.args, resources.toolkit):
+        if reason := redaction_mark_error(tool.effect, call.args, resources.toolkit):
             checked.append(CheckedCall(call, error=reason, blocked=True))
             continue
         barred = bool(state.start.beside) and not tool.only_reads
@@ -117,7 +117,7 @@ async def needs_approval(tool: Tool, call: ToolCall, parsed: dict[str, Any], sta
     )
 
 
-def holds_a_mark(effect: Effect, args: dict[str, Any], toolkit: Toolkit) -> str | None:
+def redaction_mark_error(effect: Effect, args: dict[str, Any], toolkit: Toolkit) -> str | None:
     """Why a call isn't made, if it would write a redaction's mark in place of the real value."""
     masks = toolkit.redactor or toolkit.inbound or toolkit.outbound
     found = effect != "read" and masks and _MARK.search(as_text(args))
@@ -126,14 +126,14 @@ def holds_a_mark(effect: Effect, args: dict[str, Any], toolkit: Toolkit) -> str 
 
 def _own_id(call_id: str, taken: set[str]) -> str:
     while call_id in taken or not CALL_ID.fullmatch(call_id):
-        # Mistral takes no other form.
+        # Mistral takes only ids of nine letters and digits.
         call_id = "".join(random.choices(string.ascii_letters + string.digits, k=9))
     taken.add(call_id)
     return call_id
 
 
 def _parse(tool: Tool, call: ToolCall) -> dict[str, Any]:
-    """Arguments that fit the tool are never changed. Others are mended in the call, if that makes them fit."""
+    """Parse a call's arguments. If they don't fit the tool, and decoding JSON text in them helps, repair the call."""
     try:
         return tool.parse(call.args)
     except ToolError:

@@ -10,7 +10,7 @@ from aw_runtime.engine.timeouts import Timeout, blocked_since
 
 
 class Seat:
-    """A turn's place among those that run at once. A library's turn has no such place, and this does nothing."""
+    """A turn's slot among the turns that run at once. The library has no slots, so this base class does nothing."""
 
     unattended = False
     """Nobody awaits the turn, so it can wait longer."""
@@ -27,7 +27,7 @@ class Seat:
 
 
 class TurnClock:
-    """The turn is stopped at `ends`, which is never past the caller's `deadline`. Both are in loop time."""
+    """Stops a turn at `ends`, which is never past the caller's `deadline`. Both are in loop time."""
 
     def __init__(self) -> None:
         self.now = asyncio.get_running_loop().time
@@ -35,7 +35,7 @@ class TurnClock:
         self.timer: Timeout | None = None
         self.interrupted = False
         self.waiting_for: Cause | None = None
-        """Set while the turn waits for a provider."""
+        """Why the turn is waiting for its provider, while it is."""
 
     @property
     def is_up(self) -> bool:
@@ -44,7 +44,7 @@ class TurnClock:
         return self.interrupted or expired or self.now() >= self._limit()
 
     def _limit(self) -> float:
-        """Time for which another turn's code blocks the event loop isn't the agent's."""
+        """`ends`, plus the time for which other turns' code has blocked the event loop."""
         return min(self.deadline, self.ends + blocked_since(self._began, asyncio.current_task()))
 
     def stop_at(self, when: float) -> None:
@@ -58,7 +58,7 @@ class TurnClock:
 
     @contextmanager
     def paused(self, after: float = 0) -> Iterator[None]:
-        """Only the deadline bounds the block. Past its first `after` seconds, it isn't the agent's time."""
+        """Stop the agent's clock for a block, apart from its first `after` seconds. The deadline still applies."""
         began = self.now()
         if not self.interrupted:
             self.stop_at(self.deadline)

@@ -1,4 +1,4 @@
-"""Has the agent's model sum up the older turns of a history. Whatever goes wrong, the turn goes on."""
+"""Has the agent's model summarise the older turns of a history. Whatever goes wrong, the turn goes on."""
 
 import sys
 
@@ -24,10 +24,11 @@ from aw_runtime.engine.redaction import redact_detail
 from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.timeouts import Timeout
 
-# As shares of `compact_at_tokens`. Together they leave room, so that a summary lasts for many turns.
+# Shares of `compact_at_tokens`: for the turns kept, the summary asked for, and the longest summary accepted.
+# They leave room, so that a summary lasts for many turns.
 RECENT, SUMMARY_ASKED, SUMMARY_MOST = 0.4, 0.2, 0.5
 MAX_STEPS = 4
-"""In one turn. A long history that has never been summed up is taken a piece at a time."""
+"""The most summary calls in a turn. A long history that has never been summarised is taken a piece at a time."""
 _PIECE_TOKENS = 32_000
 _SHORTEST_LINE = 300
 _PROMPT = (
@@ -45,7 +46,7 @@ async def compact(
 ) -> Compacted:
     try:
         async with Timeout(ends):
-            return await _sum_up(state, history, resources, attempts)
+            return await _summarise(state, history, resources, attempts)
     except TimeoutError:
         detail = "it took half of the turn's time"
     except Stop as stop:
@@ -59,7 +60,7 @@ async def compact(
     return Compacted(usage=Usage(), detail=f"no summary: {detail}")
 
 
-async def _sum_up(state: State, history: History, resources: Resources, attempts: Attempts) -> Compacted:
+async def _summarise(state: State, history: History, resources: Resources, attempts: Attempts) -> Compacted:
     limits = state.start.spec.limits
     limit, window = limits.compact_at_tokens or 0, since_summary(history, state.summary)
     recent = Window(None, window.turns).newest(limits.max_history_turns // 2).within(int(limit * RECENT))
@@ -91,7 +92,7 @@ async def _sum_up(state: State, history: History, resources: Resources, attempts
 async def _request(
     window: Window, limit: int, longest: int, state: State, resources: Resources
 ) -> ModelRequest:
-    """Hooks get the messages as they always do, so that what they hide from the model stays hidden."""
+    """The request for a summary. Hooks see the messages as usual, so what they hide from the model stays hidden."""
     request = ModelRequest(state.spec.system_prompt, window.messages, [], step=-1)
     if resources.toolkit.before_model:
         request = await before_model(request, state, resources)
@@ -104,7 +105,7 @@ async def _request(
 
 
 def _line(message: Message) -> str:
-    """As JSON, in which no text can pose as another speaker."""
+    """A message as a line of JSON, in which no text can pose as another speaker."""
     line: dict[str, object] = {
         f"result of {message.name}" if message.role == "tool" else message.role: message.content
     }

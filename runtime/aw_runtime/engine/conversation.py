@@ -1,4 +1,4 @@
-"""`end_conversation`. A call to it is never made or recorded: it becomes the turn's reply."""
+"""The `end_conversation` tool. A call to it is never made or recorded: it becomes the turn's reply."""
 
 from aw_runtime.core.messages import ModelAnswer, ModelRequest, ToolSchema
 
@@ -13,8 +13,8 @@ END_CONVERSATION = ToolSchema(
 )
 
 
-def take_ending(request: ModelRequest, answer: ModelAnswer) -> bool:
-    """Whether the answer ends the conversation. If so, it is left with only its last words."""
+def take_final_message(request: ModelRequest, answer: ModelAnswer) -> bool:
+    """Whether the answer ends the conversation. If so, its final message replaces its text and its calls."""
     name = END_CONVERSATION.name
     call = next((call for call in answer.tool_calls if call.name == name), None)
     if not call or answer.stop != "complete" or all(tool.name != name for tool in request.tools):

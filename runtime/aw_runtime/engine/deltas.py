@@ -1,4 +1,4 @@
-"""Sees to it that an attempt's deltas add up to its text."""
+"""Streams a model's text, so that an attempt's deltas add up to its final text."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ Notify = Callable[[Progress], None]
 
 
 class Deltas:
-    """`mask` takes each piece, and gives what may be sent by now."""
+    """The deltas of an attempt. `mask` takes each piece of text, and returns what is safe to send so far."""
 
     def __init__(self, notify: Notify, mask: Callable[[str], str] | None) -> None:
         self._notify, self._mask = notify, mask

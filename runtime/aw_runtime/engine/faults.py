@@ -32,14 +32,14 @@ def scrub(text: str) -> str:
 
 
 def locate(error: BaseException) -> str:
-    """The exception's class and where it was raised. Safe to log, as it quotes nothing."""
+    """The exception's class and where it was raised. This quotes nothing, and so is safe to log."""
     frames = traceback.extract_tb(error.__traceback__)
     place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
     return type(error).__name__ + place
 
 
 def text_of(error: BaseException) -> str:
-    """Even `__str__` may be a user's code."""
+    """An exception's text, or its class's name if a user's `__str__` fails."""
     try:
         return str(error)
     except BaseException:
@@ -47,14 +47,14 @@ def text_of(error: BaseException) -> str:
 
 
 def first_of(error: BaseException) -> BaseException:
-    """Itself, or the first that a group of them holds."""
+    """The exception, or the first exception inside it if it is a group."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error
 
 
 def describe(error: BaseException) -> str:
-    """`locate`, then a colon and a space, then the exception's text, which may quote a user."""
+    """The exception's class, place and scrubbed text. The text may quote a user."""
     error = first_of(error)
     return f"{locate(error)}: {scrub(text_of(error))}"
 

@@ -18,7 +18,7 @@ Said = TypeVar("Said", str, ModelAnswer)
 
 
 async def admit(state: State, resources: Resources) -> Admitted:
-    """The guardrails come first, and then the hooks."""
+    """Put the message to the guardrails, and then to the `on_user_message` hooks."""
     text = given = state.message
     toolkit = resources.toolkit
     try:
@@ -37,8 +37,8 @@ async def admit(state: State, resources: Resources) -> Admitted:
 
 
 async def guard_reply(state: State, resources: Resources) -> Guarded:
-    assert state.last_word
-    text = as_text(result := state.last_word.result)
+    assert state.pending_reply
+    text = as_text(result := state.pending_reply.result)
     answer, verdicts = await judge(resources.toolkit.outbound, ModelAnswer(text), state, resources)
     event = Guarded(text=None if answer.text == text else clean(answer.text), verdicts=verdicts)
     if (schema := state.spec.output_schema) is not None:
@@ -60,7 +60,7 @@ async def judge(
     resources: Resources,
     usage: Usage | None = None,
 ) -> tuple[Said, tuple[Verdict, ...]]:
-    """Raises Stop for a denial, and for a guardrail that fails, even one that only monitors."""
+    """Run the guardrails. Raises Stop for a denial, and for a guardrail that fails, even if it only monitors."""
     direction: Literal["inbound", "outbound"] = "inbound" if isinstance(said, str) else "outbound"
     verdicts: list[Verdict] = []
     for guardrail in guardrails:

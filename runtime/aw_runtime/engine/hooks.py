@@ -27,7 +27,7 @@ async def before_model(request: ModelRequest, state: State, resources: Resources
 
 
 async def after_tool(call: ToolCall, result: Any, state: State, resources: Resources) -> Any:
-    """`result` is a copy in plain JSON, and so is what comes back."""
+    """Run the `after_tool` hooks. Both `result` and the value returned are plain JSON."""
     for hook in resources.toolkit.after_tool:
         returned = await usercode.call(
             hook, deepcopy(call), result, tool_context(state, resources.deps, call)
@@ -40,7 +40,7 @@ async def after_tool(call: ToolCall, result: Any, state: State, resources: Resou
 async def run_hook(
     hook: Callable[..., Any], value: Any, state: State, resources: Resources, config: Any = None
 ) -> Any:
-    """A hook returns a new value, or None to keep the one that it was given and may have edited."""
+    """Run a hook, which returns a new value, or None to keep the value that it was given and may have edited."""
     context = tool_context(state, resources.deps)
     context.config = config
     returned = await usercode.call(hook, value, context)

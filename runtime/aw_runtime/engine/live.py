@@ -1,4 +1,4 @@
-"""Tells a turn as live events: `{"type", "run_id", "seq", ...}`."""
+"""Turns a run's events and progress into live events: `{"type", "run_id", "seq", ...}`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,10 +33,8 @@ class Live:
                 name = state.pending(event.call_id).checked.call.name
                 self._emit("tool.completed", state, name=name, call_id=event.call_id, ok=event.error is None)
             case ToolEnded() | HandedOff():
-                name, ok = (
-                    state.pending(event.call_id).checked.call.name,
-                    getattr(event, "status", "ok") == "ok",
-                )
+                name = state.pending(event.call_id).checked.call.name
+                ok = isinstance(event, HandedOff) or event.status == "ok"
                 self._emit("tool.completed", state, name=name, call_id=event.call_id, ok=ok)
 
     def close(self, state: State) -> None:

@@ -1,4 +1,4 @@
-"""Makes one model call, with its hooks. It returns the event to record, or raises Stop."""
+"""Makes a model call with its hooks, and returns the event to record or raises Stop."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from aw_runtime.core.values import clean, jsonable
 from aw_runtime.engine.attempts import Attempts
 from aw_runtime.engine.calls import check_calls, read_args
 from aw_runtime.engine.context import own_messages, visible_history
-from aw_runtime.engine.conversation import END_CONVERSATION, take_ending
+from aw_runtime.engine.conversation import END_CONVERSATION, take_final_message
 from aw_runtime.engine.faults import scrub
 from aw_runtime.engine.guardrails import judge
 from aw_runtime.engine.hooks import before_model, hook_failed, run_hook
@@ -30,7 +30,7 @@ async def call_model(state: State, history: History, resources: Resources, attem
     try:
         request, answer, fitted = await _ask(state, history, resources, attempts, may_end)
         usage, stop = attempts.usage(answer), answer.stop
-        if may_end or toolkit.after_model or toolkit.outbound:  # These see the calls before they are checked.
+        if may_end or toolkit.after_model or toolkit.outbound:  # Hooks see parsed arguments.
             answer.tool_calls = [ToolCall(c.id, c.name, read_args(c.args)) for c in answer.tool_calls]
         if stop == "length" and not (answer.text.strip() or answer.tool_calls):
             detail = (
@@ -39,10 +39,10 @@ async def call_model(state: State, history: History, resources: Resources, attem
             raise Stop(Stopped(reason="error", message=NO_ANSWER, detail=detail, usage=usage))
         if stop == "refusal":
             answer.tool_calls = []
-        ends = may_end and take_ending(request, answer)
+        ends = may_end and take_final_message(request, answer)
         if toolkit.after_model:
             answer = await _after_model(answer, state, resources)
-            ends = (may_end and take_ending(request, answer)) or ends
+            ends = (may_end and take_final_message(request, answer)) or ends
         if state.closing and answer.tool_calls:
             answer.tool_calls, answer.reasoning, answer.parts = [], None, None
         answer, verdicts = await _screen(answer, state, resources, usage)
@@ -62,13 +62,13 @@ async def call_model(state: State, history: History, resources: Resources, attem
             verdicts=verdicts,
         )
         if ends or toolkit.redactor:
-            attempts.retell(event.text)
+            attempts.correct_deltas(event.text)
             event.ends_conversation = ends and not (answer.tool_calls or event.follow_up)
         if answer.tool_calls:
             call_ids = {*state.call_ids, *(m.call_id for turn in history for m in turn if m.call_id)}
             call_ids.update(state.start.beside.call_ids if state.start.beside else ())
             offered = {s.name: toolkit.tools[s.name] for s in request.tools if s.name in toolkit.tools}
-            if state.start.beside:  # So that a call to one is blocked, and isn't taken for a mistake.
+            if state.start.beside:  # A call to a hidden tool is to be blocked, not reported as unknown.
                 offered |= {name: tool for name, tool in toolkit.tools.items() if not tool.only_reads}
             event.calls = await check_calls(answer.tool_calls, offered, state, resources, call_ids, event.cut)
         elif spec.output_schema is not None and not event.follow_up:
@@ -78,8 +78,10 @@ async def call_model(state: State, history: History, resources: Resources, attem
             event.data, event.misfit = cut_off if event.cut else read_output(event.text, spec.output_schema)
         if answer.reasoning or answer.parts:
             event.origin = attempts.origin or None
-            event.reasoning = _renamed(answer.reasoning, answer.tool_calls, event.calls)
-            event.parts = () if event.skip_push else _renamed(answer.parts, answer.tool_calls, event.calls)
+            event.reasoning = _with_new_call_ids(answer.reasoning, answer.tool_calls, event.calls)
+            event.parts = (
+                () if event.skip_push else _with_new_call_ids(answer.parts, answer.tool_calls, event.calls)
+            )
     except Stop:
         raise
     except Exception as error:
@@ -94,7 +96,7 @@ async def _ask(
     attempts: Attempts,
     may_end: bool,
 ) -> tuple[ModelRequest, ModelAnswer, Fitted | None]:
-    """With less and less of the history and of the tools' results, until the model has room."""
+    """Ask the model, with less and less of the history and of the tools' results, until it has room."""
     spec, tools = state.spec, resources.toolkit.tools.values()
     schemas = [tool.schema for tool in tools if not state.start.beside or tool.only_reads]
     if may_end:
@@ -127,14 +129,14 @@ async def _after_model(answer: ModelAnswer, state: State, resources: Resources) 
     for hook in resources.toolkit.after_model:
         answer = await run_hook(hook, answer, state, resources)
     if (answer.text, [call.id for call in answer.tool_calls], answer.reasoning) != before:
-        answer.parts = None  # They describe another answer.
+        answer.parts = None  # The parts describe the answer before the hooks changed it.
     return answer
 
 
 async def _screen(
     answer: ModelAnswer, state: State, resources: Resources, usage: Usage
 ) -> tuple[ModelAnswer, tuple[Verdict, ...]]:
-    """The guardrails, and then redaction. The provider's parts are kept, since its reasoning may depend on them."""
+    """Apply the guardrails, and then redaction. The provider's parts stay, since its reasoning may depend on them."""
     text, toolkit = answer.text, resources.toolkit
     answer, verdicts = await judge(toolkit.outbound, answer, state, resources, usage)
     if toolkit.redactor:
@@ -149,10 +151,10 @@ async def _screen(
     return answer, verdicts
 
 
-def _renamed(
+def _with_new_call_ids(
     blocks: tuple[dict[str, Any], ...] | None, given: list[ToolCall], checked: tuple[CheckedCall, ...]
 ) -> tuple[dict[str, Any], ...]:
-    """What a provider hung on a call goes with it to its new id. Two calls may have come with the same one."""
+    """Give a provider's blocks the new ids of their calls. Two calls may have come with the same id."""
     ids: dict[str, list[str]] = {}
     for call, ours in zip(given, checked, strict=True):
         ids.setdefault(call.id, []).append(ours.call.id)

@@ -12,7 +12,7 @@ MAX_NOTES, MAX_FACTS = 100, 500
 
 @dataclass(frozen=True, slots=True)
 class Guardrail:
-    """One guardrail's hook for one direction."""
+    """A guardrail's hook for one direction."""
 
     cap_id: str
     hook: Callable[..., Any]
@@ -22,19 +22,19 @@ class Guardrail:
 
 class Redactor(Protocol):
     streams: bool
-    """It has only built-in kinds, and so can work on text that is still arriving."""
+    """The redactor has only built-in kinds, and so can work on text that is still arriving."""
 
     async def redact(self, value: Any) -> Any:
-        """A copy of plain JSON. A function of the user's may raise anything."""
+        """A redacted copy of plain JSON. A user's redacting function may raise anything."""
 
     def joined(self, other: Self) -> Self:
-        """One that does what both do, and nothing twice."""
+        """A redactor that does what both do, and nothing twice."""
 
     def mask(self, text: str) -> str:
-        """By the built-in kinds alone."""
+        """Redact text by the built-in kinds alone."""
 
     def stream(self) -> Callable[[str], str]:
-        """Takes each piece of a text, and gives what is safe to send by now."""
+        """A function that takes each piece of a text, and returns what is safe to send so far."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ class Query:
 
     @property
     def texts(self) -> list[str]:
-        """For a search that takes only a text: the conversation's end, and then the message alone."""
+        """The queries for a search that takes plain text: the conversation's end, and then the message alone."""
         return [*dict.fromkeys(["\n".join([*reversed(self.earlier[:3]), self.message]), self.message])]
 
 
@@ -61,27 +61,27 @@ class Memory(Protocol):
     """A session's notes, and its user's facts."""
 
     async def remember(self, key: str, value: str) -> bool:
-        """False if there is no room for another key."""
+        """Store a note. Returns False if there is no room for another key."""
 
     async def recall(self, key: str) -> str | None: ...
 
     async def change_facts(self, drop: list[str], save: str | None) -> None:
-        """Both at once. A fact that is there already becomes the newest."""
+        """Drop some facts and save one, atomically. Saving a fact that is already there makes it the newest."""
 
     async def facts(self) -> list[Fact]:
-        """Newest first."""
+        """The user's facts, newest first."""
 
 
 class Knowledge(Protocol):
     by_tool: bool
-    """Its passages are a tool's result, and not the pack's own text."""
+    """The passages come from a tool, and not from the pack's own text."""
 
     async def search(
         self, query: Query, count: int, context: ToolContext
     ) -> tuple[list[Passage], str | None]:
-        """The best first, and what went wrong if it could do only part of the search."""
+        """The passages, best first, and what went wrong if only part of the search worked."""
 
     async def warm(self) -> str | None:
-        """Returns what keeps part of the search from working, for now."""
+        """Prepare to search. Returns what keeps part of the search from working for now, if anything does."""
 
     async def aclose(self) -> None: ...

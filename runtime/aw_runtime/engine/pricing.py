@@ -10,7 +10,7 @@ from aw_runtime.core.spec import AgentSpec, Llm
 
 
 class _Rates(NamedTuple):
-    """For a token of each kind and for a request."""
+    """The prices of a token of each kind, and of a request."""
 
     fresh: float
     cached: float
@@ -20,7 +20,7 @@ class _Rates(NamedTuple):
 
 
 def cost_usd(spec: AgentSpec, llm: Llm | None, answer: ModelAnswer) -> float | None:
-    """None if the price isn't known. The agent's `pricing` is also for a fallback that has no list price."""
+    """An answer's cost, or None if that is unknown. The agent's `pricing` also covers a fallback with no list price."""
     rates = None
     if llm and llm.provider != "mock" and not (spec.pricing and llm is spec.llm):
         size = max(1, math.ceil(answer.tokens_in / 1000)) * 1000
@@ -46,7 +46,7 @@ def _cost(answer: ModelAnswer, rates: _Rates) -> float:
 
 @lru_cache(maxsize=4096)
 def _list_rates(provider: str, model: str, size: int, _half_hour: int) -> _Rates | None:
-    """Some depend on the prompt's size, or on the time of day."""
+    """A model's list prices, which may depend on the prompt's size and the time of day."""
     from genai_prices import Usage, calc_price
 
     provider = "openai" if provider.startswith("openai-") else provider

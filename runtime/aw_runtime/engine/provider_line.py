@@ -17,7 +17,7 @@ _locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 async def wait_for_any(
     traffics: Sequence[Traffic], lane: Hashable, patience: float, *, fresh: bool
 ) -> Permit | None:
-    """A permit of the first to open. None once all have been down for `patience` seconds.
+    """Wait for a permit from the first provider to allow a call. None once all have been down for `patience` seconds.
 
     Calls of one `lane` go in order, and the lanes take turns. In an outage, `fresh` calls, which have made no
     attempt, are the first to probe: a call that has failed may be at fault itself.
@@ -46,7 +46,7 @@ async def wait_for_any(
 
 
 def _left_to_wait(traffic: Traffic, patience: float, entered: float) -> float:
-    """The seconds until the question is worth asking again, or 0 if the call is to give up on this provider."""
+    """The seconds to wait before checking again, or 0 if the call is to give up on this provider."""
     now = time.monotonic()
     if not traffic.down:
         return max(patience, 1)

@@ -57,9 +57,8 @@ def open_run(started: Started, journal: Journal, history: History = ()) -> State
     if spec.memory or spec.redact or spec.colleagues:
         started.user = user_of(started.tenant, started.env, started.input)
     state = start(started)
-    if (
-        spec.redact
-    ):  # Redacting may need the pack's code, so the turn does it, and only then is the run recorded.
+    if spec.redact:
+        # Redacting may need the pack's code, so the turn does it, and only then is the run recorded.
         state.unredacted = replace(started)
         started.text, started.input, started.attachments = "", None, ()
     else:

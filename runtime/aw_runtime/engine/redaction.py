@@ -26,7 +26,7 @@ _SIGNATURES = ("signature", "data", "thought_signature", "encrypted_content")
 
 
 async def redact_start(state: State, redactor: Redactor | None, files: Files | None) -> None:
-    """Give a new run its text, input and attachments. Raises Stop."""
+    """Give a new run its redacted text, input and attachments. Raises Stop."""
     assert state.unredacted
     start, sent = state.start, state.unredacted
     text, given, attachments = sent.text, sent.input, [*sent.attachments]
@@ -45,7 +45,7 @@ async def redact_start(state: State, redactor: Redactor | None, files: Files | N
 
 
 async def _redact_file(file: Attachment, redactor: Redactor, files: Files | None) -> Attachment:
-    """A text that has a match becomes a file of its own, with its bytes as `data`."""
+    """Redact a file's name and text. A text that changes becomes a new file, with its bytes as `data`."""
     file = replace(file, name=await redactor.redact(file.name))
     if file.media_type not in TEXT_TYPES:
         return file
@@ -58,7 +58,7 @@ async def _redact_file(file: Attachment, redactor: Redactor, files: Files | None
 
 
 async def _redact_entry(entry: Any, redactor: Redactor, as_sent: tuple[str, ...]) -> Any:
-    """An entry of `input.attachments`, whose base64 may hide a text. The fields `as_sent` are left alone."""
+    """Redact an entry of `input.attachments`, whose base64 may hide a text. The fields `as_sent` are left alone."""
     if not isinstance(entry, dict):
         return await redactor.redact(entry)
     kept = {name: entry[name] for name in as_sent if name in entry}
@@ -70,7 +70,7 @@ async def _redact_entry(entry: Any, redactor: Redactor, as_sent: tuple[str, ...]
 
 
 def _text_in(entry: dict[str, Any]) -> str | None:
-    """Whatever isn't a picture or a PDF may have text, under any label."""
+    """The text in an entry's `data`. Anything but a picture or a PDF may have text, whatever its label."""
     try:
         data = b64decode(entry["data"])
     except (ValueError, TypeError):
@@ -84,9 +84,9 @@ def _text_in(entry: dict[str, Any]) -> str | None:
 
 
 async def redact_input(given: Any, redactor: Redactor, user: str | None, left_alone: tuple[str, ...]) -> Any:
-    """The digest `user` takes the place of a `user_id` that has a match, so that users stay apart.
+    """Redact a request's input. A `user_id` that has a match becomes the digest `user`, so that users stay apart.
 
-    With `attachments` among those `left_alone`, only their names and texts are redacted.
+    With `attachments` among the fields `left_alone`, only their names and texts are redacted.
     """
     if not isinstance(given := salvage(given), dict):
         return await redactor.redact(given)
@@ -101,7 +101,7 @@ async def redact_input(given: Any, redactor: Redactor, user: str | None, left_al
 
 
 async def redact_answer(answer: ModelAnswer, redactor: Redactor, is_data: bool) -> None:
-    """An answer that `is_data` is redacted value by value, so that it stays JSON."""
+    """Redact an answer in place. An answer that `is_data` is redacted value by value, so that it stays JSON."""
     text = clean(answer.text)
     try:
         data = parse_reply(text) if is_data else text
@@ -119,7 +119,7 @@ async def redact_answer(answer: ModelAnswer, redactor: Redactor, is_data: bool) 
 
 
 async def _redact_thought(block: Any, redactor: Redactor) -> Any:
-    """A provider refuses a signed one that has been changed."""
+    """Redact a block of reasoning, unless it is signed: a provider refuses a signed block that has changed."""
     if isinstance(block, list):
         return [await _redact_thought(item, redactor) for item in block]
     if not isinstance(block, dict):
@@ -132,7 +132,7 @@ async def _redact_thought(block: Any, redactor: Redactor) -> Any:
 
 
 async def redact_detail(detail: str, redactor: Redactor) -> str:
-    """It may quote an exception's text. If the redaction fails too, only the part that quotes nothing is kept."""
+    """Redact a failure's details. If the redaction fails too, keep only the part that quotes nothing."""
     with suppress(Exception):
         return str(await redactor.redact(detail))
     return loggable(detail)

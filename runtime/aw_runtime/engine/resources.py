@@ -36,7 +36,7 @@ class Toolkit:
     redactor: Redactor | None = None
     knowledge: Knowledge | None = None
     memory_tools: frozenset[str] = frozenset()
-    """The built-in tools, whose `deps` is the memory."""
+    """The names of the built-in memory tools, whose `deps` is the memory."""
     best_facts: Callable[[Memory, Query, int], Awaitable[list[Fact]]] | None = None
 
     @property
@@ -44,7 +44,7 @@ class Toolkit:
         return bool(self.memory_tools or self.best_facts)
 
     def streams(self, spec: AgentSpec) -> bool:
-        """Nothing is to deny or change the model's text once it is whole, as the redaction of JSON does."""
+        """Whether text may be streamed: nothing can deny or change it once it is whole, as redacting JSON does."""
         redacts_whole = self.redactor and (not self.redactor.streams or spec.output_schema is not None)
         return not (self.after_model or self.outbound or redacts_whole)
 
@@ -71,7 +71,7 @@ class Toolkit:
 
 
 def check_hooks(item: object, key: str, hooks: Collection[str]) -> list[str]:
-    """Returns warnings. `key` is the setting that lists the object, which is to have one of `hooks`."""
+    """Check that an object has one of `hooks`, and return warnings. `key` is the setting that lists the object."""
     if isinstance(item, type):
         raise TypeError(f"{key}: {item.__name__} is a class; give an instance of it")
     misspelt = _misspelt_hooks(item, key)
@@ -101,12 +101,12 @@ class Resources:
     model: Model
     deps: Any = None
     fallbacks: Sequence[Model] = ()
-    """One for each of the agent's, or none if `model` stands in for them all."""
+    """A model for each of the agent's fallbacks, or none if `model` stands in for them all."""
     memory: Memory | None = None
     colleagues: Mapping[str, AgentSpec] | None = None
 
     def of_tenant(self, tenant: str) -> "Resources":
-        """With the tenant's own keys, for the models that have a `credential_ref`."""
+        """A copy with the tenant's own keys, for the models that have a `credential_ref`."""
         models: list[Any] = [self.model, *self.fallbacks]
         first, *rest = (model.of_tenant(tenant) if hasattr(model, "of_tenant") else model for model in models)
         return replace(self, model=first, fallbacks=rest)

@@ -24,7 +24,7 @@ class ScreeningFailed(InvalidResume):
 async def screen_result(
     call: ToolCall, result: Any, state: State, resources: Resources, *, failed: bool = False
 ) -> Any:
-    """The hooks, then redaction, then the cut: what is cut in two can't be recognised. It takes plain JSON."""
+    """Run the hooks on a plain JSON result, redact it, and only then cut it: half a secret can't be recognised."""
     toolkit, limits = resources.toolkit, state.spec.limits
     if toolkit.after_tool or toolkit.redactor:
         async with Timeout.after(limits.tool_timeout):
@@ -34,7 +34,7 @@ async def screen_result(
 
 
 async def screen_end(event: ToolEnded, call: ToolCall, state: State, resources: Resources) -> None:
-    """Raises Stop if a hook or a redaction fails. That then has the call's end, without its result."""
+    """Screen an ended call's result. If a hook or a redaction fails, raises Stop with the result withheld."""
     try:
         event.result = await screen_result(call, event.result, state, resources, failed=event.status != "ok")
     except Exception as error:
@@ -43,7 +43,7 @@ async def screen_end(event: ToolEnded, call: ToolCall, state: State, resources: 
 
 
 async def screen_resume(event: Resumed | Completed, given: Any, state: State, resources: Resources) -> None:
-    """Does the same for an event that was made from the input `given`, or raises InvalidResume."""
+    """Screen the event that was made from a resume's or a completion's input, or raise InvalidResume."""
     try:
         if resources.toolkit.redactor or resources.toolkit.after_tool:
             await _screen_resume(event, given, state, resources)
@@ -67,7 +67,7 @@ async def _screen_resume(event: Resumed | Completed, given: Any, state: State, r
             if other := other_fields(given, event):
                 user = user_of(*scope, other)
                 other = await redact_input(other, redactor, None, ())
-                if user:  # No tool gets this one, so a digest will do.
+                if user:  # No tool gets this id, so a digest will do.
                     other.pop("user_id", None)
                     other["user_id"] = user
                 event.other = shorten(other, state.spec.limits.max_tool_output_chars)

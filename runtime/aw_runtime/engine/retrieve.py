@@ -21,7 +21,7 @@ _LONGEST_QUERY, _LONGEST_EARLIER, _EARLIER_TURNS = 2000, 500, 5
 
 
 def query_of(state: State, history: History) -> Query:
-    """A follow-up such as "And for Spain?" needs earlier messages, and "How much is it?" the last reply."""
+    """The query for a turn. "And for Spain?" needs earlier messages, and "How much is it?" needs the last reply."""
     count = 0 if state.callers else min(_EARLIER_TURNS, state.start.spec.limits.max_history_turns)
     turns: list[Sequence[Message]] = [turn for turn in history[-count:] if count and not turn.refused]
     if count and state.start.beside:
@@ -34,7 +34,7 @@ def query_of(state: State, history: History) -> Query:
 
 
 async def retrieve(state: State, history: History, resources: Resources, ends: float) -> Retrieved:
-    """`ends` is in loop time."""
+    """Search the facts and the passages, until `ends` in loop time at the latest."""
     event, began, loop = Retrieved(), time.monotonic(), asyncio.get_running_loop()
     spec, toolkit, query = state.spec, resources.toolkit, query_of(state, history)
     failures: list[str] = []

@@ -1,4 +1,4 @@
-"""Looks at a batch's open calls with today's tools: before a person is asked about them, and after a park or crash."""
+"""Checks a batch's open calls against today's tools: before a person is asked, and after a park or a crash."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +16,7 @@ from aw_runtime.engine.tools import Tool
 
 
 async def review(state: State, resources: Resources, *, ask_rules: bool) -> Reviewed | None:
-    """None if the journal already has what a person would be shown. Raises Stop if an approval rule fails."""
+    """The changes to show a person, or None if the journal has them all. Raises Stop if an approval rule fails."""
     reviews: dict[str, Review] = {}
     for pending in state.batch:
         if pending.outcome or pending.intended or pending.checked.agent or refusal(pending, resources):
@@ -30,7 +30,7 @@ async def review(state: State, resources: Resources, *, ask_rules: bool) -> Revi
             # The tool has gained a parameter, or a default that couldn't be fixed has changed.
             waits = shown is not None and today.shown_args != checked.shown_args
             if ask_rules and not (waits or pending.needs_approval):
-                waits = await _rule_says_so(pending, tool, state, resources.deps)
+                waits = await _rule_needs_approval(pending, tool, state, resources.deps)
             unshown = shown is None and (pending.has_effect or pending.needs_approval)
             if waits or unshown:
                 reviews[checked.call.id] = Review(args, waits, today.schema)
@@ -38,7 +38,7 @@ async def review(state: State, resources: Resources, *, ask_rules: bool) -> Revi
     return Reviewed(calls=reviews) if reviews and asks else None
 
 
-async def _rule_says_so(pending: PendingCall, tool: Tool, state: State, deps: Any) -> bool:
+async def _rule_needs_approval(pending: PendingCall, tool: Tool, state: State, deps: Any) -> bool:
     parsed = tool.parse(arguments_for(pending.checked, tool))
     try:
         return await needs_approval(tool, pending.checked.call, parsed, state, deps)

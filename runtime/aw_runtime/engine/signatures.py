@@ -25,7 +25,7 @@ _PARAMETER_NOTES = re.compile(
     r"|^[:@](param|type) .*\n?([ \t]+.*\n?)*",  # Sphinx's and Epydoc's
     re.MULTILINE,
 )
-_OF_A_VALUE = ("multiple_of", "less_than", "greater_than", "decimal_max", "decimal_whole")
+_VALUE_ERRORS = ("multiple_of", "less_than", "greater_than", "decimal_max", "decimal_whole")
 _UNFINISHED: tuple[type, ...] = (AsyncGeneratorType, CoroutineType)
 """A result of one of these types stands for code that has yet to run."""
 _UNENTERED: tuple[type, ...] = (Iterator, AsyncIterator, AbstractContextManager, AbstractAsyncContextManager)
@@ -33,7 +33,7 @@ _UNENTERED: tuple[type, ...] = (Iterator, AsyncIterator, AbstractContextManager,
 
 
 class Signature:
-    """`scope` has the names that were local where the tool was made, which its annotations may use."""
+    """A tool's parameters. `scope` has the names that were local where the tool was made, for its annotations."""
 
     def __init__(self, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
         self._function, source = function, _source_of(function)
@@ -75,18 +75,21 @@ class Signature:
         return {self._names[key]: value for key, value in vars(parsed).items()}
 
     def _validate(self, args: dict[str, Any]) -> Any:
-        """Pydantic's JSON parser rounds numbers to floats. So with a Decimal, it judges all but their values."""
+        """Validate arguments as JSON.
+
+        Pydantic's parser rounds numbers, so a Decimal's value is checked in a second pass.
+        """
         text, has_digits = write(args)
         if not (has_digits and self._takes_decimal):
             return self._validator.validate_json(text)
         try:
             self._validator.validate_json(text)
         except ValidationError as error:
-            if not all(fault["type"].startswith(_OF_A_VALUE) for fault in error.errors()):
+            if not all(fault["type"].startswith(_VALUE_ERRORS) for fault in error.errors()):
                 raise
         return self._validator.validate_python(json.loads(text, parse_float=_exact), strict=False)
 
-    def spell_out(self, args: dict[str, Any]) -> dict[str, Any]:
+    def fill_defaults(self, args: dict[str, Any]) -> dict[str, Any]:
         """The arguments with their defaults, in JSON that `parse` reads back as the same values. Raises ToolError."""
         parsed, full = self.parse(args), dict(args)
         by_schema = with_defaults(args, self.parameters, self.parameters)
@@ -127,7 +130,7 @@ class Signature:
         fields: dict[str, Any] = {}
         for name, parameter in parameters.items():
             if name in _given_by_partial(self._function):
-                continue  # Its author chose that value, and the model may not.
+                continue  # The tool's author chose this value, and the model may not.
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise TypeError(
                     f"the tool {self.name} may have only named parameters, not {parameter}; "
@@ -177,20 +180,20 @@ def _exact(text: str) -> float | Decimal:
 
 
 def _unfinished_in(result: Any, kinds: tuple[type, ...]) -> type | None:
-    """At any depth, since a decorator may have put the result in an envelope."""
+    """The type of any unfinished work in a result, at any depth, since a decorator may have wrapped the result."""
     parts, seen = [result], set()
     for part in parts:  # The list grows as it is read.
         if isinstance(part, dict | list | tuple):
             if id(part) not in seen:
                 seen.add(id(part))
                 parts += part.values() if isinstance(part, dict) else part
-        elif not isinstance(part, str | int | float) and isinstance(part, kinds):
+        elif isinstance(part, kinds):
             return type(part)
     return None
 
 
 def takes_self(function: Any) -> bool:
-    """Whether it is a method that is not yet bound."""
+    """Whether a function is a method that is not yet bound."""
     if not inspect.isfunction(function):
         return isinstance(function, classmethod)
     first = next(iter(inspect.signature(function).parameters.values()), None)
@@ -225,7 +228,7 @@ def _is_context(hint: Any) -> bool:
 
 
 def _read_docstring(doc: str) -> tuple[str, dict[str, str]]:
-    """All of it but the parameters' notes, and those by name."""
+    """A docstring without its parameters' notes, and those notes by name."""
     import docstring_parser
 
     first, _, rest = doc.partition("\n")

@@ -21,11 +21,11 @@ from aw_runtime.engine.tool_step import refusal
 from aw_runtime.engine.tools import Tool, provider_name, tool
 
 Equip = Callable[[AgentSpec], Awaitable[Resources]]
-"""One agent's own."""
+"""Gives an agent's own resources, without its team's."""
 
 
 async def equip_team(state: State, find: Find, equip: Equip) -> Resources:
-    """The acting agent's, with tools for its colleagues, and with the guards of the agents that came before it."""
+    """The resources of the agent at work, with tools for its colleagues and the guards of the agents before it."""
     resources = await equip(spec := state.spec)
     if not state.start.spec.colleagues:
         return resources
@@ -51,11 +51,11 @@ async def equip_team(state: State, find: Find, equip: Equip) -> Resources:
 
 
 def _with_guards(own: Toolkit, holders: list[Toolkit], state: State) -> Toolkit:
-    """A message that was handed off has been through those of the agents before."""
+    """Add the guards of each agent that has held the frame. A handed-off message skips guards that it has passed."""
     seen, unseen = (holders[:-1], holders[-1:]) if state.handed_by else ([], holders)
 
     def once(kind: str, toolkits: list[Toolkit], done: list[Toolkit]) -> list[Any]:
-        """One that agents share runs for the first of them."""
+        """The toolkits' guards of one kind, each once, apart from the guards of the toolkits that are `done`."""
         found = [each for toolkit in done for each in getattr(toolkit, kind)]
         before = len(found)
         for toolkit in toolkits:
@@ -71,7 +71,7 @@ def _with_guards(own: Toolkit, holders: list[Toolkit], state: State) -> Toolkit:
 
 
 def _calls(spec: AgentSpec) -> list[tuple[str, bool]]:
-    """Each agent that it names, and whether that is to hand off."""
+    """Each agent that this agent names, and whether it is named for a handoff."""
     return [(name, True) for name in spec.handoffs or ()] + [(name, False) for name in spec.sub_agents or ()]
 
 
@@ -80,7 +80,7 @@ def tool_names(spec: AgentSpec) -> list[str]:
 
 
 def _tool_name(agent_id: str, hands_off: bool) -> str:
-    """Providers take only ASCII, so ids in other scripts are told apart by a number."""
+    """The name of the tool for an agent. Providers take only ASCII, so ids in other scripts get a number."""
     name = agent_id if agent_id.isascii() else f"{agent_id[:40]}_{zlib.crc32(agent_id.encode()) % 10**6}"
     return provider_name(("transfer_to_" if hands_off else "ask_") + name)
 
@@ -111,7 +111,7 @@ def _tool_for(agent_id: str, description: str | None, hands_off: bool) -> Tool:
 async def call_agent(
     pending: PendingCall, state: State, resources: Resources
 ) -> HandedOff | Delegated | ToolEnded:
-    """Raises Stop, as a tool's call does."""
+    """Hand off, give a sub-agent its task, or take its answer. Raises Stop if a hook or a redaction fails."""
     checked = pending.checked
     if pending.answer:
         await screen_end(event := replace(pending.answer), checked.call, state, resources)
@@ -124,7 +124,7 @@ async def call_agent(
 
 
 def team_faults(spec: AgentSpec, find: Find) -> list[str]:
-    """What is wrong, apart from names that `find` doesn't know."""
+    """What is wrong with an agent's team, apart from names that `find` doesn't know."""
     faults = ["handoffs: an agent can't hand off to itself"] * (spec.agent_id in (spec.handoffs or ()))
     for name, count in Counter(tool_names(spec)).items():
         if count > 1:

@@ -36,9 +36,8 @@ class ToolRunner:
                 recorder.record(refused)
             else:
                 allowed.append(pending.checked)
-        if (
-            len(allowed) == 1
-        ):  # In the turn's own task, so that time for which the tool blocks counts as the turn's.
+        if len(allowed) == 1:
+            # A lone read runs in the turn's own task, so that time for which it blocks counts as the turn's.
             recorder.record(await call_tool(allowed[0], self._state, resources))
             await recorder.flush()
             return

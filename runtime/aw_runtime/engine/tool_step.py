@@ -15,7 +15,7 @@ from aw_runtime.core.state import PendingCall, State
 from aw_runtime.core.tokens import without_tokens
 from aw_runtime.core.values import clean, salvage
 from aw_runtime.engine import usercode
-from aw_runtime.engine.calls import holds_a_mark
+from aw_runtime.engine.calls import redaction_mark_error
 from aw_runtime.engine.context import tool_context
 from aw_runtime.engine.faults import describe, text_of
 from aw_runtime.engine.redaction import redact_detail
@@ -32,7 +32,7 @@ _UNSURE = (
 
 
 def fits(state: State, toolkit: Toolkit) -> dict[str, Fit]:
-    """For each call that has yet to end, by id."""
+    """Whether today's tools can make each call that has yet to end, by call id."""
     return {p.checked.call.id: _fit(p, toolkit) for p in state.batch if not p.outcome}
 
 
@@ -62,13 +62,13 @@ def arguments_for(checked: CheckedCall, tool: Tool) -> Arguments:
     if (shown := checked.args) is None:
         return written
     with suppress(ToolError):
-        if tool.spell_out:
-            return dict(with_shown_defaults(written, shown, tool.spell_out(written)))
+        if tool.fill_defaults:
+            return dict(with_shown_defaults(written, shown, tool.fill_defaults(written)))
     return shown
 
 
 def fingerprint_of(checked: CheckedCall, tool: Tool) -> str | None:
-    """The same for calls that give the tool the same arguments, however the model wrote them."""
+    """A digest that is the same for calls that give the tool the same arguments, however the model wrote them."""
     with suppress(ToolError):
         return fingerprint(replace(checked.call, args=tool.arguments(arguments_for(checked, tool))))
     return None
@@ -87,8 +87,8 @@ def refusal(pending: PendingCall, resources: Resources) -> ToolEnded | None:
     if not error and not (tool and _same_effect(pending, tool)):
         error = "not run: the tool was changed or removed after this call was planned"
     blocked = pending.checked.cut or pending.checked.blocked
-    if not error and (error := holds_a_mark(pending.checked.effect, pending.args, resources.toolkit)):
-        blocked = True  # An edit has put it there.
+    if not error and (error := redaction_mark_error(pending.checked.effect, pending.args, resources.toolkit)):
+        blocked = True  # An approver's edit has put the mark there.
     if not error:
         return None
     status: Literal["blocked", "error"] = "blocked" if blocked else "error"
@@ -98,7 +98,7 @@ def refusal(pending: PendingCall, resources: Resources) -> ToolEnded | None:
 async def call_tool(
     checked: CheckedCall, state: State, resources: Resources
 ) -> ToolEnded | ToolLost | Waiting:
-    """Raises Stop if a hook or a redaction fails. That then has the call's end, without its result."""
+    """Call a tool, and return the event to record. If a hook or a redaction fails, raises Stop with the call's end."""
     call, limits, toolkit = checked.call, state.spec.limits, resources.toolkit
     tool = toolkit.tools[call.name]
     event: ToolEnded | ToolLost | Waiting

@@ -35,7 +35,7 @@ class ToolContext:
     session_id: str = ""
     run_id: str = ""
     agent: str = ""
-    """The id of the one that is at work."""
+    """The id of the agent that is at work."""
     input: Any = None
     deps: Any = None
     idempotency_key: str = ""
@@ -43,7 +43,7 @@ class ToolContext:
     """Set if a person approved this call."""
     wait_token: str = field(default="", repr=False)
     config: Any = None
-    """A guardrail's, from the agent file."""
+    """A guardrail's `config`, from the agent file."""
 
 
 class ToolError(Exception):

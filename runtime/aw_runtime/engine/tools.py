@@ -1,4 +1,4 @@
-"""`@tool`."""
+"""The `@tool` decorator, and the Tool that it makes."""
 
 import inspect
 import re
@@ -29,22 +29,22 @@ class Tool:
     parse: Callable[[dict[str, Any]], dict[str, Any]]
     """Turns a model's arguments into the tool's, or raises ToolError."""
     invoke: Callable[[dict[str, Any], Callable[[], ToolContext], Callable[[bool], None]], Awaitable[Any]]
-    """It asks for its context only if it needs one, and may tell the last argument whether it can have acted yet."""
+    """Runs the tool with parsed arguments, a maker of its context, and a callback to say if it may have acted yet."""
     function: Callable[..., Any]
     approval: ApprovalRule = False
     ends_turn: bool = False
     agent: str | None = None
-    """The one that it asks, or that it `hands_off` to. Such a tool is never invoked."""
+    """The agent that the tool asks, or `hands_off` to. Such a tool is never invoked."""
     hands_off: bool = False
     withdraws: bool = False
-    """A call to it ends the run that is parked beside a side turn."""
-    spell_out: Callable[[Arguments], Arguments] | None = None
+    """A call to the tool ends the run that is parked beside a side turn."""
+    fill_defaults: Callable[[Arguments], Arguments] | None = None
     """Gives a function's arguments with their defaults, in JSON. A tool that runs elsewhere has only its schema."""
 
     def arguments(self, args: Arguments) -> Arguments:
         """The arguments as the tool will get them, defaults included, in JSON. Raises ToolError."""
-        if self.spell_out:
-            return self.spell_out(args)
+        if self.fill_defaults:
+            return self.fill_defaults(args)
         self.parse(args)
         full: Arguments = with_defaults(args, self.schema.parameters, self.schema.parameters)
         try:
@@ -80,7 +80,7 @@ class MethodTool:
 
 
 def as_tool(found: Any, name: str) -> Tool:
-    """Or else a TypeError that says what to write."""
+    """Return `found` as a Tool, or raise a TypeError that says what to write."""
     if inspect.ismethod(found) and isinstance(found.__func__, MethodTool):  # @classmethod, above @tool
         found = found.__func__.__get__(found.__self__)
     if isinstance(found, MethodTool):
@@ -122,7 +122,7 @@ def tool(
             effect=effect,
             parse=signature.parse,
             invoke=signature.invoke,
-            spell_out=signature.spell_out,
+            fill_defaults=signature.fill_defaults,
             function=function,
             approval=approval,
             ends_turn=ends_turn,

@@ -10,7 +10,7 @@ from typing import Literal
 from aw_runtime.core.messages import Cause, ModelError, RateLimited
 
 FIRST_RATE, LOWEST_RATE, UNLIMITED_RATE = 100, 1, 2000
-"""Calls a second. Pacing begins at a provider's first 429, and ends once the rate has grown past any need for it."""
+"""Rates in calls a second. Pacing begins at a provider's first 429, and ends once the rate passes the last."""
 SLOWER = 0.93
 """What a 429 multiplies the rate by."""
 FASTER = 0.01
@@ -30,7 +30,7 @@ Failure = Literal["limited", "together", "alone"]
 
 @dataclass(frozen=True, slots=True)
 class Permit:
-    """Leave to make one call. A `probe` finds out whether an outage is over."""
+    """Permission to make one call. A `probe` finds out whether an outage is over."""
 
     traffic: "Traffic"
     at: float
@@ -99,13 +99,12 @@ class Traffic:
         A call that failed after this one was made still counts as failing, so one more failure begins a new outage.
         """
         self.down, self._failing_since = False, math.inf
-        if self._failing:
-            self._failing = {caller: at for caller, at in self._failing.items() if at > permit.at}
+        self._failing = {caller: at for caller, at in self._failing.items() if at > permit.at}
 
     def failed(
         self, caller: object, permit: Permit, error: ModelError, now: float, patience: float
     ) -> Failure:
-        """For an error that may pass. `patience` is the caller's `provider_wait`."""
+        """Note an error that may pass, and classify it. `patience` is the caller's `provider_wait`."""
         self.cause, self._failed_at = error.cause, now
         self.last_failure_began = max(self.last_failure_began, permit.at)
         self._failing_since = min(self._failing_since, now)
@@ -123,11 +122,11 @@ class Traffic:
         return "together" if self.down else "alone"
 
     def leave(self, caller: object) -> None:
-        """The model call has its answer, or has given up."""
+        """Forget a model call that has its answer, or has given up."""
         self._failing.pop(caller, None)
 
     def _slow_down(self, permit: Permit, now: float) -> None:
-        """Calls that were on their way when the rate was last lowered don't lower it again."""
+        """Lower the rate, unless this call was already on its way when the rate was last lowered."""
         self._answers = 0
         if permit.at > self._slowed_at:
             slower = FIRST_RATE if self._rate == math.inf else self._rate * SLOWER

@@ -12,7 +12,7 @@ from aw_runtime.core.spec import Effect
 from aw_runtime.core.state import State
 from aw_runtime.core.stops import Stop, timed_out
 from aw_runtime.engine.attachments import Files
-from aw_runtime.engine.attempts import Attempts, Surroundings
+from aw_runtime.engine.attempts import Attempts, CallServices
 from aw_runtime.engine.clock import Seat, TurnClock
 from aw_runtime.engine.compaction import compact
 from aw_runtime.engine.guardrails import admit, guard_reply
@@ -97,10 +97,10 @@ class Turn:
         clock = self._clock
         clock.deadline = deadline
         clock.ends = min(deadline, clock.now() + self.state.start.spec.limits.timeout)
-        around = Surroundings(self._recorder.notify, clock, seat or Seat(), files)
+        services = CallServices(self._recorder.notify, clock, seat or Seat(), files)
         try:
             async with Timeout(clock.ends, latest=deadline) as clock.timer:
-                await self._work(history, equip, stream, around)
+                await self._work(history, equip, stream, services)
         except TimeoutError:
             if not (clock.timer and clock.timer.expired):
                 raise
@@ -109,20 +109,23 @@ class Turn:
         finally:
             clock.timer = None
         if not self.state.at_rest and (event := self._stop_with if clock.interrupted else self._timed_out()):
-            self.stop(await self._guard_last_word(event))
+            self.stop(await self._guard_pending_reply(event))
 
     def _timed_out(self) -> Stopped:
         cause = self._clock.waiting_for
         return replace(timed_out("while it waited for its provider"), cause=cause) if cause else timed_out()
 
-    async def _guard_last_word(self, otherwise: Stopped) -> Stopped:
-        """The result of a write that ends the turn is its reply, however late. Returns what to stop with if not."""
+    async def _guard_pending_reply(self, otherwise: Stopped) -> Stopped:
+        """Make the result of a write that ends the turn its reply, however late.
+
+        Returns what to stop with otherwise.
+        """
         state, resources = self.state, self._resources
         if (
             resources
-            and state.last_word
+            and state.pending_reply
             and not state.callers
-            and state.pending(state.last_word.call_id).intended
+            and state.pending(state.pending_reply.call_id).intended
         ):
             try:
                 async with Timeout.after(state.start.spec.limits.tool_timeout):
@@ -134,12 +137,16 @@ class Turn:
         return otherwise
 
     async def _work(
-        self, history: History, equip: Callable[[], Awaitable[Resources]], stream: bool, around: Surroundings
+        self,
+        history: History,
+        equip: Callable[[], Awaitable[Resources]],
+        stream: bool,
+        services: CallServices,
     ) -> None:
         state, equipped_at = self.state, -1
         self._halfway = (self._clock.now() + self._clock.ends) / 2
         while action := plan(state):
-            if isinstance(action, Parked) and self._ends_instead():
+            if isinstance(action, Parked) and self._ends_instead_of_parking():
                 return
             reviews = self._needs_review(action)
             if isinstance(action, Ended | Parked | Stopped) and not reviews:
@@ -147,22 +154,22 @@ class Turn:
                 continue
             if self._clock.is_up:
                 return
-            moves = state.moves
+            agent_changes = state.agent_changes
             try:
-                if not self._resources or equipped_at != moves:
-                    self._resources, equipped_at = with_withdrawal(await equip(), state), moves
+                if not self._resources or equipped_at != agent_changes:
+                    self._resources, equipped_at = with_withdrawal(await equip(), state), agent_changes
                     if state.unredacted:
-                        await redact_start(state, self._resources.toolkit.redactor, around.files)
+                        await redact_start(state, self._resources.toolkit.redactor, services.files)
                         self._recorder.record_start()
                 elif reviews:
                     await self._review(self._resources)
                 else:
-                    await self._step(action, self._resources, history, stream, around)
+                    await self._step(action, self._resources, history, stream, services)
             except Stop as stop:
-                await self._fail(stop, moves)
+                await self._fail(stop, agent_changes)
 
     def _needs_review(self, action: Action) -> bool:
-        """Before a person is asked, and before a call is made that was planned before a park or a crash."""
+        """Whether to review the batch: before a person is asked, and before a call from before a park or a crash."""
         if isinstance(action, Parked):
             return action.reason == "approval_required" and self._reviewed_at != self._recorder.count
         if not (self._planned_before and isinstance(action, RunTools | CallAgent)) or self.state.start.beside:
@@ -177,12 +184,13 @@ class Turn:
         self._reviewed_at = self._recorder.count
 
     async def _step(
-        self, action: Action, resources: Resources, history: History, stream: bool, around: Surroundings
+        self, action: Action, resources: Resources, history: History, stream: bool, services: CallServices
     ) -> None:
         state = self.state
-        if isinstance(action, RunTools) and not around.seat.held:  # A sub-agent has given up on its provider.
+        if isinstance(action, RunTools) and not services.seat.held:
+            # A sub-agent has given up on its provider.
             with self._clock.paused():
-                await around.seat.regain()
+                await services.seat.regain()
         if isinstance(action, Admit):
             self.record(await admit(state, resources))
             if self._stop_once_admitted:
@@ -193,7 +201,7 @@ class Turn:
                 if self._clock.interrupted:
                     return
             live = stream and not state.callers and resources.toolkit.streams(state.spec)
-            attempts = Attempts(state, resources, around, live)
+            attempts = Attempts(state, resources, services, live)
             self.record(await call_model(state, history, resources, attempts))
         elif isinstance(action, RunTools):
             await self._tools.run(action.calls, resources)
@@ -204,19 +212,19 @@ class Turn:
         elif isinstance(action, Compact):
             if state.compactions:
                 await self._recorder.flush()
-            attempts = Attempts(state, resources, around, False, self._halfway)
+            attempts = Attempts(state, resources, services, False, self._halfway)
             self.record(await compact(state, history, resources, attempts, self._halfway))
         elif isinstance(action, Retrieve):
             self.record(await retrieve(state, history, resources, (self._clock.now() + self._clock.ends) / 2))
         else:
             self.record(await guard_reply(state, resources))
 
-    async def _fail(self, stop: Stop, moves: int) -> None:
-        """A step has failed. That ends the run, unless it was a sub-agent's."""
+    async def _fail(self, stop: Stop, agent_changes: int) -> None:
+        """Handle a failed step. The failure ends the run, unless the step was a sub-agent's."""
         if stop.after:
             self.record(stop.after)
             self._clock.stop_at(self._clock.ends)
-        if self.state.moves != moves:
+        if self.state.agent_changes != agent_changes:
             return  # The call's end has ended the sub-agent.
         event = await self._redacted(stop.event)
         if not self.state.callers:
@@ -229,8 +237,8 @@ class Turn:
             await redact_stop(event, self._resources.toolkit.redactor)
         return event
 
-    def _ends_instead(self) -> bool:
-        """Of parking: it has been stopped, or its requester waited for the end and can wait no longer."""
+    def _ends_instead_of_parking(self) -> bool:
+        """Whether to end the run and not park it: it has been stopped, or its requester can wait no longer."""
         requester = self.state.start.requester
         overdue = bool(requester and requester.waits) and self._clock.now() >= self._clock.deadline
         return not self.state.in_doubt and (overdue or self._stop_with is not None)

@@ -36,7 +36,7 @@ def no_exit() -> Iterator[None]:
 
 
 def check_parameters(function: Callable[..., Any], what: str, *names: str) -> None:
-    """Refuse now what would fail in a turn."""
+    """Raise TypeError unless the function takes these arguments, so that it doesn't fail in a turn."""
     try:
         inspect.signature(function).bind(*names)
     except TypeError:
@@ -57,7 +57,7 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 async def in_thread(function: Callable[[], Any]) -> Any:
-    """Run in a thread of its own: it never queues, and one that hangs doesn't keep the process alive."""
+    """Run a function in a new daemon thread, so that it never queues, and can't keep the process alive if it hangs."""
     outcome: Future[Any] = Future()
     outcome.set_running_or_notify_cancel()
 
@@ -104,7 +104,7 @@ def running() -> str | None:
 
 
 class _Scope:
-    """One call to a user's function, and the tasks that it has started."""
+    """A call to a user's function, and the tasks that it has started."""
 
     active: "_Scope | None" = None
 

@@ -1,4 +1,4 @@
-"""`withdraw_request`, with which a side turn's model ends the run that is parked."""
+"""The `withdraw_request` tool, with which a side turn's model ends the run that is parked."""
 
 from dataclasses import replace
 from functools import cache
@@ -21,12 +21,12 @@ async def withdraw_request() -> str:
 
 @cache
 def _tool() -> Tool:
-    """The call itself has no effect. Whoever runs the side turn finds it in the journal, and ends the parked run."""
+    """The tool only reads. Whoever runs the side turn finds the call in the journal, and ends the parked run."""
     return replace(tool(effect="read")(withdraw_request), withdraws=True)
 
 
 def with_withdrawal(resources: Resources, state: State) -> Resources:
-    """A sub-agent doesn't get the tool, and a tool of the agent's own with that name takes its place."""
+    """Add the tool to a side turn, but not to its sub-agents. An agent's own tool of that name takes its place."""
     if not (state.start.beside and state.start.beside.may_withdraw) or state.callers:
         return resources
     tools = resources.toolkit.tools
