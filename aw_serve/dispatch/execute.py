@@ -1,6 +1,5 @@
 """Runs the turn that was decided on."""
 
-import asyncio
 import math
 import time
 from collections.abc import Callable
@@ -12,36 +11,19 @@ import structlog
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.protocol.letters import Letter, Reason
 from aw_runtime.core.attachments import InvalidAttachment, without_data
-from aw_runtime.core.events import (
-    Beside,
-    Ended,
-    Event,
-    Intended,
-    Progress,
-    Recovered,
-    Retrieved,
-    Started,
-    Stop,
-    Stopped,
-)
+from aw_runtime.core.events import Beside, Ended, Event, Intended, Recovered, Retrieved, Started, Stopped
 from aw_runtime.core.history import History, needs_summary
 from aw_runtime.core.messages import Attachment
+from aw_runtime.core.progress import Progress
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State
+from aw_runtime.core.stops import Stop, cancelled, interrupted, timed_out
 from aw_runtime.core.team import follow_handoffs
 from aw_runtime.engine.faults import loggable
 from aw_runtime.engine.live import Live
+from aw_runtime.engine.recorder import Journal, Watcher, open_run, this_replica
 from aw_runtime.engine.resources import Resources
-from aw_runtime.engine.turn import (
-    Journal,
-    Turn,
-    Watcher,
-    cancelled,
-    interrupted,
-    open_run,
-    this_replica,
-    timed_out,
-)
+from aw_runtime.engine.turn import Turn
 from aw_serve.attachments.store import UNREADABLE, AttachmentStore, SessionFiles
 from aw_serve.dispatch.agents import Agents
 from aw_serve.dispatch.decide import CRASHED, MAX_CRASHES, Recover, Resume, Start
@@ -107,7 +89,7 @@ class TurnExecutor:
     ) -> None:
         self._tenants, self._metrics, self._clock = tenants, metrics, clock
         self._usage, self._index, self._attachments = store.usage, store.index, attachments
-        self._store, self._loop = store, asyncio.get_running_loop()
+        self._store = store
         self._park_seconds = store.session_seconds
         self._running: set[Turn] = set()
         self._waiting_room = waiting_room
@@ -227,7 +209,7 @@ class TurnExecutor:
             spec=spec,
             digest=pack.digest,
             dispatch=f"{dispatch.session}-{dispatch.id}",
-            compact=(not beside and needs_summary(history, spec.limits)) or None,
+            compact=not beside and needs_summary(history, spec.limits),
             requester=requester_of(dispatch, spec, self._clock()),
             beside=beside,
             position=dispatch.origin if spec.memory or spec.colleagues else None,
@@ -250,7 +232,7 @@ class TurnExecutor:
             live = Live(dispatch.delivery.emit)
             live.open(state)
             watchers.append(live.watch)
-        turn = Turn(state, journal, watchers, self._park_seconds, self._loop)
+        turn = Turn(state, journal, watchers, self._park_seconds)
         return Execution(place, agents, turn, live, files)
 
     async def _run(self, execution: Execution, history: History, lease: Lease | None) -> None:

@@ -17,7 +17,7 @@ from aw_runtime.core.spec import AgentSpec, Llm, about_model
 from aw_runtime.engine.faults import describe
 from aw_runtime.engine.parts import Redactor
 from aw_runtime.engine.resources import Resources, Toolkit
-from aw_runtime.engine.usercode import guard_tasks, in_thread
+from aw_runtime.engine.usercode import guarded_task, in_thread
 from aw_serve.packs.fault import PackFault
 from aw_serve.packs.listing import Listing, PackFiles
 from aw_serve.packs.modules import PackModules
@@ -54,7 +54,7 @@ class Pack:
         if not self.resources and not self.files.faults:
             if not self._task or (self._task.done() and time.monotonic() >= self._retry_at):
                 self._load_attempted.clear()
-                self._task = asyncio.create_task(self._load_and_hold(), context=contextvars.Context())
+                self._task = contextvars.Context().run(guarded_task, self._load_and_hold())
             await self._load_attempted.wait()
         return bool(self.resources)
 
@@ -93,7 +93,6 @@ class Pack:
     async def _load_and_hold(self) -> None:
         """Load the pack and hold it open until it is closed. A lifespan must be entered and left by the same task."""
         about = {"pack": self.files.name, "digest": self.files.digest}
-        guard_tasks()
         try:
             async with self._stack:
                 async with asyncio.timeout(LOAD_SECONDS):

@@ -21,7 +21,6 @@ from aw_runtime.core.events import (
     HandedOff,
     Parked,
     ParkReason,
-    Progress,
     Recovered,
     Retrieved,
     ToolEnded,
@@ -30,6 +29,7 @@ from aw_runtime.core.events import (
     Verdict,
     Waiting,
 )
+from aw_runtime.core.progress import Progress
 from aw_runtime.core.state import State
 
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from aw_runtime.core.arguments import merged
-from aw_runtime.core.batch import close_batch, end_call, let_last_word_pass, open_batch
+from aw_runtime.core.batch import accept_reply, close_batch, end_call, open_batch
 from aw_runtime.core.events import (
     Admitted,
     Answered,
@@ -26,6 +25,7 @@ from aw_runtime.core.events import (
     Stopped,
     ToolEnded,
     ToolLost,
+    Upgraded,
     Usage,
     Waiting,
     Withdrawn,
@@ -35,7 +35,7 @@ from aw_runtime.core.history import NOT_SHOWN
 from aw_runtime.core.keys import leave_unsettled
 from aw_runtime.core.messages import Message
 from aw_runtime.core.side_turn import WITHDRAWN
-from aw_runtime.core.state import Ending, Holder, State
+from aw_runtime.core.state import Ending, FrameAgent, State
 
 APOLOGY = "Sorry, I couldn't finish that. Please try again, or ask in another way."
 ASK_AGAIN = "Your answer was empty. Please answer."
@@ -47,10 +47,17 @@ STOPPED_WITH_IT = "not run, since the approver denied it or a call that was plan
 
 def start(event: Started) -> State:
     spec = event.spec
-    state = State(event, event.at, handed=event.handed, spec=spec, holders={spec.agent_id: Holder(spec)})
-    state.unsettled, state.cancelled_run = event.unsettled or {}, event.cancelled_run
-    for spec in event.route or ():
-        state.spec, state.holders[spec.agent_id] = spec, Holder(spec)
+    state = State(
+        event,
+        event.at,
+        event.format,
+        handed=event.handed,
+        spec=spec,
+        holders={spec.agent_id: FrameAgent(spec)},
+    )
+    state.unsettled, state.cancelled_run = event.unsettled, event.cancelled_run
+    for spec in event.route:
+        state.spec, state.holders[spec.agent_id] = spec, FrameAgent(spec)
     return state
 
 
@@ -63,9 +70,12 @@ def fold(events: Sequence[Event]) -> State:
 
 
 def apply(state: State, event: Event) -> State:
-    """Update the state in place, so that a step costs the same however long the turn, and return it."""
-    # Before a recovery, the run had no replica or was waiting for a provider. Older formats counted that time.
-    idle = state.park or (type(event) is Recovered and state.start.format >= 6)
+    """Update the state in place, and return it."""
+    if isinstance(event, Upgraded):
+        state.format = event.format
+        return state
+    # Before a recovery, the run had no replica or was waiting for a provider.
+    idle = state.park or isinstance(event, Recovered)
     if not idle and event.at > state.last_at:
         state.elapsed += event.at - state.last_at
     state.last_at = event.at
@@ -118,7 +128,7 @@ def apply(state: State, event: Event) -> State:
         case Retrieved():
             _retrieve(state, event)
         case Guarded():
-            let_last_word_pass(state, event)
+            accept_reply(state, event)
         case HandedOff():
             hand_off(state, event)
         case Delegated():
@@ -136,8 +146,8 @@ def _admit(state: State, text: str) -> None:
     if state.asked_by:
         return state.messages.append(Message("user", text))
     state.phase = "working"
-    state.retrieving, state.compacting = state.spec.retrieves, bool(state.start.compact)
-    state.messages.append(Message("user", text, attachments=state.start.attachments))
+    state.retrieving, state.compacting = state.spec.retrieves, state.start.compact
+    state.messages.append(Message("user", text, attachments=state.start.attachments or None))
     opening = state.start.spec.opening_message
     if opening and state.start.first and not (state.start.text.strip() or state.start.attachments):
         state.messages.append(Message("assistant", opening))
@@ -160,21 +170,20 @@ def _retrieve(state: State, event: Retrieved) -> None:
 def _count(state: State, usage: Usage) -> None:
     state.tokens_in += usage.tokens_in
     state.tokens_out += usage.tokens_out
-    state.tokens_cached += usage.tokens_cached or 0
-    state.estimated |= bool(usage.estimated)
+    state.tokens_cached += usage.tokens_cached
+    state.estimated |= usage.estimated
     if usage.cost_usd is not None:
         state.cost_usd = round((state.cost_usd or 0) + usage.cost_usd, 9)
     elif usage.unpriced:
         state.unpriced = True
-    if usage.waited_ms:
-        state.elapsed = max(0, state.elapsed - usage.waited_ms / 1000)
+    state.elapsed = max(0, state.elapsed - usage.waited_ms / 1000)
 
 
-def _add_to_trail(state: State, kind: str, content: str, usage: Usage) -> None:
+def _add_model_call(state: State, kind: str, content: str, usage: Usage) -> None:
     entry = {"kind": kind, "content": content, "tokens_in": usage.tokens_in, "tokens_out": usage.tokens_out}
     if usage.model:
         entry["model"] = usage.model
-    state.trail.append(entry | state.who if state.start.spec.colleagues else entry)
+    state.trail.append(entry | state.who)
 
 
 def _compact(state: State, event: Compacted) -> None:
@@ -183,31 +192,30 @@ def _compact(state: State, event: Compacted) -> None:
     state.detail = event.detail or state.detail
     if event.summary:
         state.summary = event.summary
-        _add_to_trail(state, "compaction", event.summary.text, event.usage)
+        _add_model_call(state, "compaction", event.summary.text, event.usage)
 
 
 def _answer(state: State, event: Answered) -> None:
     spoke, holder = bool(event.text.strip()), state.holder
     state.iterations, state.steps, holder.steps = state.iterations + 1, state.steps + 1, holder.steps + 1
     _count(state, event.usage)
-    _add_to_trail(state, "llm_call", event.text, event.usage)
+    _add_model_call(state, "llm_call", event.text, event.usage)
     state.detail = event.detail or state.detail
     if event.fitted:
         state.fitted = event.fitted
     kept = event.text if spoke and not event.skip_push else ""
     if kept or event.calls:
-        calls = tuple([checked.call for checked in event.calls]) if event.calls else None
-        state.messages.append(
-            Message("assistant", kept, calls, event.reasoning, origin=event.origin, parts=event.parts)
-        )
+        calls = tuple(checked.call for checked in event.calls) or None
+        reasoning, parts = event.reasoning or None, event.parts or None
+        state.messages.append(Message("assistant", kept, calls, reasoning, origin=event.origin, parts=parts))
 
     if event.ends_conversation:
         state.closing = "conversation"
     if event.calls:
         open_batch(state, event)
     elif (spoke or event.ends_conversation) and not event.follow_up and not event.misfit:
-        state.ending = Ending("end_turn", event.text, data=event.data, truncated=bool(event.cut))
-        state.ending.ends_conversation = state.closing == "conversation" and not state.troubled
+        state.ending = Ending("end_turn", event.text, data=event.data, truncated=event.cut)
+        state.ending.ends_conversation = state.closing == "conversation" and not state.had_failed_call
         return
 
     first = next(iter(state.holders.values()))
@@ -224,7 +232,9 @@ def _answer(state: State, event: Answered) -> None:
 def _review(state: State, event: Reviewed) -> None:
     for call_id, review in event.calls.items():
         pending = state.pending(call_id)
-        pending.checked = replace(pending.checked, args=review.args, schema=review.schema)
+        pending.checked = replace(
+            pending.checked, args=review.args, schema=review.schema, defaults_hidden=False
+        )
         if review.waits:
             pending.needs_approval, pending.approved = True, False
 
@@ -244,17 +254,22 @@ def _resume(state: State, event: Resumed) -> None:
 
 
 def _edit(state: State, event: Edited) -> None:
-    for call_id, changes in event.edit.items():
+    for call_id, written in event.written.items():
         pending = state.pending(call_id)
-        written, whole = pending.checked.call.args, (event.args or {}).get(call_id)
-        args = merged(written, changes) if event.type == "merged" else written | changes
-        call = replace(pending.checked.call, args=args)
-        pending.checked, pending.edited = replace(pending.checked, call=call, args=whole), True
+        call, args = replace(pending.checked.call, args=written), event.args.get(call_id)
+        pending.checked = replace(
+            pending.checked, call=call, args=args, defaults_hidden=event.defaults_hidden
+        )
+        pending.edited = True
 
 
 def _decide(state: State, event: Resumed) -> None:
-    """A denied call ends at once. A call that is stopped with it is only marked, since it may be in another frame."""
-    verdicts, because = dict(event.approve or {}), f": {event.reason}" if event.reason else ""
+    """Apply an approver's decisions.
+
+    A denied call ends at once. A call that is stopped along with it is only marked, since it may be in another
+    frame.
+    """
+    verdicts, because = dict(event.approve), f": {event.reason}" if event.reason else ""
     for pending in state.other_effects:
         if verdicts.pop(pending.checked.call.id, True) is False:
             pending.checked = replace(pending.checked, error=STOPPED_WITH_IT + because, blocked=True)
@@ -265,7 +280,7 @@ def _decide(state: State, event: Resumed) -> None:
 
 
 def _extend(state: State, amounts: dict[str, int | float]) -> None:
-    """The budgets of the agent that the park names, in each frame that it has."""
+    """Extend the budgets of the agent that the park names, in each of that agent's frames."""
     named = (state.park.details.get("agent") if state.park else None) or state.start.spec.agent_id
     for holder in (holder for holder in state.everyone if holder.spec.agent_id == named):
         for name, amount in amounts.items():
@@ -276,7 +291,7 @@ def _complete(state: State, event: Completed) -> None:
     state.park, state.resumed_at = None, event.at
     if event.error is None:
         result = {"timed_out": True} if event.timed_out else event.result
-        end_call(state, ToolEnded(call_id=event.call_id, result=result), bool(event.timed_out))
+        end_call(state, ToolEnded(call_id=event.call_id, result=result), event.timed_out)
     else:
         end_call(state, ToolEnded(call_id=event.call_id, status="error", result=event.error))
 
@@ -289,12 +304,12 @@ def _stop(state: State, event: Stopped) -> None:
     if state.in_doubt and not state.park:
         return  # Someone has to hear of that write: the run parks instead of ending.
     state.park = None
-    state.ending = Ending(event.reason, event.reply or "", event.message, event.transient, code=event.code)
-    state.ending.interrupted, state.ending.whole = bool(event.interrupted), not event.local
+    state.ending = Ending(event.reason, event.reply, event.message, event.transient)
+    state.ending.interrupted, state.ending.whole = event.interrupted, not event.local
     state.ending.cause, state.ending.superseded_by = event.cause, event.superseded_by
-    state.ending.denial = next((v for v in event.verdicts or () if v.outcome == "denied"), None)
+    state.ending.denial = next((v for v in event.verdicts if v.outcome == "denied"), None)
     if state.handed_by:
-        if event.reason == "error":
-            # It was denied, or couldn't be judged, though the agent before had let it in.
+        if event.reason in ("error", "guardrail_denied"):
+            # The message was denied, or couldn't be judged, though the agent before had let it in.
             state.messages[0] = Message("user", NOT_SHOWN)
         undo_handoff(state, state.handed_by)

@@ -1,7 +1,6 @@
 """The part of an agent that is plain data. A run's first event holds a copy, so it has no secret."""
 
 from collections.abc import Callable
-from functools import cached_property
 from hashlib import blake2b
 from typing import Annotated, Any, Literal, Self
 
@@ -60,12 +59,12 @@ class Llm(Strict):
     cache: bool = True
     fallbacks: Annotated[list["Llm"], Field(max_length=8)] | None = None
 
-    @cached_property
+    @property
     def origin(self) -> str:
-        """Tells one model from another, since none can read another's reasoning."""
+        """A short id for the model, since no model can read another's reasoning."""
         return blake2b(repr((self.provider, self.model, self.base_url)).encode(), digest_size=4).hexdigest()
 
-    @cached_property
+    @property
     def has_credentials(self) -> bool:
         return any(llm.credential_ref for llm in self.chain)
 
@@ -103,7 +102,7 @@ class Llm(Strict):
 
 
 def about_model(fault: ValueError | str, place: int) -> str:
-    """Has a fault in `llm` name the fallback that it is in. `place` is in the chain."""
+    """Reword a fault in `llm` to name the fallback that it is in. `place` is the model's index in the chain."""
     return str(fault).replace("llm", f"llm.fallbacks[{place - 1}]", 1) if place else str(fault)
 
 
@@ -136,7 +135,7 @@ class Pricing(Strict):
 
 
 class AgentSettings(Strict):
-    """Those that an agent file has as they are."""
+    """The settings that are the same in an agent file and in a journal."""
 
     agent_id: Annotated[str, Field(min_length=1)] = "agent"
     description: str | None = None
@@ -195,18 +194,14 @@ class AgentSettings(Strict):
 
 class AgentSpec(AgentSettings):
     sub_agents: list[str] | None = None
-    """The agents among its tools."""
+    """The agents that this agent has as tools."""
 
-    @cached_property
-    def encoded(self) -> bytes:
-        return self.model_dump_json(exclude_none=True).encode()
-
-    @cached_property
+    @property
     def retrieves(self) -> bool:
-        """Each turn begins with a search."""
+        """Whether each turn begins with a search."""
         return bool(self.knowledge or (self.memory and self.memory.long_term))
 
-    @cached_property
+    @property
     def colleagues(self) -> tuple[str, ...]:
-        """The agents that it may hand off to or ask."""
+        """The agents that this agent may hand off to or ask."""
         return tuple(dict.fromkeys([*(self.handoffs or ()), *(self.sub_agents or ())]))

@@ -7,10 +7,11 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
-from aw_runtime.core.events import Stop, Stopped
+from aw_runtime.core.events import Stopped
 from aw_runtime.core.media import OFFICE_TYPES, PDF, TEXT_TYPES
 from aw_runtime.core.messages import Attachment, ModelAnswer
 from aw_runtime.core.state import State
+from aw_runtime.core.stops import Stop
 from aw_runtime.core.values import as_text, clean, jsonable, parse_reply, salvage
 from aw_runtime.documents.attachments import text_of_document, type_of
 from aw_runtime.documents.parts import UnreadableFile, decode
@@ -25,10 +26,10 @@ _SIGNATURES = ("signature", "data", "thought_signature", "encrypted_content")
 
 
 async def redact_start(state: State, redactor: Redactor | None, files: Files | None) -> None:
-    """Give a new run its text, input and attachments. Raises Stop."""
+    """Give a new run its redacted text, input and attachments. Raises Stop."""
     assert state.unredacted
     start, sent = state.start, state.unredacted
-    text, given, attachments = sent.text, sent.input, [*(sent.attachments or ())]
+    text, given, attachments = sent.text, sent.input, [*sent.attachments]
     try:
         if redactor:
             text = await redactor.redact(text)
@@ -40,11 +41,11 @@ async def redact_start(state: State, redactor: Redactor | None, files: Files | N
         raise hook_failed(error) from None
     if files:
         attachments = [await files.keep(file) for file in attachments]
-    start.text, start.input, start.attachments = text, given, tuple(attachments) or None
+    start.text, start.input, start.attachments = text, given, tuple(attachments)
 
 
 async def _redact_file(file: Attachment, redactor: Redactor, files: Files | None) -> Attachment:
-    """A text that has a match becomes a file of its own, with its bytes as `data`."""
+    """Redact a file's name and text. A text that changes becomes a new file, with its bytes as `data`."""
     file = replace(file, name=await redactor.redact(file.name))
     if file.media_type not in TEXT_TYPES:
         return file
@@ -57,7 +58,7 @@ async def _redact_file(file: Attachment, redactor: Redactor, files: Files | None
 
 
 async def _redact_entry(entry: Any, redactor: Redactor, as_sent: tuple[str, ...]) -> Any:
-    """An entry of `input.attachments`, whose base64 may hide a text. The fields `as_sent` are left alone."""
+    """Redact an entry of `input.attachments`, whose base64 may hide a text. The fields `as_sent` are left alone."""
     if not isinstance(entry, dict):
         return await redactor.redact(entry)
     kept = {name: entry[name] for name in as_sent if name in entry}
@@ -69,7 +70,7 @@ async def _redact_entry(entry: Any, redactor: Redactor, as_sent: tuple[str, ...]
 
 
 def _text_in(entry: dict[str, Any]) -> str | None:
-    """Whatever isn't a picture or a PDF may have text, under any label."""
+    """The text in an entry's `data`. Anything but a picture or a PDF may have text, whatever its label."""
     try:
         data = b64decode(entry["data"])
     except (ValueError, TypeError):
@@ -83,9 +84,9 @@ def _text_in(entry: dict[str, Any]) -> str | None:
 
 
 async def redact_input(given: Any, redactor: Redactor, user: str | None, left_alone: tuple[str, ...]) -> Any:
-    """The digest `user` takes the place of a `user_id` that has a match, so that users stay apart.
+    """Redact a request's input. A `user_id` that has a match becomes the digest `user`, so that users stay apart.
 
-    With `attachments` among those `left_alone`, only their names and texts are redacted.
+    With `attachments` among the fields `left_alone`, only their names and texts are redacted.
     """
     if not isinstance(given := salvage(given), dict):
         return await redactor.redact(given)
@@ -100,7 +101,7 @@ async def redact_input(given: Any, redactor: Redactor, user: str | None, left_al
 
 
 async def redact_answer(answer: ModelAnswer, redactor: Redactor, is_data: bool) -> None:
-    """An answer that `is_data` is redacted value by value, so that it stays JSON."""
+    """Redact an answer in place. An answer that `is_data` is redacted value by value, so that it stays JSON."""
     text = clean(answer.text)
     try:
         data = parse_reply(text) if is_data else text
@@ -118,7 +119,7 @@ async def redact_answer(answer: ModelAnswer, redactor: Redactor, is_data: bool) 
 
 
 async def _redact_thought(block: Any, redactor: Redactor) -> Any:
-    """A provider refuses a signed one that has been changed."""
+    """Redact a block of reasoning, unless it is signed: a provider refuses a signed block that has changed."""
     if isinstance(block, list):
         return [await _redact_thought(item, redactor) for item in block]
     if not isinstance(block, dict):
@@ -131,7 +132,7 @@ async def _redact_thought(block: Any, redactor: Redactor) -> Any:
 
 
 async def redact_detail(detail: str, redactor: Redactor) -> str:
-    """It may quote an exception's text. If the redaction fails too, only the part that quotes nothing is kept."""
+    """Redact a failure's details. If the redaction fails too, keep only the part that quotes nothing."""
     with suppress(Exception):
         return str(await redactor.redact(detail))
     return loggable(detail)
@@ -142,4 +143,4 @@ async def redact_stop(event: Stopped, redactor: Redactor) -> None:
     try:
         event.message, event.reply = await redactor.redact([event.message, event.reply])
     except Exception as error:
-        event.message, event.reply = f"The agent failed ({type(error).__name__}).", None
+        event.message, event.reply = f"The agent failed ({type(error).__name__}).", ""

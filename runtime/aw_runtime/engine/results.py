@@ -1,20 +1,20 @@
 """Makes a call's result fit to record, whether its tool returned it or it came later."""
 
-import asyncio
 from typing import Any
 
 from aw_runtime.core.batch import WITHHELD
-from aw_runtime.core.events import Completed, Resumed, Stop, ToolEnded
+from aw_runtime.core.events import Completed, Resumed, ToolEnded
 from aw_runtime.core.keys import user_of
 from aw_runtime.core.messages import ToolCall
 from aw_runtime.core.resume import InvalidResume, other_fields
 from aw_runtime.core.state import State
+from aw_runtime.core.stops import Stop
 from aw_runtime.core.tokens import without_tokens
 from aw_runtime.core.values import as_text, parse_json, salvage, shorten
 from aw_runtime.engine.hooks import Rejected, after_tool, hook_failed
 from aw_runtime.engine.redaction import redact_input
 from aw_runtime.engine.resources import Resources
-from aw_runtime.engine.timers import Timeout
+from aw_runtime.engine.timeouts import Timeout
 
 
 class ScreeningFailed(InvalidResume):
@@ -24,18 +24,17 @@ class ScreeningFailed(InvalidResume):
 async def screen_result(
     call: ToolCall, result: Any, state: State, resources: Resources, *, failed: bool = False
 ) -> Any:
-    """The hooks, then redaction, then the cut: what is cut in two can't be recognised. It takes plain JSON."""
+    """Run the hooks on a plain JSON result, redact it, and only then cut it: half a secret can't be recognised."""
     toolkit, limits = resources.toolkit, state.spec.limits
     if toolkit.after_tool or toolkit.redactor:
-        loop = asyncio.get_running_loop()
-        with Timeout(loop, loop.time() + limits.tool_timeout):
+        async with Timeout.after(limits.tool_timeout):
             result = result if failed else await after_tool(call, result, state, resources)
             result = await toolkit.redactor.redact(result) if toolkit.redactor else result
     return shorten(result, limits.max_tool_output_chars)
 
 
 async def screen_end(event: ToolEnded, call: ToolCall, state: State, resources: Resources) -> None:
-    """Raises Stop if a hook or a redaction fails. That then has the call's end, without its result."""
+    """Screen an ended call's result. If a hook or a redaction fails, raises Stop with the result withheld."""
     try:
         event.result = await screen_result(call, event.result, state, resources, failed=event.status != "ok")
     except Exception as error:
@@ -44,7 +43,7 @@ async def screen_end(event: ToolEnded, call: ToolCall, state: State, resources: 
 
 
 async def screen_resume(event: Resumed | Completed, given: Any, state: State, resources: Resources) -> None:
-    """Does the same for an event that was made from the input `given`, or raises InvalidResume."""
+    """Screen the event that was made from a resume's or a completion's input, or raise InvalidResume."""
     try:
         if resources.toolkit.redactor or resources.toolkit.after_tool:
             await _screen_resume(event, given, state, resources)
@@ -68,7 +67,7 @@ async def _screen_resume(event: Resumed | Completed, given: Any, state: State, r
             if other := other_fields(given, event):
                 user = user_of(*scope, other)
                 other = await redact_input(other, redactor, None, ())
-                if user:  # No tool gets this one, so a digest will do.
+                if user:  # No tool gets this id, so a digest will do.
                     other.pop("user_id", None)
                     other["user_id"] = user
                 event.other = shorten(other, state.spec.limits.max_tool_output_chars)

@@ -14,14 +14,14 @@ from aw_runtime.engine.faults import describe
 from aw_runtime.engine.parts import Query
 from aw_runtime.engine.redaction import redact_detail
 from aw_runtime.engine.resources import Resources
-from aw_runtime.engine.timers import Timeout
+from aw_runtime.engine.timeouts import Timeout
 
 FACTS_SHOWN = 5
 _LONGEST_QUERY, _LONGEST_EARLIER, _EARLIER_TURNS = 2000, 500, 5
 
 
 def query_of(state: State, history: History) -> Query:
-    """A follow-up such as "And for Spain?" needs earlier messages, and "How much is it?" the last reply."""
+    """The query for a turn. "And for Spain?" needs earlier messages, and "How much is it?" needs the last reply."""
     count = 0 if state.callers else min(_EARLIER_TURNS, state.start.spec.limits.max_history_turns)
     turns: list[Sequence[Message]] = [turn for turn in history[-count:] if count and not turn.refused]
     if count and state.start.beside:
@@ -34,7 +34,7 @@ def query_of(state: State, history: History) -> Query:
 
 
 async def retrieve(state: State, history: History, resources: Resources, ends: float) -> Retrieved:
-    """`ends` is in loop time."""
+    """Search the facts and the passages, until `ends` in loop time at the latest."""
     event, began, loop = Retrieved(), time.monotonic(), asyncio.get_running_loop()
     spec, toolkit, query = state.spec, resources.toolkit, query_of(state, history)
     failures: list[str] = []
@@ -44,7 +44,7 @@ async def retrieve(state: State, history: History, resources: Resources, ends: f
             facts = await toolkit.best_facts(resources.memory, query, FACTS_SHOWN)
             texts = [fact.text for fact in facts]
             event.facts = tuple(await toolkit.redactor.redact(texts) if toolkit.redactor else texts)
-            event.saved = tuple(fact.saved for fact in facts) or None
+            event.saved = tuple(fact.saved for fact in facts)
 
     async def find_passages() -> None:
         if not (toolkit.knowledge and spec.knowledge and spec.knowledge.top_k and query.message.strip()):
@@ -63,7 +63,7 @@ async def retrieve(state: State, history: History, resources: Resources, ends: f
 
     async def attempt(what: str, search: Awaitable[None]) -> None:
         try:
-            with Timeout(loop, min(ends, loop.time() + spec.limits.tool_timeout)) as timer:
+            async with Timeout(min(ends, loop.time() + spec.limits.tool_timeout)) as timer:
                 await search
         except Exception as error:
             failures.append(

@@ -1,6 +1,5 @@
 """Makes one tool call, and says what came of it."""
 
-import asyncio
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -16,13 +15,13 @@ from aw_runtime.core.state import PendingCall, State
 from aw_runtime.core.tokens import without_tokens
 from aw_runtime.core.values import clean, salvage
 from aw_runtime.engine import usercode
-from aw_runtime.engine.calls import holds_a_mark
+from aw_runtime.engine.calls import redaction_mark_error
 from aw_runtime.engine.context import tool_context
 from aw_runtime.engine.faults import describe, text_of
 from aw_runtime.engine.redaction import redact_detail
 from aw_runtime.engine.resources import Resources, Toolkit
 from aw_runtime.engine.results import screen_end
-from aw_runtime.engine.timers import Timeout
+from aw_runtime.engine.timeouts import Timeout
 from aw_runtime.engine.tool_types import ToolError, UnsureError, Wait
 from aw_runtime.engine.tools import Tool
 
@@ -33,7 +32,7 @@ _UNSURE = (
 
 
 def fits(state: State, toolkit: Toolkit) -> dict[str, Fit]:
-    """For each call that has yet to end, by id."""
+    """Whether today's tools can make each call that has yet to end, by call id."""
     return {p.checked.call.id: _fit(p, toolkit) for p in state.batch if not p.outcome}
 
 
@@ -60,16 +59,16 @@ def _arguments(tool: Tool, args: Arguments) -> Arguments:
 def arguments_for(checked: CheckedCall, tool: Tool) -> Arguments:
     """What to call the tool with, so that it gets what an approver was shown though its defaults have changed."""
     written: Arguments = checked.call.args
-    if (shown := checked.fixed_args) is None:
+    if (shown := checked.args) is None:
         return written
     with suppress(ToolError):
-        if tool.spell_out:
-            return dict(with_shown_defaults(written, shown, tool.spell_out(written)))
+        if tool.fill_defaults:
+            return dict(with_shown_defaults(written, shown, tool.fill_defaults(written)))
     return shown
 
 
 def fingerprint_of(checked: CheckedCall, tool: Tool) -> str | None:
-    """The same for calls that give the tool the same arguments, however the model wrote them."""
+    """A digest that is the same for calls that give the tool the same arguments, however the model wrote them."""
     with suppress(ToolError):
         return fingerprint(replace(checked.call, args=tool.arguments(arguments_for(checked, tool))))
     return None
@@ -88,32 +87,32 @@ def refusal(pending: PendingCall, resources: Resources) -> ToolEnded | None:
     if not error and not (tool and _same_effect(pending, tool)):
         error = "not run: the tool was changed or removed after this call was planned"
     blocked = pending.checked.cut or pending.checked.blocked
-    if not error and (error := holds_a_mark(pending.checked.effect, pending.args, resources.toolkit)):
-        blocked = True  # An edit has put it there.
+    if not error and (error := redaction_mark_error(pending.checked.effect, pending.args, resources.toolkit)):
+        blocked = True  # An approver's edit has put the mark there.
     if not error:
         return None
     status: Literal["blocked", "error"] = "blocked" if blocked else "error"
-    return ToolEnded(call_id=call.id, status=status, result=error, unsettled=pending.intended or None)
+    return ToolEnded(call_id=call.id, status=status, result=error, unsettled=pending.intended)
 
 
 async def call_tool(
     checked: CheckedCall, state: State, resources: Resources
 ) -> ToolEnded | ToolLost | Waiting:
-    """Raises Stop if a hook or a redaction fails. That then has the call's end, without its result."""
+    """Call a tool, and return the event to record. If a hook or a redaction fails, raises Stop with the call's end."""
     call, limits, toolkit = checked.call, state.spec.limits, resources.toolkit
     tool = toolkit.tools[call.name]
     event: ToolEnded | ToolLost | Waiting
-    began, loop = time.monotonic(), asyncio.get_running_loop()
+    began = time.monotonic()
     may_have_acted, repeatable = [True], checked.effect == "idempotent"
     try:
-        with Timeout(loop, loop.time() + limits.tool_timeout) as timer:
+        async with Timeout.after(limits.tool_timeout) as timer:
             deps = resources.memory if call.name in toolkit.memory_tools else resources.deps
             context = partial(tool_context, state, deps, call)
             result = await tool.invoke(
                 tool.parse(arguments_for(checked, tool)), context, may_have_acted.append
             )
         if not isinstance(result, Wait):
-            with usercode.no_exit:
+            with usercode.no_exit():
                 event = ToolEnded(call_id=call.id, result=salvage(result))
         elif state.start.beside:
             event = ToolEnded(call_id=call.id, status="blocked", result=ONLY_READS)
@@ -122,9 +121,9 @@ async def call_tool(
     except ToolError as error:
         unsure = isinstance(error, UnsureError) and checked.effect == "write"
         text = without_tokens(clean(text_of(error)))
-        event = ToolEnded(call_id=call.id, status="error", result=text, unsure=unsure or None)
+        event = ToolEnded(call_id=call.id, status="error", result=text, unsure=unsure)
         # An attempt that never reached the tool says nothing of an earlier one.
-        event.unsettled = (repeatable and (isinstance(error, UnsureError) or not may_have_acted[-1])) or None
+        event.unsettled = repeatable and (isinstance(error, UnsureError) or not may_have_acted[-1])
     except Exception as error:
         if timer.expired:
             shown = detail = f"timed out after {limits.tool_timeout:g} s"
@@ -135,7 +134,7 @@ async def call_tool(
             event = ToolLost(call_id=call.id, detail=detail)
         else:
             event = ToolEnded(call_id=call.id, status="error", result=shown, detail=detail)
-            event.unsettled = repeatable or None
+            event.unsettled = repeatable
     event.duration_ms = int((time.monotonic() - began) * 1000)
     if isinstance(event, ToolEnded) and event.status != "blocked" and not event.detail:
         await screen_end(event, call, state, resources)
