@@ -34,7 +34,7 @@ class Readiness:
         self._bridge.close()
 
     async def faults(self) -> list[str]:
-        """For `/readyz`."""
+        """What `/readyz` says."""
         standing = await self.standing()
         return [*standing.own, *standing.nats, *(standing.redis if self._needs_ledger else ())]
 
@@ -47,14 +47,14 @@ class Readiness:
         return Standing(this_replica(), nats, redis, catalog.faults(), catalog.refusals, broken)
 
     async def warn_once(self) -> None:
-        """Log what Redis may lose. Call it when Redis has answered."""
+        """Log what Redis may lose. Call this when Redis has answered."""
         if not self._warned:
             self._warned = True
-            for warning in await self._ledger.warnings():
+            for warning in await self._ledger.health.warnings():
                 log.warning(warning)
 
     async def take_requests(self) -> None:
-        """Until cancelled. If no replica can reach Redis, all go on taking them, to answer each at its deadline."""
+        """If no replica can reach Redis, all go on taking requests, to answer each at its deadline."""
         while True:
             # The second ping rules out that Redis has just come back for all of us.
             aside = (
@@ -79,7 +79,7 @@ class Readiness:
     async def _is_cut_off(self) -> bool:
         try:
             async with patience(ANSWER_SECONDS):
-                await self._ledger.ping()
+                await self._ledger.health.ping()
             self._cut_off = None
         except LedgerUnavailable as error:
             self._cut_off = None if error.partial else str(error)
@@ -90,7 +90,7 @@ class Readiness:
     async def _ledger_faults(self) -> list[str]:
         try:
             async with patience(0.25 if self._cut_off else 2):
-                await self._ledger.check()
+                await self._ledger.health.check()
         except (LedgerUnavailable, TimeoutError) as error:
             return [f"can't use Redis: {str(error) or self._cut_off or 'no answer in time'}"]
         return []

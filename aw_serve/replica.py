@@ -1,9 +1,8 @@
-"""One replica, from its start to its drain."""
+"""A replica, from its start to its drain."""
 
 import asyncio
 import signal
 from contextlib import AsyncExitStack, aclosing, suppress
-from functools import partial
 from typing import TYPE_CHECKING
 
 import anyio
@@ -16,22 +15,28 @@ from aw_runtime.engine.faults import first_of
 from aw_runtime.engine.recorder import this_replica
 from aw_serve.attachments.store import AttachmentStore
 from aw_serve.attachments.uploads import Uploads
-from aw_serve.dispatch.commit import Telling
+from aw_serve.dispatch.commit import Committer, Streams
+from aw_serve.dispatch.conclusion import Concluder
+from aw_serve.dispatch.dead_letters import DeadLetterKeeper
+from aw_serve.dispatch.execute import TurnExecutor
 from aw_serve.dispatch.handler import Handler
-from aw_serve.dispatch.letters import redact_letter
 from aw_serve.dispatch.notices import Notifier
-from aw_serve.dispatch.sharing import Sharing
-from aw_serve.dispatch.slot_line import SlotLine
-from aw_serve.dispatch.timer_source import TimerSource
+from aw_serve.dispatch.operations import Operations
+from aw_serve.dispatch.settle import Settler
+from aw_serve.dispatch.situation import SituationReader
+from aw_serve.dispatch.turns import TurnServer
 from aw_serve.packs.catalog import Catalog
 from aw_serve.readiness import Readiness
 from aw_serve.sessions.retry import LedgerRetry
 from aw_serve.sessions.watchdog import Watchdog
 from aw_serve.settings import Settings, SettingsError
+from aw_serve.sharing.sharing import Sharing
+from aw_serve.sources.messages import MessageSource
+from aw_serve.sources.timers import TimerSource
 from aw_serve.telemetry import logs
 from aw_serve.telemetry.metrics import Metrics
 from aw_serve.tenants.tenants import Tenants
-from aw_serve.wiring import company, nats_access, open_ledger, open_store, topology
+from aw_serve.wiring import coexistence, nats_access, open_ledger, open_store, topology
 
 if TYPE_CHECKING:
     from aw_serve.telemetry.tracing import Tracing
@@ -61,7 +66,11 @@ class Replica:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._bridge = Bridge(
-            nats_access(settings), topology(settings), settings.concurrency, this_replica(), company(settings)
+            nats_access(settings),
+            topology(settings),
+            settings.concurrency,
+            this_replica(),
+            coexistence(settings),
         )
         self._tracing = _tracing() if settings.tracing else None
         self._catalog = Catalog(
@@ -71,43 +80,61 @@ class Replica:
             (settings.agent_id, settings.reply),
             settings.credentials_dir,
         )
-        self._bridge.outbox.redact = partial(redact_letter, self._catalog)
-        self._tenants, slots = Tenants(settings.tenants), self._bridge.slots
-        self._metrics = Metrics(slots, self._tenants)
+        self._tenants = Tenants(settings.tenants)
+        self._metrics = Metrics(self._bridge.slots, self._tenants)
         retry = LedgerRetry(wait=settings.on_ledger_error == "wait", on_error=self._metrics.ledger_errors.inc)
         self._store = open_store(settings, retry)
         self._ledger = self._store.ledger
-        clock = asyncio.get_running_loop().time
-        link, lifetime = self._bridge.link, settings.session_ttl_seconds
         self._uploads = Uploads(
-            link, topology(settings), self._ledger, lifetime, self._catalog.takes_attachments
+            self._bridge.link,
+            topology(settings),
+            self._ledger,
+            settings.session_ttl_seconds,
+            self._catalog.takes_attachments,
         )
-        news, renewer = self._bridge.news, self._store.renewer
-        news.on_cancel, renewer.tell_others = renewer.look, news.tell_cancel
-        self._sharing = Sharing(self._store, self._tenants, slots, self._bridge.aside, news)
-        self._slot_line = SlotLine(slots, self._tenants, settings.fair)
-        slots.on_spare = self._on_spare
-        notifier = Notifier(self._store, self._bridge, settings.subjects[0])
-        self._timers = TimerSource(self._store, self._bridge, notifier, settings.subjects[0])
-        self._line_is_next = True
-        self._handler = Handler(
-            self._store,
-            AttachmentStore(self._store, link),
-            self._uploads,
-            self._bridge,
-            self._slot_line,
-            self._sharing,
-            notifier,
-            Telling(bool(settings.results_stream), bool(settings.audit_stream), sends=True),
-            self._catalog,
-            self._tenants,
-            self._metrics,
-            self._tracing,
-            settings.dedup,
-            clock,
+        self._sharing = Sharing(self._store, self._bridge, self._tenants, settings.fair)
+        announcements, renewer = self._bridge.announcements, self._store.renewer
+        announcements.on_cancel, renewer.announce_cancel = renewer.renew_now, announcements.announce_cancel
+        self._notifier = Notifier(self._store, self._bridge.outbox, self._metrics, settings.subjects[0])
+        self._handler = self._build_handler()
+        self._messages = MessageSource(self._handler, settings.dedup, self._ledger.durable)
+        self._timers = TimerSource(
+            self._store, self._bridge, self._handler, self._notifier, settings.subjects[0]
         )
         self._readiness = Readiness(settings, self._bridge, self._ledger, self._catalog, self._handler)
         self._hurry = asyncio.Event()
+
+    def _build_handler(self) -> Handler:
+        settings, store, bridge, sharing, metrics = (
+            self._settings,
+            self._store,
+            self._bridge,
+            self._sharing,
+            self._metrics,
+        )
+        streams = Streams(bool(settings.results_stream), bool(settings.audit_stream), can_send=True)
+        committer = Committer(store, streams, self._tenants, [metrics.watch])
+        attachments, settler = AttachmentStore(store, bridge.link), Settler(store, sharing.fleet)
+        situations, executor = (
+            SituationReader(store, attachments),
+            TurnExecutor(store, attachments, self._tenants, metrics),
+        )
+        turns = TurnServer(
+            store,
+            bridge,
+            sharing,
+            self._catalog,
+            situations,
+            executor,
+            settler,
+            committer,
+            self._notifier,
+            settings.dedup,
+        )
+        operations = Operations(store, sharing, committer, self._uploads, bridge.outbox)
+        letters = DeadLetterKeeper(store.ledger, bridge.outbox, self._catalog, metrics)
+        concluder = Concluder(store, sharing.fleet, self._notifier, letters)
+        return Handler(store, sharing, turns, operations, settler, concluder, metrics, self._tracing)
 
     async def run(self, stop: asyncio.Event | None) -> None:
         async with AsyncExitStack() as stack:
@@ -128,7 +155,7 @@ class Replica:
                 group.start_soon(self._connect)
                 group.start_soon(self._store.run)
                 group.start_soon(self._watchdog().run)
-                group.start_soon(self._sharing.run)
+                group.start_soon(self._sharing.fleet.run)
                 group.start_soon(self._timers.run)
                 group.start_soon(self._get_ready)
                 group.start_soon(self._catalog.keep_up)
@@ -147,17 +174,10 @@ class Replica:
         return Watchdog(stand_ins, lambda: min(self._settings.lease_seconds, self._bridge.ack_wait))
 
     async def _keep_leases(self) -> None:
-        """Runs in the watchdog's thread, so it has a ledger of its own."""
+        """This runs in the watchdog's thread, so it has a ledger of its own."""
         async with aclosing(open_ledger(self._settings)) as ledger, anyio.create_task_group() as group:
             group.start_soon(self._store.renewer.stand_in, ledger)
-            group.start_soon(self._sharing.stand_in, ledger.backlog)
-
-    def _on_spare(self) -> None:
-        """What waits here, timers included, takes turns with what is set aside."""
-        self._line_is_next = not self._line_is_next or not self._sharing.contended
-        if self._line_is_next:
-            self._slot_line.serve()
-        self._sharing.on_spare()
+            group.start_soon(self._sharing.fleet.stand_in, ledger.backlog)
 
     def _catch_signals(self, stop: asyncio.Event, stack: AsyncExitStack) -> None:
         """A second signal to stop cuts the drain short."""
@@ -174,13 +194,13 @@ class Replica:
 
     async def _connect(self) -> None:
         try:
-            await self._bridge.run(self._handler, self._readiness.standing, self._metrics.count_letter)
+            await self._bridge.run(self._messages.handle, self._readiness.standing)
         except Refused as error:
             raise SettingsError(f"GREENTIC_EVENTS_NATS_URL: {error}") from None
 
     async def _get_ready(self) -> None:
         try:
-            await self._ledger.ping()
+            await self._ledger.health.ping()
             await self._readiness.warn_once()
         except LedgerRefused as error:
             raise SettingsError(f"GREENTIC_AW_REDIS_URL: {error}") from None
@@ -203,14 +223,18 @@ class Replica:
     async def _drain(self) -> None:
         self._readiness.drain()
         log.info("draining", seconds=self._settings.drain_seconds)
-        waits = [asyncio.create_task(self._bridge.settled()), asyncio.create_task(self._hurry.wait())]
+        waits = [asyncio.create_task(self._settled()), asyncio.create_task(self._hurry.wait())]
         await asyncio.wait(waits, timeout=self._settings.drain_seconds, return_when=asyncio.FIRST_COMPLETED)
         for task in waits:
             task.cancel()
         await self._handler.hand_over()
-        await self._sharing.finish()
+        await self._sharing.fleet.finish()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._bridge.settled(), _LAST_WORDS_SECONDS)
+            await asyncio.wait_for(self._settled(), _LAST_WORDS_SECONDS)
+
+    async def _settled(self) -> None:
+        await self._timers.settled()
+        await self._bridge.settled()
 
 
 def _tracing() -> "Tracing":

@@ -8,11 +8,10 @@ from pydantic import SecretStr
 from aw_bridge.client.client import Client, reaching
 from aw_bridge.connection.access import NatsAccess
 from aw_bridge.jetstream.topology import Topology
-from aw_bridge.worker.presence import Company
+from aw_bridge.worker.presence import Coexistence
 from aw_ledger.ledger import Ledger
-from aw_ledger.memory_ledger import MemoryLedger
-from aw_ledger.records import Lifetimes
-from aw_serve.sessions.names import token_source
+from aw_ledger.limits import Lifetimes
+from aw_ledger.transport.access import RedisAccess
 from aw_serve.sessions.retry import LedgerRetry
 from aw_serve.sessions.store import SessionStore
 from aw_serve.settings import Settings, SettingsError, host_and_port, variable_of
@@ -71,20 +70,17 @@ def topology(settings: Settings) -> Topology:
     )
 
 
-def company(settings: Settings) -> Company:
+def coexistence(settings: Settings) -> Coexistence:
     """The canned agent has no effects, so a duplicate of its request does no harm."""
     if not settings.packs:
-        return "ignores"
-    return "keeps" if settings.redis_url else "shuns"
+        return "hidden"
+    return "visible" if settings.redis_url else "alone"
 
 
 def open_ledger(settings: Settings) -> Ledger:
     lifetimes = Lifetimes(settings.lease_seconds, settings.result_ttl_seconds, settings.session_ttl_seconds)
     if settings.redis_url is None:
-        return MemoryLedger(lifetimes)
-    from aw_ledger.redis_ledger import RedisLedger
-    from aw_ledger.transport.access import RedisAccess
-
+        return Ledger(None, lifetimes)
     url = settings.redis_url.get_secret_value()
     if _tls(settings, "redis") and not url.startswith("rediss:"):
         raise SettingsError("GREENTIC_AW_REDIS_URL: start it with rediss://, as a TLS file is set")
@@ -102,15 +98,13 @@ def open_ledger(settings: Settings) -> Ledger:
         min_replicas=settings.redis_min_replicas,
     )
     try:
-        return RedisLedger(access, lifetimes, settings.redis_prefix, f"{settings.stream}.{settings.consumer}")
+        return Ledger(access, lifetimes, settings.redis_prefix, f"{settings.stream}.{settings.consumer}")
     except ValueError as error:
         raise SettingsError(f"GREENTIC_AW_REDIS_URL: {error}") from None
 
 
 def open_store(settings: Settings, retry: LedgerRetry) -> SessionStore:
-    return SessionStore(
-        open_ledger(settings), retry, settings.lease_seconds, settings.session_ttl_seconds, token_source()
-    )
+    return SessionStore(open_ledger(settings), retry)
 
 
 def open_client(settings: Settings, tenant: str, env: str, timeout: float, **options: Any) -> Client:

@@ -40,6 +40,6 @@ async def redis(settings: Settings) -> AsyncIterator[SessionStore]:
         )
     store = open_store(settings, LedgerRetry(wait=False))
     async with aclosing(store.ledger):
-        await store.ledger.ping()
+        await store.ledger.health.ping()
         yield store
         await store.finish()

@@ -18,7 +18,7 @@ from aw_serve.cli.deciding import by_option, read_edits
 from aw_serve.cli.printer import Printer
 from aw_serve.cli.terminal import json_option, limit_rows, print_json, print_table, run, timeout_option
 from aw_serve.cli.timeline import timeline
-from aw_serve.dispatch.commit import Committer, Telling
+from aw_serve.dispatch.commit import Committer, Streams
 from aw_serve.queries.runs import Filter, Run, list_runs, read_run, status_of
 from aw_serve.queries.text import safe
 from aw_serve.sessions.control import Control, asked_by
@@ -201,7 +201,7 @@ def cancel(run_id: str, by: str, as_json: bool) -> None:
         async with access.redis(Settings()) as store:
             before = await session_status(store.ledger, tag_of(run_id))
             ticket = Ticket(tag_of(run_id), store.new_token(), f"{time.time_ns():019}", 1, "")
-            control = Control(store, Committer(store, Telling(), Tenants(None)).close_run, time.monotonic)
+            control = Control(store, Committer(store, Streams(), Tenants(None)).close_run)
             cancelled = await control.cancel(ticket, run_id, asked_by(by))
             return cancelled, await read_run(store.ledger, run_id), before["parked"] or {}
 

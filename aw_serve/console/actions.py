@@ -147,7 +147,7 @@ async def cancel(backend: Backend, user: User, run: Run) -> None:
 async def forget(
     backend: Backend, tenant: str, env: str, session: str | None, user_id: str | int | None
 ) -> bool:
-    await backend.ledger.ping()
+    await backend.ledger.health.ping()
     forgotten = await (await backend.client(tenant, env, ANSWER_SECONDS)).forget(session, user_id=user_id)
     if session and backend.settings.jetstream:
         forgotten |= bool(await erase_letters(await backend.letters(), tenant, env, session))

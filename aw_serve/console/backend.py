@@ -54,7 +54,7 @@ class Backend:
 
     async def _check_redis(self) -> None:
         try:
-            await self.ledger.ping()
+            await self.ledger.health.ping()
         except LedgerRefused as error:
             raise SettingsError(f"GREENTIC_AW_REDIS_URL: {error}") from None
         except LedgerUnavailable:

@@ -13,7 +13,7 @@ from aw_serve.console.backend import Backend
 from aw_serve.console.problems import Problem
 from aw_serve.console.schemas import Turn
 from aw_serve.console.users import User
-from aw_serve.dispatch.responses import run_id_in
+from aw_serve.dispatch.rules.responses import run_id_in
 from aw_serve.queries.runs import read_run
 from aw_serve.sessions.names import digest
 
@@ -21,9 +21,8 @@ from aw_serve.sessions.names import digest
 async def session_for(backend: Backend, user: User, turn: Turn, tenant: str, env: str, key: str) -> str:
     """Return the session's id. Raises a 422 if the user has sent the key with another agent or `user_id`."""
     user_id = (turn.input or {}).get("user_id")
-    unusual_id = (
-        None if user_id in (None, "") else json.dumps(user_id, sort_keys=True)
-    )  # Such as 1.5, or an object
+    # Such as 1.5, or an object
+    unusual_id = None if user_id in (None, "") else json.dumps(user_id, sort_keys=True)
     purpose = turn.agent, user_of(tenant, env, turn.input) or unusual_id
     owner = digest(json.dumps([tenant, env, user.name, key]))
     # The agent and user id are part of the name, so that two customers stay apart even while Redis is down.

@@ -1,1 +1,1 @@
-"""A request's path, one way: identify, schedule, admit, decide, execute, settle."""
+"""Takes a request from its arrival to its answer. `rules/` decides each step, and the modules here perform it."""

@@ -15,8 +15,8 @@ from aw_runtime.core.team import reachable
 from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.team import equip_team
 from aw_runtime.engine.tool_step import fits
-from aw_serve.dispatch.decide import Agent
-from aw_serve.dispatch.verdicts import UNAVAILABLE
+from aw_serve.dispatch.rules.decide import Agent
+from aw_serve.dispatch.rules.verdicts import UNAVAILABLE
 from aw_serve.packs.generation import Generation
 from aw_serve.packs.listing import Listing
 from aw_serve.packs.pack import Pack, PackUnavailable
@@ -24,20 +24,18 @@ from aw_serve.packs.pack import Pack, PackUnavailable
 _LOAD_SECONDS = 10
 
 
-def _standing(found: tuple[Pack, Listing] | None) -> Agent:
+def _condition(found: tuple[Pack, Listing] | None) -> Agent:
     return "missing" if not found else "broken" if found[0].files.faults else "ready"
 
 
 class Agents:
-    """`target`, `spec` and `standing` are of the agent that a new run would have."""
-
-    __slots__ = ("_request", "generation", "spec", "standing", "target")
+    """`target`, `spec` and `condition` describe the agent that a new run would have."""
 
     def __init__(self, generation: Generation, request: Request) -> None:
         self.generation, self._request = generation, request
         target = self.target = generation.find(request.tenant, request.target)
         self.spec = target[1].spec if target else None
-        self.standing = _standing(target)
+        self.condition = _condition(target)
 
     @property
     def file_takers(self) -> list[AgentSpec]:
@@ -57,8 +55,8 @@ class Agents:
         return turns_to_load(spec.limits), (self._request.on_busy or spec.on_busy) == "interrupt"
 
     async def for_run(self, state: State, until: float) -> tuple[Agent, dict[str, Fit]]:
-        """Loads the pack, to be sure. One that takes long goes on loading, and counts as broken for now."""
-        if (agent := _standing(self._first(state.start))) != "ready":
+        """Load the run's pack, to be sure of its agents. A slow pack goes on loading, and counts as broken for now."""
+        if (agent := _condition(self._first(state.start))) != "ready":
             return agent, {}
         if not all(self._colleague(state.start, holder.spec.agent_id) for holder in state.everyone):
             return "missing", {}

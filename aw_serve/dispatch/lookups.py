@@ -8,19 +8,17 @@ from aw_ledger.ledger import Ledger
 from aw_runtime.core.codec import LaterRecord, Unreadable, decode_run, decode_turn
 from aw_runtime.core.events import Parked
 from aw_runtime.core.fold import fold
-from aw_serve.dispatch.identity import Dispatch
-from aw_serve.dispatch.responses import response_of
-from aw_serve.dispatch.verdicts import UNREADABLE, Refuse
+from aw_serve.dispatch.rules.identity import Dispatch
+from aw_serve.dispatch.rules.responses import response_of
+from aw_serve.dispatch.rules.verdicts import NOT_FOUND, UNREADABLE, Refuse
 from aw_serve.sessions.names import RUN_ID, tag_of
 
 DEFAULT_TURNS, MAX_TURNS = 50, 200
 MAX_PAGE_BYTES = 2**19
-NOT_FOUND = Refuse("not_found", "There is no such run.")
 
 
 async def look_up(ledger: Ledger, dispatch: Dispatch) -> dict[str, Any] | Refuse:
-    request = dispatch.request
-    given = request.input if isinstance(request.input, dict) else {}
+    request, given = dispatch.request, dispatch.given
     try:
         if request.operation == "aw.history":
             return await read_history(ledger, dispatch.session, given.get("limit"), given.get("before"))

@@ -1,62 +1,93 @@
 """Reads all that `decide` goes by, and the history that the turn would have."""
 
 import time
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
+from aw_bridge.connection.errors import Unavailable
+from aw_bridge.protocol.letters import Letter
 from aw_ledger.errors import LedgerDamaged
-from aw_ledger.records import MAX_HISTORY
+from aw_ledger.limits import MAX_HISTORY
+from aw_runtime.core.attachments import InvalidAttachment
 from aw_runtime.core.codec import Unreadable, decode_turn
 from aw_runtime.core.history import History, lacks_turns, turns_to_load
+from aw_runtime.core.messages import Attachment
 from aw_runtime.core.spec import AgentSpec
+from aw_runtime.core.state import State
+from aw_serve.attachments.store import UNREADABLE, AttachmentStore
 from aw_serve.dispatch.agents import Agents
-from aw_serve.dispatch.decide import Situation, carries_on, given_up, only_to_close
-from aw_serve.dispatch.execute import TurnExecutor
-from aw_serve.dispatch.identity import Dispatch
-from aw_serve.dispatch.scheduler import Place
+from aw_serve.dispatch.rules.decide import Situation, carries_on
+from aw_serve.dispatch.rules.identity import Dispatch
+from aw_serve.dispatch.rules.verdicts import EXPIRED, Refuse, given_up, invalid_request
+from aw_serve.dispatch.work import now
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.store import SessionStore
 
 
 class SituationReader:
-    def __init__(self, store: SessionStore, executor: TurnExecutor, clock: Callable[[], float]) -> None:
-        self._store, self._executor, self._clock = store, executor, clock
+    def __init__(self, store: SessionStore, attachments: AttachmentStore) -> None:
+        self._store, self._attachments = store, attachments
 
-    async def read(self, place: Place, journal: RunJournal, agents: Agents) -> tuple[Situation, History]:
-        dispatch, claim = place.dispatch, journal.lease.claim
-        found = Situation(claim.run, crashes=place.crashes(claim), now=time.time())
+    async def read(
+        self, dispatch: Dispatch, journal: RunJournal, agents: Agents
+    ) -> tuple[Situation, History]:
+        lease = journal.lease
+        found = Situation(lease.claim.run, crashes=lease.claim.crashes, wall_now=time.time())
+        history: History = []
         try:
-            state = found.state = await journal.load()
-            if state:
-                found.sent_at = place.ticket.sent_at
-            if state and carries_on(dispatch, claim.run):
-                if not found.keeps_crashing and (claim.run.park or not only_to_close(found)):
-                    found.agent, found.fits = await agents.for_run(state, dispatch.cutoff)
-                found.late = self._clock() >= dispatch.cutoff - 0.002
-                if state.in_doubt and not claim.run.park:
-                    return found, []  # It will only park.
-                return found, await self._history(dispatch, state.start.spec)
-            if dispatch.resumes:
-                return found, []
-            found.agent, spec = agents.standing, agents.spec
-            if team := agents.file_takers:
-                found.files = (
-                    given_up(wrote=place.lost_deliveries > 0)
-                    if found.keeps_crashing
-                    else await self._executor.receive_files(dispatch, team)
-                )
-            starts = not state or state.takes_side_turns
-            return found, await self._history(dispatch, spec, claim.history) if spec and starts else []
+            found = replace(found, state=await journal.load())
+            if found.state and carries_on(dispatch, found.run):
+                found, history = await self._for_open_run(dispatch, found, found.state, agents)
+            elif not dispatch.resumes:
+                found, history = await self._for_new_run(dispatch, found, lease.claim.history, agents)
         except Unreadable as error:
-            found.unreadable = error
-            return found, []
+            found = replace(found, unreadable=error)
+        return replace(found, run=replace(found.run, cancel=lease.signals.cancel)), history
 
-    async def _history(self, dispatch: Dispatch, spec: AgentSpec, given: list[bytes] | int = 0) -> History:
-        """The claim gave the turns, or else their size if they were too large to come with it."""
-        if isinstance(given, list):
-            history: History = [*map(decode_turn, given)]
+    async def _for_open_run(
+        self, dispatch: Dispatch, found: Situation, state: State, agents: Agents
+    ) -> tuple[Situation, History]:
+        if not found.keeps_crashing and (found.run.park or not found.only_to_close):
+            agent, fits = await agents.for_run(state, dispatch.cutoff)
+            found = replace(found, agent=agent, fits=fits)
+        found, only_parks = (
+            replace(found, late=dispatch.is_late(now())),
+            state.in_doubt and not found.run.park,
+        )
+        return found, [] if only_parks else await self._history(dispatch, state.start.spec, 0)
+
+    async def _for_new_run(
+        self, dispatch: Dispatch, found: Situation, claimed: list[bytes] | int, agents: Agents
+    ) -> tuple[Situation, History]:
+        files = (
+            given_up() if found.keeps_crashing and agents.file_takers else await self.files(dispatch, agents)
+        )
+        starts = not found.state or found.state.takes_side_turns
+        history = await self._history(dispatch, agents.spec, claimed) if agents.spec and starts else []
+        return replace(found, agent=agents.condition, files=files), history
+
+    async def files(self, dispatch: Dispatch, agents: Agents) -> list[Attachment] | Refuse:
+        """The request's attachments, if its agent's team takes any."""
+        try:
+            team = agents.file_takers
+            return await self._attachments.receive(dispatch.request, team, dispatch.cutoff) if team else []
+        except InvalidAttachment as error:
+            # The rest of the message may quote the caller, so it isn't for the log.
+            return invalid_request(str(error), str(error).partition(":")[0] + " is refused")
+        except Unavailable as error:
+            if dispatch.is_late(now()):
+                letter = Letter("expired", EXPIRED) if dispatch.expired else None
+                return Refuse("timeout", "The attachments weren't read in time.", True, letter=letter)
+            return Refuse(
+                "invoke_failed", UNREADABLE, True, letter=Letter("unreadable", str(error)), detail=str(error)
+            )
+
+    async def _history(self, dispatch: Dispatch, spec: AgentSpec, claimed: list[bytes] | int) -> History:
+        """The claim has the last turns, or else their size if they were too large to come with it."""
+        if isinstance(claimed, list):
+            history: History = [*map(decode_turn, claimed)]
         else:
-            history = await self._read_history(dispatch, turns_to_load(spec.limits), given)
+            history = await self._read_history(dispatch, turns_to_load(spec.limits), claimed)
         return (
             await self._read_history(dispatch, MAX_HISTORY) if lacks_turns(history, spec.limits) else history
         )

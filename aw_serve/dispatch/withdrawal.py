@@ -9,6 +9,7 @@ from functools import partial
 from aw_ledger.records import Ticket
 from aw_runtime.core.side_turn import WITHDRAWN
 from aw_runtime.core.state import State
+from aw_serve.dispatch.commit import Committer
 from aw_serve.sessions.control import Control
 from aw_serve.sessions.names import digest
 from aw_serve.sessions.store import SessionStore
@@ -17,9 +18,9 @@ from aw_serve.sessions.timers import RunTimer
 
 @asynccontextmanager
 async def withdrawing(
-    store: SessionStore, control: Control, ticket: Ticket, side: State
+    store: SessionStore, committer: Committer, ticket: Ticket, side: State
 ) -> AsyncIterator[None]:
-    """Goes around the side turn's commit.
+    """This goes around the side turn's commit.
 
     The parked run is marked as cancelled first, so that no approval can pay once the user may have been told.
     Closing it takes the lease, and so comes afterwards. A timer does that if this replica dies in between.
@@ -28,7 +29,7 @@ async def withdrawing(
     run_id, cancel = side.cancelled_run, replace(ticket, dispatch=digest(f"withdraw {ticket.dispatch}"))
     timer = RunTimer.of("cancelled", side.start, time.time() + store.lease_seconds)
     await store.retry.call(partial(store.timers.arm, [timer]))
-    await store.retry.call(partial(store.ledger.cancel, cancel, run_id, None, WITHDRAWN))
+    await store.retry.call(partial(store.ledger.cancel, cancel, only=run_id, why=WITHDRAWN))
     yield
-    await control.cancel(cancel, run_id, WITHDRAWN)
+    await Control(store, committer.close_run).cancel(cancel, run_id, WITHDRAWN)
     store.timers.disarm([timer])

@@ -12,7 +12,7 @@ from aw_bridge.jetstream.dead_letters import MASKED_TOKEN, DeadLetter, DeadLette
 from aw_bridge.jetstream.letter_eraser import LetterEraser
 from aw_bridge.protocol.retries import Retry
 from aw_bridge.protocol.sessions import session_tag
-from aw_serve.dispatch.retries import NEEDS_FORCE
+from aw_serve.dispatch.rules.letters import NEEDS_FORCE
 from aw_serve.queries.text import when
 
 _MAX_SEARCHED = 2000

@@ -83,10 +83,10 @@ async def _redis_status(ledger: Ledger | None, tenants: Collection[str]) -> dict
     if not ledger:
         return {"redis": "not set"}
     try:
-        await ledger.ping()
-        await ledger.check()
+        await ledger.health.ping()
+        await ledger.health.check()
         parked = await count_parked(ledger, tenants)
-        return {"redis": "ok", "parked": parked, "warnings": await ledger.warnings()}
+        return {"redis": "ok", "parked": parked, "warnings": await ledger.health.warnings()}
     except (LedgerUnavailable, LedgerDamaged) as error:
         return {"redis": f"can't use Redis: {error}"}
 

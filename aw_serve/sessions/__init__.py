@@ -1,1 +1,1 @@
-"""Leases, journals and indexes, over the ledger. It knows nothing of NATS."""
+"""Leases, journals and indexes, over the ledger. This package knows nothing of NATS."""

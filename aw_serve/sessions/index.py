@@ -34,24 +34,24 @@ class RunIndex:
         self._lists, self._retry = ledger.lists, retry
         self._runs: dict[str, Started] = {}
         self._running: dict[str, Started] = {}
-        self._rested: dict[str, Started] = {}
+        self._stopped: dict[str, Started] = {}
         self._unparked: list[Entry] = []
 
     def begin(self, start: Started) -> None:
         self._runs[start.run_id] = start
-        if not self._rested.pop(start.run_id, None):
+        if not self._stopped.pop(start.run_id, None):
             self._running[start.run_id] = start
 
     def add(self, start: Started) -> None:
         self._runs[start.run_id] = start
 
-    def rest(self, start: Started) -> None:
+    def stop_running(self, start: Started) -> None:
         """A run that ends within a batch is never in `running`."""
         if not self._running.pop(start.run_id, None):
-            self._rested[start.run_id] = start
+            self._stopped[start.run_id] = start
 
     async def park(self, state: State) -> ParkEntry | None:
-        """What is still to be listed, if the list is away: it may be on another shard than the session."""
+        """List a park. If the list's shard is away, this returns the entry, to be listed later."""
         until = expiry_of(state)
         park = entry_of(state.start, state.park), until + 60 if until < math.inf else 0
         return None if await self._retry.try_once(self.add_park(park)) else park
@@ -61,18 +61,18 @@ class RunIndex:
         return True
 
     def unpark(self, start: Started, events: Iterable[Event], but: Parked | None = None) -> None:
-        """For each park in the journal, since a crash may have left an earlier one's entry."""
+        """Unlist each park in the journal, since a crash may have left an earlier park's entry."""
         parks = [e for e in events if isinstance(e, Parked) and not (but and e.id == but.id)]
         if parks:
             self._unparked += [entry_of(start)._replace(agent=""), *(entry_of(start, park) for park in parks)]
 
     async def write(self) -> None:
-        runs, running, rested = (
-            [*map(entry_of, batch.values())] for batch in (self._runs, self._running, self._rested)
+        runs, running, stopped = (
+            [*map(entry_of, batch.values())] for batch in (self._runs, self._running, self._stopped)
         )
-        unparked, self._runs, self._running, self._rested, self._unparked = self._unparked, {}, {}, {}, []
+        unparked, self._runs, self._running, self._stopped, self._unparked = self._unparked, {}, {}, {}, []
         added: dict[ListName, list[Entry]] = {"runs": runs, "running": running}
-        removed: dict[ListName, list[Entry]] = {"running": rested, "parked": unparked}
+        removed: dict[ListName, list[Entry]] = {"running": stopped, "parked": unparked}
         for change, batches in ((self._lists.add, added), (self._lists.remove, removed)):
             for name, entries in batches.items():
                 if entries:

@@ -1,46 +1,28 @@
 """The right to work on a session."""
 
 from collections.abc import Callable
-from typing import Self
 
-from aw_ledger.records import Claim, Ticket
+from aw_ledger.records import Claim, Signals, Ticket
 
 
 class Lease:
-    """It is renewed for the length of a `with` block.
+    """`on_change` is called when the run is asked to cancel or is interrupted, and when the lease is lost."""
 
-    `on_news` is called when its run is asked to cancel or is interrupted, and when another holder has taken it.
-    """
+    def __init__(self, ticket: Ticket, claim: Claim) -> None:
+        self.ticket, self.claim = ticket, claim
+        self.signals, self.lost = Signals(claim.run.cancel, claim.interrupted), False
+        self.on_change: Callable[[], None] = lambda: None
 
-    __slots__ = ("_renewed", "claim", "lost", "on_news", "run", "ticket")
+    @property
+    def cancelled(self) -> bool:
+        return self.signals.cancel is not None
 
-    def __init__(self, ticket: Ticket, claim: Claim, renewed: set["Lease"]) -> None:
-        self.ticket, self.claim, self.run = ticket, claim, claim.run
-        self.lost = False
-        self.on_news: Callable[[], None] | None = None
-        self._renewed = renewed
-
-    def __enter__(self) -> Self:
-        self._renewed.add(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._renewed.discard(self)
-
-    def cancel(self) -> None:
-        self.run.cancel = True
-        if self.on_news:
-            self.on_news()
-
-    def hear(self, cancelled: bool) -> None:
-        """What a call to the ledger found."""
-        if cancelled:
-            self.run.why_cancelled = self.ticket.why_cancelled
-            self.cancel()
-        elif self.ticket.interrupted and self.on_news:
-            self.on_news()
+    def hear(self, signals: Signals) -> None:
+        """Take in what a call to the ledger found. A cancel is never taken back."""
+        self.signals = self.signals if self.cancelled and signals.cancel is None else signals
+        if signals != Signals():
+            self.on_change()
 
     def lose(self) -> None:
         self.lost = True
-        if self.on_news:
-            self.on_news()
+        self.on_change()

@@ -3,29 +3,28 @@
 import time
 from functools import partial
 
-from aw_ledger.notes import FORGET_SECONDS, Notebook
+from aw_ledger.limits import FORGET_SECONDS
 from aw_ledger.records import time_of
 from aw_runtime.core.events import Started
 from aw_runtime.engine.parts import Fact
-from aw_serve.sessions.lease import Lease
-from aw_serve.sessions.retry import LedgerRetry
+from aw_serve.sessions.journal import RunJournal
+from aw_serve.sessions.store import SessionStore
 
 
 def owner_of(user: str) -> str:
-    """No session has such a name."""
+    """The name under which a user's facts are kept. No session has such a name."""
     return f"user.{user}"
 
 
 class RunMemory:
-    def __init__(self, notebook: Notebook, retry: LedgerRetry, lease: Lease, start: Started) -> None:
-        self._notebook, self._call, self._ticket, self._run = notebook, retry.call, lease.ticket, lease.run
-        self._owner = owner_of(start.user) if start.user else lease.ticket.session
-        self._asked_at = start.position or lease.run.position
+    def __init__(self, store: SessionStore, journal: RunJournal, start: Started) -> None:
+        self._notebook, self._call = store.ledger.notebook, store.retry.call
+        self._ticket, self._position = journal.lease.ticket, journal.run.position
+        self._owner = owner_of(start.user) if start.user else self._ticket.session
+        self._asked_at = start.position or self._position
 
     async def remember(self, key: str, value: str) -> bool:
-        return await self._call(
-            partial(self._notebook.remember, self._ticket, self._run.position, key, value)
-        )
+        return await self._call(partial(self._notebook.remember, self._ticket, self._position, key, value))
 
     async def recall(self, key: str) -> str | None:
         return await self._call(partial(self._notebook.recall, self._ticket.session, key))

@@ -22,7 +22,7 @@ async def run_state(ledger: Ledger, run_id: str) -> State | None:
 
 
 async def proves_token(ledger: Ledger, token: str) -> bool:
-    """Whether a run made it. Its secret is in the journal before any tool has it."""
+    """Whether a run made the wait token. The run's secret is in its journal before any tool has a token."""
     if not (named := read_token(token)):
         return False
     if await _has_made(ledger, named.run_id, token):
@@ -53,7 +53,7 @@ async def check_format(ledger: Ledger, session: str) -> None:
 
 
 async def session_status(ledger: Ledger, session: str) -> dict[str, Any]:
-    """A parked run that can't be read has no `parked`. One whose journal has expired is over."""
+    """A parked run that can't be read has no `parked`. A parked run whose journal has expired is over."""
     status = await ledger.status(session)
     run = status.run
     if run and run.park:
@@ -77,7 +77,7 @@ async def has_served(ledger: Ledger, session: str, dispatch: str, position: str 
 
 
 async def forgotten_at(ledger: Ledger, session: str, position: str) -> str | None:
-    """The position of a forget that came after that one, as far as can be told at once."""
+    """The position of a forget that came after the given position, as far as the ledger can say at once."""
     with suppress(LedgerUnavailable, LedgerDamaged, LaterFormat, TimeoutError):
         async with asyncio.timeout(0.5):
             forgotten = (await ledger.status(session)).forgotten

@@ -25,7 +25,7 @@ class LedgerRetry:
         self.waits = wait
         self._on_error = on_error
         self._clock = asyncio.get_running_loop().time
-        self.giving_way_since: float | None = None
+        self._giving_way_since: float | None = None
         """Set while another replica can reach the ledger and this one can't."""
         self._closing = False
         self._logged_at: dict[str, float] = {}
@@ -40,6 +40,17 @@ class LedgerRetry:
 
     def close(self) -> None:
         self._closing = True
+
+    def give_way(self, giving: bool) -> bool:
+        """Returns whether that is a change."""
+        if changed := giving != (self._giving_way_since is not None):
+            self._giving_way_since = self._clock() if giving else None
+        return changed
+
+    @property
+    def hands_back(self) -> bool:
+        """Whether work that has yet to get its lease should go to another replica."""
+        return self._closing or self._giving_way_since is not None
 
     async def call(
         self,
@@ -63,7 +74,7 @@ class LedgerRetry:
                     on_error(error)
                 if self._closing:
                     give_up_at = give_up_at or self._clock() + LAST_CHANCE_SECONDS
-                since = self.giving_way_since
+                since = self._giving_way_since
                 holds = self.waits and (since is None or self._clock() < since + patience)
                 if not (holds or always) or (give_up_at and self._clock() > give_up_at):
                     raise
@@ -74,7 +85,7 @@ class LedgerRetry:
         self._log("the ledger is away", error=str(error), policy="wait" if self.waits else "proceed")
 
     def in_background(self, attempt: Callable[[], Awaitable[Any]]) -> None:
-        """Go on trying after the caller has been answered. It is for tidying up, so it may be dropped."""
+        """Go on trying after the caller has been answered. Use this only for tidying up: the call may be dropped."""
 
         async def persist() -> None:
             with (
@@ -95,7 +106,7 @@ class LedgerRetry:
                 await asyncio.sleep(0.01)
 
     async def try_once(self, call: Awaitable[T]) -> T | None:
-        """For the indexes and counts, which are best-effort. They may be on another shard than the session."""
+        """Make a best-effort call, as for an index or a count, which may be on another shard than the session."""
         try:
             async with Timeout.after(BEST_EFFORT_SECONDS):
                 return await call

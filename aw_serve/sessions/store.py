@@ -1,44 +1,38 @@
 """The ledger, with all that a replica keeps beside it."""
 
 import asyncio
-from collections.abc import Callable
+import itertools
+import secrets
 
 import anyio
 
 from aw_ledger.ledger import Ledger
-from aw_runtime.core.events import Started
 from aw_serve.sessions.index import RunIndex
-from aw_serve.sessions.journal import Occupant, RunJournal
+from aw_serve.sessions.journal import RunJournal, SlotHolder
 from aw_serve.sessions.lease import Lease
-from aw_serve.sessions.memory import RunMemory
 from aw_serve.sessions.renewer import LeaseRenewer
 from aw_serve.sessions.retry import LedgerRetry
-from aw_serve.sessions.timers import TimerBook
+from aw_serve.sessions.timer_book import TimerBook
 from aw_serve.sessions.usage import UsageCounter
 
 WRITE_SECONDS = 0.25
 
 
 class SessionStore:
-    def __init__(
-        self,
-        ledger: Ledger,
-        retry: LedgerRetry,
-        lease_seconds: float,
-        session_seconds: float,
-        new_token: Callable[[], str],
-    ) -> None:
-        self.ledger, self.retry, self.lease_seconds, self.new_token = ledger, retry, lease_seconds, new_token
-        self.session_seconds = session_seconds
+    def __init__(self, ledger: Ledger, retry: LedgerRetry) -> None:
+        self.ledger, self.retry = ledger, retry
+        self.lease_seconds, self.session_seconds = ledger.lifetimes.lease, ledger.lifetimes.sessions
+        self._process, self._numbers = secrets.token_hex(8), itertools.count()
         self.timers = TimerBook(ledger, retry)
-        self.renewer = LeaseRenewer(ledger, retry, lease_seconds)
-        self.usage, self.index = UsageCounter(ledger, retry, new_token()), RunIndex(ledger, retry)
+        self.renewer = LeaseRenewer(ledger, retry, self.lease_seconds)
+        self.usage, self.index = UsageCounter(ledger, retry, self.new_token()), RunIndex(ledger, retry)
 
-    def journal(self, lease: Lease, seat: Occupant | None = None, *, side: bool = False) -> RunJournal:
-        return RunJournal(self.ledger, self.retry, lease, self.lease_seconds, seat, side)
+    def new_token(self) -> str:
+        """A token that no other call makes, in any process."""
+        return f"{self._process}-{next(self._numbers)}"
 
-    def memory(self, lease: Lease, start: Started) -> RunMemory:
-        return RunMemory(self.ledger.notebook, self.retry, lease, start)
+    def journal(self, lease: Lease, holder: SlotHolder | None = None, *, side: bool = False) -> RunJournal:
+        return RunJournal(self.ledger, self.retry, lease, holder, side=side)
 
     async def run(self) -> None:
         """Renew leases, make background calls and write the batches, until cancelled."""

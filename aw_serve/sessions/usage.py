@@ -11,8 +11,6 @@ from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State
 from aw_serve.sessions.retry import LedgerRetry
 
-_Account = tuple[int, str, str, str]
-
 
 def today() -> int:
     return int(time.time()) // 86_400
@@ -22,18 +20,18 @@ def _name(counter: tuple[str, str, int]) -> str:
     return ":".join(map(str, counter))
 
 
-def _account(tenant: str, spec: AgentSpec, fallback: str | None = None) -> _Account:
+def _account(tenant: str, spec: AgentSpec, fallback: str | None = None) -> Account:
     model = fallback or ((llm := spec.llm) and (llm.model or llm.provider)) or ""
-    return today(), tenant, spec.agent_id, model
+    return Account(today(), tenant, spec.agent_id, model)
 
 
 class UsageCounter:
-    """Writes in batches, so that a turn pays no round trip for it. One that fails is sent again as it was."""
+    """Counts are written in batches, so that a turn pays no round trip. A batch that fails is sent again as it was."""
 
     def __init__(self, ledger: Ledger, retry: LedgerRetry, writer: str) -> None:
         self._ledger, self._retry, self._writer = ledger, retry, writer
         self._tokens: Counter[tuple[str, str, int]] = Counter()
-        self._next: defaultdict[_Account, Amounts] = defaultdict(Amounts)
+        self._next: defaultdict[Account, Amounts] = defaultdict(Amounts)
         self._sent: dict[Account, Amounts] = {}
         self._number = 0
         self._writing = asyncio.Lock()
@@ -46,7 +44,7 @@ class UsageCounter:
         amounts.cost_usd += usage.cost_usd or 0
         amounts.priced_calls += usage.cost_usd is not None
         amounts.unpriced_calls += usage.unpriced
-        self._tokens[start.tenant, start.env, account[0]] += usage.tokens_in + usage.tokens_out
+        self._tokens[start.tenant, start.env, account.day] += usage.tokens_in + usage.tokens_out
 
     def add_turn(self, state: State) -> None:
         if state.iterations or state.tokens_in:
@@ -54,7 +52,7 @@ class UsageCounter:
 
     async def tokens_today(self, start: Started) -> int:
         unwritten = self._tokens[counter := (start.tenant, start.env, today())]
-        return unwritten + (await self._retry.try_once(self._ledger.tokens(_name(counter))) or 0)
+        return unwritten + (await self._retry.try_once(self._ledger.usage.tokens(_name(counter))) or 0)
 
     async def cost_today(self, tenant: str) -> float:
         unwritten = sum(
@@ -64,17 +62,14 @@ class UsageCounter:
 
     async def write(self) -> None:
         tokens, self._tokens = +self._tokens, Counter()
-        if tokens:
-            await self._retry.try_once(
-                self._ledger.add_tokens({_name(key): count for key, count in tokens.items()})
-            )
+        adding = [self._ledger.usage.add_tokens(_name(counter), count) for counter, count in tokens.items()]
+        await asyncio.gather(*map(self._retry.try_once, adding))
         await self._retry.try_once(self._write_batches())
 
     async def _write_batches(self) -> None:
         async with self._writing:
             await self._send()
-            self._sent = {Account(*account): amounts for account, amounts in self._next.items()}
-            self._next = defaultdict(Amounts)
+            self._sent, self._next = self._next, defaultdict(Amounts)
             self._number += 1
             await self._send()
 

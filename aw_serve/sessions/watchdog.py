@@ -21,10 +21,10 @@ log = structlog.get_logger()
 MAX_BLOCK_SECONDS = 30
 WARN_SECONDS = 1
 _LINGER_SECONDS = 2
-"""The stand-ins stay so long after a block, since another often follows."""
+"""How long the stand-ins stay after a block, since another often follows."""
 
 StandIn = Callable[[], Coroutine[Any, Any, None]]
-"""Runs in the watchdog's thread until cancelled, and only reads what the blocked loop owns."""
+"""A stand-in runs in the watchdog's thread until cancelled, and only reads what the blocked loop owns."""
 
 
 class Watchdog:
@@ -41,7 +41,7 @@ class Watchdog:
         return min(0.25, self._lease() / 10)
 
     async def run(self) -> None:
-        """Until cancelled."""
+        """Run until cancelled."""
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
         try:
             while True:
@@ -57,10 +57,7 @@ class Watchdog:
             last, missed = self._turns, missed + 1 if self._turns == last else 0
             if missed == 2:
                 gave_up = asyncio.run(self._cover(since=time.monotonic() - missed * self._period))
-                last, missed = (
-                    self._turns,
-                    2 if gave_up else 0,
-                )  # Counting on from 2, it leaves this block alone.
+                last, missed = self._turns, 2 if gave_up else 0  # From 2 on, this block is left alone.
 
     async def _cover(self, since: float) -> bool:
         """Returns False once the loop has been turning for a while, and True once it has been blocked for too long.

@@ -1,3 +1,3 @@
-"""Claims, leases, journals, histories and results, in Redis or in memory. Nothing here is public."""
+"""Leases, queues, journals, histories and results, in Redis or in an embedded stand-in. Nothing here is public."""
 
 __all__: list[str] = []

@@ -5,40 +5,13 @@ A request that is set aside stays in its stream, and comes back by itself when i
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum
-from typing import Literal, NamedTuple, Protocol
+from functools import partial
+from typing import Literal, NamedTuple
+
+from aw_ledger.records import Hint, Rank
+from aw_ledger.scripts import Scripts, fields_of
 
 NO_LIMIT = -1
-RATE_WINDOW_SECONDS = 60
-LAST_CALL_MS = 100
-"""A request that is due sooner than this isn't recalled, so that two replicas don't get it."""
-
-
-class Rank(IntEnum):
-    """A tenant's requests are recalled by rank, then in stream order."""
-
-    EXEMPT = 0
-    """Not a new turn, so it is held to no rate."""
-    HURRIED = 1
-    """A resume waits behind it in its session."""
-    ORDINARY = 2
-    BLOCKED = 3
-    """It waits for its session, and isn't recalled until it is listed again with another rank."""
-    OVER = 4
-    """It would run nothing, so it needs no slot and is recalled at once. The backlog never has this rank."""
-
-
-@dataclass(frozen=True, slots=True)
-class Hint:
-    session: str
-    position: str
-    reference: str
-    """What takes the message back from its stream."""
-    due: int
-    """When the stream gives it back unasked, in milliseconds by the ledger's clock."""
-    rank: Rank
-    seconds: float = 0
-    """Until it is due. It is 0 if the stream has been told already."""
 
 
 class Terms(NamedTuple):
@@ -48,7 +21,7 @@ class Terms(NamedTuple):
     max_queued: int = NO_LIMIT
 
     @property
-    def needs_leave_to_run(self) -> bool:
+    def limits_running(self) -> bool:
         return max(self.max_concurrency, self.requests_per_minute) != NO_LIMIT
 
 
@@ -65,62 +38,66 @@ class Table:
 
 
 class Holding(NamedTuple):
-    """What one replica has of a tenant that has limits."""
+    """How many requests one replica has of a tenant that has limits."""
 
     running: int = 0
     waiting: int = 0
     asking_since: int = 0
-    """When the oldest request that it has no leave to run was sent, in seconds. 0 if there is none."""
+    """When the oldest request that has no permission to run was sent, in seconds. 0 if there is none."""
 
 
-Leave = Literal["queue", "start", "continue"]
+Permission = Literal["wait", "start", "continue"]
 """To wait; to run a new turn; to run anything else."""
 
 
-class Ask(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Ask:
     tenant: str
-    leave: Leave
+    permission: Permission
     times: int
 
 
 @dataclass(slots=True)
 class Offer:
-    """A replica's side of an exchange. It has one under way at a time."""
+    """A replica's side of an exchange. A replica has one exchange under way at a time."""
 
     replica: str
     table: Table = field(default_factory=Table)
     holdings: Mapping[str, Holding] = field(default_factory=dict)
-    """They replace its last ones, and count for a lease."""
+    """These replace the replica's last holdings, and count for a lease."""
     ended: list[str] = field(default_factory=list)
-    """Tenants of which it holds less than before."""
+    """The tenants of which the replica holds less than before."""
     hints: list[tuple[str, Hint]] = field(default_factory=list)
-    """To list, each with its tenant."""
+    """Hints to list, each with its tenant."""
     received: list[tuple[str, Hint]] = field(default_factory=list)
-    """Those that it was given and has dealt with. Any other is listed again after a lease."""
+    """Hints that the replica was given and has dealt with. Any other is listed again after a lease."""
     unlisted: list[tuple[str, str]] = field(default_factory=list)
-    """The tenant and position of each that it has recalled unasked."""
+    """The tenant and position of each request that the replica has recalled unasked."""
     refunds: list[str] = field(default_factory=list)
     """A tenant for each start that was counted against its rate, and never came."""
     asks: list[Ask] = field(default_factory=list)
     recalls: bool = True
-    """It takes hints, so its new turns wait behind those of their tenant."""
+    """The replica takes hints, so its new turns wait behind those that their tenant has set aside."""
     wanted: int = 0
+    """How many requests the replica would recall."""
+    fair: bool = True
+    """Requests are chosen by their tenants' weights, and not in stream order."""
     slots: int = 1
-    in_slots: Mapping[str, int] = field(default_factory=dict)
-    """How many of its slots each tenant has."""
+    slots_in_use: Mapping[str, int] = field(default_factory=dict)
+    """By tenant."""
 
 
 @dataclass(slots=True)
 class Answer:
     recalled: list[tuple[str, Hint]]
-    """Each has leave to run, and is added to the replica's holdings."""
+    """Each of these has permission to run, and has been added to the replica's holdings."""
     granted: list[int]
-    """For each ask. These are added too."""
+    """How many of each ask are granted. Those have been added too."""
     depths: dict[str, int]
-    """How many are set aside, for each tenant that the offer had a hint of."""
+    """How many requests are set aside, for each tenant that the offer had a hint of."""
     contenders: int
-    """Tenants that have a request which could run now."""
-    news: bool
+    """How many tenants have a request that could run now."""
+    backlog_began: bool
     """There was no such tenant before, so other replicas should be told."""
     retry_seconds: float | None
     """Until a tenant that is at a limit may be past it."""
@@ -131,12 +108,58 @@ class Queued(NamedTuple):
     at_limit: bool = False
 
 
-class Backlog(Protocol):
+class Backlog:
+    def __init__(self, scripts: Scripts, queue: str) -> None:
+        self._scripts, self._key = scripts, scripts.key(f"backlog.{queue}")
+        self._last_digest = ""
+
     async def exchange(self, offer: Offer) -> Answer:
         """Safe to repeat, though each grant counts against its tenant's rate."""
+        as_they_are = (
+            "replica",
+            "holdings",
+            "ended",
+            "refunds",
+            "asks",
+            "recalls",
+            "wanted",
+            "fair",
+            "slots",
+        )
+        exchange = partial(
+            self._scripts.run,
+            "exchange",
+            {"backlog": self._key},
+            **{name: getattr(offer, name) for name in (*as_they_are, "slots_in_use")},
+            hints=[_written(*listed) for listed in offer.hints],
+            received=[_written(*listed) for listed in offer.received],
+            unlisted=[{"tenant": tenant, "position": position} for tenant, position in offer.unlisted],
+            digest=offer.table.digest,
+            terms_changed=offer.table.digest != self._last_digest,
+            redis_healthy_ms=self._scripts.healthy_ms(self._key),
+        )
+        if "needs_terms" in (answer := await exchange()):
+            answer = await exchange(terms={"": offer.table.default, **offer.table.named})
+        self._last_digest = offer.table.digest
+        return Answer(
+            [*map(_read, answer["recalled"])],
+            answer["granted"],
+            fields_of(answer["depths"]),
+            answer["contenders"],
+            "backlog_began" in answer,
+            max(0, answer["retry_ms"]) / 1000 if "retry_ms" in answer else None,
+        )
 
     async def queued(self) -> dict[str, Queued]:
         """For each tenant that has requests set aside."""
+        found = map(fields_of, (await self._scripts.run("queued", {"backlog": self._key}))["tenants"])
+        return {each["tenant"].decode(): Queued(each["count"], "at_limit" in each) for each in found}
 
-    def hand_back(self) -> list[Hint]:
-        """The hints that would be lost with this process."""
+
+def _written(tenant: str, hint: Hint) -> str:
+    return f"{tenant} {hint.rank:d}{hint.position} {hint.due} {hint.session} {hint.reference}"
+
+
+def _read(written: bytes) -> tuple[str, Hint]:
+    tenant, ranked, due, session, reference = written.decode().split(" ")
+    return tenant, Hint(session, ranked[1:], reference, int(due), Rank(int(ranked[0])))

@@ -14,7 +14,7 @@ class LedgerRefused(LedgerUnavailable):
 
 
 class LedgerDamaged(Exception):
-    """One of the session's keys holds something else than it should. Trying again won't help."""
+    """A key of the session holds something that the ledger didn't write. Trying again won't help."""
 
 
 class LaterFormat(Exception):

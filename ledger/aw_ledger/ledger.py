@@ -1,178 +1,365 @@
-"""What a ledger does. Journals, turns and results are bytes to it.
+"""The ledger. Journals, turns and results are bytes to it.
 
-A session has one lease, at most one open run, and a queue with one entry for each dispatch.
-Every call is safe to repeat, and raises LedgerUnavailable if its outcome is unknown.
+A session has one lease, at most one open run, and a queue with one entry for each dispatch. The rules are in `lua/`.
+Every call is safe to repeat, changes none of its arguments, and raises LedgerUnavailable if its outcome is unknown.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Literal, Protocol
+from functools import partial
+from typing import Any, cast
 
-from aw_ledger.backlog import Backlog, Hint
+from aw_ledger.backlog import Backlog
+from aw_ledger.health import Health
+from aw_ledger.letters import Letters
+from aw_ledger.limits import Lifetimes
 from aw_ledger.notes import Notebook
+from aw_ledger.notices import Notices
 from aw_ledger.records import (
+    Aside,
     Begun,
     Cancelled,
+    CancelRequested,
     Claim,
+    CommitOptions,
+    Committed,
     Entries,
-    Lifetimes,
+    Erased,
+    Held,
+    Hint,
+    Hold,
     Mode,
     Notice,
+    Rank,
+    Refusal,
     Result,
-    Route,
-    Sequel,
+    Run,
+    SetAside,
+    Signals,
     Status,
     Stored,
+    StreamView,
     Ticket,
+    Wait,
 )
 from aw_ledger.run_lists import RunLists
+from aw_ledger.scripts import Fields, Scripts, fields_of, text_of
 from aw_ledger.timers import Timers
+from aw_ledger.transport.access import RedisAccess
 from aw_ledger.usage import UsageBook
 
+_HISTORY_GUESS = 2**18
 
-class Ledger(Protocol):
-    durable: bool
-    lifetimes: Lifetimes
-    backlog: Backlog
-    usage: UsageBook
-    timers: Timers
-    notebook: Notebook
-    lists: RunLists
+
+class Ledger:
+    """With no `access` it is in this process's memory. Replicas with the same `queue` share a backlog and timers."""
+
+    def __init__(
+        self, access: RedisAccess | None, lifetimes: Lifetimes, prefix: str = "aw", queue: str = ""
+    ) -> None:
+        self.durable, self.lifetimes = access is not None, lifetimes
+        self._scripts = scripts = Scripts(access, lifetimes, prefix)
+        self._run, self._key, self._traffic = scripts.run, scripts.key, scripts.traffic
+        self.backlog, self.timers = Backlog(scripts, queue), Timers(scripts, queue)
+        self.notices, self.letters, self.notebook = Notices(scripts), Letters(scripts), Notebook(scripts)
+        self.usage, self.lists = UsageBook(scripts, self.durable), RunLists(scripts, lifetimes, self.durable)
+        self.health = Health(scripts, access)
 
     @property
     def replicates(self) -> bool:
-        """Whether what isn't plain waits for Redis's replicas."""
+        """Whether results that aren't plain wait for Redis's replicas."""
+        return self._scripts.replicates
 
-    async def begin(self, ticket: Ticket, mode: Mode, turns: int, ack_wait: float, behind: float) -> Begun:
-        """Return the stored result, or join the queue and, at its head, take the lease.
+    async def aclose(self) -> None:
+        await self._scripts.link.aclose()
 
-        A claim comes with the last `turns` turns. What is ahead and has lapsed is waited for, for `ack_wait`
-        and a lease, which must have passed when the replica last caught up, `behind` seconds ago. A lease
-        that has lapsed goes at once to a redelivery, and to anyone else a lease after that was noticed.
-        A request is set aside even if the queue is full.
-        """
+    def _keys(self, session: str, *kinds: str, **named: str) -> dict[str, str]:
+        """The session's own key, those of its keys that it has one of, and those that need a name."""
+        keys = {"session": self._key(session)} | {kind: self._key(session, kind) for kind in kinds}
+        return keys | {kind: self._key(session, kind, name) for kind, name in named.items()}
 
-    async def next_aside(self, session: str, gone: str = "") -> Hint | None:
-        """The first request that is set aside, if nothing is ahead of it. The one at position `gone` is dropped."""
+    # The lease
 
-    async def flush(self, ticket: Ticket, entries: Entries) -> bool:
-        """Write to the journal. Returns whether the run has been asked to cancel."""
-
-    async def commit(
+    async def begin(
         self,
         ticket: Ticket,
-        entries: Entries,
-        result: Result | None,
-        turn: bytes,
-        sequel: Sequel | None = None,
-    ) -> bool:
-        """Store it all, close the run unless it has a park, and release the lease.
+        mode: Mode,
+        stream: StreamView,
+        *,
+        turns: int = 1,
+        waiting_since: int | None = None,
+        recalled: bool = False,
+    ) -> Begun:
+        """Return the stored result, or join the queue and, at its head, take the lease with the last `turns` turns.
 
-        False if the run has been forgotten meanwhile: it is closed, and only a tombstone is stored.
-        A requester that waits for a run which it closes is owed the result's body, or else the notice's outcome.
+        A lease that has lapsed goes at once to a redelivery, and to anyone else a lease after that was noticed.
+        A message that has just been `recalled` is stale if it is no longer set aside.
         """
+        keys = self._keys(ticket.session, "history", result=ticket.dispatch)
+        begin = partial(
+            self._run,
+            "begin",
+            keys,
+            **_identity(ticket),
+            run_id=ticket.run_id,
+            scope=ticket.scope,
+            route_key=ticket.route_key,
+            role=ticket.role,
+            mode="aside" if isinstance(mode, Aside) else mode,
+            aside=_aside(mode) if isinstance(mode, Aside) else None,
+            turns=turns,
+            waiting_since=waiting_since,
+            ack_wait_ms=int(stream.ack_wait * 1000),
+            behind_ms=int(stream.behind * 1000),
+            redis_healthy_ms=self._scripts.healthy_ms(keys["session"]),
+        )
+        # A redelivery may have a run. If a failover lost that it is set aside, the run would be closed as an orphan.
+        replicate = ticket.delivery > 1 and isinstance(mode, Aside)
+        answer = await begin(traffic=self._traffic(replicate=replicate), recalled=recalled)
+        if self.replicates and answer["kind"] == b"stored" and "plain" not in answer:
+            answer = await begin(traffic="replicated")
+        return _begun(ticket.session, answer)
 
-    async def await_end(self, ticket: Ticket, route: Route) -> bytes:
-        """Have a duplicate answered when its run ends. If it can't be, returns the body to answer it with now."""
+    async def renew(self, ticket: Ticket, *, saw_cancel: bool = False) -> Signals:
+        keys = self._keys(ticket.session)
+        return _signals(await self._run("renew", keys, "leases", token=ticket.token, saw_cancel=saw_cancel))
 
-    async def tell(self, session: str, run_id: str, body: bytes, heard: str = "", *, token: str = "") -> None:
-        """Owe the run's requester this response, if it is still waiting, and leave the run as it is.
+    async def release(self, ticket: Ticket, *, keep_place: bool, sure: bool = False) -> None:
+        """Give up the lease, leaving the run as it is. That doesn't count as a crash.
 
-        The route with the key `heard` has had it already. It raises LeaseLost if a `token` isn't the last holder's.
+        With `sure`, this returns only if the lease was from the true master, and so was all that was read under it.
         """
-
-    async def notices(self, session: str, token: str) -> list[Notice]:
-        """Each becomes the token's for a lease, unless it is another's."""
-
-    async def clear_notices(self, session: str, ids: Sequence[str]) -> None: ...
-
-    async def renew(self, ticket: Ticket, heeded: bool = False) -> bool:
-        """Extend the lease. Returns whether the run has been asked to cancel, and `heeded` says that we know."""
-
-    async def release(self, ticket: Ticket, keep_place: bool, *, sure: bool = False) -> None:
-        """Give up the lease, leaving the run as it is. It doesn't count as a crash.
-
-        With `sure`, it returns only if the lease was from the true master, and so was what was read under it.
-        """
+        keys, traffic = self._keys(ticket.session), self._traffic(replicate=sure)
+        await self._run("release", keys, traffic, **_identity(ticket), keep_place=keep_place)
 
     async def leave(self, ticket: Ticket, result: Result) -> bool:
-        """Leave the queue with a result. Does nothing, and returns False, if it has one or is at work."""
+        """Leave the queue with a result. Does nothing, and returns False, if the dispatch has one or is at work."""
+        keys = self._keys(ticket.session, "records", result=result.dispatch)
+        traffic = self._traffic(len(result.body), replicate=not result.plain)
+        return "left" in await self._run("leave", keys, traffic, token=ticket.token, **_result(result))
 
-    async def cancel(
-        self, ticket: Ticket, only: str = "", held: Ticket | None = None, why: str = ""
-    ) -> Cancelled:
-        """Ask the run to cancel, if it has the id `only` or, with none given, was requested before the ticket.
+    async def next_aside(self, session: str, gone: str | None = None) -> Hint | None:
+        """The first request that is set aside, if nothing is ahead of it. The one at position `gone` is dropped."""
+        found = (await self._run("next_aside", self._keys(session), gone=gone)).get("hint")
+        return _hint(session, found) if found else None
 
-        From then on the ticket's dispatch means that run, and is told when it has ended. With no such run,
-        the first request that is waiting is cancelled, and `held` is one that may not have joined the queue.
-        The run keeps the `why` of the first cancel that reaches it.
+    async def pass_on(self, session: str, position: str) -> float:
+        """Note that the message is left for another replica. Returns the seconds since it first was."""
+        answer = await self._run("pass_on", {"passed": self._key(session, "passed", position)})
+        return int(answer["microseconds"]) / 1e6
+
+    # Writing under the lease. These raise LeaseLost or JournalGap.
+
+    async def flush(self, ticket: Ticket, entries: Entries) -> Signals:
+        keys = self._keys(ticket.session, "records", journal=entries.run.id)
+        traffic = self._traffic(len(entries.data), replicate=entries.replicate)
+        return _signals(await self._run("flush", keys, traffic, **_identity(ticket), **_entries(entries)))
+
+    async def commit(
+        self, ticket: Ticket, entries: Entries, result: Result | None, turn: bytes, options: CommitOptions
+    ) -> Committed:
+        """Store it all, close the run unless it has a park, and release the lease.
+
+        A requester that waits for a run which this closes is owed the result's body, or else the options' outcome.
         """
-
-    async def seize(self, ticket: Ticket, run_id: str, patient: bool) -> Claim | None:
-        """Take the lease of a run that nobody is running, to close it. If `patient`, as `begin` would."""
-
-    async def erase(
-        self, ticket: Ticket, tombstone: bytes, notice: Notice | None = None
-    ) -> bool | Literal["changed"] | None:
-        """Erase all that the session has stored, and refuse all that was requested before the ticket.
-
-        The tombstone stands in for each result. Returns whether there was anything, or None while such a
-        run has a holder, which has been asked to cancel.
-        A `notice` is for the run that it closes, and has the id "RUN PROGRESS". If that isn't so, nothing is done.
-        """
-
-    def stale_seconds(self) -> float:
-        """For how long others may still read what was just erased, from a master that has been replaced."""
-
-    async def result(self, session: str, dispatch: str) -> Stored | None:
-        """The dispatch's result, if that is final."""
-
-    async def watch(self, session: str, dispatch: str) -> None:
-        """For RETRY_SECONDS, remember whether the dispatch has had a final result, even once that has expired."""
-
-    async def ended_at(self, session: str, dispatch: str) -> str | None:
-        """The position of a watched dispatch's last final result, or "" if it has had none. None if not watched."""
-
-    async def reopen(self, session: str, dispatch: str, position: str) -> None:
-        """Let later copies of the dispatch run again, if its result was made for the message at `position`."""
-
-    async def first_copy(self, ticket: Ticket) -> str | None:
-        """The position of whichever copy of the dispatch asked this first. None once it has a final result."""
-
-    async def status(self, session: str, *, sure: bool = False) -> Status:
-        """With `sure`, neither this nor a later read is from a master that had been replaced before the call."""
-
-    async def journal(self, session: str, run_id: str) -> bytes: ...
-
-    async def history(self, session: str, turns: int, size: int = 0) -> list[bytes]:
-        """`size` is what the claim said of it."""
-
-    async def history_page(self, session: str, before: int, count: int) -> tuple[int, list[bytes]]:
-        """The last turns whose numbers are below `before`, and the number of the first. A session's first is 1."""
+        route, notice, dispatch = options.route, options.notice, result.dispatch if result else ""
+        size = len(entries.data) + len(turn) + len(result.body if result else b"")
+        answer = await self._run(
+            "commit",
+            self._keys(ticket.session, "history", "records", journal=entries.run.id, result=dispatch),
+            self._traffic(size, replicate=entries.replicate),
+            token=ticket.token,
+            **_entries(entries),
+            **(_result(result) if result else {}),
+            turn=turn or None,
+            park_ms=int(options.park_seconds * 1000),
+            hold=options.hold,
+            route_key=route and route.key,
+            route=(route and route.data) or None,
+            notice_id=notice and notice.id,
+            notice=notice and notice.data,
+            outcome=options.outcome,
+        )
+        return Committed(**{name: name in answer for name in Committed.__slots__})
 
     async def attach(self, ticket: Ticket, digest: str, data: bytes) -> None:
         """Keep an attachment's bytes for the session, unless the ticket's request has been forgotten."""
+        keys = self._keys(ticket.session, "records", attachment=digest)
+        await self._run("attach", keys, self._traffic(len(data)), position=ticket.position, data=data)
+
+    # Cancel and forget
+
+    async def first_copy(self, ticket: Ticket) -> str | None:
+        """The position of whichever copy of the dispatch asked this first. None once it has a final result."""
+        keys = {"result": self._key(ticket.session, "result", ticket.dispatch)}
+        return (
+            text_of((await self._run("first_copy", keys, position=ticket.position)).get("position")) or None
+        )
+
+    async def cancel(
+        self, ticket: Ticket, *, only: str | None = None, unqueued: Ticket | None = None, why: str = ""
+    ) -> Cancelled:
+        """Ask the run to cancel, if it has the id `only` or, with none given, was requested before the ticket.
+
+        From then on the ticket's dispatch means that run, and is told when it has ended. With no such run, the
+        first waiting request is cancelled. That may be `unqueued`, which has perhaps yet to reach the ledger.
+        """
+        answer = await self._run(
+            "cancel",
+            self._keys(ticket.session, "records", result=ticket.dispatch),
+            self._traffic(replicate=True),
+            position=ticket.position,
+            only=only,
+            unqueued=unqueued and _identity(unqueued),
+            why=why,
+        )
+        if answer["kind"] != b"requested":
+            return "ended" if answer["kind"] == b"ended" else "nothing"
+        run, first_park = _run(answer["run"]), text_of(answer["first_park"])
+        return CancelRequested(run, "leased" in answer, "holder_knows" in answer, first_park)
+
+    async def seize(self, ticket: Ticket, run_id: str, *, patient: bool) -> Claim | None:
+        """Take the lease of a run that nobody is running, to close it. If `patient`, no sooner than `begin` would."""
+        keys = self._keys(ticket.session)
+        healthy = self._scripts.healthy_ms(keys["session"])
+        answer = await self._run(
+            "seize", keys, token=ticket.token, run_id=run_id, patient=patient, redis_healthy_ms=healthy
+        )
+        return Claim(_run(answer["run"]), 0, []) if answer else None
+
+    async def erase(self, ticket: Ticket, tombstone: bytes, notice: Notice | None = None) -> Erased:
+        """Erase all that the session has stored, and refuse all that was requested before the ticket.
+
+        The tombstone stands in for each result. A `notice` is for the run that this closes, and has the id
+        "RUN PROGRESS". If the run has moved on from there, nothing is done.
+        """
+        erase = partial(
+            self._run,
+            "erase",
+            self._keys(ticket.session, "history", "records"),
+            self._traffic(replicate=True),
+            **_identity(ticket),
+            tombstone=tombstone,
+            notice_id=notice and notice.id,
+            notice=(notice and notice.data) or None,
+        )
+        if (answer := await erase())["kind"] == b"scan":
+            names = await self._scan(self._key(ticket.session), self._key(ticket.session, "*", "*"))
+            answer = await erase(scanned=[name for name in names if "}:passed:" not in name])
+        return cast(Erased, text_of(answer["kind"]))
+
+    async def _scan(self, node_of: str, pattern: str) -> list[str]:
+        cursor, found = b"", set[bytes]()
+        while cursor != b"0":
+            command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 5000)
+            cursor, names = await self._scripts.link.call(node_of, command, "large", 0)
+            found.update(names)
+        return sorted(map(text_of, found))
+
+    def stale_seconds(self) -> float:
+        """For how long others may still read what was just erased, from a master that has been replaced."""
+        return self._scripts.link.stale_seconds()
+
+    # Reading
+
+    async def status(self, session: str, *, sure: bool = False) -> Status:
+        """With `sure`, neither this nor a later read is from a master that had been replaced before the call."""
+        answer = await self._run("status", self._keys(session), self._traffic(replicate=sure))
+        run = _run(answer["run"]) if "run" in answer else None
+        return Status(run, "leased" in answer, text_of(answer["forgotten"]), text_of(answer.get("scope")))
+
+    async def result(self, session: str, dispatch: str) -> Stored | None:
+        """The dispatch's result, if that is final."""
+        key = self._key(session, "result", dispatch)
+        body, position, final = await self._scripts.command("HMGET", key, "body", "position", "final")
+        return Stored(body, text_of(position)) if final == b"1" else None
+
+    async def journal(self, session: str, run_id: str) -> bytes:
+        command, key = self._scripts.command, self._key(session, "journal", run_id)
+        return await command("GET", key, reply_bytes=await command("STRLEN", key)) or b""
+
+    async def history(self, session: str, turns: int, size: int = 0) -> list[bytes]:
+        """`size` is what the claim said of the turns."""
+        key, guess = self._key(session, "history"), size or _HISTORY_GUESS
+        return list(await self._scripts.command("LRANGE", key, -turns, -1, reply_bytes=guess))
+
+    async def history_page(self, session: str, before: int, count: int) -> tuple[int, list[bytes]]:
+        """The last turns whose numbers are below `before`, and the number of the first. A session's first is 1."""
+        keys = self._keys(session, "history")
+        answer = await self._run("history_page", keys, "large", _HISTORY_GUESS, before=before, count=count)
+        return answer["first"], answer["turns"]
 
     async def attachment(self, session: str, digest: str, size: int) -> bytes | None:
-        """It is kept for a session's lifetime after it was last read."""
+        """An attachment is kept for a session's lifetime after it was last read."""
+        keys = self._keys(session, "records", attachment=digest)
+        return (await self._run("attachment", keys, self._traffic(size), size)).get("data")
 
-    async def pass_on(self, ticket: Ticket) -> float:
-        """Note that the message is left for another replica. Returns the seconds since it first was."""
+    async def all_set_aside(self) -> list[tuple[str, str]]:
+        """The position and reference of each request that is set aside. It takes a scan, so it is for memory only."""
+        names = await self._scan("", self._key("*", "aside"))
+        members = [member for name in names for member in await self._scripts.command("ZRANGE", name, 0, -1)]
+        return sorted((words[0], words[-1]) for words in map(str.split, map(text_of, members)))
 
     async def bind(self, name: str, value: str, seconds: float) -> str:
         """Return the name's value. A name that has none, or has this one, gets it for `seconds`."""
+        answer = await self._run(
+            "bind", {"name": self._key(name)}, value=value, milliseconds=int(seconds * 1000)
+        )
+        return text_of(answer["value"])
 
-    async def add_tokens(self, counts: Mapping[str, int]) -> None:
-        """Add to daily counts. This one is not safe to repeat."""
 
-    async def tokens(self, counter: str) -> int: ...
+def _identity(ticket: Ticket) -> dict[str, Any]:
+    return {name: getattr(ticket, name) for name in ("dispatch", "position", "delivery", "token")}
 
-    async def ping(self) -> None:
-        """Raises LedgerUnavailable, which is partial if some shard answers."""
 
-    async def check(self) -> None:
-        """Like `ping`, but it also raises if a turn's writes would be refused or held."""
+def _aside(aside: Aside) -> dict[str, Any]:
+    delay_ms, latest_ms = (int(min(seconds, 10**8) * 1000) for seconds in (aside.seconds, aside.latest))
+    return {"reference": aside.reference, "kind": aside.kind, "delay_ms": delay_ms, "latest_ms": latest_ms}
 
-    async def warnings(self) -> list[str]:
-        """What about the store weakens the guarantees."""
 
-    async def aclose(self) -> None: ...
+def _entries(entries: Entries) -> dict[str, Any]:
+    run = {name: getattr(entries.run, name) for name in ("id", "position", "park", "progress")}
+    return {"run": run, "offset": entries.offset, "events": entries.data, "side": entries.side}
+
+
+def _result(result: Result) -> dict[str, Any]:
+    about = {name: getattr(result, name) for name in Result.__slots__ if name != "body"}
+    return {"result": about, "body": result.body}
+
+
+def _begun(session: str, answer: Fields) -> Begun:
+    match kind := text_of(answer["kind"]):
+        case "claim":
+            return Claim(_run(answer["run"]), answer["crashes"], answer["history"], "interrupted" in answer)
+        case "stored":
+            position, hold, route_key = (
+                text_of(answer.get(name)) for name in ("position", "hold", "route_key")
+            )
+            return Stored(
+                answer["body"], position, cast(Hold, hold), int(answer.get("at", 0)) / 1e6, route_key
+            )
+        case "wait":
+            flags = {name: name in answer for name in ("ready", "joined", "behind_aside", "recovers")}
+            interrupted = text_of(answer.get("interrupted"))
+            return Wait(ahead=answer["ahead"], since=answer["since"], interrupted=interrupted, **flags)
+        case "aside":
+            return SetAside([_hint(session, hint) for hint in answer["hints"]])
+        case "held":
+            return Held(answer["microseconds"] / 1e6)
+    return cast(Refusal, kind)
+
+
+def _run(flat: list[Any]) -> Run:
+    run = fields_of(flat)
+    id_, dispatch, position, park = (
+        text_of(run.get(name)) for name in ("id", "dispatch", "position", "park")
+    )
+    return Run(id_, dispatch, position, park, run["progress"], _signals(run).cancel)
+
+
+def _signals(answer: Fields) -> Signals:
+    return Signals(text_of(answer["cancel"][1:]) if "cancel" in answer else None, "interrupted" in answer)
+
+
+def _hint(session: str, flat: list[Any]) -> Hint:
+    hint = fields_of(flat)
+    position, reference = text_of(hint["position"]), text_of(hint["reference"])
+    return Hint(session, position, reference, hint["due"], Rank(hint["rank"]), hint.get("delay_ms", 0) / 1000)

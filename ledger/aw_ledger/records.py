@@ -1,25 +1,8 @@
-"""What is given to a ledger, and what it gives back."""
+"""What is given to the ledger, and what it gives back."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Literal
-
-from aw_ledger.backlog import Hint
-
-FORMAT = 2
-"""The format of sessions and results. Format 2 only adds fields, but some requests have another identity in it."""
-MAX_WAITING = 100
-MAX_HISTORY = 1000
-MAX_INLINE = 2**16
-"""Bytes of history that come with a claim."""
-MAX_PASSED_SECONDS = 600
-RETRY_SECONDS = 30 * 86_400
-"""How long a session's forget and a watched dispatch's end are remembered, for the retry of a dead letter."""
-MAX_ASIDE_SECONDS = 595
-ASIDE_GAP_MS = 300
-"""Between the times at which a session's requests are due, so that they come back in order with no ledger."""
-
-OWED = "owed "
-"""Starts the id of a notice that is a requester's one response, as in `lua/notices.lua`."""
 
 
 def time_of(position: str) -> float:
@@ -28,71 +11,27 @@ def time_of(position: str) -> float:
 
 
 @dataclass(frozen=True, slots=True)
-class Lifetimes:
-    """In seconds. `results` covers finished journals too, and `sessions` covers open and parked runs."""
-
-    lease: float = 15
-    results: float = 86_400
-    sessions: float = 604_800
-
-
-@dataclass(slots=True)
 class Ticket:
-    """One delivery's attempt at a session."""
+    """Names one delivery's attempt to get a session's lease."""
 
     session: str
     dispatch: str
     position: str
     """The message's place in the stream. Positions sort as text."""
     delivery: int
+    """Higher for a later delivery of the same message."""
     token: str
     """Made by the replica, and good for one lease."""
     run_id: str = ""
-    """For the run, should it be a new one."""
-    since: int = 0
-    """When the ledger first made it wait, by the ledger's clock."""
+    """The id for the run, should the dispatch open a new one."""
     scope: str = ""
-    """Its tenant and env."""
+    """The dispatch's tenant and env."""
     route_key: str = ""
-    """Where it is to be answered. A parked run's requester that waits there is no longer answered there."""
+    """Names the shared subject and correlation id under which the dispatch will be answered, if it will be."""
     role: Literal["", "interrupts", "resumes"] = ""
-    recalled: bool = False
-    """It was taken back by a hint. The next `begin` checks that it is still set aside."""
-    followed: bool | None = None
-    """Whether its commit left requests set aside in the session. None if it has made none."""
-    interrupted: bool = False
-    """A later message has asked that its turn end. Set by each call that is made with the lease."""
-    cancelled: bool = False
-    """Its commit found that the session's run had been asked to cancel."""
-    why_cancelled: str = ""
-    """Who asked its run to cancel, as the last flush or renewal found."""
-    taken_over: bool = False
-    """Its commit found that the message which interrupted it is to be answered on its route, in its place."""
-
-    @property
-    def sent_at(self) -> float:
-        """When its message was stored, in seconds since the epoch."""
-        return time_of(self.position)
 
 
-Hold = Literal["", "once", "held", "told"]
-"""For a requester that waits for a run's end: it came with no park; it is still to come; it has been owed since."""
-
-
-@dataclass(slots=True)
-class Stored:
-    """The dispatch has a result, made for the message at `position`."""
-
-    body: bytes
-    position: str
-    hold: Hold = ""
-    at: float = field(default=0, compare=False)
-    """In seconds since the epoch."""
-    route_key: str = ""
-    """Where the one response has gone, or is to go."""
-
-
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Run:
     """A session's open run. With no progress, it has no journal yet."""
 
@@ -101,73 +40,166 @@ class Run:
     position: str
     park: str = ""
     progress: int = 0
-    cancel: bool = False
-    why_cancelled: str = ""
+    cancel: str | None = None
+    """Set if the run is to be cancelled, to any words on who asked."""
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
+class Signals:
+    """What a lease's holder has been asked to do."""
+
+    cancel: str | None = None
+    """As in `Run`."""
+    interrupted: bool = False
+    """A later message has asked that the turn end."""
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    run: Run | None
+    leased: bool
+    forgotten: str = ""
+    """The position of the session's latest forget, which is known for at least RETRY_SECONDS."""
+    scope: str = field(default="", compare=False)
+
+
+# Asking for the lease
+
+
+@dataclass(frozen=True, slots=True)
+class Aside:
+    """Asks the ledger to keep a request's place while no replica holds its message."""
+
+    reference: str
+    """What takes the message back from its stream."""
+    seconds: float
+    """About when the stream should deliver the message again unasked."""
+    latest: float
+    """The latest that this may be, also in seconds from now."""
+    kind: Literal["turn", "exempt", "resume"] = "turn"
+
+
+Mode = Literal["take", "queue", "own_run_only"] | Aside
+"""At the head of the queue: take the lease; only say so; take it only to close the dispatch's own unfinished run."""
+
+
+@dataclass(frozen=True, slots=True)
+class StreamView:
+    """How a replica finds the stream. The ledger needs this to tell whether a dead replica's message may yet return."""
+
+    ack_wait: float
+    behind: float
+    """Seconds since the replica last saw that no redelivery was waiting."""
+
+
+Hold = Literal["", "once", "held", "told"]
+"""For a requester that waits for its run's end.
+
+`once`: the run never parked, so the stored response was sent as any other is.
+`held`: the run is parked, and the response is still to come.
+`told`: the response has been owed since then, and goes out as a notice.
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """The dispatch has a result, made for the message at `position`."""
+
+    body: bytes
+    position: str
+    hold: Hold = ""
+    at: float = field(default=0, compare=False)
+    """When it was stored, in seconds since the epoch."""
+    route_key: str = ""
+    """Where a waiting requester's one response has gone, or is to go."""
+
+
+@dataclass(frozen=True, slots=True)
 class Claim:
-    """The ticket holds the lease. The run may be another dispatch's, if that is parked or orphaned."""
+    """The ticket holds the lease. The run may be another dispatch's, if that one is parked or orphaned."""
 
     run: Run
     crashes: int
     history: list[bytes] | int
     """The last turns, or their size if that is over MAX_INLINE."""
-
-
-@dataclass(slots=True)
-class Wait:
-    """`ready` says that the lease would have been given if asked for."""
-
-    ready: bool
-    ahead: int
-    joined: bool = field(default=False, compare=False)
-    """The dispatch wasn't waiting before."""
-    behind_aside: bool = field(default=False, compare=False)
-    """A request that it waits for is set aside."""
-    recovers: bool = field(default=False, compare=False)
-    """It has had the lease before."""
-    interrupted: str = field(default="", compare=False)
-    """The id of the run whose holder it has just interrupted."""
+    interrupted: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class Aside:
-    """Keep its place while nobody holds its message, which is due in about `seconds`, and within `latest`."""
+class Wait:
+    """The dispatch is in its session's queue."""
 
-    reference: str
-    seconds: float
-    latest: float
-    kind: Literal["turn", "exempt", "resume"] = "turn"
+    ready: bool
+    """The lease would have been given, had it been asked for."""
+    ahead: int
+    since: int = field(default=0, compare=False)
+    """When the message first had to wait, by the ledger's clock. Give this back to the next `begin`."""
+    joined: bool = field(default=False, compare=False)
+    """No copy of the dispatch was waiting before."""
+    behind_aside: bool = field(default=False, compare=False)
+    """A request that it waits for is set aside."""
+    recovers: bool = field(default=False, compare=False)
+    """The dispatch has had the lease before."""
+    interrupted: str = field(default="", compare=False)
+    """The id of a run at work that this message has just interrupted."""
 
 
-@dataclass(slots=True)
-class SetAside:
-    """Its own hint comes first. Then those of its session whose rank or time this has changed."""
-
-    hints: list[Hint]
-
-
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Held:
     """An earlier delivery of the same message holds the lease, for this many more seconds.
 
-    With none, that has run out, but perhaps only because Redis was away.
+    With 0, that lease has run out, but perhaps only because Redis was away.
     """
 
     seconds: float
 
 
+class Rank(IntEnum):
+    """A tenant's requests are recalled by rank, and then in stream order."""
+
+    EXEMPT = 0
+    """Not a new turn, so no rate applies."""
+    HURRIED = 1
+    """A resume waits behind this request in its session."""
+    ORDINARY = 2
+    BLOCKED = 3
+    """The request waits for its session, and isn't recalled until it is listed again with another rank."""
+    OVER = 4
+    """The request would run nothing, so it needs no slot and is recalled at once. The backlog never has this rank."""
+
+
+@dataclass(frozen=True, slots=True)
+class Hint:
+    """Lets any replica recall a request that is set aside."""
+
+    session: str
+    position: str
+    reference: str
+    due: int
+    """When the stream delivers the message again unasked, in milliseconds by the ledger's clock."""
+    rank: Rank
+    seconds: float = 0
+    """The delay to give the stream, or 0 if the stream knows already."""
+
+
+@dataclass(frozen=True, slots=True)
+class SetAside:
+    hints: list[Hint]
+    """The request's own, and then those of its session's others whose rank or time has changed."""
+
+
 Refusal = Literal["stale", "full", "nothing", "forgotten"]
-"""Another delivery has it; the queue is full; `own_run_only` found no such run; a forget came after it."""
+"""A later delivery has the message; the queue is full; `own_run_only` found no such run; a forget came after it."""
 
 Begun = Stored | Claim | Wait | Held | SetAside | Refusal
-Mode = Literal["take", "queue", "own_run_only"] | Aside
 
 
-@dataclass(slots=True)
+# Writing under the lease
+
+
+@dataclass(frozen=True, slots=True)
 class Entries:
-    """Bytes to write to a run's journal at `offset`."""
+    """Bytes to write to a run's journal at `offset`, with the run as they leave it."""
 
     run: Run
     offset: int
@@ -175,12 +207,28 @@ class Entries:
     replicate: bool = False
     """Something depends on them that a failover must not make us repeat, or go back on."""
     side: bool = False
-    """They are a side turn's, and the session's run stays the parked one."""
+    """The run is a side turn's, and the session's open run stays the parked one."""
 
 
 @dataclass(frozen=True, slots=True)
-class Route:
-    """Where a requester waits."""
+class Result:
+    """A dispatch's response, to be stored for its duplicates."""
+
+    dispatch: str
+    position: str
+    delivery: int
+    body: bytes
+    final: bool
+    """If not, only messages up to `position` get it, and duplicates that are waiting already."""
+    effects: bool = False
+    """To run the dispatch again would repeat something, so not even a forget allows it."""
+    plain: bool = True
+    """The response tells of no effect and no park, so it may be sent before Redis has replicated it."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyRoute:
+    """Where a requester waits for its run's end."""
 
     key: str
     data: bytes
@@ -189,7 +237,7 @@ class Route:
 
 @dataclass(frozen=True, slots=True)
 class Notice:
-    """Something to tell, kept until it has been. A forget replaces its `outcome` with the tombstone."""
+    """Something to send, kept until it has been. A forget replaces its `outcome` with the tombstone."""
 
     id: str
     data: bytes
@@ -199,56 +247,47 @@ class Notice:
 
     @property
     def owed(self) -> bool:
-        """It is a requester's one response, and `data` has a line for each route."""
-        return self.id.startswith(OWED)
+        """Whether the notice is a requester's one response. Then `data` has a line for each route."""
+        return self.id.startswith("owed ")
 
 
 @dataclass(frozen=True, slots=True)
-class Sequel:
-    """What a commit does beyond storing a turn."""
-
+class CommitOptions:
     park_seconds: float = 0
-    """The keys last that long, and then a session's lifetime."""
+    """A parked run's keys last this long, and then a session's lifetime."""
     hold: Hold | Literal["interrupted"] = ""
-    """`interrupted` is `once`, or `told` if the message that interrupted it has the same route."""
-    route: Route | None = None
+    """`interrupted` is `once`, or `told` if the message that interrupted the run has the same route."""
+    route: ReplyRoute | None = None
     notice: Notice | None = None
-    """With no id, it only gives the outcome for a requester that waits."""
+    outcome: bytes = b""
+    """The run's response, for the notice, and for a waiting requester if the commit has no result."""
 
 
-@dataclass(slots=True)
-class Result:
-    """One that isn't `final` is only for messages up to `position`, and for duplicates already waiting."""
-
-    dispatch: str
-    position: str
-    delivery: int
-    body: bytes
-    final: bool
-    effects: bool = False
-    """Running the dispatch again would repeat something, so not even `erase` allows it."""
-    plain: bool = True
-    """It tells of no effect and no park, so it may be sent before Redis's replicas have it."""
+@dataclass(frozen=True, slots=True)
+class Committed:
+    erased: bool
+    """The session was forgotten meanwhile, so the run is closed, and only a tombstone is stored."""
+    cancel_requested: bool
+    taken_over: bool
+    """The message that interrupted the run is to be answered on the run's route, in its place."""
+    has_set_aside: bool
+    has_notices: bool
 
 
-@dataclass(slots=True)
-class Status:
-    run: Run | None
-    leased: bool
-    forgotten: str = ""
-    """The position of the latest forget, which is known for at least RETRY_SECONDS."""
-    scope: str = field(default="", compare=False)
+# Cancelling
 
 
-@dataclass(slots=True)
-class Asked:
-    """The run has been asked to cancel. `heeded` says that its holder knows."""
+@dataclass(frozen=True, slots=True)
+class CancelRequested:
+    """The run has been asked to cancel, and has yet to end."""
 
     run: Run
     leased: bool
-    heeded: bool
+    holder_knows: bool
     first_park: str
-    """The park that it was in when this cancel first found it."""
+    """The park that the run was in when this cancel first found it."""
 
 
-Cancelled = Asked | Literal["ended", "nothing"]
+Cancelled = CancelRequested | Literal["ended", "nothing"]
+Erased = Literal["erased", "nothing", "at work", "changed"]
+"""Done, with something found or nothing; a holder has been asked to stop first; the run is no longer the notice's."""

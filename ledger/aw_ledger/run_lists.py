@@ -1,10 +1,22 @@
-"""The lists by which runs are found. An entry may outlast its run, so a reader checks each against the journal."""
+"""The lists by which runs are found. An entry may outlast its run, so a reader checks each against the journal.
 
+Each list is a sorted set of labels, whose scores say when they may be dropped. A label is `RUN TENANT SESSION/AGENT/`.
+In `parked` it goes on with `p` or `w` and the park's time, so that each park has its own.
+"""
+
+import time
 from collections.abc import Collection, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
+from urllib.parse import quote, unquote
+
+from aw_ledger.limits import DAY, Lifetimes
+from aw_ledger.scripts import Scripts, text_of
 
 MAX_LISTED = 100_000
 """In each list but `parked`, which loses none."""
+_LONGEST_PARK_SECONDS = 400 * DAY
+_ADDED_AT_ONCE, _READ_AT_ONCE = 2000, 5000
+_LABEL_BYTES = 100
 
 ListName = Literal["runs", "running", "parked"]
 
@@ -15,15 +27,15 @@ class Entry(NamedTuple):
     run_id: str
     tenant: str
     session: str
-    """Eight hexadecimal digits that stand for its id."""
+    """Eight hexadecimal digits that stand for the session's id."""
     agent: str = ""
-    """Empty if an earlier release made the entry, whose `at` is then only near the truth."""
+    """Empty in a label that an early release stored, which ends after SESSION. Its `at` is only approximate."""
     for_person: bool = True
     """False for a park that only waits for a call's result."""
 
 
 class Among(NamedTuple):
-    """Which entries are wanted. Whatever is empty matches all, and so does an entry with no agent."""
+    """Which entries are wanted. Whatever is empty matches all, and an entry with no agent matches any agent."""
 
     tenants: Collection[str] = ()
     session: str = ""
@@ -31,7 +43,7 @@ class Among(NamedTuple):
 
 
 class Place(NamedTuple):
-    """In a list, newest first."""
+    """A place in a list, which is read newest first."""
 
     at: float
     run_id: str
@@ -48,24 +60,71 @@ class Stretch(NamedTuple):
 TOP = Place(float("inf"), "")
 
 
-class RunLists(Protocol):
-    async def add(self, name: ListName, entries: Sequence[Entry], until: float = 0) -> None:
-        """Those in `parked` last a session's lifetime, and at least `until` then. Others last as results do."""
+class RunLists:
+    """No command can read a ledger that isn't `durable`, so nothing is added to its lists."""
 
-    async def remove(self, name: ListName, entries: Sequence[Entry]) -> None: ...
-
-    async def read(self, name: ListName, among: Among, after: Place, count: int) -> Stretch:
-        """It looks at some thousands at most, so it may give fewer than `count` and not be the last."""
-
-
-class NoLists:
-    """For a ledger in one process's memory, which no command or console could read."""
+    def __init__(self, scripts: Scripts, lifetimes: Lifetimes, durable: bool) -> None:
+        self._scripts, self._lifetimes, self._durable = scripts, lifetimes, durable
 
     async def add(self, name: ListName, entries: Sequence[Entry], until: float = 0) -> None:
-        pass
+        """A park's entry lasts a session's lifetime, and at least `until` then. Others last as results do."""
+        now, parks = time.time(), name == "parked"
+        life = self._lifetimes.sessions if parks else self._lifetimes.results
+        for first in range(0, len(entries) if self._durable else 0, _ADDED_AT_ONCE):
+            scored: list[str] = []
+            for entry in entries[first : first + _ADDED_AT_ONCE]:
+                # A run that was resumed long after its start is listed as a new one, to last as its journal does.
+                at = max(entry.at, until - life) if parks or entry.at > now - life / 10 else now
+                scored += repr(at), _label(name, entry)
+            await self._scripts.run(
+                "list_add",
+                {"list": self._key(name)},
+                self._scripts.traffic(len(scored) * _LABEL_BYTES // 2, replicate=parks),
+                entries=scored,
+                oldest=repr(now - life),
+                most=None if parks else MAX_LISTED,
+                milliseconds=int((life + parks * _LONGEST_PARK_SECONDS) * 1000),
+            )
 
     async def remove(self, name: ListName, entries: Sequence[Entry]) -> None:
-        pass
+        await self._scripts.command("ZREM", self._key(name), *(_label(name, entry) for entry in entries))
 
     async def read(self, name: ListName, among: Among, after: Place, count: int) -> Stretch:
-        return Stretch([], after, True)
+        """A call looks at some thousands at most, so it may give fewer than `count` and not be the last."""
+        answer = await self._scripts.run(
+            "list_read",
+            {"list": self._key(name)},
+            "large",
+            min(count, _READ_AT_ONCE) * _LABEL_BYTES,
+            after=repr(after.at),
+            after_run=after.run_id,
+            count=count,
+            most=_READ_AT_ONCE,
+            session=f" {among.session}" if among.session else None,
+            agent=f"/{_quoted(among.agent)}/" if among.agent else None,
+            tenants=[f" {tenant} " for tenant in among.tenants],
+        )
+        if last := text_of(answer.get("last_label")):
+            after = Place(float(answer["last_score"]), last.partition(" ")[0])
+        return Stretch([_entry(*found) for found in answer["found"]], after, "is_end" in answer)
+
+    def _key(self, name: ListName) -> str:
+        return f"{self._scripts.prefix}:{name}"
+
+
+def _quoted(agent: str) -> str:
+    return quote(agent, safe="", errors="replace")
+
+
+def _label(name: ListName, entry: Entry) -> str:
+    label = f"{entry.run_id} {entry.tenant} {entry.session}"
+    if not entry.agent:
+        return label
+    park = f"{'p' if entry.for_person else 'w'}{entry.at:.3f}" if name == "parked" else ""
+    return f"{label}/{_quoted(entry.agent)}/{park}"
+
+
+def _entry(label: bytes, score: bytes) -> Entry:
+    run_id, tenant, rest = label.decode().split(" ")
+    session, agent, park, *_ = f"{rest}//".split("/")
+    return Entry(float(park[1:] or score), run_id, tenant, session, unquote(agent), park[:1] != "w")

@@ -1,113 +1,112 @@
-"""Runs the scripts in `lua/`, and plain commands, on whichever Redis has the key."""
+"""Runs the scripts in `lua/`, and plain commands, on whichever Redis has the key.
+
+A script is put together from the constants, `lib/prelude.lua`, the files of `lib/` that its `uses:` line names,
+and its own text.
+"""
 
 import hashlib
-import math
-import time
-from collections.abc import Awaitable, Sequence
-from contextlib import suppress
+import re
+from collections.abc import Awaitable, Mapping
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from aw_ledger.backlog import LAST_CALL_MS, RATE_WINDOW_SECONDS
-from aw_ledger.errors import LedgerUnavailable
-from aw_ledger.notes import FACTS_SECONDS, FORGET_SECONDS, MAX_FACTS, MAX_NOTES
-from aw_ledger.records import (
-    ASIDE_GAP_MS,
-    FORMAT,
-    MAX_ASIDE_SECONDS,
-    MAX_HISTORY,
-    MAX_INLINE,
-    MAX_PASSED_SECONDS,
-    MAX_WAITING,
-    RETRY_SECONDS,
-    Lifetimes,
-)
+from pydantic_core import to_json
+
+from aw_ledger.errors import JournalGap, LaterFormat, LeaseLost
+from aw_ledger.limits import DAY, MAX_INLINE, Lifetimes, lua_constants
 from aw_ledger.transport.access import RedisAccess
 from aw_ledger.transport.cluster import ClusterLink
-from aw_ledger.transport.errors import CommandRefused
 from aw_ledger.transport.link import Link, ServerLink
 from aw_ledger.transport.node import Traffic
-from aw_ledger.transport.replication import NO_WAIT
 from aw_ledger.transport.sentinel import SentinelLink
 
-_LOOK_SECONDS = 10
-_SCRIPTS = (
-    "begin flush commit renew release leave cancel seize erase status attach attachment pass_on probe first_copy"
-    " next_aside exchange queued usage await_end tell outbox page timers note facts list_add list_read letter"
-    " bind"
-)
-_HELPERS = {
-    **{name: ["aside"] for name in ("begin", "cancel", "next_aside")},
-    **{name: ["notices"] for name in ("commit", "erase", "await_end", "tell", "outbox")},
-    "exchange": ["rota", "limits"],
-}
-_LONG_CALM = 86_400
-
-Argument = str | bytes | int | float
+Fields = dict[str, Any]
+"""A script's answer. Text is bytes, true is 1, and what is false is left out."""
 
 
-def _source(name: str) -> str:
-    parts = ("session", *_HELPERS.get(name, ()), name)
-    return "".join((files("aw_ledger") / "lua" / f"{part}.lua").read_text() for part in parts)
+@cache
+def sources() -> dict[str, str]:
+    """Each script by its name, with all but the constants."""
+    folder, found = files("aw_ledger") / "lua", {}
+    for file in (file for file in folder.iterdir() if file.is_file()):
+        uses = re.search(r"^-- uses: (.*)", text := file.read_text(), re.MULTILINE)
+        libraries = ("prelude", *(uses[1].split() if uses else ()))
+        parts = [(folder / "lib" / f"{name}.lua").read_text() for name in libraries]
+        found[file.name.removesuffix(".lua")] = "\n".join([*parts, text])
+    return found
+
+
+def fields_of(flat: list[Any]) -> Fields:
+    return dict(zip(map(bytes.decode, flat[::2]), flat[1::2], strict=True))
+
+
+def text_of(stored: bytes | None) -> str:
+    return (stored or b"").decode(errors="replace")
+
+
+def _link(access: RedisAccess | None, scripts: Mapping[str, str]) -> Link:
+    if access is None:
+        from aw_ledger.transport.embedded import EmbeddedLink  # Only this needs a Lua interpreter.
+
+        return EmbeddedLink(scripts)
+    return (ClusterLink if access.cluster else SentinelLink if access.sentinels else ServerLink)(
+        access, scripts
+    )
 
 
 class Scripts:
-    def __init__(self, access: RedisAccess, lifetimes: Lifetimes) -> None:
-        constants = (
-            f"local FORMAT, MAX_WAITING, MAX_HISTORY = '{FORMAT}', {MAX_WAITING}, {MAX_HISTORY}\n"
-            f"local MAX_INLINE, MAX_PASSED = {MAX_INLINE}, {MAX_PASSED_SECONDS * 1000}\n"
-            f"local LEASE = {int(lifetimes.lease * 1000)}\n"
-            f"local RESULT_LIFE, SESSION_LIFE = '{int(lifetimes.results * 1000)}', '{int(lifetimes.sessions * 1000)}'\n"
-            f"local MAX_ASIDE, ASIDE_GAP = {MAX_ASIDE_SECONDS * 1000}, {ASIDE_GAP_MS}\n"
-            f"local MAX_NOTES, MAX_FACTS, FACTS_SECONDS = {MAX_NOTES}, {MAX_FACTS}, {FACTS_SECONDS}\n"
-            f"local FORGET_SECONDS, RETRY_SECONDS = {FORGET_SECONDS}, {RETRY_SECONDS}\n"
-            f"local HINT_LIFE, LAST_CALL, RATE_WINDOW = 2 * MAX_ASIDE, {LAST_CALL_MS}, {RATE_WINDOW_SECONDS * 1000}\n"
-        )
-        sources = {name: constants + _source(name) for name in _SCRIPTS.split()}
+    """With no `access`, they run on the embedded Redis."""
+
+    def __init__(self, access: RedisAccess | None, lifetimes: Lifetimes, prefix: str) -> None:
+        self.prefix, constants = prefix, lua_constants(lifetimes)
+        whole = {name: constants + source for name, source in sources().items()}
         self._digests = {
-            name: hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
-            for name, source in sources.items()
+            name: hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
+            for name, text in whole.items()
         }
-        route = ClusterLink if access.cluster else SentinelLink if access.sentinels else ServerLink
-        self.link: Link = route(access, {self._digests[name]: source for name, source in sources.items()})
-        self.replicates = route is not ServerLink if access.min_replicas is None else access.min_replicas > 0
-        self._look_at = 0 if access.min_replicas is None else math.inf
-        self._wants_wait = access.min_replicas != 0
+        self.link = _link(access, {self._digests[name]: text for name, text in whole.items()})
+        self.replicates = bool(access and access.has_replicas)
+        """Whether a call can be made to wait until Redis has replicated it."""
 
-    async def wait_warnings(self) -> list[str]:
-        """Says what to set if Redis refuses WAIT, unless that has been set."""
-        try:
-            if self._wants_wait:
-                await self.link.call("", ("WAIT", 0, 1), "small", 0)
-        except LedgerUnavailable as error:
-            return [NO_WAIT] if isinstance(error, CommandRefused) else []
-        return []
+    def key(self, owner: str, *parts: str) -> str:
+        """An owner's keys share a hash tag, and so a node of a cluster."""
+        return ":".join((self.prefix, f"{{{owner}}}", *parts))
 
-    async def look_for_replicas(self) -> None:
-        """Redis may fail over behind a single address too. Once it has shown a replica, writes wait for that."""
-        if not self.replicates and time.monotonic() >= self._look_at:
-            with suppress(LedgerUnavailable):  # Some managed servers refuse these commands.
-                if b"state=online" in await self.link.call("", ("INFO", "replication"), "small", 0):
-                    await self.link.call("", ("WAIT", 0, 1), "small", 0)
-                    self.replicates = True
-            self._look_at = time.monotonic() + _LOOK_SECONDS
-
-    def run(
+    async def run(
         self,
         name: str,
-        keys: Sequence[str],
-        *args: Argument,
+        keys: Mapping[str, str],
+        /,
         traffic: Traffic = "small",
         reply_bytes: int = 0,
-    ) -> Awaitable[Any]:
-        command = ("EVALSHA", self._digests[name], len(keys), *keys, *args)
-        return self.link.call(keys[0], command, traffic, reply_bytes)
+        **args: Any,
+    ) -> Fields:
+        """The script gets `keys` and `args` by name. An argument that is None is left out."""
+        small: dict[str, Any] = {"key_names": [*keys]}
+        large: list[str | bytes] = []
+        for argument, value in args.items():
+            if isinstance(value, bytes):
+                large += argument, value
+            elif value is not None:
+                small[argument] = value
+        command = ("EVALSHA", self._digests[name], len(keys), *keys.values(), to_json(small), *large)
+        answer = fields_of(await self.link.call(next(iter(keys.values())), command, traffic, reply_bytes))
+        match answer.get("error"):
+            case b"lost":
+                raise LeaseLost
+            case b"gap":
+                raise JournalGap
+            case b"later":
+                raise LaterFormat("a later release has written this session")
+        return answer
 
-    def command(self, name: str, key: str, *args: Argument, reply_bytes: int = 0) -> Awaitable[Any]:
+    def command(self, name: str, key: str, *args: str | int, reply_bytes: int = 0) -> Awaitable[Any]:
         return self.link.call(key, (name, key, *args), self.traffic(reply_bytes), reply_bytes)
 
-    def traffic(self, size: int, replicate: bool = False) -> Traffic:
+    def traffic(self, size: int = 0, *, replicate: bool = False) -> Traffic:
         return "replicated" if replicate and self.replicates else "large" if size > MAX_INLINE else "small"
 
-    def calm_ms(self, key: str) -> int:
-        return int(min(self.link.calm(key), _LONG_CALM) * 1000)
+    def healthy_ms(self, key: str) -> int:
+        """For how long the key's master has served this replica without fail."""
+        return int(min(self.link.healthy_for(key), DAY) * 1000)

@@ -8,7 +8,7 @@ import math
 from collections import Counter, defaultdict
 from itertools import combinations, groupby
 
-from tests.chaos.seen import code_of, doubt_in, output_of, write_of
+from tests.chaos.seen import code_of, doubt_in, is_complete, output_of, write_of
 from tests.chaos.tools import NAP_SECONDS, SECRET
 
 WRITES = {
@@ -19,6 +19,7 @@ WRITES = {
 }
 """Those that an agent has made by the time it answers `ok`, whether or not its refund was approved."""
 ASKED_AMOUNT = 120
+_NOT_TAKEN = {"invalid_resume", "invoke_failed"}
 
 
 class Record:
@@ -63,7 +64,7 @@ class Record:
         return [
             request
             for request in resumes
-            if not request.answers or any(body["output"] for body in request.answers)
+            if not request.answers or {*map(code_of, request.answers)} - _NOT_TAKEN
         ]
 
     def may_run_afresh(self, request):
@@ -74,7 +75,7 @@ class Record:
         return _overlaps(request, self._seen.failovers)
 
     def met_no_ledger(self, request):
-        """Under `proceed` it may have been refused, or served with no history, no writes and no check for duplicates."""
+        """Under `proceed` it may have been refused, or served with no history, writes or check for duplicates."""
         return _overlaps(request, self._seen.unrecorded)
 
 
@@ -90,16 +91,12 @@ def lost(record):
         made = {effect["write"] for effect in record.writes_of(request)}
         runs = {effect["run"] for effect in record.writes_of(request)}
         ends = request.answers + record.outcomes_of(runs)
-        if any(map(_did_all, ends)) and not made >= set(WRITES.get(request.what, ())):
+        if any(map(is_complete, ends)) and not made >= set(WRITES.get(request.what, ())):
             yield request.id
     refunded = any(effect["write"] == "refund" for effect in record.effects)
     for approval in (request for request in record.decisions() if request.input["approve"]):
-        if any(map(_did_all, approval.answers)) and not refunded:
+        if any(map(is_complete, approval.answers)) and not refunded:
             yield approval.id
-
-
-def _did_all(body):
-    return body["ok"] and "the ledger is away" not in json.dumps(body)
 
 
 def unexpected_answers(record):
@@ -134,6 +131,8 @@ def _binding(record, request, bodies):
         bodies = [body for body in bodies if code_of(body) != "timeout"]
     if record.sent("aw.forget"):  # It leaves a mark in each result's place.
         bodies = [body for body in bodies if code_of(body) != "cancelled" or body["output"]]
+    if record.met_no_ledger(request):  # Without the ledger, a copy is refused or is kept from writing.
+        bodies = [body for body in bodies if is_complete(body) and output_of(body).get("run_id") in runs]
     if record.may_run_afresh(request) and not request.waits:
         bodies = [body for body in bodies if _tells_of_effects(request, body, runs)]
     return {json.dumps(body, sort_keys=True) for body in bodies}
@@ -166,9 +165,9 @@ def sessions_with_overlapping_turns(record):
 
 
 def attachments_that_the_model_missed(record):
-    for request in (
-        request for request in record.requests if request.attaches and not record.sent("aw.forget")
-    ):
+    for request in (request for request in record.requests if request.attaches):
+        if record.sent("aw.forget") or record.met_no_ledger(request):
+            continue
         replies = (body["output"]["reply"] for body in request.answers if body["ok"])
         if not all(request.secrets <= {*SECRET.findall(reply)} for reply in replies):
             yield request.id

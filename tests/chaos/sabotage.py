@@ -7,18 +7,19 @@ from aw_runtime.core import fold
 from aw_runtime.core.events import Intended, Withdrawn
 from aw_runtime.engine import calls
 from aw_serve.__main__ import main
-from aw_serve.dispatch import identity, notices, settle
+from aw_serve.dispatch import notices
+from aw_serve.dispatch.rules import identity, settle
 from aw_serve.sessions.control import Control
 from aw_serve.sessions.journal import RunJournal
-from aw_serve.sessions.timers import TimerBook
+from aw_serve.sessions.timer_book import TimerBook
 
 SABOTAGED_SETTINGS = {"replication": {"AW_SERVE_REDIS_MIN_REPLICAS": "0"}}
 
 
 def _rewrite(script, old, new):
-    source = scripts._source
-    assert old in source(script)
-    scripts._source = lambda name: source(name).replace(old, new)
+    sources = scripts.sources()
+    assert old in sources[script]
+    sources[script] = sources[script].replace(old, new)
 
 
 def _answer(value):
@@ -30,8 +31,8 @@ def _answer(value):
 
 def fencing():
     """A replica that has lost its lease carries on."""
-    check = "if lease[1] ~= token then return "
-    _rewrite("flush", check + "'lost' end", check + "'held', 0, SESSION_LIFE end")
+    _rewrite("flush", "if lease == 'lost' or lease == 'released' then return LEASE_LOST end", "")
+    _rewrite("flush", "if not write_journal(", "if lease == 'held' and not write_journal(")
 
 
 def intent():
@@ -78,7 +79,7 @@ def edit():
 
 def forget():
     """A forget leaves the history."""
-    _rewrite("erase", "erase(history_key)", "")
+    _rewrite("erase", "ipairs {keys.history, ", "ipairs {")
 
 
 def timers():
@@ -88,7 +89,7 @@ def timers():
 
 def queue():
     """A turn that has ended keeps its place in its session."""
-    _rewrite("commit", "redis.call('HDEL', key, 'q:' .. dispatch, 'run',", "redis.call('HDEL', key, 'run',")
+    _rewrite("commit", "unset('q:' .. dispatch, 'run',", "unset('run',")
     _rewrite("begin", "if lapsed > now then return false end", "if true then return false end")
 
 

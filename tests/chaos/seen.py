@@ -1,5 +1,6 @@
 """All that the checker knows: what callers sent and were told, and what the tools logged."""
 
+import json
 import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,7 +26,7 @@ class Request:
     timer: bool = False
     """Nothing but a timer will end its run."""
     original: str | None = None
-    """The request whose dispatch id it has, if that isn't its own. The results stream may have only that one's outcome."""
+    """The request whose dispatch id this one borrows. The results stream may have only that request's outcome."""
     attaches: bool = False
     """It brings a text file, which holds a secret of its own."""
     unawaited: bool = False
@@ -89,3 +90,8 @@ def write_of(call):
 def doubt_in(body):
     """The output of a response that has a write in doubt."""
     return body["output"] if code_of(body) == "needs_reconciliation" else None
+
+
+def is_complete(body):
+    """Whether it is `ok`, with no write blocked for want of the ledger."""
+    return body["ok"] and "the ledger is away" not in json.dumps(body)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from tests.chaos.seen import code_of, output_of, write_of
+from tests.chaos.seen import code_of, is_complete, output_of, write_of
 
 TELLERS = ("teller", "teller", "manager", "wavering")
 """Each makes two writes."""
@@ -25,6 +25,14 @@ class Conversation:
         began = time.monotonic()
         while not (await self._state() == "idle" and (await self.ask("greeter"))["ok"]):
             await asyncio.sleep(0.5)
+            if (
+                self.caller.seen.unrecorded
+                and time.monotonic() > began + 10
+                and await self._state() == "parked"
+            ):
+                # One copy of a request failed without the ledger, and its story ended. Another copy has parked.
+                self.codes.add("cancelled")
+                await self.insist("aw.cancel", {})
             lost = time.monotonic() > began + LONG_AFTER and await self._may_have_lost_its_end()
             if lost and not (await self.ask("greeter"))["ok"]:
                 return
@@ -170,7 +178,7 @@ async def _forget(talk, earlier, user):
     for request in earlier:
         if run_id := output_of(answer := await talk.answer(request)).get("run_id"):
             await talk.ask("aw.result", input={"run_id": run_id})
-        if answer["ok"]:
+        if is_complete(answer):
             await talk.ask(request.what, like=request)
 
 

@@ -11,7 +11,7 @@ from aw_mock import FakeProvider
 from aw_runtime.core.codec import decode_journal, decode_turn
 from aw_runtime.core.fold import fold
 from aw_runtime.core.replay import first_divergence
-from aw_serve.dispatch.responses import response_of
+from aw_serve.dispatch.rules.responses import response_of
 from tests.harness.desk import RECORDED, open_desk
 from tests.harness.waiting import until
 from tests.harness.world import Answer

@@ -12,7 +12,7 @@ _context.set_forkserver_preload(
             "aw_serve.cli",
             "aw_serve.telemetry.health",
             "aw_serve.packs.code",
-            "aw_ledger.redis_ledger",
+            "aw_ledger.ledger",
         ),
         *("aw_runtime.providers.credentials", "aw_runtime.providers.chat.route", "anthropic"),
         *(

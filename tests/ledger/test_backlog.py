@@ -6,36 +6,33 @@ from collections import Counter
 import pytest
 from redis.asyncio import Redis
 
-from aw_ledger import scripts
-from aw_ledger.backlog import Ask, Hint, Holding, Offer, Rank, Table, Terms
-from aw_ledger.memory_ledger import MemoryLedger
-from aw_ledger.records import Lifetimes
-from aw_ledger.redis_ledger import RedisLedger
-from aw_ledger.timers import Alarm, Changes, Wanted
+from aw_ledger.backlog import Ask, Holding, Offer, Table, Terms
+from aw_ledger.ledger import Ledger
+from aw_ledger.limits import Lifetimes
+from aw_ledger.records import Hint, Rank
+from aw_ledger.timers import Alarm, TimerChanges, Wanted
 from aw_ledger.transport.access import RedisAccess
 from aw_ledger.usage import Account, Amounts
+from tests.ledger.clock import Clock
 
 LEASE = 10
 IN_REDIS = pytest.mark.parametrize("desk", ["redis"], indirect=True)
 
 
 class Desk:
-    def __init__(self, redis):
-        self.redis, self.name = redis, uuid.uuid4().hex
-        self.now, self.count, self.table = 1_800_000_000 * 10**6, 0, Table()
+    def __init__(self, redis, access, clock):
+        self.redis, self.name, self.clock, self.count, self.table = redis, uuid.uuid4().hex, clock, 0, Table()
+        self.ledger = Ledger(access, Lifetimes(LEASE), self.name)
 
     async def tick(self, seconds):
-        self.now += int(seconds * 10**6)
-        await self.redis.hset(
-            f"clock-{self.name}", mapping=dict(zip("su", divmod(self.now, 10**6), strict=True))
-        )
+        await self.clock.tick(seconds, self.ledger)
 
     def terms(self, **named):
         self.table = Table(uuid.uuid4().hex, Terms(), named)
 
     def hints(self, tenant, count=1, rank=Rank.ORDINARY, seconds=500):
         self.count += count
-        numbers, due = range(self.count - count, self.count), self.now // 1000 + seconds * 1000
+        numbers, due = range(self.count - count, self.count), self.clock.now // 1000 + seconds * 1000
         return [(tenant, Hint(f"s{n}", f"{n:06}", f"ack.{n}", due, rank)) for n in numbers]
 
     async def exchange(self, replica="one", **offer):
@@ -55,16 +52,7 @@ class Desk:
 @pytest.fixture(params=["memory", "redis"])
 async def desk(request, redis_url, monkeypatch):
     async with Redis.from_url(redis_url) as redis:
-        desk, source = Desk(redis), scripts._source
-        clock = f"redis.call('HMGET', 'clock-{desk.name}', 's', 'u')"
-        monkeypatch.setattr(
-            scripts, "_source", lambda name: source(name).replace("redis.call('TIME')", clock)
-        )
-        desk.ledger = (
-            MemoryLedger(Lifetimes(LEASE), lambda: desk.now)
-            if request.param == "memory"
-            else RedisLedger(RedisAccess(redis_url), Lifetimes(LEASE), desk.name)
-        )
+        desk = Desk(redis, RedisAccess(redis_url) if request.param == "redis" else None, Clock(monkeypatch))
         await desk.tick(0)
         yield desk
         await desk.ledger.aclose()
@@ -74,7 +62,7 @@ async def test_a_tenants_requests_come_by_rank_then_in_stream_order(desk):
     ordinary, blocked = desk.hints("a", 3), desk.hints("a", 1, Rank.BLOCKED)
     hurried, exempt = desk.hints("a", 1, Rank.HURRIED), desk.hints("a", 1, Rank.EXEMPT)
     answer = await desk.exchange(hints=[*reversed(ordinary), *blocked, *hurried, *exempt])
-    assert (answer.depths, answer.contenders, answer.news) == ({"a": 6}, 1, True)
+    assert (answer.depths, answer.contenders, answer.backlog_began) == ({"a": 6}, 1, True)
     assert await desk.recall(10) == [*exempt, *hurried, *ordinary]
     assert await desk.ledger.backlog.queued() == {"a": (1, False)}
     assert (await desk.exchange()).contenders == 0
@@ -88,9 +76,17 @@ async def test_one_slot_and_many_are_shared_by_weight(desk, weights):
     assert Counter(tenant for tenant, _ in await desk.recall(32)) == {"a": 24, "b": 8}
 
 
+async def test_without_fairness_all_tenants_are_in_one_line(desk):
+    desk.terms(a=Terms(100), c=Terms(max_concurrency=0))
+    hints = [hint for tenant in "bbcabbaa" for hint in desk.hints(tenant)]
+    await desk.exchange(hints=hints[::-1], fair=False)
+    recalled = [*await desk.recall(1, fair=False), *await desk.recall(9, fair=False)]
+    assert recalled == [(tenant, hint) for tenant, hint in hints if tenant != "c"]
+
+
 async def test_long_turns_dont_gather_every_slot_and_a_tenant_alone_gets_them_all(desk):
     await desk.exchange(hints=desk.hints("slow", 100) + desk.hints("quick", 20))
-    taken = [(await desk.recall(1, slots=8, in_slots={"slow": 4, "quick": 3}))[0][0] for _ in range(25)]
+    taken = [(await desk.recall(1, slots=8, slots_in_use={"slow": 4, "quick": 3}))[0][0] for _ in range(25)]
     assert taken == ["quick"] * 20 + ["slow"] * 5
 
 
@@ -149,7 +145,7 @@ async def test_a_rate_counts_new_turns_over_any_minute(desk):
 @pytest.mark.parametrize("limit", ["max_concurrency", "requests_per_minute"])
 async def test_a_limit_of_nought_holds_only_its_tenant_until_it_is_raised(desk, limit):
     desk.terms(a=Terms(**{limit: 0}))
-    assert not (await desk.exchange(hints=desk.hints("a", 5))).news
+    assert not (await desk.exchange(hints=desk.hints("a", 5))).backlog_began
     assert [tenant for tenant, _ in await desk.recall(10, hints=desk.hints("b"))] == ["b"]
     desk.terms(a=Terms(**{limit: 2}))
     assert len(await desk.recall(10)) == 2
@@ -160,12 +156,11 @@ async def test_concurrency_and_the_queue_count_what_the_replica_holds(desk):
     holdings = {"a": Holding(running=1, waiting=1)}
     assert len(await desk.recall(10, hints=desk.hints("a", 5), holdings=holdings)) == 2
     holdings = {"a": Holding(running=3, waiting=1)}
-    asks = [Ask("a", "continue", 1), Ask("a", "queue", 5)]
+    asks = [Ask("a", "continue", 1), Ask("a", "wait", 5)]
     assert (await desk.exchange(holdings=holdings, asks=asks)).granted == [0, 2]
     assert len(await desk.recall(10, holdings={"a": Holding(2)}, ended=["a"])) == 1
 
 
-@IN_REDIS
 async def test_another_replicas_share_counts_until_a_lease_after_it_fell_silent(desk):
     desk.terms(a=Terms(max_concurrency=3))
     assert (await desk.exchange("two", asks=[Ask("a", "start", 2)])).granted == [2]
@@ -175,7 +170,6 @@ async def test_another_replicas_share_counts_until_a_lease_after_it_fell_silent(
     assert (await desk.exchange(asks=[Ask("a", "start", 5)])).granted == [3]
 
 
-@IN_REDIS
 async def test_a_replica_gives_way_to_one_whose_request_has_waited_longer(desk):
     desk.terms(a=Terms(max_concurrency=1))
     await desk.exchange("two", holdings={"a": Holding(asking_since=100)})
@@ -211,7 +205,9 @@ async def test_a_batch_of_usage_counts_once(desk):
 
 async def test_timers_are_given_out_once_when_due_and_again_if_their_holder_falls_silent(desk):
     async def take(most=9, lane="turn", **changes):
-        return (await desk.ledger.timers.exchange(Changes(wanted=[Wanted(lane, most, 100)], **changes)))[0]
+        return (await desk.ledger.timers.exchange(TimerChanges(wanted=[Wanted(lane, most, 100)], **changes)))[
+            0
+        ]
 
     early, late, later, dropped = (
         Alarm("turn", name, due) for name, due in zip("abcd", (5, 100, 101, 7), strict=True)

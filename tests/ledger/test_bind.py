@@ -1,16 +1,13 @@
 import uuid
 from contextlib import aclosing
 
-from aw_ledger.memory_ledger import MemoryLedger
-from aw_ledger.records import Lifetimes
-from aw_ledger.redis_ledger import RedisLedger
+from aw_ledger.ledger import Ledger
+from aw_ledger.limits import Lifetimes
 from tests.harness.waiting import until
 
 
 async def test_a_name_keeps_its_first_value_until_that_expires(access):
-    lifetimes = Lifetimes(2, 60, 60)
-    ledger = RedisLedger(access, lifetimes, uuid.uuid4().hex) if access else MemoryLedger(lifetimes)
-    async with aclosing(ledger):
+    async with aclosing(Ledger(access, Lifetimes(2, 60, 60), uuid.uuid4().hex)) as ledger:
         assert [await ledger.bind("a", value, 60) for value in ("ann", "bob")] == ["ann", "ann"]
         assert (await ledger.bind("b", "bob", 60), await ledger.bind("a", "ann", 0.05)) == ("bob", "ann")
 

@@ -3,30 +3,32 @@
 import asyncio
 import time
 import uuid
+from dataclasses import replace
 
 import pytest
 from redis.asyncio import Redis
 
-from aw_ledger import memory_tables
+from aw_ledger.embedded import eviction
 from aw_ledger.errors import JournalGap, LeaseLost, LedgerUnavailable
-from aw_ledger.memory_ledger import MemoryLedger
+from aw_ledger.ledger import Ledger
+from aw_ledger.limits import Lifetimes
 from aw_ledger.records import (
     Aside,
-    Asked,
+    CancelRequested,
     Claim,
+    CommitOptions,
     Entries,
     Held,
-    Lifetimes,
+    ReplyRoute,
     Result,
-    Route,
     Run,
-    Sequel,
     SetAside,
+    Signals,
     Stored,
+    StreamView,
     Ticket,
     Wait,
 )
-from aw_ledger.redis_ledger import RedisLedger
 from aw_ledger.run_lists import Among, Entry, Place
 from aw_ledger.transport.access import RedisAccess
 from aw_runtime.core.codec import encode_event
@@ -43,15 +45,15 @@ class Desk:
 
     def __init__(self, access, lease=60):
         self.session, lifetimes = uuid.uuid4().hex, Lifetimes(lease)
-        self.ledger = RedisLedger(access, lifetimes, self.session) if access else MemoryLedger(lifetimes)
+        self.ledger = Ledger(access, lifetimes, self.session)
 
     def ticket(self, place, dispatch=None, delivery=1):
         return Ticket(
             self.session, dispatch or f"d{place}", f"{place:05}", delivery, uuid.uuid4().hex, f"r{place}"
         )
 
-    async def begin(self, ticket, mode="take", ack_wait=60, behind=0, turns=20):
-        return await self.ledger.begin(ticket, mode, turns, ack_wait, behind)
+    async def begin(self, ticket, mode="take", ack_wait=60, behind=0, **more):
+        return await self.ledger.begin(ticket, mode, StreamView(ack_wait, behind), **{"turns": 20} | more)
 
     async def take(self, *args, **kwargs):
         ticket = self.ticket(*args, **kwargs)
@@ -69,7 +71,7 @@ class Desk:
 
     async def commit(self, ticket, body=b"body", final=True, turn=b"", **entries):
         await self.ledger.commit(
-            ticket, self.entries(ticket, **entries), self.result(ticket, body, final), turn
+            ticket, self.entries(ticket, **entries), self.result(ticket, body, final), turn, CommitOptions()
         )
 
     async def claims(self, ticket, *args, **kwargs):
@@ -139,9 +141,9 @@ async def test_a_hundred_may_wait_and_duplicates_dont_count(desk):
 
 async def test_a_result_that_isnt_final_is_only_for_its_message_and_those_waiting(desk):
     original, waiting = await desk.take(1), desk.ticket(2, "d1")
-    assert isinstance(await desk.begin(waiting), Wait)
+    since = (await desk.begin(waiting)).since
     await desk.commit(original, final=False)
-    assert isinstance(await desk.begin(waiting), Stored)
+    assert isinstance(await desk.begin(waiting, waiting_since=since), Stored)
     assert isinstance(await desk.begin(desk.ticket(1, delivery=2)), Stored)
     assert isinstance(await desk.begin(desk.ticket(3, "d1")), Claim)
 
@@ -169,7 +171,7 @@ async def test_a_holder_is_fenced_only_once_another_has_the_lease(brief):
         brief.flush(old, b"cd", 2),
         brief.commit(old),
         ledger.renew(old),
-        ledger.release(old, False),
+        ledger.release(old, keep_place=False),
     ):
         with pytest.raises(LeaseLost):
             await attempt
@@ -181,7 +183,7 @@ async def test_crashes_count_from_the_last_progress_and_a_handover_is_none(brief
     for delivery, then in enumerate(["crash", "crash", "release", "crash", "progress", "crash"], 1):
         counts.append((await brief.begin(ticket := brief.ticket(1, delivery=delivery))).crashes)
         if then == "release":
-            await brief.ledger.release(ticket, True)
+            await brief.ledger.release(ticket, keep_place=True)
         elif then == "progress":
             await brief.flush(ticket, b"a")
         await brief.lease_ends()
@@ -209,7 +211,7 @@ async def test_a_lease_that_has_only_just_been_found_lapsed_is_not_given_to_a_du
     await brief.flush(holder := await brief.take(1), b"a")
     await brief.lease_ends()
     assert await brief.begin(brief.ticket(2, "d1")) == Wait(False, 0)
-    assert not await brief.ledger.renew(holder)
+    assert await brief.ledger.renew(holder) == Signals()
 
 
 async def test_a_parked_run_holds_no_lease_and_goes_to_the_next_claim(desk):
@@ -217,8 +219,7 @@ async def test_a_parked_run_holds_no_lease_and_goes_to_the_next_claim(desk):
     status = await desk.ledger.status(desk.session)
     assert (status.leased, status.run.park) == (False, "p1")
     assert (await desk.begin(resume := desk.ticket(2))).run == Run("r1", "d1", "00001", "p1", 1)
-    resume.run_id = "r1"
-    await desk.flush(resume, b"cd", 2, progress=2)
+    await desk.flush(replace(resume, run_id="r1"), b"cd", 2, progress=2)
     assert (await desk.ledger.status(desk.session)).run == Run("r1", "d2", "00002", "", 2)
     assert await desk.ledger.journal(desk.session, "r1") == b"abcd"
 
@@ -233,15 +234,24 @@ async def test_leaving_does_nothing_while_another_copy_is_at_work(desk):
 
 async def test_cancel_reaches_only_an_earlier_run_and_remembers_which(desk):
     ledger, running, cancel = desk.ledger, await desk.take(5), desk.ticket(6)
-    assert [await ledger.cancel(desk.ticket(4)), await ledger.cancel(cancel, "another")] == ["nothing"] * 2
-    assert not await ledger.renew(running)
-    assert await ledger.cancel(cancel) == Asked(Run("r5", "d5", "00005", cancel=True), True, False, "")
-    assert (await ledger.renew(running, heeded=True), await desk.flush(running, b"a")) == (True, True)
-    assert ((await ledger.cancel(cancel)).heeded, await ledger.seize(cancel, "r5", False)) == (True, None)
+    assert [await ledger.cancel(desk.ticket(4)), await ledger.cancel(cancel, only="another")] == [
+        "nothing"
+    ] * 2
+    assert await ledger.renew(running) == Signals()
+    assert await ledger.cancel(cancel) == CancelRequested(
+        Run("r5", "d5", "00005", cancel=""), True, False, ""
+    )
+    assert (
+        await ledger.renew(running, saw_cancel=True) == await desk.flush(running, b"a") == Signals(cancel="")
+    )
+    assert ((await ledger.cancel(cancel)).holder_knows, await ledger.seize(cancel, "r5", patient=False)) == (
+        True,
+        None,
+    )
     await desk.commit(running, park="p1")
-    assert (await ledger.seize(cancel, "r5", False)).run.cancel
+    assert (await ledger.seize(cancel, "r5", patient=False)).run.cancel == ""
     assert isinstance(await desk.begin(desk.ticket(8)), Wait)
-    await ledger.commit(cancel, desk.entries(running), None, b"")
+    await ledger.commit(cancel, desk.entries(running), None, b"", CommitOptions())
     await desk.take(8)
     assert await ledger.cancel(desk.ticket(6, delivery=2)) == "ended"
 
@@ -250,19 +260,18 @@ async def test_a_cancel_outlives_its_holder_but_not_its_run(brief):
     await brief.take(1)
     await brief.lease_ends()
     await brief.ledger.cancel(brief.ticket(2))
-    assert (await brief.begin(again := brief.ticket(1, delivery=2))).run.cancel
+    assert (await brief.begin(again := brief.ticket(1, delivery=2))).run.cancel == ""
     await brief.commit(again)
-    assert not (await brief.begin(brief.ticket(3))).run.cancel
+    assert (await brief.begin(brief.ticket(3))).run.cancel is None
 
 
 async def test_erase_leaves_tombstones_so_that_nothing_runs_twice(desk):
     await desk.commit(first := await desk.take(1), data=b"journal", turn=b"turn")
     second = await desk.take(2)
-    assert await desk.ledger.erase(desk.ticket(5), b"gone") is None
-    assert not await desk.ledger.commit(
-        second, desk.entries(second), Result("d2", "00002", 1, b"paid", True, effects=True), b""
-    )
-    assert [await desk.ledger.erase(desk.ticket(5), b"gone") for _ in range(2)] == [True, True]
+    assert await desk.ledger.erase(desk.ticket(5), b"gone") == "at work"
+    paid = Result("d2", "00002", 1, b"paid", True, effects=True)
+    assert (await desk.ledger.commit(second, desk.entries(second), paid, b"", CommitOptions())).erased
+    assert [await desk.ledger.erase(desk.ticket(5), b"gone") for _ in range(2)] == ["erased"] * 2
     assert (await desk.ledger.journal(desk.session, "r1"), await desk.ledger.history(desk.session, 9)) == (
         b"",
         [],
@@ -306,15 +315,15 @@ async def test_history_keeps_its_last_thousand_turns(desk):
 
 async def test_tokens(desk):
     ledger = desk.ledger
-    for _ in range(2):
-        await ledger.add_tokens({"a": 3, "b": 1})
-    assert [await ledger.tokens(counter) for counter in "abc"] == [6, 2, 0]
+    for counter, tokens in [("a", 3), ("b", 1)] * 2:
+        await ledger.usage.add_tokens(counter, tokens)
+    assert [await ledger.usage.tokens(counter) for counter in "abc"] == [6, 2, 0]
 
 
 async def test_a_cluster_lists_parks_whichever_node_their_list_is_on(cluster_url):
     park = Entry(round(time.time(), 3), "r", "t", "00000000", "a")
     for prefix in ("aw", *"abcdefg"):
-        ledger = RedisLedger(RedisAccess(cluster_url, cluster=True), Lifetimes(60), prefix)
+        ledger = Ledger(RedisAccess(cluster_url, cluster=True), Lifetimes(60), prefix)
         await ledger.lists.add("parked", [park])
         assert (await ledger.lists.read("parked", Among(), Place(time.time() + 1, ""), 10)).entries == [park]
         await ledger.aclose()
@@ -324,14 +333,14 @@ async def test_every_key_expires_and_a_holder_restores_what_redis_lost(redis_url
     desk = Desk(RedisAccess(redis_url))
     await desk.commit(await desk.take(1), data=b"a", turn=b"t")
     await desk.flush(running := await desk.take(2), b"ab")
-    await desk.ledger.add_tokens({"a": 1})
+    await desk.ledger.usage.add_tokens("a", 1)
     await desk.ledger.lists.add("parked", [Entry(time.time(), "r", "t", "00000000", "a")])
     async with Redis.from_url(redis_url) as redis:
         keys = await redis.keys(f"{desk.session}:*")
         assert [await redis.ttl(key) > 0 for key in keys] == [True] * 8
         await redis.delete(*keys)
         await redis.script_flush()
-    assert not await desk.ledger.renew(running)
+    assert await desk.ledger.renew(running) == Signals()
     with pytest.raises(JournalGap):
         await desk.flush(running, b"cd", 2)
     await desk.flush(running, b"abcd")
@@ -340,7 +349,7 @@ async def test_every_key_expires_and_a_holder_restores_what_redis_lost(redis_url
 
 
 async def test_memory_is_bounded_but_keeps_parked_runs(monkeypatch):
-    monkeypatch.setattr(memory_tables, "MAX_RECORDS", 5)
+    monkeypatch.setattr(eviction, "MAX_RECORDS", 5)
     desk = Desk(None)
     for place in range(20):
         desk.session = f"s{place}"
@@ -359,7 +368,7 @@ async def test_an_attachment_is_erased_unless_it_came_after_the_forget(desk):
     for place, digest in ((1, "old"), (3, "both"), (1, "both"), (3, "new")):
         await ledger.attach(desk.ticket(place), digest, digest.encode())
     assert await kept() == [b"old", b"both", b"new", None]
-    assert await ledger.erase(desk.ticket(2), b"gone") is True
+    assert await ledger.erase(desk.ticket(2), b"gone") == "erased"
     await ledger.attach(desk.ticket(1), "late", b"from a holder that had stalled")
     assert await kept() == [None, b"both", b"new", None]
     assert await ledger.attachment("another session", "new", 1) is None
@@ -368,9 +377,7 @@ async def test_an_attachment_is_erased_unless_it_came_after_the_forget(desk):
 async def test_a_turn_keeps_its_number_when_older_ones_are_dropped(access):
     desk = Desk(access)
     for number in range(1, 1004):
-        ticket = await desk.take(number)
-        result = Result(ticket.dispatch, ticket.position, 1, b"ok", True)
-        await desk.ledger.commit(ticket, desk.entries(ticket), result, b"%d" % number)
+        await desk.commit(await desk.take(number), turn=b"%d" % number)
     pages = [await desk.ledger.history_page(desk.session, before, 2) for before in (10**12, 5, 4)]
     assert [(first, turns) for first, turns in pages if turns] == [(1002, [b"1002", b"1003"]), (4, [b"4"])]
     await desk.ledger.aclose()
@@ -381,11 +388,11 @@ async def test_a_cancel_whose_duplicate_has_been_answered_ends_no_second_turn(de
     await desk.begin(waiting)
     first, second = desk.ticket(3, "cancel"), desk.ticket(4, "cancel")
     assert [await desk.ledger.first_copy(copy) for copy in (first, second)] == [first.position] * 2
-    assert isinstance(await desk.ledger.cancel(first), Asked)
+    assert isinstance(await desk.ledger.cancel(first), CancelRequested)
     await desk.commit(running)
     assert await desk.ledger.leave(second, desk.result(second))
     assert (await desk.ledger.cancel(first), await desk.ledger.first_copy(first)) == ("ended", None)
-    assert not (await desk.claims(waiting)).run.cancel
+    assert (await desk.claims(waiting)).run.cancel is None
 
 
 @pytest.mark.parametrize("stop", ["forget", "cancel"])
@@ -397,7 +404,7 @@ async def test_a_holder_whose_lease_redis_has_lost_is_stopped_by_a_later_forget_
     if stop == "forget":
         await desk.ledger.erase(desk.ticket(3), b"gone")
     else:
-        assert await desk.ledger.cancel(desk.ticket(3), held=desk.ticket(2, "d1")) == "ended"
+        assert await desk.ledger.cancel(desk.ticket(3), unqueued=desk.ticket(2, "d1")) == "ended"
     with pytest.raises(LeaseLost):
         await desk.flush(running, b"an intent")
     await desk.ledger.aclose()
@@ -424,11 +431,11 @@ async def test_a_holder_that_stalled_before_its_first_flush_is_stopped_once_its_
 async def test_a_claim_on_a_run_that_a_failover_then_dropped_is_a_lost_lease_and_no_damage(redis_url):
     desk = Desk(RedisAccess(redis_url), lease=0.05)
     await desk.flush(await desk.take(1), b"its start")
-    lease = Lease(again := desk.ticket(1, delivery=2), await desk.claims(again), set())
+    lease = Lease(again := desk.ticket(1, delivery=2), await desk.claims(again))
     async with Redis.from_url(redis_url) as redis:
         await redis.delete(*await redis.keys(f"{desk.session}:*"))
     with pytest.raises(LeaseLost):
-        await RunJournal(desk.ledger, LedgerRetry(wait=True), lease, 1, None).load()
+        await RunJournal(desk.ledger, LedgerRetry(wait=True), lease).load()
     await desk.ledger.aclose()
 
 
@@ -436,33 +443,34 @@ async def test_a_holder_that_stalls_before_it_reads_the_journal_doesnt_take_a_la
     start = Started(run_id="r1", tenant="t", env="e", session_id="s", text="", first=True, spec=AgentSpec())
     begun = encode_event(start) + encode_event(Admitted())
     await brief.flush(await brief.take(1), begun)
-    stalled = Lease(ticket := brief.ticket(1, delivery=2), await brief.claims(ticket), set())
+    stalled = Lease(ticket := brief.ticket(1, delivery=2), await brief.claims(ticket))
     await brief.claims(later := brief.ticket(1, delivery=3))
     await brief.flush(later, encode_event(Answered(text="Hello.", usage=Usage())), len(begun), progress=2)
     with pytest.raises(LeaseLost):
-        await RunJournal(brief.ledger, LedgerRetry(wait=True), stalled, 1, None).load()
+        await RunJournal(brief.ledger, LedgerRetry(wait=True), stalled).load()
 
 
 async def test_a_copy_that_has_had_a_passing_result_gets_it_again_when_it_is_redelivered(desk):
     first, waiting = await desk.take(1), desk.ticket(2, "d1")
-    await desk.begin(waiting)
+    since = (await desk.begin(waiting)).since
     await desk.commit(first, final=False)
-    copies = (waiting, desk.ticket(2, "d1", delivery=2), desk.ticket(3, "d1"))
-    assert [type(await desk.begin(copy)) for copy in copies] == [Stored, Stored, Claim]
+    assert isinstance(await desk.begin(waiting, waiting_since=since), Stored)
+    copies = (desk.ticket(2, "d1", delivery=2), desk.ticket(3, "d1"))
+    assert [type(await desk.begin(copy)) for copy in copies] == [Stored, Claim]
 
 
 async def test_only_the_holder_of_the_lease_tells_a_requester_what_it_read(desk):
     asker, ledger = await desk.take(1), desk.ledger
-    held = Sequel(hold="held", route=Route("inbox", b"inbox"))
+    held = CommitOptions(hold="held", route=ReplyRoute("inbox", b"inbox"))
     await ledger.commit(asker, desk.entries(asker, b"x", park="p1"), desk.result(asker), b"", held)
     timer = await desk.take(2)
-    await ledger.release(timer, False)
+    await ledger.release(timer, keep_place=False)
     resume = await desk.take(3)
     with pytest.raises(LeaseLost):
-        await ledger.tell(desk.session, asker.run_id, b"stale", token=timer.token)
-    assert await ledger.notices(desk.session, "me") == []
-    await ledger.tell(desk.session, asker.run_id, b"fresh", token=resume.token)
-    assert [notice.outcome for notice in await ledger.notices(desk.session, "me")] == [b"fresh"]
+        await ledger.notices.owe_response(desk.session, asker.run_id, b"stale", token=timer.token)
+    assert await ledger.notices.claim(desk.session, "me") == []
+    await ledger.notices.owe_response(desk.session, asker.run_id, b"fresh", token=resume.token)
+    assert [notice.outcome for notice in await ledger.notices.claim(desk.session, "me")] == [b"fresh"]
 
 
 async def test_a_redelivery_is_set_aside_only_once_redis_has_replicated_that(redis_url):

@@ -3,7 +3,6 @@
 import pytest
 
 from aw_ledger.errors import LeaseLost
-from aw_ledger.records import Entries, Result
 from tests.ledger.test_ledger import Desk
 
 
@@ -15,7 +14,7 @@ async def desk(access):
 
 async def test_notes_are_fenced_bounded_and_forgotten(desk):
     ledger, book, ticket = desk.ledger, desk.ledger.notebook, desk.ticket(1)
-    claim = await ledger.begin(ticket, "take", 1, 1, 0)
+    await desk.begin(ticket)
     kept = [await book.remember(ticket, ticket.position, f"é {n}", "one") for n in range(101)]
     assert (kept, await book.remember(ticket, ticket.position, "é 0", "two")) == (
         [True] * 100 + [False],
@@ -26,13 +25,11 @@ async def test_notes_are_fenced_bounded_and_forgotten(desk):
         await book.remember(desk.ticket(1), ticket.position, "é 0", "stale")
     await book.change_facts(desk.session, ticket.position, [], "early")
 
-    assert await ledger.erase(desk.ticket(2), b"gone") is None
+    assert await ledger.erase(desk.ticket(2), b"gone") == "at work"
     await book.remember(ticket, ticket.position, "late", "note")
     await book.change_facts(desk.session, ticket.position, [], "late")
-    await ledger.commit(
-        ticket, Entries(claim.run, 0, b""), Result("d1", ticket.position, 1, b"ok", True), b""
-    )
-    assert await ledger.erase(desk.ticket(2), b"gone") is True
+    await desk.commit(ticket)
+    assert await ledger.erase(desk.ticket(2), b"gone") == "erased"
     assert [await book.recall(desk.session, key) for key in ("é 0", "late")] == [None, None]
     assert await book.facts(desk.session) == {}
 

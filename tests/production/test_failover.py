@@ -12,8 +12,8 @@ from redis.exceptions import ConnectionError as RedisConnectionError
 
 from aw_bridge.protocol.sessions import session_tag
 from aw_ledger.errors import LedgerUnavailable
-from aw_ledger.records import Lifetimes
-from aw_ledger.redis_ledger import RedisLedger
+from aw_ledger.ledger import Ledger
+from aw_ledger.limits import Lifetimes
 from aw_ledger.transport.access import RedisAccess
 from aw_serve.local_servers import redis_server
 from tests.harness import desk
@@ -35,7 +35,7 @@ def ledger_behind(world, link):
     access = RedisAccess(
         "redis://:pw-redis@Main", sentinels=(("127.0.0.1", link.port),), sentinel_password="pw-sentinel"
     )
-    return RedisLedger(access, Lifetimes(), world.name)
+    return Ledger(access, Lifetimes(), world.name)
 
 
 class Switch:

@@ -13,8 +13,8 @@ from aw_runtime.core.messages import ToolCall
 from aw_runtime.core.plan import plan
 from aw_runtime.core.resume import Fit
 from aw_runtime.core.spec import AgentSpec
-from aw_serve.dispatch.decide import Situation, decide
-from aw_serve.dispatch.verdicts import PassOn, Refuse
+from aw_serve.dispatch.rules.decide import Situation, decide
+from aw_serve.dispatch.rules.verdicts import PassOn, Refuse
 
 
 def state_of(*, asks=False, intended=False, parked=False):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from aw_ledger.records import Lifetimes
+from aw_ledger.limits import Lifetimes
 from aw_ledger.scripts import Scripts
 from aw_ledger.transport.access import RedisAccess
 from tests.harness.desk import WAIT, agent, audit, decide, open_desk, parked, quiet, results, timers

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from aw_ledger.records import Lifetimes
-from aw_ledger.redis_ledger import RedisLedger
+from aw_ledger.ledger import Ledger
+from aw_ledger.limits import Lifetimes
 from aw_ledger.run_lists import TOP, Among, Entry
 from aw_ledger.transport.access import RedisAccess
 from aw_serve.queries.inbox import read_inbox
@@ -19,7 +19,7 @@ from tests.harness.waiting import until
 
 @pytest.fixture
 async def ledger(world):
-    yield (ledger := RedisLedger(RedisAccess(world.redis_url), Lifetimes(), world.name))
+    yield (ledger := Ledger(RedisAccess(world.redis_url), Lifetimes(), world.name))
     await ledger.aclose()
 
 
@@ -42,7 +42,7 @@ async def test_a_replica_is_killed_as_it_lists_a_park(world, ledger, when):
 
 async def test_a_park_that_could_not_be_listed_is_listed_before_its_request_is_acked(own_world):
     world = own_world
-    ledger = RedisLedger(RedisAccess(world.redis_url), Lifetimes(), world.name)
+    ledger = Ledger(RedisAccess(world.redis_url), Lifetimes(), world.name)
     open_desk(world, clerk=agent(150))
     async with world.redis() as redis:
         # As when only the lists' shard is away

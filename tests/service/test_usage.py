@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from aw_ledger.records import Lifetimes
-from aw_ledger.redis_ledger import RedisLedger
+from aw_ledger.ledger import Ledger
+from aw_ledger.limits import Lifetimes
 from aw_ledger.transport.access import RedisAccess
 from aw_ledger.usage import Account, Amounts
 from aw_serve.sessions.usage import today
@@ -82,7 +82,7 @@ async def test_usage_is_counted_once_when_redis_takes_a_batch_and_its_answer_is_
 
 
 async def test_usage_covers_only_the_days_that_are_asked_for(world):
-    ledger = RedisLedger(RedisAccess(world.redis_url), Lifetimes(), world.name)
+    ledger = Ledger(RedisAccess(world.redis_url), Lifetimes(), world.name)
     await ledger.usage.add(
         "one", 1, {Account(today() - ago, "a", "b", "c"): Amounts(1) for ago in (1, 29, 30, 399)}
     )

@@ -1,4 +1,4 @@
-"""The embedded Redis behind Redis's wire protocol, with what a real server adds: a replica, `maxmemory` and sentinels."""
+"""The embedded Redis behind the wire protocol, with what a real server adds: a replica, `maxmemory` and sentinels."""
 
 import asyncio
 import copy

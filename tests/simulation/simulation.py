@@ -61,10 +61,6 @@ class Simulation(Storm):
         scheduler.main.network = self.network
         structlog.configure([self._keep_line], wrapper_class=structlog.make_filtering_bound_logger("info"))
         Watchdog.run = lambda _: asyncio.sleep(0)  # No code blocks a simulated loop.
-        from aw_serve.sessions.lease import Lease
-        from aw_runtime.engine.turn import Turn
-
-        Lease.__hash__ = Turn.__hash__ = lambda _: 0
         if plan.sabotage:
             SABOTAGES[plan.sabotage]()
 

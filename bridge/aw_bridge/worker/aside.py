@@ -1,8 +1,9 @@
 """Sets messages aside in their stream, and takes them back.
 
-One that is set aside is unacked, with a delay. To take it back, a replica reads it by its number and heartbeats its
-ack subject. A nak would bring it back too, but to any replica, full or not, and would count as a delivery.
-So only a message that is too large to read comes back by a nak. A full replica that gets it sets it aside again.
+A message that is set aside is unacked, with a delay. To take it back, a replica reads it by its number and
+heartbeats its ack subject. A nak would bring it back too, but to any replica, full or not, and would count as a
+delivery. So only a message that is too large to read comes back by a nak. A full replica that gets it sets it aside
+again.
 """
 
 import asyncio
@@ -10,7 +11,9 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import Literal
 
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link
@@ -20,7 +23,6 @@ from aw_bridge.jetstream.stored import get_message, is_gone, is_large
 from aw_bridge.jetstream.topology import Topology
 from aw_bridge.protocol.frames import Frame
 from aw_bridge.worker.acks import Acks, nak
-from aw_bridge.worker.delivery import Delivery
 from aw_bridge.worker.slots import MAX_BYTES, Slot, Slots
 
 PULSE_SECONDS = 0.25
@@ -31,14 +33,13 @@ The first is multiplied by the message's deliveries so far, so that a slow link 
 """
 _SIZE = re.compile(r"\.0(\d+)$")
 
-
-def reference_to(delivery: Delivery) -> str:
-    """The delivery's ack subject, with a 0 and its size as the last token. The server ignores that token."""
-    frame = delivery.frame
-    return f"{delivery.ack_subject.decode().rpartition('.')[0]}.0{len(frame.head) + len(frame.body)}"
+Recall = Literal["recalled", "gone", "elsewhere"]
+"""The message is being handled in the slot; the stream no longer has it; it is handled some other way."""
 
 
 class AsideMessages:
+    """`hold` has a recalled message handled, and `taking` says whether the replica is taking requests."""
+
     def __init__(
         self,
         link: Link,
@@ -49,30 +50,52 @@ class AsideMessages:
         taking: Callable[[], bool],
     ) -> None:
         self.possible = False
-        """There is a queue, and fairness is on."""
-        self._taking = taking
+        """Set once the queue has been found. In core mode there is none."""
         self.recalling = 0
-        self._link, self._topology, self._acks, self._slots, self._hold = link, topology, acks, slots, hold
+        self._link, self._topology, self._acks, self._slots = link, topology, acks, slots
+        self._hold, self._taking = hold, taking
         self._loop = asyncio.get_running_loop()
         self._naks: dict[str, tuple[bytes, float]] = {}
         self._has_naks = asyncio.Event()
         self._expected: dict[str, tuple[Slot, asyncio.Future[bool]]] = {}
 
     @property
-    def open(self) -> bool:
-        """The replica is taking requests."""
-        return self._taking()
+    def can_recall(self) -> bool:
+        return self.possible and self._taking()
 
     @property
     def room(self) -> int:
-        """How many may be recalled now. Each may be as large as the server allows."""
-        if not (self.possible and self.open and (socket := self._link.socket)):
+        """How many messages may be recalled now. Each may be as large as the server allows."""
+        if not (self.can_recall and (socket := self._link.socket)):
             return 0
         most = math.ceil((MAX_BYTES - self._slots.bytes) / socket.max_payload) - self.recalling
         return max(0, min(self._slots.free, most))
 
+    def reference_to(self, position: str) -> str | None:
+        """What takes a held message back, if the stream has it.
+
+        That is its ack subject, with a 0 and its size in place of the last token, which the server ignores.
+        """
+        if not ((held := self._acks.held.get(position)) and held.ack_subject):
+            return None
+        return f"{held.ack_subject.decode().rpartition('.')[0]}.0{held.size}"
+
+    @contextmanager
+    def leaving(self, position: str) -> Iterator[None]:
+        """Marks a message while it is being set aside. Another replica may recall it even if that seems to fail."""
+        held = self._acks.held[position]
+        held.leaving = held.exposed = True
+        try:
+            yield
+        finally:
+            held.leaving = False
+
+    def let_go(self, position: str) -> None:
+        """Stop heartbeating a held message, now that it is set aside."""
+        self._acks.held[position].ack_subject = b""
+
     async def keep_sending_naks(self) -> None:
-        """Until cancelled.
+        """Run until cancelled.
 
         After each delayed nak, nats-server puts off all redeliveries for 10 ms, and then looks at every unacked
         message. So those naks go in pulses, which the replicas' clocks keep in step.
@@ -106,31 +129,30 @@ class AsideMessages:
         else:
             self._has_naks.clear()
 
-    async def recall(self, position: str, reference: str, slot: Slot) -> bool | None:
-        """Have it handled in the slot. False if the stream no longer has it, and None if it is handled otherwise."""
+    async def recall(self, position: str, reference: str, slot: Slot) -> Recall:
         self.recalling += 1
         try:
             while (held := self._acks.held.get(position)) and held.leaving:
                 await asyncio.sleep(0.001)
             if held:
-                return None
+                return "elsewhere"
             if not (socket := self._link.socket):
                 raise Unavailable("the connection to NATS was lost")
             if (size := _SIZE.search(reference)) and not is_large(socket, int(size[1])):
                 frame = await self._fetch(socket, position, reference.encode())
                 if position in self._acks.held:
-                    return None
+                    return "elsewhere"
                 if frame:
                     self._hold(frame, slot)
-                return frame is not None
+                return "recalled" if frame else "gone"
         finally:
             self.recalling -= 1
         if await self._redeliver(position, reference, slot):
-            return True
-        return False if await is_gone(socket, self._topology.stream, position) else None
+            return "recalled"
+        return "gone" if await is_gone(socket, self._topology.stream, position) else "elsewhere"
 
     def slot_kept_for(self, position: str) -> Slot | None:
-        """For a message that has just been delivered. The caller must close the slot."""
+        """The slot that awaits a large message which has just been delivered. The caller must close it."""
         if position not in self._expected:
             return None
         slot, arrived = self._expected.pop(position)

@@ -1,11 +1,11 @@
-"""Takes requests from NATS, hands each to the handler, and heartbeats those that it holds."""
+"""A replica's side of NATS: it stays connected, sets up the streams, and takes requests while it is open."""
 
 import asyncio
 import math
-import secrets
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
+from functools import partial
 
 import anyio
 import structlog
@@ -18,7 +18,6 @@ from aw_bridge.connection.roll_call import Standing, answer_roll_calls, call_rol
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream.consumer import limits_of
 from aw_bridge.jetstream.dead_letters import ensure_dead_letters
-from aw_bridge.jetstream.positions import read_ack_subject
 from aw_bridge.jetstream.stored import get_message
 from aw_bridge.jetstream.topology import (
     Queue,
@@ -29,44 +28,40 @@ from aw_bridge.jetstream.topology import (
     ensure_results,
     find_consumer,
 )
-from aw_bridge.protocol import responses
 from aw_bridge.protocol.frames import Frame
-from aw_bridge.protocol.letters import Letter
-from aw_bridge.protocol.requests import REQUEST_SUFFIX, Request, read_request
-from aw_bridge.worker.acks import ACK, Acks, nak
+from aw_bridge.worker.acks import Acks
+from aw_bridge.worker.announcements import Announcements
 from aw_bridge.worker.aside import AsideMessages
-from aw_bridge.worker.delivery import Abandon, Delivery, Handler, Outcome, Redeliver, Reply
-from aw_bridge.worker.news import News
+from aw_bridge.worker.intake import Handle, Intake
 from aw_bridge.worker.outbox import Outbox
-from aw_bridge.worker.presence import Company, Presence
+from aw_bridge.worker.presence import Coexistence, Presence
 from aw_bridge.worker.pull import Pull
-from aw_bridge.worker.slots import MAX_BYTES, Slot, Slots
+from aw_bridge.worker.slots import Slots
 from aw_bridge.worker.stale_acks import clear_stale_acks
 
 log = structlog.get_logger()
 DENIAL_SECONDS = 30
 """How long a denied pull or response counts as a fault."""
 _NO_SEQUENCE = 10**18
-_FAILED = responses.failure("invoke_failed", "The service failed.")
 
 
 class Bridge:
     def __init__(
-        self, access: NatsAccess, topology: Topology, concurrency: int, name: str, company: Company
+        self, access: NatsAccess, topology: Topology, concurrency: int, name: str, coexistence: Coexistence
     ) -> None:
         self.slots = Slots(concurrency)
         self._access, self._topology = access, topology
-        self._presence = Presence(topology, name, company, self._stop_taking)
+        self._presence = Presence(topology, name, coexistence, self._stop_taking)
         self.link = Link(access)
-        self.news = News(self.link, topology.news)
+        self.announcements = Announcements(self.link, topology.news)
         self.outbox = Outbox(self.link, topology)
         self._loop = asyncio.get_running_loop()
         self._acks = Acks(self.link, topology)
+        self._intake = Intake(self.slots, self._acks, self.outbox, self._retake)
+        hold_recalled = partial(self._intake.from_stream, recalled=True)
         self.aside = AsideMessages(
-            self.link, topology, self._acks, self.slots, self._on_recalled, lambda: self.taking
+            self.link, topology, self._acks, self.slots, hold_recalled, lambda: self.taking
         )
-        self._queue: Queue | None = None
-        self._tasks: dict[str, asyncio.Task[bool]] = {}
         self._pull: Pull | None = None
         self._core: dict[str, int] = {}
         self._fault: str | None = "not yet subscribed"
@@ -74,16 +69,10 @@ class Bridge:
         self._opened = asyncio.Event()
         self._interrupted = asyncio.Event()
         self._caught_up = self._seen_until = self._redelivering_from = 0.0
-        self._last_arrival = 0
-        self._suffix = secrets.token_hex(4)
 
     @property
     def ack_wait(self) -> float:
         return self._acks.ack_wait
-
-    @property
-    def unheard(self) -> bool:
-        return self._acks.unheard
 
     @property
     def behind(self) -> float:
@@ -99,18 +88,13 @@ class Bridge:
     def taking(self) -> bool:
         return self._opened.is_set() and self._presence.may_serve and self.link.socket is not None
 
-    async def run(
-        self,
-        handler: Handler,
-        standing: Callable[[], Awaitable[Standing]],
-        on_letter: Callable[[Letter], None],
-    ) -> None:
+    async def run(self, handle: Handle, standing: Callable[[], Awaitable[Standing]]) -> None:
         """Stay connected until cancelled. Nothing is taken before `open`."""
-        self._handler, self._standing, self.outbox.on_letter = handler, standing, on_letter
+        self._intake.handle, self._standing = handle, standing
         try:
             await self.link.run(self._serve)
         finally:
-            for task in self._tasks.values():
+            for task in self._intake.tasks.values():
                 task.cancel()
 
     async def stand_in(self) -> None:
@@ -150,13 +134,13 @@ class Bridge:
     async def settled(self) -> None:
         """Return once nothing is held, nothing is on its way here, and the server has our last ack."""
         while True:
-            while self._tasks:
-                await asyncio.wait(self._tasks.values())
+            while self._intake.tasks:
+                await asyncio.wait(self._intake.tasks.values())
             await asyncio.sleep(0.01)  # The pull has to be withdrawn first.
             if socket := self.link.socket:
                 await self.aside.send_naks()
                 await socket.confirm()
-            if not self._tasks and not self.aside.recalling:
+            if not self._intake.tasks and not self.aside.recalling:
                 return
 
     async def faults(self) -> list[str]:
@@ -197,7 +181,7 @@ class Bridge:
             group.start_soon(self._acks.heartbeat, socket)
             group.start_soon(self._answer_roll_calls, socket)
             group.start_soon(self._be_present, socket)
-            group.start_soon(self.news.listen, socket)
+            group.start_soon(self.announcements.listen, socket)
             group.start_soon(self.aside.keep_sending_naks)
             while not socket.closed.is_set():
                 try:
@@ -211,7 +195,7 @@ class Bridge:
                 await asyncio.sleep(0.25)
 
     def _on_denied(self, subject: bytes) -> None:
-        """The subject is in lower case. One that a caller chose for its reply is no fault of ours."""
+        """nats-py gives the subject in lower case. A denial of a caller's own reply subject is no fault of ours."""
         if subject.startswith(b"$js.ack."):
             self._retake()
         elif denied := [ours for ours in self._topology.published if ours.lower().encode() == subject]:
@@ -236,7 +220,7 @@ class Bridge:
         await ensure_audit(socket, self._topology)
         if not queue:
             return None
-        self._queue, self._acks.ack_wait = queue, queue.ack_wait
+        self._intake.queue, self._acks.ack_wait = queue, queue.ack_wait
         self._acks.saw_stream(socket, queue.created)
         try:
             await ensure_dead_letters(socket, self._topology)
@@ -244,14 +228,13 @@ class Bridge:
             log.warning("can't create the stream for dead letters", error=str(error))
         if fault := await self._lacking_permission(socket):
             raise Denied(fault)
-        self.aside.possible = self._topology.fair
+        self.aside.possible = True
         return queue
 
     async def _lacking_permission(self, socket: Socket) -> str | None:
         """With no acks, a request would be answered again and again. With no reads, none could be set aside."""
         try:
-            if self._topology.fair:
-                await get_message(socket, self._topology.stream, {"seq": _NO_SEQUENCE})
+            await get_message(socket, self._topology.stream, {"seq": _NO_SEQUENCE})
         except Denied as error:
             return f"{error}: grant that"
         return await self._acks.denied(socket)
@@ -265,7 +248,9 @@ class Bridge:
         for subject in [subject for subject in self._core if subject not in subjects]:
             socket.unsubscribe(self._core.pop(subject))
         for subject in [subject for subject in subjects if subject not in self._core]:
-            self._core[subject] = await socket.subscribe(subject, self._on_core, self._topology.consumer)
+            self._core[subject] = await socket.subscribe(
+                subject, self._intake.from_core, self._topology.consumer
+            )
             if queue:
                 log.warning(
                     "the queue doesn't cover this subject, so it is served in core mode", subject=subject
@@ -291,7 +276,7 @@ class Bridge:
             )
             # A server that has just started, or become the leader, may go an `ack_wait` before it redelivers.
             self._redelivering_from = self._loop.time() + queue.ack_wait + 0.5
-            self.news.on_backlog()
+            self.announcements.on_backlog()
             clearing = asyncio.create_task(clear_stale_acks(socket, self._topology))
             try:
                 await self._pull.run()
@@ -305,120 +290,10 @@ class Bridge:
             self._caught_up = now
 
     def _on_pulled(self, frame: Frame) -> None:
-        position, count = self._read_ack_subject(frame.reply)
+        position, count = self._intake.read_ack_subject(frame.reply)
         self._acks.last_subject = frame.reply
-        if count == 1:
+        if count == 1:  # Redeliveries go first, so none is waiting.
             self._catch_up(int(position[:19]) / 1e9)
-        if not (held := self._acks.held.get(position)):
-            self._hold(frame, position, count, frame.reply, self.aside.slot_kept_for(position))
-            return
-        # Our heartbeats were missed, or the consumer is new, but the work is in hand.
-        held.count, held.copies, held.head_start = count, held.copies + 1, self._head_start(position)
-        if not held.leaving:
-            held.ack_subject, held.lapsed = frame.reply, True
-
-    def _read_ack_subject(self, subject: bytes) -> tuple[str, int]:
-        """A delivery by the consumer's predecessor counts too."""
-        position, count = read_ack_subject(subject)
-        inherited = self._queue and int(position[20:]) <= self._queue.inherited_until
-        return position, count + bool(inherited)
-
-    def _head_start(self, position: str) -> int:
-        created = self._queue.consumer_created if self._queue else 0
-        return max(0, math.ceil((created - int(position[:19]) / 1e9) * 1000))
-
-    def _on_recalled(self, frame: Frame, slot: Slot) -> None:
-        self._hold(frame, *self._read_ack_subject(frame.reply), frame.reply, slot, recalled=True)
-
-    def _on_core(self, frame: Frame) -> None:
-        self._last_arrival = max(time.time_ns(), self._last_arrival + 1)
-        self._hold(frame, f"{self._last_arrival:019}-{self._suffix}", 1, b"")
-
-    def _hold(
-        self,
-        frame: Frame,
-        position: str,
-        count: int,
-        ack_subject: bytes,
-        slot: Slot | None = None,
-        *,
-        recalled: bool = False,
-    ) -> None:
-        age = max(0, time.time() - int(position[:19]) / 1e9) if ack_subject else 0
-        try:
-            request = read_request(frame, b"" if ack_subject else frame.reply)
-        except Exception as error:
-            request = Request([], fault=f"The request can't be read ({type(error).__name__}).")
-        if not frame.subject.endswith(REQUEST_SUFFIX):
-            request.fault, request.reply_to = "The subject is not one for requests.", b""
-        deadline = math.inf
-        if request.deadline_ms is not None:
-            deadline = self._loop.time() - age + request.deadline_ms / 1000
-        fits = self.slots.bytes < MAX_BYTES or not self.aside.possible
-        slot = slot or Slot(self.slots, request.tenant, wants=fits)
-        slot.resize(request.weight)
-        delivery = Delivery(
-            request,
-            frame,
-            position,
-            count,
-            bool(ack_subject),
-            age,
-            deadline,
-            slot,
-            ack_subject,
-            self.outbox,
-            recalled,
-            head_start=self._head_start(position) if ack_subject else 0,
+        self._intake.from_stream(
+            frame, None if position in self._acks.held else self.aside.slot_kept_for(position)
         )
-        self._start(delivery)
-
-    def hold_timer(self, request: Request, frame: Frame, position: str) -> tuple[Slot, asyncio.Task[bool]]:
-        """Have it handled as a delivery. The task says whether it has been dealt with."""
-        slot = Slot(self.slots, request.tenant, wants=True)
-        delivery = Delivery(
-            request, frame, position, 1, False, 0, math.inf, slot, b"", self.outbox, timer=True
-        )
-        return slot, self._start(delivery)
-
-    def _start(self, delivery: Delivery) -> asyncio.Task[bool]:
-        self._acks.held[delivery.position] = delivery
-        task = self._tasks[delivery.position] = self._loop.create_task(self._handle(delivery))
-        return task
-
-    async def _handle(self, delivery: Delivery) -> bool:
-        """The slot is kept until the ack, so that a slow server can't make answered requests pile up here."""
-        try:
-            try:
-                return await self._conclude(delivery, await self._handler.handle(delivery))
-            except GeneratorExit:
-                raise
-            except BaseException as error:
-                if (task := asyncio.current_task()) and task.cancelling():
-                    raise
-                # Left alone, the message would come back and fail again for ever.
-                detail = type(error).__name__
-                log.error("unexpected error", error=detail, correlation_id=delivery.request.correlation_id)
-                return await self._conclude(
-                    delivery, Reply(_FAILED, letter=Letter("crashed", detail, wrote=True))
-                )
-        finally:
-            delivery.slot.close()
-            del self._acks.held[delivery.position], self._tasks[delivery.position]
-
-    async def _conclude(self, delivery: Delivery, outcome: Outcome) -> bool:
-        if isinstance(outcome, Reply):
-            done = await self.outbox.send(delivery, outcome)
-            if outcome.before_ack and not await outcome.before_ack():
-                return False
-            await self._acks.send(delivery, ACK if done else nak(4 * self.ack_wait))
-            return done
-        if isinstance(outcome, Abandon) and delivery.ack_subject and not delivery.recalled:
-            self._retake()  # Its fence may be too low, if there is a new consumer that we have yet to learn of.
-        if isinstance(outcome, Redeliver):
-            if outcome.letter:
-                await self.outbox.bury(delivery, outcome.letter)
-            with suppress(TimeoutError):  # By then it has been redelivered anyway.
-                async with asyncio.timeout(self.ack_wait):
-                    await self._acks.send(delivery, nak(outcome.delay))
-        return False

@@ -1,121 +1,93 @@
-"""The seam between the bridge and whatever runs requests."""
+"""One delivery of a request, from JetStream or core NATS, and the ways to end it."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
 
+from aw_bridge.connection.socket import Socket
 from aw_bridge.protocol.frames import Frame
-from aw_bridge.protocol.letters import Letter
+from aw_bridge.protocol.outcomes import Reply
 from aw_bridge.protocol.requests import REQUEST_SUFFIX, Request
+from aw_bridge.worker.acks import ACK, Acks, HeldMessage, nak
+from aw_bridge.worker.outbox import Outbox
 from aw_bridge.worker.slots import Slot
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Delivery:
     request: Request
     frame: Frame
-    position: str
-    """The message's time in nanoseconds, then its sequence. Positions sort as text."""
-    count: int
-    """1 for a first delivery."""
-    in_stream: bool
-    age: float
-    """Seconds from the stream's storing it to its arrival here."""
-    deadline: float
-    """In loop time, and infinite if there is none."""
+    message: HeldMessage
     slot: Slot
-    ack_subject: bytes
-    """Empty if there is no message in a stream to acknowledge."""
-    sender: "Sender"
-    recalled: bool = False
-    """It was set aside, and has been taken back before it was due."""
-    timer: bool = False
-    """It comes from a timer, which fires again until it is dealt with, and has nobody to answer."""
-    leaving: bool = False
-    """It is being set aside."""
-    lapsed: bool = False
-    """The consumer may have missed its heartbeats, and given it to another replica meanwhile."""
-    copies: int = 1
-    """How many of its deliveries have come to this replica while it held the message."""
-    head_start: int = 0
-    """The milliseconds by which the message is older than the consumer, if it is."""
-    early: "Early | None" = None
+    in_stream: bool
+    fence: int
+    """Higher for a later delivery of the message, even under a new consumer, which counts from 1 again."""
+    recalled: bool
+    """The message was set aside, and has been taken back before it was due."""
+    stored_at: float
+    deadline: float
+    """Both times are in loop time. With no deadline, that is infinite."""
+    acks: Acks
+    outbox: Outbox
+    on_stale: Callable[[], None]
+    early_answer: bytes | None = field(default=None, init=False)
+    _early_confirmed: Awaitable[bool] | None = field(default=None, init=False)
 
     @property
-    def fence(self) -> int:
-        """Higher for a later delivery, even under a new consumer, which counts from 1 again."""
-        return self.head_start + self.count
+    def deliveries(self) -> int:
+        return self.message.deliveries
 
     @property
-    def redeliverable(self) -> bool:
-        return self.timer or self.in_stream
-
-    @property
-    def again(self) -> bool:
-        """Some replica may have had it before, or meanwhile."""
-        return self.fence > 1 or self.recalled or self.timer or self.lapsed
+    def may_be_elsewhere(self) -> bool:
+        """Whether another replica may have had this very message, before or meanwhile."""
+        repeated = self.fence > 1 or self.recalled
+        return self.in_stream and (repeated or self.message.exposed or self.acks.unheard)
 
     @property
     def shared_subject(self) -> bytes:
-        """Where it is answered if it waits and names no subject of its own. Otherwise empty."""
+        """Where the request is answered if it is awaited and names no subject of its own. Otherwise empty."""
         request, subject = self.request, self.frame.subject
         if request.reply_to or not request.awaited or not subject.endswith(REQUEST_SUFFIX):
             return b""
         return subject.removesuffix(REQUEST_SUFFIX) + b".response.v1"
 
     def emit(self, event: dict[str, Any]) -> None:
-        """Send a live event."""
-        if not self.early:
-            self.sender.emit(self, event)
+        if not self.early_answer:
+            self.outbox.emit(self.request, event)
 
     def answer_early(self, body: bytes) -> None:
-        """Respond now, and go on holding the message. Its outcome will then go only to the results stream."""
-        self.early = self.early or Early(body, self.sender.respond_now(self, body))
+        if not self.early_answer:
+            self.early_answer = body
+            if socket := self.outbox.link.socket:
+                self._early_confirmed = self._respond(socket, Reply(body))
 
+    async def answer(self, reply: Reply) -> str | None:
+        """The response is sent again if the link breaks before the server has it."""
+        response = Reply(self.early_answer) if self.early_answer else reply
+        confirmed = self._early_confirmed or self._respond(await self.outbox.clear_socket(), response)
+        refusal = await self.outbox.store_result(self.request, self.message.position, reply)
+        while not await confirmed:
+            confirmed = self._respond(await self.outbox.clear_socket(), response)
+        return refusal
 
-@dataclass(frozen=True, slots=True)
-class Early:
-    body: bytes
-    confirmed: Awaitable[bool] | None
-    """None if there was no connection."""
+    async def finish(self) -> None:
+        await self.acks.send(self.message, ACK)
 
+    async def put_back(self, delay: float) -> None:
+        with suppress(TimeoutError):  # By then the message has been redelivered anyway.
+            async with asyncio.timeout(self.acks.ack_wait):
+                await self.acks.send(self.message, nak(delay))
 
-class Sender(Protocol):
-    def emit(self, delivery: Delivery, event: dict[str, Any]) -> None: ...
+    def abandon(self) -> None:
+        if self.message.ack_subject and not self.recalled:
+            self.on_stale()  # Its fence may be too low, if there is a new consumer that we have yet to learn of.
 
-    def respond_now(self, delivery: Delivery, body: bytes) -> Awaitable[bool] | None: ...
-
-
-@dataclass(slots=True)
-class Reply:
-    """The request's outcome. The bridge keeps it off the shared subject if nobody is waiting there."""
-
-    body: bytes
-    replayed: bool = False
-    duplicate: bool = False
-    """The results stream isn't to have it, as when it is another message's outcome."""
-    letter: Letter | None = None
-    silent: bool = False
-    """Its requester isn't to hear it."""
-    headers: Sequence[tuple[bytes, bytes]] = ()
-    """Beyond the request's own."""
-    before_ack: Callable[[], Awaitable[bool]] | None = None
-    """What a redelivery would see to, were the replica to die first. If it gives false, there is no ack."""
-
-
-@dataclass(slots=True)
-class Redeliver:
-    delay: float = 0
-    letter: Letter | None = None
-
-
-@dataclass(slots=True)
-class Abandon:
-    """Someone else has the request, or it is set aside: publish, ack and nak nothing."""
-
-
-Outcome = Reply | Redeliver | Abandon
-
-
-class Handler(Protocol):
-    async def handle(self, delivery: Delivery) -> Outcome: ...
+    def _respond(self, socket: Socket, reply: Reply) -> Awaitable[bool]:
+        # Greentic's runner would take a response that it no longer waits for as the answer to something else.
+        in_time = asyncio.get_running_loop().time() < self.deadline
+        subject = self.request.reply_to or (self.shared_subject if in_time else b"")
+        if subject and not reply.silent:
+            self.outbox.respond(socket, subject, self.request, reply)
+        return socket.confirm()

@@ -25,22 +25,22 @@ from aw_bridge.connection.socket import DENIED, Socket
 from aw_bridge.jetstream.topology import Topology
 from aw_bridge.protocol.frames import Frame
 
-Company = Literal["shuns", "keeps", "ignores"]
-"""What a replica does about others: it serves only alone, it lets them know of it, or neither."""
+Coexistence = Literal["alone", "visible", "hidden"]
+"""A replica serves only while no other does; or it serves regardless, and others can find it; or they can't."""
 _BITS = 32
 _ANSWER_SECONDS = 1
 _LOOK_SECONDS = 0.5
 _SPREAD_SECONDS = 0.2
-"""A subscription has reached a cluster's other servers by then."""
+"""How long a subscription takes to reach a cluster's other servers."""
 _RETURN_SECONDS = 3
-"""A replica that has only lost its connection is back by then, with its ledger."""
+"""How long to wait for a replica that may only have lost its connection, and may come back with its ledger."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Rival:
     name: str
     since: float | None
-    """When it began to serve, in seconds since the epoch. None while it only wants to."""
+    """When the rival began to serve, in seconds since the epoch. None while it only wants to."""
 
 
 _ANSWER = TypeAdapter(_Rival)
@@ -52,18 +52,18 @@ class Presence:
     """`on_ousted` is called when a replica that is serving must stop."""
 
     def __init__(
-        self, topology: Topology, name: str, company: Company, on_ousted: Callable[[], None]
+        self, topology: Topology, name: str, coexistence: Coexistence, on_ousted: Callable[[], None]
     ) -> None:
         self.fault: str | None = None
         """Why the replica may not serve, once it has looked."""
-        self._name, self._company, self._on_ousted = name, company, on_ousted
+        self._name, self._coexistence, self._on_ousted = name, coexistence, on_ousted
         bits = [secrets.randbits(1) for _ in range(_BITS)]
         self._ours, self._theirs = (
             [f"{root}.{place}.{bit ^ flip}" for root in topology.presence for place, bit in enumerate(bits)]
             for flip in (0, 1)
         )
         self._nobodys = f"{topology.presence[0]}.nobody".encode()
-        self._since: float | None = None if company == "shuns" else 0
+        self._since: float | None = None if coexistence == "alone" else 0
         self._follows = False
         """Another replica has served since this one last did."""
 
@@ -72,10 +72,10 @@ class Presence:
         return self._since is not None
 
     async def run(self, socket: Socket) -> None:
-        """For the length of one connection."""
-        if self._company == "keeps":
+        """Run for as long as the connection lasts."""
+        if self._coexistence == "visible":
             await self._show(socket)
-        while self._company == "shuns":
+        while self._coexistence == "alone":
             await self._outwait_rivals(socket)
             subscriptions = await self._show(socket)
             await socket.confirm()
@@ -89,7 +89,7 @@ class Presence:
 
     async def stand_in(self, socket: Socket) -> None:
         """Be present on a second connection too, which another thread runs."""
-        if self._company == "shuns" and self.may_serve:
+        if self._coexistence == "alone" and self.may_serve:
             await self._show(socket)
 
     async def _show(self, socket: Socket) -> list[int]:

@@ -1,4 +1,4 @@
-"""A standing pull on the consumer, sized to the free slots and to the bytes in hand, or reaching past them."""
+"""A standing pull on the consumer, sized to the replica's free slots and to the bytes that it holds."""
 
 import asyncio
 import math
@@ -15,10 +15,11 @@ EXPIRES = 10
 HEARTBEAT = 0.5
 SILENCE = 2
 LOOK_AHEAD = 128
+"""With fairness on, a replica pulls so many more than it has slots for, to find other tenants' requests."""
 
 
 class Pull:
-    """Lasts until the server stops honouring it. `owed` counts messages asked for and not yet here."""
+    """A pull lasts until the server stops honouring it."""
 
     def __init__(
         self,
@@ -33,7 +34,7 @@ class Pull:
         self._socket, self._queue, self._slots = socket, queue, slots
         self._on_message, self._on_empty, self._on_withdrawn = on_message, on_empty, on_withdrawn
         self._subject = topology.pull.encode()
-        self._looks_ahead = topology.fair
+        self._look_ahead = LOOK_AHEAD if topology.fair else 0
         self._inbox = socket.new_inbox()
         expires = min(EXPIRES, queue.max_expires or EXPIRES)
         self._terms = b'"expires":%d,"idle_heartbeat":%d' % (expires * 1e9, min(HEARTBEAT, expires / 3) * 1e9)
@@ -41,6 +42,7 @@ class Pull:
         self._over = asyncio.Event()
         self._sid: int | None = None
         self._owed = 0
+        """Messages that have been asked for, and have yet to arrive."""
         self._heard = True
         self._due = False
 
@@ -68,11 +70,10 @@ class Pull:
 
     def _room(self) -> int:
         """Any message that is asked for may be as large as the server allows."""
-        slots, largest = self._slots, self._socket.max_payload
-        if self._looks_ahead:
-            most = math.ceil((MAX_BYTES - slots.unsorted_bytes) / largest)
-            return min(slots.free + LOOK_AHEAD - slots.unsorted, most)
-        return min(slots.free, math.ceil((MAX_BYTES - slots.bytes) / largest))
+        slots = self._slots
+        held_bytes = slots.unsorted_bytes + (0 if self._look_ahead else slots.bytes)
+        fitting = math.ceil((MAX_BYTES - held_bytes) / self._socket.max_payload)
+        return min(slots.free + self._look_ahead - slots.unsorted, fitting)
 
     def _schedule(self) -> None:
         if not self._due:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 MAX_BYTES = 32 * 2**20
-"""Of the requests that are running, and again of those that are unsorted."""
+"""The most that running requests may add up to. Unsorted requests may add up to as much again."""
 
 
 class Slots:
@@ -12,23 +12,21 @@ class Slots:
         self.bytes = 0
         self.by_tenant: dict[str, int] = {}
         self.kept = 0
-        """So many of the free ones are for requests that were set aside."""
+        """How many of the free slots are kept for requests that were set aside."""
         self.waiting = 0
         """Requests that are held and have no slot."""
         self.unsorted = self.unsorted_bytes = 0
-        """Those of them that may be gone in a moment. They bound how far a replica looks ahead."""
+        """The waiting requests that may run or be set aside in a moment. These bound how far a replica looks ahead."""
         self.on_spare: Callable[[], None] = lambda: None
-        """A slot has come free. This is called before anything new is pulled for it."""
+        """Called when a slot has come free, before anything new is pulled for it."""
         self.on_room: Callable[[], None] = lambda: None
 
 
 class Slot:
-    """One request's share. It starts with a slot if it `wants` one and one is to be had."""
+    """A request's claim to a slot. It starts out `held` if the request `wants` a slot and one is free."""
 
-    __slots__ = ("_slots", "_unsorted", "held", "size", "tenant")
-
-    def __init__(self, slots: Slots, tenant: str, size: int = 0, wants: bool = False) -> None:
-        self._slots, self.tenant, self.size = slots, tenant, size
+    def __init__(self, slots: Slots, tenant: str, *, wants: bool = False) -> None:
+        self._slots, self.tenant, self.size = slots, tenant, 0
         self.held = self._unsorted = False
         self._hold() if wants and slots.free > slots.kept else self._wait()
 
@@ -36,7 +34,7 @@ class Slot:
         return self.held or (self._slots.free > self._slots.kept and self.take())
 
     def take(self) -> bool:
-        """Even one that is kept."""
+        """Unlike `try_take`, this also takes a slot that is kept for requests which were set aside."""
         if not self.held and self._slots.free:
             self._stop_waiting()
             self._hold()
@@ -52,8 +50,8 @@ class Slot:
             self._wait()
             self._free()
 
-    def rest(self) -> None:
-        """It may wait here for long, so the replica is to look past it."""
+    def wait_long(self) -> None:
+        """Say that the request may wait here for long, so that the replica pulls past it."""
         if self._unsorted:
             self._sort()
             self._slots.on_room()

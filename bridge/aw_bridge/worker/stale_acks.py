@@ -44,7 +44,7 @@ async def _ack_what_is_gone(socket: Socket, topology: Topology, first: int, end:
     """Only numbers in the gaps between the stream's messages are acked, so no request can be harmed."""
     stream = await stream_with_gaps(socket, topology.stream)
     if not stream or stream["state"]["last_seq"] + 1 < end:
-        return  # It has been made again.
+        return  # The stream has been made again.
     state, prefix = stream["state"], f"$JS.ACK.{topology.stream}.{topology.consumer}.1".encode()
     oldest = state["first_seq"] if state["messages"] else end
     count = 0

@@ -7,7 +7,7 @@ from aw_ledger.embedded.keyspace import Keyspace
 
 MAX_RECORDS = 10_000
 MAX_BYTES = 64 * 2**20
-"""These two bound each kind of record by itself."""
+"""Both limits apply to each kind of record by itself."""
 
 _KEY = re.compile(rb"([^{]*\{(\w+\.)?[^}]*\})(?::(\w+))?")
 """A key's owner, which is a session unless it has a prefix such as `user.`, and then the key's kind."""
@@ -41,7 +41,7 @@ class Evictor:
         self._pools = defaultdict[bytes, _Pool](_Pool)
 
     def make_room(self) -> None:
-        """Call it after each command or script."""
+        """To be called after each command or script."""
         changed, self._keyspace.changed = self._keyspace.changed, {}
         for key in changed:
             if not (parts := _KEY.match(key)):

@@ -1,11 +1,9 @@
-local session_key, attachment_key, records_key = unpack(KEYS)
-local position, data = unpack(ARGV)
+-- Stores an attachment, with the position of the latest request that brought it. See `Ledger.attach`.
+-- uses: session records
 
-local forgotten, keep = unpack(redis.call('HMGET', session_key, 'forgotten', 'keep'))
-if position < (forgotten or '') then return 0 end
-local latest = redis.call('HGET', attachment_key, 'position') or ''
--- In `body`, which a forget by a release that knows no attachments overwrites.
-redis.call('HSET', attachment_key, 'body', data, 'position', latest > position and latest or position)
-redis.call('PEXPIRE', attachment_key, life(keep))
-list_records(records_key, life(keep), attachment_key)
-return 0
+local session = read_hash(keys.session)
+if args.position < (session.forgotten or '') then return {} end
+local latest = redis.call('HGET', keys.attachment, 'position') or ''
+redis.call('HSET', keys.attachment, 'body', args.data, 'position', latest > args.position and latest or args.position)
+keep_record(keys.attachment, lifetime(session.keep))
+return {}

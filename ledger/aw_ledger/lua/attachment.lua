@@ -1,7 +1,6 @@
-local session_key, attachment_key, records_key = unpack(KEYS)
+-- Reads an attachment, and renews its lifetime. See `Ledger.attachment`.
+-- uses: session records
 
 allow_when_full()
-local lifetime = life(redis.call('HGET', session_key, 'keep'))
-if redis.call('PEXPIRE', attachment_key, lifetime) == 0 then return false end
-list_records(records_key, lifetime, attachment_key)
-return redis.call('HGET', attachment_key, 'body')
+keep_record(keys.attachment, lifetime(redis.call('HGET', keys.session, 'keep')))
+return answer {data = redis.call('HGET', keys.attachment, 'body')}

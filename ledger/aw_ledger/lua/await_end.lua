@@ -1,11 +1,11 @@
-local session_key, result_key = unpack(KEYS)
-local dispatch, route_key, route = unpack(ARGV)
+-- Adds a duplicate's route to those that hear the open run's outcome. See `Notices.await_end`.
+-- uses: session records notices
 
-local requester, keep = unpack(redis.call('HMGET', session_key, 'requester', 'keep'))
-if requester ~= dispatch or redis.call('HGET', result_key, 'hold') ~= 'held' or redis.call('HLEN', ROUTES) >= MAX_WAITING then
-  return redis.call('HGET', result_key, 'body') or ''
+local session, result = read_hash(keys.session), read_hash(keys.result)
+if session.requester ~= args.dispatch or result.hold ~= 'held' or redis.call('HLEN', ROUTES) >= MAX_WAITING then
+  return answer {body = result.body}
 end
-redis.call('HSET', ROUTES, route_key, route)
-if redis.call('HGET', result_key, 'route') == '' then redis.call('HSET', result_key, 'route', route_key) end
-redis.call('PEXPIRE', ROUTES, life(keep))
-return ''
+redis.call('HSET', ROUTES, args.route_key, args.route)
+if result.route == '' then redis.call('HSET', keys.result, 'route', args.route_key) end
+expire(ROUTES, lifetime(session.keep))
+return {}

@@ -1,157 +1,152 @@
-local session_key, result_key, history_key = unpack(KEYS)
-local recalled, dispatch, position, delivery, token, run_id, since, turns, ack_wait, behind, calm,
-  scope, route_key, role, mode, reference, delay, latest_ms, kind = unpack(cjson.decode(ARGV[1]))
+-- Gives a dispatch its stored result, or a place in its session's queue, or the lease. See `Ledger.begin`.
+-- uses: session records notices aside queue
 
-local was_aside = (recalled or delivery > 1) and find_aside(position)
-if recalled and not was_aside then return {'stale'} end
-if was_aside then since = was_aside.since end
+local dispatch, position = args.dispatch, args.position
+local result = read_hash(keys.result)
+local was_aside = (args.recalled or args.delivery > 1) and find_aside(position)
 
--- It is in hand, whatever comes of it. This is done last, since a full Redis is to refuse the first write.
-local function reply(answer)
-  if was_aside then
-    redis.call('ZREM', ASIDE, was_aside.member)
-    if redis.call('EXISTS', ASIDE) == 0 then redis.call('HDEL', session_key, 'aside') end
-  end
-  return answer
+local function waiting_since()
+  return was_aside and was_aside.since or args.waiting_since
 end
 
-local body, stored_position, stored_delivery, final, through, stored_at, plain, cancelled, format, hold, queued, route =
-  unpack(redis.call('HMGET', result_key, 'body', 'position', 'delivery', 'final', 'through', 'at', 'plain', 'cancelled', 'format', 'hold', 'queued', 'route'))
-if is_newer(format) then return {'newer'} end
-if body and (final == '1' or position <= through or (since > 0 and since <= tonumber(stored_at))) then
-  if position == stored_position and delivery < tonumber(stored_delivery) then return {'stale'} end
-  if final ~= '1' and position > through then  -- Should its message be delivered again, it is to get the same.
+local function stored_result()
+  local was_waiting = waiting_since() and result.at and waiting_since() <= tonumber(result.at)
+  if not (result.body and (answers(result, position) or was_waiting)) then return nil end
+  if position == result.position and args.delivery < tonumber(result.delivery) then return {kind = 'stale'} end
+  if not answers(result, position) then  -- Should this message be delivered again, it is to get the same.
     allow_when_full()
-    redis.call('HSET', result_key, 'through', position)
+    redis.call('HSET', keys.result, 'through', position)
   end
-  return reply({'stored', body, stored_position, plain == '1' and 1 or 0, hold or '', stored_at or '0', route or ''})
+  return {
+    kind = 'stored', body = result.body, position = result.position, plain = result.plain == '1',
+    hold = result.hold, at = result.at, route_key = result.route,
+  }
 end
-
-local session, queue = load(session_key)
-if session.newer then return {'newer'} end
-local mine = queue[dispatch]
-if session.aside and not was_aside then was_aside = find_aside(position) end
 
 -- A long history is left for a call of its own, and only its size is given.
-local function claim()
-  local history, size = redis.pcall('LRANGE', history_key, '-' .. turns, '-1'), 0
+local function claim(session, entry)
+  local history, size = redis.pcall('LRANGE', keys.history, -args.turns, -1), 0
   for _, turn in ipairs(history) do size = size + #turn end
-  return reply({'claim', run_of(session), mine.crashes, (failed(history) or size > MAX_INLINE) and size or history,
-    position < (session.interrupt or '') and session.interrupt ~= session.spared and 1 or 0})
-end
-
-if session.token == token and session.leased and mine then return claim() end
-if session.position == position and session.token ~= token then
-  if delivery < tonumber(session.delivery) then return {'stale'} end
-  if session.leased then return reply({'held', session.expires - now}) end
-end
-local resuming = session.unfinished and session.owner == dispatch
-if position < session.forgotten and not resuming then
-  if mine and mine.position < session.forgotten and not (session.leased and session.holder == dispatch) then
-    leave_queue(session_key, session, dispatch)
-  end
-  return reply({'forgotten'})
-end
-
--- A lease that has lapsed may have a live holder, which couldn't reach Redis. That is in no doubt if its own
--- message has come again while Redis was there, since its heartbeats to NATS have stopped too.
-local taken = session.leased
-if not taken and session.expires > 0 and session.token ~= token then
-  if session.position == position then
-    taken = calm < LEASE
-  else
-    taken = not is_gone(session_key, session, session.expires, calm)
-  end
-end
-if mode == 'own_run_only' and (taken or not resuming) then
-  return reply(resuming and session.position == position and {'held', 0} or {'nothing'})
-end
-
-local joined, overflow = not mine and not was_aside and not resuming and not queued, false
-if not mine then
-  local waiting = 0
-  for other in pairs(queue) do
-    if not (session.leased and other == session.holder) then waiting = waiting + 1 end
-  end
-  overflow = waiting >= MAX_WAITING and not resuming
-  if overflow and joined and mode ~= 'aside' and not (session.aside and first_aside('', 0)) then return {'full'} end
-  mine = {position = position, crashes = 0, progress = 0}
-end
-if position < mine.position or mine.position < session.forgotten then mine.position = position end
-mine.expires = math.max(now + LEASE * 1000, mine.position ~= position and mine.expires or 0)
-if since == 0 then since = now end
-
-if session.requester and route_key ~= '' then redis.pcall('HDEL', session_key .. ':routes', route_key) end
-local interrupted = ''
-if role == 'interrupts' and mine.position == position and not resuming and next(queue) and position > (session.interrupt or '') then
-  session.interrupt, interrupted = position, session.leased and session.run or ''
-  redis.call('HSET', session_key, 'interrupt', position, 'interrupter', route_key)
-end
-
-local ahead, behind_aside = 0, false
-if not resuming then
-  local grace, latest, orphans = ack_wait * 1000 + LEASE * 1000, 0, {}
-  for other, entry in pairs(queue) do
-    if other ~= dispatch and (entry.position < mine.position or (session.unfinished and other == session.owner)) then
-      ahead = ahead + 1
-      local lapsed = math.max(entry.expires, other == session.holder and session.expires or 0)
-      if lapsed + ack_wait * 1000 <= now then latest = math.max(latest, lapsed) end
-      if now - behind * 1000 >= lapsed + grace and calm * 1000 >= grace then orphans[#orphans + 1] = other end
-    end
-  end
-  if latest > 0 and is_gone(session_key, session, latest, calm) then
-    for _, other in ipairs(orphans) do redis.call('HDEL', session_key, 'q:' .. other) end
-    ahead = ahead - #orphans
-  end
-  local first = session.aside and first_aside(position, ms - behind - ack_wait - 2 * LEASE)
-  behind_aside = first and first.position <= mine.position
-  if behind_aside then ahead = math.max(ahead, 1) end
-end
-
-local ready = ahead == 0 and not taken
-local recovers = resuming or (session.holder == dispatch and session.position == position)
--- One that has been cancelled runs nothing, so it waits for no slot and no limit.
-if ready and cancelled and position <= cancelled and session.progress == 0 and mine.crashes == 0 then mode = 'take' end
-if mode == 'aside' then
-  -- With no queue entry, this is how its duplicates are known. Nor may a cancel be forgotten while it waits.
-  if overflow and not queued then redis.call('HSET', result_key, 'queued', position) end
-  if (overflow or cancelled) and redis.call('PTTL', result_key) < HINT_LIFE then redis.call('PEXPIRE', result_key, HINT_LIFE) end
-  queue[dispatch] = not overflow and mine or nil
-  local item = {
-    member = was_aside and was_aside.member, position = position, dispatch = dispatch, latest = ms + latest_ms,
-    since = since, kind = recovers and kind == 'turn' and 'exempt' or kind, overflow = overflow, reference = reference,
+  return {
+    kind = 'claim', run = describe_run(session), crashes = entry.crashes, interrupted = is_interrupted(session),
+    history = (failed(history) or size > MAX_INLINE) and size or history,
   }
-  -- Whoever holds the one ahead of it may be of the first release, or dead, and then won't list it.
-  delay = (ready or behind_aside) and delay or math.min(delay, ack_wait)
-  local answer = set_aside(item, delay, not ready and BLOCKED or nil, session, queue)
-  redis.call('PEXPIRE', session_key, life(session.keep))
-  return answer
-end
-if not ready or mode == 'queue' then
-  if not (overflow and behind_aside) then redis.call('HSET', session_key, 'q:' .. dispatch, packed(mine)) end
-  redis.call('PEXPIRE', session_key, life(session.keep))
-  return reply({'wait', ready and 1 or 0, ahead, since, joined and 1 or 0, behind_aside and 1 or 0, recovers and 1 or 0, interrupted})
 end
 
-if session.progress ~= mine.progress then mine.crashes = 0 end
-if session.expires > 0 and session.holder == dispatch and session.token ~= token then mine.crashes = mine.crashes + 1 end
-mine.progress = session.progress
-if session.interrupt and not resuming then
-  session.spared = role == 'resumes' and session.interrupt or ''
-  redis.call('HSET', session_key, 'spared', session.spared)
+-- For a message that another delivery has, or that was sent before a forget.
+local function refusal(session)
+  if session.position == position and session.token ~= args.token then
+    if args.delivery < tonumber(session.delivery) then return {kind = 'stale'} end
+    if session.leased then return {kind = 'held', microseconds = session.expires - now} end
+  end
+  if position >= session.forgotten or owns_unfinished_run(session, dispatch) then return nil end
+  local entry = session.queue[dispatch]
+  if entry and entry.position < session.forgotten and not holds_lease(session, dispatch) then
+    leave_queue(session, dispatch)
+  end
+  return {kind = 'forgotten'}
 end
-if session.progress == 0 then
-  if cancelled and position <= cancelled then
-    session.cancel = '1' .. (redis.call('HGET', result_key, 'why') or '')
-    redis.call('HSET', session_key, 'cancel', session.cancel)
+
+local function is_cancelled_before_start(session)
+  return session.progress == 0 and position <= (result.cancelled or '')
+end
+
+local function open_run(session)
+  if is_cancelled_before_start(session) then
+    session.cancel = '1' .. (result.why or '')
+    set('cancel', session.cancel)
   elseif session.cancel and session.owner ~= dispatch then
     session.cancel = nil
-    redis.call('HDEL', session_key, 'cancel')
+    unset('cancel')
   end
-  session.run, session.owner, session.asked = run_id, dispatch, position
+  session.run, session.owner, session.asked = args.run_id, dispatch, position
+  set('run', args.run_id, 'owner', dispatch, 'asked', position)
 end
-redis.call('HSET', session_key, 'format', FORMAT, 'q:' .. dispatch, packed(mine),
-  'token', token, 'expires', string.format('%d', mine.expires), 'holder', dispatch, 'position', position, 'delivery', delivery,
-  'scope', scope, 'run', session.run, 'owner', session.owner, 'asked', session.asked)
-redis.call('PEXPIRE', session_key, life(session.keep))
-return claim()
+
+-- Where the dispatch stands in the queue. `overflow` says that the queue has no room for an entry of its own.
+local function find_place(session, lease_taken)
+  local resuming, is_new = owns_unfinished_run(session, dispatch), not session.queue[dispatch]
+  local place = {
+    joined = is_new and not (was_aside or resuming or result.queued),
+    overflow = is_new and not resuming and count_waiting(session) >= MAX_WAITING,
+    recovers = resuming or (session.holder == dispatch and session.position == position),
+    ahead = 0,
+  }
+  if place.overflow and place.joined and args.mode ~= 'aside' and not (session.aside and first_aside('', 0)) then
+    return nil
+  end
+  place.entry = renewed_entry(session)
+  -- The answer to this message will be taken for the answer to any that was waiting on the same route.
+  if session.requester and args.route_key ~= '' then redis.pcall('HDEL', ROUTES, args.route_key) end
+  if not resuming then
+    place.interrupted = args.role == 'interrupts' and place.entry.position == position and interrupt_earlier_turns(session)
+    place.ahead = count_ahead(session, place.entry)
+    place.behind_aside = is_behind_aside(session, place.entry)
+  end
+  place.ready = place.ahead == 0 and not place.behind_aside and not lease_taken
+  return place
+end
+
+local function wait(session, place)
+  if not (place.overflow and place.behind_aside) then save_entry(dispatch, place.entry) end
+  return {
+    kind = 'wait', ready = place.ready, ahead = math.max(place.ahead, place.behind_aside and 1 or 0),
+    since = waiting_since() or now, joined = place.joined, behind_aside = place.behind_aside,
+    recovers = place.recovers, interrupted = place.interrupted,
+  }
+end
+
+local function wait_aside(session, place)
+  -- With no queue entry, this mark is how its duplicates are known. A cancel's mark must last as long.
+  if place.overflow and not result.queued then redis.call('HSET', keys.result, 'queued', position) end
+  if place.overflow or result.cancelled then keep_at_least(keys.result, HINT_MS) end
+  session.queue[dispatch] = not place.overflow and place.entry or nil
+  local aside = args.aside
+  local item = {
+    member = was_aside and was_aside.member, position = position, dispatch = dispatch, overflow = place.overflow,
+    latest = now_ms + aside.latest_ms, since = waiting_since() or now, reference = aside.reference,
+    kind = place.recovers and aside.kind == 'turn' and 'exempt' or aside.kind,
+  }
+  -- The replica that has the request ahead may be dead, and would then never list this one. So it comes back soon.
+  local delay = (place.ready or place.behind_aside) and aside.delay_ms or math.min(aside.delay_ms, args.ack_wait_ms)
+  return {kind = 'aside', hints = set_aside(session, item, delay, not place.ready)}
+end
+
+local function take_or_wait(session, place)
+  -- A cancelled dispatch runs nothing, so it needs no slot.
+  local takes = args.mode == 'take' or args.mode == 'own_run_only'
+    or (is_cancelled_before_start(session) and place.entry.crashes == 0)
+  if not (place.ready and takes) then return (args.mode == 'aside' and wait_aside or wait)(session, place) end
+  take_lease(session, place.entry)
+  if session.progress == 0 then open_run(session) end
+  return claim(session, place.entry)
+end
+
+local function admit(session)
+  local entry = session.queue[dispatch]
+  if session.token == args.token and session.leased and entry then return claim(session, entry) end  -- A repeated call
+  local refused = refusal(session)
+  if refused then return refused end
+  local lease_taken, resuming = is_lease_taken(session), owns_unfinished_run(session, dispatch)
+  if args.mode == 'own_run_only' and (lease_taken or not resuming) then
+    return resuming and session.position == position and {kind = 'held', microseconds = 0} or {kind = 'nothing'}
+  end
+  local place = find_place(session, lease_taken)
+  if not place then return {kind = 'full'} end
+  local outcome = take_or_wait(session, place)
+  expire(keys.session, lifetime(session.keep))
+  return outcome
+end
+
+if args.recalled and not was_aside then return answer {kind = 'stale'} end
+if is_later_format(result.format) then return LATER_FORMAT end
+local outcome = stored_result()
+if not outcome then
+  local session = load_session()
+  if is_later_format(session.format) then return LATER_FORMAT end
+  was_aside = was_aside or (session.aside and find_aside(position))
+  outcome = admit(session)
+end
+-- The message is in a replica's hands again. This comes last, since a full Redis is to refuse the first write.
+if was_aside and outcome.kind ~= 'aside' and outcome.kind ~= 'stale' then drop_aside(was_aside) end
+return answer(outcome)

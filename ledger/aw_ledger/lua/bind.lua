@@ -1,5 +1,5 @@
-local value, life = unpack(ARGV)
+-- Gives a name a value, unless it has another. See `Ledger.bind`.
 
-local first = redis.call('GET', KEYS[1]) or value
-if first == value then redis.call('SET', KEYS[1], value, 'PX', life) end
-return first
+local first = redis.call('GET', keys.name) or args.value
+if first == args.value then redis.call('SET', keys.name, args.value, 'PX', digits(args.milliseconds)) end
+return answer {value = first}

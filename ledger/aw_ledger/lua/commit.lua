@@ -1,72 +1,96 @@
-local session_key, journal_key, result_key, history_key, records_key = unpack(KEYS)
--- Of these, `progress`, `offset`, `delivery` and the three flags are numbers.
-local token, run_id, asked, park, progress, offset, dispatch, position, delivery, final, effects, plain =
-  unpack(cjson.decode(ARGV[1]))
-local data, turn, body, side, park_ms, hold, route_key, route, notice_id, notice, outcome = unpack(ARGV, 2)
+-- Stores a run's last events, its result and its turn, closes or parks the run, and releases the lease.
+-- See `Ledger.commit`.
+-- uses: session records notices
 
-local standing, news, keys_life = fence(session_key, token)
-local forgotten, aside, requester, kept, interrupter, notes =
-  unpack(redis.call('HMGET', session_key, 'forgotten', 'aside', 'requester', 'keep', 'interrupter', 'notes'))
-local cancel = type(news) == 'string' and news
-local taken_over = hold == 'interrupted' and route_key ~= '' and route_key == interrupter
-if hold == 'interrupted' then hold = taken_over and 'told' or 'once' end
-local erased = forgotten and asked < forgotten
-local reply = {erased and 1 or 0, aside and redis.call('EXISTS', session_key .. ':aside') or 0, cancel and 1 or 0,
-  taken_over and 1 or 0}
-if standing == 'lost' and redis.call('HGET', result_key, 'token') ~= token then return 'lost' end
-if standing == 'lost' or standing == 'released' then return reply end
+local run, result = args.run, args.result
+local lease, session = check_lease()
+local erased = run.position < (session.forgotten or '')
+local taken_over = args.hold == 'interrupted' and args.route_key and args.route_key == session.interrupter
+
+local function report()
+  return answer {
+    erased = erased, taken_over = taken_over, cancel_requested = lease ~= 'lost' and session.cancel,
+    has_set_aside = session.aside and redis.call('EXISTS', keys.session .. ':aside') == 1,
+    has_notices = redis.call('EXISTS', OUTBOX) == 1,
+  }
+end
+
+-- The session was forgotten while the run was at work. The run ends, and the tombstone stands in for all its text.
+local function replace_with_tombstone()
+  redis.call('UNLINK', keys.journal)
+  set('erasing', 0)
+  run.park, args.turn = '', nil
+  if result then args.body, result.final = session.tombstone, result.effects end
+  if args.outcome ~= '' or session.requester then args.outcome = session.tombstone end
+  if args.hold == 'held' then args.hold = 'once' end
+end
+
+local function save_result(milliseconds)
+  store_result(keys.result, result, args.body, milliseconds)
+  local hold = taken_over and 'told' or args.hold == 'interrupted' and 'once' or args.hold
+  if hold ~= '' then redis.call('HSET', keys.result, 'hold', hold, 'route', args.route_key or '') end
+end
+
+local function add_turn()
+  if (tonumber(redis.pcall('RPUSH', keys.history, args.turn)) or 0) > MAX_HISTORY then
+    redis.call('LTRIM', keys.history, -MAX_HISTORY, -1)
+    redis.call('HINCRBY', keys.session, 'trimmed', 1)
+  end
+end
+
+local function make_requester_wait()
+  set('requester', result.dispatch)
+  redis.call('DEL', ROUTES)
+  if args.route then redis.call('HSET', ROUTES, args.route_key, args.route) end
+end
+
+-- A park may outlast the session's usual lifetime. So must its attachments, and its requester's result.
+local function keep_for_park(milliseconds, requester)
+  for _, key in ipairs(redis.call('ZRANGE', keys.records, 0, -1)) do
+    if is_attachment(key) or (requester and key == result_key(requester)) then keep_record(key, milliseconds) end
+  end
+  expire(ROUTES, milliseconds)
+end
+
+local function park(dispatch, milliseconds)
+  if args.hold == 'held' then make_requester_wait() end
+  keep_for_park(milliseconds, session.requester)
+  close_run(dispatch)
+  set('run', run.id, 'owner', dispatch, 'asked', run.position, 'progress', run.progress, 'park', run.park,
+    'keep', digits(now_ms + milliseconds))
+  if session.cancel then set('cancel', session.cancel) end  -- So that no resume can begin a write
+end
+
+local function finish(dispatch)
+  if session.requester then owe_response(session.requester, run.id, args.body or args.outcome, true) end
+  if session.keep then keep_for_park(SESSION_MS) end
+  close_run(dispatch)
+end
+
+if lease == 'lost' and redis.call('HGET', keys.result, 'token') ~= args.token then return LEASE_LOST end
+if lease == 'lost' or lease == 'released' then return report() end  -- A repeated call
 
 allow_when_full()
-if erased then
-  local tombstone = redis.call('HGET', session_key, 'tombstone')
-  redis.call('UNLINK', journal_key)
-  redis.call('HSET', session_key, 'erasing', 0)
-  turn, park, final, body = '', '', effects, body ~= '' and tombstone or ''
-  outcome, hold = (outcome ~= '' or requester) and tombstone or '', hold == 'held' and 'once' or hold
-end
-local parks, ends = park ~= '', park == '' and side ~= '1'
-if parks or ends then keys_life = string.format('%d', SESSION_LIFE + (parks and park_ms or 0)) end
-local lifetime = parks and keys_life or RESULT_LIFE
-if not erased and not write_journal(journal_key, offset, data, lifetime) then return 'gap' end
-if body ~= '' then
-  store_result(result_key, lifetime, body, position, delivery, final, effects, plain, token)
-  if hold and hold ~= '' then redis.call('HSET', result_key, 'hold', hold, 'route', route_key) end
-end
-list_records(records_key, lifetime, journal_key, body ~= '' and result_key)
+if erased then replace_with_tombstone() end
+local parks, dispatch = run.park ~= '', result and result.dispatch or ''
+local session_ms = parks and SESSION_MS + args.park_ms or args.side and lifetime(session.keep) or SESSION_MS
+local record_ms = parks and session_ms or RESULT_MS
 
-if turn ~= '' and (tonumber(redis.pcall('RPUSH', history_key, turn)) or 0) > MAX_HISTORY then
-  redis.call('LTRIM', history_key, -MAX_HISTORY, -1)
-  redis.call('HINCRBY', session_key, 'trimmed', 1)
-end
-redis.call('PEXPIRE', history_key, keys_life)
-if notes then redis.call('PEXPIRE', session_key .. ':notes', keys_life) end
+if not erased and not write_journal(record_ms) then return JOURNAL_GAP end
+list_record(keys.journal, record_ms)
+if result then save_result(record_ms) end
+if args.turn then add_turn() end
+if args.notice_id then post_notice(args.notice_id, args.notice, args.outcome) end
 
-if notice_id and notice_id ~= '' then post(notice_id, notice, outcome) end
-if ends and requester then tell(requester, run_id, body ~= '' and body or outcome or '', true) end
-if parks and hold == 'held' then
-  redis.call('HSET', session_key, 'requester', dispatch)
-  redis.call('DEL', ROUTES)
-  if route ~= '' then redis.call('HSET', ROUTES, route_key, route) end
-end
-if parks or (ends and kept) then
-  for _, key in ipairs(redis.call('ZRANGE', records_key, 0, -1)) do
-    if string.find(key, '}:attachment:', 1, true) or (parks and requester and key == session_key .. ':result:' .. requester) then
-      if redis.call('PEXPIRE', key, keys_life) == 1 then list_records(records_key, keys_life, key) end
-    end
-  end
-  redis.call('PEXPIRE', ROUTES, keys_life)
-end
-
-if side == '1' then
-  redis.call('HDEL', session_key, 'q:' .. dispatch, 'heeded')
-else
-  close_run(session_key, dispatch)
-end
 if parks then
-  redis.call('HSET', session_key, 'run', run_id, 'owner', dispatch, 'asked', asked, 'progress', progress, 'park', park,
-    'keep', string.format('%d', now / 1000 + keys_life))
-  if cancel then redis.call('HSET', session_key, 'cancel', cancel) end  -- So that no resume can begin a write
+  park(dispatch, session_ms)
+elseif args.side then
+  unset('q:' .. dispatch, 'heeded')
+else
+  finish(dispatch)
 end
-redis.call('HSET', session_key, 'token', token, 'expires', '0')
-redis.call('PEXPIRE', session_key, keys_life)
-return reply
+set('token', args.token, 'expires', 0)
+expire(keys.session, session_ms)
+expire(keys.history, session_ms)
+if session.notes then expire(keys.session .. ':notes', session_ms) end
+return report()

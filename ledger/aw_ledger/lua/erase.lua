@@ -1,102 +1,115 @@
--- The other keys carry this session's hash tag, so they are on this node of a cluster. The session's hash
--- stays: it has no user's text, and it fences a stalled holder.
-local session_key, history_key, records_key = unpack(KEYS)
-local token, position, tombstone, expected, notice, scanned = unpack(ARGV, 1, 6)
+-- Erases what a session has stored. See `Ledger.erase`.
+-- The session's own hash stays: it has no user's text, and it fences a holder that has stalled.
+-- uses: session records notices
 
-allow_when_full()
-local readable, session, queue = pcall(load, session_key)
-if is_newer(redis.pcall('HGET', session_key, 'format')) then return 'newer' end
-
--- After damage, the caller finds the session's keys by a scan, and they are the rest of the arguments.
-local records = redis.pcall('ZRANGE', records_key, 0, -1)
-local damaged = not readable or failed(records) or session.unlisted
-if damaged and scanned == '0' then return 'scan' end
-if damaged then
-  if failed(records) then records = {} end
-  for i = 7, #ARGV do records[#records + 1] = ARGV[i] end
-  for _, field in ipairs(hash_part(session_key, 1)) do
-    if string.sub(field, 1, 2) == 'q:' and not unpacked(redis.call('HGET', session_key, field)) then
-      redis.call('HDEL', session_key, field)
-    end
-  end
-  readable, session, queue = pcall(load, session_key)
-end
-if not readable then
-  redis.call('DEL', session_key)
-  redis.call('HSET', session_key, 'token', token, 'expires', '0')
-  session, queue = load(session_key)
-end
-if session.forgotten > position then position = session.forgotten end
-local earlier = session.run and session.asked < position
-local closes = earlier and not session.leased and session.progress > 0 and session.run .. ' ' .. session.progress
-if closes and expected ~= '' and expected ~= closes then return 'changed' end
-local repeated = session.forgotten == position
-local erased = (repeated and session.erased == '1') or damaged
+local position, tombstone, found_any = args.position, args.tombstone, false
 
 local function erase(key)
-  if redis.call('UNLINK', key) > 0 then erased = true end
+  if redis.call('UNLINK', key) > 0 then found_any = true end
 end
 
-local at_work = earlier and session.leased
-if at_work then
-  erased = true
-  redis.call('HSETNX', session_key, 'cancel', 1)
-elseif earlier then
-  erased = true
-  erase(session_key .. ':journal:' .. session.run)
-  if session.unfinished then  -- It may have had an effect.
-    local result_key = session_key .. ':result:' .. session.owner
-    store_result(result_key, RESULT_LIFE, tombstone, session.asked, 0, '1', '1', '0', token)
-    list_records(records_key, RESULT_LIFE, result_key)
+-- Drops the queue entries that can't be read and, if that isn't enough, the whole hash.
+local function repaired_session()
+  for name, value in pairs(try_to_read_hash(keys.session)) do
+    if string.sub(name, 1, 2) == 'q:' and not read_entry(value) then unset(name) end
   end
-  if closes and notice ~= '' then post(closes, notice, tombstone) end
-  if session.requester then tell(session.requester, session.run, tombstone, true) end
-  close_run(session_key, session.owner)
+  if not pcall(load_session) then
+    redis.call('DEL', keys.session)
+    set('token', args.token, 'expires', 0)
+  end
+  return load_session()
+end
+
+local function end_idle_run(session)
+  erase(keys.session .. ':journal:' .. session.run)
+  if session.unfinished then  -- It may have had an effect, so it must never run again.
+    local result = {position = session.asked, delivery = 0, final = true, effects = true}
+    store_result(result_key(session.owner), result, tombstone, RESULT_MS)
+  end
+  if session.progress > 0 and args.notice then post_notice(args.notice_id, args.notice, tombstone) end
+  if session.requester then owe_response(session.requester, session.run, tombstone, true) end
+  close_run(session.owner)
   session.keep = nil
-  redis.call('HSET', session_key, 'token', token, 'expires', '0')
+  set('token', args.token, 'expires', 0)
 end
 
-for dispatch, entry in pairs(queue) do
-  if entry.position < position and not (session.leased and dispatch == session.holder) then
-    erased = true
-    redis.call('HDEL', session_key, 'q:' .. dispatch)
-  end
-end
-
--- Once it has been through with nobody at work, what is stored came after it.
-if not (repeated and session.erasing == '0') then
-  erase(history_key)
-  erase(session_key .. ':notes')
-  erase(session_key .. ':facts')
-  redis.call('HDEL', session_key, 'trimmed', 'notes')
-  for _, field in ipairs(hash_part(OUTBOX, 1)) do
-    if string.sub(field, 1, 2) == 'b:' then redis.call('HSET', OUTBOX, field, tombstone) end
-  end
-  for _, key in ipairs(records) do
-    if string.find(key, '}:journal:', 1, true) then
-      if key ~= session_key .. ':journal:' .. (session.run or '') then erase(key) end
-    else
-      local stored = redis.pcall('HMGET', key, 'position', 'effects')
-      if failed(stored) then
-        erase(key)
-      elseif stored[1] and stored[1] < position and string.find(key, '}:attachment:', 1, true) then
-        erase(key)
-      elseif stored[1] and stored[1] < position then
-        redis.call('HSET', key, 'body', tombstone, 'final', stored[2] or '1', 'through', position)
-      elseif not stored[1] then
-        redis.call('HDEL', key, 'why')
-      end
+local function drop_earlier_waiters(session)
+  for dispatch, entry in pairs(session.queue) do
+    if entry.position < position and not holds_lease(session, dispatch) then
+      found_any = true
+      unset('q:' .. dispatch)
     end
   end
-  if damaged then
-    for _, key in ipairs(records) do list_records(records_key, SESSION_LIFE, key) end
-    redis.call('HDEL', session_key, 'unlisted')
+end
+
+-- A result stays, as a tombstone, so that its dispatch can't repeat an effect.
+local function erase_result_or_attachment(key)
+  local fields = redis.pcall('HMGET', key, 'position', 'effects')
+  local is_earlier = fields[1] and fields[1] < position
+  if failed(fields) or (is_earlier and is_attachment(key)) then
+    erase(key)
+  elseif is_earlier then
+    redis.call('HSET', key, 'body', tombstone, 'final', fields[2] or '1', 'through', position)
+  elseif not fields[1] then
+    redis.call('HDEL', key, 'why')
   end
 end
 
-redis.call('HSET', session_key, 'forgotten', position, 'tombstone', tombstone, 'erased', erased and 1 or 0,
-  'erasing', at_work and 1 or 0)
-redis.call('PEXPIRE', session_key, life(session.keep))
-local lasting = session_key .. ':forgotten'  -- For dead letters, which may outlast the session
-if position > (redis.call('GET', lasting) or '') then redis.call('SET', lasting, position, 'PX', RETRY_SECONDS * 1000) end
-return at_work and 'at work' or erased and 1 or 0
+local function erase_text(session, records)
+  for _, key in ipairs {keys.history, keys.session .. ':notes', keys.session .. ':facts'} do erase(key) end
+  unset('trimmed', 'notes')
+  for name in pairs(try_to_read_hash(OUTBOX)) do
+    if string.sub(name, 1, 2) == 'b:' then redis.call('HSET', OUTBOX, name, tombstone) end
+  end
+  for _, key in ipairs(records) do
+    if not string.find(key, '}:journal:', 1, true) then
+      erase_result_or_attachment(key)
+    elseif key ~= keys.session .. ':journal:' .. (session.run or '') then
+      erase(key)
+    end
+  end
+end
+
+-- Dead letters may outlast the session, so the position is also kept in a key that lasts as long as they do.
+local function remember_forget(session, waits_for_holder)
+  set('forgotten', position, 'tombstone', tombstone, 'erased', flag(found_any), 'erasing', flag(waits_for_holder))
+  expire(keys.session, lifetime(session.keep))
+  local lasting = keys.session .. ':forgotten'
+  if position > (redis.call('GET', lasting) or '') then redis.call('SET', lasting, position, 'PX', digits(RETRY_MS)) end
+end
+
+allow_when_full()
+if is_later_format(try_to_read_hash(keys.session).format) then return LATER_FORMAT end
+local readable, session = pcall(load_session)
+local records = redis.pcall('ZRANGE', keys.records, 0, -1)
+local damaged = not readable or failed(records) or session.unlisted
+if damaged then  -- The caller has to find the session's records by a scan.
+  if not args.scanned then return answer {kind = 'scan'} end
+  session, records = repaired_session(), args.scanned
+end
+
+if session.forgotten > position then position = session.forgotten end
+local repeated, run_is_earlier = session.forgotten == position, session.run and session.asked < position
+local ends_run = run_is_earlier and not session.leased
+if ends_run and session.progress > 0 and args.notice_id and args.notice_id ~= session.run .. ' ' .. session.progress then
+  return answer {kind = 'changed'}
+end
+found_any = damaged or run_is_earlier or (repeated and session.erased == '1')
+
+if ends_run then
+  end_idle_run(session)
+elseif run_is_earlier then
+  redis.call('HSETNX', keys.session, 'cancel', 1)
+end
+drop_earlier_waiters(session)
+-- Once this forget has been through with nobody at work, whatever is stored came after it.
+if not (repeated and session.erasing == '0') then
+  erase_text(session, records)
+  if damaged then
+    for _, key in ipairs(records) do list_record(key, SESSION_MS) end
+    unset('unlisted')
+  end
+end
+local waits_for_holder = run_is_earlier and session.leased
+remember_forget(session, waits_for_holder)
+return answer {kind = waits_for_holder and 'at work' or found_any and 'erased' or 'nothing'}

@@ -1,4 +1,6 @@
+-- Finds the position of the copy of a cancel or forget that asked first. See `Ledger.first_copy`.
+
 allow_when_full()
-if redis.call('HGET', KEYS[1], 'final') == '1' then return false end
-if redis.call('HSETNX', KEYS[1], 'first', ARGV[1]) == 1 then redis.call('PEXPIRE', KEYS[1], RESULT_LIFE) end
-return redis.call('HGET', KEYS[1], 'first')
+if redis.call('HGET', keys.result, 'final') == '1' then return {} end
+if redis.call('HSETNX', keys.result, 'first', args.position) == 1 then expire(keys.result, RESULT_MS) end
+return answer {position = redis.call('HGET', keys.result, 'first')}

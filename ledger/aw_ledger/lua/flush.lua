@@ -1,27 +1,31 @@
-local session_key, journal_key, records_key = unpack(KEYS)
-local token, dispatch, position, delivery, run_id, progress, offset, data, side, asked = unpack(ARGV)
+-- Adds events to a run's journal, and renews the lease. See `Ledger.flush`.
+-- uses: session records
 
-local standing, news, keys_life = fence(session_key, token)
-if standing == 'lost' or standing == 'released' then return 'lost' end
-if standing == 'vacant' then  -- A failover has dropped the lease, so a forget or a cancel since then has missed it.
-  local cancelled = redis.pcall('HGET', session_key .. ':result:' .. dispatch, 'cancelled')
-  if asked < (redis.call('HGET', session_key, 'forgotten') or '') then return 'lost' end
-  if type(cancelled) == 'string' and position <= cancelled then return 'lost' end
-end
-if not write_journal(journal_key, offset, data, side == '1' and RESULT_LIFE or keys_life) then return 'gap' end
+local run = args.run
 
-local expires = now + LEASE * 1000
-if standing == 'vacant' then
-  redis.call('HSET', session_key, 'format', FORMAT, 'token', token, 'holder', dispatch, 'position', position,
-    'delivery', delivery, 'q:' .. dispatch, packed({position = position, expires = expires, crashes = 0, progress = 0}))
+-- Redis has lost the lease, so a forget or a cancel since then has found no holder to stop.
+local function was_stopped_meanwhile(session)
+  local cancelled = try_to_read_hash(result_key(args.dispatch)).cancelled or ''
+  return run.position < (session.forgotten or '') or args.position <= cancelled
 end
-if side == '1' then  -- The session's run stays the parked one.
-  redis.call('HSET', session_key, 'expires', string.format('%d', expires))
-  list_records(records_key, RESULT_LIFE, journal_key)
+
+local function restore_lease()
+  set('format', FORMAT, 'token', args.token, 'holder', args.dispatch, 'position', args.position, 'delivery', args.delivery)
+  save_entry(args.dispatch, {position = args.position, expires = lease_end(), crashes = 0, progress = 0})
+end
+
+local lease, session = check_lease()
+if lease == 'lost' or lease == 'released' then return LEASE_LOST end
+if lease == 'vacant' and was_stopped_meanwhile(session) then return LEASE_LOST end
+if not write_journal(args.side and RESULT_MS or lifetime(session.keep)) then return JOURNAL_GAP end
+if lease == 'vacant' then restore_lease() end
+
+set('expires', digits(lease_end()))
+if args.side then  -- The session's run stays the parked one.
+  list_record(keys.journal, RESULT_MS)
 else
-  redis.call('HSET', session_key, 'expires', string.format('%d', expires),
-    'run', run_id, 'owner', dispatch, 'asked', asked, 'progress', progress)
-  redis.call('HDEL', session_key, 'park')
+  set('run', run.id, 'owner', args.dispatch, 'asked', run.position, 'progress', run.progress)
+  unset('park')
 end
-redis.call('PEXPIRE', session_key, keys_life)
-return news
+expire(keys.session, lifetime(session.keep))
+return signals(lease, session)

@@ -1,20 +1,19 @@
-local session_key, result_key, records_key = unpack(KEYS)
-local token, dispatch, position, delivery, final, effects, plain, body = unpack(ARGV)
+-- Takes a dispatch out of its session's queue, with a result but no run. See `Ledger.leave`.
+-- uses: session records
 
-local stored_final, stored_token, through = unpack(redis.call('HMGET', result_key, 'final', 'token', 'through'))
-if stored_token == token then return 1 end
-if stored_final == '1' or (through and position <= through) then return 0 end
+local result, stored = args.result, read_hash(keys.result)
+if stored.token == args.token then return answer {left = true} end  -- A repeated call
+if answers(stored, result.position) then return {} end
 
-local session, queue = load(session_key)
-if session.newer then return 0 end
-local at_work = (session.leased and session.holder == dispatch) or (session.unfinished and session.owner == dispatch)
-if at_work or (queue[dispatch] and queue[dispatch].position ~= position) then return 0 end
-if position < session.forgotten and final ~= '1' then body = session.tombstone end
+local session = load_session()
+local entry = session.queue[result.dispatch]
+local at_work = holds_lease(session, result.dispatch) or owns_unfinished_run(session, result.dispatch)
+local another_copy_waits = entry and entry.position ~= result.position
+if is_later_format(session.format) or at_work or another_copy_waits then return {} end
 
-if not queue[dispatch] and final ~= '1' then  -- Fails if Redis is full, so that refusals can't fill it further.
-  redis.call('HSETNX', result_key, 'format', FORMAT)
-end
-store_result(result_key, RESULT_LIFE, body, position, delivery, final, effects, plain, token)
-list_records(records_key, RESULT_LIFE, result_key)
-leave_queue(session_key, session, dispatch)
-return 1
+-- This write fails if Redis is full, so that refusals can't fill it further.
+if not entry and not result.final then redis.call('HSETNX', keys.result, 'format', FORMAT) end
+local forgotten = result.position < session.forgotten and not result.final
+store_result(keys.result, result, forgotten and session.tombstone or args.body, RESULT_MS)
+leave_queue(session, result.dispatch)
+return answer {left = true}

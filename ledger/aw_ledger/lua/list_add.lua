@@ -1,8 +1,8 @@
--- After these three come scores and labels, as a JSON array.
+-- Adds runs to a list, and drops the oldest. `entries` alternates scores and labels. See `RunLists.add`.
 -- The first write needs no memory, so a full Redis allows the rest.
-local key, oldest, most, lifetime = KEYS[1], ARGV[1], tonumber(ARGV[2]), ARGV[3]
 
-if failed(redis.pcall('ZREMRANGEBYSCORE', key, 0, oldest)) then redis.call('DEL', key) end
-redis.call('ZADD', key, unpack(cjson.decode(ARGV[4])))
-if most > 0 then redis.call('ZREMRANGEBYRANK', key, 0, -most - 1) end
-redis.call('PEXPIRE', key, lifetime)
+if failed(redis.pcall('ZREMRANGEBYSCORE', keys.list, 0, args.oldest)) then redis.call('DEL', keys.list) end
+redis.call('ZADD', keys.list, unpack(args.entries))
+if args.most then redis.call('ZREMRANGEBYRANK', keys.list, 0, -args.most - 1) end
+expire(keys.list, args.milliseconds)
+return {}

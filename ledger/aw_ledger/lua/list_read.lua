@@ -1,32 +1,36 @@
--- Labels that match, each with its score unless it has its own time; the last one looked at; whether none follows.
--- `session`, `agent` and the tenants that follow them are text that a label must have.
-local key, after, after_run, count, most, session, agent = KEYS[1], unpack(ARGV, 1, 6)
-local find, wanted = string.find, 2 * count
+-- Reads a list of runs, newest first, from after a given run. See `RunLists.read`.
+-- `session`, `agent` and `tenants` are text that a label must contain.
 
-local first = redis.call('ZCOUNT', key, '(' .. after, '+inf')
-local ties = first
-for place, label in ipairs(redis.call('ZRANGE', key, after, after, 'BYSCORE', 'REV')) do
-  if find(label, after_run .. ' ', 1, true) == 1 then first = ties + place end
+local function has(label, text)
+  return string.find(label, text, 1, true)
+end
+
+-- Several runs may have the score of the one that the last page ended with.
+local function first_rank()
+  local higher = redis.call('ZCOUNT', keys.list, '(' .. args.after, '+inf')
+  local first = higher
+  for tie, label in ipairs(redis.call('ZRANGE', keys.list, args.after, args.after, 'BYSCORE', 'REV')) do
+    if has(label, args.after_run .. ' ') == 1 then first = higher + tie end
+  end
+  return first
 end
 
 local function matches(label)
-  if session ~= '' and not find(label, session, 1, true) then return false end
-  if agent ~= '' and not find(label, agent, 1, true) and find(label, '/', 1, true) then return false end
-  for i = 7, #ARGV do
-    if find(label, ARGV[i], 1, true) then return true end
+  if args.session and not has(label, args.session) then return false end
+  if args.agent and not has(label, args.agent) and has(label, '/') then return false end
+  for _, tenant in ipairs(args.tenants) do
+    if has(label, tenant) then return true end
   end
-  return #ARGV < 7
+  return #args.tenants == 0
 end
 
-local labels, found, seen = redis.call('ZRANGE', key, first, first + most - 1, 'REV'), {}, 0
-while seen < #labels and #found < wanted do
+local first = first_rank()
+local labels, found, seen = redis.call('ZRANGE', keys.list, first, first + args.most - 1, 'REV'), {}, 0
+while seen < #labels and #found < args.count do
   seen = seen + 1
-  local label = labels[seen]
-  if matches(label) then
-    local timed = string.sub(label, -4, -4) == '.' and string.sub(label, -1) ~= '/'
-    found[#found + 1] = label
-    found[#found + 1] = timed and '' or redis.call('ZSCORE', key, label)
-  end
+  if matches(labels[seen]) then found[#found + 1] = {labels[seen], redis.call('ZSCORE', keys.list, labels[seen])} end
 end
-local last = labels[seen]
-return {found, last and redis.call('ZSCORE', key, last) or '', last or '', seen == #labels and seen < tonumber(most) and 1 or 0}
+return answer {
+  found = found, last_label = labels[seen], last_score = labels[seen] and redis.call('ZSCORE', keys.list, labels[seen]),
+  is_end = seen == #labels and seen < args.most,
+}

@@ -1,17 +1,17 @@
-local session_key, gone = KEYS[1], ARGV[1]
+-- Finds the request that is to be recalled next in a session. See `Ledger.next_aside`.
+-- uses: session records aside
 
-local session, queue = load(session_key)
-if session.newer or not session.aside then return {} end
+local session = load_session()
+if is_later_format(session.format) or not session.aside then return {} end
 allow_when_full()
-local dropped = gone ~= '' and find_aside(gone)
-if dropped then
-  redis.call('ZREM', ASIDE, dropped.member)
-  local entry = queue[dropped.dispatch]
-  if entry and entry.position == gone and not (session.leased and session.holder == dropped.dispatch) then
-    queue[dropped.dispatch] = nil
-    leave_queue(session_key, session, dropped.dispatch)
+local gone = args.gone and find_aside(args.gone)
+if gone then
+  drop_aside(gone)
+  local entry = session.queue[gone.dispatch]
+  if entry and entry.position == gone.position and not holds_lease(session, gone.dispatch) then
+    leave_queue(session, gone.dispatch)
   end
 end
-local found = next_aside(session, queue)
-if redis.call('EXISTS', ASIDE) == 0 then redis.call('HDEL', session_key, 'aside') end
-return found or {}
+local hint = next_hint(session)
+drop_aside(nil)
+return answer {hint = hint}

@@ -1,4 +1,6 @@
+-- Notes when a message was first left to another replica. See `Ledger.pass_on`.
+
 allow_when_full()
-local first = tonumber(redis.pcall('GET', KEYS[1])) or now
-redis.call('SET', KEYS[1], string.format('%d', first), 'PX', 2 * MAX_PASSED)
-return now - first
+local first = tonumber(redis.pcall('GET', keys.passed)) or now
+redis.call('SET', keys.passed, digits(first), 'PX', digits(2 * MAX_PASSED_MS))
+return answer {microseconds = now - first}

@@ -1,2 +1,5 @@
-redis.call('SET', KEYS[1], 1)
-redis.call('DEL', KEYS[1])
+-- Fails if Redis would refuse a turn's writes.
+
+redis.call('SET', keys.probe, 1)
+redis.call('DEL', keys.probe)
+return {}

@@ -1,6 +1,9 @@
-local ms, counts = math.floor(now / 1000), {}
-for _, tenant in ipairs(redis.call('ZRANGE', KEYS[1] .. ':tenants', ms, '+inf', 'BYSCORE')) do
-  local count = redis.call('ZCOUNT', KEYS[1] .. ':aside:' .. tenant, '(' .. string.format('%d', ms), '+inf')
-  if count > 0 then counts[#counts + 1] = {tenant, count, redis.call('ZSCORE', KEYS[1] .. ':held', tenant) and 1 or 0} end
+-- Counts each tenant's requests that are set aside. See `Backlog.queued`, and `exchange.lua` for the keys.
+
+local counts = {}
+for _, tenant in ipairs(redis.call('ZRANGE', keys.backlog .. ':tenants', digits(now_ms), '+inf', 'BYSCORE')) do
+  local count = redis.call('ZCOUNT', keys.backlog .. ':aside:' .. tenant, '(' .. digits(now_ms), '+inf')
+  local at_limit = redis.call('ZSCORE', keys.backlog .. ':held', tenant)
+  if count > 0 then counts[#counts + 1] = answer {tenant = tenant, count = count, at_limit = at_limit} end
 end
-return counts
+return answer {tenants = counts}

@@ -1,17 +1,18 @@
-local session_key = KEYS[1]
-local token, dispatch, keep_place = unpack(ARGV)
+-- Gives up a lease, and leaves the run as it is. See `Ledger.release`.
+-- uses: session
 
-local standing = fence(session_key, token)
-if standing == 'lost' then return 'lost' end
-if standing ~= 'held' then return 0 end
+local lease = check_lease()
+if lease == 'lost' then return LEASE_LOST end
+if lease ~= 'held' then return {} end
 
 allow_when_full()
-local session, queue = load(session_key)
-if keep_place == '1' and queue[dispatch] then
-  queue[dispatch].expires = now + LEASE * 1000
-  redis.call('HSET', session_key, 'q:' .. dispatch, packed(queue[dispatch]))
+local session = load_session()
+local entry = args.keep_place and session.queue[args.dispatch]
+if entry then
+  entry.expires = lease_end()
+  save_entry(args.dispatch, entry)
 else
-  leave_queue(session_key, session, dispatch, true)
+  leave_queue(session, args.dispatch, true)
 end
-redis.call('HSET', session_key, 'expires', 0)
-return 0
+set('expires', 0)
+return {}

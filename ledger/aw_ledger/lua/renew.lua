@@ -1,11 +1,11 @@
-local session_key = KEYS[1]
-local token, heeded = unpack(ARGV)
+-- Extends a lease. See `Ledger.renew`.
+-- uses: session
 
-local standing, news = fence(session_key, token)
-if standing == 'lost' then return 'lost' end
-if standing == 'held' then
+local lease, session = check_lease()
+if lease == 'lost' then return LEASE_LOST end
+if lease == 'held' then
   allow_when_full()
-  redis.call('HSET', session_key, 'expires', string.format('%d', now + LEASE * 1000))
-  if heeded == '1' then redis.call('HSET', session_key, 'heeded', token) end
+  set('expires', digits(lease_end()))
+  if args.saw_cancel then set('heeded', args.token) end
 end
-return news
+return signals(lease, session)

@@ -1,14 +1,11 @@
-local session_key = KEYS[1]
-local token, run_id, patient, calm = unpack(ARGV)
+-- Takes the lease of a run that nobody is running, so as to close it. See `Ledger.seize`.
+-- uses: session
 
-local session = load(session_key)
-if session.run ~= run_id or session.progress == 0 then return {} end
+local session = load_session()
+if session.run ~= args.run_id or session.progress == 0 then return {} end
 allow_when_full()
-if session.token ~= token then
-  if session.leased then return {} end
-  if patient == '1' and session.expires > 0 and not is_gone(session_key, session, session.expires, tonumber(calm)) then
-    return {}
-  end
+if session.token ~= args.token and session.expires > 0 then
+  if session.leased or (args.patient and not is_gone(session, session.expires)) then return {} end
 end
-redis.call('HSET', session_key, 'token', token, 'expires', string.format('%d', now + LEASE * 1000), 'holder', '', 'position', '')
-return run_of(session)
+set('token', args.token, 'expires', digits(lease_end()), 'holder', '', 'position', '')
+return answer {run = describe_run(session)}

@@ -1,5 +1,10 @@
-local session = load(KEYS[1])
-if session.newer then return 'newer' end
-local lasting = redis.call('GET', KEYS[1] .. ':forgotten') or ''
-local forgotten = lasting > session.forgotten and lasting or session.forgotten
-return {run_of(session), session.leased and 1 or 0, forgotten, session.scope or ''}
+-- Reads a session's open run, and where its last forget fell. See `Ledger.status`.
+-- uses: session
+
+local session = load_session()
+if is_later_format(session.format) then return LATER_FORMAT end
+local lasting = redis.call('GET', keys.session .. ':forgotten') or ''
+return answer {
+  run = describe_run(session), leased = session.leased, scope = session.scope,
+  forgotten = lasting > session.forgotten and lasting or session.forgotten,
+}

@@ -1,21 +1,19 @@
--- KEYS[1] starts each key.
---   :<day>            "<amount> <tenant, agent and model in JSON>", for each amount that isn't 0
---   :<day>:cost       each tenant's sum
---   :writer:<writer>  the number of its last batch
-local base, writer, number, life, rows = KEYS[1], ARGV[1], ARGV[2], ARGV[3], cjson.decode(ARGV[4])
+-- Adds a batch of usage, unless it has been added before. See `UsageBook.add`.
+--   :<day>             a hash from "<amount's name> <tenant, agent and model in JSON>" to the amount
+--   :<day>:cost        each tenant's sum
+--   :writer:<writer>   the number of that writer's last batch
 
-local last = base .. ':writer:' .. writer
-if (tonumber(redis.call('GET', last)) or 0) >= tonumber(number) then return 0 end
+local DAY_MS, last_batch = 86400000, keys.usage .. ':writer:' .. args.writer
+if (tonumber(redis.call('GET', last_batch)) or 0) >= args.number then return {} end
 allow_when_full()
-redis.call('SET', last, number, 'PX', 7 * 86400000)
-for _, row in ipairs(rows) do
-  local day, tenant, account, amounts = unpack(row)
-  local key = base .. ':' .. day
-  for name, amount in pairs(amounts) do redis.call('HINCRBYFLOAT', key, name .. ' ' .. account, amount) end
-  redis.call('PEXPIRE', key, life * 1000)
-  if amounts.cost_usd then
-    redis.call('HINCRBYFLOAT', key .. ':cost', tenant, amounts.cost_usd)
-    redis.call('PEXPIRE', key .. ':cost', 2 * 86400 * 1000)
+redis.call('SET', last_batch, digits(args.number), 'PX', digits(7 * DAY_MS))
+for _, row in ipairs(args.rows) do
+  local key = keys.usage .. ':' .. row.day
+  for name, amount in pairs(row.amounts) do redis.call('HINCRBYFLOAT', key, name .. ' ' .. row.account, amount) end
+  expire(key, args.days * DAY_MS)
+  if row.amounts.cost_usd then
+    redis.call('HINCRBYFLOAT', key .. ':cost', row.tenant, row.amounts.cost_usd)
+    expire(key .. ':cost', 2 * DAY_MS)
   end
 end
-return 1
+return {}

@@ -1,1 +1,1 @@
-"""Gets commands to the right Redis server: the only one, Sentinel's master, or a Cluster's shard."""
+"""Gets commands to the right Redis server: the only one, Sentinel's master, a Cluster's shard, or the embedded one."""

@@ -38,6 +38,11 @@ class RedisAccess:
     min_replicas: int | None = None
     """How many Redis replicas must have a replicated write. None: under Sentinel or Cluster, one if there is one."""
 
+    @property
+    def has_replicas(self) -> bool:
+        """As far as is known without asking the server."""
+        return bool(self.cluster or self.sentinels) if self.min_replicas is None else self.min_replicas > 0
+
 
 class _PasswordFile(CredentialProvider):
     """Reads the file for each new connection, so that a password may expire."""
@@ -54,7 +59,7 @@ class _PasswordFile(CredentialProvider):
 
 
 class _AnnouncedTlsConnection(SSLConnection):
-    """To a server that is announced by its IP address. Its certificate must have one of `names`, or that address."""
+    """For a server that is announced by IP address. Its certificate must have that, or one of `names`."""
 
     def __init__(self, names: list[str], **options: Any) -> None:
         super().__init__(**options)
@@ -75,7 +80,7 @@ class _AnnouncedTlsConnection(SSLConnection):
 
 
 def server_options(access: RedisAccess) -> Options:
-    """For redis-py, to reach the server in the URL. Raises ValueError if the URL is at fault."""
+    """The options with which redis-py reaches the server in the URL. Raises ValueError if the URL is at fault."""
     options = _url_options(access.url)
     if access.password_file:
         options["credential_provider"] = _PasswordFile(options.pop("username", None), access.password_file)
@@ -123,7 +128,11 @@ def _url_options(url: str) -> Options:
 
 def _common(access: RedisAccess) -> Options:
     # The client must not retry: it would reorder calls, and hide that Redis is away.
-    options: Options = {"retry": Retry(NoBackoff(), 0), "protocol": 2, "socket_timeout": None}
+    options: Options = {"retry": Retry(NoBackoff(), 0), "protocol": 2}
+    options |= {
+        "socket_timeout": None,
+        "socket_connect_timeout": None,
+    }  # `connection.py` times silence itself.
     in_url = _url_options(access.url)
     if in_url.get("connection_class") is not SSLConnection:
         return options

@@ -53,7 +53,7 @@ class ClusterLink:
             self._refresh()
             raise type(error)(str(error), partial=True) from None
 
-    def calm(self, key: str) -> float:
+    def healthy_for(self, key: str) -> float:
         node = self._nodes.get(master) if (master := self._master(key)) else None
         return time.monotonic() - node.failed_at if node else math.inf
 
@@ -94,7 +94,7 @@ class ClusterLink:
         return self._refresher
 
     async def _learn_slots(self) -> None:
-        """From the node that was asked longest ago, so that none that is cut off misleads us for long."""
+        """Ask the node that was asked longest ago, so that a node which is cut off can't mislead us for long."""
         await asyncio.sleep(self._refreshed_at + REFRESH_SECONDS - time.monotonic())
         for address in [*dict.fromkeys([*self._members, self._seed])]:
             if found := await self._ask(address):
@@ -122,7 +122,7 @@ class ClusterLink:
         return all(slots[key_slot(key.encode())] == master for slots in views)
 
     async def _ask(self, address: Address) -> tuple[_Slots, list[Address]] | None:
-        """That node's view of the slots, and of the masters and replicas that serve them."""
+        """A node's view of the slots, and of the masters and replicas that serve them."""
         connection = Connection(at(address, self._options, [self._seed]))
         try:
             (ranges,) = await connection.ask(("CLUSTER", "SLOTS"), silence=ANSWER_SECONDS)

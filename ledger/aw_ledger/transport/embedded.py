@@ -40,7 +40,7 @@ class EmbeddedLink:
         finally:
             self._evictor.make_room()
 
-    def calm(self, key: str) -> float:
+    def healthy_for(self, key: str) -> float:
         return math.inf
 
     def stale_seconds(self) -> float:

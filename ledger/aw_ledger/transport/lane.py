@@ -1,4 +1,4 @@
-"""Commands in order on one connection. Those of one event-loop tick share a round trip."""
+"""Sends commands in order on one connection. The commands of one event-loop tick share a round trip."""
 
 import asyncio
 from collections import deque
@@ -21,7 +21,7 @@ SLOWEST_BYTES_PER_SECOND = 2**20
 class _Call:
     command: Command
     reply_bytes: int
-    """A guess."""
+    """The expected size of the reply."""
     reply: asyncio.Future[Any]
 
 
@@ -43,7 +43,7 @@ class Lane:
         self._silent = False
 
     def call(self, command: Command, reply_bytes: int) -> asyncio.Future[Any]:
-        loop = self._sender.get_loop() if self._sender else asyncio.get_running_loop()
+        loop = asyncio.get_running_loop()
         future = loop.create_future()
         if self._silent:
             self._refuse(future, TimeoutError())

@@ -12,16 +12,16 @@ from aw_ledger.transport.replication import Replication
 
 class Link(Protocol):
     def call(self, key: str, command: Command, traffic: Traffic, reply_bytes: int) -> Awaitable[Any]:
-        """Send it to the key's master. `reply_bytes` is a guess, which sizes batches and timeouts."""
+        """Send the command to the key's master. `reply_bytes` is a guess, which sizes batches and timeouts."""
 
-    def calm(self, key: str) -> float:
+    def healthy_for(self, key: str) -> float:
         """Seconds since the key's master last failed us, or changed."""
 
     def stale_seconds(self) -> float:
         """How much longer others may read from a master that has been replaced, as far as that is known."""
 
     async def hash_tags(self) -> list[str]:
-        """One that leads to each master."""
+        """For each master, a hash tag that leads to it."""
 
     async def aclose(self) -> None: ...
 
@@ -37,7 +37,7 @@ class ServerLink:
     def call(self, key: str, command: Command, traffic: Traffic, reply_bytes: int) -> Awaitable[Any]:
         return self._node.call(command, traffic, reply_bytes)
 
-    def calm(self, key: str) -> float:
+    def healthy_for(self, key: str) -> float:
         return time.monotonic() - self._node.failed_at
 
     def stale_seconds(self) -> float:

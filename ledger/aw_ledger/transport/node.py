@@ -1,4 +1,4 @@
-"""One master, with a lane for each kind of traffic so that none holds up another."""
+"""A Redis master, with a lane for each kind of traffic so that none holds up another."""
 
 import asyncio
 import math
@@ -14,11 +14,11 @@ from aw_ledger.transport.lane import Lane
 from aw_ledger.transport.replication import Replication
 
 Traffic = Literal["small", "large", "leases", "replicated"]
-"""A `replicated` call must name a key. It returns once the master's replicas have what it wrote."""
+"""A `replicated` call must name a key, and returns once the master's replicas have what it wrote."""
 
 
 class Node:
-    """If its address is `movable`, a failover takes that to another server, and nothing else tells of it."""
+    """`movable` says that a failover may move the address to another server, with nobody to announce it."""
 
     def __init__(
         self, options: Options, scripts: Mapping[str, str], replication: Replication, *, movable: bool = False

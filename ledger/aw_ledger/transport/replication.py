@@ -40,7 +40,11 @@ class Replication:
         self._lowered_until = 0.0
 
     async def confirm(self, connection: Connection, command: Command) -> None:
-        """A failover begins with a replica's leaving, so one fewer than before calls for a second opinion."""
+        """Raise unless the batch that ended with this command is safe from a failover.
+
+        A failover begins with a replica's leaving. So if the master has fewer than before, others are asked whether
+        it is still the master.
+        """
         key = str(command[3 if command[0] == "EVALSHA" else 1])
         mark = f"{key}:mark{{{key}}}"  # In the key's slot, whether or not that has a hash tag
         wanted = max(self._needed or 0, self._expected if self._still_master or self._needed is None else 0)

@@ -27,9 +27,9 @@ log = structlog.get_logger()
 POLL_SECONDS = 0.2
 ANSWER_SECONDS = 0.5
 FRESH_SECONDS = 2 * ANSWER_SECONDS + 2 * POLL_SECONDS
-"""Two rounds' time, if some sentinel is silent."""
+"""How long a sentinel's word counts: two rounds of asking, each with some sentinel silent."""
 GOSSIP_SECONDS = 3
-"""By then, a sentinel that we can't ask has told the others of its failover."""
+"""How long a sentinel that we can't ask takes to tell the others of its failover."""
 _NEED_THE_MASTER = ("EVALSHA", "GET", "LRANGE")
 """The scripts, and the reads of journals and histories that the console makes without one."""
 
@@ -43,7 +43,7 @@ class _View:
     failing_over: bool
     sentinels: int
     replicas: int
-    """Those that are away too."""
+    """How many replicas the master has, counting those that are away."""
     asked_at: float
     named_at: float
     """When this sentinel first named that master, which may be before we started."""
@@ -65,7 +65,7 @@ class SentinelLink:
         self._view: _View | None = None
         self._fault = LedgerUnavailable("no sentinel has answered")
         self._steady = asyncio.Event()
-        """Calls wait for it: the sentinels have been asked, and no failover is under way."""
+        """Set while the sentinels have been asked, and no failover is under way."""
         self._named_at = self._doubted_at = self._last_doubt = -math.inf
 
     async def call(self, key: str, command: Command, traffic: Traffic, reply_bytes: int) -> Any:
@@ -81,7 +81,7 @@ class SentinelLink:
             traffic = "replicated"  # Only its replica can show that it hasn't been replaced.
         return await self._node.call(command, traffic, reply_bytes)
 
-    def calm(self, key: str) -> float:
+    def healthy_for(self, key: str) -> float:
         return time.monotonic() - self._node.failed_at if self._node else math.inf
 
     def stale_seconds(self) -> float:
@@ -103,7 +103,7 @@ class SentinelLink:
             views = await self._views()
             newest = max(views, key=lambda view: view.epoch, default=None)
             # An older epoch is a sentinel that is behind, unless our master fails: they may have been rebuilt.
-            if newest and (not self._view or newest.epoch >= self._view.epoch or self.calm("") < 1):
+            if newest and (not self._view or newest.epoch >= self._view.epoch or self.healthy_for("") < 1):
                 await self._adopt(newest)
             if newest and any(view.failing_over and view.epoch == newest.epoch for view in views):
                 self._steady.clear()
@@ -127,7 +127,7 @@ class SentinelLink:
                 await old.aclose()
 
     def _is_vouched_for(self) -> bool:
-        """With no replica known, it can't have been replaced."""
+        """Whether a sentinel has just named our master. A master with no replica can't have been replaced."""
         view = self._view
         return bool(view and (not view.replicas or time.monotonic() < view.asked_at + FRESH_SECONDS))
 

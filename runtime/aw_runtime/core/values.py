@@ -92,3 +92,8 @@ def cut(result: Any, limit: int) -> Any:
 def shorten(result: Any, limit: int) -> Any:
     text = as_text(result)
     return result if len(text) <= limit else f"{text[:limit]}\n[cut: {limit} of {len(text)} characters shown]"
+
+
+def loggable(detail: str) -> str:
+    """The part of a failure's description that quotes nothing."""
+    return detail.partition(": ")[0]

@@ -57,8 +57,3 @@ def describe(error: BaseException) -> str:
     """The exception's class, place and scrubbed text. The text may quote a user."""
     error = first_of(error)
     return f"{locate(error)}: {scrub(text_of(error))}"
-
-
-def loggable(detail: str) -> str:
-    """The part of a description that quotes nothing."""
-    return detail.partition(": ")[0]

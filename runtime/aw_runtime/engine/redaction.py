@@ -12,11 +12,10 @@ from aw_runtime.core.media import OFFICE_TYPES, PDF, TEXT_TYPES
 from aw_runtime.core.messages import Attachment, ModelAnswer
 from aw_runtime.core.state import State
 from aw_runtime.core.stops import Stop
-from aw_runtime.core.values import as_text, clean, jsonable, parse_reply, salvage
+from aw_runtime.core.values import as_text, clean, jsonable, loggable, parse_reply, salvage
 from aw_runtime.documents.attachments import text_of_document, type_of
 from aw_runtime.documents.parts import UnreadableFile, decode
 from aw_runtime.engine.attachments import Files
-from aw_runtime.engine.faults import loggable
 from aw_runtime.engine.hooks import hook_failed
 from aw_runtime.engine.parts import Redactor
 from aw_runtime.engine.usercode import in_thread

@@ -1,0 +1,5 @@
+-- See `UsageBook.add_tokens`.
+
+redis.call('INCRBY', keys.counter, digits(args.tokens))
+expire(keys.counter, args.life_ms)
+return {}
