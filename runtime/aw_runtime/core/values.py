@@ -17,6 +17,8 @@ _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 def clean(text: str) -> str:
     """Join the halves of a character that came apart, and replace lone ones, which JSON can't carry."""
+    if text.isascii():
+        return text
     joined = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
     return joined.encode(errors="replace").decode()
 
