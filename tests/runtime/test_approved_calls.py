@@ -211,7 +211,7 @@ async def test_a_tool_that_has_only_a_schema_is_sent_the_defaults_that_were_show
         "in": {"$ref": "#/$defs/in"},
     }
     schema = replace(wire().schema, parameters={"properties": fields, "$defs": {"in": inner}})
-    remote = replace(wire(), schema=schema, parse=dict, invoke=invoke, spell_out=None)
+    remote = replace(wire(), schema=schema, parse=dict, invoke=invoke, fill_defaults=None)
     chat = Chat([calls(call("wire", **{"in": {}})), "done"], [remote])
     parked = (await chat.send("go")).parked
     await chat.resume(parked["id"], approve=True)
