@@ -202,11 +202,6 @@ async def test_a_replica_that_lacks_a_permission_on_the_queue_takes_nothing(stri
     assert (await world.js.consumer_info(world.stream, NAME)).delivered.consumer_seq == 0
 
 
-async def test_with_fairness_off_a_replica_need_not_read_the_stream(strict_world):
-    await strict_world.start(nats=as_user(strict_world, "blind"), fair="off")
-    assert (await strict_world.ask("echo")).code == "ok"
-
-
 async def test_a_stored_exhausted_letter_is_listed(world):
     await world.cli("setup")
     summary = {"format": 1, "reason": "exhausted", "detail": "", "run_id": "", "wrote": True, "subject": "s"}

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from aw_serve.sessions.timer_book import alarm_of
 from aw_serve.sessions.timers import RunTimer
 from tests.harness import desk
 from tests.harness.waiting import until
@@ -175,7 +176,7 @@ async def outwait_a_timer(world, holder, kind, park):
     run_id = (await world.key("journal:*")).rpartition(b":")[2].decode()
     await world.js.purge_stream(world.stream)
     holder.kill()
-    alarm = RunTimer(kind, "default", "default", run_id, park, int(time.time() * 1000)).alarm
+    alarm = alarm_of(RunTimer(kind, "default", "default", run_id, park, int(time.time() * 1000)))
     async with world.redis() as redis:
         key = f"{world.name}:{{timers.{world.stream}.agentic-workers}}:{alarm.lane}"
         await redis.zadd(key, {alarm.name: alarm.due})

@@ -40,7 +40,7 @@ async def test_a_failure_whose_letter_has_no_room_stays_in_the_queue_until_there
     assert (await reasons(world), len(world.effects("look"))) == (["failed"], 1)
 
 
-@pytest.mark.parametrize("dies_in", ["Outbox.send", "Outbox._clear_socket"], ids=["before", "after"])
+@pytest.mark.parametrize("dies_in", ["Outbox.store_letter", "Outbox.clear_socket"], ids=["before", "after"])
 async def test_a_crash_on_either_side_of_storing_the_letter_leaves_one(world, dies_in):
     world.serve_agents(
         hasty={"tools": ["look"], "limits": {"timeout": 0.3}}

@@ -227,15 +227,15 @@ async def test_at_its_deadline_it_hears_timeout(world, during):
 STALLS_BEFORE_SETTLING = """
 import time
 from aw_serve.__main__ import main
-from aw_serve.dispatch.settle import Settler
-from aw_serve.sessions.timers import deadline_of
+from aw_runtime.core.parks import deadline_of
+from aw_serve.dispatch.turn_end import TurnEnder
 
-def late(self, execution, journal, sound=Settler.settle_turn):
-    if execution.turn.state.park:
-        time.sleep(max(0, deadline_of(execution.turn.state) + 0.01 - time.time()))
-    return sound(self, execution, journal)
+def late(self, attempt, journal, executed, sound=TurnEnder.end):
+    if executed.turn.state.park:
+        time.sleep(max(0, deadline_of(executed.turn.state) + 0.01 - time.time()))
+    return sound(self, attempt, journal, executed)
 
-Settler.settle_turn = late
+TurnEnder.end = late
 main()
 """
 
@@ -323,7 +323,7 @@ async def test_a_replica_that_stalls_with_the_response_in_hand_doesnt_send_it_af
         first = await world.start(redis=proxy.url, audit_stream="", lease_seconds=1)
         flow = await world.send("support", session="s")
         await parked(world, "s")
-        outbox = Scripts(RedisAccess(world.redis_url), Lifetimes(lease=1))._digests["outbox"]
+        outbox = Scripts(RedisAccess(world.redis_url), Lifetimes(lease=1), "")._digests["claim_notices"]
         await world.operate("cancel", "nobody")  # So that Redis has the script.
         await world.drained()
         proxy.deaf_after = outbox.encode()

@@ -1,42 +1,25 @@
-"""What a dispatch does with its session's lease, as a table. It needs no server."""
-
-from types import SimpleNamespace
+"""What a dispatch does with its session's lease, as a table."""
 
 import pytest
 
-from aw_bridge.protocol.requests import Request
 from aw_ledger.records import Run
-from aw_runtime.core import events as e
 from aw_runtime.core.codec import LaterRecord, Unreadable
-from aw_runtime.core.fold import fold
-from aw_runtime.core.messages import ToolCall
-from aw_runtime.core.plan import plan
 from aw_runtime.core.resume import Fit
-from aw_runtime.core.spec import AgentSpec
 from aw_serve.dispatch.rules.decide import Situation, decide
 from aw_serve.dispatch.rules.verdicts import PassOn, Refuse
+from tests.rules import given
+from tests.rules.given import INTENDED
 
-
-def state_of(*, asks=False, intended=False, parked=False):
-    call = e.CheckedCall(ToolCall("c1", "pay", {"amount": 150}), "write", needs_approval=asks)
-    events = [
-        e.Started(run_id="r", tenant="t", env="e", session_id="s", text="", first=True, spec=AgentSpec()),
-        e.Admitted(),
-        e.Answered(text="", usage=e.Usage(), calls=(call,)),
-        *[e.Intended(call_id="c1")] * intended,
-    ]
-    return fold([*events, *[plan(fold(events))] * parked])
-
-
+MINE = given.dispatch(dispatch_id="mine").id
 RUNS = {
-    "new": (Run("r", "mine", "1"), None),
-    "own": (Run("r", "mine", "1", progress=2), state_of()),
-    "own, in doubt": (Run("r", "mine", "1", progress=2), state_of(intended=True)),
-    "orphan": (Run("r", "other", "0", progress=2), state_of()),
-    "approval": (Run("r", "other", "0", "r-p1", 3), state_of(asks=True, parked=True)),
-    "doubt": (Run("r", "other", "0", "r-p1", 3), state_of(intended=True, parked=True)),
+    "new": (Run("r", MINE, "1"), None),
+    "own": (Run("r", MINE, "1", progress=2), given.run()),
+    "own, in doubt": (Run("r", MINE, "1", progress=2), given.run(INTENDED)),
+    "orphan": (Run("r", "other", "0", progress=2), given.run()),
+    "approval": (Run("r", "other", "0", "r-p1", 3), given.run(asks=True, parked=True)),
+    "doubt": (Run("r", "other", "0", "r-p1", 3), given.run(INTENDED, parked=True)),
     "expired park": (Run("r", "other", "0", "r-p1", 3), None),
-    "own, cancelled": (Run("r", "mine", "1", progress=2, cancel=True), state_of()),
+    "own, cancelled": (Run("r", MINE, "1", progress=2, cancel=""), given.run()),
 }
 MESSAGE, APPROVE = None, {"park_id": "r-p1", "approve": True}
 DAMAGED, LATER = {"unreadable": Unreadable("?")}, {"unreadable": LaterRecord("?")}
@@ -89,8 +72,8 @@ CHANGED = {"fits": {"c1": Fit(fault="it has gone")}}
     ids=str,
 )
 def test_decide(run, resume, found, expected):
-    request = Request([], target="agent", operation="aw.resume" if resume else "", input=resume)
-    decision = decide(SimpleNamespace(id="mine", request=request), Situation(*RUNS[run], **found))
+    dispatch = given.dispatch(dispatch_id="mine", operation="aw.resume" if resume else "", input=resume)
+    decision = decide(dispatch, Situation(*RUNS[run], **found))
     detail = (
         decision.code
         if isinstance(decision, Refuse)
