@@ -116,7 +116,7 @@ def faults(exported, query, shown=()):
 
 def is_error_code(value):
     """Most outcomes have no series until they happen."""
-    sources = [*(ROOT / "aw_serve" / "dispatch").glob("*.py"), ROOT / "runtime/aw_runtime/core/result.py"]
+    sources = [*(ROOT / "aw_serve" / "dispatch").rglob("*.py"), ROOT / "runtime/aw_runtime/core/result.py"]
     return any(f'"{value}"' in path.read_text() for path in sources)
 
 

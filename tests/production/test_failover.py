@@ -112,7 +112,7 @@ async def test_a_planned_sentinel_failover_repeats_no_write_and_loses_no_approva
 
 
 @pytest.mark.parametrize("how", [(), ("TAKEOVER",)], ids=["planned", "takeover"])
-async def test_nor_does_a_clusters(world, how):
+async def test_a_clusters_failover_repeats_no_write_and_loses_no_approval(world, how):
     with redis_cluster(world.folder, spare=True) as servers:
         await world.start_many(2, redis=servers[1].url, redis_cluster="on", warm="*")
         async with Redis.from_url(servers[3].url) as spare, Redis.from_url(servers[0].url) as old:
@@ -198,7 +198,7 @@ async def test_once_a_forget_is_answered_nobody_reads_its_text_from_the_old_mast
             await spare.replicaof("NO", "ONE")
             await asking.execute_command("SENTINEL", "MONITOR", "Main", "127.0.0.1", follower.port, 1)
             async with aclosing(ledger_behind(world, sentinel)) as newcomer:
-                await newcomer.ping()
+                await newcomer.health.ping()
                 assert newcomer.stale_seconds() > 0
             await until(lambda: replica.logged("the Redis master has changed"))
 

@@ -56,8 +56,8 @@ async def test_one_address_with_no_wait_serves_with_a_warning(world):
         assert (code, WHAT_TO_SET in said) == (0, True)
         assert (await world.ask("payer")).code == "ok"
         async with ledger(master.url, redis_password="pw-redis") as ours:
-            await ours.ping()
-            assert ours._link.calm("") > 60, "a refused WAIT is no outage, which would put recoveries off"
+            await ours.health.ping()
+            assert ours._scripts.link.healthy_for("") > 60, "a refused WAIT is no outage, which would put recoveries off"
 
 
 async def test_the_warning_is_logged_though_redis_comes_up_late(world):
@@ -113,7 +113,7 @@ async def test_a_clusters_nodes_are_verified_by_the_urls_name_or_their_own_addre
 
         async def check():
             async with ledger(f"rediss://localhost:{ports[0]}{tls_query(files)}", redis_cluster=True) as ours:
-                await ours.ping()
+                await ours.health.ping()
 
         for names in ("DNS:localhost", "IP:127.0.0.1"):
             reissue(last, tmp_path, names)
@@ -135,7 +135,7 @@ async def test_the_urls_tls_options_are_used(tmp_path, sentinel):
         async def ping(settings, **options):
             settings |= {"redis_sentinels": f"localhost:{watcher.port}"} if sentinel else {}
             async with ledger(url + tls_query(files, **options), **settings) as ours:
-                await ours.ping()
+                await ours.health.ping()
 
         await ping({})
         await ping({"redis_ca_file": files[0]}, ssl_ca_certs=other_ca)
@@ -193,7 +193,7 @@ async def test_sentinels_and_their_master_each_have_a_password_file(tmp_path):
         for file in files.values():
             file.write_text(file.name)
         async with ledger("redis://Main", redis_sentinels=f"127.0.0.1:{sentinel.port}", **files) as ours:
-            await ours.ping()
+            await ours.health.ping()
 
 
 async def test_an_empty_password_file_is_no_password(world):

@@ -54,7 +54,7 @@ async def test_each_lanes_next_call_reaches_the_new_master(address, link, lane, 
     address.fail_over()
     address.new.set("key", "new")
     assert await link.call("key", command, lane, 0) == b"new"
-    assert link.calm("key") < 60  # Holders of leases get their grace, as after any failover.
+    assert link.healthy_for("key") < 60  # Holders of leases get their grace, as after any failover.
 
 
 async def test_until_the_address_has_moved_nothing_is_read_from_the_old_master(address, link):

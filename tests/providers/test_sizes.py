@@ -83,7 +83,7 @@ async def test_a_prompt_that_ollama_cut_is_too_long_and_runs_no_tool(connect, ll
     ) as fake:
         session = connect(fake, llm, tools=[refund])
         result = await session.send(PROSE * 150)
-    assert (getattr(session._journal[-2], "code", None), result.iterations) == (code, 1 if code else 2)
+    assert (getattr(session._journal[-2], "reason", None), result.iterations) == (code, 1 if code else 2)
 
 
 def test_a_text_attachment_counts_as_prompt():

@@ -151,10 +151,10 @@ main()
 @pytest.mark.parametrize(
     ("module", "function", "error"),
     [
-        ("aw_bridge.worker.bridge", "read_request", "KeyError"),
-        ("aw_serve.dispatch.handler", "identify", "OverflowError"),
-        ("aw_serve.dispatch.handler", "identify", "SystemExit"),
-        ("aw_serve.dispatch.handler", "decide", "KeyError"),
+        ("aw_bridge.worker.intake", "read_request", "KeyError"),
+        ("aw_serve.dispatch.handler", "malformed", "OverflowError"),
+        ("aw_serve.dispatch.handler", "malformed", "SystemExit"),
+        ("aw_serve.dispatch.turns", "decide", "KeyError"),
         ("aw_bridge.worker.outbox", "fit", "KeyError"),
     ],
 )

@@ -49,7 +49,7 @@ async def test_a_crash_on_either_side_of_storing_the_letter_leaves_one(world, di
     tools = world.folder / "packs" / "own" / "tools.py"
     sound = tools.read_text()
     tools.write_text(
-        f"{sound}\nfrom aw_bridge.worker.outbox import Outbox\n{dies_in} = lambda *_: os._exit(9)"
+        f"{sound}\nfrom aw_bridge.worker.outbox import Outbox\n{dies_in} = lambda *_, **__: os._exit(9)"
     )
     first = await world.start(warm="*")
     await world.send("hasty", fields=UNAWAITED, look="gate")

@@ -172,20 +172,28 @@ async def test_the_101st_waiter_is_told_that_the_session_is_busy(world):
     assert (await world.answer(sent[-2])).code == "ok"
 
 
-@pytest.mark.parametrize(("mode", "ledger"), [("on", {}), ("on", {"redis": ""}), ("off", {})])
-async def test_past_a_thousand_waiters(world, mode, ledger):
-    replica = await world.start(jetstream=mode, fair="off", lease_seconds=10, **ledger)
-    sent = [await world.send("plain", session=f"s{number % 20}", look="gate") for number in range(1100)]
+async def crowd(world):
+    """1,100 requests in 20 sessions, of which 20 can run."""
+    return [await world.send("plain", session=f"s{number % 20}", look="gate") for number in range(1100)]
 
-    def turned_away():
-        return {line["correlation_id"]: line["outcome"] for line in replica.logged("dispatch")}
 
-    await until(lambda: len(turned_away()) >= 80)
-    assert turned_away() == dict.fromkeys(sent[1020:], "put_back" if mode == "on" else "overloaded")
+@pytest.mark.parametrize("ledger", [{}, {"redis": ""}], ids=["redis", "memory"])
+async def test_with_fairness_off_a_crowd_of_waiters_is_set_aside_and_holds_up_no_other_session(world, ledger):
+    await world.start(fair="off", lease_seconds=10, **ledger)
+    await crowd(world)
+    assert (await world.ask("echo")).code == "ok"
+    world.open_gate()
+    await until(lambda: len(world.answers) == 1101, 90)
+    assert ({answer.code for answer in world.answers}, len(world.effects())) == ({"ok"}, 1100)
+
+
+async def test_in_core_mode_waiters_past_a_thousand_are_refused(world):
+    await world.start(jetstream="off", lease_seconds=10)
+    sent = await crowd(world)
+    assert {(await world.answer(late)).code for late in sent[1020:]} == {"overloaded"}
     world.open_gate()
     await until(lambda: len(world.answers) == 1100, 90)
-    served = sum(answer.code == "ok" for answer in world.answers)
-    assert served == len(world.effects()) == (1100 if mode == "on" else 1020)
+    assert sum(answer.code == "ok" for answer in world.answers) == len(world.effects()) == 1020
 
 
 async def test_silence(world):

@@ -233,7 +233,7 @@ async def test_a_timeout_isnt_retryable_if_its_heartbeats_reach_the_server_but_n
     assert (error["code"], error["retryable"]) == ("timeout", False)
 
 
-@pytest.mark.parametrize("unheard", [b'"late default"', b'"hints": ["late '], ids=["set aside", "listed"])
+@pytest.mark.parametrize("unheard", [b'"late default"', b'"hints":["late '], ids=["set aside", "listed"])
 async def test_one_that_may_have_been_recalled_elsewhere_isnt_called_safe_to_retry(world, unheard):
     async with Proxy(world.redis_url) as proxy:
         await world.start(redis=proxy.url, concurrency=1)
