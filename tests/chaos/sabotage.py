@@ -53,7 +53,7 @@ def tenants():
 
 def owed():
     """A response that is owed is dropped."""
-    notices.read_routes = lambda _: []
+    notices.read_routes = lambda *_: []
 
 
 def holding():

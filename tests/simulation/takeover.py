@@ -7,9 +7,11 @@ import asyncio
 import os
 import random
 import socket
+import ssl
 import threading
 import time
 from collections import UserDict
+from functools import cache
 
 from tests.simulation.scheduler import Task
 
@@ -47,6 +49,6 @@ def _adapt_libraries():
         return addr_infos[0][4]
 
     aiohappyeyeballs.start_connection = address_for_socket
-    CancelScope.__hash__ = lambda _: (
-        0
-    )  # anyio cancels a set of these, which must have the same order in each run.
+    # anyio cancels a set of these, which must have the same order in each run.
+    CancelScope.__hash__ = lambda _: 0
+    ssl.create_default_context = cache(ssl.create_default_context)  # Each replica that starts would load one.

@@ -1,0 +1,77 @@
+"""Fixed seeds of the simulator. Each runs in a process of its own, since it takes over the clock for good."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.chaos.sabotage import SABOTAGES
+
+SHORT = "--dispatches 300 --faults 8"
+SEEDS = {
+    "single servers": f"--seed 1 {SHORT}",
+    "sentinels, with clocks that differ": f"--seed 3 {SHORT}",
+    "a backlog": f"--seed 6 {SHORT}",
+    "no Redis, and proceed": f"--seed 7 {SHORT} --set proceed=true",
+}
+"""When a seed fails, add the command that it prints, under the name of the fault."""
+
+CALM, QUEUE = "--dispatches 40 --faults 0 --story", "--story queue --dispatches 200 --faults 6 --fault"
+NOTICED = {
+    "fencing": (f"{QUEUE} stall", "writes run twice"),
+    "intent": (f"{QUEUE} kill", "writes run twice"),
+    "replication": (f"{QUEUE} lagging_failover --fault kill --set replicated=true", "writes run twice"),
+    "tenants": (f"{CALM} queue", "answers with another sessions text"),
+    "owed": (f"{CALM} webhook", "waiting requesters left unanswered"),
+    "holding": (f"{CALM} sleep", "waiting requesters told another outcome"),
+    "cancel": (f"{CALM} cancel", "writes after a true cancel"),
+    "approval": (f"{CALM} approval", "writes without their approval"),
+    "edit": (f"{CALM} approval", "writes without their approval"),
+    "forget": (f"{CALM} forget", "forgotten text that remained"),
+    "timers": (f"{CALM} sleep", "timers that did not fire or fired early"),
+    "queue": (f"{CALM} queue", "sessions stuck at the end"),
+}
+
+
+def simulate(arguments, **env):
+    """The last line, and all that was said before it."""
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.simulation", *arguments.split()],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout, done.stderr
+    last = json.loads(done.stdout.splitlines()[-1])
+    assert done.returncode == bool(last["failed"])
+    return last, done.stderr
+
+
+@pytest.mark.parametrize("name", SEEDS)
+def test_a_seed_breaks_no_promise(name):
+    last, said = simulate(SEEDS[name])
+    assert last["failed"] == [], said
+
+
+def test_a_seed_gives_the_same_trace_in_any_process():
+    run = "--dispatches 100 --faults 4 --set replicated=true --seed"
+    first, again, other = (
+        simulate(f"{run} {seed}", PYTHONHASHSEED=salt, TZ=zone)[0]
+        for seed, salt, zone in ((2, "1", "UTC"), (2, "2", "Asia/Tokyo"), (3, "1", "UTC"))
+    )
+    assert ([*first], first) == (["seed", "dispatches", "faults", "failed", "trace"], again)
+    assert other["trace"] != first["trace"]
+
+
+@pytest.mark.parametrize("sabotage", SABOTAGES)
+def test_each_sabotage_is_found_and_its_story_is_told(sabotage):
+    load, check = NOTICED[sabotage]
+    arguments = f"--sabotage {sabotage} {load} --set patience=20"
+    last, said = simulate(arguments)
+    assert (check in last["failed"], "unexpected errors" in last["failed"]) == (True, False), said
+    assert f"To repeat this: ./scripts/simulate {arguments}" in said
+    assert check in said
