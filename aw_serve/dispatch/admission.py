@@ -35,7 +35,7 @@ class Stream(Protocol):
 
 
 class Admission:
-    """One dispatch's admission. A lease comes with the session's last `turns` turns."""
+    """Admits one dispatch. A lease comes with the session's last `turns` turns."""
 
     def __init__(
         self, store: SessionStore, stream: Stream, attempt: Attempt, place: Place, turns: int
@@ -91,11 +91,9 @@ class Admission:
         assert not isinstance(answer, SetAside)
         if isinstance(answer, Claim):
             return await self._take(answer)
-        step = (
-            answer
-            if isinstance(answer, Wait)
-            else admit.when_turned_away(self._dispatch, answer, self._here())
-        )
+        if isinstance(answer, Wait):
+            return await self._wait_in_queue(answer)
+        step = admit.when_turned_away(self._dispatch, answer, self._here())
         return await self._wait_in_queue(step) if isinstance(step, Wait) else step
 
     async def _begin(self, mode: Mode) -> Begun:
@@ -171,9 +169,8 @@ class Admission:
         if error.partial and waits:
             place.step_back()
             place.wait_long()
-        if not isinstance(
-            step := admit.when_ledger_is_away(self._dispatch, self._here(), waits=waits), WaitHere
-        ):
+        step = admit.when_ledger_is_away(self._dispatch, self._here(), waits=waits)
+        if not isinstance(step, WaitHere):
             return step
         await place.sleep(RETRY_SECONDS, want_slot=not waits)
         if waits:

@@ -83,11 +83,8 @@ class TurnExecutor:
         history: History,
         agents: Agents,
     ) -> Executed:
-        dispatch, lease, received = (
-            attempt.dispatch,
-            journal.lease,
-            decision.files if isinstance(decision, Start) else [],
-        )
+        dispatch, lease = attempt.dispatch, journal.lease
+        received = decision.files if isinstance(decision, Start) else []
         files = SessionFiles(
             self._attachments, dispatch.request.tenant, dispatch.session, lease.ticket, received
         )

@@ -74,9 +74,8 @@ class Handler:
             log.error(
                 "unexpected error", error=type(error).__name__, correlation_id=dispatch.request.correlation_id
             )
-            await self._concluder.conclude(
-                dispatch, work, settled := settle.refusal(our_own_fault(type(error).__name__))
-            )
+            settled = settle.refusal(our_own_fault(type(error).__name__))
+            await self._concluder.conclude(dispatch, work, settled)
         return settled
 
     async def _settle(self, dispatch: Dispatch, work: Work) -> Settled:
@@ -99,9 +98,9 @@ class Handler:
         writes = UNTOUCHED if dispatch.is_operation else MAYBE  # Unless a stage knows better
         try:
             try:
-                return await (self._operations.perform if dispatch.is_operation else self._turns.serve)(
-                    attempt
-                )
+                if dispatch.is_operation:
+                    return await self._operations.perform(attempt)
+                return await self._turns.serve(attempt)
             except LaterFormat as error:
                 return await self._settler.pass_on(attempt, PassOn(Letter("unreadable", str(error)), writes))
         except LedgerDamaged as error:
@@ -119,10 +118,9 @@ class Handler:
         request, report, outcome = dispatch.request, settled.report, settled.outcome
         self._metrics.count_dispatch(request.tenant, report.outcome)
         self._metrics.replays.inc(isinstance(outcome, Reply) and outcome.replayed)
+        letter = outcome.letter if isinstance(outcome, Reply | Redeliver) else None
         optional = {
-            "dead_letter": isinstance(outcome, Reply | Redeliver)
-            and outcome.letter
-            and outcome.letter.reason,
+            "dead_letter": letter and letter.reason,
             "operation": request.operation.startswith("aw.") and not request.fault and request.operation,
             "detail": report.detail,
         }

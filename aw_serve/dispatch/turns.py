@@ -159,9 +159,8 @@ class TurnServer:
         dispatch = attempt.dispatch
         with self._catalog.current as generation:
             agents = Agents(generation, dispatch.request)
-            files = refuse_unrecorded(dispatch, agents.condition) or await self._situations.files(
-                dispatch, agents
-            )
+            refused = refuse_unrecorded(dispatch, agents.condition)
+            files = refused or await self._situations.files(dispatch, agents)
             if isinstance(files, Refuse):
                 settled = settle.refusal(files, attempt.unconfirmed_writes)
             else:
@@ -194,11 +193,8 @@ class TurnServer:
         try:
             with self._sharing.barrier(dispatch.ticket("")):
                 ask = partial(has_served, self._ledger, before.session, before.id, position)
-                return (
-                    Attempt(before, attempt.work, attempt.watchers)
-                    if await self._ask_in_time(attempt, ask)
-                    else attempt
-                )
+                served = await self._ask_in_time(attempt, ask)
+            return Attempt(before, attempt.work, attempt.watchers) if served else attempt
         except TimeoutError:
             return attempt  # Its time is up, so it will start nothing.
         except LedgerUnavailable:

@@ -57,7 +57,7 @@ def moment() -> Moment:
 
 
 class Attempt:
-    """One delivery's way through the stages. `watchers` see the events of its turn."""
+    """A delivery on its way through the stages. `watchers` see the events of its turn."""
 
     def __init__(self, dispatch: Dispatch, work: Work, watchers: list[Watcher]) -> None:
         self.dispatch, self.work, self.watchers = dispatch, work, watchers

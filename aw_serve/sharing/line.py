@@ -15,9 +15,9 @@ class Spot:
 
     ticket: Ticket
     stage: Literal["new", "stalled", "queued", "barrier"] = "new"
-    """`stalled`: it has tried to reach the ledger, and has yet to. `barrier`: no later request may overtake it."""
+    """`stalled`: the request has tried to reach the ledger, and failed. `barrier`: no later request may overtake it."""
     urgent: bool = False
-    """It goes ahead of its tenant's other requests for a slot."""
+    """The request goes ahead of its tenant's other requests for a slot."""
     holds_slot: Callable[[], bool] = lambda: False
     line: list["Spot"] = field(default_factory=list)
     woken: asyncio.Event = field(default_factory=asyncio.Event)

@@ -1,4 +1,4 @@
-"""One request's place in this replica: its order in its session, its slot, and its tenant's permission to run."""
+"""A request's place in this replica: its order in its session, its slot, and its tenant's permission to run."""
 
 import asyncio
 from collections.abc import Callable, Iterator

@@ -64,7 +64,7 @@ class Offer:
     replica: str
     table: Table = field(default_factory=Table)
     holdings: Mapping[str, Holding] = field(default_factory=dict)
-    """These replace the replica's last holdings, and count for a lease."""
+    """The holdings replace the replica's last ones, and count for a lease."""
     ended: list[str] = field(default_factory=list)
     """The tenants of which the replica holds less than before."""
     hints: list[tuple[str, Hint]] = field(default_factory=list)
@@ -115,22 +115,20 @@ class Backlog:
 
     async def exchange(self, offer: Offer) -> Answer:
         """Safe to repeat, though each grant counts against its tenant's rate."""
-        as_they_are = (
-            "replica",
-            "holdings",
-            "ended",
-            "refunds",
-            "asks",
-            "recalls",
-            "wanted",
-            "fair",
-            "slots",
-        )
         exchange = partial(
             self._scripts.run,
             "exchange",
             {"backlog": self._key},
-            **{name: getattr(offer, name) for name in (*as_they_are, "slots_in_use")},
+            replica=offer.replica,
+            holdings=offer.holdings,
+            ended=offer.ended,
+            refunds=offer.refunds,
+            asks=offer.asks,
+            recalls=offer.recalls,
+            wanted=offer.wanted,
+            fair=offer.fair,
+            slots=offer.slots,
+            slots_in_use=offer.slots_in_use,
             hints=[_written(*listed) for listed in offer.hints],
             received=[_written(*listed) for listed in offer.received],
             unlisted=[{"tenant": tenant, "position": position} for tenant, position in offer.unlisted],

@@ -232,7 +232,7 @@ class ReplyRoute:
 
     key: str
     data: bytes
-    """One line."""
+    """The subject and headers, on one line."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -57,7 +57,7 @@ async def test_one_address_with_no_wait_serves_with_a_warning(world):
         assert (await world.ask("payer")).code == "ok"
         async with ledger(master.url, redis_password="pw-redis") as ours:
             await ours.health.ping()
-            assert ours._scripts.link.healthy_for("") > 60, "a refused WAIT is no outage, which would put recoveries off"
+            assert ours._scripts.link.healthy_for("") > 60, "a refused WAIT is no outage"
 
 
 async def test_the_warning_is_logged_though_redis_comes_up_late(world):

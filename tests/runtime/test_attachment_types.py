@@ -117,3 +117,4 @@ async def test_a_sub_agent_sees_the_files_of_an_earlier_message_with_their_names
     await chat.send("And its colour?")
     assert shown(eye.model) == [("image/jpeg", JPEG)]
     assert "[REDACTED_EMAIL] is not shown to you" in eye.model.shown()[0][1]
+    assert "came earlier" in eye.model.shown()[0][1]

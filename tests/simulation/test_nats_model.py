@@ -92,7 +92,10 @@ async def test_a_message_reaches_each_subscriber_and_one_of_each_queue_group(que
     message = await plain[0].next_msg(20)
     await nc.flush()
     assert (message.data, message.reply, message.headers) == (b"\r\nbody", "back", {"Name": "value"})
-    assert ([each.pending_msgs for each in plain[1:]], sum(each.pending_msgs for each in group)) == ([1, 1, 0, 0], 1)
+    assert ([each.pending_msgs for each in plain[1:]], sum(each.pending_msgs for each in group)) == (
+        [1, 1, 0, 0],
+        1,
+    )
 
 
 async def test_a_request_that_nobody_hears_gets_no_responders(queue):

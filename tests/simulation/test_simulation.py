@@ -19,7 +19,10 @@ SEEDS = {
 }
 """When a seed fails, add the command that it prints, under the name of the fault."""
 
-CALM, QUEUE = "--dispatches 40 --faults 0 --story", "--story queue --dispatches 200 --faults 6 --fault"
+CALM, QUEUE = (
+    "--dispatches 40 --faults 0 --story",
+    "--story queue --dispatches 300 --faults 8 --set rate=20 --fault",
+)
 NOTICED = {
     "fencing": (f"{QUEUE} stall", "writes run twice"),
     "intent": (f"{QUEUE} kill", "writes run twice"),
@@ -69,9 +72,13 @@ def test_a_seed_gives_the_same_trace_in_any_process():
 
 @pytest.mark.parametrize("sabotage", SABOTAGES)
 def test_each_sabotage_is_found_and_its_story_is_told(sabotage):
+    """A sabotage that needs a fault to strike at the right moment may take a few seeds."""
     load, check = NOTICED[sabotage]
-    arguments = f"--sabotage {sabotage} {load} --set patience=20"
-    last, said = simulate(arguments)
-    assert (check in last["failed"], "unexpected errors" in last["failed"]) == (True, False), said
+    for seed in range(1, 6):
+        arguments = f"--seed {seed} --sabotage {sabotage} {load} --set proceed=false --set patience=20"
+        last, said = simulate(arguments)
+        if check in last["failed"]:
+            break
+    assert (check in last["failed"], "unexpected errors" in last["failed"]) == (True, False), last
     assert f"To repeat this: ./scripts/simulate {arguments}" in said
-    assert check in said
+    assert f"{check}: " in said

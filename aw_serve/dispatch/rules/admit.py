@@ -35,12 +35,12 @@ class Circumstances:
     ack_wait: float = 15
     has_slot: bool = False
     permitted: bool = True
-    """Its tenant's limits let it run."""
+    """The tenant's limits let the dispatch run."""
     can_set_aside: bool = False
     crowded: bool = False
     """Many requests are waiting in this replica."""
     has_room: bool = True
-    """This one may wait here too."""
+    """The dispatch may wait in this replica too."""
 
 
 @dataclass(frozen=True, slots=True)

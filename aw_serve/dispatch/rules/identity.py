@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from aw_bridge.protocol.requests import MAX_ID, OPERATIONS, Request
+from aw_bridge.protocol.requests import MAX_ID, OPERATIONS, RESUMES, Request
 from aw_bridge.protocol.sessions import session_tag
 from aw_ledger.records import Ticket
 from aw_runtime.core.tokens import read_token
 from aw_serve.sessions.names import RUN_ID, digest, tag_of
 from aw_serve.sessions.timers import RunTimer
 
-_RESUMES = ("aw.resume", "aw.complete")
 _ANONYMOUS = "agentic-dispatch:"
 _MARGIN = 0.1
 
@@ -107,7 +106,7 @@ class Dispatch:
     @property
     def resumes(self) -> bool:
         """Whether the dispatch is for a run that has parked, and so never starts one."""
-        return bool(self.timer) or self.request.operation in _RESUMES
+        return bool(self.timer) or self.request.operation in RESUMES
 
     @property
     def is_operation(self) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from aw_bridge.protocol.letters import Letter
 from aw_bridge.protocol.outcomes import Reply
+from aw_bridge.protocol.requests import READS
 from aw_bridge.protocol.retries import Retry
 from aw_ledger.limits import RETRY_SECONDS
 from aw_ledger.records import Stored, time_of
@@ -15,7 +16,7 @@ from aw_serve.dispatch.rules.responses import error_in
 from aw_serve.dispatch.rules.verdicts import FORGOTTEN, NEVER_CAME_BACK, REPLICA_STOPPED, Refuse, RepeatPark
 
 NEEDS_FORCE = "needs_force"
-_READS = ("aw.status", "aw.result", "aw.history")
+_TOO_OLD = "The request is too old to tell whether its conversation has been erased since."
 
 
 def letter_for(
@@ -26,7 +27,7 @@ def letter_for(
     if reply.letter:
         # If a retry fails for now, the letter that was retried stays, and there is no need of another.
         return None if request.retry and error_in(reply.body).get("retryable") else reply.letter
-    if request.awaited or request.retry or request.operation in _READS or not dispatch.source.has_sender:
+    if request.awaited or request.retry or request.operation in READS or not dispatch.source.has_sender:
         return None
     error = error_in(reply.body)
     may_work_later = error.get("retryable") or error.get("cause") == "credentials"  # A key can be put right.
@@ -72,10 +73,7 @@ def refusal_of_retry(dispatch: Dispatch, retry: Retry, facts: RetryFacts) -> Ref
     if dispatch.origin < facts.forgotten:
         code, message = "cancelled", FORGOTTEN
     elif facts.wall_now >= time_of(dispatch.origin) + RETRY_SECONDS:
-        code, message = (
-            "cancelled",
-            "The request is too old to tell whether its conversation has been erased since.",
-        )
+        code, message = "cancelled", _TOO_OLD
     elif (
         retry.force or facts.ended_at in ("", retry.position) or (facts.ended_at is None and facts.knows_all)
     ):

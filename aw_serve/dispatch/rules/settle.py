@@ -103,10 +103,8 @@ def repeated_park(parked: State) -> Settled:
 
 def replayed(dispatch: Dispatch, stored: Stored, state: State | None) -> Settled:
     """The answer from a stored result. `state` is the result's run, if it was read."""
-    run_id, own = (
-        run_id_in(stored.body),
-        stored.position == dispatch.position or not dispatch.source.has_sender,
-    )
+    run_id = run_id_in(stored.body)
+    own = stored.position == dispatch.position or not dispatch.source.has_sender
     writes = writes_of(state) if state else MAYBE if run_id else UNTOUCHED
     reply = Reply(
         stored.body,

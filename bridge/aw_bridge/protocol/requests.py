@@ -28,9 +28,10 @@ ON_PARK = b"Aw-On-Park"
 ON_BUSY = b"Aw-On-Busy"
 ORIGIN = b"Aw-Origin-Correlation-Id"
 
-OPERATIONS = ("aw.resume", "aw.complete", "aw.cancel", "aw.status", "aw.forget", "aw.result", "aw.history")
-_KEEP_DIGITS = ("aw.resume", "aw.complete")
-"""The operations whose input may hold an edit or a result, whose numbers must keep their digits."""
+RESUMES = ("aw.resume", "aw.complete")
+"""The operations that carry on a parked run. Their input may hold numbers that must keep their digits."""
+READS = ("aw.status", "aw.result", "aw.history")
+OPERATIONS = (*RESUMES, "aw.cancel", "aw.forget", *READS)
 REQUEST_SUFFIX = b".request.v1"
 MAX_ID = 4096
 MAX_REPLY_TO = 1024
@@ -111,7 +112,7 @@ class _BulkyRequest(Request):
 
     @property
     def input(self) -> Any:
-        return (loads if self.operation in _KEEP_DIGITS else _object_in)(self._body).get("input")
+        return (loads if self.operation in RESUMES else _object_in)(self._body).get("input")
 
     @input.setter
     def input(self, _: Any) -> None:
@@ -135,7 +136,7 @@ def read_request(frame: Frame, native_reply: bytes = b"") -> Request:
     request.target = fields["target"]
     request.operation = fields.get("operation") or ""
     request.awaited = fields.get("mode") != "fire_and_forget"
-    if request.operation in _KEEP_DIGITS and not bulky:
+    if request.operation in RESUMES and not bulky:
         fields = loads(body)
     request.input = given = fields.get("input")
     if request.awaited and not request.retry and (fields.get("deadline_ms") or 0) < _FOR_EVER_MS:

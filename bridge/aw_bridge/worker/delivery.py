@@ -1,4 +1,4 @@
-"""One delivery of a request, from JetStream or core NATS, and the ways to end it."""
+"""A delivery of a request, from JetStream or core NATS, and the ways to end it."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

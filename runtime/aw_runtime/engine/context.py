@@ -7,6 +7,7 @@ from aw_runtime.core.attachments import shown_to
 from aw_runtime.core.briefing import briefing
 from aw_runtime.core.history import (
     History,
+    Transcript,
     Window,
     since_summary,
     tokens,
@@ -15,7 +16,7 @@ from aw_runtime.core.history import (
     with_earlier_results_cut,
 )
 from aw_runtime.core.keys import idempotency_key
-from aw_runtime.core.messages import Attachment, Message, ToolCall, ToolSchema
+from aw_runtime.core.messages import Message, ToolCall, ToolSchema
 from aw_runtime.core.state import State
 from aw_runtime.core.tokens import wait_token
 from aw_runtime.engine.tool_types import Approval, ToolContext
@@ -24,7 +25,7 @@ from aw_runtime.engine.tool_types import Approval, ToolContext
 def visible_history(state: State, history: History, tools: list[ToolSchema], origin: str) -> Window:
     """The newest whole turns that fit the limits. This turn follows them."""
     if state.callers:
-        return Window(None, [])
+        return Window(None, _earlier_files(state, history))
     spec, limits = state.spec, state.start.spec.limits  # The history was loaded by the first agent's.
     history = with_earlier_results_cut(history, state.fitted, origin)
     if limits.compact_at_tokens:
@@ -33,24 +34,25 @@ def visible_history(state: State, history: History, tools: list[ToolSchema], ori
         window = Window(None, history)
     window = window.newest(min(limits.max_history_turns, turns_that_fit(history, state.fitted, origin)))
     if limit := spec.limits.max_context_tokens:
-        window = window.within(
-            limit - tokens([spec.system_prompt, tools]) - tokens_in(own_messages(state, history))
-        )
+        window = window.within(limit - tokens([spec.system_prompt, tools]) - tokens_in(own_messages(state)))
     return window
 
 
-def _latest_files(state: State, history: History) -> tuple[Attachment, ...] | None:
-    """The files that the user sent last, even in an earlier turn: a question often follows its photo."""
+def _earlier_files(state: State, history: History) -> History:
+    """For a sub-agent that takes files, the last that the user sent: a question often follows its photo."""
     turns = Window(None, history).newest(state.start.spec.limits.max_history_turns).turns
-    earlier = (turn.shown[0].attachments for turn in reversed(turns) if turn)
-    return state.start.attachments or next(filter(None, earlier), None)
+    files = next(filter(None, (turn.shown[0].attachments for turn in reversed(turns) if turn)), None)
+    if not (files and shown_to(state)) or state.start.attachments:
+        return []
+    sent = Message("user", "These files came earlier in the conversation.", attachments=files)
+    return [Transcript([sent, Message("assistant", "Understood.")])]
 
 
-def own_messages(state: State, history: History) -> list[Message]:
+def own_messages(state: State) -> list[Message]:
     """The messages of this turn or task, which follow the history in a request."""
     messages = state.messages
-    if state.callers and shown_to(state):
-        messages = [replace(messages[0], attachments=_latest_files(state, history)), *messages[1:]]
+    if state.callers and state.start.attachments and shown_to(state):  # The user's files go with the task.
+        messages = [replace(messages[0], attachments=state.start.attachments), *messages[1:]]
     messages = briefing(state.retrieved) + messages if state.retrieved else messages
     beside = None if state.callers else state.start.beside
     return [*beside.messages, *messages] if beside else messages

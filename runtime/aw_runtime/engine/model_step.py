@@ -105,7 +105,7 @@ async def _ask(
         schemas = []
     window, fitted = visible_history(state, history, schemas, attempts.origin), None
     chars = state.fitted.result_chars if state.fitted and state.fitted.origin == attempts.origin else None
-    smaller = smaller_requests(window, own := own_messages(state, history), chars)
+    smaller = smaller_requests(window, own := own_messages(state), chars)
     while True:
         messages = window.messages + (with_results_cut(own, chars) if chars else own)
         request = ModelRequest(spec.system_prompt, messages, schemas, spec.output_schema, state.holder.steps)
