@@ -10,6 +10,7 @@ from aw_ledger.records import Begun, Claim, Held, Mode, SetAside, StreamView, Ti
 from aw_serve.dispatch.rules import admit
 from aw_serve.dispatch.rules.admit import AskAgain, Circumstances, Unrecorded, WaitHere
 from aw_serve.dispatch.rules.due import aside_for, has_time
+from aw_serve.dispatch.rules.settle import needs_ledger
 from aw_serve.dispatch.rules.verdicts import LeftAside, PutBack, Verdict
 from aw_serve.dispatch.work import Attempt, now
 from aw_serve.sessions.lease import Lease
@@ -186,7 +187,8 @@ class Admission:
                     await ledger.status(dispatch.session, sure=True)
                 answer = await self._begin("own_run_only")
         except (TimeoutError, LedgerUnavailable):
-            answer = Held(0) if self._attempt.unconfirmed_writes and self._retry.waits else "nothing"
+            writes, waits = self._attempt.unconfirmed_writes, self._retry.waits
+            answer = Held(0) if needs_ledger(dispatch, writes, waits=waits) else "nothing"
         if isinstance(answer, Claim):
             return self._lease(answer)
         return admit.at_cutoff(

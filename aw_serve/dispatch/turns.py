@@ -99,6 +99,8 @@ class TurnServer:
             except LedgerUnavailable:
                 if self._retry.waits or not attempt.dispatch.source.has_sender:
                     raise
+                if attempt.dispatch.resumes:  # The ledger may have stored that the run is resumed.
+                    return settle.put_back(attempt.dispatch, 1, LEDGER_AWAY, attempt.writes), leased
                 return await self._proceed(attempt, place, admission.ticket), leased
         if isinstance(admitted, Unrecorded):
             return await self._proceed(attempt, place, admission.ticket), leased
@@ -157,6 +159,8 @@ class TurnServer:
     async def _proceed(self, attempt: Attempt, place: Place, ticket: Ticket) -> Settled:
         """Serve the dispatch with no ledger."""
         dispatch = attempt.dispatch
+        if settle.needs_ledger(dispatch, attempt.unconfirmed_writes, waits=False):
+            return settle.without_ledger(dispatch, attempt.unconfirmed_writes, waits=False)
         with self._catalog.current as generation:
             agents = Agents(generation, dispatch.request)
             refused = refuse_unrecorded(dispatch, agents.condition)

@@ -117,7 +117,10 @@ async def team(talk):
 
 
 async def deadline(talk):
-    talk.codes.add("timeout")
+    talk.codes |= {
+        "timeout",
+        "invoke_failed",
+    }  # Each of an agent's models may be cut short for the other's sake.
     for _ in range(talk.rng.randint(1, 2)):
         await talk.send(talk.rng.choice(TELLERS), deadline_ms=talk.rng.randint(20, 600))
 

@@ -16,6 +16,10 @@ SEEDS = {
     "sentinels, with clocks that differ": f"--seed 3 {SHORT}",
     "a backlog": f"--seed 6 {SHORT}",
     "no Redis, and proceed": f"--seed 7 {SHORT} --set proceed=true",
+    "proceed refused a resume that had begun": (
+        "--seed 105 --dispatches 400 --faults 16 --story approval --fault kill --fault cut_redis"
+        " --fault silent_redis --set proceed=true --set replicas=2 --set patience=20"
+    ),
 }
 """When a seed fails, add the command that it prints, under the name of the fault."""
 

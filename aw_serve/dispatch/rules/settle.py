@@ -85,9 +85,19 @@ def put_back(
     )
 
 
+def needs_ledger(dispatch: Dispatch, writes: Writes, *, waits: bool) -> bool:
+    """Whether the dispatch may have a run open, and mustn't be ended while the ledger is away.
+
+    That holds for a resume even under `proceed`. Nothing else would carry its run on, or answer the run's requester.
+    """
+    return bool(writes) and (waits or dispatch.resumes)
+
+
 def without_ledger(dispatch: Dispatch, writes: Writes, *, waits: bool) -> Settled:
     if waits or not dispatch.source.has_sender:
         return put_back(dispatch, 0, LEDGER_AWAY, writes)
+    if needs_ledger(dispatch, writes, waits=waits):
+        return put_back(dispatch, 1, LEDGER_AWAY, writes)
     return refusal(LEDGER_AWAY, writes)
 
 
