@@ -105,20 +105,16 @@ class Replica:
         self._hurry = asyncio.Event()
 
     def _build_handler(self) -> Handler:
-        settings, store, bridge, sharing, metrics = (
-            self._settings,
-            self._store,
-            self._bridge,
-            self._sharing,
-            self._metrics,
-        )
+        settings = self._settings
+        store = self._store
+        bridge = self._bridge
+        sharing = self._sharing
+        metrics = self._metrics
         streams = Streams(bool(settings.results_stream), bool(settings.audit_stream), can_send=True)
         committer = Committer(store, streams, self._tenants, [metrics.watch])
         attachments, settler = AttachmentStore(store, bridge.link), Settler(store, sharing.fleet)
-        situations, executor = (
-            SituationReader(store, attachments),
-            TurnExecutor(store, attachments, self._tenants, metrics),
-        )
+        situations = SituationReader(store, attachments)
+        executor = TurnExecutor(store, attachments, self._tenants, metrics)
         turns = TurnServer(
             store,
             bridge,

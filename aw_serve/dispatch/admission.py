@@ -10,7 +10,6 @@ from aw_ledger.records import Begun, Claim, Held, Mode, SetAside, StreamView, Ti
 from aw_serve.dispatch.rules import admit
 from aw_serve.dispatch.rules.admit import AskAgain, Circumstances, Unrecorded, WaitHere
 from aw_serve.dispatch.rules.due import aside_for, has_time
-from aw_serve.dispatch.rules.settle import needs_ledger
 from aw_serve.dispatch.rules.verdicts import LeftAside, PutBack, Verdict
 from aw_serve.dispatch.work import Attempt, now
 from aw_serve.sessions.lease import Lease
@@ -46,8 +45,14 @@ class Admission:
         self._store, self._retry, self._stream = store, store.retry, stream
         self._attempt, self._dispatch, self._place, self._turns = attempt, attempt.dispatch, place, turns
         self._just_recalled, self._is_suspect = self._dispatch.recalled, False
+        self.has_had_lease = False
         self._waiting_since: int | None = None
         self._ahead, self._moved_at = -1, 0.0
+
+    @property
+    def waits_for_ledger(self) -> bool:
+        begun = self.has_had_lease or bool(self._attempt.unconfirmed_writes)
+        return admit.waits_for_ledger(self._dispatch, policy_waits=self._retry.waits, may_have_begun=begun)
 
     async def admit(self) -> Admitted:
         """This is called again if the lease is lost, or is spent on closing another dispatch's run."""
@@ -69,7 +74,7 @@ class Admission:
                 await self._place.sleep(step.pause)
             if self._retry.hands_back:
                 return PutBack()
-            if earlier := self._place.spot.obstacle(stalled_too=self._retry.waits):
+            if earlier := self._place.spot.obstacle(stalled_too=self.waits_for_ledger):
                 step = await self._wait_behind(earlier)
                 continue
             try:
@@ -120,6 +125,7 @@ class Admission:
         return AskAgain()
 
     def _lease(self, claim: Claim) -> Lease:
+        self.has_had_lease = True
         return Lease(self.ticket, replace(claim, crashes=max(claim.crashes, self._dispatch.lost_deliveries)))
 
     def _may_run_beside_others(self) -> bool:
@@ -164,10 +170,10 @@ class Admission:
         return AskAgain(RETRY_SECONDS) if self._place.has_room else PutBack(admit.PUT_BACK_SECONDS)
 
     async def _wait_for_ledger(self, error: LedgerUnavailable) -> PutBack | Unrecorded | AskAgain:
-        place, waits = self._place, self._retry.waits
+        place, waits = self._place, self.waits_for_ledger
         self._retry.note(error)
         place.spot.stall()
-        if error.partial and waits:
+        if waits and (error.partial or not self._retry.waits):  # Then other requests can run.
             place.step_back()
             place.wait_long()
         step = admit.when_ledger_is_away(self._dispatch, self._here(), waits=waits)
@@ -187,8 +193,8 @@ class Admission:
                     await ledger.status(dispatch.session, sure=True)
                 answer = await self._begin("own_run_only")
         except (TimeoutError, LedgerUnavailable):
-            writes, waits = self._attempt.unconfirmed_writes, self._retry.waits
-            answer = Held(0) if needs_ledger(dispatch, writes, waits=waits) else "nothing"
+            may_have_a_run = self._attempt.unconfirmed_writes or (dispatch.resumes and self.has_had_lease)
+            answer = Held(0) if may_have_a_run and self.waits_for_ledger else "nothing"
         if isinstance(answer, Claim):
             return self._lease(answer)
         return admit.at_cutoff(

@@ -115,7 +115,8 @@ class Committer:
     ) -> None:
         """End a run that nobody is running, or park it if a write is in doubt."""
         if state is None:
-            return await self.close_unreadable_run(journal)
+            await self.close_unreadable_run(journal)
+            return
         run, start = journal.run, state.start
         if event.reason == "park_expired" and state.in_doubt:
             letter = letter_of_doubt(state)
@@ -137,7 +138,6 @@ class Committer:
         result = None if run.park else result_of_run(_owner(journal), body, state)
         options = CommitOptions(hold="held" if holds else "", outcome=body)
         await self._store.retry.call(partial(self.commit, journal, state, result, options, to_tell))
-        return None
 
     async def close_unreadable_run(self, journal: RunJournal) -> None:
         body = responses.failure("invoke_failed", UNREADABLE)

@@ -42,9 +42,11 @@ class Concluder:
                 await self._answer(dispatch, work, reply, settled.follow_up)
 
     async def _answer(self, dispatch: Dispatch, work: Work, reply: Reply, follow_up: FollowUp | None) -> None:
-        letter = reply.letter
-        # Nobody hears of a `failed` request, so it has to stay in the queue if its letter can't be stored.
-        stays = letter and not await self._letters.store(dispatch, work, letter) and letter.reason == "failed"
+        letter, stays = reply.letter, False
+        if letter:
+            stored = await self._letters.store(dispatch, work, letter)
+            # Nobody hears of a `failed` request, so it has to stay in the queue if its letter can't be stored.
+            stays = not stored and letter.reason == "failed"
         if (refusal := await work.answer(reply)) and not letter:
             refused = Letter("result_refused", f"it was answered, but {refusal}", wrote=True)
             await self._letters.store(dispatch, work, refused)

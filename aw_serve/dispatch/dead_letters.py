@@ -33,11 +33,7 @@ class DeadLetterKeeper:
     async def letter_for(self, dispatch: Dispatch, work: Work, reply: Reply, run_id: str) -> Letter | None:
         """None if the request leaves no letter, or has been forgotten, since a letter would keep its text."""
         letter = letters.letter_for(dispatch, reply, run_id)
-        if letter and letter.reason == "failed" and error_in(reply.body)["code"] == "cancelled":
-            letter = letters.letter_for(
-                dispatch, reply, run_id, cancelled_on_purpose=await self._was_cancelled(run_id)
-            )
-        if not letter:
+        if not letter or (letter.reason == "failed" and await self._was_cancelled(reply, run_id)):
             return None
         forgotten = bool(dispatch.request.retry and dispatch.request.fault)
         with suppress(*_LEDGER_FAULTS):
@@ -52,8 +48,10 @@ class DeadLetterKeeper:
             None if forgotten else replace(letter, session_id=dispatch.session_id, session=dispatch.session)
         )
 
-    async def _was_cancelled(self, run_id: str) -> bool:
+    async def _was_cancelled(self, reply: Reply, run_id: str) -> bool:
         """A run also ends `cancelled` if it is closed while its message is on the way back from a dead replica."""
+        if error_in(reply.body)["code"] != "cancelled":
+            return False
         with suppress(*_LEDGER_FAULTS):
             async with asyncio.timeout(_LEDGER_SECONDS):
                 state = await run_state(self._ledger, run_id)

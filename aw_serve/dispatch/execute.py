@@ -95,12 +95,14 @@ class TurnExecutor:
         else:
             state = decision.state
         turn, live = self._new_turn(attempt, journal, state)
-        letter, delays = _begin(attempt, journal, decision, turn), [0.0]
+        letter = _begin(attempt, journal, decision, turn)
+        delay = 0.0
 
         def wait_in_stream() -> None:
             """This replica has no room for another turn that waits for its provider."""
+            nonlocal delay
             if self._store.ledger.durable and dispatch.source.sets_aside and has_time(dispatch, now()):
-                delays.append(min(self._store.lease_seconds, latest_return(dispatch, now())))
+                delay = min(self._store.lease_seconds, latest_return(dispatch, now()))
                 turn.interrupt()
 
         lease.on_change = partial(_obey, lease, turn)
@@ -115,7 +117,7 @@ class TurnExecutor:
             finally:
                 attempt.note_writes(state)
                 lease.on_change = lambda: None
-        return Executed(turn, live, letter, delays[-1])
+        return Executed(turn, live, letter, delay)
 
     async def execute_unrecorded(
         self, attempt: Attempt, place: Place, run_id: str, received: list[Attachment], agents: Agents
@@ -255,7 +257,7 @@ def _begin(
         turn.record(decision.event)
     elif crashes or isinstance(decision, Recover):
         turn.record(Recovered(cause="crash" if crashes else "handover", replica=this_replica()))
-    if attempt.writes.beyond(turn.state):
+    if attempt.may_have_written_beyond(turn.state):
         turn.forbid(("write",), _NO_JOURNAL)
     if stop := stop_at_once(dispatch, turn.state, crashes):
         turn.stop(stop[0])

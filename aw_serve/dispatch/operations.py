@@ -92,7 +92,7 @@ class Operations:
                 settled = await self._change_once(change, attempt, ticket)
         except Unavailable as error:
             message = "The session's attachments or dead letters can't be erased yet."
-            refuse = Refuse("invoke_failed", message, True, detail=str(error))
+            refuse = Refuse("invoke_failed", message, transient=True, detail=str(error))
             settled = (
                 settle.refusal(refuse) if isinstance(error, Denied) else settle.put_back(dispatch, 1, refuse)
             )
@@ -164,4 +164,4 @@ class Operations:
 
 
 def _late(dispatch: Dispatch) -> Refuse:
-    return Refuse("timeout", f"{dispatch.request.operation} didn't finish in time.", True)
+    return Refuse("timeout", f"{dispatch.request.operation} didn't finish in time.", transient=True)

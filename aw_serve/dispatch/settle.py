@@ -81,12 +81,10 @@ class Settler:
             )
             await self._retry.call(partial(owe, token=ticket.token))
         release = partial(self._ledger.release, ticket, **settle.release_for(verdict)._asdict())
-        transient = (
-            isinstance(verdict, Refuse) and verdict.transient and settle.refusal(verdict, attempt.writes)
-        )
-        with attempt.answering_at(
-            attempt.dispatch.cutoff, lambda: transient.reply.body if transient else STILL_AT_WORK
-        ):
+        late_body = STILL_AT_WORK
+        if isinstance(verdict, Refuse) and verdict.transient:
+            late_body = settle.refusal(verdict, attempt.writes).reply.body
+        with attempt.answering_at(attempt.dispatch.cutoff, lambda: late_body):
             await self._retry.call(release, on_error=place.vacate)
         return await self.settle(attempt, place, ticket, verdict)
 

@@ -77,9 +77,15 @@ class SituationReader:
         except Unavailable as error:
             if dispatch.is_late(now()):
                 letter = Letter("expired", EXPIRED) if dispatch.expired else None
-                return Refuse("timeout", "The attachments weren't read in time.", True, letter=letter)
+                return Refuse(
+                    "timeout", "The attachments weren't read in time.", transient=True, letter=letter
+                )
             return Refuse(
-                "invoke_failed", UNREADABLE, True, letter=Letter("unreadable", str(error)), detail=str(error)
+                "invoke_failed",
+                UNREADABLE,
+                transient=True,
+                letter=Letter("unreadable", str(error)),
+                detail=str(error),
             )
 
     async def _history(self, dispatch: Dispatch, spec: AgentSpec, claimed: list[bytes] | int) -> History:

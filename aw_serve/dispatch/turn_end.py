@@ -72,7 +72,8 @@ class TurnEnder:
             if executed.live and not settled.reply.silent:
                 executed.live.close(state)
         # Closing the withdrawn run may have left more to follow up than the commit knew of.
-        return replace(settled, follow_up=None) if state.withdrew else settled
+        follow_up = FollowUp(ticket.session, list_next=True, send_notices=True)
+        return replace(settled, follow_up=follow_up) if state.withdrew else settled
 
     async def discard(self, attempt: Attempt, journal: RunJournal, refusal: Refuse) -> Settled:
         """Close the dispatch's own run, which can't be read."""
@@ -127,4 +128,7 @@ class TurnEnder:
         settled = settle.uncommitted(commit, journal.run.id, why, lease_lost=lease_lost)
         log.error("an answered turn was not committed", run_id=journal.run.id, detail=why)
         may_have_notices = journal.parks_at_load > 0 or self._committer.streams.audit
-        return replace(settled, follow_up=FollowUp(attempt.dispatch.session, True, may_have_notices))
+        return replace(
+            settled,
+            follow_up=FollowUp(attempt.dispatch.session, list_next=True, send_notices=may_have_notices),
+        )

@@ -28,7 +28,7 @@ from aw_serve.dispatch.rules.decide import (
     decide,
     refuse_unrecorded,
 )
-from aw_serve.dispatch.rules.identity import as_stored_before
+from aw_serve.dispatch.rules.identity import Dispatch, as_stored_before
 from aw_serve.dispatch.rules.letters import for_a_retry
 from aw_serve.dispatch.rules.settle import Settled
 from aw_serve.dispatch.rules.verdicts import LEDGER_AWAY, Refuse
@@ -72,39 +72,39 @@ class TurnServer:
         turns, interrupts = Agents(self._catalog.current, dispatch.request).wishes()
         ticket = dispatch.ticket("", interrupts=interrupts)
         with self._sharing.place(ticket, attempt.work.slot, needs_slot=dispatch.needs_slot) as place:
+            admission = Admission(self._store, self._stream, attempt, place, turns)
             try:
-                if dispatch.request.operation == "aw.complete" and (
-                    refused := await self._check_token(attempt, place)
-                ):
+                if refused := await self._check_token(attempt, place, admission):
                     return refused
                 if retry := dispatch.request.retry:
                     await self._retry.call(partial(reopen_for_retry, self._ledger, dispatch, retry))
-                settled, leased = await self._admit_and_serve(attempt, place, turns)
+                settled = await self._admit_and_serve(attempt, place, admission)
             except LedgerUnavailable:
-                return settle.without_ledger(dispatch, attempt.unconfirmed_writes, waits=self._retry.waits)
-        queued, elsewhere = place.spot.stage == "queued", attempt.work.may_be_elsewhere
-        follow_up = settle.follow_up_for(dispatch, queued=queued, leased=leased, may_be_elsewhere=elsewhere)
-        return replace(settled, follow_up=settled.follow_up or follow_up)
+                writes, waits = attempt.unconfirmed_writes, admission.waits_for_ledger
+                return settle.without_ledger(dispatch, writes, waits=waits)
+        follow_up = settled.follow_up or settle.follow_up_for(
+            dispatch,
+            queued=place.spot.stage == "queued",
+            leased=admission.has_had_lease,
+            may_be_elsewhere=attempt.work.may_be_elsewhere,
+        )
+        return replace(settled, follow_up=follow_up)
 
-    async def _admit_and_serve(self, attempt: Attempt, place: Place, turns: int) -> tuple[Settled, bool]:
-        """Also returns whether the dispatch has had the lease."""
-        admission, leased = Admission(self._store, self._stream, attempt, place, turns), False
+    async def _admit_and_serve(self, attempt: Attempt, place: Place, admission: Admission) -> Settled:
         while isinstance(admitted := await admission.admit(), Lease):
-            leased = True
             try:
                 if settled := await self._use_lease(attempt, place, admitted):
-                    return settled, leased
+                    return settled
             except LeaseLost:
                 pass  # The ledger knows who is to answer now. After a forget or a failover, that may still be us.
             except LedgerUnavailable:
                 if self._retry.waits or not attempt.dispatch.source.has_sender:
                     raise
-                if attempt.dispatch.resumes:  # The ledger may have stored that the run is resumed.
-                    return settle.put_back(attempt.dispatch, 1, LEDGER_AWAY, attempt.writes), leased
-                return await self._proceed(attempt, place, admission.ticket), leased
+                if not admission.waits_for_ledger:
+                    return await self._proceed(attempt, place, admission.ticket)
         if isinstance(admitted, Unrecorded):
-            return await self._proceed(attempt, place, admission.ticket), leased
-        return await self._settler.settle(attempt, place, admission.ticket, admitted), leased
+            return await self._proceed(attempt, place, admission.ticket)
+        return await self._settler.settle(attempt, place, admission.ticket, admitted)
 
     async def _use_lease(self, attempt: Attempt, place: Place, lease: Lease) -> Settled | None:
         """Returns None if the lease was spent on closing another dispatch's run."""
@@ -112,8 +112,7 @@ class TurnServer:
         with self._store.renewer.holding(lease), self._catalog.current as generation:
             agents, journal = Agents(generation, dispatch.request), self._store.journal(lease, place)
             recovers = not run.park and carries_on(dispatch, run)
-            check_retry = retry and not recovers and partial(refusal_of_retry, self._ledger, dispatch, retry)
-            if check_retry and (refused := await self._retry.call(check_retry)):
+            if not recovers and (refused := await self._check_retry(dispatch)):
                 settled = await self._settler.release_and_settle(attempt, place, lease, refused)
                 # The refusal is the retry's, and not the request's.
                 return settled.with_reply(to_results=False)
@@ -159,8 +158,6 @@ class TurnServer:
     async def _proceed(self, attempt: Attempt, place: Place, ticket: Ticket) -> Settled:
         """Serve the dispatch with no ledger."""
         dispatch = attempt.dispatch
-        if settle.needs_ledger(dispatch, attempt.unconfirmed_writes, waits=False):
-            return settle.without_ledger(dispatch, attempt.unconfirmed_writes, waits=False)
         with self._catalog.current as generation:
             agents = Agents(generation, dispatch.request)
             refused = refuse_unrecorded(dispatch, agents.condition)
@@ -174,17 +171,29 @@ class TurnServer:
         self._settler.leave_later(attempt, place, ticket, settled)
         return settled
 
-    async def _check_token(self, attempt: Attempt, place: Place) -> Settled | None:
+    async def _check_retry(self, dispatch: Dispatch) -> Refuse | None:
+        if not (retry := dispatch.request.retry):
+            return None
+        return await self._retry.call(partial(refusal_of_retry, self._ledger, dispatch, retry))
+
+    async def _check_token(self, attempt: Attempt, place: Place, admission: Admission) -> Settled | None:
         """A wait token names its session, so it is proved before anything there is read or changed for it."""
         dispatch = attempt.dispatch
+        if dispatch.request.operation != "aw.complete":
+            return None
         place.spot.stall()
+        prove = partial(proves_token, self._ledger, dispatch.given["token"])
         try:
             proved = await self._ask_in_time(
-                attempt, partial(proves_token, self._ledger, dispatch.given["token"])
+                dispatch, prove, always=admission.waits_for_ledger and not self._retry.waits
             )
         except TimeoutError:
             late, writes = replace(LEDGER_AWAY, code="timeout"), attempt.unconfirmed_writes
-            return settle.put_back(dispatch, 1, late, writes) if writes else settle.refusal(late)
+            if not writes:
+                return settle.refusal(late)
+            if dispatch.source.redelivers and not dispatch.expired:
+                attempt.work.answer_early(settle.STILL_AT_WORK)
+            return settle.put_back(dispatch, 1, late, writes)
         return None if proved else settle.refusal(Refuse("invalid_resume", NOTHING_WAITS))
 
     async def _under_stored_identity(self, attempt: Attempt) -> Attempt:
@@ -197,7 +206,7 @@ class TurnServer:
         try:
             with self._sharing.barrier(dispatch.ticket("")):
                 ask = partial(has_served, self._ledger, before.session, before.id, position)
-                served = await self._ask_in_time(attempt, ask)
+                served = await self._ask_in_time(dispatch, ask)
             return Attempt(before, attempt.work, attempt.watchers) if served else attempt
         except TimeoutError:
             return attempt  # Its time is up, so it will start nothing.
@@ -206,9 +215,9 @@ class TurnServer:
                 raise
             return attempt
 
-    async def _ask_in_time(self, attempt: Attempt, ask: Callable[[], Awaitable[bool]]) -> bool:
-        dispatch = attempt.dispatch
-        async with asyncio.timeout_at(
-            now() + dispatch.time_to_answer(now()) if dispatch.expired else dispatch.cutoff
-        ):
-            return await self._retry.call(ask)
+    async def _ask_in_time(
+        self, dispatch: Dispatch, ask: Callable[[], Awaitable[bool]], *, always: bool = False
+    ) -> bool:
+        until = now() + dispatch.time_to_answer(now()) if dispatch.expired else dispatch.cutoff
+        async with asyncio.timeout_at(until):
+            return await self._retry.call(ask, always=always)

@@ -61,21 +61,24 @@ class Attempt:
 
     def __init__(self, dispatch: Dispatch, work: Work, watchers: list[Watcher]) -> None:
         self.dispatch, self.work, self.watchers = dispatch, work, watchers
-        # A resume acts only on a park that this ledger has, so it can't have acted on another ledger's.
-        self._writes = MAYBE if dispatch.lost_deliveries and not dispatch.resumes else UNTOUCHED
+        self._seen = UNTOUCHED
 
     @property
     def writes(self) -> Writes:
         """What this replica knows of the dispatch's writes, whatever the ledger says."""
-        return self._writes
+        return self._seen | MAYBE if self.dispatch.lost_deliveries else self._seen
 
     @property
     def unconfirmed_writes(self) -> Writes:
         """The same, for when the ledger can't be asked what other replicas have done with the message."""
-        return self._writes | MAYBE if self.work.may_be_elsewhere else self._writes
+        return self.writes | MAYBE if self.work.may_be_elsewhere else self.writes
 
     def note_writes(self, state: State) -> None:
-        self._writes |= writes_of(state)
+        self._seen |= writes_of(state)
+
+    def may_have_written_beyond(self, state: State) -> bool:
+        """A resume that finds its park in this process's ledger can't have acted in another process."""
+        return (self._seen if self.dispatch.resumes else self.writes).beyond(state)
 
     @contextmanager
     def answering_at(self, when: float, body: Callable[[], bytes]) -> Iterator[None]:

@@ -36,12 +36,10 @@ class Control:
     """`marked` is called once the ledger has the cancel or forget, so that no later request can overtake it."""
 
     def __init__(self, store: SessionStore, close_run: CloseRun) -> None:
-        self._store, self._ledger, self._call, self._close_run = (
-            store,
-            store.ledger,
-            store.retry.call,
-            close_run,
-        )
+        self._store = store
+        self._ledger = store.ledger
+        self._call = store.retry.call
+        self._close_run = close_run
 
     async def cancel(
         self,
@@ -53,10 +51,8 @@ class Control:
     ) -> bool:
         """Returns True once the run is sure to begin no further write, and False if there was none to end."""
         await self._check_format(ticket)
-        began, ask = (
-            time.monotonic(),
-            partial(self._ledger.cancel, ticket, only=only, unqueued=unqueued, why=why),
-        )
+        began = time.monotonic()
+        ask = partial(self._ledger.cancel, ticket, only=only, unqueued=unqueued, why=why)
         while isinstance(found := await self._call(ask), CancelRequested):
             marked()
             self._store.renewer.alert_holder(found.run.id)

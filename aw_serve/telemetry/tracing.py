@@ -134,10 +134,8 @@ class DispatchSpan:
                 if checked.hands_off or not checked.agent:  # A sub-agent's begins with its first step.
                     steps[call.id] = self._start(f"execute_tool {checked.label}", about, state)
             case Retrieved():
-                began, about = (
-                    time.time_ns() - event.duration_ms * 10**6,
-                    {"gen_ai.operation.name": "retrieval"},
-                )
+                began = time.time_ns() - event.duration_ms * 10**6
+                about = {"gen_ai.operation.name": "retrieval"}
                 span = self._start("retrieval", about, state, start_time=began)
                 _end(span, "search_failed" if event.detail else None)
             case Compacted(summary=None):

@@ -240,7 +240,9 @@ def forgotten_text_that_remained(record):
         gone = {"secret-fact"}.union(*(r.secrets for r in record.requests if r.sent_at < forget.sent_at))
         for request in (request for request in record.requests if request.sent_at > forget.answered_at):
             found = request.what == "aw.result" and any(body["ok"] for body in request.answers)
-            if found or gone & {*SECRET.findall(json.dumps(request.answers))}:
+            # With no ledger, a copy of a forgotten request runs afresh, on the text that it brings.
+            brought = {*request.secrets} if record.met_no_ledger(request) else set()
+            if found or (gone - brought) & {*SECRET.findall(json.dumps(request.answers))}:
                 yield request.id
 
 

@@ -99,6 +99,23 @@ def test_a_dispatch_that_cant_reach_the_ledger(given, here, policy, expected):
 
 
 @pytest.mark.parametrize(
+    ("given", "policy", "may_have_begun", "expected"),
+    [
+        (STREAM, "wait", False, True),
+        (STREAM, "proceed", True, False),
+        (dispatch(operation="aw.resume"), "proceed", False, False),
+        (dispatch(operation="aw.resume"), "proceed", True, True),
+        (dispatch("core", operation="aw.resume"), "proceed", True, False),
+    ],
+)
+def test_under_proceed_only_a_resume_that_may_have_begun_waits(given, policy, may_have_begun, expected):
+    assert (
+        admit.waits_for_ledger(given, policy_waits=policy == "wait", may_have_begun=may_have_begun)
+        == expected
+    )
+
+
+@pytest.mark.parametrize(
     ("given", "answer", "expected"),
     [
         (STREAM, "nothing", OutOfTime()),

@@ -44,10 +44,6 @@ def test_which_answers_leave_a_letter(asked, reply, reason):
     assert (letter and letter.reason) == reason
 
 
-def test_a_turn_that_was_cancelled_on_purpose_leaves_no_letter():
-    assert not letters.letter_for(dispatch(awaited=False), Reply(PASSING), "r", cancelled_on_purpose=True)
-
-
 @pytest.mark.parametrize(
     ("asked", "recent", "may_be_elsewhere", "expected"),
     [

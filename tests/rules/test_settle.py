@@ -15,7 +15,6 @@ from aw_serve.dispatch.rules.writes import MAYBE, UNTOUCHED, Writes
 from tests.rules.given import INTENDED, NOW, PAID, dispatch, position, run, told
 
 STREAM, CORE, TIMER, EXPIRED = dispatch(), dispatch("core"), dispatch("timer"), dispatch(left=-1)
-RESUME = dispatch(operation="aw.resume")
 WAITS, LATE = Requester(waits=True), timed_out("")
 RUNS = {
     "timed out": run(LATE),
@@ -64,8 +63,6 @@ def test_what_is_known_of_writes_only_grows(first, second, joined):
         (settle.without_ledger(STREAM, MAYBE, waits=True), "back in 0"),
         (settle.without_ledger(CORE, UNTOUCHED, waits=True), "invoke_failed retryable"),
         (settle.without_ledger(STREAM, MAYBE, waits=False), "invoke_failed"),
-        (settle.without_ledger(RESUME, UNTOUCHED, waits=False), "invoke_failed retryable"),
-        (settle.without_ledger(RESUME, MAYBE, waits=False), "back in 1"),
         (settle.without_ledger(TIMER, MAYBE, waits=False), "back in 0"),
         (settle.out_of_time(STREAM, UNTOUCHED), "timeout retryable"),
         (settle.out_of_time(EXPIRED, UNTOUCHED), "timeout retryable, expired letter"),

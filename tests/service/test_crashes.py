@@ -53,6 +53,24 @@ async def test_a_write_in_flight_runs_again_only_if_a_person_says_so(world, reso
     assert len(world.effects("pay")) == writes
 
 
+async def test_with_the_ledger_in_memory_an_approval_that_a_crash_cut_off_is_not_retryable(world):
+    desk.open_desk(world, clerk=desk.agent(150))
+    first = await world.start(redis="")
+    park = (await world.ask("clerk", session="s", refund="gate")).output["parked"]
+    await world.listen(inbox := world.nc.new_inbox())
+    late = {"headers": {"Aw-Reply-To": inbox}, "fields": {"operation": "aw.resume", "deadline_ms": 1500}}
+    sent = await world.send("any", session="s", park_id=park["id"], approve=True, **late)
+    await world.running("refund")
+    first.kill()
+    await world.start(redis="")
+    await world.drained()
+    error = (await world.answer(sent)).body["error"]
+    assert (error["code"], error["retryable"]) == ("timeout", False)
+    assert [(letter["reason"], letter["wrote"]) for letter in await world.dead_letters()] == [
+        ("expired", True)
+    ]
+
+
 async def test_with_the_ledger_in_memory_a_redelivery_may_not_write(world):
     await world.start(redis="")
     sent = await world.send("busy", pay="gate")

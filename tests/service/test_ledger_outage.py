@@ -95,20 +95,28 @@ async def test_nor_if_it_wrote_here_and_then_lost_both_its_lease_and_redis(world
 
 @pytest.mark.parametrize("redelivered", [False, True])
 @pytest.mark.parametrize("operation", ["", "aw.resume", "aw.complete"])
-async def test_nor_is_a_redelivery_that_fails_under_proceed(world, operation, redelivered):
+async def test_under_proceed_a_redelivery_is_not_retryable_and_waits_if_it_resumes(
+    world, operation, redelivered
+):
     await world.cli("setup")
     named = urlsafe_b64encode(f"default default {'0' * 24}-1 c1".encode()).decode().rstrip("=")
     token = f"awt_{named}_{'0' * 32}"
     given = {"aw.resume": {"park_id": "p"}, "aw.complete": {"token": token, "result": 1}}.get(operation, {})
     async with Proxy(world.redis_url) as proxy:
         proxy.close()
-        sent = await world.send("hasty", session="s", look="gate", fields={"operation": operation}, **given)
+        await world.listen(inbox := world.nc.new_inbox())
+        waits = operation and redelivered
+        fields = {"operation": operation} | ({"deadline_ms": 6000} if waits else {})
+        sent = await world.send(
+            "hasty", session="s", look="gate", headers={"Aw-Reply-To": inbox}, fields=fields, **given
+        )
         if redelivered:
             another = await world.js.pull_subscribe_bind("agentic-workers", world.stream)
             await (await another.fetch(timeout=30))[0].nak()
         world.spawn(redis=proxy.url, on_ledger_error="proceed")
         error = (await world.answer(sent)).body["error"]
-    assert error["code"] == ("invoke_failed" if operation else "timeout")
+        assert not waits or (await world.js.stream_info(world.stream)).state.messages == 1
+    assert error["code"] == ("invoke_failed" if operation and not waits else "timeout")
     assert error["retryable"] is not redelivered
 
 

@@ -23,7 +23,9 @@ SUSPECT_CRASHES = 2
 """A request that has crashed this many replicas is a suspect, and a replica runs one suspect at a time."""
 PUT_BACK_SECONDS = 1
 LIMITED_SECONDS = 10
-RATE_LIMITED = Refuse("rate_limited", "Too many requests are waiting. Please try again later.", True)
+RATE_LIMITED = Refuse(
+    "rate_limited", "Too many requests are waiting. Please try again later.", transient=True
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -80,7 +82,7 @@ def when_turned_away(
     if answer == "full" and not dispatch.source.has_sender:
         return PutBack(PUT_BACK_SECONDS)
     if answer == "full" and not here.has_slot and here.can_set_aside:
-        return Wait(False, 1, joined=True, behind_aside=True)  # There is always room in the stream.
+        return Wait(ready=False, ahead=1, joined=True, behind_aside=True)  # The stream always has room.
     if isinstance(answer, Held) and not dispatch.source.redelivers:
         return AskAgain(min(answer.seconds, 1))
     if (
@@ -108,6 +110,11 @@ def when_queued(
     return PutBack(
         PUT_BACK_SECONDS if here.permitted else min(LIMITED_SECONDS, latest_return(dispatch, here.now))
     )
+
+
+def waits_for_ledger(dispatch: Dispatch, *, policy_waits: bool, may_have_begun: bool) -> bool:
+    """A resume that may have begun waits even under `proceed`, since nothing else would carry its run on."""
+    return policy_waits or (may_have_begun and dispatch.resumes and dispatch.source.redelivers)
 
 
 def when_ledger_is_away(
@@ -145,4 +152,4 @@ def _verdict(answer: Stored | Held | Refusal, lease_seconds: float) -> Verdict:
             return Abandon()
         case "forgotten":
             return Refuse("cancelled", FORGOTTEN, remembered=False)
-    return Refuse("session_busy", "Too many messages are waiting in this conversation.", True)
+    return Refuse("session_busy", "Too many messages are waiting in this conversation.", transient=True)

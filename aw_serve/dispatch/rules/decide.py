@@ -199,14 +199,14 @@ def refuse_agent(agent_id: str, agent: Agent) -> Refuse | None:
     if agent == "missing":
         return Refuse("agent_not_found", f"There is no agent called {agent_id[:128]!r}.")
     if agent == "broken":
-        return Refuse("invoke_failed", UNAVAILABLE, True, detail="its pack was refused")
+        return Refuse("invoke_failed", UNAVAILABLE, transient=True, detail="its pack was refused")
     return None
 
 
 def refuse_unrecorded(dispatch: Dispatch, agent: Agent) -> Refuse | None:
     """With no ledger there is no park to resume, and no way to tell whether a dead letter may run."""
     if dispatch.resumes or dispatch.request.retry:
-        return Refuse("invoke_failed", UNAVAILABLE, True)
+        return Refuse("invoke_failed", UNAVAILABLE, transient=True)
     return refuse_agent(dispatch.request.target, agent)
 
 

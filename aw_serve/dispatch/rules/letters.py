@@ -19,9 +19,7 @@ NEEDS_FORCE = "needs_force"
 _TOO_OLD = "The request is too old to tell whether its conversation has been erased since."
 
 
-def letter_for(
-    dispatch: Dispatch, reply: Reply, run_id: str, *, cancelled_on_purpose: bool = False
-) -> Letter | None:
+def letter_for(dispatch: Dispatch, reply: Reply, run_id: str) -> Letter | None:
     """The reply's own letter, or one for a failure that nobody awaits and that may work another time."""
     request = dispatch.request
     if reply.letter:
@@ -31,7 +29,7 @@ def letter_for(
         return None
     error = error_in(reply.body)
     may_work_later = error.get("retryable") or error.get("cause") == "credentials"  # A key can be put right.
-    if not (may_work_later and reply.to_results) or cancelled_on_purpose:
+    if not (may_work_later and reply.to_results):
         return None
     cause = f" ({error['cause']})" if "cause" in error else ""
     return Letter("failed", f"{error['code']}{cause}: {error['message']}", run_id)
@@ -93,7 +91,7 @@ def for_a_retry(decision: Decision) -> Decision:
     match decision:
         case RepeatPark() | Start(beside=Beside()) | CloseOther(event=Stopped(superseded_by=str())):
             waiting = "Another request in this conversation is waiting. Retry this one once that has ended."
-            return Refuse("session_busy", waiting, True)
+            return Refuse("session_busy", waiting, transient=True)
         case Refuse(code="agent_not_found"):
             return replace(decision, transient=True)
     return decision

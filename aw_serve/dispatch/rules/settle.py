@@ -85,25 +85,15 @@ def put_back(
     )
 
 
-def needs_ledger(dispatch: Dispatch, writes: Writes, *, waits: bool) -> bool:
-    """Whether the dispatch may have a run open, and mustn't be ended while the ledger is away.
-
-    That holds for a resume even under `proceed`. Nothing else would carry its run on, or answer the run's requester.
-    """
-    return bool(writes) and (waits or dispatch.resumes)
-
-
 def without_ledger(dispatch: Dispatch, writes: Writes, *, waits: bool) -> Settled:
     if waits or not dispatch.source.has_sender:
         return put_back(dispatch, 0, LEDGER_AWAY, writes)
-    if needs_ledger(dispatch, writes, waits=waits):
-        return put_back(dispatch, 1, LEDGER_AWAY, writes)
     return refusal(LEDGER_AWAY, writes)
 
 
 def out_of_time(dispatch: Dispatch, writes: Writes) -> Settled:
     letter = Letter("expired", EXPIRED) if dispatch.expired else None
-    return refusal(Refuse("timeout", NOT_IN_TIME, True, letter=letter), writes)
+    return refusal(Refuse("timeout", NOT_IN_TIME, transient=True, letter=letter), writes)
 
 
 def repeated_park(parked: State) -> Settled:
@@ -156,7 +146,10 @@ def pass_on(dispatch: Dispatch, verdict: PassOn, passed_for: float, now: float) 
     if not dispatch.source.redelivers or passed_for >= MAX_PASSED_SECONDS:
         kept = letter if dispatch.source.redelivers else None
         return PassedOn(
-            refusal(Refuse("invoke_failed", UNAVAILABLE, True, letter=kept, detail=letter.detail), writes)
+            refusal(
+                Refuse("invoke_failed", UNAVAILABLE, transient=True, letter=kept, detail=letter.detail),
+                writes,
+            )
         )
     left = math.inf if dispatch.expired else dispatch.cutoff - now
     if left < 0.3:

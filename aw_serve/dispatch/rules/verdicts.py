@@ -1,6 +1,6 @@
 """What can become of a dispatch that runs no turn."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from aw_bridge.protocol.letters import Letter
 from aw_bridge.protocol.outcomes import Abandon
@@ -30,6 +30,7 @@ class Refuse:
 
     code: str
     message: str
+    _: KW_ONLY
     transient: bool = False
     """Another try may work. The response is retryable if, besides, the dispatch can't have written."""
     remembered: bool = True
@@ -92,9 +93,9 @@ Verdict = (
 )
 
 LEDGER_AWAY = Refuse(
-    "invoke_failed", "The service can't reach its records right now. Please try again later.", True
+    "invoke_failed", "The service can't reach its records right now. Please try again later.", transient=True
 )
-OVERLOADED = Refuse("overloaded", "The service is busy. Please try again.", True)
+OVERLOADED = Refuse("overloaded", "The service is busy. Please try again.", transient=True)
 NOT_FOUND = Refuse("not_found", "There is no such run.")
 
 

@@ -84,10 +84,8 @@ class Exchange:
         """Publish once, and yield what a replica sends to `inbox`. The stream's answer comes on `receipt`."""
         channel, arrivals = self._channel, asyncio.Queue[Frame | None]()
         await socket.drain()
-        inbox, receipt = (
-            socket.listen(arrivals.put_nowait),
-            socket.listen(arrivals.put_nowait, channel.subject),
-        )
+        inbox = socket.listen(arrivals.put_nowait)
+        receipt = socket.listen(arrivals.put_nowait, channel.subject)
         try:
             head = head_of([*self._headers, (REPLY_TO, inbox)])
             if not socket.send(channel.subject, self._body(max(0, self._left())), head, receipt):

@@ -28,10 +28,8 @@ async def clear_stale_acks(socket: Socket, topology: Topology) -> None:
             consumer = await find_consumer(socket, topology)
             if not consumer or not consumer["num_ack_pending"]:
                 return None
-            floor, horizon = (
-                consumer["ack_floor"]["stream_seq"],
-                horizon or consumer["delivered"]["stream_seq"],
-            )
+            floor = consumer["ack_floor"]["stream_seq"]
+            horizon = horizon or consumer["delivered"]["stream_seq"]
             if floor >= horizon:
                 return None
             if floor == last_floor and consumer["num_redelivered"]:

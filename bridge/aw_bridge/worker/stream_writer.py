@@ -74,10 +74,8 @@ class StreamWriter:
         if not self.fault:
             log.warning(f"can't store in the {self._what} stream", error=str(error))
             self._refused_since = math.inf
-        self._fault, self._fault_until = (
-            f"can't store in the {self._what} stream: {error}",
-            self._clock() + FAULT_SECONDS,
-        )
+        self._fault = f"can't store in the {self._what} stream: {error}"
+        self._fault_until = self._clock() + FAULT_SECONDS
         refused = isinstance(error, Denied) or (isinstance(error, ApiError) and not error.passing)
         self._refused_since = min(self._refused_since, self._clock()) if refused else math.inf
         return self._clock() > self._refused_since + REFUSED_SECONDS

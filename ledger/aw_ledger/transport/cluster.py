@@ -26,11 +26,9 @@ _Slots = list[Address | None]
 
 class ClusterLink:
     def __init__(self, access: RedisAccess, scripts: Mapping[str, str]) -> None:
-        self._options, self._scripts, self._min_replicas = (
-            server_options(access),
-            scripts,
-            access.min_replicas,
-        )
+        self._options = server_options(access)
+        self._scripts = scripts
+        self._min_replicas = access.min_replicas
         self._seed: Address = (self._options.get("host", "localhost"), self._options.get("port", 6379))
         self._members: list[Address] = []
         self._slots: _Slots = []

@@ -52,11 +52,9 @@ class _View:
 class SentinelLink:
     def __init__(self, access: RedisAccess, scripts: Mapping[str, str]) -> None:
         self._name = urlsplit(access.url).netloc.rpartition("@")[2]
-        self._options, self._scripts, self._min_replicas = (
-            server_options(access),
-            scripts,
-            access.min_replicas,
-        )
+        self._options = server_options(access)
+        self._scripts = scripts
+        self._min_replicas = access.min_replicas
         self._addresses = access.sentinels
         self._sentinels = [Connection(at(address, sentinel_options(access))) for address in access.sentinels]
         self._asking = asyncio.Lock()

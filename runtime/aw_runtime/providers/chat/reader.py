@@ -46,11 +46,9 @@ class Reader:
         if not newline:
             self._partial_line += rest
             return ""
-        lines, self._partial_line, known_pieces = (
-            bytes(self._partial_line) + lines,
-            bytearray(rest),
-            len(self._text),
-        )
+        lines = bytes(self._partial_line) + lines
+        self._partial_line = bytearray(rest)
+        known_pieces = len(self._text)
         self._add_lines(lines.decode(errors="replace"))
         return self._filter.feed("".join(self._text[known_pieces:]))
 
