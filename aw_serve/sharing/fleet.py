@@ -264,7 +264,7 @@ class Fleet:
         self._fault, self._contenders, self._slots.kept = error, 0, 0
         self._holding = self._holding or bool(offer.holdings or offer.asks)
         self._received += offer.received
-        passes = [ask.times * (ask.permission == "wait" or not self._retry.waits) for ask, _ in asked]
+        passes = [ask.times if ask.permission == "wait" or not self._retry.waits else 0 for ask, _ in asked]
         self._permits.answer(asked, passes)
 
     async def _recall(self, tenant: str, hint: Hint, slot: Slot) -> None:

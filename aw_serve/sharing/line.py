@@ -45,8 +45,8 @@ class Spot:
     def reach_ledger(self, *, queued: bool) -> None:
         if self.stage == "stalled":
             self.stage = "new"
-            for follower in self.line[len(self.ahead) + 1 :][:1]:
-                follower.woken.set()
+            if followers := self.line[len(self.ahead) + 1 :]:
+                followers[0].woken.set()
         if queued:
             self.stage = "queued"
 

@@ -89,9 +89,10 @@ class Permit:
         self._heard.set()
         if granted:
             self._withdraw()
-            self.count_waiting() if permission == "wait" else self.count_running(
-                charged=permission == "start"
-            )
+            if permission == "wait":
+                self.count_waiting()
+            else:
+                self.count_running(charged=permission == "start")
             self.wake()
 
     def count_running(self, *, charged: bool) -> None:

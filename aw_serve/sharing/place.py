@@ -163,6 +163,7 @@ class Place:
     @contextmanager
     def seat(self, agent: str, *, unattended: bool, when_full: Callable[[], None]) -> Iterator[Seat]:
         """Lets a turn give up its slot while it waits for its provider. Calls `when_full` if there is no room."""
+        self._commons.slot_line.leave(self._position)  # Or the line would hand the slot straight back.
         try:
             yield _ProviderSeat(self._commons, self._slot, agent, unattended, when_full)
         finally:

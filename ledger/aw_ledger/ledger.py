@@ -213,7 +213,7 @@ class Ledger:
         )
         if answer["kind"] != b"requested":
             return "ended" if answer["kind"] == b"ended" else "nothing"
-        run, first_park = _run(answer["run"]), text_of(answer["first_park"])
+        run, first_park = _read_run(answer["run"]), text_of(answer["first_park"])
         return CancelRequested(run, "leased" in answer, "holder_knows" in answer, first_park)
 
     async def seize(self, ticket: Ticket, run_id: str, *, patient: bool) -> Claim | None:
@@ -223,7 +223,7 @@ class Ledger:
         answer = await self._run(
             "seize", keys, token=ticket.token, run_id=run_id, patient=patient, redis_healthy_ms=healthy
         )
-        return Claim(_run(answer["run"]), 0, []) if answer else None
+        return Claim(_read_run(answer["run"]), 0, []) if answer else None
 
     async def erase(self, ticket: Ticket, tombstone: bytes, notice: Notice | None = None) -> Erased:
         """Erase all that the session has stored, and refuse all that was requested before the ticket.
@@ -263,7 +263,7 @@ class Ledger:
     async def status(self, session: str, *, sure: bool = False) -> Status:
         """With `sure`, neither this nor a later read is from a master that had been replaced before the call."""
         answer = await self._run("status", self._keys(session), self._traffic(replicate=sure))
-        run = _run(answer["run"]) if "run" in answer else None
+        run = _read_run(answer["run"]) if "run" in answer else None
         return Status(run, "leased" in answer, text_of(answer["forgotten"]), text_of(answer.get("scope")))
 
     async def result(self, session: str, dispatch: str) -> Stored | None:
@@ -328,7 +328,9 @@ def _result(result: Result) -> dict[str, Any]:
 def _begun(session: str, answer: Fields) -> Begun:
     match kind := text_of(answer["kind"]):
         case "claim":
-            return Claim(_run(answer["run"]), answer["crashes"], answer["history"], "interrupted" in answer)
+            return Claim(
+                _read_run(answer["run"]), answer["crashes"], answer["history"], "interrupted" in answer
+            )
         case "stored":
             position, hold, route_key = (
                 text_of(answer.get(name)) for name in ("position", "hold", "route_key")
@@ -347,7 +349,7 @@ def _begun(session: str, answer: Fields) -> Begun:
     return cast(Refusal, kind)
 
 
-def _run(flat: list[Any]) -> Run:
+def _read_run(flat: list[Any]) -> Run:
     run = fields_of(flat)
     id_, dispatch, position, park = (
         text_of(run.get(name)) for name in ("id", "dispatch", "position", "park")

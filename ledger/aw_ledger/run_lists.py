@@ -68,9 +68,11 @@ class RunLists:
 
     async def add(self, name: ListName, entries: Sequence[Entry], until: float = 0) -> None:
         """A park's entry lasts a session's lifetime, and at least `until` then. Others last as results do."""
+        if not self._durable:
+            return
         now, parks = time.time(), name == "parked"
         life = self._lifetimes.sessions if parks else self._lifetimes.results
-        for first in range(0, len(entries) if self._durable else 0, _ADDED_AT_ONCE):
+        for first in range(0, len(entries), _ADDED_AT_ONCE):
             scored: list[str] = []
             for entry in entries[first : first + _ADDED_AT_ONCE]:
                 # A run that was resumed long after its start is listed as a new one, to last as its journal does.
@@ -83,7 +85,7 @@ class RunLists:
                 entries=scored,
                 oldest=repr(now - life),
                 most=None if parks else MAX_LISTED,
-                milliseconds=int((life + parks * _LONGEST_PARK_SECONDS) * 1000),
+                milliseconds=int((life + _LONGEST_PARK_SECONDS if parks else life) * 1000),
             )
 
     async def remove(self, name: ListName, entries: Sequence[Entry]) -> None:

@@ -76,7 +76,7 @@ class UsageBook:
     async def add_tokens(self, counter: str, tokens: int) -> None:
         """Add to a count that a daily cap goes by. Unlike the ledger's other calls, this isn't safe to repeat."""
         await self._scripts.run(
-            "add_tokens", {"counter": self._tokens_key(counter)}, tokens=tokens, life_ms=2000 * DAY
+            "add_tokens", {"counter": self._tokens_key(counter)}, tokens=tokens, life_ms=2 * DAY * 1000
         )
 
     async def tokens(self, counter: str) -> int:

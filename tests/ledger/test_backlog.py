@@ -142,6 +142,14 @@ async def test_a_rate_counts_new_turns_over_any_minute(desk):
         assert len(await desk.recall(10)) == count
 
 
+async def test_starts_are_not_kept_past_their_minute_under_a_rate_that_is_never_reached(desk):
+    desk.terms(a=Terms(requests_per_minute=10**9))
+    for _ in range(100):
+        await desk.exchange(asks=[Ask("a", "start", 1)])
+        await desk.tick(10)
+    assert await desk.ledger._scripts.command("LLEN", f"{desk.name}:{{backlog.}}:starts:a") in (6, 7)
+
+
 @pytest.mark.parametrize("limit", ["max_concurrency", "requests_per_minute"])
 async def test_a_limit_of_nought_holds_only_its_tenant_until_it_is_raised(desk, limit):
     desk.terms(a=Terms(**{limit: 0}))

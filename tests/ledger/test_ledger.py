@@ -359,6 +359,26 @@ async def test_memory_is_bounded_but_keeps_parked_runs(monkeypatch):
     assert await desk.ledger.history("s1", 1) == []
 
 
+@pytest.mark.parametrize("story", ["forgotten", "set aside until it was due"])
+async def test_memory_holds_a_bounded_number_of_keys_whatever_became_of_the_sessions(monkeypatch, story):
+    monkeypatch.setattr(eviction, "MAX_RECORDS", 5)
+    desk, counts = Desk(None), []
+    for number in range(40):
+        desk.session = f"s{number}"
+        first = await desk.take(1)
+        if story != "forgotten":
+            await desk.begin(desk.ticket(2), Aside("ack", 0, 0))
+            await desk.begin(desk.ticket(3), "queue")
+        await desk.commit(first, data=b"a", turn=b"t")
+        if story == "forgotten":
+            await desk.ledger.erase(desk.ticket(2), b"gone")
+        else:
+            await desk.commit(await desk.take(2, delivery=2))
+            await desk.commit(await desk.take(3))
+        counts.append(len(desk.ledger._scripts.link._keyspace.values))
+    assert counts[-1] == counts[20]
+
+
 async def test_an_attachment_is_erased_unless_it_came_after_the_forget(desk):
     ledger = desk.ledger
 

@@ -27,7 +27,7 @@ async def on_a_cluster(servers, redis_url, folder):
     return world
 
 
-async def test_they_replace_a_limited_consumer(redis_url, tmp_path):
+async def test_replicas_that_start_together_replace_a_limited_consumer(redis_url, tmp_path):
     with nats_cluster(tmp_path) as servers:
         world = await on_a_cluster(servers, redis_url, tmp_path)
         try:

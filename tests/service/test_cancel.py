@@ -14,7 +14,7 @@ ONE_AT_A_TIME = {"concurrency": 1, "fair": "off"}
 """While it runs a turn, it pulls nothing."""
 
 
-async def test_it_isnt_true_while_a_write_that_it_cant_stop_is_about_to_begin(world):
+async def test_a_cancel_isnt_true_while_a_write_that_it_cant_stop_is_about_to_begin(world):
     world.configure(lease_seconds=30)
     async with Proxy(world.redis_url) as proxy:
         holder = await world.start(redis=proxy.url, **ONE_AT_A_TIME)
@@ -51,7 +51,7 @@ async def test_a_holder_that_stalls_past_its_lease_looks_again_before_it_writes(
     assert world.effects("pay") == []
 
 
-async def test_it_is_still_true_when_it_is_redelivered(world):
+async def test_a_cancel_is_still_true_when_it_is_redelivered(world):
     async with Proxy(world.redis_url) as proxy:
         first = await world.start(redis=proxy.url)
         await world.ask("thrifty", session="s")
@@ -110,7 +110,7 @@ async def test_a_duplicate_that_was_sent_before_it_and_comes_after_it_runs_nothi
     assert (await world.ask("busy", session="s", id="one")).code == "ok"  # Sent afterwards, it is a retry.
 
 
-async def test_it_holds_for_a_turn_with_no_journal_that_comes_back_after_the_session_has_gone_on(world):
+async def test_a_cancel_holds_for_a_turn_with_no_journal_that_comes_back_after_the_session_has_gone_on(world):
     world.configure(lease_seconds=1)
     holder = await world.start()
     running = await world.send("payer", session="s", model="gate")
@@ -126,7 +126,7 @@ async def test_it_holds_for_a_turn_with_no_journal_that_comes_back_after_the_ses
     assert ((await world.answer(running)).code, world.effects("pay")) == ("cancelled", [])
 
 
-async def test_it_ends_a_request_that_redis_has_had_no_room_for(own_world):
+async def test_a_cancel_ends_a_request_that_redis_has_had_no_room_for(own_world):
     world = own_world
     replica = await world.start()
     async with world.redis() as redis:
@@ -151,7 +151,7 @@ async def test_an_approval_sent_just_after_it_doesnt_overtake_it(world, setup, o
     assert world.effects("pay") == []
 
 
-async def test_one_that_is_delivered_late_doesnt_end_a_park_that_its_sender_hadnt_heard_of(world):
+async def test_a_cancel_that_is_delivered_late_doesnt_end_a_park_that_its_sender_hadnt_heard_of(world):
     await world.cli("setup", lease_seconds=1)
     holder = await world.start(lease_seconds=1, **ONE_AT_A_TIME)
     running = await world.send("payer", session="s", pay="gate")

@@ -82,7 +82,7 @@ async def test_with_the_ledger_in_memory_a_redelivery_may_not_write(world):
 
 
 @pytest.mark.parametrize("deadline_ms", [1800, 10_000], ids=["on arrival", "in its turn"])
-async def test_nor_is_its_timeout_called_safe_to_retry(world, deadline_ms):
+async def test_with_the_ledger_in_memory_a_redeliverys_timeout_is_not_retryable(world, deadline_ms):
     script = [{"tool_calls": [{"name": "pay"}]}, {"tool_calls": [{"name": "look"}]}, {"text": "Done."}]
     world.serve_agents(both={"tools": ["pay", "look"], "llm": {"provider": "mock", "script": script}})
     await world.start(redis="")

@@ -82,7 +82,7 @@ async def test_a_forget_finds_all_the_text_whatever_is_damaged(world, kind, dama
     assert "private" not in await world.stored_text()
 
 
-async def test_nor_does_it_miss_what_was_stored_before_its_list_was_damaged(world):
+async def test_a_forget_finds_what_was_stored_before_its_list_was_damaged(world):
     await world.start()
     await world.ask("echo", "private", session="s")
     async with world.redis() as redis:

@@ -205,7 +205,26 @@ async def test_with_fairness_off_it_is_stream_order(world):
     assert world.began()[1:] == [*"aaab"]
 
 
-async def test_it_works_on_an_adopted_stream_that_keeps_its_messages(world):
+async def test_with_fairness_off_a_large_request_that_was_set_aside_keeps_its_turn(world):
+    (tenants := world.folder / "one.yaml").write_text("tenants: {a: {max_concurrency: 1}}")
+    replica = await world.start(concurrency=2, fair="off", tenants=tenants)
+    await world.send("looker", "first", tenant="a", look="gate")
+    await world.running("look")
+    large = await world.send("looker", "large", tenant="a", padding="x" * 850_000)
+    last = await world.send("looker", "last", tenant="a")
+    await world.looked_past(2)
+    await world.send("looker", "other", tenant="b", look="other gate")
+    await world.running("look", 2)
+    for _ in range(40):
+        await world.send("looker", "backlog", tenant="b")
+    world.open_gate()
+    await world.answer(last)
+    world.open_gate("other gate")
+    assert [text for text in world.began() if text != "backlog"] == ["first", "other", "large", "last"]
+    assert replica.logged("dispatch", correlation_id=large, outcome="ok", delivery=2)
+
+
+async def test_fairness_works_on_an_adopted_stream_that_keeps_its_messages(world):
     await world.js.add_stream(name=world.stream, subjects=[f"{world.root}.request.v1"])
     await world.js.add_consumer(world.stream, ConsumerConfig(durable_name="agentic-workers", ack_wait=30))
     await world.start(concurrency=1)

@@ -142,7 +142,7 @@ async def test_a_duplicate_of_a_request_that_parked_and_then_paid_doesnt_run_aga
     assert len(world.effects("pay")) == 1
 
 
-async def test_one_that_is_delivered_after_its_deadline_still_happens(world):
+async def test_a_forget_that_is_delivered_after_its_deadline_still_happens(world):
     await world.start()
     await world.ask("echo", "private", session="s")
     await world.send("any", session="s", fields={"operation": "aw.forget", "deadline_ms": 0})

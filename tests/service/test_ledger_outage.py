@@ -65,7 +65,7 @@ async def test_a_timeout_is_retryable_only_if_no_other_replica_can_have_had_the_
         assert not lapse or await world.queued() == 1  # It is to come again, in case a run is open.
 
 
-async def test_nor_if_its_heartbeats_may_have_begun_too_late(world):
+async def test_a_timeout_is_not_retryable_if_its_heartbeats_may_have_begun_too_late(world):
     """The link recovers just before `ack_wait`, and the message's first heartbeat may be a round later."""
     async with Proxy(world.redis_url) as redis, Proxy(world.nats_url) as nats:
         await world.start(redis=redis.url, nats=nats.url, lease_seconds=2)
@@ -80,7 +80,9 @@ async def test_nor_if_its_heartbeats_may_have_begun_too_late(world):
 
 
 @pytest.mark.parametrize("policy", ["wait", "proceed"])
-async def test_nor_if_it_wrote_here_and_then_lost_both_its_lease_and_redis(world, policy):
+async def test_a_failure_is_not_retryable_if_it_wrote_here_and_then_lost_both_its_lease_and_redis(
+    world, policy
+):
     async with Proxy(world.redis_url) as proxy:
         await world.start(redis=proxy.url, on_ledger_error=policy, lease_seconds=30)
         sent = await world.send("payer", session="s", pay="gate", fields={"deadline_ms": 3000})

@@ -54,7 +54,7 @@ async def test_no_fact_crosses_users_or_tenants_and_a_forget_erases_it(world, fa
     assert [await read(world, session="two"), await read(world, user_id="a@b.co")] == [NOTHING] * 2
 
 
-async def test_it_survives_a_kill_and_the_command_erases_it(world, fake):
+async def test_a_fact_survives_a_kill_and_the_command_erases_it(world, fake):
     await world.start()
     made = order(
         call("remember", key="seat", value="aisle"),
@@ -98,7 +98,7 @@ async def test_a_turn_that_began_before_a_users_forget_saves_nothing(world, fake
     assert ((await world.answer(sent)).code, await read(world, user_id="u")) == ("ok", NOTHING)
 
 
-async def test_nor_does_a_run_that_was_parked_then(world):
+async def test_a_run_that_was_parked_before_a_forget_saves_no_fact(world):
     script = [{"tool_calls": [call("pay"), call("save_memory", fact="Likes green tea.")]}, "ok"]
     tools = [{"tool_name": "pay", "approval": True}]
     world.serve_agents(

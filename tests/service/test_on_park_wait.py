@@ -70,7 +70,7 @@ ENDS = {
 
 
 @EACH_SETUP
-async def test_it_hears_once_after_a_denial_a_cancel_a_forget_or_a_new_message(world, setup):
+async def test_a_requester_hears_once_after_a_denial_a_cancel_a_forget_or_a_new_message(world, setup):
     open_desk(world, support=agent(150, on_text_while_parked="cancel"))
     await world.start(**setup)
     for name, (code, end) in ENDS.items():
@@ -103,7 +103,7 @@ async def ended(world, count):
     return sum(record["kind"] == "ended" for record in await audit(world)) == count
 
 
-async def test_it_hears_of_a_cancel_by_the_command_once_a_replica_is_up(world):
+async def test_a_requester_hears_of_a_cancel_by_the_command_once_a_replica_is_up(world):
     open_desk(world, support=agent(150, on_park="wait"))
     replica = await world.start()
     flow = await world.send("support", session="s")
@@ -120,7 +120,7 @@ async def test_it_hears_of_a_cancel_by_the_command_once_a_replica_is_up(world):
 
 
 @EACH_SETUP
-async def test_it_hears_of_an_expiry(world, setup):
+async def test_a_requester_hears_of_an_expiry(world, setup):
     open_desk(world, support=agent(150, on_park="wait", park_timeout=1))
     await world.start(**setup)
     flow = await world.send("support", session="s")
@@ -135,7 +135,7 @@ async def test_it_hears_of_an_expiry(world, setup):
     assert outcomes == [("approval_required", flow, None), ("park_expired", flow, flow)]
 
 
-async def test_it_hears_nothing_of_a_second_park_though_the_resumes_sender_does(world):
+async def test_a_requester_hears_nothing_of_a_second_park_though_the_resumes_sender_does(world):
     open_desk(world, support=agent(150, 200, on_park="wait"))
     await world.start_many(2)
     flow = await world.send("support", session="s")

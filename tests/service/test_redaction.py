@@ -59,7 +59,7 @@ async def letters(world):
 
 
 @pytest.mark.parametrize("provider", ["openai", "anthropic", "openai-responses"])
-async def test_it_is_in_no_file_log_span_stream_request_or_event(own_world, spans_of, provider):
+async def test_redacted_text_is_in_no_file_log_span_stream_request_or_event(own_world, spans_of, provider):
     world, events = own_world, []
     looks = {
         "text": f"For {SECRETS}:",

@@ -134,7 +134,7 @@ async def test_a_run_from_a_later_release_is_left_as_it_is(world, later, operati
 
 
 @pytest.mark.parametrize("kind", ["", "result:*", "history"])
-async def test_so_is_a_session_result_or_history(world, kind):
+async def test_a_later_releases_session_result_or_history_is_left_alone(world, kind):
     replica = await world.start()
     await world.ask("echo", "one", session="s", id="one")
     async with world.redis() as redis:

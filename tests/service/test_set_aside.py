@@ -121,7 +121,7 @@ async def test_behind_a_turn_that_the_previous_release_is_running(world, previou
 
 
 @pytest.mark.parametrize("ledger", [{}, {"redis": ""}], ids=["redis", "memory"])
-async def test_they_are_not_taken_for_crashes_however_often_they_come_back(world, ledger):
+async def test_requests_are_not_taken_for_crashes_however_often_they_come_back(world, ledger):
     world.configure(lease_seconds=0.5, **ledger)
     replica = await world.start(concurrency=1)
     await world.send("looker", look="gate")
@@ -202,7 +202,7 @@ async def test_a_deadline_holds_when_only_the_sessions_hint_is_lost(world):
     assert (await world.answer(sent)).code == "ok"
 
 
-async def test_one_that_times_out_while_redis_is_away_leaves_its_session_free(world):
+async def test_a_request_that_times_out_while_redis_is_away_leaves_its_session_free(world):
     async with Proxy(world.redis_url) as proxy:
         await world.start(redis=proxy.url, concurrency=1, lease_seconds=300)
         await world.send("looker", look="gate")
@@ -234,7 +234,7 @@ async def test_a_timeout_isnt_retryable_if_its_heartbeats_reach_the_server_but_n
 
 
 @pytest.mark.parametrize("unheard", [b'"late default"', b'"hints":["late '], ids=["set aside", "listed"])
-async def test_one_that_may_have_been_recalled_elsewhere_isnt_called_safe_to_retry(world, unheard):
+async def test_a_request_that_may_have_been_recalled_elsewhere_isnt_called_safe_to_retry(world, unheard):
     async with Proxy(world.redis_url) as proxy:
         await world.start(redis=proxy.url, concurrency=1)
         await world.send("looker", look="gate")

@@ -9,7 +9,7 @@ LIBRARIES = {"tantivy", "pypdf", "numpy", "phonenumbers", "mcp", "pydantic_ai", 
 LIBRARIES |= {"bs4", "lxml", "mammoth", "markdown_it", "openpyxl", "pptx"}
 
 
-async def test_it_loads_none_of_their_libraries_and_stores_only_what_the_first_release_did(world):
+async def test_a_plain_agent_loads_no_features_library_and_stores_only_what_the_first_release_did(world):
     open_desk(world, **{name: spec for name, spec in RECORDED.items() if name != "finder"})
     (plain := world.folder / "packs" / "plain").mkdir()
     shutil.copy(world.folder / "packs" / "own" / "tools.py", plain)

@@ -167,11 +167,14 @@ class AsideMessages:
             return False
         arrived: asyncio.Future[bool] = self._loop.create_future()
         self._expected[position] = slot, arrived
+        self._slots.awaiting += 1
         try:
             await self.send_naks()
+            self._slots.on_room()
             deliveries = read_ack_subject(reference.encode())[1]
             await asyncio.wait([arrived], timeout=min(REDELIVERY_SECONDS * deliveries, LONGEST_REDELIVERY))
         finally:
+            self._slots.awaiting -= 1
             if not arrived.done():
                 del self._expected[position]
         return arrived.done()

@@ -73,7 +73,7 @@ class Pull:
         slots = self._slots
         held_bytes = slots.unsorted_bytes + (0 if self._look_ahead else slots.bytes)
         fitting = math.ceil((MAX_BYTES - held_bytes) / self._socket.max_payload)
-        return min(slots.free + self._look_ahead - slots.unsorted, fitting)
+        return min(slots.free + slots.awaiting + self._look_ahead - slots.unsorted, fitting)
 
     def _schedule(self) -> None:
         if not self._due:

@@ -13,6 +13,8 @@ class Slots:
         self.by_tenant: dict[str, int] = {}
         self.kept = 0
         """How many of the free slots are kept for requests that were set aside."""
+        self.awaiting = 0
+        """How many slots are held for large messages that have been recalled, and are yet to be delivered."""
         self.waiting = 0
         """Requests that are held and have no slot."""
         self.unsorted = self.unsorted_bytes = 0

@@ -34,7 +34,7 @@ class _Pool(OrderedDict[bytes, int]):
 
 
 class Evictor:
-    """The backlog, the timers and the counts of usage aren't bounded here: they only expire."""
+    """The backlog, the timers, and the counts of usage and tokens aren't bounded here: they only expire."""
 
     def __init__(self, keyspace: Keyspace) -> None:
         self._keyspace = keyspace
@@ -56,8 +56,9 @@ class Evictor:
         """The list of a session's records outlasts the session, so that a forget still finds those."""
         (pool := self._pools[b"session"]).discard(session)
         fields = self._hash(session)
-        busy = b"progress" in fields or b"aside" in fields or any(name.startswith(b"q:") for name in fields)
-        if fields and not busy and not self._hash(session + b":outbox"):
+        busy = b"progress" in fields or any(name.startswith(b"q:") for name in fields)
+        owed = any(session + part in self._keyspace.values for part in (b":aside", b":outbox"))
+        if fields and not busy and not owed:
             for evicted in pool.add(session, sum(self._size(session + part) for part in _PARTS_OF_A_SESSION)):
                 for part in _PARTS_OF_A_SESSION:
                     self._keyspace.delete(evicted + part)
@@ -68,13 +69,16 @@ class Evictor:
         if kind == b"result":  # Until it has a body it is only a mark, and marks mustn't push out answers.
             self._pools[b"mark"].discard(key)
             kind = kind if b"body" in fields else b"mark"
-        in_use = fields.get(b"hold") == b"held" or key == owner + b":journal:" + self._hash(owner).get(
-            b"run", b""
-        )
-        if key in self._keyspace.values and not in_use:
+        is_open_run = key == owner + b":journal:" + self._hash(owner).get(b"run", b"")
+        if key not in self._keyspace.values:
+            self._unlist(key)
+        elif not (is_open_run or fields.get(b"hold") == b"held"):
             for evicted in self._pools[kind].add(key, self._size(key)):
                 self._keyspace.delete(evicted)
-                self._keyspace.execute(b"ZREM", evicted.partition(b"}")[0] + b"}:records", evicted)
+                self._unlist(evicted)
+
+    def _unlist(self, record: bytes) -> None:
+        self._keyspace.execute(b"ZREM", record.partition(b"}")[0] + b"}:records", record)
 
     def _hash(self, key: bytes) -> dict[bytes, bytes]:
         return value if isinstance(value := self._keyspace.values.get(key), dict) else {}

@@ -23,6 +23,7 @@ class Interpreter:
         self._lua = lua = LuaRuntime(encoding=None, register_eval=False, register_builtins=False)
         lua.globals().redis = lua.table_from({b"call": self._call, b"pcall": self._pcall})
         lua.globals().cjson = lua.table_from({b"decode": self._decode, b"encode": self._encode})
+        lua.globals().tonumber = _to_number
         self._scripts: dict[str, Any] = {}
 
     def run(self, source: str, keys: Sequence[bytes], args: Sequence[bytes]) -> Reply:
@@ -66,6 +67,14 @@ class Interpreter:
 
     def _encode(self, value: Any) -> bytes:
         return json.dumps(_from_lua(value)).encode()
+
+
+def _to_number(value: Any) -> float | None:
+    """Lua's own `tonumber` follows the process's locale, which a tool may set to one with a decimal comma."""
+    try:
+        return float(value) if isinstance(value, bytes | int | float) and value is not False else None
+    except ValueError:
+        return None
 
 
 def _items(table: Any) -> list[Any]:

@@ -241,7 +241,9 @@ class Keyspace:
 
     @_writes
     def _ltrim(self, key: bytes, first: bytes, last: bytes) -> Reply:
-        self._read(key, list)[:] = self._lrange(key, first, last)
+        items = self._read(key, list)
+        kept = _ranks(len(items), first, last)
+        del items[kept.stop :], items[: kept.start]
         return "OK"
 
     # Sorted sets

@@ -32,7 +32,8 @@ async def _unless_silent(replies: list[Any], seconds: float) -> AsyncIterator[No
 
     def look(heard: int, steps_left: int) -> None:
         nonlocal timer
-        if steps_left := _STEPS if len(replies) > heard else steps_left - 1:
+        steps_left = _STEPS if len(replies) > heard else steps_left - 1
+        if steps_left:
             timer = loop.call_later(step, look, len(replies), steps_left)
         else:
             timeout.reschedule(0)

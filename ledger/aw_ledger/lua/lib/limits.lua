@@ -67,6 +67,9 @@ local function count_start(tenant, is_new_turn)
   local terms = terms_of(tenant)
   if is_new_turn and terms.rate > 0 then
     redis.call('RPUSH', starts_of(tenant), digits(now_ms))
+    -- Dropping two for each that is added keeps the list short even under a rate that is never reached.
+    local second = tonumber(redis.call('LINDEX', starts_of(tenant), 1))
+    if second and second + RATE_WINDOW_MS <= now_ms then redis.call('LTRIM', starts_of(tenant), 2, -1) end
     redis.call('LTRIM', starts_of(tenant), -terms.rate, -1)
     expire(starts_of(tenant), RATE_WINDOW_MS)
   end
