@@ -15,6 +15,7 @@ from aw_runtime.providers.errors import ABORTED, ended_early, provider_error
 REASONING_FIELDS = ("reasoning", "reasoning_content")
 _LENGTH = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
 _FILTER = ("content_filter", "sensitive", "safety", "recitation", "refusal", "prohibited_content")
+_DECODER = json.JSONDecoder(strict=False)
 
 
 class Reader:
@@ -148,9 +149,7 @@ class Reader:
         return answer
 
     def _calls_are_cut(self, tokens_out: int) -> bool:
-        """Whether the last call was truncated. vLLM reports `tool_calls`, not `length`, for any answer with a
-        call.
-        """
+        """Whether the last call was cut off. vLLM reports `tool_calls`, not `length`, for any answer with a call."""
         last, limit = self._calls[-1], self._max_tokens or math.inf
         return (
             tokens_out == limit
@@ -212,7 +211,7 @@ def _embedded_error(error: Any) -> ModelError:
 
 
 def _decode(text: str) -> Any:
-    return json.loads(quote_objects(text.encode(), ARGUMENTS), strict=False)
+    return _DECODER.decode(quote_objects(text.encode(), ARGUMENTS).decode())
 
 
 def _number(value: Any) -> int:
