@@ -135,7 +135,8 @@ def _binding(record, request, bodies):
         bodies = [body for body in bodies if is_complete(body) and output_of(body).get("run_id") in runs]
     if record.may_run_afresh(request) and not request.waits:
         bodies = [body for body in bodies if _tells_of_effects(request, body, runs)]
-    return {json.dumps(body, sort_keys=True) for body in bodies}
+    # A resume that was refused is judged again if its ack is lost, and may be refused for another reason.
+    return {"refused" if code_of(b) == "invalid_resume" else json.dumps(b, sort_keys=True) for b in bodies}
 
 
 def _tells_of_effects(request, body, runs):

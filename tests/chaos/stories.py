@@ -34,7 +34,7 @@ class Conversation:
                 self.codes.add("cancelled")
                 await self.insist("aw.cancel", {})
             lost = time.monotonic() > began + LONG_AFTER and await self._may_have_lost_its_end()
-            if lost and not (await self.ask("greeter"))["ok"]:
+            if lost and code_of(await self.ask("greeter")) not in ("ok", "needs_reconciliation"):
                 return
         self.caller.seen.unfinished.remove(self.session)
 
