@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
+from aw_serve.settings import SettingsError
+
 _FIRST_PORT = 20_000
 """The fixed ports start here, and end below the system's range of ephemeral ports."""
 
@@ -111,14 +113,32 @@ def killed_with_this_process(servers: Sequence[LocalServer], folder: Path) -> It
             shell.kill()
 
 
-def nats_server(folder: Path, *options: str, port: int | None = None) -> LocalServer:
+@contextmanager
+def own_folder(folder: Path) -> Iterator[Path]:
+    """Make the folder if need be, and lock it, since two servers on the same files would damage them."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (folder / "lock").open("w")
+    except OSError as error:
+        raise SettingsError(f"{folder} can't be used: {error.strerror}") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            raise SettingsError(f"another `aw-serve dev` is using {folder}") from None
+        yield folder.resolve()
+
+
+def nats_server(folder: Path, *options: str, port: int | None = None, name: str = "") -> LocalServer:
+    """Its data is in the subfolder `name`, or else in one that is named by its port."""
     port = port or free_port()
-    command = ["nats-server", "-a", "127.0.0.1", "-p", str(port), "-js", "-sd", str(folder / f"nats-{port}")]
+    data = folder / (name or f"nats-{port}")
+    command = ["nats-server", "-a", "127.0.0.1", "-p", str(port), "-js", "-sd", str(data)]
     return LocalServer([*command, *options], "nats", port, folder)
 
 
-def redis_server(folder: Path, *options: str, port: int | None = None) -> LocalServer:
+def redis_server(folder: Path, *options: str, port: int | None = None, name: str = "") -> LocalServer:
     port = port or free_port()
-    (data := folder / f"redis-{port}").mkdir(exist_ok=True)
+    (data := folder / (name or f"redis-{port}")).mkdir(exist_ok=True)
     command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--dir", str(data), "--save", ""]
     return LocalServer([*command, *options], "redis", port, folder)

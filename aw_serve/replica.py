@@ -22,11 +22,14 @@ from aw_serve.dispatch.execute import TurnExecutor
 from aw_serve.dispatch.handler import Handler
 from aw_serve.dispatch.notices import Notifier
 from aw_serve.dispatch.operations import Operations
+from aw_serve.dispatch.record_check import RecordCheck
 from aw_serve.dispatch.settle import Settler
 from aw_serve.dispatch.situation import SituationReader
 from aw_serve.dispatch.turns import TurnServer
 from aw_serve.packs.catalog import Catalog
 from aw_serve.readiness import Readiness
+from aw_serve.record.values import RecordUnavailable, SchemaTooNew
+from aw_serve.sessions.recorder import Recorder
 from aw_serve.sessions.retry import LedgerRetry
 from aw_serve.sessions.watchdog import Watchdog
 from aw_serve.settings import Settings, SettingsError
@@ -44,6 +47,7 @@ if TYPE_CHECKING:
 log = structlog.get_logger()
 _LAST_WORDS_SECONDS = 5
 _COUNT_SECONDS = 2
+_DATABASE_START_SECONDS = 10
 
 
 async def serve(settings: Settings | None = None, *, stop: asyncio.Event | None = None) -> None:
@@ -83,8 +87,12 @@ class Replica:
         self._tenants = Tenants(settings.tenants)
         self._metrics = Metrics(self._bridge.slots, self._tenants)
         retry = LedgerRetry(wait=settings.on_ledger_error == "wait", on_error=self._metrics.ledger_errors.inc)
-        self._store = open_store(settings, retry)
+        self._store = open_store(settings, retry, may_migrate=True)
         self._ledger = self._store.ledger
+        self._recorder = Recorder(self._ledger, record) if (record := self._store.record) else None
+        if recorder := self._recorder:
+            self._metrics.record_owed.set_function(lambda: recorder.owing.sessions)
+            self._metrics.record_lag.set_function(lambda: recorder.owing.lag_seconds)
         self._uploads = Uploads(
             self._bridge.link,
             topology(settings),
@@ -125,6 +133,7 @@ class Replica:
             settler,
             committer,
             self._notifier,
+            RecordCheck(store, store.record, self._recorder) if store.record and self._recorder else None,
             settings.dedup,
         )
         operations = Operations(store, sharing, committer, self._uploads, bridge.outbox)
@@ -139,7 +148,7 @@ class Replica:
                 self._catch_signals(stop, stack)
             if self._tracing:
                 stack.callback(self._tracing.flush)
-            for part in (self._ledger, self._catalog):
+            for part in (self._store.stores, self._catalog):
                 stack.push_async_callback(part.aclose)
             if self._settings.http != "off":
                 from aw_serve.telemetry.health import serving
@@ -161,6 +170,8 @@ class Replica:
                 await self._drain()
                 await self._timers.finish()
                 await self._store.finish()
+                if self._recorder:
+                    await self._recorder.finish()
                 group.cancel_scope.cancel()
         log.info("stopped")
 
@@ -202,13 +213,27 @@ class Replica:
             raise SettingsError(f"GREENTIC_AW_REDIS_URL: {error}") from None
         except LedgerUnavailable as error:
             log.warning("waiting for Redis", error=str(error))
+        await self._check_record()
         await self._catalog.warm()
         async with anyio.create_task_group() as group:
+            if self._recorder:
+                group.start_soon(self._recorder.run, self._settings.keep_days)
             group.start_soon(self._readiness.take_requests)
             group.start_soon(self._uploads.keep_sweeping)
             group.start_soon(self._tenants.keep_reloading)
             if self._settings.tenants:
                 group.start_soon(self._count_backlog)
+
+    async def _check_record(self) -> None:
+        """Open conversations don't need the database, so the replica serves even if that is away or slow."""
+        try:
+            with anyio.move_on_after(_DATABASE_START_SECONDS):
+                if self._store.record:
+                    await self._store.record.check()
+        except SchemaTooNew as error:
+            raise SettingsError(f"AW_SERVE_DATABASE_URL: {error}") from None
+        except RecordUnavailable as error:
+            log.warning("waiting for the database", error=str(error))
 
     async def _count_backlog(self) -> None:
         while True:

@@ -62,6 +62,15 @@ def _redis_url(url: SecretStr) -> SecretStr:
     return SecretStr(text)
 
 
+def _database_url(url: SecretStr) -> SecretStr:
+    text = url.get_secret_value().strip()
+    if not (re.fullmatch(r"sqlite:///(?!:memory:)[^?]+", text) or _is_url(text, "postgresql", "postgres")):
+        raise ValueError("must be like postgresql://user:password@host/database, or sqlite:///PATH")
+    if not text.startswith("sqlite") and text.count("@") > 1:  # The rest would be logged, as the host's name.
+        raise ValueError("write each @ in the user or password as %40")
+    return SecretStr(text)
+
+
 def _roots(roots: tuple[str, ...]) -> tuple[str, ...]:
     if not roots or not all(map(ROOT.fullmatch, roots)):
         raise ValueError("must be subjects with no wildcards, such as greentic.agentic,agentic")
@@ -141,6 +150,8 @@ class Settings(BaseSettings):
     on_ledger_error: Annotated[Literal["wait", "proceed"], Lowered] = "wait"
     result_ttl_seconds: int = Field(86_400, ge=1, le=10**9)
     session_ttl_seconds: int = Field(604_800, ge=1, le=10**9)
+    database_url: Annotated[SecretStr, AfterValidator(_database_url)] | None = None
+    keep_days: float = Field(400, ge=1, le=36_500)
 
     nats_user: str | None = None
     nats_password: SecretStr | None = None

@@ -1,7 +1,7 @@
 """Builds the parts that a replica and the commands share, from the settings."""
 
 import ssl
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import SecretStr
 
@@ -14,7 +14,11 @@ from aw_ledger.limits import Lifetimes
 from aw_ledger.transport.access import RedisAccess
 from aw_serve.sessions.retry import LedgerRetry
 from aw_serve.sessions.store import SessionStore
+from aw_serve.sessions.stores import Stores
 from aw_serve.settings import Settings, SettingsError, host_and_port, variable_of
+
+if TYPE_CHECKING:
+    from aw_serve.record.database import Record
 
 
 def _plain(value: object) -> str | None:
@@ -79,8 +83,9 @@ def coexistence(settings: Settings) -> Coexistence:
 
 def open_ledger(settings: Settings) -> Ledger:
     lifetimes = Lifetimes(settings.lease_seconds, settings.result_ttl_seconds, settings.session_ttl_seconds)
+    recording = settings.database_url is not None
     if settings.redis_url is None:
-        return Ledger(None, lifetimes)
+        return Ledger(None, lifetimes, recording=recording)
     url = settings.redis_url.get_secret_value()
     if _tls(settings, "redis") and not url.startswith("rediss:"):
         raise SettingsError("GREENTIC_AW_REDIS_URL: start it with rediss://, as a TLS file is set")
@@ -98,13 +103,26 @@ def open_ledger(settings: Settings) -> Ledger:
         min_replicas=settings.redis_min_replicas,
     )
     try:
-        return Ledger(access, lifetimes, settings.redis_prefix, f"{settings.stream}.{settings.consumer}")
+        queue = f"{settings.stream}.{settings.consumer}"
+        return Ledger(access, lifetimes, settings.redis_prefix, queue, recording=recording)
     except ValueError as error:
         raise SettingsError(f"GREENTIC_AW_REDIS_URL: {error}") from None
 
 
-def open_store(settings: Settings, retry: LedgerRetry) -> SessionStore:
-    return SessionStore(open_ledger(settings), retry)
+def open_record(settings: Settings, *, may_migrate: bool = False) -> "Record | None":
+    if settings.database_url is None:
+        return None
+    from aw_serve.record.database import Record
+
+    return Record(settings.database_url.get_secret_value(), may_migrate=may_migrate)
+
+
+def open_stores(settings: Settings, *, may_migrate: bool = False) -> Stores:
+    return Stores(open_ledger(settings), open_record(settings, may_migrate=may_migrate))
+
+
+def open_store(settings: Settings, retry: LedgerRetry, *, may_migrate: bool = False) -> SessionStore:
+    return SessionStore(open_stores(settings, may_migrate=may_migrate), retry)
 
 
 def open_client(settings: Settings, tenant: str, env: str, timeout: float, **options: Any) -> Client:

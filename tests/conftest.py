@@ -7,6 +7,7 @@ from aiohttp import web
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from aw_serve.local_servers import nats_server, redis_server
+from tests.harness.databases import new_database, postgres_server
 from tests.harness.world import World
 
 # No test may reach a real provider, or take its settings from the machine.
@@ -71,6 +72,27 @@ def redis_url(tmp_path_factory):
     else:
         with redis_server(tmp_path_factory.mktemp("redis")) as server:
             yield server.url
+
+
+@pytest.fixture(scope="session")
+def postgres_url():
+    if docker_answers():
+        from testcontainers.community.postgres import PostgresContainer
+
+        container = PostgresContainer("postgres:17", username="aw", password="aw", dbname="postgres")
+        with in_container(container, "postgresql", 5432) as url:
+            yield url.replace("//", "//aw:aw@") + "/postgres"
+    else:
+        with postgres_server() as server:
+            yield server.admin_url
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request, tmp_path):
+    """An empty database."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/record.db"
+    return new_database(request.getfixturevalue("postgres_url"))
 
 
 @pytest.fixture

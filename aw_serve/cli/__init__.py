@@ -9,6 +9,7 @@ from aw_bridge.connection.errors import Unavailable
 from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
 from aw_serve.cli.process import run_replica
 from aw_serve.queries.text import safe
+from aw_serve.record.values import RecordUnavailable
 from aw_serve.replica import serve
 from aw_serve.settings import SettingsError
 
@@ -56,6 +57,8 @@ def main() -> None:
         command(prog_name="aw-serve")
     except (SettingsError, Unavailable) as error:
         sys.exit(f"aw-serve: {safe(error)}")
+    except RecordUnavailable as error:
+        sys.exit(f"aw-serve: can't use the database: {safe(error)}")
     except TimeoutError as error:
         sys.exit(f"aw-serve: {safe(error)}. See `aw-serve status`.")
     except (LedgerUnavailable, LedgerDamaged, LaterFormat) as error:

@@ -39,7 +39,7 @@ async def redis(settings: Settings) -> AsyncIterator[SessionStore]:
             "GREENTIC_AW_REDIS_URL: set it; a ledger in a replica's memory can't be read from here"
         )
     store = open_store(settings, LedgerRetry(wait=False))
-    async with aclosing(store.ledger):
+    async with aclosing(store.stores):
         await store.ledger.health.ping()
         yield store
         await store.finish()

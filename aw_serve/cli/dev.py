@@ -8,6 +8,7 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from urllib.parse import quote
 
 import click
 
@@ -19,6 +20,7 @@ from aw_serve.local_servers import (
     find_program,
     killed_with_this_process,
     nats_server,
+    own_folder,
     ports_for,
     redis_server,
 )
@@ -34,8 +36,14 @@ SAMPLE = "What is 2 + 2?"
 @packs_option
 @click.option("--once", is_flag=True, help="Exit after the sample request.")
 @click.option("--no-sample", is_flag=True, help="Send no sample request: it is a real turn, tools and all.")
-def dev(packs: Path | None, once: bool, no_sample: bool) -> None:
-    """Serve on private NATS and Redis servers, with a console, and reload the packs when they change."""
+@click.option(
+    "--keep",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Keep all data here, between starts.",
+)
+def dev(packs: Path | None, once: bool, no_sample: bool, keep: Path | None) -> None:
+    """Serve on a private NATS, Redis and SQLite, with a console, and reload the packs when they change."""
     if not find_program("nats-server"):
         raise click.ClickException(
             "install nats-server first: `apt install nats-server` or `brew install nats-server`"
@@ -44,17 +52,19 @@ def dev(packs: Path | None, once: bool, no_sample: bool) -> None:
         raise click.UsageError("--once with --no-sample would do nothing")
     given = Settings(packs=packs) if packs else Settings()
     # The environment's addresses and credentials are for other servers, so they are dropped.
-    kept = {name: value for name, value in given if not name.startswith(("nats_", "redis_"))}
+    kept = {name: value for name, value in given if not name.startswith(("nats_", "redis_", "database_"))}
     blank = {name: field.default for name, field in Settings.model_fields.items()}
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aw-serve-")))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aw-serve-")))
+        folder = stack.enter_context(own_folder(keep)) if keep else scratch
         nats_port, redis_port, console_port = stack.enter_context(ports_for(given.packs or Path(), 3))
-        servers = {"nats_url": stack.enter_context(nats_server(folder, port=nats_port))}
+        servers = {"nats_url": stack.enter_context(nats_server(folder, port=nats_port, name="nats"))}
         if find_program("redis-server"):
-            redis = redis_server(folder, "--appendonly", "yes", port=redis_port)
+            redis = redis_server(folder, "--appendonly", "yes", port=redis_port, name="redis")
             servers["redis_url"] = stack.enter_context(redis)
-        stack.enter_context(killed_with_this_process([*servers.values()], folder))
+        stack.enter_context(killed_with_this_process([*servers.values()], scratch))
         urls = {name: server.url for name, server in servers.items()}
+        urls["database_url"] = f"sqlite:///{quote(str(folder / 'record.db'))}"
         usual = {"reload": True, "console": f"127.0.0.1:{console_port}"} | (
             {"log_level": "warning"} if once else {}
         )
@@ -127,5 +137,7 @@ def _say_how_to_call(urls: dict[str, str], agent: str, tenant: str) -> None:
     program = shlex.quote(sys.argv[0]) if Path(sys.argv[0]).name == "aw-serve" else "aw-serve"
     whom = safe(shlex.quote(agent)) + (f" --tenant {tenant}" if tenant != "default" else "")
     click.echo("\nServing until Ctrl-C. In another terminal:")
-    click.echo("  export " + " ".join(f"{variable_of(name)}={url}" for name, url in urls.items()))
+    click.echo(
+        "  export " + " ".join(f"{variable_of(name)}={shlex.quote(url)}" for name, url in urls.items())
+    )
     click.echo(f"  {program} call {whom} {shlex.quote(SAMPLE)}\n  {program} chat {whom}\n")

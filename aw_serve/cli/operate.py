@@ -13,21 +13,26 @@ from aw_bridge.jetstream.dead_letters import DeadLetters, ensure_dead_letters
 from aw_bridge.jetstream.objects import BUCKET, Objects
 from aw_serve.cli import access
 from aw_serve.cli.terminal import env_option, json_option, print_json, run, tenant_option
+from aw_serve.dispatch.rules.settle import TOMBSTONE
 from aw_serve.packs.folder import read_packs
 from aw_serve.queries.letters import erase_letters
 from aw_serve.queries.status import read_status
-from aw_serve.queries.text import safe
+from aw_serve.queries.text import counted, safe
+from aw_serve.sessions.reconcile import reconcile
 from aw_serve.settings import Settings
 from aw_serve.telemetry import logs
-from aw_serve.wiring import nats_access, open_ledger, topology
+from aw_serve.wiring import nats_access, open_record, open_stores, topology
 
 _TENANTS_SHOWN = 10
 
 
 @click.command()
-def setup() -> None:
-    """Create the streams and the consumer, then exit."""
+@click.option("--restored", is_flag=True, help="Redis or the database has been restored: reconcile the two.")
+def setup(restored: bool) -> None:
+    """Create the streams, the consumer and the database's schema, then exit."""
     settings = Settings()
+    if restored and not (settings.database_url and settings.redis_url):
+        raise click.UsageError("--restored needs AW_SERVE_DATABASE_URL and GREENTIC_AW_REDIS_URL")
     logs.configure(settings)
     names = topology(settings)
 
@@ -55,6 +60,36 @@ def setup() -> None:
                     click.echo(f"The stream {stream} is ready.")
 
     run(create())
+    run(_reconcile(settings) if restored else _set_up_database(settings))
+
+
+async def _set_up_database(settings: Settings) -> None:
+    if record := open_record(settings, may_migrate=True):
+        async with aclosing(record):
+            await record.check()
+        click.echo("The database is ready.")
+
+
+async def _reconcile(settings: Settings) -> None:
+    async with access.redis(settings) as store:
+        assert store.record
+        await store.record.check()  # With no schema, this isn't the database that Redis went with.
+        counts = await reconcile(store, store.record, TOMBSTONE)
+    click.echo(
+        f"Sessions in Redis, each to be loaded again from the database: {counts['sessions']}.\n"
+        f"Open runs dropped, since the database knows that they went further: {counts['runs']}.\n"
+        f"Sessions whose runs, turns and forgets in Redis the database now has too: {counts['copied']}.\n"
+        f"Erased again in Redis, since they had been forgotten: {counted(counts['forgets'], 'session')},"
+        f" and the facts of {counted(counts['users'], 'user')}."
+    )
+    if unreadable := counts["unreadable"]:
+        click.echo(
+            f"Left as they are, since they are damaged or a later release's: {counted(unreadable, 'session')}."
+        )
+    if left := counts["at work"]:
+        raise click.ClickException(
+            f"{counted(left, 'old run')} still had a lease: stop the replicas, and run this again"
+        )
 
 
 def _takes_attachments(settings: Settings) -> bool:
@@ -71,12 +106,12 @@ def status(as_json: bool) -> None:
 
     async def gather() -> dict[str, Any]:
         async with AsyncExitStack() as stack:
-            ledger = await stack.enter_async_context(aclosing(open_ledger(settings)))
+            stores = await stack.enter_async_context(aclosing(open_stores(settings)))
 
             def connect() -> Awaitable[Socket]:
                 return stack.enter_async_context(access.nats(settings))
 
-            return await read_status(settings, connect, ledger if ledger.durable else None)
+            return await read_status(settings, connect, stores)
 
     found = run(gather())
     if as_json:
@@ -84,7 +119,8 @@ def status(as_json: bool) -> None:
     else:
         for label, text in _status_lines(found):
             click.echo(f"{label:<14}{safe(text)}")
-    sys.exit(0 if found["nats"] == "ok" and found["redis"] in ("ok", "not set") else 1)
+    servers = (found["nats"], found["redis"], found.get("database", "ok"))
+    sys.exit(0 if all(server in ("ok", "not set") for server in servers) else 1)
 
 
 def _tenant_lines(found: dict[str, Any]) -> list[tuple[str, str]]:
@@ -100,6 +136,14 @@ def _tenant_lines(found: dict[str, Any]) -> list[tuple[str, str]]:
 
 def _status_lines(found: dict[str, Any]) -> list[tuple[str, str]]:
     lines = [("NATS", found["nats"]), ("Redis", found["redis"])]
+    if "database" in found:
+        owed = found.get("record_owed")
+        lag = (
+            f"; {counted(owed, 'session')} to write, {found['record_lag_seconds']:.0f} s behind"
+            if owed
+            else ""
+        )
+        lines.append(("Database", found["database"] + lag))
     if "waiting" in found:
         age = (
             "" if found["oldest_seconds"] is None else f"; the oldest is {found['oldest_seconds']:.0f} s old"

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from datetime import datetime
 from typing import Any
 
 import click
@@ -19,8 +20,10 @@ from aw_serve.cli.printer import Printer
 from aw_serve.cli.terminal import json_option, limit_rows, print_json, print_table, run, timeout_option
 from aw_serve.cli.timeline import timeline
 from aw_serve.dispatch.commit import Committer, Streams
-from aw_serve.queries.runs import Filter, Run, list_runs, read_run, status_of
-from aw_serve.queries.text import safe
+from aw_serve.queries.kept import NeedsDatabase, find_run, find_runs
+from aw_serve.queries.runs import Run
+from aw_serve.queries.text import safe, seconds_at
+from aw_serve.record.values import OUTCOMES, Search
 from aw_serve.sessions.control import Control, asked_by
 from aw_serve.sessions.names import tag_of
 from aw_serve.sessions.queries import session_status
@@ -38,7 +41,7 @@ def runs() -> None:
 def _read(run_id: str) -> tuple[Run, State]:
     async def fetch() -> Run | None:
         async with access.redis(Settings()) as store:
-            return await read_run(store.ledger, run_id)
+            return await find_run(store.stores, run_id)
 
     if (found := run(fetch())) and found.fault:
         raise click.ClickException(f"the run {safe(run_id)} can't be read: {safe(found.fault)}")
@@ -48,27 +51,64 @@ def _read(run_id: str) -> tuple[Run, State]:
     return found, found.state
 
 
+def _moment(text: str) -> float:
+    try:
+        return seconds_at(datetime.fromisoformat(text))
+    except ValueError:
+        raise click.BadParameter(
+            "give a day such as 2027-01-31, or a time such as 2027-01-31T09:00+01:00"
+        ) from None
+
+
 @runs.command("list")
 @click.option("--parked", is_flag=True, help="Only runs that are waiting.")
 @click.option("--tenant")
 @click.option("--agent", default="")
 @click.option("--session", default="")
+@click.option("--user-id", default="", help="This and the next four need a database.")
+@click.option(
+    "--since",
+    type=_moment,
+    metavar="TIME",
+    help="As in 2027-01-31, or 2027-01-31T09:00+01:00. UTC by default.",
+)
+@click.option("--until", type=_moment, metavar="TIME")
+@click.option(
+    "--outcome",
+    type=click.Choice(OUTCOMES),
+    metavar="OUTCOME",
+    help="ok, failed, tool_failed or an error's code.",
+)
+@click.option("-q", "--q", "words", default="", help="Words in messages, replies and tools' arguments.")
 @click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
 @json_option
-def list_(parked: bool, tenant: str | None, agent: str, session: str, limit: int, as_json: bool) -> None:
+def list_(
+    parked: bool,
+    tenant: str | None,
+    session: str,
+    outcome: str | None,
+    limit: int,
+    as_json: bool,
+    **more: Any,
+) -> None:
     """List runs, newest first."""
-    wanted = Filter([tenant] if tenant else (), "parked" if parked else None, agent, session)
+    search = Search(tenants=[tenant] if tenant else (), session_id=session, outcome=outcome or "", **more)
 
     async def find(limit: int) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = []
         after: Place | None = TOP
         async with access.redis(Settings()) as store:
             while after and len(rows) < limit:
-                page, after = await list_runs(store.ledger, wanted, min(500, limit - len(rows)), after)
+                page, after = await find_runs(
+                    store.stores, search, "parked" if parked else None, min(200, limit - len(rows)), after
+                )
                 rows += [found.summary() for found in page]
         return rows
 
-    rows = limit_rows(run(find(limit + 1)), limit)
+    try:
+        rows = limit_rows(run(find(limit + 1)), limit)
+    except NeedsDatabase as error:
+        raise click.ClickException(str(error)) from None
     columns = ("run_id", "started", "agent", "tenant", "status", "session_id")
     if as_json:
         print_json(rows)
@@ -89,7 +129,7 @@ def show(run_id: str, as_json: bool) -> None:
     if as_json:
         print_json(found.summary() | {"events": found.shown_events()})
     else:
-        click.echo("\n".join(timeline(found.events)))
+        click.echo("\n".join(timeline(found.events, lost=found.lost)))
 
 
 @runs.command()
@@ -150,9 +190,9 @@ def resume(
         raise click.UsageError("give one of --approve, --deny, --extend, --result and --retry")
     if (only or edit) and not approve:
         raise click.UsageError("--only and --edit go with --approve")
-    state, printer = _read(run_id)[1], Printer(as_json)
-    if not state.park:
-        raise click.ClickException(f"the run is not parked; its status is {status_of(state)}")
+    (found, state), printer = _read(run_id), Printer(as_json)
+    if found.lost or not state.park:
+        raise click.ClickException(f"the run is not parked; its status is {found.status}")
     if state.park.reason == "waiting":
         raise click.ClickException(
             "the run is waiting for a call's result: use `aw-serve complete`, or cancel it"
@@ -203,7 +243,7 @@ def cancel(run_id: str, by: str, as_json: bool) -> None:
             ticket = Ticket(tag_of(run_id), store.new_token(), f"{time.time_ns():019}", 1, "")
             control = Control(store, Committer(store, Streams(), Tenants(None)).close_run)
             cancelled = await control.cancel(ticket, run_id, asked_by(by))
-            return cancelled, await read_run(store.ledger, run_id), before["parked"] or {}
+            return cancelled, await find_run(store.stores, run_id), before["parked"] or {}
 
     cancelled, row, park = run(end())
     if as_json:

@@ -18,8 +18,10 @@ from aw_serve.queries.text import counted, safe, when
 _WIDTH = 400
 _EFFECTS = {"read": ", a read", "idempotent": ", idempotent", "write": ", a write"}
 
+_LOST = "lost: Redis no longer has its park, so it can't be resumed. It may have gone on first"
 
-def timeline(events: list[e.Event]) -> Iterator[str]:
+
+def timeline(events: list[e.Event], *, lost: bool = False) -> Iterator[str]:
     first = events[0]
     assert isinstance(first, e.Started)
     state, llm = fold(events), first.spec.llm
@@ -45,7 +47,7 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
             who = safe("  " * step.depth + step.agent if width and number == 0 else "").ljust(width)
             yield f"{clock:>11}  {who}{label:<9} {text}"
     yield ""
-    yield f"Status   {status_of(state)}"
+    yield f"Status   {_LOST if lost else status_of(state)}"
     usage = e.Usage(
         state.tokens_in, state.tokens_out, state.cost_usd, 0, state.tokens_cached, state.estimated
     )
@@ -55,7 +57,7 @@ def timeline(events: list[e.Event]) -> Iterator[str]:
         call = doubted.checked.call
         yield f"In doubt {call.name} ({call.id}) may or may not have happened"
         yield f"         Its idempotency key is {idempotency_key(state, call)}"
-    if state.park and state.park.reason != "waiting":
+    if state.park and state.park.reason != "waiting" and not lost:
         yield ""
         yield from resume_advice(first.run_id, Park.model_validate(park_of(state)))
 

@@ -1,5 +1,6 @@
 """The routes under `/v1`."""
 
+from datetime import datetime
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Depends, Header, Path, Query, Request, Response
@@ -22,13 +23,17 @@ from aw_serve.console.schemas import Cursor, Id, Name, cursor_of, place_of
 from aw_serve.console.turns import as_events, body_of, start_turn
 from aw_serve.console.users import User
 from aw_serve.dispatch.lookups import DEFAULT_TURNS, MAX_TURNS, read_history
+from aw_serve.queries import kept
+from aw_serve.queries.conversation import shown_turn
 from aw_serve.queries.letters import list_letters, summary_of
-from aw_serve.queries.runs import Filter, Phase, Run, list_runs
+from aw_serve.queries.runs import Phase, Run
+from aw_serve.queries.text import seconds_at
 from aw_serve.queries.usage import By, add_up, read_usage
+from aw_serve.record.values import OUTCOMES, Search
 
 _FAILURES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": schemas.Failure, "description": "Nothing was done."},
-    "503": {"model": schemas.Failure, "description": "NATS or Redis is away. Try again."},
+    "503": {"model": schemas.Failure, "description": "NATS, Redis or the database is away. Try again."},
     "504": {"model": schemas.Failure, "description": "No replica answered. It may yet be carried out."},
 }
 
@@ -94,22 +99,75 @@ async def run_turn(
     return _answer(outcome)
 
 
-@router.get("/runs", response_model=schemas.RunPage)
-async def find_runs(
+def _search(
     user: Viewer,
-    backend: Connections,
-    state: Phase | None = None,
     tenant: Name | None = None,
     env: Name | None = None,
     agent: Id | None = None,
     session: Id | None = None,
+    user_id: Id | None = None,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    outcome: Annotated[str | None, Query(pattern=f"^({'|'.join(OUTCOMES)})$")] = None,
+    q: Annotated[str, Query(max_length=1000)] = "",
+) -> Search:
+    return Search(
+        tenants=user.tenants_in(tenant),
+        env=env or "",
+        agent=agent or "",
+        session_id=session or "",
+        user_id=user_id or "",
+        since=seconds_at(since) if since else None,
+        until=seconds_at(until) if until else None,
+        outcome=outcome or "",
+        words=q.strip(),
+    )
+
+
+Searched = Annotated[Search, Depends(_search)]
+
+
+@router.get("/runs", response_model=schemas.RunPage)
+async def find_runs(
+    search: Searched,
+    backend: Connections,
+    state: Phase | None = None,
     cursor: Cursor | None = None,
     limit: Limit = 50,
 ) -> Any:
-    """List runs, newest first."""
-    wanted = Filter(user.tenants_in(tenant), state, agent or "", session or "", env or "")
-    runs, after = await list_runs(backend.ledger, wanted, limit, place_of(cursor) if cursor else TOP)
+    """List runs, newest first. `user_id`, `since`, `until`, `outcome` and `q` need a database."""
+    runs, after = await kept.find_runs(
+        backend.stores, search, state, limit, place_of(cursor) if cursor else TOP
+    )
     return _with_digits({"runs": [run.summary() for run in runs], "next": cursor_of(after)})
+
+
+@router.get("/sessions", response_model=schemas.SessionPage)
+async def find_sessions(
+    search: Searched, backend: Connections, cursor: Cursor | None = None, limit: Limit = 50
+) -> Any:
+    """List the sessions that have a run which matches, latest first. This needs a database."""
+    sessions, after = await kept.find_sessions(
+        backend.stores, search, limit, place_of(cursor) if cursor else TOP
+    )
+    return _with_digits({"sessions": sessions, "next": cursor_of(after)})
+
+
+@router.get("/conversation", response_model=schemas.Conversation)
+async def get_conversation(
+    user: HistoryReader,
+    backend: Connections,
+    session: Id,
+    tenant: Name = "default",
+    env: Name = "default",
+    before: Cursor | None = None,
+    limit: Limit = 50,
+) -> Any:
+    """Get a session's last turns in the order in which they were asked, whatever became of them."""
+    user.check_tenant(tenant)
+    name, place = session_tag(tenant, env, session), place_of(before) if before else TOP
+    runs, earlier = await kept.runs_of_session(backend.stores, name, limit, place)
+    return _with_digits({"turns": [*map(shown_turn, runs)], "before": cursor_of(earlier)})
 
 
 @router.get("/runs/{run_id}", response_model=schemas.RunDetail)
@@ -165,7 +223,7 @@ async def get_history(
     """Get a session's last turns, oldest first. For earlier ones, pass the first one's number as `before`."""
     user.check_tenant(tenant)
     try:
-        return await read_history(backend.ledger, session_tag(tenant, env, session), limit, before)
+        return await read_history(backend.stores, session_tag(tenant, env, session), limit, before)
     except Unreadable as error:
         raise Problem(409, f"The history can't be read: {error}.", "unreadable") from None
 

@@ -1,4 +1,4 @@
-"""The console's connections to Redis and NATS. It reads the ledger, and changes runs only by NATS requests."""
+"""The console's connections. It reads the ledger and the record, and changes runs only by NATS requests."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -21,10 +21,11 @@ from aw_serve.console.drain import Drain
 from aw_serve.console.problems import no_such_run
 from aw_serve.console.users import User
 from aw_serve.console.users_file import Users
-from aw_serve.queries.runs import Run, read_run
+from aw_serve.queries.kept import find_run
+from aw_serve.queries.runs import Run
 from aw_serve.queries.status import read_status
 from aw_serve.settings import Settings, SettingsError
-from aw_serve.wiring import nats_access, open_ledger, topology
+from aw_serve.wiring import nats_access, open_stores, topology
 
 _RECONNECT_SECONDS = 1.5
 
@@ -33,7 +34,8 @@ class Backend:
     def __init__(self, settings: Settings, users: Users) -> None:
         if settings.redis_url is None:
             raise SettingsError("GREENTIC_AW_REDIS_URL: set it; the console can't read a replica's memory")
-        self.settings, self.users, self.ledger = settings, users, open_ledger(settings)
+        self.settings, self.users, self.stores = settings, users, open_stores(settings)
+        self.ledger = self.stores.ledger
         self._link = Link(nats_access(settings))
         self._channel = RequestChannel(self._link, settings.subjects[0].encode() + REQUEST_SUFFIX)
         self._background = anyio.create_task_group()
@@ -44,7 +46,7 @@ class Backend:
 
         A server may be down at the start, but refused credentials are fatal.
         """
-        async with aclosing(self.ledger), self._background as group:
+        async with aclosing(self.stores), self._background as group:
             group.start_soon(self.users.keep_reloading)
             group.start_soon(self._check_redis)
             try:
@@ -85,7 +87,7 @@ class Backend:
         return DeadLetters(await self.socket(), topology(self.settings))
 
     async def status_for(self, user: User) -> dict[str, Any]:
-        status = await read_status(self.settings, self.socket, self.ledger, user.tenants)
+        status = await read_status(self.settings, self.socket, self.stores, user.tenants)
         if self.users.fault and not user.tenants:
             status.setdefault("warnings", []).append(
                 f"The last good users file stands in. {self.users.fault}"
@@ -94,7 +96,7 @@ class Backend:
 
     async def run_for(self, user: User, run_id: str) -> Run:
         """Return the run, or raise a 404 if it doesn't exist or belongs to a tenant that the user can't see."""
-        if (run := await read_run(self.ledger, run_id)) and user.sees(run.tenant):
+        if (run := await find_run(self.stores, run_id)) and user.sees(run.tenant):
             return run
         raise no_such_run()
 

@@ -15,7 +15,7 @@ from aw_serve.console.schemas import Turn
 from aw_serve.console.users import User
 from aw_serve.dispatch.rules.responses import run_id_in
 from aw_serve.queries.runs import read_run
-from aw_serve.sessions.names import digest
+from aw_serve.sessions.names import digest, named_dispatch
 
 
 async def session_for(backend: Backend, user: User, turn: Turn, tenant: str, env: str, key: str) -> str:
@@ -49,7 +49,7 @@ async def _is_repeat_from_before_upgrade(
     tag = session_tag(tenant, env, f"http-{digest(key)}")
     if open_run := (await ledger.status(tag)).run:
         run_id = open_run.id
-    elif stored := await ledger.result(tag, digest(f"id {key}")):
+    elif stored := await ledger.result(tag, named_dispatch(key)):
         run_id = run_id_in(stored.body)
     else:
         return False

@@ -4,6 +4,8 @@ import structlog
 
 from aw_bridge.connection.errors import Unavailable
 from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
+from aw_serve.queries.kept import NeedsDatabase
+from aw_serve.record.values import RecordUnavailable
 
 log = structlog.get_logger()
 _CODES = {
@@ -47,6 +49,11 @@ def problem_of(error: Exception) -> Problem | None:
         case Unavailable():  # The error names the server, which a webhook's sender mustn't learn.
             log.warning("NATS didn't take a request", error=str(error))
             return Problem(503, "NATS can't take the request right now. The console's log says why.")
+        case RecordUnavailable():
+            log.warning("the database is away", error=str(error))
+            return Problem(503, "The database can't be used right now. The console's log says why.")
+        case NeedsDatabase():
+            return Problem(422, f"{error}.")
         case LedgerDamaged() | LaterFormat():
             return Problem(409, f"A record in Redis can't be read: {error}.", "unreadable")
         case TimeoutError():

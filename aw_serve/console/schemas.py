@@ -162,3 +162,38 @@ class RunPage(BaseModel):
 
 class History(BaseModel):
     turns: list[HistoryTurn]
+
+
+class SessionSummary(BaseModel):
+    session: str
+    tenant: str
+    env: str
+    user_id: str | None
+    agent: str
+    title: str
+    last_at: str
+    turns: int
+    state: Literal["idle", "running", "parked"]
+    cost_usd: float | None
+    cost_partial: bool = False
+
+
+class SessionPage(BaseModel):
+    sessions: list[SessionSummary]
+    next: str | None = Field(description="Pass it as `cursor`.")
+
+
+class ConversationTurn(BaseModel):
+    run_id: str
+    at: str | None
+    agent: str
+    state: Phase
+    outcome: str | None
+    items: list[dict[str, Any]] = Field(
+        description="Each has a `kind`: user, agent, tool, handoff, decision or error."
+    )
+
+
+class Conversation(BaseModel):
+    turns: list[ConversationTurn]
+    before: str | None = Field(description="Pass it as `before`, for the earlier turns.")

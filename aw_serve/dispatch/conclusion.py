@@ -1,5 +1,6 @@
 """Ends a settled dispatch: its dead letter, its response, its session's follow-up, and only then its ack."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from aw_bridge.protocol.letters import Letter
@@ -60,10 +61,11 @@ class Concluder:
         if follow_up.list_next and dispatch.source.redelivers:
             await self._fleet.list_next(dispatch.request.tenant, follow_up.session)
         try:
-            if follow_up.send_notices:
-                await self._notifier.send(follow_up.session)
-        except LedgerDamaged:
-            pass
+            with suppress(LedgerDamaged):
+                if follow_up.send_notices:
+                    await self._notifier.send(follow_up.session)
+            with suppress(LedgerDamaged):
+                await self._store.list_for_record(follow_up.session)
         except LedgerUnavailable:
             return dispatch.source.has_sender and not self._store.retry.waits
         return True

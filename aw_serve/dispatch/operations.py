@@ -21,8 +21,9 @@ from aw_serve.dispatch.replay import replay
 from aw_serve.dispatch.rules import settle
 from aw_serve.dispatch.rules.identity import Dispatch
 from aw_serve.dispatch.rules.settle import TOMBSTONE, FollowUp, Settled
-from aw_serve.dispatch.rules.verdicts import EXPIRED, NOT_FOUND, Refuse
+from aw_serve.dispatch.rules.verdicts import EXPIRED, LEDGER_AWAY, NOT_FOUND, Refuse
 from aw_serve.dispatch.work import Attempt
+from aw_serve.record.values import RecordUnavailable
 from aw_serve.sessions.control import Control, asked_by
 from aw_serve.sessions.memory import owner_of
 from aw_serve.sessions.queries import session_status
@@ -32,6 +33,7 @@ from aw_serve.sharing.sharing import Sharing
 
 log = structlog.get_logger()
 _ERASE_ATTEMPTS = 5
+_RECORD_RETRY_SECONDS = 2
 
 Read = Callable[[Dispatch], Awaitable[Settled]]
 Change = Callable[[Attempt, Ticket, Spot, Callable[[], None]], Awaitable[dict[str, bool]]]
@@ -71,12 +73,14 @@ class Operations:
                 return await self._call(partial(read, dispatch))
         except TimeoutError:
             return settle.refusal(_late(dispatch))
+        except RecordUnavailable as error:
+            return settle.refusal(replace(LEDGER_AWAY, detail=str(error)))
 
     async def _status(self, dispatch: Dispatch) -> Settled:
         return settle.success(await session_status(self._ledger, dispatch.session))
 
     async def _look_up(self, dispatch: Dispatch) -> Settled:
-        found = await look_up(self._ledger, dispatch)
+        found = await look_up(self._store.stores, dispatch)
         settled = settle.refusal(found) if isinstance(found, Refuse) else settle.success(found)
         # The results stream would keep text that no forget erases.
         return settled.with_reply(to_results=False)
@@ -90,6 +94,10 @@ class Operations:
                 if dispatch.named_run and not await self._is_own_session(ticket):
                     return settle.refusal(NOT_FOUND)
                 settled = await self._change_once(change, attempt, ticket)
+        except RecordUnavailable as error:
+            settled = settle.put_back(
+                dispatch, _RECORD_RETRY_SECONDS, replace(LEDGER_AWAY, detail=str(error))
+            )
         except Unavailable as error:
             message = "The session's attachments or dead letters can't be erased yet."
             refuse = Refuse("invoke_failed", message, transient=True, detail=str(error))
@@ -148,6 +156,9 @@ class Operations:
                 partial(self._ledger.notebook.erase_facts, owner_of(user), ticket.position)
             )
         erased |= await self._forget_letters(attempt, ticket)
+        if record := self._store.record:
+            erased |= await record.forget_session(ticket.session, ticket.position) > 0
+            erased |= bool(user and await record.forget_facts(owner_of(user), ticket.position))
         await asyncio.sleep(self._ledger.stale_seconds())
         return {"forgotten": erased}
 

@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 from aw_ledger.errors import LeaseLost, LedgerDamaged, LedgerUnavailable
-from aw_ledger.records import Ticket
+from aw_ledger.records import Stored, Ticket
 from aw_runtime.core.codec import Unreadable
 from aw_runtime.core.history import History
 from aw_runtime.core.resume import NOTHING_WAITS
@@ -16,8 +17,9 @@ from aw_serve.dispatch.commit import Committer
 from aw_serve.dispatch.dead_letters import refusal_of_retry, reopen_for_retry
 from aw_serve.dispatch.execute import TurnExecutor
 from aw_serve.dispatch.notices import Notifier
+from aw_serve.dispatch.record_check import RecordCheck
 from aw_serve.dispatch.rules import settle
-from aw_serve.dispatch.rules.admit import Unrecorded
+from aw_serve.dispatch.rules.admit import Unrecorded, when_record_is_away
 from aw_serve.dispatch.rules.decide import (
     CloseOther,
     Discard,
@@ -58,12 +60,14 @@ class TurnServer:
         settler: Settler,
         committer: Committer,
         notifier: Notifier,
+        record_check: RecordCheck | None,
         dedup: str,
     ) -> None:
         self._store, self._ledger, self._retry = store, store.ledger, store.retry
         self._stream, self._sharing, self._catalog, self._dedup = stream, sharing, catalog, dedup
         self._situations, self._executor, self._settler = situations, executor, settler
         self._committer, self._notifier, self._ender = committer, notifier, TurnEnder(store, committer)
+        self._record_check = record_check
         self.hand_over = executor.hand_over
 
     async def serve(self, attempt: Attempt) -> Settled:
@@ -107,10 +111,15 @@ class TurnServer:
         return await self._settler.settle(attempt, place, admission.ticket, admitted)
 
     async def _use_lease(self, attempt: Attempt, place: Place, lease: Lease) -> Settled | None:
-        """Returns None if the lease was spent on closing another dispatch's run."""
+        """Returns None if the lease was spent on closing another dispatch's run, or on loading the session."""
         dispatch, retry, run = attempt.dispatch, attempt.dispatch.request.retry, lease.claim.run
         with self._store.renewer.holding(lease), self._catalog.current as generation:
             agents, journal = Agents(generation, dispatch.request), self._store.journal(lease, place)
+            checked = await self._record_check.check(dispatch, lease) if self._record_check else "go on"
+            if checked == "ask again":
+                return None
+            if checked != "go on":
+                return await self._settle_by_record(attempt, place, lease, checked)
             recovers = not run.park and carries_on(dispatch, run)
             if not recovers and (refused := await self._check_retry(dispatch)):
                 settled = await self._settler.release_and_settle(attempt, place, lease, refused)
@@ -135,6 +144,19 @@ class TurnServer:
                     return await self._settler.settle(attempt, place, lease.ticket, refusal)
                 case _:
                     return await self._settler.release_and_settle(attempt, place, lease, decision)
+
+    async def _settle_by_record(
+        self, attempt: Attempt, place: Place, lease: Lease, checked: Stored | Literal["away"]
+    ) -> Settled:
+        await self._retry.call(partial(self._ledger.release, lease.ticket, keep_place=checked == "away"))
+        verdict = (
+            when_record_is_away(attempt.dispatch, now(), waits=self._retry.waits)
+            if checked == "away"
+            else checked
+        )
+        if isinstance(verdict, Unrecorded):
+            return await self._proceed(attempt, place, lease.ticket)
+        return await self._settler.settle(attempt, place, lease.ticket, verdict)
 
     async def _run_turn(
         self,

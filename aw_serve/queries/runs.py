@@ -41,7 +41,14 @@ class Run:
     fault: str = ""
 
     @property
+    def lost(self) -> bool:
+        """The record last knew the run as parked, and Redis has lost it since. It can't be resumed."""
+        return self.phase == "ended" and bool(self.state and self.state.park)
+
+    @property
     def status(self) -> str:
+        if self.lost:
+            return "lost"
         return "unreadable" if self.fault else status_of(self.state) if self.state else "running"
 
     @property
@@ -56,7 +63,7 @@ class Run:
         if state := self.state:
             start = state.start
             found |= {"session_id": start.session_id, "usage": usage_of(state) | self.cost.fields()}
-            found["parked"] = park_of(state)
+            found["parked"] = None if self.lost else park_of(state)
             found |= {"beside": start.beside.run_id} if start.beside else {}
             found |= {"handled_by": state.top.spec.agent_id} if start.spec.colleagues else {}
         return found
@@ -135,10 +142,16 @@ async def _read_listed(ledger: Ledger, entry: Entry, likely: Phase) -> Run | Non
 
 async def _from_journal(ledger: Ledger, run_id: str) -> Run | None:
     try:
-        if not (journal := await ledger.journal(tag_of(run_id), run_id)):
-            return None
+        journal = await ledger.journal(tag_of(run_id), run_id)
+    except LedgerDamaged as error:
+        return Run(run_id, "ended", fault=str(error))
+    return run_in(run_id, journal) if journal else None
+
+
+def run_in(run_id: str, journal: bytes) -> Run:
+    try:
         events, state = decode_run(journal)
-    except (Unreadable, LedgerDamaged) as error:
+    except Unreadable as error:
         return Run(run_id, "ended", fault=str(error))
     start = state.start
     phase: Phase = "parked" if state.park else "ended" if state.phase == "ended" else "running"

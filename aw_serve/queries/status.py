@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -15,6 +16,8 @@ from aw_ledger.errors import LedgerDamaged, LedgerUnavailable
 from aw_ledger.ledger import Ledger
 from aw_serve.queries.letters import list_letters
 from aw_serve.queries.runs import count_parked
+from aw_serve.record.values import RecordUnavailable
+from aw_serve.sessions.stores import Stores
 from aw_serve.settings import Settings, SettingsError
 from aw_serve.tenants.tenants import Tenants
 from aw_serve.wiring import topology
@@ -24,13 +27,14 @@ _ROLL_CALL_SECONDS = 0.75
 
 
 async def read_status(
-    settings: Settings, connect: Connect, ledger: Ledger | None, tenants: Collection[str] = ()
+    settings: Settings, connect: Connect, stores: Stores, tenants: Collection[str] = ()
 ) -> dict[str, Any]:
     """Return the status. If `tenants` isn't empty, it has only their figures and whether the servers work."""
-    nats, redis = await asyncio.gather(
-        _nats_status(settings, connect, tenants), _redis_status(ledger, tenants)
+    ledger = stores.ledger if stores.ledger.durable else None
+    nats, redis, database = await asyncio.gather(
+        _nats_status(settings, connect, tenants), _redis_status(ledger, tenants), _database_status(stores)
     )
-    found = nats | redis
+    found = nats | redis | database
     if ledger and "waiting" in found and found["redis"] == "ok":
         await _add_tenants(settings, connect, ledger, found)
     for replica in found.get("replicas", ()):  # A server that we can reach may be failing for a replica.
@@ -89,6 +93,20 @@ async def _redis_status(ledger: Ledger | None, tenants: Collection[str]) -> dict
         return {"redis": "ok", "parked": parked, "warnings": await ledger.health.warnings()}
     except (LedgerUnavailable, LedgerDamaged) as error:
         return {"redis": f"can't use Redis: {error}"}
+
+
+async def _database_status(stores: Stores) -> dict[str, Any]:
+    if not stores.record:
+        return {}
+    found: dict[str, Any] = {"database": "ok"}
+    try:
+        await stores.record.check()
+    except RecordUnavailable as error:
+        found["database"] = f"can't use the database: {error}"
+    with suppress(LedgerUnavailable, LedgerDamaged):
+        owing = await stores.ledger.unrecorded.exchange()
+        found |= {"record_owed": owing.sessions, "record_lag_seconds": owing.lag_seconds}
+    return found
 
 
 async def _add_tenants(settings: Settings, connect: Connect, ledger: Ledger, found: dict[str, Any]) -> None:

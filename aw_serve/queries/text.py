@@ -32,5 +32,10 @@ def when(at: float) -> str:
     return datetime.fromtimestamp(at, UTC).strftime("%Y-%m-%d %H:%M:%SZ")
 
 
+def seconds_at(moment: datetime) -> float:
+    """Since the epoch. A time with no zone is in UTC."""
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"

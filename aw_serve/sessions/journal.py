@@ -21,6 +21,7 @@ from aw_runtime.core.codec import (
 from aw_runtime.core.events import Event
 from aw_runtime.core.state import State
 from aw_serve.sessions.lease import Lease
+from aw_serve.sessions.names import named_dispatch
 from aw_serve.sessions.retry import LedgerRetry
 from aw_serve.sessions.timers import RunTimer, timers_of
 
@@ -141,11 +142,8 @@ class RunJournal:
 
     async def commit(self, state: State | None, result: Result | None, options: CommitOptions) -> Committed:
         """Make one attempt, which is safe to repeat. With no state, the run is closed as it stands."""
-        turn = (
-            encode_turn(state.transcript)
-            if state and state.final and not state.park and state.transcript
-            else b""
-        )
+        turn = turn_of(state) if state else b""
+        options = replace(options, lasting=lasting_dispatch(state)) if state else options
         entries = self._entries(state, replicate=not (result and result.plain))
         try:
             return await self._ledger.commit(self.lease.ticket, entries, result, turn, options)
@@ -159,6 +157,22 @@ class RunJournal:
         park, progress = state.park.id if state and state.park else "", (state or self.run).progress
         run, offset = replace(self.run, park=park, progress=progress), self._stored_bytes
         return Entries(run, offset, bytes(self._bytes[offset:]), replicate, self.side)
+
+
+def turn_of(state: State) -> bytes:
+    """What the run adds to its session's history."""
+    return encode_turn(state.transcript) if state.final and not state.park and state.messages else b""
+
+
+def lasting_dispatch(state: State) -> str:
+    """The run's first dispatch, if it may have had effects and its sender gave it an id.
+
+    A request that is known only by its key or text may be sent again next month, and mean a new order.
+    """
+    start = state.start
+    given = start.requester and start.requester.dispatch_id
+    is_named = given and (start.dispatch or "").endswith(dispatch := named_dispatch(given))
+    return dispatch if is_named and (state.effects or state.parks) else ""
 
 
 def _finished_writes(state: State | None) -> int:

@@ -1,14 +1,20 @@
 """What a run remembers, in the ledger."""
 
 import time
+from contextlib import suppress
 from functools import partial
+
+import anyio
 
 from aw_ledger.limits import FORGET_SECONDS
 from aw_ledger.records import time_of
 from aw_runtime.core.events import Started
 from aw_runtime.engine.parts import Fact
+from aw_serve.record.values import RecordUnavailable
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.store import SessionStore
+
+_LOAD_SECONDS = 1
 
 
 def owner_of(user: str) -> str:
@@ -19,6 +25,7 @@ def owner_of(user: str) -> str:
 class RunMemory:
     def __init__(self, store: SessionStore, journal: RunJournal, start: Started) -> None:
         self._notebook, self._call = store.ledger.notebook, store.retry.call
+        self._record = store.record
         self._ticket, self._position = journal.lease.ticket, journal.run.position
         self._owner = owner_of(start.user) if start.user else self._ticket.session
         self._asked_at = start.position or self._position
@@ -35,5 +42,14 @@ class RunMemory:
             await self._call(partial(self._notebook.change_facts, self._owner, self._asked_at, drop, save))
 
     async def facts(self) -> list[Fact]:
-        facts = await self._call(partial(self._notebook.facts, self._owner))
-        return [Fact(text, time.strftime("%Y-%m-%d", time.gmtime(time_of(at)))) for text, at in facts.items()]
+        facts = await self._call(read := partial(self._notebook.facts, self._owner))
+        if self._record and facts.changed_at is None:
+            # With the database away, the turn has the facts that Redis has. The record's join them later.
+            with suppress(RecordUnavailable), anyio.move_on_after(_LOAD_SECONDS):
+                kept = await self._record.memory(self._owner, "facts")
+                await self._call(partial(self._notebook.load_facts, self._owner, kept.items, kept.at))
+                facts = await self._call(read)
+        return [
+            Fact(text, time.strftime("%Y-%m-%d", time.gmtime(time_of(at))))
+            for text, at in facts.saved.items()
+        ]

@@ -10,6 +10,11 @@ def digest(text: str, size: int = 16) -> str:
     return blake2b(text.encode(), digest_size=size).hexdigest()
 
 
+def named_dispatch(dispatch_id: str) -> str:
+    """The ledger's name for the dispatch that its sender gave this id."""
+    return digest(f"id {dispatch_id}")
+
+
 def tag_of(run_id: str) -> str:
     """The ledger's name for the run's session."""
     return run_id.partition("-")[0]

@@ -3,15 +3,16 @@
 import asyncio
 import itertools
 import secrets
+from functools import partial
 
 import anyio
 
-from aw_ledger.ledger import Ledger
 from aw_serve.sessions.index import RunIndex
 from aw_serve.sessions.journal import RunJournal, SlotHolder
 from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.renewer import LeaseRenewer
 from aw_serve.sessions.retry import LedgerRetry
+from aw_serve.sessions.stores import Stores
 from aw_serve.sessions.timer_book import TimerBook
 from aw_serve.sessions.usage import UsageCounter
 
@@ -19,8 +20,9 @@ WRITE_SECONDS = 0.25
 
 
 class SessionStore:
-    def __init__(self, ledger: Ledger, retry: LedgerRetry) -> None:
-        self.ledger, self.retry = ledger, retry
+    def __init__(self, stores: Stores, retry: LedgerRetry) -> None:
+        ledger = stores.ledger
+        self.stores, self.ledger, self.record, self.retry = stores, ledger, stores.record, retry
         self.lease_seconds, self.session_seconds = ledger.lifetimes.lease, ledger.lifetimes.sessions
         self._process, self._numbers = secrets.token_hex(8), itertools.count()
         self.timers = TimerBook(ledger, retry)
@@ -33,6 +35,11 @@ class SessionStore:
 
     def journal(self, lease: Lease, holder: SlotHolder | None = None, *, side: bool = False) -> RunJournal:
         return RunJournal(self.ledger, self.retry, lease, holder, side=side)
+
+    async def list_for_record(self, session: str) -> None:
+        """Say that the session may owe the record something. Until this returns, a message or timer stands for that."""
+        if self.record:
+            await self.retry.call(partial(self.ledger.unrecorded.add, [session]))
 
     async def run(self) -> None:
         """Renew leases, make background calls and write the batches, until cancelled."""

@@ -205,6 +205,7 @@ class TimerSource:
         """The timer is armed before its commit, so it is kept for as long as that commit may be still to come."""
         status = await self._ledger.status(session := tag_of(timer.run_id))
         await self._notifier.send(session)
+        await self._store.list_for_record(session)
         return not (status.run and status.run.id == timer.run_id and status.leased)
 
     async def _answer_if_slow(self, timer: RunTimer, handled: asyncio.Event) -> None:

@@ -36,6 +36,8 @@ def configure(settings: Settings) -> None:
     # These libraries log addresses, requests and responses, which may hold secrets.
     for name in ("aiohttp", "anthropic", "httpcore2", "httpx2", "mcp", "nats", "openai", "redis"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    for name in ("alembic", "psycopg", "sqlalchemy"):  # A failure of theirs reaches us as an exception.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
 
 
 class _Forward(logging.Handler):

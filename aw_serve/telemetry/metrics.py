@@ -84,6 +84,8 @@ class Metrics:
         self._tenant_cost = counter("aw_tenant_cost_usd", "Cost, by tenant", ["tenant"])
         registry.register(self)
         gauge("aw_in_flight", "Turns running").set_function(lambda: slots.count - slots.free)
+        self.record_owed = gauge("aw_record_owed", "Sessions that the database lacks part of")
+        self.record_lag = gauge("aw_record_lag_seconds", "How far the database is behind")
         gauge("aw_waiting", "Requests held with no slot").set_function(lambda: slots.waiting)
 
         # These series start at 0, so that an alert sees their first increase.

@@ -44,24 +44,34 @@ from aw_ledger.run_lists import RunLists
 from aw_ledger.scripts import Fields, Scripts, fields_of, text_of
 from aw_ledger.timers import Timers
 from aw_ledger.transport.access import RedisAccess
+from aw_ledger.unrecorded import Unrecorded
 from aw_ledger.usage import UsageBook
 
 _HISTORY_GUESS = 2**18
 
 
 class Ledger:
-    """With no `access` it is in this process's memory. Replicas with the same `queue` share a backlog and timers."""
+    """With no `access` it is in this process's memory. Replicas with the same `queue` share a backlog and timers.
+
+    While `recording`, each commit is kept until the record has it.
+    """
 
     def __init__(
-        self, access: RedisAccess | None, lifetimes: Lifetimes, prefix: str = "aw", queue: str = ""
+        self,
+        access: RedisAccess | None,
+        lifetimes: Lifetimes,
+        prefix: str = "aw",
+        queue: str = "",
+        *,
+        recording: bool = False,
     ) -> None:
-        self.durable, self.lifetimes = access is not None, lifetimes
+        self.durable, self.lifetimes, self._recording = access is not None, lifetimes, recording
         self._scripts = scripts = Scripts(access, lifetimes, prefix)
         self._run, self._key, self._traffic = scripts.run, scripts.key, scripts.traffic
         self.backlog, self.timers = Backlog(scripts, queue), Timers(scripts, queue)
         self.notices, self.letters, self.notebook = Notices(scripts), Letters(scripts), Notebook(scripts)
         self.usage, self.lists = UsageBook(scripts, self.durable), RunLists(scripts, lifetimes, self.durable)
-        self.health = Health(scripts, access)
+        self.health, self.unrecorded = Health(scripts, access), Unrecorded(scripts)
 
     @property
     def replicates(self) -> bool:
@@ -177,6 +187,8 @@ class Ledger:
             notice_id=notice and notice.id,
             notice=notice and notice.data,
             outcome=options.outcome,
+            recording=self._recording,
+            lasting=options.lasting,
         )
         return Committed(**{name: name in answer for name in Committed.__slots__})
 
@@ -242,17 +254,9 @@ class Ledger:
             notice=(notice and notice.data) or None,
         )
         if (answer := await erase())["kind"] == b"scan":
-            names = await self._scan(self._key(ticket.session), self._key(ticket.session, "*", "*"))
+            names = await self._scripts.scan(self._key(ticket.session), self._key(ticket.session, "*", "*"))
             answer = await erase(scanned=[name for name in names if "}:passed:" not in name])
         return cast(Erased, text_of(answer["kind"]))
-
-    async def _scan(self, node_of: str, pattern: str) -> list[str]:
-        cursor, found = b"", set[bytes]()
-        while cursor != b"0":
-            command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 5000)
-            cursor, names = await self._scripts.link.call(node_of, command, "large", 0)
-            found.update(names)
-        return sorted(map(text_of, found))
 
     def stale_seconds(self) -> float:
         """For how long others may still read what was just erased, from a master that has been replaced."""
@@ -276,6 +280,11 @@ class Ledger:
         command, key = self._scripts.command, self._key(session, "journal", run_id)
         return await command("GET", key, reply_bytes=await command("STRLEN", key)) or b""
 
+    async def run_ids(self, session: str) -> set[str]:
+        """The session's runs that have ended or parked. Some of their journals may have expired."""
+        names = map(text_of, await self._scripts.command("ZRANGE", self._key(session, "records"), 0, -1))
+        return {run_id for name in names if (run_id := name.partition("}:journal:")[2])}
+
     async def history(self, session: str, turns: int, size: int = 0) -> list[bytes]:
         """`size` is what the claim said of the turns."""
         key, guess = self._key(session, "history"), size or _HISTORY_GUESS
@@ -294,7 +303,7 @@ class Ledger:
 
     async def all_set_aside(self) -> list[tuple[str, str]]:
         """The position and reference of each request that is set aside. It takes a scan, so it is for memory only."""
-        names = await self._scan("", self._key("*", "aside"))
+        names = await self._scripts.scan("", self._key("*", "aside"))
         members = [member for name in names for member in await self._scripts.command("ZRANGE", name, 0, -1)]
         return sorted((words[0], words[-1]) for words in map(str.split, map(text_of, members)))
 
@@ -329,7 +338,12 @@ def _begun(session: str, answer: Fields) -> Begun:
     match kind := text_of(answer["kind"]):
         case "claim":
             return Claim(
-                _read_run(answer["run"]), answer["crashes"], answer["history"], "interrupted" in answer
+                _read_run(answer["run"]),
+                answer["crashes"],
+                answer["history"],
+                interrupted="interrupted" in answer,
+                in_step="in_step" in answer,
+                earlier_run=text_of(answer.get("earlier_run")),
             )
         case "stored":
             position, hold, route_key = (

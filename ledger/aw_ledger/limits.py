@@ -9,6 +9,8 @@ MAX_WAITING = 100
 MAX_HISTORY = 1000
 MAX_INLINE = 2**16
 """Bytes of history that come with a claim."""
+MAX_SNAPSHOT = 2**20
+"""Bytes of journals after which a snapshot takes no further run."""
 MAX_NOTES, MAX_FACTS = 100, 500
 
 DAY = 86_400
@@ -36,6 +38,7 @@ def lua_constants(lifetimes: Lifetimes) -> str:
         "MAX_WAITING": MAX_WAITING,
         "MAX_HISTORY": MAX_HISTORY,
         "MAX_INLINE": MAX_INLINE,
+        "MAX_SNAPSHOT": MAX_SNAPSHOT,
         "MAX_NOTES": MAX_NOTES,
         "MAX_FACTS": MAX_FACTS,
     }
@@ -47,6 +50,7 @@ def lua_constants(lifetimes: Lifetimes) -> str:
         "RETRY": RETRY_SECONDS,
         "FORGET": FORGET_SECONDS,
         "FACTS": 400 * DAY,  # From when they were last read
+        "UNRECORDED": 400 * DAY,  # How long a journal waits for the record
         "RATE_WINDOW": 60,
         "MAX_ASIDE": _MAX_ASIDE_SECONDS,
         "HINT": 2 * _MAX_ASIDE_SECONDS,

@@ -1,9 +1,18 @@
 """What an agent remembers: a session's notes, and an owner's facts. An owner is a session, or `user.DIGEST`."""
 
+from typing import NamedTuple
+
 from aw_ledger.records import Ticket
-from aw_ledger.scripts import Scripts
+from aw_ledger.scripts import Scripts, text_of
 
 _FACTS_GUESS = 2**16
+
+
+class Facts(NamedTuple):
+    saved: dict[str, str]
+    """Each fact with the position at which it was saved, newest first."""
+    changed_at: int | None
+    """In microseconds by the ledger's clock. None until they are in step, which is to include the record's."""
 
 
 class Notebook:
@@ -32,10 +41,31 @@ class Notebook:
             "change_facts", keys, traffic, position=position, drop=drop, save=save or None
         )
 
-    async def facts(self, owner: str) -> dict[str, str]:
-        """Each fact with the position at which it was saved, newest first. Reading them renews their lifetime."""
+    async def facts(self, owner: str) -> Facts:
+        """Reading an owner's facts renews their lifetime."""
         answer = await self._scripts.run("read_facts", self._keys(owner), "large", _FACTS_GUESS)
-        return {fact.decode(): position.decode() for fact, position in answer["facts"]}
+        saved = {fact.decode(): position.decode() for fact, position in answer["facts"]}
+        return Facts(saved, answer.get("changed_at"))
+
+    async def load_facts(self, owner: str, saved: dict[str, str], changed_at: int) -> None:
+        """Add the record's facts, unless the owner's are in step already."""
+        facts = [{"text": text, "position": position} for text, position in saved.items()]
+        await self._scripts.run("load_facts", self._keys(owner), "large", facts=facts, changed_at=changed_at)
+
+    async def owners(self) -> list[str]:
+        """Every owner that has facts. This scans each master."""
+        return await self._scripts.owners(self._key("*", "facts"))
+
+    async def forgotten_users(self) -> dict[str, str]:
+        """The position of each user's last forget, by owner. This scans each master."""
+        owners = await self._scripts.owners(self._key("user.*"))
+        return {
+            each: text_of(await self._scripts.command("HGET", self._key(each), "forgotten"))
+            for each in owners
+        }
+
+    async def drop_facts(self, owner: str) -> None:
+        await self._scripts.command("DEL", self._key(owner, "facts"))
 
     async def erase_facts(self, owner: str, position: str) -> bool:
         """Erase a user's facts from before that position. Returns whether there were any."""

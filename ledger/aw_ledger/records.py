@@ -123,6 +123,10 @@ class Claim:
     history: list[bytes] | int
     """The last turns, or their size if that is over MAX_INLINE."""
     interrupted: bool = False
+    in_step: bool = False
+    """The session has all that the record has of it."""
+    earlier_run: str = ""
+    """The run that the dispatch has had, if the dispatch is a lasting one: see `CommitOptions`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -261,6 +265,8 @@ class CommitOptions:
     notice: Notice | None = None
     outcome: bytes = b""
     """The run's response, for the notice, and for a waiting requester if the commit has no result."""
+    lasting: str = ""
+    """The run's first dispatch, if its duplicates must run nothing even once its result has expired."""
 
 
 @dataclass(frozen=True, slots=True)

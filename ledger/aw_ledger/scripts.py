@@ -104,6 +104,22 @@ class Scripts:
     def command(self, name: str, key: str, *args: str | int, reply_bytes: int = 0) -> Awaitable[Any]:
         return self.link.call(key, (name, key, *args), self.traffic(reply_bytes), reply_bytes)
 
+    async def scan(self, node_of: str, pattern: str) -> list[str]:
+        """The keys that match, on the node that has the key `node_of`."""
+        cursor, found = b"", set[bytes]()
+        while cursor != b"0":
+            command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 5000)
+            cursor, names = await self.link.call(node_of, command, "large", 0)
+            found.update(names)
+        return sorted(map(text_of, found))
+
+    async def owners(self, pattern: str) -> list[str]:
+        """The owners of the keys that match, on every master."""
+        names = [
+            name for tag in await self.link.hash_tags() for name in await self.scan(self.key(tag), pattern)
+        ]
+        return sorted({name.partition("{")[2].partition("}")[0] for name in names})
+
     def traffic(self, size: int = 0, *, replicate: bool = False) -> Traffic:
         return "replicated" if replicate and self.replicates else "large" if size > MAX_INLINE else "small"
 

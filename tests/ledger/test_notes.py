@@ -31,15 +31,15 @@ async def test_notes_are_fenced_bounded_and_forgotten(desk):
     await desk.commit(ticket)
     assert await ledger.erase(desk.ticket(2), b"gone") == "erased"
     assert [await book.recall(desk.session, key) for key in ("é 0", "late")] == [None, None]
-    assert await book.facts(desk.session) == {}
+    assert (await book.facts(desk.session)).saved == {}
 
 
 async def test_the_oldest_fact_is_dropped_and_a_repeated_one_is_the_newest(desk):
     book = desk.ledger.notebook
     for fact in [*map(str, range(500)), "0", "new"]:
         await book.change_facts("user.a", "00001", [], fact)
-    facts = [*await book.facts("user.a")]
-    assert (len(facts), facts[:3], facts[-1], await book.facts("user.b")) == (
+    facts = [*(await book.facts("user.a")).saved]
+    assert (len(facts), facts[:3], facts[-1], (await book.facts("user.b")).saved) == (
         500,
         ["new", "0", "499"],
         "2",
@@ -53,7 +53,7 @@ async def test_a_forget_of_a_user_goes_by_when_it_was_asked(desk):
         await book.change_facts("user.a", position, [], fact)
     assert [await book.erase_facts("user.a", "00002") for _ in range(2)] == [True, True]
     await book.change_facts("user.a", "00001", [], "slow")
-    assert (await book.facts("user.a"), await book.erase_facts("user.b", "00002")) == (
+    assert ((await book.facts("user.a")).saved, await book.erase_facts("user.b", "00002")) == (
         {"after": "00003"},
         False,
     )
@@ -65,7 +65,7 @@ async def test_a_fact_is_replaced_with_no_other_dropped_for_room(desk):
         await book.change_facts("user.a", "00001", [], fact)
     await book.change_facts("user.a", "00002", ["7", "new", "absent"], "new")
     await book.change_facts("user.a", "00003", ["8"], None)
-    facts = await book.facts("user.a")
+    facts = (await book.facts("user.a")).saved
     assert (len(facts), [facts.get(each) for each in ("0", "7", "8", "new")]) == (
         499,
         ["00001", None, None, "00002"],

@@ -1,5 +1,7 @@
 """What a dispatch does until it has its session's lease, as tables."""
 
+from dataclasses import replace
+
 import pytest
 
 from aw_bridge.protocol.outcomes import Abandon
@@ -135,3 +137,22 @@ def test_a_dispatch_whose_time_is_up(given, answer, expected):
 )
 def test_only_the_next_in_line_polls_quickly(lease, next_in_line, unmoved_for, expected):
     assert admit.poll_seconds(lease, next_in_line=next_in_line, unmoved_for=unmoved_for) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "waited", "policy", "expected"),
+    [
+        (STREAM, 0, "wait", PutBack(1)),
+        (STREAM, 20, "wait", PutBack(5)),
+        (STREAM, 600, "wait", PutBack(10)),
+        (dispatch(left=2), 600, "wait", PutBack(1.4)),
+        (dispatch(left=0.5), 0, "wait", OutOfTime()),
+        (CORE, 0, "wait", "invoke_failed"),
+        (STREAM, 0, "proceed", Unrecorded()),
+        (dispatch(operation="aw.resume"), 0, "proceed", "invoke_failed"),
+        (TIMER, 0, "proceed", PutBack(1)),
+    ],
+)
+def test_a_dispatch_that_needs_a_database_that_is_away(given, waited, policy, expected):
+    given = replace(given, stored_at=NOW - waited)
+    assert short(admit.when_record_is_away(given, NOW, waits=policy == "wait")) == expected

@@ -84,7 +84,7 @@ async def _turns(backend: Backend, session: str) -> list[dict[str, Any]]:
     A parked run isn't in the history yet, so it is inserted before its side turns.
     """
     try:
-        history = await read_history(backend.ledger, session, DEFAULT_TURNS, None)
+        history = await read_history(backend.stores, session, DEFAULT_TURNS, None)
     except Unreadable:
         history = {}
     turns: list[dict[str, Any]] = history.get("turns", []) if isinstance(history, dict) else []

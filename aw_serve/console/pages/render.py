@@ -19,6 +19,7 @@ _STATUSES = {
     "completed": ("Completed", "good"),
     "cancelled": ("Cancelled", "plain"),
     "max_turn_requests": ("Out of steps", "warn"),
+    "lost": ("Lost while parked", "bad"),
     "error": ("Failed", "bad"),
     "timeout": ("Timed out", "bad"),
     "token_budget_exceeded": ("Over its limit", "bad"),

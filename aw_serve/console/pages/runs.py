@@ -14,7 +14,9 @@ from aw_serve.console.pages.render import render
 from aw_serve.console.pages.timeline import rows_of
 from aw_serve.console.query import check_query
 from aw_serve.console.schemas import Cursor, cursor_of, place_of
-from aw_serve.queries.runs import Filter, Phase, list_runs
+from aw_serve.queries.kept import find_runs
+from aw_serve.queries.runs import Phase
+from aw_serve.record.values import Search
 from aw_serve.sessions.names import RUN_ID
 
 router = APIRouter()
@@ -35,8 +37,10 @@ async def runs(
     if RUN_ID.fullmatch(session.strip()):
         return RedirectResponse(f"/runs/{session.strip()}", 303)
     asked = {"state": state, "tenant": tenant.strip(), "agent": agent.strip(), "session": session}
-    wanted = Filter(user.tenants_in(asked["tenant"]), state or None, asked["agent"], session)
-    found, after = await list_runs(backend.ledger, wanted, PAGE, place_of(cursor) if cursor else TOP)
+    search = Search(tenants=user.tenants_in(asked["tenant"]), agent=asked["agent"], session_id=session)
+    found, after = await find_runs(
+        backend.stores, search, state or None, PAGE, place_of(cursor) if cursor else TOP
+    )
     return render(request, "runs.html", runs=found, asked=asked, cursor=cursor, next=cursor_of(after))
 
 

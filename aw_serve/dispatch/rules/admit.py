@@ -1,6 +1,6 @@
 """What a dispatch does until it has its session's lease: wait here, wait in the stream, or get a verdict."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aw_bridge.protocol.outcomes import Abandon
 from aw_ledger.records import Held, Refusal, Stored, Wait
@@ -9,6 +9,7 @@ from aw_serve.dispatch.rules.due import has_time, latest_return
 from aw_serve.dispatch.rules.identity import Dispatch
 from aw_serve.dispatch.rules.verdicts import (
     FORGOTTEN,
+    LEDGER_AWAY,
     NOT_FOUND,
     OutOfTime,
     Overdue,
@@ -26,6 +27,7 @@ LIMITED_SECONDS = 10
 RATE_LIMITED = Refuse(
     "rate_limited", "Too many requests are waiting. Please try again later.", transient=True
 )
+RECORD_AWAY = replace(LEDGER_AWAY, detail="the database is away")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -123,6 +125,20 @@ def when_ledger_is_away(
     if not (dispatch.source.has_sender and here.has_room):
         return PutBack(PUT_BACK_SECONDS)
     return Unrecorded() if here.has_slot and not waits else WaitHere()
+
+
+def when_record_is_away(
+    dispatch: Dispatch, now: float, *, waits: bool
+) -> PutBack | Unrecorded | Refuse | OutOfTime:
+    """For a dispatch that needs the database. It waits in the stream, so that open conversations have the slots."""
+    if not waits and dispatch.source.has_sender:
+        return RECORD_AWAY if dispatch.resumes else Unrecorded()
+    if not dispatch.source.redelivers:
+        return RECORD_AWAY
+    if not has_time(dispatch, now):
+        return OutOfTime()
+    pause = min(max(PUT_BACK_SECONDS, (now - dispatch.stored_at) / 4), LIMITED_SECONDS)
+    return PutBack(min(pause, latest_return(dispatch, now)))
 
 
 def at_cutoff(dispatch: Dispatch, answer: Stored | Held | Refusal, lease_seconds: float) -> Verdict:

@@ -10,7 +10,7 @@ from aw_bridge.protocol.requests import MAX_ID, OPERATIONS, RESUMES, Request
 from aw_bridge.protocol.sessions import session_tag
 from aw_ledger.records import Ticket
 from aw_runtime.core.tokens import read_token
-from aw_serve.sessions.names import RUN_ID, digest, tag_of
+from aw_serve.sessions.names import RUN_ID, digest, named_dispatch, tag_of
 from aw_serve.sessions.timers import RunTimer
 
 _ANONYMOUS = "agentic-dispatch:"
@@ -63,7 +63,7 @@ class Dispatch:
         if by_key and self.dedup == "key":
             return digest(f"key {request.key}")
         if request.dispatch_id:
-            return digest(f"id {request.dispatch_id}")
+            return named_dispatch(request.dispatch_id)
         if by_key and self.dedup == "auto":
             body = [request.key, request.target, request.operation, request.input]
             return digest(f"body {json.dumps(body, sort_keys=True)}")
@@ -112,6 +112,11 @@ class Dispatch:
     def is_operation(self) -> bool:
         """Whether the dispatch runs no turn, and waits for none."""
         return self.request.operation in OPERATIONS and not self.resumes
+
+    @property
+    def is_new_for_certain(self) -> bool:
+        """Whether no earlier request can have had its session or its id."""
+        return not (self.named_session or self.named_run or self.request.dispatch_id)
 
     @property
     def needs_slot(self) -> bool:

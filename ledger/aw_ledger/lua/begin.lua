@@ -1,5 +1,5 @@
 -- Gives a dispatch its stored result, or a place in its session's queue, or the lease. See `Ledger.begin`.
--- uses: session records notices aside queue
+-- uses: session records notices aside queue unrecorded
 
 local dispatch, position = args.dispatch, args.position
 local result = read_hash(keys.result)
@@ -29,6 +29,7 @@ local function claim(session, entry)
   for _, turn in ipairs(history) do size = size + #turn end
   return {
     kind = 'claim', run = describe_run(session), crashes = entry.crashes, interrupted = is_interrupted(session),
+    in_step = is_in_step(), earlier_run = redis.call('HGET', RECORDED, dispatch),
     history = (failed(history) or size > MAX_INLINE) and size or history,
   }
 end

@@ -14,9 +14,11 @@ end
 if args.position >= (redis.call('HGET', keys.owner, 'forgotten') or '') then
   if args.save then save(args.save) end
   for _, text in ipairs(args.drop) do
-    if text ~= args.save then redis.call('HDEL', keys.facts, text) end
+    if text ~= args.save and text ~= '' then redis.call('HDEL', keys.facts, text) end
   end
-  if redis.call('HLEN', keys.facts) > MAX_FACTS then redis.call('HDEL', keys.facts, facts[#facts].text) end
+  local count = redis.call('HLEN', keys.facts) - (redis.call('HGET', keys.facts, '') and 1 or 0)
+  if count > MAX_FACTS then redis.call('HDEL', keys.facts, facts[#facts].text) end
+  note_change()
 end
 expire(keys.facts, FACTS_MS)
 return {}

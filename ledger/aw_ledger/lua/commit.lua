@@ -1,6 +1,6 @@
 -- Stores a run's last events, its result and its turn, closes or parks the run, and releases the lease.
 -- See `Ledger.commit`.
--- uses: session records notices
+-- uses: session records notices unrecorded
 
 local run, result = args.run, args.result
 local lease, session = check_lease()
@@ -67,6 +67,15 @@ local function finish(dispatch)
   close_run(dispatch)
 end
 
+-- The journal stays until the record has it.
+local function owe_the_record()
+  local length = digits(args.offset + #args.events)
+  redis.call('HSET', UNRECORDED, run.id, table.concat({digits(now), run.position, length, args.lasting}, ' '))
+  expire(UNRECORDED, UNRECORDED_MS)
+  keep_record(keys.journal, UNRECORDED_MS)
+  if args.lasting ~= '' then redis.call('HSET', RECORDED, args.lasting, run.id) end
+end
+
 if lease == 'lost' and redis.call('HGET', keys.result, 'token') ~= args.token then return LEASE_LOST end
 if lease == 'lost' or lease == 'released' then return report() end  -- A repeated call
 
@@ -80,6 +89,7 @@ if not erased and not write_journal(record_ms) then return JOURNAL_GAP end
 list_record(keys.journal, record_ms)
 if result then save_result(record_ms) end
 if args.turn then add_turn() end
+if args.recording then owe_the_record() else redis.call('HDEL', RECORDED, '') end
 if args.notice_id then post_notice(args.notice_id, args.notice, args.outcome) end
 
 if parks then
@@ -92,5 +102,6 @@ end
 set('token', args.token, 'expires', 0)
 expire(keys.session, session_ms)
 expire(keys.history, session_ms)
+expire(RECORDED, session_ms)
 if session.notes then expire(keys.session .. ':notes', session_ms) end
 return report()

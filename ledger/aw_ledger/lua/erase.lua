@@ -80,6 +80,9 @@ end
 
 allow_when_full()
 if is_later_format(try_to_read_hash(keys.session).format) then return LATER_FORMAT end
+for _, key in ipairs {keys.session .. ':recorded', keys.session .. ':unrecorded'} do
+  if failed(redis.pcall('HLEN', key)) then erase(key) end
+end
 local readable, session = pcall(load_session)
 local records = redis.pcall('ZRANGE', keys.records, 0, -1)
 local damaged = not readable or failed(records) or session.unlisted

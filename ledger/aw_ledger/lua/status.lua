@@ -1,10 +1,9 @@
 -- Reads a session's open run, and where its last forget fell. See `Ledger.status`.
--- uses: session
+-- uses: session unrecorded
 
 local session = load_session()
 if is_later_format(session.format) then return LATER_FORMAT end
-local lasting = redis.call('GET', keys.session .. ':forgotten') or ''
 return answer {
   run = describe_run(session), leased = session.leased, scope = session.scope,
-  forgotten = lasting > session.forgotten and lasting or session.forgotten,
+  forgotten = last_forget(session),
 }

@@ -1,7 +1,7 @@
 """A run's outcome, as its caller sees it."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from aw_runtime.core.batch import batch_trail
 from aw_runtime.core.events import ParkReason, Passage, StopReason
@@ -22,6 +22,8 @@ _CODE_AND_TERMINATION = {
     "cancelled": ("cancelled", "cancelled"),
     "token_budget_exceeded": ("token_budget_exceeded", "token_budget_exceeded"),
 }
+CODES = (*dict.fromkeys(code for code, _ in _CODE_AND_TERMINATION.values()), *get_args(ParkReason))
+"""`ok`, and each error's code that a run can have."""
 _Reason = StopReason | ParkReason | Literal["conversation_ended"]
 _PARK_MESSAGES = {
     "budget_exceeded": "This request has used up its budget, and is waiting for more.",

@@ -1,0 +1,108 @@
+"""Asks the record what the ledger may not know, once a dispatch has the lease.
+
+Redis may have dropped the session, or the dispatch's result, or have been restored from a backup.
+"""
+
+import asyncio
+import time
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Literal
+
+import structlog
+
+from aw_ledger.errors import LaterFormat, LedgerDamaged
+from aw_ledger.limits import MAX_HISTORY
+from aw_ledger.records import Stored
+from aw_runtime.core.codec import LaterRecord, Unreadable, decode_state
+from aw_serve.dispatch.rules.decide import carries_on
+from aw_serve.dispatch.rules.identity import Dispatch
+from aw_serve.dispatch.rules.letters import reopens
+from aw_serve.dispatch.rules.responses import response_of, unfinished_response
+from aw_serve.dispatch.rules.settle import TOMBSTONE
+from aw_serve.dispatch.work import now
+from aw_serve.record.values import RecordUnavailable
+from aw_serve.sessions.lease import Lease
+from aw_serve.sessions.recorder import Recorder
+from aw_serve.sessions.store import SessionStore
+
+if TYPE_CHECKING:
+    from aw_serve.record.database import Record
+
+log = structlog.get_logger()
+LOOK_UP_SECONDS = 3
+REST_SECONDS = 1
+"""After a failure the database isn't asked for this long, so that look-ups can't take up every slot."""
+
+Checked = Stored | Literal["go on", "ask again", "away"]
+"""The dispatch has run before; nothing changes; the session has changed, and the lease is given up; no answer came."""
+
+
+class RecordCheck:
+    def __init__(self, store: SessionStore, record: "Record", recorder: Recorder) -> None:
+        self._store, self._ledger, self._call = store, store.ledger, store.retry.call
+        self._record, self._recorder, self._failed_at = record, recorder, -float("inf")
+
+    async def check(self, dispatch: Dispatch, lease: Lease) -> Checked:
+        claim = lease.claim
+        goes_on = claim.run.progress > 0 and carries_on(dispatch, claim.run)
+        recovers = goes_on and not claim.run.park
+        if not goes_on and (dispatch.is_new_for_certain or (claim.in_step and not claim.earlier_run)):
+            return "go on"
+        if time.monotonic() > self._failed_at + REST_SECONDS:
+            try:
+                async with asyncio.timeout(min(LOOK_UP_SECONDS, dispatch.time_to_answer(now()))) as limit:
+                    return await self._look_up(dispatch, lease, goes_on)
+            except (RecordUnavailable, TimeoutError) as error:
+                if not (limit.expired() and dispatch.is_late(now())):
+                    self._failed_at = time.monotonic()
+                    log.error("the database is away", error=str(error) or "it is slow")
+        return "go on" if recovers else "away"  # A turn that a crash cut off doesn't wait for the database.
+
+    async def _look_up(self, dispatch: Dispatch, lease: Lease, goes_on: bool) -> Checked:
+        ticket, claim, run = lease.ticket, lease.claim, lease.claim.run
+        if goes_on and (await self._record.standing(ticket.session, run.id)).is_ahead_of(
+            run.position, run.progress
+        ):
+            log.warning("Redis has an old copy of a run, which is dropped", run_id=run.id)
+            await self._call(
+                partial(self._ledger.unrecorded.fall_behind, ticket.session, run.id, ticket.token)
+            )
+            return "ask again"
+        if not claim.in_step and await self._load(lease):
+            return "ask again"
+        if claim.earlier_run and not goes_on:
+            return await self._earlier_answer(dispatch, claim.earlier_run) or "go on"
+        return "go on"
+
+    async def _load(self, lease: Lease) -> bool:
+        """Put the session in step. Returns whether that has changed it, and so has given up the lease."""
+        ticket = lease.ticket
+        snapshot = await self._call(partial(self._recorder.copy, ticket.session))
+        kept = await self._record.session(ticket.session, MAX_HISTORY)
+        release = partial(self._ledger.release, ticket, keep_place=True)
+        if kept.forgotten > snapshot.forgotten:
+            await self._call(release)
+            await self._call(partial(self._ledger.erase, replace(ticket, position=kept.forgotten), TOMBSTONE))
+            return True
+        load = partial(self._ledger.unrecorded.load, ticket, snapshot.forgotten)
+        loaded = await self._call(partial(load, kept.turns, kept.earlier_turns, kept.notes, kept.lasting))
+        if changed := not loaded or bool(kept.turns or kept.lasting):
+            await self._call(release)
+        return changed
+
+    async def _earlier_answer(self, dispatch: Dispatch, run_id: str) -> Stored | None:
+        """None for a dead letter's retry that is to run again."""
+        journal = await self._call(partial(self._ledger.journal, dispatch.session, run_id))
+        try:
+            journal = journal or await self._call(partial(self._store.stores.recorded_journal, run_id))
+            state = decode_state(journal) if journal else None
+        except LaterRecord as error:
+            raise LaterFormat(str(error)) from None
+        except Unreadable as error:
+            raise LedgerDamaged(str(error)) from None
+        body = (
+            TOMBSTONE if not state else response_of(state)[1] if state.at_rest else unfinished_response(state)
+        )
+        stored, retry = Stored(body, ""), dispatch.request.retry
+        return None if retry and reopens(retry, stored, state) else stored

@@ -1,0 +1,112 @@
+"""Finds runs and sessions in both stores. Redis is right about what is in progress, and the record has the rest."""
+
+import asyncio
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from aw_ledger.run_lists import TOP, Place
+from aw_serve.queries.costs import Cost
+from aw_serve.queries.runs import Filter, Phase, Run, list_runs, read_run, run_in
+from aw_serve.queries.text import when
+from aw_serve.record.values import KeptRun, Search, SessionRow
+from aw_serve.sessions.names import RUN_ID
+from aw_serve.sessions.queries import session_status
+from aw_serve.sessions.stores import Stores
+
+if TYPE_CHECKING:
+    from aw_serve.record.database import Record
+
+_MOST_RUNNING = 1000
+
+
+class NeedsDatabase(Exception):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{what} needs a database: set AW_SERVE_DATABASE_URL")
+
+
+async def find_run(stores: Stores, run_id: str) -> Run | None:
+    if (run := await read_run(stores.ledger, run_id)) or not RUN_ID.fullmatch(run_id):
+        return run
+    journal = await stores.recorded_journal(run_id)
+    return replace(run_in(run_id, journal), phase="ended") if journal else None
+
+
+async def find_runs(
+    stores: Stores, search: Search, phase: Phase | None, count: int, after: Place = TOP
+) -> tuple[list[Run], Place | None]:
+    """A page of runs, newest first, and where the next page starts. A short page may not be the last."""
+    plain = Filter(search.tenants, phase, search.agent, search.session_id, search.env)
+    is_plain = search == Search(
+        tenants=search.tenants, env=search.env, session_id=search.session_id, agent=search.agent
+    )
+    if is_plain and (not stores.record or phase in ("running", "parked")):
+        return await list_runs(stores.ledger, plain, count, after)
+    record = _record(stores, "That filter")
+    if phase == "running":
+        return [], None  # A run can be searched once it has ended or parked.
+    search = replace(search, ended=False) if phase == "parked" else search
+    kept = await record.find_runs(search, count, None if after == TOP else after)
+    end = Place(kept[-1].started, kept[-1].id) if len(kept) == count else None
+    runs = {run.id: run for run in await asyncio.gather(*(_as_it_stands(stores, each) for each in kept))}
+    if is_plain and not phase:
+        running, _ = await list_runs(stores.ledger, replace(plain, phase="running"), _MOST_RUNNING, after)
+        runs |= {run.id: run for run in running if not end or _place(run) > end}
+    found = sorted((run for run in runs.values() if phase in (None, run.phase)), key=_place, reverse=True)
+    return (found[:count], _place(found[count - 1])) if len(found) > count else (found, end)
+
+
+async def runs_of_session(
+    stores: Stores, session: str, count: int, before: Place = TOP
+) -> tuple[list[Run], Place | None]:
+    """A session's last runs before that place, oldest first, and the first one's place if there may be more."""
+    ledger = stores.ledger
+    status = await ledger.status(session)
+    recent = await (ledger.unrecorded if stores.record else ledger).run_ids(session)
+    recent |= {status.run.id} if status.run else set()
+    runs = {run.id: run for id_ in recent if (run := await read_run(ledger, id_)) and _place(run) < before}
+    if stores.record:
+        for kept in await stores.record.find_runs(
+            Search(session=session), count + 1, None if before == TOP else before
+        ):
+            if kept.id not in runs and kept.position >= status.forgotten:
+                runs[kept.id] = await _as_it_stands(stores, kept, whole=True)
+    found = sorted(runs.values(), key=_place)
+    return found[-count:], _place(found[-count]) if len(found) > count else None
+
+
+async def find_sessions(
+    stores: Stores, search: Search, count: int, after: Place = TOP
+) -> tuple[list[dict[str, Any]], Place | None]:
+    rows = await _record(stores, "The list of sessions").find_sessions(
+        search, count, None if after == TOP else after
+    )
+    states = await asyncio.gather(*(session_status(stores.ledger, row.session) for row in rows))
+    shown = [_shown_session(row, status["state"]) for row, status in zip(rows, states, strict=True)]
+    return shown, Place(rows[-1].last_at, rows[-1].session) if len(rows) == count else None
+
+
+def _shown_session(row: SessionRow, state: str) -> dict[str, Any]:
+    names = {"session": row.session_id, "tenant": row.tenant, "env": row.env, "user_id": row.user_id}
+    about = {"agent": row.agent, "title": row.title, "last_at": when(row.last_at), "turns": row.turns}
+    return names | about | {"state": state} | Cost(row.cost_usd, row.lacks_a_cost).fields()
+
+
+async def _as_it_stands(stores: Stores, kept: KeptRun, *, whole: bool = False) -> Run:
+    """Unless `whole`, the input is left out, since a page of large inputs would fill the memory."""
+    run = run_in(kept.id, kept.journal)
+    if run.phase == "parked":
+        run = await read_run(stores.ledger, kept.id) or replace(run, phase="ended")
+    if run.state and not whole:
+        run.state.start.input = None
+    return replace(run, started=run.started or kept.started)
+
+
+def _record(stores: Stores, what: str) -> "Record":
+    if not stores.record:
+        raise NeedsDatabase(what)
+    return stores.record
+
+
+def _place(run: Run) -> Place:
+    """A run that has yet to store a journal is its session's latest."""
+    return Place(round(run.started or 10**11, 3), run.id)

@@ -1,0 +1,82 @@
+"""Makes a run's row from its journal."""
+
+import zlib
+from collections.abc import Iterator
+from hashlib import blake2b
+from typing import Any
+
+from pydantic_core import to_json
+
+from aw_runtime.core.events import Answered, Event, ToolEnded, ToolLost
+from aw_runtime.core.result import outcome_of
+from aw_runtime.core.state import State
+from aw_runtime.core.values import clean
+from aw_serve.record.values import RunRow
+from aw_serve.record.words import words_of
+
+_TITLE_LETTERS = 120
+
+
+def key_of(text: str) -> str:
+    """Stands for a user's text in an indexed column, where PostgreSQL takes neither a NUL nor a long value."""
+    return blake2b(clean(text).encode(), digest_size=16).hexdigest()
+
+
+def user_id_of(given: Any) -> str | None:
+    user_id = given.get("user_id") if isinstance(given, dict) else None
+    return str(user_id) if type(user_id) in (str, int) and user_id != "" else None
+
+
+def row_of(session: str, position: str, journal: bytes, events: list[Event], state: State) -> RunRow:
+    """For a run that has ended or parked."""
+    start, user_id = state.start, user_id_of(state.start.input)
+    about = {
+        "session_id": start.session_id,
+        "user_id": user_id,
+        "agent": state.top.spec.agent_id,
+        "title": start.text[:_TITLE_LETTERS],
+    }
+    columns = {
+        "id": start.run_id,
+        "session": session,
+        "tenant": start.tenant,
+        "env": start.env,
+        "session_key": key_of(start.session_id),
+        "user_key": user_id and key_of(user_id),
+        "position": position,
+        "started": round(start.at, 3),
+        "last_at": state.last_at,
+        "progress": state.progress,
+        "ended": not state.park,
+        "outcome": outcome_of(state)[0],
+        "tool_failed": any(map(_is_tool_failure, events)),
+        "cost_usd": state.cost_usd,
+        "unpriced": state.unpriced,
+        "about": to_json(about),
+        "journal": zlib.compress(journal, 3),
+    }
+    specs = [*start.route, *(spec for event in events if (spec := getattr(event, "spec", None)))]
+    return RunRow(
+        columns, {key_of(spec.agent_id) for spec in specs}, words_of(" ".join(_texts(events, state)))
+    )
+
+
+def _is_tool_failure(event: Event) -> bool:
+    return isinstance(event, ToolLost) or (isinstance(event, ToolEnded) and event.status == "error")
+
+
+def _texts(events: list[Event], state: State) -> Iterator[str]:
+    """The message, the replies and the tools' arguments."""
+    yield from (state.start.text, state.ending.reply if state.ending else "")
+    for event in events:
+        if isinstance(event, Answered):
+            yield event.text
+            yield from _values([checked.call.args for checked in event.calls])
+
+
+def _values(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _values(each)
+    elif value is not None:
+        yield str(value)

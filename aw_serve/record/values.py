@@ -1,0 +1,128 @@
+"""What is given to the record, and what it gives back."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from aw_runtime.core.result import CODES
+
+OUTCOMES = (*CODES, "failed", "tool_failed")
+
+
+class RecordUnavailable(Exception):
+    """The database can't be used now. The message quotes no user and no password."""
+
+
+class SchemaTooNew(RecordUnavailable):
+    """A later release has migrated the database."""
+
+
+@dataclass(frozen=True, slots=True)
+class RunRow:
+    columns: dict[str, Any]
+    """Of the table `runs`."""
+    agents: set[str]
+    words: list[str]
+
+
+class Turn(NamedTuple):
+    id: str
+    at: int
+    """Orders the session's turns. In microseconds since the epoch."""
+    position: str
+    data: bytes
+
+
+class Lasting(NamedTuple):
+    """A dispatch whose duplicates must run nothing, with its run, and when that last ended or parked."""
+
+    dispatch: str
+    run: str
+    at: float
+
+
+class Memory(NamedTuple):
+    """A session's notes, or an owner's facts with their positions, as they were at `at`."""
+
+    owner: str
+    kind: str
+    at: int
+    items: dict[str, str]
+
+
+@dataclass(slots=True)
+class SessionUpdate:
+    """What the ledger had of a session after its forget at `forgotten`."""
+
+    session: str
+    forgotten: str
+    runs: list[RunRow] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    history: list[Turn] = field(default_factory=list)
+    """For a session that isn't in step: the turns that come before `turns`. The record may have some of them."""
+    lasting: list[Lasting] = field(default_factory=list)
+    memories: list[Memory] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class KeptSession:
+    """What a session needs in order to go on."""
+
+    forgotten: str = ""
+    turns: list[bytes] = field(default_factory=list)
+    earlier_turns: int = 0
+    notes: dict[str, str] = field(default_factory=dict)
+    lasting: dict[str, str] = field(default_factory=dict)
+
+
+class Standing(NamedTuple):
+    """How far the record knows that a session and one of its runs have got."""
+
+    forgotten: str = ""
+    progress: int = 0
+    ended: bool = False
+
+    def is_ahead_of(self, position: str, progress: int) -> bool:
+        return self.ended or self.progress > progress or position < self.forgotten
+
+
+class KeptRun(NamedTuple):
+    id: str
+    started: float
+    position: str
+    journal: bytes
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Search:
+    """Which runs are wanted. An empty field matches every run."""
+
+    tenants: Collection[str] = ()
+    env: str = ""
+    session_id: str = ""
+    session: str = ""
+    """The session's name in the ledger."""
+    user_id: str = ""
+    agent: str = ""
+    """Any agent that took part."""
+    ended: bool | None = None
+    since: float | None = None
+    until: float | None = None
+    outcome: str = ""
+    """`ok`, `failed`, `tool_failed` or an error's code."""
+    words: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class SessionRow:
+    session: str
+    session_id: str
+    tenant: str
+    env: str
+    user_id: str | None
+    agent: str
+    title: str
+    last_at: float
+    turns: int
+    cost_usd: float | None
+    lacks_a_cost: bool
