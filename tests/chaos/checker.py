@@ -27,6 +27,7 @@ class Record:
 
     def __init__(self, seen, session):
         self.codes, self.finished = seen.codes[session], session not in seen.unfinished
+        self.has_database = seen.has_database
         self.requests, self.effects, self.skew, self._seen = [], [], seen.skew, seen
 
     def sent(self, what):
@@ -104,7 +105,8 @@ def unexpected_answers(record):
     for request in record.requests:
         for body in request.answers:
             unsafe = not body["ok"] and body["error"]["retryable"] and record.writes_of(request)
-            allowed = record.codes | ({"invoke_failed"} if record.met_no_ledger(request) else set())
+            may_be_refused = record.met_no_ledger(request) or (request.only_reads and record.has_database)
+            allowed = record.codes | ({"invoke_failed"} if may_be_refused else set())
             if code_of(body) not in allowed or (unsafe and record.copies_of(request) == 1):
                 yield request.id
 

@@ -93,6 +93,18 @@ def queue():
     _rewrite("begin", "if lapsed > now then return false end", "if true then return false end")
 
 
+def record():
+    """A commit isn't kept for the record."""
+    _rewrite("commit", "if args.recording then owe_the_record() else", "if not args.recording then")
+
+
+def erasure():
+    """A forget leaves the record's runs."""
+    from aw_serve.record import writing
+
+    writing._erase_session = lambda *_: 0
+
+
 SABOTAGES = {
     each.__name__: each
     for each in (
@@ -108,6 +120,8 @@ SABOTAGES = {
         forget,
         timers,
         queue,
+        record,
+        erasure,
     )
 }
 

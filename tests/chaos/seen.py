@@ -72,6 +72,7 @@ class Seen:
     unrecorded: list[list[float]] = field(default_factory=list)
     """Under `proceed`: from when until when a replica may have served without the ledger."""
     skew: float = 0
+    has_database: bool = False
 
 
 def code_of(body):

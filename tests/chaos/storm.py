@@ -28,6 +28,9 @@ from tests.harness.waiting import until
 
 MOST_AT_ONCE = 150
 """Stories. Past that, new ones wait, as callers would."""
+RECORD_SECONDS = 40
+"""How long the record is given to catch up at the end. A write that got no answer takes 30 s to fail."""
+DATABASE_FAULTS = ("database_away", "database_slow", "database_read_only", "database_answers_lost")
 PROVIDER_FAULTS = ("provider_outage", "rate_limit")
 
 
@@ -63,6 +66,8 @@ class Plan:
     fair: bool = True
     proceed: bool = False
     """The replicas go on without Redis while it is away."""
+    database: bool = False
+    """The replicas keep a record, in SQLite. Only the simulator can set this."""
     skew: float = 0
     """The most by which two clocks differ, in seconds. Only the simulator can set this."""
     stories: tuple[str, ...] = ()
@@ -90,7 +95,7 @@ class Storm:
         (folder / "effects").touch()
         self.caller = Caller(folder / "effects")
         self.caller.on_body, self.caller.seen.skew = self._look_for_doubt, plan.skew
-        self.provider = FakeProvider(Payer())
+        self.provider, self.database = FakeProvider(Payer()), None
 
     def new_servers(self, rng):
         return (Replicated if self._plan.replicated else Single)(self._folder, rng)
@@ -125,12 +130,13 @@ class Storm:
                 except* AssertionError as stopped:
                     self._tell(f"It stops early: {(trouble := stopped.exceptions)[0]}")
                 queued = await self._settle()
+                await asyncio.sleep(RECORD_SECONDS if self.database else 0)
                 self.caller.on_body = lambda *_: None
                 while left := [task for task in (*following, *self._living) if task.cancel()]:
                     await asyncio.wait(left, timeout=0.1)  # nats-py can swallow a cancellation.
         self.caller.read_effects()
         records = records_of(seen := self.caller.seen)
-        failed = check(records)
+        failed = check(records) | (self.database.check(records) if self.database else {})
         accounts = self._account_for(failed, records)
         failed["faults that never healed"] = [*trouble]
         failed["left in the queue"] = [*range(queued)]
@@ -160,6 +166,9 @@ class Storm:
                     group.create_task(self._inflict_all(self._on_replicas, Fleet.FAULTS, 0.5)),
                     group.create_task(self._inflict_all(self._on_servers, at_servers, 2)),
                     group.create_task(self._inflict_all(self._on_provider, PROVIDER_FAULTS, 15)),
+                    group.create_task(
+                        self._inflict_all(self._on_database, DATABASE_FAULTS if self.database else (), 4)
+                    ),
                 ]
             )
             await until(lambda: self._count() >= self._plan.dispatches, math.inf)
@@ -185,6 +194,7 @@ class Storm:
             "AW_SERVE_AUDIT_STREAM": "audit" if plan.audit else "",
             "AW_SERVE_FAIR": "on" if plan.fair else "off",
             "AW_SERVE_ON_LEDGER_ERROR": "proceed" if plan.proceed else "wait",
+            "AW_SERVE_DATABASE_URL": self.database.url if self.database else "",
             **SABOTAGED_SETTINGS.get(plan.sabotage, {}),
         }
         self.fleet = await stack.enter_async_context(
@@ -260,6 +270,10 @@ class Storm:
     async def _on_replicas(self, fault, _):
         with self._ledger_away(fault in Fleet.REDIS_FAULTS):
             await getattr(self.fleet, fault)()
+
+    async def _on_database(self, fault, rng):
+        with self._ledger_away(True):
+            await self.database.suffer(fault, rng)
 
     async def _on_servers(self, fault, _):
         began, of_nats = time.monotonic(), fault not in self.servers.REDIS_FAULTS

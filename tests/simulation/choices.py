@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tests.chaos.fleet import Fleet
 from tests.chaos.stories import STORIES
-from tests.chaos.storm import PROVIDER_FAULTS, Plan
+from tests.chaos.storm import DATABASE_FAULTS, PROVIDER_FAULTS, Plan
 from tests.simulation.servers import Replicated, Single
 
 FAULTS = sorted(
@@ -43,4 +43,7 @@ def choose(seed, dispatches, faults, **given):
         "rate": min(max(rate, 5), 50),
     }
     conditions = Conditions(rng.choice((0.0001, 0.0005, 0.003)), rng.choice((0.002, 0.02, 0.1)))
+    chosen["database"] = rng.random() < 0.4
+    if kinds and chosen["database"]:
+        chosen["kinds"] += some(DATABASE_FAULTS) or DATABASE_FAULTS
     return Plan(dispatches, faults, seed, **chosen | given), conditions

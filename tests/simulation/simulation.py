@@ -61,6 +61,10 @@ class Simulation(Storm):
         scheduler.main.network = self.network
         structlog.configure([self._keep_line], wrapper_class=structlog.make_filtering_bound_logger("info"))
         Watchdog.run = lambda _: asyncio.sleep(0)  # No code blocks a simulated loop.
+        if plan.database:
+            from tests.simulation.database import Database  # Other seeds needn't load SQLAlchemy.
+
+            self.database, self.caller.seen.has_database = Database(folder, self.network, scheduler), True
         if plan.sabotage:
             SABOTAGES[plan.sabotage]()
 

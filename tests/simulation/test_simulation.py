@@ -15,10 +15,11 @@ SEEDS = {
     "single servers": f"--seed 1 {SHORT}",
     "sentinels, with clocks that differ": f"--seed 3 {SHORT}",
     "a backlog": f"--seed 6 {SHORT}",
+    "a database": f"--seed 2 {SHORT} --set database=true",
     "no Redis, and proceed": f"--seed 7 {SHORT} --set proceed=true",
     "proceed refused a resume that had begun": (
         "--seed 105 --dispatches 400 --faults 16 --story approval --fault kill --fault cut_redis"
-        " --fault silent_redis --set proceed=true --set replicas=2 --set patience=20"
+        " --fault silent_redis --set proceed=true --set replicas=2 --set patience=20 --set database=false"
     ),
 }
 """When a seed fails, add the command that it prints, under the name of the fault."""
@@ -40,6 +41,8 @@ NOTICED = {
     "forget": (f"{CALM} forget", "forgotten text that remained"),
     "timers": (f"{CALM} sleep", "timers that did not fire or fired early"),
     "queue": (f"{CALM} queue", "sessions stuck at the end"),
+    "record": (f"{CALM} queue --set database=true", "ended runs that are not in the record once"),
+    "erasure": (f"{CALM} forget --set database=true", "forgotten text in the record"),
 }
 
 
@@ -65,7 +68,7 @@ def test_a_seed_breaks_no_promise(name):
 
 
 def test_a_seed_gives_the_same_trace_in_any_process():
-    run = "--dispatches 100 --faults 4 --set replicated=true --seed"
+    run = "--dispatches 100 --faults 4 --set replicated=true --set database=true --seed"
     first, again, other = (
         simulate(f"{run} {seed}", PYTHONHASHSEED=salt, TZ=zone)[0]
         for seed, salt, zone in ((2, "1", "UTC"), (2, "2", "Asia/Tokyo"), (3, "1", "UTC"))
