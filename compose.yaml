@@ -1,4 +1,4 @@
-# The example packs, with NATS and Redis:
+# The example packs, with NATS, Redis and PostgreSQL:
 #   docker compose up --build --wait
 #   docker compose exec aw-serve aw-serve call calculator "What is 2 + 2?"
 # And the console, at http://127.0.0.1:8080. The first command prints the token to sign in with:
@@ -12,6 +12,7 @@ services:
     environment:
       GREENTIC_EVENTS_NATS_URL: nats://nats:4222
       GREENTIC_AW_REDIS_URL: redis://redis:6379/0
+      AW_SERVE_DATABASE_URL: postgresql://aw:aw@postgres/aw
       AW_SERVE_PACKS: /packs
       # Not clock: it needs mcp-server-time, which the image lacks.
       GREENTIC_AW_WARM_PACKS: calculator,support
@@ -30,6 +31,7 @@ services:
     depends_on:
       nats: {condition: service_healthy}
       redis: {condition: service_healthy}
+      postgres: {condition: service_healthy}
 
   console:
     build: .
@@ -39,6 +41,7 @@ services:
     environment:
       GREENTIC_EVENTS_NATS_URL: nats://nats:4222
       GREENTIC_AW_REDIS_URL: redis://redis:6379/0
+      AW_SERVE_DATABASE_URL: postgresql://aw:aw@postgres/aw
       AW_SERVE_PACKS: /packs
       AW_SERVE_CONSOLE: 0.0.0.0:8080
       AW_SERVE_CONSOLE_USERS: /var/lib/aw-serve/users.yaml
@@ -83,7 +86,20 @@ services:
       interval: 2s
       retries: 30
 
+  postgres:
+    image: postgres:17-alpine
+    environment: {POSTGRES_USER: aw, POSTGRES_PASSWORD: aw}
+    volumes:
+      - postgres:/var/lib/postgresql/data
+    ports:
+      - 127.0.0.1:5432:5432
+    healthcheck:
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, aw]
+      interval: 2s
+      retries: 30
+
 volumes:
   nats:
+  postgres:
   redis:
   users:

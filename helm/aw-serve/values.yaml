@@ -60,6 +60,10 @@ redis:
   sentinels: []
   prefix: aw
 
+database:
+  # A postgresql:// URL, for the record of every run. A hook migrates the database before each rollout.
+  urlSecret: {}
+
 # The three sources can be mixed. With none, the canned agent `greeter` is served.
 packs:
   # Pack name -> file name -> text. A name may have folders, as in help/refunds.md.
@@ -130,7 +134,7 @@ keda:
   # The account's id, where that isn't its name: with an operator and JWTs, its public key.
   accountID: ""
 
-# The hook for keda.minReplicas 0. Like the console, it has these three of its own.
+# The hook for a database, and for keda.minReplicas 0. Like the console, it has these three of its own.
 setup:
   serviceAccountName: default
   extraVolumes: []

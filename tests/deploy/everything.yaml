@@ -30,6 +30,8 @@ redis:
   sentinels: ["sentinel-0:26379", "sentinel-1:26379"]
   sentinelPasswordSecret: {name: redis, key: sentinel}
   prefix: batch
+database:
+  urlSecret: {name: database, key: url}
 packs:
   inline:
     echo:

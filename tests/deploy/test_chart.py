@@ -246,6 +246,15 @@ def test_the_hook_sets_up_the_replicas_queue_and_needs_no_pack(everything):
     assert not any("configMap" in volume for volume in template(everything, "Job")["spec"]["volumes"])
 
 
+def test_a_database_is_migrated_by_a_hook_and_reaches_the_replicas_and_the_console(chart, everything):
+    secret = {"name": "database", "key": "url"}
+    rendered = chart.render({"nats": {"url": "nats://n"}, "database": {"urlSecret": secret}})
+    assert "pre-upgrade" in rendered["Job"][0]["metadata"]["annotations"]["helm.sh/hook"]
+    for item in (*rendered["Job"], *everything["Deployment"]):
+        env = item["spec"]["template"]["spec"]["containers"][0]["env"]
+        assert {"name": "AW_SERVE_DATABASE_URL", "valueFrom": {"secretKeyRef": secret}} in env
+
+
 def test_having_no_replica_is_an_alert_unless_it_scales_to_zero(chart, everything):
     def alerts(kinds):
         return {rule["alert"] for rule in kinds["PrometheusRule"][0]["spec"]["groups"][0]["rules"]}

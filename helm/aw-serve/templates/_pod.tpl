@@ -66,6 +66,7 @@
   "AW_SERVE_NATS_PASSWORD" $nats.passwordSecret
   "AW_SERVE_NATS_TOKEN" $nats.tokenSecret
   "GREENTIC_AW_REDIS_URL" $redis.urlSecret
+  "AW_SERVE_DATABASE_URL" $values.database.urlSecret
 -}}
 {{- range $name, $file := include "aw-serve.secretFiles" .root | fromJson -}}
   {{- $_ := set $plain $name (printf "/etc/aw-serve/%s" $file.path) -}}

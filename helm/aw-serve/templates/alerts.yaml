@@ -27,6 +27,13 @@ spec:
           annotations:
             summary: Calls to Redis keep failing.
             description: Run `aw-serve status`.
+        - alert: AwServeRecordBehind
+          expr: max by (namespace, job) (aw_record_lag_seconds{ {{- $ours -}} }) > 300
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: The database is behind, and Redis grows until it catches up.
+            description: Run `aw-serve status`.
         - alert: AwServeFailures
           expr: >-
             sum by (namespace, job) (rate(aw_dispatches_total{ {{- $ours }}, outcome=~"invoke_failed|invalid_output|timeout|overloaded"}[5m]))

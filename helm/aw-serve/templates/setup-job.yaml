@@ -1,7 +1,8 @@
-{{- if include "aw-serve.scalesToZero" . }}
+{{- if or (include "aw-serve.scalesToZero" .) .Values.database.urlSecret }}
 {{- $values := deepCopy .Values }}
 {{- include "aw-serve.dropReplicaSecrets" (dict "values" $values "own" (default dict .Values.setup)) }}
 # KEDA starts the first pod by the consumer's lag, so the consumer must exist before any pod does.
+# A database is migrated before the first new pod starts, so that a migration which fails stops the rollout.
 apiVersion: batch/v1
 kind: Job
 metadata:
