@@ -14,7 +14,7 @@ from bench.console import console
 from bench.fairness import backlog_size, fairness
 from bench.knowledge import knowledge
 from bench.providers import providers
-from bench.realistic import paced, realistic
+from bench.realistic import paced, realistic, record
 from bench.rig import TIMEOUT_SECONDS, Figures, Sample, cpu_seconds, megabytes, ratios, rig
 from bench.waiting import waiting
 from tests.harness.proxy import Proxy
@@ -199,6 +199,7 @@ MEASURES = {
     for measure in (
         realistic,
         paced,
+        record,
         in_flight,
         growth,
         queue_depth,

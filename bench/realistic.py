@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -85,6 +86,24 @@ async def paced(scale: float) -> dict[str, float]:
     return figures
 
 
+async def record(scale: float) -> dict[str, float]:
+    """What a record in SQLite adds to the realistic turn. Rounds alternate between a replica with one and without."""
+    count, cpu, latency = max(CALLERS, int(400 * scale)), defaultdict(list), defaultdict(list)
+    async with AsyncExitStack() as stack:
+        rigs = {kept: (await _start(stack, database=kept))[0] for kept in (False, True)}
+        for bench in rigs.values():
+            await _fill(bench, "chat-burst", "chat", CALLERS, scale)
+        for _ in range(max(1, int(5 * scale))):
+            for kept, bench in rigs.items():
+                load = partial(bench.load, "chat-burst", turns=10**6, sessions="chat", stream=True)
+                cpu[kept].append((await load(count, CALLERS)).cpu)
+                latency[kept].append((await load(max(1, count // 8), 1)).p50_ms)
+    return {
+        "CPU with a record, against none": median(ratios(cpu[True], cpu[False])),
+        "A lone turn's latency with a record, against none": median(ratios(latency[True], latency[False])),
+    }
+
+
 async def langgraph(scale: float) -> dict[str, float]:
     async with AsyncExitStack() as stack:
         url = (await stack.enter_async_context(rig())).start_helper("streamer")
@@ -102,7 +121,7 @@ def _ratios(cpu: dict[str, list[float]], case: str) -> dict[str, float]:
     return figures
 
 
-async def _start(stack: AsyncExitStack) -> tuple[Rig, str]:
+async def _start(stack: AsyncExitStack, *, database: bool = False) -> tuple[Rig, str]:
     bench = await stack.enter_async_context(rig())
     url = bench.start_helper("streamer")
     (pack := bench.folder / "pack").mkdir()
@@ -113,7 +132,8 @@ async def _start(stack: AsyncExitStack) -> tuple[Rig, str]:
             llm = {"provider": provider, "model": model, "base_url": f"{url}/{pace}{version}"}
             agent = {"system_prompt": workload.SYSTEM_PROMPT, "llm": llm, "tools": workload.TOOL_NAMES}
             (pack / f"{api}-{pace}.json").write_text(json.dumps(agent))
-    await bench.start(AW_SERVE_PACKS=str(pack), GREENTIC_AW_WARM_PACKS="*").ready()
+    env = {"AW_SERVE_DATABASE_URL": f"sqlite:///{bench.folder}/record.db"} if database else {}
+    await bench.start(AW_SERVE_PACKS=str(pack), GREENTIC_AW_WARM_PACKS="*", **env).ready()
     return bench, url
 
 
