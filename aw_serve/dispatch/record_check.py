@@ -13,7 +13,7 @@ import structlog
 
 from aw_ledger.errors import LaterFormat, LedgerDamaged
 from aw_ledger.limits import MAX_HISTORY
-from aw_ledger.records import Stored
+from aw_ledger.records import Stored, Ticket
 from aw_runtime.core.codec import LaterRecord, Unreadable, decode_state
 from aw_serve.dispatch.rules.decide import carries_on
 from aw_serve.dispatch.rules.identity import Dispatch
@@ -60,35 +60,45 @@ class RecordCheck:
         return "go on" if recovers else "away"  # A turn that a crash cut off doesn't wait for the database.
 
     async def _look_up(self, dispatch: Dispatch, lease: Lease, goes_on: bool) -> Checked:
-        ticket, claim, run = lease.ticket, lease.claim, lease.claim.run
-        if goes_on and (await self._record.standing(ticket.session, run.id)).is_ahead_of(
-            run.position, run.progress
-        ):
-            log.warning("Redis has an old copy of a run, which is dropped", run_id=run.id)
-            await self._call(
-                partial(self._ledger.unrecorded.fall_behind, ticket.session, run.id, ticket.token)
-            )
-            return "ask again"
-        if not claim.in_step and await self._load(lease):
+        claim = lease.claim
+        if (goes_on and await self._drop_if_old(lease)) or (not claim.in_step and await self._load(lease)):
             return "ask again"
         if claim.earlier_run and not goes_on:
             return await self._earlier_answer(dispatch, claim.earlier_run) or "go on"
         return "go on"
+
+    async def _drop_if_old(self, lease: Lease) -> bool:
+        """Whether the run that would go on is from a backup, and has been dropped or forgotten here too."""
+        ticket, run = lease.ticket, lease.claim.run
+        standing = await self._record.standing(ticket.session, run.id)
+        if run.position < standing.forgotten:
+            status = await self._call(partial(self._ledger.status, ticket.session))
+            if status.forgotten < standing.forgotten:
+                await self._repeat_forget(ticket, standing.forgotten)
+                return True
+        if is_old := standing.is_ahead_of(run.progress):
+            log.warning("Redis has an old copy of a run, which is dropped", run_id=run.id)
+            await self._call(
+                partial(self._ledger.unrecorded.fall_behind, ticket.session, run.id, ticket.token)
+            )
+        return is_old
+
+    async def _repeat_forget(self, ticket: Ticket, position: str) -> None:
+        await self._call(partial(self._ledger.release, ticket, keep_place=True))
+        await self._call(partial(self._ledger.erase, replace(ticket, position=position), TOMBSTONE))
 
     async def _load(self, lease: Lease) -> bool:
         """Put the session in step. Returns whether that has changed it, and so has given up the lease."""
         ticket = lease.ticket
         snapshot = await self._call(partial(self._recorder.copy, ticket.session))
         kept = await self._record.session(ticket.session, MAX_HISTORY)
-        release = partial(self._ledger.release, ticket, keep_place=True)
         if kept.forgotten > snapshot.forgotten:
-            await self._call(release)
-            await self._call(partial(self._ledger.erase, replace(ticket, position=kept.forgotten), TOMBSTONE))
+            await self._repeat_forget(ticket, kept.forgotten)
             return True
         load = partial(self._ledger.unrecorded.load, ticket, snapshot.forgotten)
         loaded = await self._call(partial(load, kept.turns, kept.earlier_turns, kept.notes, kept.lasting))
         if changed := not loaded or bool(kept.turns or kept.lasting):
-            await self._call(release)
+            await self._call(partial(self._ledger.release, ticket, keep_place=True))
         return changed
 
     async def _earlier_answer(self, dispatch: Dispatch, run_id: str) -> Stored | None:

@@ -82,8 +82,8 @@ class Standing(NamedTuple):
     progress: int = 0
     ended: bool = False
 
-    def is_ahead_of(self, position: str, progress: int) -> bool:
-        return self.ended or self.progress > progress or position < self.forgotten
+    def is_ahead_of(self, progress: int) -> bool:
+        return self.ended or self.progress > progress
 
 
 class KeptRun(NamedTuple):

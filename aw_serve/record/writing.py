@@ -36,13 +36,12 @@ def write(connection: Connection, updates: Sequence[SessionUpdate], now: float) 
     for each in updates:
         if each.forgotten > marks[each.session]:
             _erase_session(connection, each.session, each.forgotten, now)
-        # What has no position of its own is from after the forget that the ledger knew of.
         mark = max(each.forgotten, marks[each.session])
-        rows += [row for row in each.runs if max(row.columns["position"], each.forgotten) >= mark]
+        rows += [row for row in each.runs if row.columns["position"] >= mark]
         new_turns += [
             turn._asdict() | {"session": each.session, "data": zlib.compress(turn.data, 3)}
             for turn in (*_after_last_known(connection, each), *each.turns)
-            if max(turn.position, each.forgotten) >= mark
+            if turn.position >= mark
         ]
         kept += each.memories if each.forgotten == mark else ()
     for first in range(0, len(rows), BATCH):

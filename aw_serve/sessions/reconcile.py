@@ -44,7 +44,7 @@ async def _reconcile(store: SessionStore, record: "Record", session: str, tombst
     run = status.run
     standing = await record.standing(session, run.id if run else "")
     try:
-        if run and standing.is_ahead_of(run.position, run.progress):
+        if run and standing.is_ahead_of(run.progress):
             found.append("runs" if await ledger.unrecorded.fall_behind(session, run.id) else "at work")
         if standing.forgotten > status.forgotten:
             await ledger.erase(

@@ -78,8 +78,9 @@ class Recorder:
 
     async def copy(self, session: str) -> Snapshot:
         """Write one session now, unless it has nothing for the record."""
-        snapshot, update = await self._read(session)
-        if update != SessionUpdate(session, ""):
+        snapshot = await self._unrecorded.snapshot(session, sure=False)
+        if snapshot.runs or snapshot.history or snapshot.notes or snapshot.forgotten:
+            snapshot, update = await self._read(session)
             await self._record.write([update])
         return snapshot
 

@@ -43,6 +43,7 @@ def _add_run(update: SessionUpdate, owed: OwedRun) -> State | None:
     if not (read := _read(owed.id, bytes(journal))) or not read[1].at_rest:
         return None
     events, state = read
+    # What has no position of its own is from after the forget that the ledger knows of.
     position = owed.position or max(update.forgotten, f"{int(state.start.at * 1e9):019}")
     update.runs.append(row_of(update.session, position, bytes(journal), events, state))
     if owed.mark and (turn := turn_of(state)):

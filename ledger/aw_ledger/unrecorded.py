@@ -10,6 +10,7 @@ from typing import NamedTuple
 from aw_ledger.limits import DAY, MAX_SNAPSHOT
 from aw_ledger.records import Ticket
 from aw_ledger.scripts import Scripts, fields_of, text_of
+from aw_ledger.transport.node import Traffic
 
 _AT_ONCE = 500
 _MARK = re.compile(r"(\d+) (\S+) (\d+) (\S*)")
@@ -103,11 +104,11 @@ class Unrecorded:
 
     # One session
 
-    async def snapshot(self, session: str) -> Snapshot:
-        """All that the session owes, or as much as fits in one call."""
-        answer = await self._scripts.run(
-            "snapshot", {"session": self._key(session)}, "large", MAX_SNAPSHOT // 16
-        )
+    async def snapshot(self, session: str, *, sure: bool = True) -> Snapshot:
+        """All that the session owes, or as much as fits in one call. If `sure`, no failover can undo any of it."""
+        size = MAX_SNAPSHOT // 16
+        traffic: Traffic = "replicated" if sure and self._scripts.replicates else "large"
+        answer = await self._scripts.run("snapshot", {"session": self._key(session)}, traffic, size)
         return Snapshot(
             session,
             answer["at"],

@@ -84,6 +84,21 @@ async def test_a_refund_that_was_paid_cant_be_approved_again_from_an_old_backup(
     assert len(world.effects("refund")) == 1
 
 
+async def test_a_park_that_was_forgotten_cant_be_approved_from_an_old_backup(shop, world):
+    await world.start()
+    parked = await world.ask("clerk", "a secret", session="s")
+    await shop.recorded()
+    backup = await shop.backup()
+    await world.operate("forget", "s")
+    await shop.recorded()
+    await shop.restore(backup)
+    assert ((await world.resume(parked, approve=True)).code, world.effects("refund")) == (
+        "invalid_resume",
+        [],
+    )
+    assert "a secret" not in await world.stored_text()
+
+
 async def test_setup_reconciles_a_restored_redis(shop, world):
     replica = await world.start()
     parked = await world.ask("clerk", session="approved")

@@ -74,9 +74,10 @@ async def test_a_late_write_brings_back_nothing_that_was_forgotten(record, told_
         assert await record.forget_session("s", position(3)) == 2
     await record.write([update("after", 4, forgotten=3)])
     await record.write([replace(update("late", 2), memories=notes)])
+    await record.write([update("at work during the forget", 2, forgotten=3, parked=True)])
     kept = await record.session("s", 9)
     assert (await ids(record), len(kept.turns), kept.notes) == (["after"], 1, {})
-    assert sorted(kept.lasting.values()) == ["after", "early", "late"]
+    assert sorted(kept.lasting.values()) == ["after", "at work during the forget", "early", "late"]
 
 
 async def test_facts_from_before_a_users_forget_stay_out_and_older_facts_replace_no_newer(record):

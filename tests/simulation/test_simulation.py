@@ -17,6 +17,9 @@ SEEDS = {
     "a backlog": f"--seed 6 {SHORT}",
     "a database": f"--seed 2 {SHORT} --set database=true",
     "no Redis, and proceed": f"--seed 7 {SHORT} --set proceed=true",
+    "a forget under way was taken for one that a restore had lost": (
+        "--seed 12 --dispatches 300 --faults 3 --set rate=19.047619047619047"
+    ),
     "proceed refused a resume that had begun": (
         "--seed 105 --dispatches 400 --faults 16 --story approval --fault kill --fault cut_redis"
         " --fault silent_redis --set proceed=true --set replicas=2 --set patience=20 --set database=false"

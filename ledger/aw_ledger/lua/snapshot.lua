@@ -12,6 +12,8 @@ local function add_unlisted_runs()
     if id and not owed[id] then owed[id] = '' end
   end
   if session.park and not owed[session.run] then owed[session.run] = '' end
+  -- A forget that waits for the run's holder has yet to erase it.
+  if session.run and session.asked < session.forgotten and owed[session.run] == '' then owed[session.run] = nil end
 end
 
 if not in_step then add_unlisted_runs() end
