@@ -27,6 +27,7 @@ class Readiness:
         self._needs_ledger = settings.on_ledger_error == "wait"
         self._puts_back = self._needs_ledger and settings.jetstream
         self._cut_off: str | None = None
+        self._stores = settings.optional_stores
         self._aside = self._draining = self._warned = False
 
     def drain(self) -> None:
@@ -44,7 +45,7 @@ class Readiness:
         nats, redis = await asyncio.gather(self._bridge.faults(), self._ledger_faults())
         catalog = self._catalog
         broken = [pack.fault for pack in catalog.current.packs.values() if pack.fault]
-        return Standing(this_replica(), nats, redis, catalog.faults(), catalog.refusals, broken)
+        return Standing(this_replica(), nats, redis, catalog.faults(), catalog.refusals, broken, self._stores)
 
     async def warn_once(self) -> None:
         """Log what Redis may lose. Call this when Redis has answered."""

@@ -19,10 +19,12 @@ from aw_serve.dispatch.commit import Committer, Streams
 from aw_serve.dispatch.conclusion import Concluder
 from aw_serve.dispatch.dead_letters import DeadLetterKeeper
 from aw_serve.dispatch.execute import TurnExecutor
+from aw_serve.dispatch.forgetting import Forgetter
 from aw_serve.dispatch.handler import Handler
 from aw_serve.dispatch.notices import Notifier
 from aw_serve.dispatch.operations import Operations
 from aw_serve.dispatch.record_check import RecordCheck
+from aw_serve.dispatch.refusals import RefusalKeeper
 from aw_serve.dispatch.settle import Settler
 from aw_serve.dispatch.situation import SituationReader
 from aw_serve.dispatch.turns import TurnServer
@@ -31,11 +33,14 @@ from aw_serve.readiness import Readiness
 from aw_serve.record.values import RecordUnavailable, SchemaTooNew
 from aw_serve.sessions.recorder import Recorder
 from aw_serve.sessions.retry import LedgerRetry
+from aw_serve.sessions.users import list_earlier_sessions
 from aw_serve.sessions.watchdog import Watchdog
 from aw_serve.settings import Settings, SettingsError
 from aw_serve.sharing.sharing import Sharing
 from aw_serve.sources.messages import MessageSource
 from aw_serve.sources.timers import TimerSource
+from aw_serve.streams.eraser import StreamEraser
+from aw_serve.streams.search import StreamSearch
 from aw_serve.telemetry import logs
 from aw_serve.telemetry.metrics import Metrics
 from aw_serve.tenants.tenants import Tenants
@@ -133,12 +138,15 @@ class Replica:
             settler,
             committer,
             self._notifier,
-            RecordCheck(store, store.record, self._recorder) if store.record and self._recorder else None,
+            RecordCheck(store, self._recorder),
             settings.dedup,
         )
-        operations = Operations(store, sharing, committer, self._uploads, bridge.outbox)
+        eraser = StreamEraser(store, bridge.outbox, StreamSearch(topology(settings)))
+        forgetter = Forgetter(store, committer, self._notifier, sharing.fleet, self._uploads, eraser)
+        operations = Operations(store, sharing, committer, forgetter)
         letters = DeadLetterKeeper(store.ledger, bridge.outbox, self._catalog, metrics)
-        concluder = Concluder(store, sharing.fleet, self._notifier, letters)
+        refusals = RefusalKeeper(store, self._catalog) if store.record else None
+        concluder = Concluder(store, sharing.fleet, self._notifier, letters, eraser, refusals)
         return Handler(store, sharing, turns, operations, settler, concluder, metrics, self._tracing)
 
     async def run(self, stop: asyncio.Event | None) -> None:
@@ -220,6 +228,7 @@ class Replica:
                 group.start_soon(self._recorder.run, self._settings.keep_days)
             group.start_soon(self._readiness.take_requests)
             group.start_soon(self._uploads.keep_sweeping)
+            group.start_soon(self._list_earlier_sessions)
             group.start_soon(self._tenants.keep_reloading)
             if self._settings.tenants:
                 group.start_soon(self._count_backlog)
@@ -234,6 +243,14 @@ class Replica:
             raise SettingsError(f"AW_SERVE_DATABASE_URL: {error}") from None
         except RecordUnavailable as error:
             log.warning("waiting for the database", error=str(error))
+
+    async def _list_earlier_sessions(self) -> None:
+        """This can't wait for a forget, since those sessions' journals expire within a day."""
+        while True:
+            try:
+                return await list_earlier_sessions(self._ledger)
+            except LedgerUnavailable:
+                await asyncio.sleep(_COUNT_SECONDS)
 
     async def _count_backlog(self) -> None:
         while True:

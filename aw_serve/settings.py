@@ -22,6 +22,7 @@ from aw_bridge.connection.access import server_urls
 from aw_bridge.protocol.requests import ROOT
 
 DEFAULT_HTTP = "127.0.0.1:9464"
+OPTIONAL_STORES = ("database_url", "results_stream", "audit_stream")
 
 
 class SettingsError(ValueError):
@@ -192,6 +193,11 @@ class Settings(BaseSettings):
         other_streams = (self.stream, f"{self.stream}-dead", self.results_stream)
         if self.audit_stream and self.audit_stream in other_streams:
             raise SettingsError("AW_SERVE_AUDIT_STREAM: give it a name that no other stream has")
+
+    @property
+    def optional_stores(self) -> list[str]:
+        """The variables that are set, of those that name a store which a deployment may do without."""
+        return [variable_of(name) for name in OPTIONAL_STORES if getattr(self, name)]
 
 
 def variable_of(field: str) -> str:

@@ -82,8 +82,11 @@ def coexistence(settings: Settings) -> Coexistence:
 
 
 def open_ledger(settings: Settings) -> Ledger:
-    lifetimes = Lifetimes(settings.lease_seconds, settings.result_ttl_seconds, settings.session_ttl_seconds)
     recording = settings.database_url is not None
+    results, sessions = settings.result_ttl_seconds, settings.session_ttl_seconds
+    has_no_other_copy = not recording and "result_ttl_seconds" not in settings.model_fields_set
+    ended_runs = max(results, sessions) if has_no_other_copy else results
+    lifetimes = Lifetimes(settings.lease_seconds, results, sessions, ended_runs)
     if settings.redis_url is None:
         return Ledger(None, lifetimes, recording=recording)
     url = settings.redis_url.get_secret_value()

@@ -1,4 +1,5 @@
 import json
+from functools import update_wrapper
 from pathlib import Path
 
 import click
@@ -7,6 +8,7 @@ import uvloop
 from bench import measures
 from bench.chart import chart
 from bench.realistic import langgraph
+from bench.sizes import sizes
 
 FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
@@ -19,13 +21,25 @@ FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 @click.option(
     "--scale", type=click.FloatRange(0.01, 1), default=1.0, help="Shrink the counts, for a quick look."
 )
+@click.option(
+    "--conversations",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Measure only the stores' sizes for these: gzipped JSON, with a `policy` and `conversations` of `messages`.",
+)
 @click.option("--json", "json_path", type=FILE, help="Write the figures here.")
 @click.option("--chart", "chart_path", type=FILE, help="Write an SVG chart of the realistic turn here.")
 def main(
-    only: tuple[str, ...], peers: bool, scale: float, json_path: Path | None, chart_path: Path | None
+    only: tuple[str, ...],
+    peers: bool,
+    scale: float,
+    conversations: Path | None,
+    json_path: Path | None,
+    chart_path: Path | None,
 ) -> None:
     """Measure aw-serve beside other clients, on servers of its own."""
     chosen = [measures.MEASURES[name] for name in only or measures.MEASURES] + [langgraph] * peers
+    if conversations:
+        chosen = [update_wrapper(lambda _: sizes(conversations), sizes)]
     figures: measures.Figures = {}
     for number, measure in enumerate(chosen, 1):
         click.echo(f"[{number}/{len(chosen)}] {measure.__name__}", err=True)

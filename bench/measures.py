@@ -13,6 +13,7 @@ from aw_serve.sessions.store import WRITE_SECONDS
 from bench.console import console
 from bench.fairness import backlog_size, fairness
 from bench.knowledge import knowledge
+from bench.lists import lists
 from bench.providers import providers
 from bench.realistic import paced, realistic, record
 from bench.rig import TIMEOUT_SECONDS, Figures, Sample, cpu_seconds, megabytes, ratios, rig
@@ -200,6 +201,7 @@ MEASURES = {
         realistic,
         paced,
         record,
+        lists,
         in_flight,
         growth,
         queue_depth,

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import structlog
 
@@ -35,13 +35,14 @@ class Uploads:
         self._link, self._topology, self._ledger = link, topology, ledger
         self._session_seconds, self._wanted = session_seconds, wanted
 
-    async def forget(self, session: str, before: float) -> bool:
-        """Remove a session's uploads, and return whether it had any. Raises Unavailable if some may be left."""
+    async def forget(self, session: str, before: float, only: Collection[str] | None = None) -> bool:
+        """Remove a session's uploads, or `only` those so named. Returns whether it had any, or raises Unavailable."""
         objects, removed = Objects(await self._link.connected()), False
         try:
             for root in self._topology.roots:
                 async for upload in objects.uploads(root, before, session):
-                    removed |= await objects.remove(upload, before)
+                    if only is None or any(map(upload.is_named, only)):
+                        removed |= await objects.remove(upload, before)
         except Unavailable as error:
             if self._wanted() and (self._topology.jetstream or isinstance(error, Denied)):
                 raise

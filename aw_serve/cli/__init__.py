@@ -9,7 +9,7 @@ from aw_bridge.connection.errors import Unavailable
 from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
 from aw_serve.cli.process import run_replica
 from aw_serve.queries.text import safe
-from aw_serve.record.values import RecordUnavailable
+from aw_serve.record.values import NeedsDatabase, RecordUnavailable
 from aw_serve.replica import serve
 from aw_serve.settings import SettingsError
 
@@ -26,7 +26,8 @@ _MODULES = {
     "usage": "usage",
     "runs": "runs",
     "dead": "dead",
-    "forget": "operate",
+    "forget": "privacy",
+    "export": "privacy",
 }
 
 
@@ -55,7 +56,7 @@ def command(ctx: click.Context) -> None:
 def main() -> None:
     try:
         command(prog_name="aw-serve")
-    except (SettingsError, Unavailable) as error:
+    except (SettingsError, Unavailable, NeedsDatabase) as error:
         sys.exit(f"aw-serve: {safe(error)}")
     except RecordUnavailable as error:
         sys.exit(f"aw-serve: can't use the database: {safe(error)}")

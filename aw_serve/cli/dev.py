@@ -27,7 +27,7 @@ from aw_serve.local_servers import (
 from aw_serve.packs.folder import read_packs
 from aw_serve.queries.text import safe
 from aw_serve.replica import serve
-from aw_serve.settings import Settings, variable_of
+from aw_serve.settings import OPTIONAL_STORES, Settings, variable_of
 
 SAMPLE = "What is 2 + 2?"
 
@@ -93,7 +93,10 @@ async def _serve_with_sample(settings: Settings, urls: dict[str, str], once: boo
         if once:
             click.echo("\nWithout --once, it goes on serving and says how to call it.")
             return ok
-        _say_how_to_call(urls, agent, tenant)
+        streams = {
+            name: value for name in OPTIONAL_STORES if isinstance(value := getattr(settings, name), str)
+        }
+        _say_how_to_call(urls | streams, agent, tenant)
         await _serve_console(settings, stop)
         return await stop.wait()
 

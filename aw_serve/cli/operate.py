@@ -1,4 +1,4 @@
-"""`aw-serve setup`, `status` and `forget`."""
+"""`aw-serve setup` and `status`."""
 
 import sys
 from collections.abc import Awaitable
@@ -9,13 +9,13 @@ import click
 
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream import topology as jetstream
-from aw_bridge.jetstream.dead_letters import DeadLetters, ensure_dead_letters
+from aw_bridge.jetstream.api import api
+from aw_bridge.jetstream.dead_letters import ensure_dead_letters
 from aw_bridge.jetstream.objects import BUCKET, Objects
 from aw_serve.cli import access
-from aw_serve.cli.terminal import env_option, json_option, print_json, run, tenant_option
+from aw_serve.cli.terminal import json_option, print_json, run
 from aw_serve.dispatch.rules.settle import TOMBSTONE
 from aw_serve.packs.folder import read_packs
-from aw_serve.queries.letters import erase_letters
 from aw_serve.queries.status import read_status
 from aw_serve.queries.text import counted, safe
 from aw_serve.sessions.reconcile import reconcile
@@ -58,6 +58,9 @@ def setup(restored: bool) -> None:
                 if stream:
                     await ensure(socket, names)
                     click.echo(f"The stream {stream} is ready.")
+            if names.audit:
+                audit = await api(socket, f"STREAM.INFO.{names.audit}")
+                await jetstream.ensure_subject(socket, audit, f"{names.audit}.forgotten")
 
     run(create())
     run(_reconcile(settings) if restored else _set_up_database(settings))
@@ -164,36 +167,3 @@ def _status_lines(found: dict[str, Any]) -> list[tuple[str, str]]:
         faults = dict.fromkeys(fault for replica in found.get("replicas", ()) for fault in replica[kind])
         lines += [(label, fault) for fault in faults]
     return lines
-
-
-@click.command()
-@click.argument("session", required=False)
-@click.option("--user", metavar="USER_ID", help="Erase the facts that were saved about this user.")
-@tenant_option
-@env_option
-def forget(session: str | None, user: str | None, tenant: str, env: str) -> None:
-    """Cancel SESSION's turn, and erase its history, memory, journals, results, attachments and dead letters."""
-    if session is None and user is None:
-        raise click.UsageError("give a SESSION, --user or both")
-    settings = Settings()
-    client = access.client(settings, tenant, env, timeout=60)
-
-    async def erase() -> None:
-        async with access.nats(settings) as socket, client:
-            letters = DeadLetters(socket, topology(settings))
-            count = (
-                await erase_letters(letters, tenant, env, session) if settings.jetstream and session else 0
-            )
-            forgotten = await client.forget(session, user_id=user)
-        if not forgotten and not count:
-            where = f"tenant {tenant}, env {env}"
-            raise click.ClickException(
-                f"nothing is stored for that {'session' if session else 'user'} in {where}; check --tenant and --env"
-            )
-        click.echo(f"Forgotten. Dead letters erased: {count}.")
-        if user is not None:
-            click.echo(
-                "The user's other sessions stay, and may quote the facts. Forget each by its id.", err=True
-            )
-
-    run(erase())

@@ -12,15 +12,25 @@ from aw_bridge import Response
 from aw_digits import loads
 from aw_ledger.records import Ticket
 from aw_ledger.run_lists import TOP, Place
+from aw_runtime.core.codec import Unreadable
 from aw_runtime.core.replay import first_divergence
 from aw_runtime.core.state import State
 from aw_serve.cli import access
 from aw_serve.cli.deciding import by_option, read_edits
 from aw_serve.cli.printer import Printer
-from aw_serve.cli.terminal import json_option, limit_rows, print_json, print_table, run, timeout_option
+from aw_serve.cli.terminal import (
+    compact,
+    json_option,
+    limit_rows,
+    print_json,
+    print_table,
+    run,
+    timeout_option,
+)
 from aw_serve.cli.timeline import timeline
 from aw_serve.dispatch.commit import Committer, Streams
-from aw_serve.queries.kept import NeedsDatabase, find_run, find_runs
+from aw_serve.queries.kept import find_run, find_runs
+from aw_serve.queries.prompts import NoPrompt, read_prompt
 from aw_serve.queries.runs import Run
 from aw_serve.queries.text import safe, seconds_at
 from aw_serve.record.values import OUTCOMES, Search
@@ -65,7 +75,8 @@ def _moment(text: str) -> float:
 @click.option("--tenant")
 @click.option("--agent", default="")
 @click.option("--session", default="")
-@click.option("--user-id", default="", help="This and the next four need a database.")
+@click.option("--user-id", default="", help="This and the next five need a database.")
+@click.option("--version", default="", help="As in a response's output.version.")
 @click.option(
     "--since",
     type=_moment,
@@ -105,10 +116,7 @@ def list_(
                 rows += [found.summary() for found in page]
         return rows
 
-    try:
-        rows = limit_rows(run(find(limit + 1)), limit)
-    except NeedsDatabase as error:
-        raise click.ClickException(str(error)) from None
+    rows = limit_rows(run(find(limit + 1)), limit)
     columns = ("run_id", "started", "agent", "tenant", "status", "session_id")
     if as_json:
         print_json(rows)
@@ -130,6 +138,33 @@ def show(run_id: str, as_json: bool) -> None:
         print_json(found.summary() | {"events": found.shown_events()})
     else:
         click.echo("\n".join(timeline(found.events, lost=found.lost)))
+
+
+@runs.command()
+@run_argument
+@click.option("--step", type=click.IntRange(1), help="Which model call, from 1. Default: the last.")
+@json_option
+def prompt(run_id: str, step: int | None, as_json: bool) -> None:
+    """Show what a model call was given, after hooks."""
+    found, _ = _read(run_id)
+
+    async def read() -> dict[str, Any]:
+        async with access.redis(Settings()) as store:
+            return await read_prompt(store.stores, found, step)
+
+    try:
+        given = run(read())
+    except (NoPrompt, Unreadable) as error:
+        raise click.ClickException(safe(error)) from None
+    if as_json:
+        return print_json(given)
+    click.echo(f"Model call {given['step']} of {given['steps']}\n")
+    for message in [{"role": "system", "content": given["system_prompt"]}, *given["messages"]]:
+        calls = [f"{call['name']}({compact(call['args'])})" for call in message.get("tool_calls", ())]
+        files = [f"[{file.get('name') or file['media_type']}]" for file in message.get("attachments", ())]
+        for number, line in enumerate([*str(message.get("content", "")).splitlines(), *calls, *files]):
+            click.echo(f"{'' if number else safe(message['role']):<10} {safe(line)}")
+    return click.echo(f"\nTools: {safe(', '.join(tool['name'] for tool in given['tools'])) or 'none'}")
 
 
 @runs.command()

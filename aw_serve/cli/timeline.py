@@ -31,7 +31,8 @@ def timeline(events: list[e.Event], *, lost: bool = False) -> Iterator[str]:
     )
     if first.route:
         yield f"Goes to  {safe(', and on to '.join(spec.agent_id for spec in first.route))}, by an earlier handoff"
-    yield f"Pack     {first.digest}"
+    if first.digest:
+        yield f"Pack     {first.digest}"
     yield f"Session  {safe(first.session_id)} (tenant {first.tenant}, env {first.env})"
     yield f"Started  {when(first.at)}"
     if first.beside:

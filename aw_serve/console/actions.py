@@ -10,6 +10,7 @@ from pydantic_core import to_json
 
 from aw_bridge import Response
 from aw_bridge.client.client import read_response, request_without_deadline
+from aw_bridge.protocol.responses import Erasure
 from aw_bridge.protocol.values import MAX_VALUES, TOO_MANY, count_values
 from aw_ledger.errors import LaterFormat, LedgerDamaged
 from aw_runtime.core.events import Completed, Parked
@@ -18,7 +19,7 @@ from aw_runtime.core.tokens import is_own_token, read_token
 from aw_serve.console.backend import Backend
 from aw_serve.console.problems import Problem
 from aw_serve.console.users import User
-from aw_serve.queries.letters import NotRetried, erase_letters, retry_letter
+from aw_serve.queries.letters import NotRetried, retry_letter
 from aw_serve.queries.runs import Run, read_run
 from aw_serve.sessions.names import RUN_ID, digest, tag_of
 
@@ -145,13 +146,12 @@ async def cancel(backend: Backend, user: User, run: Run) -> None:
 
 
 async def forget(
-    backend: Backend, tenant: str, env: str, session: str | None, user_id: str | int | None
-) -> bool:
+    backend: Backend, user: User, tenant: str, env: str, session: str | None, user_id: str | int | None
+) -> Erasure:
     await backend.ledger.health.ping()
-    forgotten = await (await backend.client(tenant, env, ANSWER_SECONDS)).forget(session, user_id=user_id)
-    if session and backend.settings.jetstream:
-        forgotten |= bool(await erase_letters(await backend.letters(), tenant, env, session))
-    return forgotten
+    return await (await backend.client(tenant, env, ANSWER_SECONDS)).erase(
+        session, user_id=user_id, by=user.name
+    )
 
 
 async def retry(backend: Backend, user: User, number: int, *, force: bool) -> Response:

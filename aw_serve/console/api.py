@@ -1,21 +1,34 @@
 """The routes under `/v1`."""
 
+from contextlib import ExitStack
 from datetime import datetime
+from functools import partial
+from tempfile import SpooledTemporaryFile
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Depends, Header, Path, Query, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from fastapi.security import HTTPBearer
+from starlette.background import BackgroundTask
 
 from aw_bridge import LiveEvent
 from aw_bridge import Response as Outcome
+from aw_bridge.protocol.responses import Erasure
 from aw_bridge.protocol.sessions import session_tag
 from aw_digits import dumps, loads
 from aw_ledger.run_lists import TOP
 from aw_ledger.usage import USAGE_DAYS
-from aw_runtime.core.codec import Unreadable
 from aw_serve.console import actions, schemas
-from aw_serve.console.auth import Approver, Caller, Forgetter, HistoryReader, Operator, Viewer
+from aw_serve.console.auth import (
+    Approver,
+    Caller,
+    Canceller,
+    Forgetter,
+    HistoryReader,
+    Operator,
+    RunReader,
+    Viewer,
+)
 from aw_serve.console.backend import Backend, Connections
 from aw_serve.console.problems import Problem, no_such_run
 from aw_serve.console.query import check_query
@@ -25,12 +38,15 @@ from aw_serve.console.users import User
 from aw_serve.dispatch.lookups import DEFAULT_TURNS, MAX_TURNS, read_history
 from aw_serve.queries import kept
 from aw_serve.queries.conversation import shown_turn
+from aw_serve.queries.export import Export
 from aw_serve.queries.letters import list_letters, summary_of
+from aw_serve.queries.prompts import NoPrompt, read_prompt
 from aw_serve.queries.runs import Phase, Run
 from aw_serve.queries.text import seconds_at
-from aw_serve.queries.usage import By, add_up, read_usage
-from aw_serve.record.values import OUTCOMES, Search
+from aw_serve.queries.usage import By, sum_usage
+from aw_serve.record.values import Search
 
+_JSON_LINES, _EXPORT_IN_MEMORY = "application/x-ndjson", 2**24
 _FAILURES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": schemas.Failure, "description": "Nothing was done."},
     "503": {"model": schemas.Failure, "description": "NATS, Redis or the database is away. Try again."},
@@ -100,15 +116,16 @@ async def run_turn(
 
 
 def _search(
-    user: Viewer,
+    user: RunReader,
     tenant: Name | None = None,
     env: Name | None = None,
     agent: Id | None = None,
     session: Id | None = None,
     user_id: Id | None = None,
+    version: Name | None = None,
     since: datetime | None = None,
     until: datetime | None = None,
-    outcome: Annotated[str | None, Query(pattern=f"^({'|'.join(OUTCOMES)})$")] = None,
+    outcome: schemas.Outcome | None = None,
     q: Annotated[str, Query(max_length=1000)] = "",
 ) -> Search:
     return Search(
@@ -117,9 +134,10 @@ def _search(
         agent=agent or "",
         session_id=session or "",
         user_id=user_id or "",
+        version=version or "",
         since=seconds_at(since) if since else None,
         until=seconds_at(until) if until else None,
-        outcome=outcome or "",
+        outcome=str(outcome or ""),
         words=q.strip(),
     )
 
@@ -135,7 +153,7 @@ async def find_runs(
     cursor: Cursor | None = None,
     limit: Limit = 50,
 ) -> Any:
-    """List runs, newest first. `user_id`, `since`, `until`, `outcome` and `q` need a database."""
+    """List runs, newest first. `user_id`, `version`, `since`, `until`, `outcome` and `q` need a database."""
     runs, after = await kept.find_runs(
         backend.stores, search, state, limit, place_of(cursor) if cursor else TOP
     )
@@ -166,17 +184,34 @@ async def get_conversation(
     """Get a session's last turns in the order in which they were asked, whatever became of them."""
     user.check_tenant(tenant)
     name, place = session_tag(tenant, env, session), place_of(before) if before else TOP
-    runs, earlier = await kept.runs_of_session(backend.stores, name, limit, place)
-    return _with_digits({"turns": [*map(shown_turn, runs)], "before": cursor_of(earlier)})
+    turns, earlier = await kept.turns_of_session(backend.stores, name, limit, place)
+    return _with_digits({"turns": [*map(shown_turn, turns)], "before": cursor_of(earlier)})
 
 
 @router.get("/runs/{run_id}", response_model=schemas.RunDetail)
 async def get_run(
-    user: Viewer, backend: Connections, run_id: str, tenant: Name | None = None, env: Name | None = None
+    user: RunReader, backend: Connections, run_id: str, tenant: Name | None = None, env: Name | None = None
 ) -> Any:
     """Get a run's state, park, usage and events."""
     run = await _find_run(backend, user, run_id, tenant, env)
     return _with_digits(run.summary() | {"events": run.shown_events()})
+
+
+@router.get("/runs/{run_id}/prompts/{step}", response_model=schemas.Prompt)
+async def get_prompt(
+    user: RunReader,
+    backend: Connections,
+    run_id: str,
+    step: Annotated[int, Path(ge=1)],
+    tenant: Name | None = None,
+    env: Name | None = None,
+) -> Any:
+    """Get what one of a run's model calls was given, after hooks. The first call is step 1."""
+    run = await _find_run(backend, user, run_id, tenant, env)
+    try:
+        return _with_digits(await read_prompt(backend.stores, run, step))
+    except NoPrompt as error:
+        raise Problem(404, f"There is no such prompt: {error}.") from None
 
 
 @router.post("/runs/{run_id}/resume", response_model=Outcome, responses={202: {"model": schemas.Accepted}})
@@ -203,7 +238,7 @@ async def resume_run(
 
 @router.post("/runs/{run_id}/cancel")
 async def cancel_run(
-    user: Operator, backend: Connections, run_id: str, tenant: Name | None = None, env: Name | None = None
+    user: Canceller, backend: Connections, run_id: str, tenant: Name | None = None, env: Name | None = None
 ) -> schemas.Cancelled:
     """End a running or parked run. 409 if it has ended."""
     await actions.cancel(backend, user, await _find_run(backend, user, run_id, tenant, env))
@@ -222,13 +257,36 @@ async def get_history(
 ) -> Any:
     """Get a session's last turns, oldest first. For earlier ones, pass the first one's number as `before`."""
     user.check_tenant(tenant)
-    try:
-        return await read_history(backend.stores, session_tag(tenant, env, session), limit, before)
-    except Unreadable as error:
-        raise Problem(409, f"The history can't be read: {error}.", "unreadable") from None
+    return await read_history(backend.stores, session_tag(tenant, env, session), limit, before)
 
 
-@router.post("/forget")
+@router.get("/export", response_class=Response, responses={200: {"content": {_JSON_LINES: {}}}})
+async def export(
+    user: HistoryReader,
+    backend: Connections,
+    session: Id | None = None,
+    user_id: Id | None = None,
+    tenant: Name = "default",
+    env: Name = "default",
+) -> Response:
+    """Get all that is kept of a session or a user, as JSON lines."""
+    user.check_tenant(tenant)
+    if (session is None) == (user_id is None):
+        raise Problem(422, "Give either `session` or `user_id`.")
+    lines = Export(backend.settings, backend.stores, backend.streams, await backend.socket()).lines(
+        tenant, env, session, user_id
+    )
+    with ExitStack() as until_sent:
+        # The whole export is read first, so that a failure gives an error and never a file that looks complete.
+        file = until_sent.enter_context(SpooledTemporaryFile(_EXPORT_IN_MEMORY))
+        async for line in lines:
+            file.write(dumps(line) + b"\n")
+        file.seek(0)
+        chunks, close = iter(partial(file.read, 2**16), b""), BackgroundTask(until_sent.pop_all().close)
+        return StreamingResponse(chunks, media_type=_JSON_LINES, background=close)
+
+
+@router.post("/forget", response_model_exclude_defaults=True)
 async def forget(
     user: Forgetter,
     backend: Connections,
@@ -236,12 +294,12 @@ async def forget(
     session: Id | None = None,
     tenant: Name | None = None,
     env: Name | None = None,
-) -> schemas.Forgotten:
-    """Cancel a session's turn and erase all that it has stored, or a user's facts, or both."""
+) -> Erasure:
+    """Cancel and erase a session, or all that a user has in any session. Given both, it erases all of both."""
     scope, session = _scope(user, given, tenant, env), given.session or session
     if session is None and given.user_id is None:
         raise Problem(422, "Give `session`, `user_id` or both.")
-    return schemas.Forgotten(forgotten=await actions.forget(backend, *scope, session, given.user_id))
+    return await actions.forget(backend, user, *scope, session, given.user_id)
 
 
 @open_router.post("/waits/{token}", status_code=202)
@@ -265,8 +323,7 @@ async def get_usage(
     tenant: Name | None = None,
 ) -> list[dict[str, Any]]:
     """Get turns, tokens and cost. `cost_usd` is null if unknown, and `cost_partial` means that it is incomplete."""
-    usage = await read_usage(backend.ledger, days, user.tenants_in(tenant))
-    return [used.fields(by) for used in add_up(usage, by)]
+    return [used.fields(by) for used in await sum_usage(backend.stores, by, days, user.tenants_in(tenant))]
 
 
 @router.get("/status")

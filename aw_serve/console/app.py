@@ -70,8 +70,11 @@ def _explain(request: Request, problem: Problem) -> Response:
 
 async def _invalid(request: Request, error: RequestValidationError) -> Response:
     first = error.errors()[0]
-    where = ".".join(str(part)[:64] for part in first["loc"][1:] or first["loc"])
-    return _explain(request, Problem(422, f"{where}: {first['msg'].removeprefix('Value error, ')}."))
+    where = ".".join(str(part)[:64] for part in first["loc"][1:] or first["loc"] if "[" not in str(part))
+    fault = first["msg"].removeprefix("Value error, ")
+    if where in ("cursor", "before") and first["type"] == "string_pattern_mismatch":
+        fault = "pass the value that the previous page gave"
+    return _explain(request, Problem(422, f"{where}: {fault}."))
 
 
 async def _unrouted(request: Request, error: HTTPException) -> Response:

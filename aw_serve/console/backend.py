@@ -25,6 +25,7 @@ from aw_serve.queries.kept import find_run
 from aw_serve.queries.runs import Run
 from aw_serve.queries.status import read_status
 from aw_serve.settings import Settings, SettingsError
+from aw_serve.streams.search import StreamSearch
 from aw_serve.wiring import nats_access, open_stores, topology
 
 _RECONNECT_SECONDS = 1.5
@@ -39,7 +40,7 @@ class Backend:
         self._link = Link(nats_access(settings))
         self._channel = RequestChannel(self._link, settings.subjects[0].encode() + REQUEST_SUFFIX)
         self._background = anyio.create_task_group()
-        self.drain = Drain()
+        self.drain, self.streams = Drain(), StreamSearch(topology(settings))
 
     async def run(self) -> None:
         """Keep the connections until cancelled.

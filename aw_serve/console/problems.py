@@ -4,8 +4,8 @@ import structlog
 
 from aw_bridge.connection.errors import Unavailable
 from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
-from aw_serve.queries.kept import NeedsDatabase
-from aw_serve.record.values import RecordUnavailable
+from aw_runtime.core.codec import Unreadable
+from aw_serve.record.values import NeedsDatabase, RecordUnavailable
 
 log = structlog.get_logger()
 _CODES = {
@@ -56,6 +56,8 @@ def problem_of(error: Exception) -> Problem | None:
             return Problem(422, f"{error}.")
         case LedgerDamaged() | LaterFormat():
             return Problem(409, f"A record in Redis can't be read: {error}.", "unreadable")
+        case Unreadable():
+            return Problem(409, f"The history can't be read: {error}.", "unreadable")
         case TimeoutError():
             return Problem(504, "No replica answered in time. The request may yet be carried out.")
     return None

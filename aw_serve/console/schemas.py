@@ -1,5 +1,6 @@
 """The API's request and response bodies, as `/openapi.json` describes them."""
 
+from enum import StrEnum
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -8,6 +9,7 @@ from aw_bridge.protocol.requests import MAX_ID, NAME, read_session_id
 from aw_bridge.protocol.responses import Error, HistoryTurn, Park, Usage
 from aw_ledger.run_lists import Place
 from aw_serve.queries.runs import Phase
+from aw_serve.record.values import OUTCOMES
 
 
 def _fits(text: str) -> str:
@@ -24,6 +26,7 @@ SessionId = Annotated[
         lambda given: str(given) if type(given) is int else given, json_schema_input_type=Id | int
     ),
 ]
+Outcome = StrEnum("Outcome", OUTCOMES)  # type: ignore[misc]
 Cursor = Annotated[str, Field(pattern=r"^[0-9]{1,12}(\.[0-9]{1,20})?_[0-9a-z-]{1,64}$")]
 
 
@@ -95,7 +98,7 @@ class Resume(BaseModel):
 
 class Forget(Scoped):
     session: SessionId | None = None
-    user_id: Id | int | None = Field(None, description="Whose saved facts to erase.")
+    user_id: Id | int | None = Field(None, description="Whose sessions and saved facts to erase.")
 
 
 class Completion(BaseModel):
@@ -128,10 +131,6 @@ class Cancelled(BaseModel):
     cancelled: Literal[True] = True
 
 
-class Forgotten(BaseModel):
-    forgotten: bool
-
-
 class RunSummary(BaseModel):
     """A run. Only the first few fields are present until it calls a tool or ends."""
 
@@ -147,6 +146,8 @@ class RunSummary(BaseModel):
     parked: Park | None = None
     beside: str = ""
     handled_by: str = ""
+    version: str = ""
+    versions: list[str] = Field([], description="Present if the run was carried on under another version.")
 
 
 class RunDetail(RunSummary):
@@ -184,14 +185,24 @@ class SessionPage(BaseModel):
 
 
 class ConversationTurn(BaseModel):
-    run_id: str
+    """A turn whose journal is no longer kept has no `at`, `agent` or `outcome`."""
+
+    run_id: str | None
     at: str | None
-    agent: str
+    agent: str | None
     state: Phase
     outcome: str | None
     items: list[dict[str, Any]] = Field(
         description="Each has a `kind`: user, agent, tool, handoff, decision or error."
     )
+
+
+class Prompt(BaseModel):
+    step: int
+    steps: int = Field(description="How many model calls the run has made.")
+    system_prompt: str
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]]
 
 
 class Conversation(BaseModel):

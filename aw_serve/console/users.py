@@ -8,12 +8,14 @@ from typing import Literal, get_args
 from aw_serve.console.problems import Problem
 
 Role = Literal["caller", "viewer", "approver", "operator"]
-Right = Literal["run turns", "read histories", "forget", "read runs", "decide", "operate"]
+Right = Literal[
+    "run turns", "read histories", "forget", "read runs", "cancel", "oversee", "decide", "operate"
+]
 
 _RIGHTS: dict[Role, Collection[Right]] = {
-    "caller": ("run turns", "read histories", "forget"),
-    "viewer": ("read runs", "read histories"),
-    "approver": ("read runs", "read histories", "decide"),
+    "caller": ("run turns", "read histories", "forget", "read runs", "cancel"),
+    "viewer": ("read runs", "read histories", "oversee"),
+    "approver": ("read runs", "read histories", "oversee", "decide"),
     "operator": get_args(Right),
 }
 

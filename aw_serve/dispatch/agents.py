@@ -67,6 +67,9 @@ class Agents:
             return "broken", {}
         return "ready", fits(state, resources.toolkit) if state.park else {}
 
+    def version_for(self, start: Started) -> str | None:
+        return found[1].version if (found := self._first(start)) else None
+
     def resources(self, state: State) -> Awaitable[Resources]:
         """Raises Stop."""
         start = state.start

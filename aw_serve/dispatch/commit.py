@@ -26,6 +26,7 @@ from aw_serve.dispatch.rules.verdicts import NEVER_CAME_BACK, UNREADABLE
 from aw_serve.sessions.journal import RunJournal, UnstoredJournal
 from aw_serve.sessions.store import SessionStore
 from aw_serve.sessions.timers import RunTimer, timers_of
+from aw_serve.sessions.users import list_for_park
 from aw_serve.tenants.tenants import Tenants
 
 
@@ -63,6 +64,7 @@ class Committer:
             )
         if state.park:
             options = replace(options, park_seconds=max(0, expiry_of(state) - time.time()))
+            await list_for_park(self._store.ledger, journal.lease.ticket.session, options.park_seconds)
         await self._arm_timers(journal, state)
         if self._is_capped(state):
             await self._store.usage.write()  # So that the next turn sees it, on any replica

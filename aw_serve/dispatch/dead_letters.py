@@ -5,7 +5,6 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from aw_bridge.connection.errors import Unavailable
 from aw_bridge.protocol.letters import Letter
 from aw_bridge.protocol.outcomes import Reply
 from aw_bridge.protocol.retries import Retry
@@ -19,7 +18,7 @@ from aw_serve.dispatch.rules.responses import error_in, run_id_in
 from aw_serve.dispatch.rules.verdicts import MAX_CRASHES, NEVER_CAME_BACK, Refuse
 from aw_serve.dispatch.work import Work
 from aw_serve.packs.catalog import Catalog
-from aw_serve.sessions.queries import forgotten_at, run_state
+from aw_serve.sessions.queries import run_state
 from aw_serve.telemetry.metrics import Metrics
 
 _LEDGER_SECONDS = 0.5
@@ -45,7 +44,9 @@ class DeadLetterKeeper:
                 ):
                     await self._ledger.letters.watch(dispatch.session, dispatch.id)
         return (
-            None if forgotten else replace(letter, session_id=dispatch.session_id, session=dispatch.session)
+            None
+            if forgotten
+            else replace(letter, session_id=dispatch.session_id, session=dispatch.session, user=reply.user)
         )
 
     async def _was_cancelled(self, reply: Reply, run_id: str) -> bool:
@@ -71,14 +72,6 @@ class DeadLetterKeeper:
         return await self._outbox.store_letter(
             letter, dispatch.request, frame, dispatch.position, possible=dispatch.source.redelivers
         )
-
-    async def erase_if_forgotten(self, dispatch: Dispatch) -> None:
-        """A forget may have come, and found nothing to delete, while the dispatch's letter waited to be stored."""
-        if dispatch.source.redelivers and (
-            before := await forgotten_at(self._ledger, dispatch.session, dispatch.origin)
-        ):
-            with suppress(Unavailable):
-                await self._outbox.erase_letters(dispatch.request.tenant, dispatch.session, before)
 
 
 async def reopen_for_retry(ledger: Ledger, dispatch: Dispatch, retry: Retry) -> None:

@@ -11,7 +11,7 @@ import structlog
 from aw_bridge.protocol.letters import Letter
 from aw_bridge.protocol.outcomes import Redeliver, Reply
 from aw_runtime.core.attachments import without_data
-from aw_runtime.core.events import Beside, Event, Recovered, Retrieved, Started, Stopped
+from aw_runtime.core.events import Beside, Event, Opening, Recovered, Retrieved, Started, Stopped
 from aw_runtime.core.history import History, needs_summary
 from aw_runtime.core.messages import Attachment
 from aw_runtime.core.parks import deadline_of
@@ -95,7 +95,7 @@ class TurnExecutor:
         else:
             state = decision.state
         turn, live = self._new_turn(attempt, journal, state)
-        letter = _begin(attempt, journal, decision, turn)
+        letter = _begin(attempt, journal, decision, turn, agents.version_for(state.start))
         delay = 0.0
 
         def wait_in_stream() -> None:
@@ -234,18 +234,19 @@ def _open_run(
         first=not history and not beside,
         spec=spec,
         digest=pack.digest,
+        version=agents.target[1].version,
         dispatch=f"{dispatch.session}-{dispatch.id}",
         compact=not beside and needs_summary(history, spec.limits),
         requester=requester_of(dispatch, spec, moment()),
         beside=beside,
-        position=dispatch.origin if spec.memory or spec.colleagues else None,
+        position=dispatch.origin if dispatch.user or spec.memory or spec.colleagues else None,
     )
     follow_handoffs(started, history, agents.generation.directory.finder(pack, request.tenant))
     return open_run(started, journal, history)
 
 
 def _begin(
-    attempt: Attempt, journal: RunJournal, decision: Start | Recover | Resume, turn: Turn
+    attempt: Attempt, journal: RunJournal, decision: Start | Recover | Resume, turn: Turn, version: str | None
 ) -> Letter | None:
     """Record how the dispatch comes to the run. Returns its dead letter, if the turn is given up on at once."""
     dispatch, crashes = attempt.dispatch, journal.lease.claim.crashes
@@ -254,9 +255,12 @@ def _begin(
         journal.take_over(
             dispatch.id, dispatch.position if dispatch.source.has_sender else journal.run.position
         )
-        turn.record(decision.event)
+        event = decision.event
+        turn.record(replace(event, version=version) if isinstance(event, Opening) else event)
     elif crashes or isinstance(decision, Recover):
-        turn.record(Recovered(cause="crash" if crashes else "handover", replica=this_replica()))
+        turn.record(
+            Recovered(cause="crash" if crashes else "handover", replica=this_replica(), version=version)
+        )
     if attempt.may_have_written_beyond(turn.state):
         turn.forbid(("write",), _NO_JOURNAL)
     if stop := stop_at_once(dispatch, turn.state, crashes):

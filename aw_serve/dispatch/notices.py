@@ -7,8 +7,8 @@ from functools import partial
 import structlog
 
 from aw_bridge.protocol.letters import Letter
+from aw_bridge.protocol.outcomes import Reply
 from aw_bridge.protocol.requests import Request
-from aw_bridge.protocol.responses import fit
 from aw_bridge.worker.outbox import Outbox
 from aw_digits import loads
 from aw_ledger.records import Notice
@@ -37,7 +37,7 @@ class Notifier:
                 continue
             if others := [notice for notice in notices if notice.ours and not notice.owed]:
                 for notice in others:
-                    await self._store_in_streams(notice)
+                    await self._store_in_streams(session, notice)
                 await self._clear(session, others)
             if all(notice.ours for notice in notices):
                 return
@@ -53,7 +53,7 @@ class Notifier:
     async def _clear(self, session: str, notices: list[Notice]) -> None:
         await self._call(partial(self._notices.clear, session, [n.id for n in notices]), always=True)
 
-    async def _store_in_streams(self, notice: Notice) -> None:
+    async def _store_in_streams(self, session: str, notice: Notice) -> None:
         parts, results, audit = loads(notice.data), self._outbox.results, self._outbox.audit
         if park := parts.get("park"):
             await self._call(partial(self._store.index.add_park, (Entry(*park[0]), park[1])))
@@ -61,7 +61,8 @@ class Notifier:
             await self._store_letter(letter, notice.id)
         if results.stream and (result := parts.get("result")):
             headers = encode_headers(result["headers"])
-            if refusal := await results.store("results", result["id"], headers, partial(fit, notice.outcome)):
+            reply = Reply(notice.outcome, session=session, user=result.get("user") or "")
+            if refusal := await self._outbox.store_outcome(result["id"], headers, reply):
                 log.error("an outcome was not stored", run_id=notice.id.partition(" ")[0], error=refusal)
         for kind, id_, record in parts.get("audit", ()) if audit.stream else ():
             while await audit.store(kind, id_, (), partial(fit_audit_record, record)):
@@ -72,6 +73,7 @@ class Notifier:
         letter = Letter(
             about.get("reason", "in_doubt"), about["detail"], about["run_id"], about.get("wrote", True)
         )
+        letter.user = about.get("user") or ""
         request = Request([], tenant=about["tenant"], env=about["env"], session_id=about["session_id"])
         frame = request_for_result(self._root, request.tenant, request.env, letter.run_id)
         self._metrics.count_letter(letter)

@@ -5,47 +5,40 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-import structlog
-
-from aw_bridge.connection.errors import Denied, Unavailable
+from aw_bridge.connection.errors import Unavailable
 from aw_bridge.protocol.letters import Letter
-from aw_bridge.worker.outbox import Outbox
-from aw_ledger.records import Ticket, time_of
-from aw_runtime.core.events import Event
-from aw_runtime.core.keys import user_of
-from aw_serve.attachments.uploads import Uploads
+from aw_ledger.records import Ticket
 from aw_serve.dispatch.commit import Committer
+from aw_serve.dispatch.forgetting import Forgetter
 from aw_serve.dispatch.lookups import look_up
 from aw_serve.dispatch.replay import replay
 from aw_serve.dispatch.rules import settle
 from aw_serve.dispatch.rules.identity import Dispatch
-from aw_serve.dispatch.rules.settle import TOMBSTONE, FollowUp, Settled
+from aw_serve.dispatch.rules.settle import FollowUp, Settled
 from aw_serve.dispatch.rules.verdicts import EXPIRED, LEDGER_AWAY, NOT_FOUND, Refuse
 from aw_serve.dispatch.work import Attempt
 from aw_serve.record.values import RecordUnavailable
 from aw_serve.sessions.control import Control, asked_by
-from aw_serve.sessions.memory import owner_of
 from aw_serve.sessions.queries import session_status
 from aw_serve.sessions.store import SessionStore
 from aw_serve.sharing.line import Spot
 from aw_serve.sharing.sharing import Sharing
 
-log = structlog.get_logger()
-_ERASE_ATTEMPTS = 5
 _RECORD_RETRY_SECONDS = 2
 
 Read = Callable[[Dispatch], Awaitable[Settled]]
-Change = Callable[[Attempt, Ticket, Spot, Callable[[], None]], Awaitable[dict[str, bool]]]
+Change = Callable[[Attempt, Ticket, Spot, Callable[[], None]], Awaitable[dict[str, Any]]]
 """Returns the response's output. It calls its last argument once the session's later requests can't overtake it."""
 
 
 class Operations:
     def __init__(
-        self, store: SessionStore, sharing: Sharing, committer: Committer, uploads: Uploads, outbox: Outbox
+        self, store: SessionStore, sharing: Sharing, committer: Committer, forgetter: Forgetter
     ) -> None:
         self._store, self._ledger, self._call = store, store.ledger, store.retry.call
-        self._sharing, self._committer, self._uploads, self._outbox = sharing, committer, uploads, outbox
+        self._sharing, self._forgetter = sharing, forgetter
         self._control = Control(store, committer.close_run)
         self._operations = {
             "aw.status": partial(self._read, self._status),
@@ -82,7 +75,6 @@ class Operations:
     async def _look_up(self, dispatch: Dispatch) -> Settled:
         found = await look_up(self._store.stores, dispatch)
         settled = settle.refusal(found) if isinstance(found, Refuse) else settle.success(found)
-        # The results stream would keep text that no forget erases.
         return settled.with_reply(to_results=False)
 
     # Operations that change a session. They are carried out however late, and once for all their copies.
@@ -99,11 +91,9 @@ class Operations:
                 dispatch, _RECORD_RETRY_SECONDS, replace(LEDGER_AWAY, detail=str(error))
             )
         except Unavailable as error:
-            message = "The session's attachments or dead letters can't be erased yet."
+            message = "The session's attachments, or its messages in the streams, can't be erased yet."
             refuse = Refuse("invoke_failed", message, transient=True, detail=str(error))
-            settled = (
-                settle.refusal(refuse) if isinstance(error, Denied) else settle.put_back(dispatch, 1, refuse)
-            )
+            settled = settle.put_back(dispatch, 1, refuse)
         return replace(settled, follow_up=FollowUp(dispatch.session, list_next=True, send_notices=True))
 
     async def _change_once(self, change: Change, attempt: Attempt, ticket: Ticket) -> Settled:
@@ -136,7 +126,7 @@ class Operations:
 
     async def _cancel(
         self, attempt: Attempt, ticket: Ticket, spot: Spot, marked: Callable[[], None]
-    ) -> dict[str, bool]:
+    ) -> dict[str, Any]:
         run_id, why = attempt.dispatch.named_run, asked_by(attempt.dispatch.given.get("by"))
         return {
             "cancelled": await self._control.cancel(ticket, run_id, why, spot.first_request_ahead(), marked)
@@ -144,34 +134,8 @@ class Operations:
 
     async def _forget(
         self, attempt: Attempt, ticket: Ticket, _: Spot, marked: Callable[[], None]
-    ) -> dict[str, bool]:
-        request = attempt.dispatch.request
-        notice = partial(self._committer.notice_of_forget, ticket, ended := list[list[Event]]())
-        erased = await self._control.forget(ticket, TOMBSTONE, marked, notice)
-        self._committer.tidy_after_forget(ended)
-        marked()
-        erased |= await self._uploads.forget(ticket.session, time_of(ticket.position))
-        if user := user_of(request.tenant, request.env, request.input):
-            erased |= await self._call(
-                partial(self._ledger.notebook.erase_facts, owner_of(user), ticket.position)
-            )
-        erased |= await self._forget_letters(attempt, ticket)
-        if record := self._store.record:
-            erased |= await record.forget_session(ticket.session, ticket.position) > 0
-            erased |= bool(user and await record.forget_facts(owner_of(user), ticket.position))
-        await asyncio.sleep(self._ledger.stale_seconds())
-        return {"forgotten": erased}
-
-    async def _forget_letters(self, attempt: Attempt, ticket: Ticket) -> bool:
-        """A letter that has to be left can't be retried, since the ledger remembers the forget."""
-        tenant = attempt.dispatch.request.tenant
-        try:
-            return await self._outbox.erase_letters(tenant, ticket.session, ticket.position)
-        except Unavailable as error:
-            if not isinstance(error, Denied) and attempt.work.deliveries < _ERASE_ATTEMPTS:
-                raise
-            log.warning("can't delete a forgotten session's dead letters", tenant=tenant, error=str(error))
-            return False
+    ) -> dict[str, Any]:
+        return await self._forgetter.forget(attempt, ticket, marked)
 
 
 def _late(dispatch: Dispatch) -> Refuse:

@@ -16,18 +16,26 @@ from aw_runtime.core.values import loggable
 from aw_runtime.engine.parts import Redactor
 from aw_runtime.engine.redaction import redact_input
 from aw_serve.packs.catalog import Catalog
+from aw_serve.packs.generation import Generation
+from aw_serve.packs.listing import Listing
+from aw_serve.packs.pack import Pack
 
 _SECONDS = 10
 _AS_SENT = ("attachments", "edit")
 
 
+def redacting_agents(packs: Generation, request: Request) -> list[tuple[Pack, Listing]]:
+    """A request that names no agent counts as being for each of its tenant's."""
+    named = request.operation not in OPERATIONS and packs.find(request.tenant, request.target)
+    return [found for found in ([named] if named else packs.agents_of(request.tenant)) if found[1].redact]
+
+
 async def redact_letter(
     catalog: Catalog, letter: Letter, request: Request, frame: Frame, *, run_code: bool
 ) -> tuple[Letter, Frame]:
-    """A request that names no agent is redacted as each of its tenant's would. If that fails, no body is kept."""
+    """If the redaction fails, no body is kept."""
     packs = catalog.current
-    named = request.operation not in OPERATIONS and packs.find(request.tenant, request.target)
-    agents = [found for found in ([named] if named else packs.agents_of(request.tenant)) if found[1].redact]
+    agents = redacting_agents(packs, request)
     if not (agents or letter.private):
         return letter, frame
     body, detail = frame.body if agents else b"", letter.detail

@@ -33,7 +33,7 @@ from aw_serve.dispatch.rules.decide import (
 from aw_serve.dispatch.rules.identity import Dispatch, as_stored_before
 from aw_serve.dispatch.rules.letters import for_a_retry
 from aw_serve.dispatch.rules.settle import Settled
-from aw_serve.dispatch.rules.verdicts import LEDGER_AWAY, Refuse
+from aw_serve.dispatch.rules.verdicts import ERASED, LEDGER_AWAY, Refuse
 from aw_serve.dispatch.screening import screen
 from aw_serve.dispatch.settle import Settler
 from aw_serve.dispatch.situation import SituationReader
@@ -44,6 +44,7 @@ from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.lease import Lease
 from aw_serve.sessions.queries import has_served, proves_token
 from aw_serve.sessions.store import SessionStore
+from aw_serve.sessions.users import list_for_users
 from aw_serve.sharing.place import Place
 from aw_serve.sharing.sharing import Sharing
 
@@ -60,7 +61,7 @@ class TurnServer:
         settler: Settler,
         committer: Committer,
         notifier: Notifier,
-        record_check: RecordCheck | None,
+        record_check: RecordCheck,
         dedup: str,
     ) -> None:
         self._store, self._ledger, self._retry = store, store.ledger, store.retry
@@ -115,12 +116,14 @@ class TurnServer:
         dispatch, retry, run = attempt.dispatch, attempt.dispatch.request.retry, lease.claim.run
         with self._store.renewer.holding(lease), self._catalog.current as generation:
             agents, journal = Agents(generation, dispatch.request), self._store.journal(lease, place)
-            checked = await self._record_check.check(dispatch, lease) if self._record_check else "go on"
+            checked = await self._record_check.check(dispatch, lease)
             if checked == "ask again":
                 return None
             if checked != "go on":
                 return await self._settle_by_record(attempt, place, lease, checked)
             recovers = not run.park and carries_on(dispatch, run)
+            if dispatch.origin < await list_for_users(self._store, lease) and not (recovers and run.progress):
+                return await self._settler.release_and_settle(attempt, place, lease, ERASED)
             if not recovers and (refused := await self._check_retry(dispatch)):
                 settled = await self._settler.release_and_settle(attempt, place, lease, refused)
                 # The refusal is the retry's, and not the request's.

@@ -13,11 +13,12 @@ import structlog
 
 from aw_mock.scripted import canned_agent
 from aw_runtime.engine.usercode import in_thread
-from aw_serve.packs.fingerprints import documents_fingerprint, folder_fingerprint
+from aw_serve.packs.fingerprints import folder_fingerprint
 from aw_serve.packs.folder import read_packs
 from aw_serve.packs.generation import Generation
 from aw_serve.packs.listing import Listing, PackFiles
 from aw_serve.packs.pack import Pack
+from aw_serve.packs.versions import set_versions
 
 log = structlog.get_logger()
 REPAIR_SECONDS = 5
@@ -50,6 +51,7 @@ class Catalog:
         else:
             spec = canned_agent(*canned)
             found = [PackFiles("default", Path(), "canned", [Listing(spec.agent_id, [], Path(), None, spec)])]
+            set_versions(found[0])
         self.current = Generation({files.name: self._adopt(files) for files in found})
         for name in self._unknown():
             log.error("no such pack to warm", pack=name)
@@ -197,5 +199,5 @@ def _same_agents(ours: PackFiles, theirs: PackFiles) -> bool:
 def _read(folder: Path) -> list[PackFiles]:
     packs = read_packs(folder)
     for pack in packs:
-        pack.documents = documents_fingerprint(pack)
+        set_versions(pack)
     return packs

@@ -24,12 +24,8 @@ def folder_fingerprint(folder: Path, packs: Iterable[PackFiles]) -> int:
                 for path in entries(pack):
                     paths += [path] if path.suffix.lower() in _SUFFIXES else []
                     paths += path.rglob("*.py") if (path / "__init__.py").is_file() else []
-    return hash((_fingerprint(paths), *map(documents_fingerprint, packs)))
-
-
-def documents_fingerprint(pack: PackFiles) -> int:
-    folders = {pack.folder / a.spec.knowledge.path for a in pack.listings if a.spec and a.spec.knowledge}
-    return _fingerprint(path for folder in folders for path in _files_in(folder))
+    documents = (path for pack in packs for each in pack.document_folders for path in _files_in(each))
+    return _fingerprint([*paths, *documents])
 
 
 def _files_in(folder: Path) -> Iterator[Path]:

@@ -28,6 +28,7 @@ class Listing:
     handoffs: list[str] = field(default_factory=list)
     """`redact` and `handoffs` are filled in even if the file is broken."""
     shares_file: bool = False
+    version: str = ""
 
     @property
     def where(self) -> str:
@@ -46,8 +47,12 @@ class PackFiles:
     """Warnings that an agent names another which some of its tenants may not use. The pack still runs."""
     code: dict[Path, bytes] = field(default_factory=dict)
     """The Python files that went into the digest, by their path in the folder."""
-    documents: int = 0
-    """A fingerprint of the agents' knowledge documents, which the digest doesn't cover."""
+    documents: str = ""
+    """A digest of the agents' knowledge documents, which `digest` doesn't cover."""
+
+    @property
+    def document_folders(self) -> set[Path]:
+        return {self.folder / a.spec.knowledge.path for a in self.listings if a.spec and a.spec.knowledge}
 
     def same_as(self, other: "PackFiles") -> bool:
         """Compare two readings of a pack. Faults and redaction count too, since they depend on other packs."""

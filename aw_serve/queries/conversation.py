@@ -1,9 +1,11 @@
 """Shows a run as a turn of its conversation: what was said, done and decided, with all text whole."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from aw_runtime.core import events as e
+from aw_runtime.core.history import Transcript
+from aw_runtime.core.messages import Attachment
 from aw_runtime.core.result import outcome_of
 from aw_serve.queries.runs import Run
 from aw_serve.queries.steps import Step, steps_of
@@ -12,7 +14,41 @@ from aw_serve.queries.text import when
 Item = dict[str, Any]
 
 
-def shown_turn(run: Run) -> dict[str, Any]:
+def shown_turn(turn: Run | Transcript) -> dict[str, Any]:
+    if isinstance(turn, Run):
+        return _shown_run(turn)
+    return {
+        "run_id": turn.run_id,
+        "at": None,
+        "agent": None,
+        "state": "ended",
+        "outcome": None,
+        "items": _items_in(turn),
+    }
+
+
+def _message(text: str, attachments: Sequence[Attachment] | None) -> Item:
+    files = [{"name": f.name, "media_type": f.media_type, "size": f.size} for f in attachments or ()]
+    return {"kind": "user", "text": text} | ({"attachments": files} if files else {})
+
+
+def _items_in(turn: Transcript) -> list[Item]:
+    """The history has a tool's result only as the model read it, and has no decisions."""
+    items, results = (
+        [_message(turn[0].content, turn[0].attachments)],
+        {m.call_id: m for m in turn if m.call_id},
+    )
+    for answer in (message for message in turn if message.role == "assistant"):
+        items += [{"kind": "agent", "agent": None, "text": answer.content}] if answer.content else []
+        for call in answer.tool_calls or ():
+            result = results.get(call.id)
+            about = {"kind": "tool", "agent": None, "call_id": call.id, "name": call.name, "args": call.args}
+            status = "not_run" if not result else "error" if result.is_error else "ok"
+            items.append(about | {"status": status, "result": result and result.content})
+    return [*items, {"kind": "agent", "agent": None, "text": turn.own_reply}] if turn.own_reply else items
+
+
+def _shown_run(run: Run) -> dict[str, Any]:
     state = run.state
     outcome = "lost" if run.lost else outcome_of(state)[0] if state and state.at_rest else None
     return {
@@ -28,10 +64,7 @@ def shown_turn(run: Run) -> dict[str, Any]:
 def _items(run: Run) -> list[Item]:
     if not (state := run.state):
         return []
-    files = [{"name": f.name, "media_type": f.media_type, "size": f.size} for f in state.start.attachments]
-    items: list[Item] = [
-        {"kind": "user", "text": state.start.text} | ({"attachments": files} if files else {})
-    ]
+    items = [_message(state.start.text, state.start.attachments)]
     tools: dict[str, Item] = {}
     for step in steps_of(run.events):
         for item in _new_items(step, tools):

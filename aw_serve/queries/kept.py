@@ -1,14 +1,17 @@
 """Finds runs and sessions in both stores. Redis is right about what is in progress, and the record has the rest."""
 
 import asyncio
+from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from aw_ledger.run_lists import TOP, Place
+from aw_runtime.core.codec import decode_turn
+from aw_runtime.core.history import Transcript
 from aw_serve.queries.costs import Cost
 from aw_serve.queries.runs import Filter, Phase, Run, list_runs, read_run, run_in
 from aw_serve.queries.text import when
-from aw_serve.record.values import KeptRun, Search, SessionRow
+from aw_serve.record.values import KeptRun, NeedsDatabase, Search, SessionRow
 from aw_serve.sessions.names import RUN_ID
 from aw_serve.sessions.queries import session_status
 from aw_serve.sessions.stores import Stores
@@ -16,12 +19,9 @@ from aw_serve.sessions.stores import Stores
 if TYPE_CHECKING:
     from aw_serve.record.database import Record
 
-_MOST_RUNNING = 1000
-
-
-class NeedsDatabase(Exception):
-    def __init__(self, what: str) -> None:
-        super().__init__(f"{what} needs a database: set AW_SERVE_DATABASE_URL")
+_MOST_RUNNING, _TURNS_AT_ONCE, _LAST_NUMBER = 1000, 200, 10**12
+_IN_HISTORY = "turn"
+"""In the place of a run's id. The place then has a turn's number, and not a time."""
 
 
 async def find_run(stores: Stores, run_id: str) -> Run | None:
@@ -41,7 +41,7 @@ async def find_runs(
     )
     if is_plain and (not stores.record or phase in ("running", "parked")):
         return await list_runs(stores.ledger, plain, count, after)
-    record = _record(stores, "That filter")
+    record = need_record(stores, "That filter")
     if phase == "running":
         return [], None  # A run can be searched once it has ended or parked.
     search = replace(search, ended=False) if phase == "parked" else search
@@ -55,29 +55,65 @@ async def find_runs(
     return (found[:count], _place(found[count - 1])) if len(found) > count else (found, end)
 
 
-async def runs_of_session(
+async def turns_of_session(
     stores: Stores, session: str, count: int, before: Place = TOP
-) -> tuple[list[Run], Place | None]:
-    """A session's last runs before that place, oldest first, and the first one's place if there may be more."""
+) -> tuple[list[Run | Transcript], Place | None]:
+    """A session's last turns before that place, oldest first, and the first one's place if there are more.
+
+    A turn whose journal is no longer kept comes from the history. Such turns are older than the others.
+    """
+    found: list[tuple[Place, Run | Transcript]] = []
+    if before.run_id != _IN_HISTORY:
+        found += [(_place(run), run) for run in await _last_runs(stores, session, count + 1, before)]
+    if len(found) <= count:
+        number = int(before.at) if before.run_id == _IN_HISTORY else _LAST_NUMBER
+        found[:0] = await _turns_with_no_run(stores, session, count + 1 - len(found), number)
+    return [turn for _, turn in found[-count:]], found[-count][0] if len(found) > count else None
+
+
+async def _last_runs(stores: Stores, session: str, count: int, before: Place) -> list[Run]:
     ledger = stores.ledger
     status = await ledger.status(session)
     recent = await (ledger.unrecorded if stores.record else ledger).run_ids(session)
     recent |= {status.run.id} if status.run else set()
-    runs = {run.id: run for id_ in recent if (run := await read_run(ledger, id_)) and _place(run) < before}
+    read = await asyncio.gather(*(read_run(ledger, run_id) for run_id in recent))
+    runs = {run.id: run for run in read if run and _place(run) < before}
     if stores.record:
         for kept in await stores.record.find_runs(
-            Search(session=session), count + 1, None if before == TOP else before
+            Search(session=session), count, None if before == TOP else before
         ):
             if kept.id not in runs and kept.position >= status.forgotten:
                 runs[kept.id] = await _as_it_stands(stores, kept, whole=True)
-    found = sorted(runs.values(), key=_place)
-    return found[-count:], _place(found[-count]) if len(found) > count else None
+    return sorted(runs.values(), key=_place)[-count:]
+
+
+async def _turns_with_no_run(
+    stores: Stores, session: str, count: int, before: int
+) -> list[tuple[Place, Transcript]]:
+    turns = [pair async for pair in history_backwards(stores, session, before)]
+    run_ids = await stores.run_ids(
+        session
+    )  # After the history, so that a turn which ends meanwhile isn't shown twice.
+    found = [(Place(number, _IN_HISTORY), turn) for number, turn in turns if turn.run_id not in run_ids]
+    return found[:count][::-1]
+
+
+async def history_backwards(
+    stores: Stores, session: str, before: int = _LAST_NUMBER
+) -> AsyncGenerator[tuple[int, Transcript]]:
+    """The turns numbered below `before`, the latest first, each with its number. Raises Unreadable."""
+    while before > 1:
+        before, stored = await stores.history_page(session, before, _TURNS_AT_ONCE)
+        for number, turn in reversed([*enumerate(stored, before)]):
+            yield number, decode_turn(turn)
+        if not stored:
+            return
 
 
 async def find_sessions(
     stores: Stores, search: Search, count: int, after: Place = TOP
 ) -> tuple[list[dict[str, Any]], Place | None]:
-    rows = await _record(stores, "The list of sessions").find_sessions(
+    rows = await need_record(stores, "The list of sessions").find_sessions(
         search, count, None if after == TOP else after
     )
     states = await asyncio.gather(*(session_status(stores.ledger, row.session) for row in rows))
@@ -101,7 +137,7 @@ async def _as_it_stands(stores: Stores, kept: KeptRun, *, whole: bool = False) -
     return replace(run, started=run.started or kept.started)
 
 
-def _record(stores: Stores, what: str) -> "Record":
+def need_record(stores: Stores, what: str) -> "Record":
     if not stores.record:
         raise NeedsDatabase(what)
     return stores.record

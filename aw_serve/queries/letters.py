@@ -1,4 +1,4 @@
-"""Lists dead letters, sends them again and erases them."""
+"""Lists dead letters, sends them again and deletes them."""
 
 from collections import deque
 from collections.abc import Collection
@@ -9,14 +9,11 @@ from typing import Any
 from aw_bridge import Client, Response
 from aw_bridge.client.client import resend
 from aw_bridge.jetstream.dead_letters import MASKED_TOKEN, DeadLetter, DeadLetters
-from aw_bridge.jetstream.letter_eraser import LetterEraser
 from aw_bridge.protocol.retries import Retry
-from aw_bridge.protocol.sessions import session_tag
 from aw_serve.dispatch.rules.letters import NEEDS_FORCE
 from aw_serve.queries.text import when
 
 _MAX_SEARCHED = 2000
-_LAST_POSITION = "9" * 19
 
 
 class NotRetried(Exception):
@@ -56,7 +53,7 @@ async def list_letters(letters: DeadLetters, count: int, tenants: Collection[str
 async def _list_by_subject(letters: DeadLetters, count: int, tenants: Collection[str]) -> list[DeadLetter]:
     """Find letters that lie behind many of other tenants'. NATS reads a subject only from its oldest message."""
     found: list[DeadLetter] = []
-    for subject in (await letters.subjects_of(tenants)).names:
+    for subject in await letters.subjects_of(tenants):
         latest = deque[DeadLetter](maxlen=count)
         async for letter in letters.on(subject):
             if letter.tenant in tenants:
@@ -84,14 +81,10 @@ async def retry_letter(letters: DeadLetters, found: DeadLetter, client: Client, 
     return response
 
 
-async def erase_letters(letters: DeadLetters, tenant: str, env: str, session: str) -> int:
-    return await LetterEraser().erase(letters, tenant, session_tag(tenant, env, session), _LAST_POSITION)
-
-
 async def delete_letters(letters: DeadLetters, tenant: str, reason: str | None) -> int:
     """Delete a tenant's letters and return the count. Letters whose runs may have written are kept."""
     count = 0
-    for subject in (await letters.subjects_of([tenant])).names:
+    for subject in await letters.subjects_of([tenant]):
         async for dead in letters.on(subject):
             if dead.tenant == tenant and reason in (None, dead.letter.reason) and not dead.letter.wrote:
                 count += await letters.delete(dead.number)

@@ -10,7 +10,7 @@ from aw_ledger.ledger import Ledger
 from aw_ledger.run_lists import TOP, Among, Entry, ListName, Place
 from aw_runtime.core.codec import Unreadable, decode_run
 from aw_runtime.core.events import Event
-from aw_runtime.core.result import park_of, usage_of
+from aw_runtime.core.result import park_of, usage_of, versions_of
 from aw_runtime.core.state import State
 from aw_serve.queries.costs import Cost, cost_of
 from aw_serve.queries.steps import shown_event
@@ -63,6 +63,7 @@ class Run:
         if state := self.state:
             start = state.start
             found |= {"session_id": start.session_id, "usage": usage_of(state) | self.cost.fields()}
+            found |= versions_of(state)
             found["parked"] = None if self.lost else park_of(state)
             found |= {"beside": start.beside.run_id} if start.beside else {}
             found |= {"handled_by": state.top.spec.agent_id} if start.spec.colleagues else {}
@@ -101,7 +102,7 @@ def status_of(state: State) -> str:
         return f"parked: {state.park.reason}"
     if state.phase != "ended" or not state.ending:
         return "running"
-    return "completed" if state.ending.reason == "end_turn" else state.ending.reason
+    return "completed" if state.ending.reason == "end_turn" else state.ending.refusal or state.ending.reason
 
 
 async def read_run(ledger: Ledger, run_id: str, entry: Entry | None = None) -> Run | None:

@@ -63,6 +63,7 @@ def shown_event(event: e.Event) -> dict[str, Any]:
     """An event as `runs show --json` and the HTTP API give it, without the secret that wait tokens are made from."""
     shown: dict[str, Any] = loads(encode_event(event))
     shown.pop("secret", None)
+    shown.pop("given", None)  # `prompts.py` shows it whole.
     if isinstance(event, e.Stopped | e.Ended) and event.reason in SHOWN_AS:
         shown["reason"] = SHOWN_AS[event.reason]
         if isinstance(event, e.Stopped):

@@ -7,25 +7,34 @@ from datetime import date, timedelta
 from typing import Any, Literal, NamedTuple
 
 from aw_ledger.ledger import Ledger
+from aw_ledger.limits import DAY
 from aw_ledger.usage import Account, Amounts
 from aw_serve.queries.costs import Cost, total
+from aw_serve.queries.kept import need_record
+from aw_serve.record.values import Search
+from aw_serve.sessions.stores import Stores
 from aw_serve.sessions.usage import today
 
-By = Literal["tenant", "agent", "model", "day"]
+By = Literal["tenant", "agent", "model", "day", "user"]
 _DAYS_AT_ONCE = 20
 
 
 class UsageSum(NamedTuple):
     name: str
-    """The tenant, agent, model or day."""
+    """The tenant, agent, model, day or user. Empty for the requests that named no user."""
     turns: int
     tokens_in: int
     tokens_out: int
     cost: Cost
+    tenant: str = ""
+    """A user's tenant."""
 
     def fields(self, by: By) -> dict[str, Any]:
         counts = {"turns": self.turns, "tokens_in": self.tokens_in, "tokens_out": self.tokens_out}
-        return {by: self.name, **counts, **self.cost.fields()}
+        names: dict[str, Any] = (
+            {"user": self.name or None, "tenant": self.tenant} if by == "user" else {by: self.name}
+        )
+        return {**names, **counts, **self.cost.fields()}
 
 
 def last_days(days: int) -> range:
@@ -34,6 +43,23 @@ def last_days(days: int) -> range:
 
 def date_of(day: int) -> date:
     return date(1970, 1, 1) + timedelta(day)
+
+
+async def sum_usage(stores: Stores, by: By, days: int, tenants: Collection[str]) -> list[UsageSum]:
+    if by != "user":
+        return add_up(await read_usage(stores.ledger, days, tenants), by)
+    search = Search(tenants=tenants, since=last_days(days)[0] * DAY)
+    sums = [
+        UsageSum(
+            u.user_id or "", u.turns, u.tokens_in, u.tokens_out, Cost(u.cost_usd, u.lacks_a_cost), u.tenant
+        )
+        for u in await need_record(stores, "Usage by user").usage_by_user(search)
+    ]
+    return sorted(sums, key=_most_expensive)
+
+
+def _most_expensive(used: UsageSum) -> tuple[float, int]:
+    return -(used.cost.usd or 0), -used.tokens_in
 
 
 async def read_usage(ledger: Ledger, days: int, tenants: Collection[str]) -> dict[Account, Amounts]:
@@ -62,7 +88,7 @@ def add_up(usage: Mapping[Account, Amounts], by: By) -> list[UsageSum]:
         )
         for name, group in sorted(groups.items())
     ]
-    return sums if by == "day" else sorted(sums, key=lambda each: (-(each.cost.usd or 0), -each.tokens_in))
+    return sums if by == "day" else sorted(sums, key=_most_expensive)
 
 
 def _cost_of(amounts: Amounts) -> Cost:

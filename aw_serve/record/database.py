@@ -10,17 +10,19 @@ import anyio
 from sqlalchemy import Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
-from aw_serve.record import finding, migrate, reading, writing
+from aw_serve.record import erasing, finding, migrate, reading, writing
 from aw_serve.record.finding import After
 from aw_serve.record.values import (
     KeptRun,
     KeptSession,
     Memory,
     RecordUnavailable,
+    Scope,
     Search,
     SessionRow,
     SessionUpdate,
     Standing,
+    UserUsage,
 )
 
 T = TypeVar("T")
@@ -49,18 +51,27 @@ class Record:
     async def write(self, updates: Sequence[SessionUpdate]) -> None:
         await self._write(writing.write, updates, time.time())
 
-    async def forget_session(self, session: str, position: str) -> int:
-        return await self._erase(writing.forget_session, session, position, time.time())
+    async def forget(self, scope: Scope, position: str) -> dict[str, set[str]]:
+        return await self._erase(erasing.forget, scope, position, time.time())
 
     async def forget_facts(self, owner: str, position: str) -> int:
-        return await self._erase(writing.forget_facts, owner, position)
+        return await self._erase(erasing.forget_facts, owner, position)
 
     async def remove_old(self, days: float) -> bool:
         now = time.time()
-        return await self._write(writing.remove_old, now - days * _DAY, now - max(days, _MARK_DAYS) * _DAY)
+        return await self._write(erasing.remove_old, now - days * _DAY, now - max(days, _MARK_DAYS) * _DAY)
 
     async def run(self, run_id: str) -> KeptRun | None:
         return await self._read(reading.run, run_id)
+
+    async def run_ids(self, session: str) -> set[str]:
+        return await self._read(reading.run_ids, session)
+
+    async def sessions_of(self, user: str, before: str) -> set[str]:
+        return await self._read(reading.sessions_of, user, before)
+
+    async def users_of(self, session: str) -> set[str]:
+        return await self._read(reading.users_of, session)
 
     async def standing(self, session: str, run_id: str) -> Standing:
         return await self._read(reading.standing, session, run_id)
@@ -83,18 +94,21 @@ class Record:
     async def find_sessions(self, search: Search, count: int, after: After) -> list[SessionRow]:
         return await self._read(finding.find_sessions, search, count, after)
 
+    async def usage_by_user(self, search: Search) -> list[UserUsage]:
+        return await self._read(finding.usage_by_user, search)
+
     async def _read(self, query: Callable[..., T], *args: Any) -> T:
         return await self._call(lambda connection: query(connection, *args), self._readers, READ_SECONDS)
 
     async def _write(self, change: Callable[..., T], *args: Any) -> T:
         return await self._call(lambda connection: change(connection, *args), self._writers, WRITE_SECONDS)
 
-    async def _erase(self, change: Callable[..., int], *args: Any) -> int:
+    async def _erase(self, change: Callable[..., T], *args: Any) -> T:
         """SQLite's write-ahead log has the pages as they were, so it is emptied too."""
-        count = await self._write(change, *args)
+        erased = await self._write(change, *args)
         if self._engine.dialect.name == "sqlite":
             await self._read(_empty_log)
-        return count
+        return erased
 
     async def _call(
         self, work: Callable[[Connection], T], limiter: anyio.CapacityLimiter, seconds: float

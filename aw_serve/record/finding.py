@@ -1,45 +1,61 @@
-"""Lists runs and sessions, newest first."""
+"""Lists runs and sessions, newest first, and sums what users have used."""
 
 import json
-import zlib
-from collections.abc import Iterator
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Integer, cast, false, func, literal_column, select, tuple_
-from sqlalchemy.dialects import postgresql
+from sqlalchemy import CTE, ColumnElement, Connection, Integer, Select, cast, func, select, tuple_
 
-from aw_serve.record.rows import key_of
-from aw_serve.record.schema import run_agents, run_words, runs, sessions
-from aw_serve.record.values import KeptRun, Search, SessionRow
-from aw_serve.record.words import words_of
+from aw_serve.record.filters import on_columns, on_other_tables, on_sessions
+from aw_serve.record.schema import runs, sessions
+from aw_serve.record.statements import unpack
+from aw_serve.record.values import KeptRun, Search, SessionRow, UserUsage
 
 After = tuple[float, str] | None
 """The time and id of the previous page's last row."""
+_NEWEST_RUNS, _NEWEST_SESSIONS = 6000, 800
 
 
 def find_runs(connection: Connection, search: Search, count: int, after: After) -> list[KeptRun]:
-    query = select(runs.c.id, runs.c.started, runs.c.position, runs.c.journal).where(
-        *_conditions(connection, search)
+    """Common words are found soonest among the newest runs, and rare ones by their index, so both are tried.
+
+    A planner can't choose between the two, since it has no count of the rare words.
+    """
+    _plan_afresh(connection)
+    columns = runs.c.number, runs.c.started, runs.c.id
+    earlier = [tuple_(runs.c.started, runs.c.id) < after] if after else []
+    candidates = select(*columns).where(*on_columns(search), *earlier)
+    newest = _newest_first(candidates, runs.c.started, runs.c.id).limit(_NEWEST_RUNS).subquery()
+    query = select(newest.c.number).where(*_probes(connection, search, newest.c.number))
+    numbers = connection.scalars(_newest_first(query, newest.c.started, newest.c.id).limit(count)).all()
+    if len(numbers) < count and (matches := [*on_other_tables(connection, search)]):
+        found = _whole(candidates.where(*map(runs.c.number.in_, matches)))
+        query = _newest_first(select(found.c.number), found.c.started, found.c.id)
+        numbers = connection.scalars(query.limit(count)).all()
+    page = select(runs.c.id, runs.c.started, runs.c.position, runs.c.journal).where(
+        runs.c.number.in_(numbers)
     )
-    if after:
-        query = query.where(tuple_(runs.c.started, runs.c.id) < after)
-    rows = connection.execute(query.order_by(runs.c.started.desc(), runs.c.id.desc()).limit(count))
-    return [KeptRun(row.id, row.started, row.position, zlib.decompress(row.journal)) for row in rows]
+    rows = connection.execute(_newest_first(page, runs.c.started, runs.c.id)).all()
+    journals = unpack(connection, [row.journal for row in rows])
+    return [
+        KeptRun(row.id, row.started, row.position, journal)
+        for row, journal in zip(rows, journals, strict=True)
+    ]
 
 
 def find_sessions(connection: Connection, search: Search, count: int, after: After) -> list[SessionRow]:
-    """The sessions that have a run which matches."""
-    matches = select(runs.c.number).where(
-        runs.c.session == sessions.c.session, *_conditions(connection, search)
-    )
-    query = select(sessions.c.session, sessions.c.last_at).where(matches.exists())
-    if search.tenants:
-        query = query.where(sessions.c.tenant.in_(search.tenants))
-    if after:
-        query = query.where(tuple_(sessions.c.last_at, sessions.c.session) < after)
-    page = connection.execute(
-        query.order_by(sessions.c.last_at.desc(), sessions.c.session.desc()).limit(count)
-    ).all()
+    """The sessions that have a run which matches. They are found in the same two ways as runs are."""
+    _plan_afresh(connection)
+    order = sessions.c.last_at, sessions.c.session
+    candidates = select(*order).where(*on_sessions(search), *([tuple_(*order) < after] if after else []))
+    newest = _newest_first(candidates, *order).limit(_NEWEST_SESSIONS).subquery()
+    own_runs = select(runs.c.number).where(runs.c.session == newest.c.session, *on_columns(search))
+    query = select(newest).where(_probe(own_runs.where(*_probes(connection, search, runs.c.number))))
+    page = connection.execute(_newest_first(query, *newest.c).limit(count)).all()
+    if len(page) < count:
+        matches = map(runs.c.number.in_, on_other_tables(connection, search))
+        names = select(runs.c.session).where(*on_columns(search), *matches)
+        found = _whole(candidates.where(sessions.c.session.in_(names)))
+        page = connection.execute(_newest_first(select(found), *found.c).limit(count)).all()
     sums = _sums(connection, [row.session for row in page])
     return [_session_row(row.session, row.last_at, sums[row.session]) for row in page if row.session in sums]
 
@@ -80,50 +96,58 @@ def _session_row(name: str, last_at: float, sums: Any) -> SessionRow:
     )
 
 
-def _conditions(connection: Connection, search: Search) -> Iterator[ColumnElement[bool]]:
-    if "\0" in "".join((*search.tenants, search.env, search.outcome)):
-        yield false()  # No stored name has one, and PostgreSQL would refuse it.
-        return
-    if search.tenants:
-        yield runs.c.tenant.in_(search.tenants)
-    for column, wanted in (
-        (runs.c.env, search.env),
-        (runs.c.session, search.session),
-        (runs.c.session_key, search.session_id and key_of(search.session_id)),
-        (runs.c.user_key, search.user_id and key_of(search.user_id)),
-    ):
-        if wanted:
-            yield column == wanted
-    if search.ended is not None:
-        yield runs.c.ended == search.ended
-    if search.since is not None:
-        yield runs.c.started >= search.since
-    if search.until is not None:
-        yield runs.c.started < search.until
-    if search.agent:
-        yield runs.c.number.in_(
-            select(run_agents.c.run).where(run_agents.c.agent_key == key_of(search.agent))
+def usage_by_user(connection: Connection, search: Search) -> list[UserUsage]:
+    """The runs that name no user are summed for each tenant."""
+    sums = select(
+        runs.c.tenant,
+        func.max(runs.c.number).label("last"),
+        func.count().label("turns"),
+        func.sum(runs.c.tokens_in).label("tokens_in"),
+        func.sum(runs.c.tokens_out).label("tokens_out"),
+        func.sum(runs.c.cost_usd).label("cost_usd"),
+        func.max(cast(runs.c.unpriced, Integer)).label("unpriced"),
+    ).where(runs.c.model_calls > 0, *on_columns(search))
+    groups = sums.group_by(runs.c.tenant, runs.c.user_key).subquery()
+    return [
+        UserUsage(
+            row.tenant,
+            json.loads(row.about)["user_id"],
+            row.turns,
+            int(row.tokens_in),
+            int(row.tokens_out),
+            row.cost_usd and round(row.cost_usd, 9),
+            bool(row.unpriced),
         )
-    if search.outcome:
-        yield _has_outcome(search.outcome)
-    if search.words:
-        yield _has_words(connection, words_of(search.words))
+        for row in connection.execute(select(groups, runs.c.about).join(runs, runs.c.number == groups.c.last))
+    ]
 
 
-def _has_outcome(outcome: str) -> ColumnElement[bool]:
-    if outcome == "tool_failed":
-        return runs.c.tool_failed.is_(True)
-    return runs.c.ended & (runs.c.outcome != "ok") if outcome == "failed" else runs.c.outcome == outcome
-
-
-def _has_words(connection: Connection, words: list[str]) -> ColumnElement[bool]:
-    """A word has only letters and digits, so quoting it is enough to make it text."""
-    if not words:
-        return false()
+def _plan_afresh(connection: Connection) -> None:
+    """The best plan depends on the values, and compiling one takes longer than running it."""
     if connection.dialect.name == "postgresql":
-        match = run_words.c.words.op("@@")(
-            cast(" & ".join(f"'{word}'" for word in words), postgresql.TSQUERY)
-        )
-    else:
-        match = literal_column("run_words").op("MATCH")(" ".join(f'"{word}"' for word in words))
-    return runs.c.number.in_(select(run_words.c.rowid).where(match))
+        connection.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL jit = off")
+
+
+def _newest_first(query: Select[Any], *columns: ColumnElement[Any]) -> Select[Any]:
+    return query.order_by(*(column.desc() for column in columns))
+
+
+def _whole(query: Select[Any]) -> CTE:
+    """Have a query planned for all its rows, whatever limit comes after it."""
+    return query.cte().prefix_with("MATERIALIZED")
+
+
+def _probe(query: Select[Any]) -> ColumnElement[bool]:
+    """As EXISTS, but asked row by row, since no planner turns it into a join."""
+    return query.limit(1).scalar_subquery().is_not(None)
+
+
+def _probes(connection: Connection, search: Search, number: ColumnElement[int]) -> list[ColumnElement[bool]]:
+    matches = on_other_tables(connection, search)
+    if (
+        connection.dialect.name == "sqlite"
+    ):  # FTS5 would search again for each row, and reads a whole list once.
+        return [*map(number.in_, matches)]
+    return [
+        _probe(match.where(match.selected_columns[0] == number).correlate(number.table)) for match in matches
+    ]

@@ -1,11 +1,12 @@
 """Reads one run, session or owner from the record."""
 
 import json
-import zlib
 
 from sqlalchemy import Connection, func, select
 
+from aw_ledger.packing import expand
 from aw_serve.record.schema import lasting, memories, runs, sessions, turns
+from aw_serve.record.statements import unpack
 from aw_serve.record.values import KeptRun, KeptSession, Memory, Standing
 
 _MOST_LASTING = 10_000
@@ -14,13 +15,31 @@ _MOST_LASTING = 10_000
 def run(connection: Connection, run_id: str) -> KeptRun | None:
     query = select(runs.c.started, runs.c.position, runs.c.journal).where(runs.c.id == run_id)
     row = connection.execute(query).first()
-    return KeptRun(run_id, row.started, row.position, zlib.decompress(row.journal)) if row else None
+    return KeptRun(run_id, row.started, row.position, unpack(connection, [row.journal])[0]) if row else None
+
+
+def run_ids(connection: Connection, session: str) -> set[str]:
+    return {*connection.scalars(select(runs.c.id).where(runs.c.session == session))}
 
 
 def standing(connection: Connection, session: str, run_id: str) -> Standing:
-    query = select(sessions.c.forgotten, runs.c.progress, runs.c.ended).where(sessions.c.session == session)
-    row = connection.execute(query.outerjoin_from(sessions, runs, runs.c.id == run_id)).first()
-    return Standing(row.forgotten, row.progress or 0, bool(row.ended)) if row else Standing()
+    query = select(sessions.c.forgotten, sessions.c.erased_users, runs.c.progress, runs.c.ended)
+    query = query.outerjoin_from(sessions, runs, runs.c.id == run_id).where(sessions.c.session == session)
+    if not (row := connection.execute(query).first()):
+        return Standing()
+    return Standing(row.forgotten, row.progress or 0, bool(row.ended), json.loads(row.erased_users or "{}"))
+
+
+def sessions_of(connection: Connection, user: str, before: str) -> set[str]:
+    """The sessions in which the user made a request before that position."""
+    query = select(runs.c.session).where(runs.c.user_digest == user, runs.c.position < before)
+    return {*connection.scalars(query.distinct())}
+
+
+def users_of(connection: Connection, session: str) -> set[str]:
+    """The empty string stands for the runs that named no user."""
+    query = select(runs.c.user_digest).where(runs.c.session == session)
+    return {user or "" for user in connection.scalars(query.distinct())}
 
 
 def session(connection: Connection, name: str, most_turns: int) -> KeptSession:
@@ -39,9 +58,7 @@ def history_page(connection: Connection, name: str, before: int, count: int) -> 
     last = min(before - 1, connection.scalar(select(func.count()).where(turns.c.session == name)) or 0)
     skipped = max(0, last - count)
     query = select(turns.c.data).where(turns.c.session == name).order_by(turns.c.at, turns.c.id)
-    return skipped + 1, [
-        *map(zlib.decompress, connection.scalars(query.offset(skipped).limit(last - skipped)))
-    ]
+    return skipped + 1, [*map(expand, connection.scalars(query.offset(skipped).limit(last - skipped)))]
 
 
 def memory(connection: Connection, owner: str, kind: str) -> Memory:

@@ -1,13 +1,14 @@
 """Makes a run's row from its journal."""
 
-import zlib
 from collections.abc import Iterator
 from hashlib import blake2b
-from typing import Any
+from typing import Any, Literal
 
 from pydantic_core import to_json
 
+from aw_runtime.core.codec import shared_parts
 from aw_runtime.core.events import Answered, Event, ToolEnded, ToolLost
+from aw_runtime.core.keys import user_in
 from aw_runtime.core.result import outcome_of
 from aw_runtime.core.state import State
 from aw_runtime.core.values import clean
@@ -20,6 +21,10 @@ _TITLE_LETTERS = 120
 def key_of(text: str) -> str:
     """Stands for a user's text in an indexed column, where PostgreSQL takes neither a NUL nor a long value."""
     return blake2b(clean(text).encode(), digest_size=16).hexdigest()
+
+
+def label_of(kind: Literal["agent", "version"], name: str) -> str:
+    return key_of(f"{kind} {name}")
 
 
 def user_id_of(given: Any) -> str | None:
@@ -43,6 +48,7 @@ def row_of(session: str, position: str, journal: bytes, events: list[Event], sta
         "env": start.env,
         "session_key": key_of(start.session_id),
         "user_key": user_id and key_of(user_id),
+        "user_digest": user_in(start),
         "position": position,
         "started": round(start.at, 3),
         "last_at": state.last_at,
@@ -50,15 +56,19 @@ def row_of(session: str, position: str, journal: bytes, events: list[Event], sta
         "ended": not state.park,
         "outcome": outcome_of(state)[0],
         "tool_failed": any(map(_is_tool_failure, events)),
+        "model_calls": state.iterations,
+        "tokens_in": min(state.tokens_in, 10**12),
+        "tokens_out": min(state.tokens_out, 10**12),
         "cost_usd": state.cost_usd,
         "unpriced": state.unpriced,
         "about": to_json(about),
-        "journal": zlib.compress(journal, 3),
     }
     specs = [*start.route, *(spec for event in events if (spec := getattr(event, "spec", None)))]
-    return RunRow(
-        columns, {key_of(spec.agent_id) for spec in specs}, words_of(" ".join(_texts(events, state)))
-    )
+    labels = {label_of("agent", spec.agent_id) for spec in specs} | {
+        label_of("version", v) for v in state.versions
+    }
+    shared = {part for event in events for part in shared_parts(event)}
+    return RunRow(columns, journal, shared, labels, words_of(" ".join(_texts(events, state))))
 
 
 def _is_tool_failure(event: Event) -> bool:

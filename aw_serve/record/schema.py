@@ -13,9 +13,11 @@ from sqlalchemy import (
     Text,
     column,
     table,
+    text,
 )
 
 metadata = MetaData()
+FAILED = text("ended AND outcome <> 'ok'")
 Name = Text().with_variant(Text(collation="C"), "postgresql")
 """Text that has to sort as it does in Python."""
 
@@ -25,22 +27,29 @@ sessions = Table(
     Column("session", Name, primary_key=True),
     Column("tenant", Text),
     Column("forgotten", Text, nullable=False),
+    Column("erased_users", LargeBinary),
+    Column("erased_at", Double),
+    Column("first_at", Double),
     Column("last_at", Double, nullable=False),
     Index("sessions_by_time", "last_at", "session"),
     Index("sessions_by_tenant", "tenant", "last_at", "session"),
 )
-"""A row for each session, under its name in the ledger. `forgotten` is the position of its last forget."""
+"""A row for each session, under its name in the ledger. `forgotten` is the position of its last forget.
+
+`erased_users` is JSON, with the position of each forget that took only one user's turns. The last was at `erased_at`.
+"""
 
 runs = Table(
     "runs",
     metadata,
     Column("number", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
     Column("id", Name, nullable=False, unique=True),
-    Column("session", Text, nullable=False),
+    Column("session", Name, nullable=False),
     Column("tenant", Text, nullable=False),
     Column("env", Text, nullable=False),
     Column("session_key", Text, nullable=False),
     Column("user_key", Text),
+    Column("user_digest", Text),
     Column("position", Name, nullable=False),
     Column("started", Double, nullable=False),
     Column("last_at", Double, nullable=False),
@@ -48,6 +57,9 @@ runs = Table(
     Column("ended", Boolean, nullable=False),
     Column("outcome", Text, nullable=False),
     Column("tool_failed", Boolean, nullable=False),
+    Column("model_calls", Integer, nullable=False),
+    Column("tokens_in", BigInteger, nullable=False),
+    Column("tokens_out", BigInteger, nullable=False),
     Column("cost_usd", Double),
     Column("unpriced", Boolean, nullable=False),
     Column("about", LargeBinary, nullable=False),
@@ -57,18 +69,33 @@ runs = Table(
     Index("runs_by_tenant", "tenant", "started", "id"),
     Index("runs_by_session_key", "session_key"),
     Index("runs_by_user", "user_key", "started"),
+    Index("runs_by_user_digest", "user_digest", "started"),
     Index("runs_by_outcome", "outcome", "started"),
+    Index("runs_that_failed", "started", "id", postgresql_where=FAILED, sqlite_where=FAILED),
     Index("runs_by_tool_failure", "tool_failed", "started"),
 )
-"""`journal` is compressed with zlib. `about` is JSON, with the texts that a list of sessions shows."""
+"""`journal` is packed as in the ledger, and refers to `shared`.
 
-run_agents = Table(
-    "run_agents",
+`about` is JSON, with the texts that a list of sessions shows.
+"""
+
+run_labels = Table(
+    "run_labels",
     metadata,
     Column("run", BigInteger, primary_key=True),
-    Column("agent_key", Text, primary_key=True),
-    Index("run_agents_by_agent", "agent_key", "run"),
+    Column("label", Text, primary_key=True),
+    Index("run_labels_by_label", "label", "run"),
 )
+"""Each run's agents and versions, by `rows.label_of`."""
+
+shared = Table(
+    "shared",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+    Column("used_at", Double, nullable=False),
+)
+"""Agents' settings and their tools' schemas. `used_at` may be a day behind."""
 
 turns = Table(
     "turns",
@@ -81,7 +108,7 @@ turns = Table(
     Index("turns_in_order", "session", "at"),
     Index("turns_by_time", "at"),
 )
-"""Each session's history, as the ledger stores it, but compressed."""
+"""Each session's history, as the ledger stores it."""
 
 lasting = Table(
     "lasting",

@@ -1,16 +1,29 @@
 """What is given to the record, and what it gives back."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from aw_runtime.core.result import CODES
 
-OUTCOMES = (*CODES, "failed", "tool_failed")
+_REFUSALS = (
+    "invalid_request",
+    "agent_not_found",
+    "rate_limited",
+    "session_busy",
+    "overloaded",
+    "needs_force",
+)
+OUTCOMES = (*CODES, *_REFUSALS, "failed", "tool_failed")
 
 
 class RecordUnavailable(Exception):
     """The database can't be used now. The message quotes no user and no password."""
+
+
+class NeedsDatabase(Exception):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{what} needs a database: set AW_SERVE_DATABASE_URL")
 
 
 class SchemaTooNew(RecordUnavailable):
@@ -20,8 +33,11 @@ class SchemaTooNew(RecordUnavailable):
 @dataclass(frozen=True, slots=True)
 class RunRow:
     columns: dict[str, Any]
-    """Of the table `runs`."""
-    agents: set[str]
+    """Of the table `runs`, but for `journal`."""
+    journal: bytes
+    shared: set[bytes]
+    """The parts of the journal that other runs have too."""
+    labels: set[str]
     words: list[str]
 
 
@@ -81,6 +97,7 @@ class Standing(NamedTuple):
     forgotten: str = ""
     progress: int = 0
     ended: bool = False
+    erased_users: Mapping[str, str] = {}
 
     def is_ahead_of(self, progress: int) -> bool:
         return self.ended or self.progress > progress
@@ -105,6 +122,7 @@ class Search:
     user_id: str = ""
     agent: str = ""
     """Any agent that took part."""
+    version: str = ""
     ended: bool | None = None
     since: float | None = None
     until: float | None = None
@@ -126,3 +144,30 @@ class SessionRow:
     turns: int
     cost_usd: float | None
     lacks_a_cost: bool
+
+
+class UserUsage(NamedTuple):
+    tenant: str
+    user_id: str | None
+    turns: int
+    tokens_in: int
+    tokens_out: int
+    cost_usd: float | None
+    lacks_a_cost: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """What a forget or an export covers. Sessions go by their names in the ledger."""
+
+    whole: frozenset[str] = frozenset()
+    user: str = ""
+    shared: frozenset[str] = frozenset()
+    """The sessions that the user shares with others. Only the user's own turns are covered."""
+    named: str = ""
+    """The session that was asked for by its id. The other `whole` ones are covered as the user's."""
+
+    def covers(self, session: str, user: str | None) -> bool:
+        if self.user and user and session != self.named:
+            return user == self.user
+        return session in self.whole

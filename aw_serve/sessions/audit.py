@@ -6,7 +6,7 @@ from typing import Any
 
 from aw_runtime.core import events as e
 from aw_runtime.core.fold import apply, start
-from aw_runtime.core.keys import idempotency_key
+from aw_runtime.core.keys import idempotency_key, user_in
 from aw_runtime.core.parks import iso
 from aw_runtime.core.result import outcome_of, usage_of
 from aw_runtime.core.state import PendingCall, State
@@ -24,7 +24,7 @@ def audit_records(events: Sequence[e.Event], first: int) -> Iterator[tuple[str, 
         "env": started.env,
         "run_id": started.run_id,
         "session_id": started.session_id,
-    }
+    } | ({"user": user} if (user := user_in(started)) else {})
     for index, event in enumerate(events[1:], 1):
         about["agent"] = (state.top if isinstance(event, e.Ended) else state).spec.agent_id
         for kind, fields in _records(event, state) if index >= first else ():

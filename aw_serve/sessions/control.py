@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from aw_ledger.errors import LeaseLost
-from aw_ledger.records import CancelRequested, Notice, Run, Ticket, time_of
+from aw_ledger.records import CancelRequested, Erased, Notice, Run, Ticket, time_of
 from aw_runtime.core.codec import Unreadable
 from aw_runtime.core.events import Stopped
 from aw_runtime.core.state import State
@@ -70,8 +70,8 @@ class Control:
         tombstone: bytes,
         marked: Callable[[], None],
         notice: Callable[[], Awaitable[Notice | None]],
-    ) -> bool:
-        """Returns whether there was anything to erase. A write that is running is left to end first.
+    ) -> Erased:
+        """Returns `erased`, `nothing` or `shared`. A write that is running is left to end first.
 
         `notice` says what is to be told of the session's run, should the forget close it.
         """
@@ -79,8 +79,8 @@ class Control:
         began = time.monotonic()
         while True:
             found = await self._call(partial(self._ledger.erase, ticket, tombstone, await self._call(notice)))
-            if found in ("erased", "nothing"):
-                return found == "erased"
+            if found in ("erased", "nothing", "shared"):
+                return found
             if found == "at work":
                 marked()
                 run = (await self._call(partial(self._ledger.status, ticket.session))).run

@@ -12,11 +12,10 @@ from aw_ledger.ledger import Ledger
 from aw_ledger.records import CommitOptions, Committed, Entries, Result, Run
 from aw_runtime.core.codec import (
     Unreadable,
-    blank_facts,
-    decode_journal,
-    decode_state,
+    decode_run,
     encode_event,
     encode_turn,
+    shared_parts,
 )
 from aw_runtime.core.events import Event
 from aw_runtime.core.state import State
@@ -61,7 +60,7 @@ class RunJournal:
         """How many times the run had parked when it was loaded."""
         self.timers_at_load: set[RunTimer] = set()
         self._ledger, self._retry, self._holder = ledger, retry, holder
-        self._bytes = bytearray()
+        self._bytes, self._events = bytearray(), list[Event]()
         self._stored_bytes = self._stored_writes = 0
 
     async def load(self) -> State | None:
@@ -72,7 +71,7 @@ class RunJournal:
         self._bytes, self._stored_bytes = bytearray(stored), len(stored)
         if not stored and (self.run.park or self.side):
             return None
-        state = decode_state(stored)
+        self._events, state = decode_run(stored)
         if not self.side and state.progress != self.run.progress:
             # After a stall, what was read may be a later holder's work. Then this raises LeaseLost.
             self.lease.hear(await self._retry.call(partial(self._ledger.renew, self.lease.ticket)))
@@ -97,10 +96,11 @@ class RunJournal:
         self.run = replace(self.run, dispatch=dispatch, position=position)
 
     def events(self) -> list[Event]:
-        return decode_journal(bytes(self._bytes))
+        return [*self._events]
 
     def append(self, event: Event) -> None:
         self._bytes += encode_event(event)
+        self._events.append(event)
 
     async def flush(self, state: State) -> bool:
         """Returns False if the ledger is away and the policy is to proceed."""
@@ -123,6 +123,7 @@ class RunJournal:
         return self._retry.call(write, always=always, patience=patience, on_error=vacate)
 
     async def _flush(self, state: State) -> None:
+        await self._list_again()
         intends = any(pending.under_way for pending in state.batch)
         ticket, entries, sent = self.lease.ticket, self._entries(state, intends), time.monotonic()
         try:
@@ -142,6 +143,7 @@ class RunJournal:
 
     async def commit(self, state: State | None, result: Result | None, options: CommitOptions) -> Committed:
         """Make one attempt, which is safe to repeat. With no state, the run is closed as it stands."""
+        await self._list_again()
         turn = turn_of(state) if state else b""
         options = replace(options, lasting=lasting_dispatch(state)) if state else options
         entries = self._entries(state, replicate=not (result and result.plain))
@@ -151,11 +153,24 @@ class RunJournal:
             self._stored_bytes = 0
             return await self.commit(state, result, options)
 
+    async def _list_again(self) -> None:
+        """A failover may have taken the session from its user's list, so that a forget since then has missed it."""
+        ticket, users = self.lease.ticket, self._ledger.users
+        if (
+            self._ledger.replicates
+            and ticket.user
+            and (await users.list_session(ticket.user, ticket.session)).added
+        ):
+            await users.note(ticket.session, [ticket.user], ticket.position)
+            if ticket.position < (await users.list_session(ticket.user, ticket.session)).forgotten:
+                raise LeaseLost
+
     def _entries(self, state: State | None, replicate: bool) -> Entries:
-        if state and state.searches and state.phase == "ended":
-            self._stored_bytes = min(self._stored_bytes, blank_facts(self._bytes))
         park, progress = state.park.id if state and state.park else "", (state or self.run).progress
         run, offset = replace(self.run, park=park, progress=progress), self._stored_bytes
+        if state and state.phase == "ended":
+            shared = {part for event in self._events for part in shared_parts(event)}
+            return Entries(run, 0, bytes(self._bytes), replicate, self.side, shared)
         return Entries(run, offset, bytes(self._bytes[offset:]), replicate, self.side)
 
 

@@ -8,6 +8,7 @@ import anyio
 
 from aw_ledger.limits import FORGET_SECONDS
 from aw_ledger.records import time_of
+from aw_ledger.users import owner_of
 from aw_runtime.core.events import Started
 from aw_runtime.engine.parts import Fact
 from aw_serve.record.values import RecordUnavailable
@@ -15,11 +16,6 @@ from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.store import SessionStore
 
 _LOAD_SECONDS = 1
-
-
-def owner_of(user: str) -> str:
-    """The name under which a user's facts are kept. No session has such a name."""
-    return f"user.{user}"
 
 
 class RunMemory:

@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING
 
 from aw_ledger.errors import LaterFormat, LedgerDamaged
 from aw_ledger.records import Status, Ticket
+from aw_ledger.users import owner_of
+from aw_serve.record.values import Scope
 from aw_serve.sessions.recorder import Recorder
+from aw_serve.sessions.shared_forget import forget_turns
 from aw_serve.sessions.store import SessionStore
 
 if TYPE_CHECKING:
@@ -26,9 +29,13 @@ async def reconcile(store: SessionStore, record: "Record", tombstone: bytes) -> 
         for found in await asyncio.gather(*(_reconcile(store, record, each, tombstone) for each in batch)):
             counts.update(found)
     for owner, position in (await record.forgotten_users()).items():
-        counts["users"] += await store.ledger.notebook.erase_facts(owner, position)
+        counts["users"] += await store.ledger.notebook.erase_facts(owner, position) > 0
     for owner, position in (await store.ledger.notebook.forgotten_users()).items():
         await record.forget_facts(owner, position)
+        # The sessions that were the user's alone are marked already, unless Redis has dropped them since.
+        left = await record.sessions_of(user := owner.removeprefix(owner_of("")), position)
+        shared = frozenset({session for session in left if await record.users_of(session) - {user, ""}})
+        await record.forget(Scope(frozenset(left) - shared, user, shared), position)
     await _take_recorded_facts(store, record)
     return counts
 
@@ -51,12 +58,20 @@ async def _reconcile(store: SessionStore, record: "Record", session: str, tombst
                 Ticket(session, "restored", standing.forgotten, 1, store.new_token()), tombstone
             )
             found.append("forgets")
+        for user, position in standing.erased_users.items():
+            if position > status.forgotten:
+                ticket = Ticket(session, "restored", position, 1, store.new_token(), user=user)
+                found += ["forgets"] * bool((await forget_turns(store, ticket, tombstone, _no_notice)).runs)
         await ledger.unrecorded.fall_behind(session)
         await Recorder(ledger, record).copy(session)
         found.append("copied")
     except (LedgerDamaged, LaterFormat):
         found.append("unreadable")
     return found
+
+
+async def _no_notice() -> None:
+    """The run's end was told when it was first forgotten."""
 
 
 async def _take_recorded_facts(store: SessionStore, record: "Record") -> None:

@@ -30,7 +30,7 @@ class Recorder:
         """The whole fleet's, when this replica last looked."""
         self.fault = ""
         """Why the last batch wasn't written."""
-        self._ledger, self._unrecorded, self._record = ledger, ledger.unrecorded, record
+        self._ledger, self._unrecorded, self.record = ledger, ledger.unrecorded, record
         self._logged_at = -float("inf")
 
     async def run(self, keep_days: float) -> None:
@@ -60,7 +60,7 @@ class Recorder:
         try:
             read = await asyncio.gather(*map(self._read_if_possible, sessions))
             found = {pair[0].session: pair for pair in read if pair}
-            await self._record.write([update for _, update in found.values()])
+            await self.record.write([update for _, update in found.values()])
         except RecordUnavailable as error:
             self._note(error)
             await self._unrecorded.exchange(returned=taken)
@@ -81,7 +81,7 @@ class Recorder:
         snapshot = await self._unrecorded.snapshot(session, sure=False)
         if snapshot.runs or snapshot.history or snapshot.notes or snapshot.forgotten:
             snapshot, update = await self._read(session)
-            await self._record.write([update])
+            await self.record.write([update])
         return snapshot
 
     async def _read_if_possible(self, session: str) -> tuple[Snapshot, SessionUpdate] | None:
@@ -100,7 +100,7 @@ class Recorder:
         for owner in sorted(owners):
             facts = await self._ledger.notebook.facts(owner)
             if facts.changed_at is None and facts.saved:
-                kept = await self._record.memory(owner, "facts")
+                kept = await self.record.memory(owner, "facts")
                 await self._ledger.notebook.load_facts(owner, kept.items, kept.at)
                 facts = await self._ledger.notebook.facts(owner)
             if facts.changed_at is not None:
@@ -113,7 +113,7 @@ class Recorder:
         while True:
             try:
                 listed = listed or await self._list_earlier_sessions()
-                while await self._record.remove_old(keep_days):
+                while await self.record.remove_old(keep_days):
                     await asyncio.sleep(POLL_SECONDS)
                 await asyncio.sleep(TIDY_SECONDS)
             except (RecordUnavailable, LedgerUnavailable, LedgerDamaged):

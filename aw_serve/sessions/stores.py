@@ -20,6 +20,20 @@ class Stores:
         if self.record:
             await self.record.aclose()
 
+    async def run_ids(self, session: str) -> set[str]:
+        """The session's runs that have ended or parked, and of which either store has the journal."""
+        return await self.ledger.run_ids(session) | (
+            await self.record.run_ids(session) if self.record else set()
+        )
+
+    async def has_run(self, run_id: str) -> bool:
+        session = tag_of(run_id)
+        run = (await self.ledger.status(session)).run
+        is_open = run and run.id == run_id
+        return bool(
+            is_open or await self.ledger.journal(session, run_id) or await self.recorded_journal(run_id)
+        )
+
     async def recorded_journal(self, run_id: str) -> bytes:
         """Empty if the record lacks the run, or has yet to hear of a forget that the ledger knows of."""
         kept = await self.record.run(run_id) if self.record else None

@@ -7,13 +7,13 @@ import structlog
 
 from aw_ledger.errors import LaterFormat
 from aw_ledger.unrecorded import OwedRun, Snapshot
-from aw_runtime.core.codec import LaterRecord, Unreadable, blank_facts, decode_run, decode_turn
+from aw_ledger.users import owner_of
+from aw_runtime.core.codec import LaterRecord, Unreadable, decode_run, decode_turn
 from aw_runtime.core.events import Event
 from aw_runtime.core.state import State
 from aw_serve.record.rows import row_of
 from aw_serve.record.values import Lasting, Memory, SessionUpdate, Turn
 from aw_serve.sessions.journal import lasting_dispatch, turn_of
-from aw_serve.sessions.memory import owner_of
 from aw_serve.sessions.names import digest
 
 log = structlog.get_logger()
@@ -39,13 +39,12 @@ def update_for(snapshot: Snapshot) -> tuple[SessionUpdate, set[str]]:
 
 
 def _add_run(update: SessionUpdate, owed: OwedRun) -> State | None:
-    blank_facts(journal := bytearray(owed.journal))
-    if not (read := _read(owed.id, bytes(journal))) or not read[1].at_rest:
+    if not (read := _read(owed.id, owed.journal)) or not read[1].at_rest:
         return None
     events, state = read
     # What has no position of its own is from after the forget that the ledger knows of.
     position = owed.position or max(update.forgotten, f"{int(state.start.at * 1e9):019}")
-    update.runs.append(row_of(update.session, position, bytes(journal), events, state))
+    update.runs.append(row_of(update.session, position, owed.journal, events, state))
     if owed.mark and (turn := turn_of(state)):
         update.turns.append(Turn(owed.id, owed.committed_at or int(state.last_at * 1e6), position, turn))
     if not owed.committed_at and (dispatch := lasting_dispatch(state)):

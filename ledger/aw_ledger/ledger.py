@@ -8,11 +8,13 @@ from functools import partial
 from typing import Any, cast
 
 from aw_ledger.backlog import Backlog
+from aw_ledger.errors import LedgerDamaged
 from aw_ledger.health import Health
 from aw_ledger.letters import Letters
 from aw_ledger.limits import Lifetimes
 from aw_ledger.notes import Notebook
 from aw_ledger.notices import Notices
+from aw_ledger.packing import compress, expand, pack
 from aw_ledger.records import (
     Aside,
     Begun,
@@ -46,6 +48,7 @@ from aw_ledger.timers import Timers
 from aw_ledger.transport.access import RedisAccess
 from aw_ledger.unrecorded import Unrecorded
 from aw_ledger.usage import UsageBook
+from aw_ledger.users import Users
 
 _HISTORY_GUESS = 2**18
 
@@ -71,7 +74,11 @@ class Ledger:
         self.backlog, self.timers = Backlog(scripts, queue), Timers(scripts, queue)
         self.notices, self.letters, self.notebook = Notices(scripts), Letters(scripts), Notebook(scripts)
         self.usage, self.lists = UsageBook(scripts, self.durable), RunLists(scripts, lifetimes, self.durable)
-        self.health, self.unrecorded = Health(scripts, access), Unrecorded(scripts)
+        self.health, self.unrecorded, self.users = (
+            Health(scripts, access),
+            Unrecorded(scripts),
+            Users(scripts),
+        )
 
     @property
     def replicates(self) -> bool:
@@ -113,6 +120,7 @@ class Ledger:
             scope=ticket.scope,
             route_key=ticket.route_key,
             role=ticket.role,
+            user=ticket.user,
             mode="aside" if isinstance(mode, Aside) else mode,
             aside=_aside(mode) if isinstance(mode, Aside) else None,
             turns=turns,
@@ -171,15 +179,15 @@ class Ledger:
         A requester that waits for a run which this closes is owed the result's body, or else the options' outcome.
         """
         route, notice, dispatch = options.route, options.notice, result.dispatch if result else ""
-        size = len(entries.data) + len(turn) + len(result.body if result else b"")
+        stored = _entries(entries) | (_result(result) if result else {})
+        stored["turn"] = compress(turn) or None
+        size = sum(len(value) for value in stored.values() if isinstance(value, bytes))
         answer = await self._run(
             "commit",
             self._keys(ticket.session, "history", "records", journal=entries.run.id, result=dispatch),
             self._traffic(size, replicate=entries.replicate),
             token=ticket.token,
-            **_entries(entries),
-            **(_result(result) if result else {}),
-            turn=turn or None,
+            **stored,
             park_ms=int(options.park_seconds * 1000),
             hold=options.hold,
             route_key=route and route.key,
@@ -241,7 +249,8 @@ class Ledger:
         """Erase all that the session has stored, and refuse all that was requested before the ticket.
 
         The tombstone stands in for each result. A `notice` is for the run that this closes, and has the id
-        "RUN PROGRESS". If the run has moved on from there, nothing is done.
+        "RUN PROGRESS". If the run has moved on from there, nothing is done. Nor is it if the ticket has a user,
+        and the session has another.
         """
         erase = partial(
             self._run,
@@ -249,6 +258,7 @@ class Ledger:
             self._keys(ticket.session, "history", "records"),
             self._traffic(replicate=True),
             **_identity(ticket),
+            user=ticket.user,
             tombstone=tombstone,
             notice_id=notice and notice.id,
             notice=(notice and notice.data) or None,
@@ -274,27 +284,27 @@ class Ledger:
         """The dispatch's result, if that is final."""
         key = self._key(session, "result", dispatch)
         body, position, final = await self._scripts.command("HMGET", key, "body", "position", "final")
-        return Stored(body, text_of(position)) if final == b"1" else None
+        return Stored(expand(body), text_of(position)) if final == b"1" else None
 
     async def journal(self, session: str, run_id: str) -> bytes:
         command, key = self._scripts.command, self._key(session, "journal", run_id)
-        return await command("GET", key, reply_bytes=await command("STRLEN", key)) or b""
+        stored = await command("GET", key, reply_bytes=await command("STRLEN", key))
+        return await self._scripts.unpack(session, stored or b"")
 
     async def run_ids(self, session: str) -> set[str]:
-        """The session's runs that have ended or parked. Some of their journals may have expired."""
-        names = map(text_of, await self._scripts.command("ZRANGE", self._key(session, "records"), 0, -1))
-        return {run_id for name in names if (run_id := name.partition("}:journal:")[2])}
+        """The session's runs that have ended or parked."""
+        return {*await self._scripts.records(session, "journal")}
 
     async def history(self, session: str, turns: int, size: int = 0) -> list[bytes]:
         """`size` is what the claim said of the turns."""
         key, guess = self._key(session, "history"), size or _HISTORY_GUESS
-        return list(await self._scripts.command("LRANGE", key, -turns, -1, reply_bytes=guess))
+        return [*map(expand, await self._scripts.command("LRANGE", key, -turns, -1, reply_bytes=guess))]
 
     async def history_page(self, session: str, before: int, count: int) -> tuple[int, list[bytes]]:
         """The last turns whose numbers are below `before`, and the number of the first. A session's first is 1."""
         keys = self._keys(session, "history")
         answer = await self._run("history_page", keys, "large", _HISTORY_GUESS, before=before, count=count)
-        return answer["first"], answer["turns"]
+        return answer["first"], [*map(expand, answer["turns"])]
 
     async def attachment(self, session: str, digest: str, size: int) -> bytes | None:
         """An attachment is kept for a session's lifetime after it was last read."""
@@ -326,31 +336,42 @@ def _aside(aside: Aside) -> dict[str, Any]:
 
 def _entries(entries: Entries) -> dict[str, Any]:
     run = {name: getattr(entries.run, name) for name in ("id", "position", "park", "progress")}
-    return {"run": run, "offset": entries.offset, "events": entries.data, "side": entries.side}
+    about = {
+        "run": run,
+        "offset": entries.offset,
+        "length": entries.offset + len(entries.data),
+        "side": entries.side,
+    }
+    if entries.shared is None:
+        return about | {"events": entries.data}
+    journal, parts = pack(entries.data, entries.shared)
+    return about | {"events": journal, "parts": [*parts], **parts}
 
 
 def _result(result: Result) -> dict[str, Any]:
     about = {name: getattr(result, name) for name in Result.__slots__ if name != "body"}
-    return {"result": about, "body": result.body}
+    return {"result": about, "body": compress(result.body)}
 
 
 def _begun(session: str, answer: Fields) -> Begun:
     match kind := text_of(answer["kind"]):
         case "claim":
+            history = answer["history"]
             return Claim(
                 _read_run(answer["run"]),
                 answer["crashes"],
-                answer["history"],
+                _turns_in_claim(history) if isinstance(history, list) else history,
                 interrupted="interrupted" in answer,
                 in_step="in_step" in answer,
                 earlier_run=text_of(answer.get("earlier_run")),
+                users_due=tuple(map(text_of, answer["users_due"])),
             )
         case "stored":
             position, hold, route_key = (
                 text_of(answer.get(name)) for name in ("position", "hold", "route_key")
             )
             return Stored(
-                answer["body"], position, cast(Hold, hold), int(answer.get("at", 0)) / 1e6, route_key
+                expand(answer["body"]), position, cast(Hold, hold), int(answer.get("at", 0)) / 1e6, route_key
             )
         case "wait":
             flags = {name: name in answer for name in ("ready", "joined", "behind_aside", "recovers")}
@@ -361,6 +382,14 @@ def _begun(session: str, answer: Fields) -> Begun:
         case "held":
             return Held(answer["microseconds"] / 1e6)
     return cast(Refusal, kind)
+
+
+def _turns_in_claim(stored: list[bytes]) -> list[bytes] | int:
+    """A damaged turn is left for `history` to report, since the claim has to reach its holder."""
+    try:
+        return [*map(expand, stored)]
+    except LedgerDamaged:
+        return 0
 
 
 def _read_run(flat: list[Any]) -> Run:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-FORMAT = 2
+FORMAT = 3
 """The format of sessions and results."""
 MAX_WAITING = 100
 """Dispatches in one session's queue."""
@@ -25,11 +25,12 @@ _MAX_ASIDE_SECONDS = 595
 
 @dataclass(frozen=True, slots=True)
 class Lifetimes:
-    """In seconds. `results` covers finished journals too, and `sessions` covers open and parked runs."""
+    """In seconds. `sessions` covers open and parked runs too."""
 
     lease: float = 15
     results: float = DAY
     sessions: float = 7 * DAY
+    ended_runs: float = DAY
 
 
 def lua_constants(lifetimes: Lifetimes) -> str:
@@ -46,6 +47,8 @@ def lua_constants(lifetimes: Lifetimes) -> str:
         "LEASE": lifetimes.lease,
         "RESULT": lifetimes.results,
         "SESSION": lifetimes.sessions,
+        "KEPT": max(lifetimes.results, lifetimes.sessions, lifetimes.ended_runs),
+        "ENDED_RUN": lifetimes.ended_runs,
         "MAX_PASSED": MAX_PASSED_SECONDS,
         "RETRY": RETRY_SECONDS,
         "FORGET": FORGET_SECONDS,

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from aw_ledger.records import Ticket
-from aw_ledger.scripts import Scripts, text_of
+from aw_ledger.scripts import Scripts, fields_of, text_of
 
 _FACTS_GUESS = 2**16
 
@@ -29,6 +29,10 @@ class Notebook:
         return not await self._scripts.run(
             "remember", keys, traffic, 0, token=ticket.token, position=position, **note
         )
+
+    async def notes(self, session: str) -> dict[str, str]:
+        stored = await self._scripts.command("HGETALL", self._key(session, "notes"))
+        return {key: text_of(value) for key, value in fields_of(stored).items()}
 
     async def recall(self, session: str, key: str) -> str | None:
         value: bytes | None = await self._scripts.command("HGET", self._key(session, "notes"), key)
@@ -67,11 +71,11 @@ class Notebook:
     async def drop_facts(self, owner: str) -> None:
         await self._scripts.command("DEL", self._key(owner, "facts"))
 
-    async def erase_facts(self, owner: str, position: str) -> bool:
-        """Erase a user's facts from before that position. Returns whether there were any."""
+    async def erase_facts(self, owner: str, position: str) -> int:
+        """Erase a user's facts from before that position, and refuse their earlier requests. Returns the count."""
         traffic = self._scripts.traffic(replicate=True)
-        return "erased" in await self._scripts.run(
-            "erase_facts", self._keys(owner), traffic, position=position
+        return int(
+            (await self._scripts.run("erase_facts", self._keys(owner), traffic, position=position))["erased"]
         )
 
     def _keys(self, owner: str) -> dict[str, str]:

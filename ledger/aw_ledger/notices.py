@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from aw_ledger.packing import expand
 from aw_ledger.records import Notice, ReplyRoute
 from aw_ledger.scripts import Fields, Scripts, fields_of, text_of
 
@@ -18,7 +19,9 @@ class Notices:
         healthy = self._scripts.healthy_ms(self._scripts.key(session))
         answer = await self._run("claim_notices", session, {}, token=token, redis_healthy_ms=healthy)
         found = sorted(map(fields_of, answer["notices"]), key=lambda notice: notice["id"])
-        return [Notice(text_of(n["id"]), n["data"], n.get("outcome", b""), "ours" in n) for n in found]
+        return [
+            Notice(text_of(n["id"]), n["data"], expand(n.get("outcome", b"")), "ours" in n) for n in found
+        ]
 
     async def clear(self, session: str, ids: Sequence[str]) -> None:
         await self._run("clear_notices", session, {}, ids=ids)
@@ -29,7 +32,7 @@ class Notices:
         answer = await self._run(
             "await_end", session, keys, dispatch=dispatch, route_key=route.key, route=route.data
         )
-        return answer.get("body")
+        return expand(answer["body"]) if "body" in answer else None
 
     async def owe_response(
         self, session: str, run_id: str, body: bytes, *, heard: str | None = None, token: str | None = None

@@ -1,5 +1,6 @@
 """What is given to the ledger, and what it gives back."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal
@@ -29,6 +30,8 @@ class Ticket:
     route_key: str = ""
     """Names the shared subject and correlation id under which the dispatch will be answered, if it will be."""
     role: Literal["", "interrupts", "resumes"] = ""
+    user: str = ""
+    """A digest of whose message the dispatch is, if it says."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +130,8 @@ class Claim:
     """The session has all that the record has of it."""
     earlier_run: str = ""
     """The run that the dispatch has had, if the dispatch is a lasting one: see `CommitOptions`."""
+    users_due: tuple[str, ...] = ()
+    """The session's users whose lists of sessions are to get it again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,6 +217,8 @@ class Entries:
     """Something depends on them that a failover must not make us repeat, or go back on."""
     side: bool = False
     """The run is a side turn's, and the session's open run stays the parked one."""
+    shared: Collection[bytes] | None = None
+    """Set once the run has ended: `data` is its whole journal, and these are the parts that other runs have too."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -295,5 +302,6 @@ class CancelRequested:
 
 
 Cancelled = CancelRequested | Literal["ended", "nothing"]
-Erased = Literal["erased", "nothing", "at work", "changed"]
-"""Done, with something found or nothing; a holder has been asked to stop first; the run is no longer the notice's."""
+Erased = Literal["erased", "nothing", "at work", "changed", "shared"]
+"""Done, with something found or nothing; a holder has been asked to stop first; the run is no longer the notice's;
+the session isn't the user's alone."""

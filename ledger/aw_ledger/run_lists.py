@@ -67,11 +67,11 @@ class RunLists:
         self._scripts, self._lifetimes, self._durable = scripts, lifetimes, durable
 
     async def add(self, name: ListName, entries: Sequence[Entry], until: float = 0) -> None:
-        """A park's entry lasts a session's lifetime, and at least `until` then. Others last as results do."""
+        """A park's entry lasts a session's lifetime, and at least `until` then. Others last as runs do."""
         if not self._durable:
             return
         now, parks = time.time(), name == "parked"
-        life = self._lifetimes.sessions if parks else self._lifetimes.results
+        life = self._lifetimes.sessions if parks else self._lifetimes.ended_runs
         for first in range(0, len(entries), _ADDED_AT_ONCE):
             scored: list[str] = []
             for entry in entries[first : first + _ADDED_AT_ONCE]:

@@ -15,6 +15,7 @@ from pydantic_core import to_json
 
 from aw_ledger.errors import JournalGap, LaterFormat, LeaseLost
 from aw_ledger.limits import DAY, MAX_INLINE, Lifetimes, lua_constants
+from aw_ledger.packing import expand, references_in, with_parts
 from aw_ledger.transport.access import RedisAccess
 from aw_ledger.transport.cluster import ClusterLink
 from aw_ledger.transport.link import Link, ServerLink
@@ -103,6 +104,18 @@ class Scripts:
 
     def command(self, name: str, key: str, *args: str | int, reply_bytes: int = 0) -> Awaitable[Any]:
         return self.link.call(key, (name, key, *args), self.traffic(reply_bytes), reply_bytes)
+
+    async def records(self, session: str, kind: str) -> list[str]:
+        """The names of the session's journals, results or attachments."""
+        answer = await self.run("records", {"records": self.key(session, "records")}, kind=kind)
+        return [*map(text_of, answer["names"])]
+
+    async def unpack(self, session: str, stored: bytes) -> bytes:
+        """A journal of the session, as it was written."""
+        if not (digests := references_in(journal := expand(stored))):
+            return journal
+        parts = await self.command("HMGET", self.key(session, "shared"), *digests)
+        return with_parts(journal, dict(zip(digests, parts, strict=True)))
 
     async def scan(self, node_of: str, pattern: str) -> list[str]:
         """The keys that match, on the node that has the key `node_of`."""

@@ -4,10 +4,11 @@ import asyncio
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
 from typing import NamedTuple
 
+from aw_ledger.errors import LedgerDamaged
 from aw_ledger.limits import DAY, MAX_SNAPSHOT
+from aw_ledger.packing import compress, expand
 from aw_ledger.records import Ticket
 from aw_ledger.scripts import Scripts, fields_of, text_of
 from aw_ledger.transport.node import Traffic
@@ -91,7 +92,7 @@ class Unrecorded:
         for first in range(0, len(sessions), _AT_ONCE):
             batch = sessions[first : first + _AT_ONCE]
             owes = await asyncio.gather(*map(self._may_owe, batch))
-            await self.add([*compress(batch, owes)])
+            await self.add([session for session, may_owe in zip(batch, owes, strict=True) if may_owe])
         await self._scripts.command("SET", self._key("owing.", "listed"), 1, "PX", DAY * 1000)
 
     async def _may_owe(self, session: str) -> bool:
@@ -114,13 +115,35 @@ class Unrecorded:
             answer["at"],
             text_of(answer["forgotten"]),
             "in_step" in answer,
-            [_owed_run(text_of(id_), text_of(mark), journal) for id_, mark, journal in answer["runs"]],
-            answer["history"],
+            [
+                _owed_run(text_of(id_), text_of(mark), await self._whole(session, journal))
+                for id_, mark, journal in answer["runs"]
+            ],
+            [*map(expand, answer["history"])],
             {key: text_of(value) for key, value in fields_of(answer["notes"]).items()},
         )
 
+    async def _whole(self, session: str, stored: bytes) -> bytes:
+        """A damaged journal stays as it is, so that it holds up no other."""
+        try:
+            return await self._scripts.unpack(session, stored)
+        except LedgerDamaged:
+            return stored
+
     async def run_ids(self, session: str) -> set[str]:
         return {*fields_of(await self._scripts.command("HGETALL", self._key(session, "unrecorded")))}
+
+    async def add_refusal(self, ticket: Ticket, journal: bytes) -> None:
+        """Owe the record a request that had no run. The ticket's `run_id` must end with "r"."""
+        keys = {
+            "session": self._key(ticket.session),
+            "records": self._key(ticket.session, "records"),
+            "journal": self._key(ticket.session, "journal", ticket.run_id),
+        }
+        about = {"run_id": ticket.run_id, "position": ticket.position, "user": ticket.user}
+        events = compress(journal)
+        traffic = self._scripts.traffic(len(events))
+        await self._scripts.run("add_refusal", keys, traffic, 0, events=events, length=len(journal), **about)
 
     async def clear(self, snapshot: Snapshot) -> bool:
         """The record has the snapshot. Returns whether the session owes anything more."""
@@ -152,7 +175,7 @@ class Unrecorded:
             trimmed=trimmed,
             notes=notes,
             lasting=lasting,
-            **{f"turn{number}": turn for number, turn in enumerate(turns, 1)},
+            **{f"turn{number}": compress(turn) for number, turn in enumerate(turns, 1)},
         )
         return "loaded" in answer
 

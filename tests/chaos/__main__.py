@@ -11,10 +11,17 @@ from tests.chaos.fleet import Fleet
 from tests.chaos.sabotage import SABOTAGES
 from tests.chaos.servers import Replicated, Single
 from tests.chaos.stories import STORIES
-from tests.chaos.storm import PROVIDER_FAULTS, Plan, Storm
+from tests.chaos.storm import DATABASE_FAULTS, PROVIDER_FAULTS, Plan, Storm
 
 KINDS = sorted(
-    {*Fleet.FAULTS, *PROVIDER_FAULTS, *Replicated.NATS_FAULTS, *Replicated.REDIS_FAULTS, *Single.REDIS_FAULTS}
+    {
+        *Fleet.FAULTS,
+        *PROVIDER_FAULTS,
+        *DATABASE_FAULTS,
+        *Replicated.NATS_FAULTS,
+        *Replicated.REDIS_FAULTS,
+        *Single.REDIS_FAULTS,
+    }
 )
 
 
@@ -29,6 +36,7 @@ KINDS = sorted(
 )
 @click.option("--story", "stories", type=click.Choice([*STORIES]), multiple=True, help="Only these.")
 @click.option("--fault", "kinds", type=click.Choice(KINDS), multiple=True, help="Only these.")
+@click.option("--database", is_flag=True, help="The replicas keep a record in PostgreSQL, which fails too.")
 @click.option("--proceed", is_flag=True, help="The replicas go on without Redis while it is away.")
 @click.option("--steady-nats", is_flag=True, help="Spare NATS, so that callers must hear every response.")
 @click.option(

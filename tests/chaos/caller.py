@@ -12,6 +12,7 @@ from contextlib import suppress
 import nats
 from nats.js.errors import NotFoundError
 
+from aw_serve.dispatch.rules.settle import TOMBSTONE
 from tests.chaos.seen import Request, Seen
 
 _INBOX = "_INBOX.caller"
@@ -20,6 +21,7 @@ _CORRELATION_ID = re.compile(rb"Greentic-Correlation-Id: (\w+)")
 
 class Caller:
     def __init__(self, effects_path):
+        self._forgets, self._results = defaultdict(list), {}
         self.seen = Seen()
         self.deaf_until = 0
         """While a NATS server is failing, a response may not reach a caller."""
@@ -53,6 +55,7 @@ class Caller:
             f"d{len(self.seen.requests)}", session, what, original=like and like.dispatch, **facts
         )
         self.seen.requests[request.id] = request
+        self._forgets[session] += [request] * (what == "aw.forget")
         dispatch = request.dispatch
         given = {"session_id": session.id, **request.input}
         if request.attaches:
@@ -90,7 +93,13 @@ class Caller:
                 await self._publish(request)
             elif request.outcomes:
                 self._note(request, request.answers, request.outcomes[0])
+            elif self._is_forgotten(request):  # Its outcome may have been deleted before it was seen.
+                self._note(request, request.answers, json.loads(TOMBSTONE))
         return request.answers[0]
+
+    def _is_forgotten(self, request):
+        forgets = (each for each in self._forgets[request.session] if each.answers and each.answers[0]["ok"])
+        return request.what != "aw.forget" and any(forget.erases(request) for forget in forgets)
 
     async def news(self, request, condition, seconds=math.inf):
         """The condition's value once it is true, or once the time is up."""
@@ -103,7 +112,16 @@ class Caller:
     async def follow_outcomes(self):
         async for message in self._follow("outcomes", 0.05):
             request = self.seen.requests[message.headers["Greentic-Correlation-Id"]]
+            self._results[message.seq] = request.session
             self._note(request, request.outcomes, json.loads(message.data))
+
+    async def kept_results(self):
+        """Those that the results stream still has. Only a session that was forgotten can have lost any."""
+        kept = []
+        for number in (number for number, session in self._results.items() if self._forgets[session]):
+            with suppress(NotFoundError):
+                kept.append((await self.js.get_msg("outcomes", number)).data)
+        return kept
 
     async def follow_letters(self):
         async for message in self._follow("greentic-agentic-dead", 0.25):
@@ -126,7 +144,7 @@ class Caller:
                     for message in await asyncio.gather(*asked, return_exceptions=True):
                         if not isinstance(message, Exception):
                             yield message
-                        elif not isinstance(message, NotFoundError):  # A forget deletes dead letters.
+                        elif not isinstance(message, NotFoundError):  # A forget has deleted it.
                             raise message
                         read += 1
 

@@ -217,7 +217,7 @@ def writes_after_a_true_cancel(record):
     """Or after a forget, by a turn that was requested before it."""
     for stop in record.sent("aw.cancel") + record.sent("aw.forget"):
         if stop.answers and stop.answers[0]["ok"] and output_of(stop.answers[0]).get("cancelled", True):
-            earlier = {request.id for request in record.requests if request.sent_at < stop.sent_at}
+            earlier = {request.id for request in record.requests if stop.erases(request)}
             yield from (
                 e for e in record.sure_writes() if e["dispatch"] in earlier and e["at"] > stop.answered_at
             )
@@ -240,13 +240,23 @@ def forgotten_text_that_remained(record):
     for forget in (
         request for request in record.sent("aw.forget") if request.answers and request.answers[0]["ok"]
     ):
-        gone = {"secret-fact"}.union(*(r.secrets for r in record.requests if r.sent_at < forget.sent_at))
+        gone = {"secret-fact"}.union(*(r.secrets for r in record.requests if forget.erases(r)))
         for request in (request for request in record.requests if request.sent_at > forget.answered_at):
             found = request.what == "aw.result" and any(body["ok"] for body in request.answers)
             # With no ledger, a copy of a forgotten request runs afresh, on the text that it brings.
             brought = {*request.secrets} if record.met_no_ledger(request) else set()
             if found or (gone - brought) & {*SECRET.findall(json.dumps(request.answers))}:
                 yield request.id
+
+
+def turns_that_another_users_forget_erased(record):
+    first, *later = [r for r in record.requests if r.input.get("user_id", "").endswith("friend")] or [None]
+    for request in (request for request in later if request.answers and request.answers[0]["ok"]):
+        disturbed = any(
+            record.met_a_failover(each) or record.met_no_ledger(each) for each in (first, request)
+        )
+        if not (disturbed or first.secrets <= {*SECRET.findall(json.dumps(request.answers))}):
+            yield request.id
 
 
 def timers_that_did_not_fire_or_fired_early(record):
@@ -275,6 +285,7 @@ CHECKS = (
     writes_after_a_true_cancel,
     writes_without_their_approval,
     forgotten_text_that_remained,
+    turns_that_another_users_forget_erased,
     timers_that_did_not_fire_or_fired_early,
     sessions_stuck_at_the_end,
 )

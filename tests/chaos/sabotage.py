@@ -3,6 +3,7 @@
 import sys
 
 from aw_ledger import scripts
+from aw_ledger.users import Users
 from aw_runtime.core import fold
 from aw_runtime.core.events import Intended, Withdrawn
 from aw_runtime.engine import calls
@@ -12,6 +13,7 @@ from aw_serve.dispatch.rules import identity, settle
 from aw_serve.sessions.control import Control
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.timer_book import TimerBook
+from aw_serve.streams.eraser import StreamEraser
 
 SABOTAGED_SETTINGS = {"replication": {"AW_SERVE_REDIS_MIN_REPLICAS": "0"}}
 
@@ -95,14 +97,24 @@ def queue():
 
 def record():
     """A commit isn't kept for the record."""
-    _rewrite("commit", "if args.recording then owe_the_record() else", "if not args.recording then")
+    _rewrite("commit", "if args.recording then owe_the_record", "if false then owe_the_record")
 
 
 def erasure():
     """A forget leaves the record's runs."""
-    from aw_serve.record import writing
+    from aw_serve.record import erasing
 
-    writing._erase_session = lambda *_: 0
+    erasing._erase_runs = lambda *_: set()
+
+
+def streams():
+    """A forget leaves the results stream."""
+    StreamEraser.erase = _answer(0)
+
+
+def sharing():
+    """A user's forget leaves the sessions that others share."""
+    Users.erase_turns = _answer(True)
 
 
 SABOTAGES = {
@@ -122,6 +134,8 @@ SABOTAGES = {
         queue,
         record,
         erasure,
+        streams,
+        sharing,
     )
 }
 

@@ -50,6 +50,13 @@ class Request:
     def secrets(self):
         return {f"secret-{self.dispatch}", *[f"secret-{self.dispatch}_file"] * self.attaches}
 
+    def erases(self, other):
+        """For a forget. One that names another session covers only its user's requests in this one."""
+        by_user = "session_id" in self.input
+        return other.sent_at < self.sent_at and (
+            not by_user or other.input.get("user_id") == self.input["user_id"]
+        )
+
     @property
     def is_turn(self):
         return not self.what.startswith("aw.")

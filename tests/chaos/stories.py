@@ -174,6 +174,21 @@ async def forget(talk):
     await talk.ask("recaller", input=user)
 
 
+async def forget_a_user(talk):
+    """The forget names no session of the user's. Half the time, another user shares that session."""
+    talk.codes |= {"cancelled", "invalid_resume", "not_found"}
+    user, other = {"user_id": talk.session.id}, {"user_id": f"{talk.session.id}'s friend"}
+    if shared := talk.chance(0.5):
+        await talk.ask("greeter", input=other)
+    earlier = [
+        await talk.send("keeper", input=user, attaches=talk.chance(0.3))
+        for _ in range(talk.rng.randint(1, 2))
+    ]
+    await talk.pause(talk.rng.choice((0.3, 2)))
+    await _forget(talk, earlier, user | {"session_id": f"not {talk.session.id}"})
+    await talk.ask("recaller", input=other if shared else user)
+
+
 async def _forget(talk, earlier, user):
     """Then look for what it should have erased."""
     await talk.insist("aw.forget", user)
@@ -248,6 +263,7 @@ STORIES = {
         cancel,
         interrupt,
         forget,
+        forget_a_user,
         approval,
         withdrawal,
         expiry,

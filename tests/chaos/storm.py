@@ -22,6 +22,7 @@ from tests.chaos.fleet import TENANTS, Fleet
 from tests.chaos.sabotage import SABOTAGED_SETTINGS, SABOTAGES
 from tests.chaos.seen import Session, doubt_in
 from tests.chaos.servers import LEASE, Replicated, Single
+from tests.chaos.stores import check_record, with_forgotten_text
 from tests.chaos.stories import STORIES, Conversation
 from tests.harness.replica import Replica
 from tests.harness.waiting import until
@@ -67,7 +68,7 @@ class Plan:
     proceed: bool = False
     """The replicas go on without Redis while it is away."""
     database: bool = False
-    """The replicas keep a record, in SQLite. Only the simulator can set this."""
+    """The replicas keep a record: in PostgreSQL, or in the simulator in SQLite."""
     skew: float = 0
     """The most by which two clocks differ, in seconds. Only the simulator can set this."""
     stories: tuple[str, ...] = ()
@@ -99,6 +100,11 @@ class Storm:
 
     def new_servers(self, rng):
         return (Replicated if self._plan.replicated else Single)(self._folder, rng)
+
+    async def start_database(self, stack):
+        from tests.chaos.database import Database
+
+        return await (await stack.enter_async_context(Database())).open()
 
     async def start_provider(self, stack):
         stack.enter_context(self.provider)
@@ -134,9 +140,11 @@ class Storm:
                 self.caller.on_body = lambda *_: None
                 while left := [task for task in (*following, *self._living) if task.cancel()]:
                     await asyncio.wait(left, timeout=0.1)  # nats-py can swallow a cancellation.
-        self.caller.read_effects()
-        records = records_of(seen := self.caller.seen)
-        failed = check(records) | (self.database.check(records) if self.database else {})
+            self.caller.read_effects()
+            records = records_of(seen := self.caller.seen)
+            failed = check(records) | (check_record(self.database.rows, records) if self.database else {})
+            results = await self.caller.kept_results()
+            failed["forgotten text in the results stream"] = with_forgotten_text(results, records)
         accounts = self._account_for(failed, records)
         failed["faults that never healed"] = [*trouble]
         failed["left in the queue"] = [*range(queued)]
@@ -187,6 +195,8 @@ class Storm:
     async def _open(self, stack):
         plan, seeded = self._plan, lambda name: random.Random(f"{self._plan.seed} {name}")
         await self.start_provider(stack)
+        if plan.database:
+            self.database, self.caller.seen.has_database = await self.start_database(stack), True
         self.servers = await stack.enter_async_context(self.new_servers(seeded("servers")))
         await self.servers.open()
         env = {

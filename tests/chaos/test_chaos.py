@@ -27,6 +27,12 @@ async def test_a_short_storm_breaks_no_promise(tmp_path, plan):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(300)
+async def test_a_short_storm_with_a_database_breaks_no_promise(tmp_path):
+    assert await broken(tmp_path, dispatches=400, faults=16, rate=10, patience=120, database=True) == set()
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(("sabotage", "fault"), [("fencing", "stall"), ("intent", "kill")])
 async def test_the_checker_notices_a_write_that_a_fault_repeats(tmp_path, sabotage, fault):
     plan = {"stories": ["queue"], "kinds": [fault], "sabotage": sabotage, "replicas": 2, "patience": 10}

@@ -18,10 +18,14 @@ DECIDERS, OPERATORS, ALL = {"approver", "operator"}, {"operator"}, CALLERS | REA
 # By route: the roles that may use it, what they get, and what the operator of another tenant gets.
 TABLE = {
     "POST /v1/turns": (CALLERS, 200, 403),
-    "GET /v1/runs": (READERS, 200, 200),
-    "GET /v1/runs/{run_id}": (READERS, 200, 404),
+    "GET /v1/runs": (ALL, 200, 200),
+    "GET /v1/runs/{run_id}": (ALL, 200, 404),
+    "GET /v1/runs/{run_id}/prompts/{step}": (ALL, 200, 404),
+    "GET /v1/sessions": (ALL, 422, 422),
+    "GET /v1/conversation": (ALL, 200, 403),
+    "GET /v1/export": (ALL, 200, 403),
     "POST /v1/runs/{run_id}/resume": (DECIDERS, 409, 404),
-    "POST /v1/runs/{run_id}/cancel": (OPERATORS, 409, 404),
+    "POST /v1/runs/{run_id}/cancel": (CALLERS, 409, 404),
     "GET /v1/history": (ALL, 200, 403),
     "POST /v1/forget": (CALLERS, 200, 403),
     "GET /v1/usage": (READERS, 200, 200),
@@ -33,9 +37,9 @@ TABLE = {
     "GET /inbox": (READERS, 200, 200),
     "GET /inbox/{run_id}": (READERS, 200, 404),
     "POST /inbox/{run_id}": (DECIDERS, 409, 404),
-    "GET /runs": (READERS, 200, 200),
-    "GET /runs/{run_id}": (READERS, 200, 404),
-    "POST /runs/{run_id}/cancel": (OPERATORS, 409, 404),
+    "GET /runs": (ALL, 200, 200),
+    "GET /runs/{run_id}": (ALL, 200, 404),
+    "POST /runs/{run_id}/cancel": (CALLERS, 409, 404),
     "GET /overview": (READERS, 200, 200),
     "POST /dead-letters/{number}/retry": (OPERATORS, 200, 404),
     "GET /playground": (CALLERS, 200, 403),
@@ -82,7 +86,7 @@ async def test_every_route_checks_the_users_role_and_tenant(world, console, by):
             query = {name: value for name, value in query.items() if name in taken}
         elif route in ("GET /inbox", "GET /runs"):
             query = {"tenant": "globex"}
-        method, path = route.format(run_id=run_id, number=1 + ("/v1/" in route)).split()
+        method, path = route.format(run_id=run_id, step=1, number=1 + ("/v1/" in route)).split()
         options = {"params": query, "json": BODIES.get(path.split("/")[-1])}
         wanted = {None: 401 if path.startswith("/v1/") else 303, "acme": foreign}
         wanted |= {role: allowed if role in roles else 403 for role in sorted(ALL, key=roles.__contains__)}
@@ -99,7 +103,9 @@ async def test_every_route_checks_the_users_role_and_tenant(world, console, by):
 
 async def test_a_change_by_cookie_needs_its_own_csrf_token(console):
     own, other = await signed_in(console, "operator"), await signed_in(console, "operator")
-    for path in (route.format(run_id="r", number=1)[5:] for route in TABLE if route.startswith("POST")):
+    for path in (
+        route.format(run_id="r", step=1, number=1)[5:] for route in TABLE if route.startswith("POST")
+    ):
         for headers in (
             {"Cookie": own["Cookie"]},
             own | {"X-CSRF-Token": other["X-CSRF-Token"]},

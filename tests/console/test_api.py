@@ -43,7 +43,7 @@ async def test_the_api_runs_turns_reports_history_and_usage_and_forgets(world, c
 
     await until(counted)
     forgotten = await console.post("/v1/forget", {"session": "a/b ?#", "tenant": "acme"})
-    assert (forgotten.json, await said(tenant="acme")) == ({"forgotten": True}, [])
+    assert (forgotten.json["forgotten"], await said(tenant="acme")) == (True, [])
     assert (await console.get(f"/v1/runs/{first.json['output']['run_id']}")).status == 404
 
 
@@ -227,7 +227,7 @@ async def test_status_and_dead_letters_are_a_tenants_own(world, console):
         "acme",
         404,
     )
-    assert (await console.post("/v1/forget?session=s&tenant=acme")).json == {"forgotten": True}
+    assert (await console.post("/v1/forget?session=s&tenant=acme")).json["forgotten"] is True
     assert [letter["tenant"] for letter in (await console.get("/v1/dead-letters")).json] == ["globex"]
 
 

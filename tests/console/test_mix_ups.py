@@ -88,7 +88,7 @@ async def test_a_session_may_be_a_whole_number(world, console):
         await console.turn("talk", text, **named)
     turns = (await console.get("/v1/history", session="0")).json["turns"]
     assert [turn["user"] for turn in turns] == ["a", "b"]
-    assert (await console.post("/v1/forget", {"session": 1})).json == {"forgotten": True}
+    assert (await console.post("/v1/forget", {"session": 1})).json["forgotten"] is True
 
 
 async def test_a_session_id_that_is_no_string_or_whole_number_is_refused(console):

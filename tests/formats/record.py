@@ -9,11 +9,12 @@ import shutil
 import socket
 import sys
 import tempfile
-from base64 import b64encode
+from base64 import b64decode, b64encode
 from pathlib import Path
 
 from redis.asyncio import Redis
 
+from aw_ledger.packing import expand, with_parts
 from aw_serve.local_servers import nats_server, redis_server
 from tests.harness import desk
 from tests.harness.world import PACKS, World
@@ -70,6 +71,31 @@ async def fill(world):
     return {session: answer.body for session, answer in responses.items()}
 
 
+def as_json(stored):
+    """A compressed value is in base64, after a NUL. `stored_value` is the way back."""
+    if isinstance(stored, dict):
+        return {name.decode(): as_json(value) for name, value in stored.items()}
+    if isinstance(stored, list):
+        return [*map(as_json, stored)]
+    return "\0" + b64encode(stored).decode() if stored.startswith(b"\0") else stored.decode()
+
+
+def stored_value(text):
+    return b64decode(text[1:]) if text.startswith("\0") else text.encode()
+
+
+def journals_in(recorded):
+    """Each journal as it was written, by its run's id."""
+    records = recorded["redis"]
+    shared = [value["hash"] for key, value in records.items() if key.endswith(":shared")]
+    parts = {digest: stored_value(part) for each in shared for digest, part in each.items()}
+    return {
+        key.rpartition(":")[2]: with_parts(expand(stored_value(value["string"])), parts)
+        for key, value in records.items()
+        if ":journal:" in key
+    }
+
+
 async def main(path):
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -79,7 +105,7 @@ async def main(path):
         world = await World(nats.url, store.url, Path(folder)).open()
         world.configure(redis_prefix="aw")
         recorded = {"responses": await fill(world), "redis": {}}
-        async with Redis.from_url(store.url, decode_responses=True) as redis:
+        async with Redis.from_url(store.url) as redis:
             read = {
                 "string": ["GET"],
                 "hash": ["HGETALL"],
@@ -87,8 +113,10 @@ async def main(path):
                 "zset": ["ZRANGE", 0, -1],
             }
             for key in sorted(await redis.keys()):
-                command, *rest = read[kind := await redis.type(key)]
-                recorded["redis"][key] = {kind: await redis.execute_command(command, key, *rest)}
+                command, *rest = read[kind := (await redis.type(key)).decode()]
+                recorded["redis"][key.decode()] = {
+                    kind: as_json(await redis.execute_command(command, key, *rest))
+                }
         recorded["dead_letter"] = b64encode((await world.js.get_msg(f"{world.stream}-dead", 1)).data).decode()
         await world.close()
     with path.open("x") as file:

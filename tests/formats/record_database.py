@@ -32,6 +32,10 @@ async def fill(world, url):
     await world.ask("saver", session="notes", user_id="ann")
     await world.ask("payer", session="forgotten", id="order-2")
     await world.operate("forget", "forgotten")
+    for user in ("cy", "dee"):
+        await world.ask("talk", session="shared", user_id=user)
+    await world.operate("forget", None, user_id="dee")
+    await world.ask("nobody", session="refused")
     await shop.recorded()
     return paid.body
 

@@ -31,6 +31,9 @@ async def test_a_stored_database_is_read_searched_and_carried_on(world, database
     found = json.loads((await world.cli("runs", "list", "-q", "refund", "--user-id", "ann", "--json"))[1])
     assert "Bea" in (await world.cli("runs", "show", found[-1]["run_id"]))[1]
     assert (await world.cli("runs", "replay", found[-1]["run_id"]))[0] == 0
+    given = json.loads((await world.cli("runs", "prompt", found[-1]["run_id"], "--step", "1", "--json"))[1])
+    assert [given["messages"][place]["content"] for place in (0, -1)] == ["Where is my parcel?", "Refund it."]
+    assert "refused" in (await world.cli("runs", "list", "--outcome", "agent_not_found"))[1]
     assert (await world.ask("payer", session="s", id="order-1")).body == sample["paid"]
     assert (await world.ask("payer", session="forgotten", id="order-2")).code == "cancelled"
     last = await world.ask("talk", "Thanks.", session="s")
@@ -38,4 +41,4 @@ async def test_a_stored_database_is_read_searched_and_carried_on(world, database
     recalled = (await world.ask("recaller", session="notes", user_id="ann")).output["reply"]
     assert ("A-1001" in recalled, "Likes tea." in recalled, world.effects("refund")) == (True, True, [])
     await shop.recorded()
-    assert shop.rows("SELECT count(*) FROM runs") == [(7,)]
+    assert shop.rows("SELECT count(*) FROM runs") == [(9,)]

@@ -12,6 +12,7 @@ from aw_runtime.core.codec import decode_journal, decode_turn
 from aw_runtime.core.fold import fold
 from aw_runtime.core.replay import first_divergence
 from aw_serve.dispatch.rules.responses import response_of
+from tests.formats.record import journals_in, stored_value
 from tests.harness.desk import RECORDED, open_desk
 from tests.harness.waiting import until
 from tests.harness.world import Answer
@@ -23,22 +24,15 @@ def recorded(request):
 
 
 def test_journals_replay_to_the_responses_that_were_sent(recorded):
-    journals = {
-        key.rpartition(":")[2]: value["string"]
-        for key, value in recorded["redis"].items()
-        if ":journal:" in key
-    }
+    journals = journals_in(recorded)
     for journal in journals.values():
-        assert first_divergence(decode_journal(journal.encode())) is None
+        assert first_divergence(decode_journal(journal)) is None
     for body in recorded["responses"].values():
-        assert (
-            json.loads(response_of(fold(decode_journal(journals[body["output"]["run_id"]].encode())))[1])
-            == body
-        )
+        assert json.loads(response_of(fold(decode_journal(journals[body["output"]["run_id"]])))[1]) == body
 
 
 def test_fields_from_a_later_release_are_ignored(recorded):
-    journal = next(value["string"] for key, value in recorded["redis"].items() if ":journal:" in key).encode()
+    journal = next(iter(journals_in(recorded).values()))
     later = journal.replace(b'{"at":', b'{"new":1,"at":').replace(b'"limits":{', b'"limits":{"new":1,')
     assert later != journal
     assert decode_journal(later) == decode_journal(journal)
@@ -54,13 +48,14 @@ async def test_a_replica_carries_on_from_the_stored_records(world, recorded):
             key = key.replace("aw", world.name, 1)
             match value:
                 case {"string": text}:
-                    await redis.set(key, text)
-                case {"hash": fields}:
+                    await redis.set(key, stored_value(text))
+                case {"hash": texts}:
+                    fields = {name: stored_value(text) for name, text in texts.items()}
                     await redis.hset(
                         key, mapping=fields | ({"expires": 1} if int(fields.get("expires", 0)) else {})
                     )
                 case {"list": items}:
-                    await redis.rpush(key, *items)
+                    await redis.rpush(key, *map(stored_value, items))
                 case {"zset": members}:
                     await redis.zadd(key, dict.fromkeys(members, time.time()))
     await world.start()
@@ -82,7 +77,7 @@ async def test_a_replica_carries_on_from_the_stored_records(world, recorded):
     if "unsettled" in sent:
         await world.ask("putter", session="unsettled")
         run_id = sent["unsettled"].output["run_id"]
-        (journal,) = (value["string"] for key, value in recorded["redis"].items() if key.endswith(run_id))
+        journal = journals_in(recorded)[run_id].decode()
         assert f'"key":"{world.effects("put")[-1]["key"]}"' in journal
 
     if "summed" in sent:

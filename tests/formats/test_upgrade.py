@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 
 from aw_runtime.core import events as e
-from aw_runtime.core.codec import blank_facts, decode_run, decode_state, encode_event
+from aw_runtime.core.codec import decode_run, decode_state, encode_event
 from aw_runtime.core.keys import idempotency_key
 from aw_runtime.core.replay import first_divergence
 from aw_runtime.core.result import result_of
 from aw_runtime.core.stops import cancelled
 from aw_runtime.engine.turn import Turn
 from aw_serve.queries.steps import shown_event
+from tests.formats.record import journals_in
 from tests.harness.previous import previous_release
 
 CALL = {"id": "c", "name": "pay", "args": {"to": {"name": "Bob", "bank": "A"}}}
@@ -116,16 +117,9 @@ def test_time_with_no_replica_counts_towards_a_budget_only_before_format_6(forma
     assert replayed(journal(*later, format=format, budgets={"max_wall_time_seconds": 90})).elapsed == elapsed
 
 
-def test_facts_are_blanked_in_a_record_that_lacks_todays_fields():
-    stored = bytearray(before := journal({"type": "retrieved", "facts": ["T"]}, memory={"long_term": True}))
-    blank_facts(stored)
-    assert (len(stored), replayed(bytes(stored)).retrieved.facts) == (len(before), ("",))
-
-
 @pytest.mark.parametrize("file", sorted(Path(__file__).parent.glob("v*.json")), ids=lambda path: path.stem)
 async def test_an_open_run_of_any_format_takes_new_events(file):
-    records = json.loads(file.read_text())["redis"]
-    journals = [value["string"].encode() for key, value in records.items() if ":journal:" in key]
+    journals = journals_in(json.loads(file.read_text())).values()
     for stored in (stored for stored in journals if decode_state(stored).phase != "ended"):
         was_older = decode_state(stored).start.format < e.FORMAT
         stored = carried_on(stored, lambda turn: turn.record(e.Recovered(cause="crash")))

@@ -3,7 +3,10 @@
 import json
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
+
+from nats.js.errors import NotFoundError
 
 from tests.harness.waiting import until
 
@@ -66,7 +69,11 @@ def open_desk(world, **agents):
 
 async def stored(world, stream):
     last = (await world.js.stream_info(name := f"{world.name}-{stream}")).state.last_seq
-    return [await world.js.get_msg(name, number) for number in range(1, last + 1)]
+    found = []
+    for number in range(1, last + 1):
+        with suppress(NotFoundError):  # A forget has deleted it.
+            found.append(await world.js.get_msg(name, number))
+    return found
 
 
 async def audit(world):

@@ -29,9 +29,9 @@ AGENTS = {
 class Shop:
     """A world with a database."""
 
-    def __init__(self, world, url):
+    def __init__(self, world, url, **agents):
         self.world, self.url = world, url
-        open_desk(world, **AGENTS)
+        open_desk(world, **AGENTS | agents)
         world.configure(database_url=url)
 
     def rows(self, query):

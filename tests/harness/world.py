@@ -14,6 +14,7 @@ import pytest
 from redis.asyncio import Redis
 
 from aw_bridge import Client
+from aw_ledger.packing import expand
 from tests.harness.forked import Forked
 from tests.harness.replica import AW_SERVE, Replica, clean_environment
 from tests.harness.waiting import until
@@ -22,6 +23,13 @@ PACKS = Path(__file__).parent.parent / "packs"
 EACH_SETUP = pytest.mark.parametrize(
     "setup", [{}, {"jetstream": " OFF "}, {"redis": ""}], ids=["default", "core", "memory"]
 )
+
+
+def expanded(stored):
+    """Redis's answer, with each compressed value in it as it was written."""
+    if isinstance(stored, dict):
+        return {name: expanded(value) for name, value in stored.items()}
+    return [*map(expanded, stored)] if isinstance(stored, list) else stored and expand(stored)
 
 
 @dataclass
@@ -213,7 +221,9 @@ class World:
         async with self.redis() as redis:
             kinds = {key: read.get(await redis.type(key)) for key in await redis.keys(f"{self.name}:*")}
             return str(
-                [await redis.execute_command(how[0], key, *how[1:]) for key, how in kinds.items() if how]
+                expanded(
+                    [await redis.execute_command(how[0], key, *how[1:]) for key, how in kinds.items() if how]
+                )
             )
 
     async def queued(self):

@@ -34,6 +34,7 @@ FORMS = [
     *((name, bound, bound) for name in ["ZCOUNT", "ZREMRANGEBYSCORE"]),
     ("PEXPIRE", st.sampled_from([0, 10**8, 2 * 10**8])),
     ("SET", word, st.sampled_from([(), ("PX", 10**8), ("XX", "KEEPTTL")])),
+    ("GETRANGE", st.just(0), st.integers(0, 4)),
     ("SETRANGE", st.integers(0, 4), st.just("xy")),
     ("INCRBY", index),
     ("HSET", word, word, word, word),

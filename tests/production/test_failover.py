@@ -202,7 +202,7 @@ async def test_once_a_forget_is_answered_nobody_reads_its_text_from_the_old_mast
                 assert newcomer.stale_seconds() > 0
             await until(lambda: replica.logged("the Redis master has changed"))
 
-            assert (await world.operate("forget", "s")).output == {"forgotten": True}
+            assert (await world.operate("forget", "s")).output["forgotten"] is True
             for read in reads:
                 with pytest.raises(LedgerUnavailable):
                     await read()

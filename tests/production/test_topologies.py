@@ -238,7 +238,7 @@ async def test_the_documented_permissions_are_enough(documented, more):
         await console.start(**operator)
         file = {"media_type": "image/png", "data": b64encode(large["data"]).decode()}
         assert (await console.turn("reader", session="s", attachments=[file])).code == "ok"
-        assert (await console.post("/v1/forget", {"session": "s"})).json == {"forgotten": True}
+        assert (await console.post("/v1/forget", {"session": "s"})).json["forgotten"] is True
         assert (await console.get("/v1/status")).json["nats"] == "ok"
     assert await replica.terminate() == 0
     assert [
@@ -287,7 +287,7 @@ async def test_a_redis_cluster_of_three_masters(world):
             return len(json.loads((await world.cli("runs", "list", "--json", "--session", "s1"))[1])) == 2
 
         await until(both_listed)
-        assert (await world.operate("forget", "s1")).output == {"forgotten": True}
+        assert (await world.operate("forget", "s1")).output["forgotten"] is True
 
         servers[1].stop()
         sent = [await world.send("echo", session=f"t{number}") for number in range(30)]

@@ -138,7 +138,7 @@ async def test_what_was_forgotten_stays_so_and_its_payment_doesnt_run_again(shop
     await world.ask("saver", session="s", user_id="ann")
     await world.ask("noter", session="s")
     await shop.flush()
-    assert (await world.operate("forget", "s", user_id="ann")).output == {"forgotten": True}
+    assert (await world.operate("forget", "s", user_id="ann")).output["forgotten"] is True
     await shop.flush()
     assert [shop.rows(f"SELECT count(*) FROM {table}") for table in ("runs", "turns", "run_words")] == [
         [(0,)]

@@ -97,7 +97,7 @@ async def test_a_new_session_a_resume_and_a_forget_wait_for_the_database(shop, w
     )
     proxy.open = True
     second, paid, forgotten = [await world.answer(sent) for sent in waiting]
-    assert (asked(second), paid.code, forgotten.output) == (["one", "two"], "ok", {"forgotten": True})
+    assert (asked(second), paid.code, forgotten.output["erased"]["runs"]) == (["one", "two"], "ok", 1)
     assert await world.dead_letters() == []
 
 

@@ -9,15 +9,15 @@ from alembic.migration import MigrationContext
 
 from aw_ledger.unrecorded import OwedRun, Snapshot
 from aw_runtime.core import events as e
-from aw_runtime.core.codec import decode_state, encode_event
+from aw_runtime.core.codec import decode_state, decode_turn, encode_event
 from aw_runtime.core.fold import fold
 from aw_runtime.core.messages import ToolCall
 from aw_runtime.core.plan import plan
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.stops import cancelled
-from aw_serve.record import schema, writing
+from aw_serve.record import erasing, finding, schema
 from aw_serve.record.database import Record
-from aw_serve.record.values import Lasting, Memory, Search, SessionUpdate, Turn
+from aw_serve.record.values import Lasting, Memory, Scope, Search, SessionUpdate, Turn
 from aw_serve.record.words import MAX_WORDS, words_of
 from aw_serve.sessions.updates import update_for
 from tests.harness.databases import sql
@@ -29,15 +29,22 @@ def position(number):
     return f"{number:019}-1"
 
 
-def update(run_id, asked=5, *, forgotten="", parked=False, text="hi", days_ago=0, session="s"):
+def update(
+    run_id, asked=5, *, forgotten="", parked=False, text="hi", days_ago=0, session="s", user=None, prompt=""
+):
     """A run that has parked for an approval, and unless `parked` was then cancelled."""
     at, call = (
         time.time() - days_ago * DAY,
         e.CheckedCall(ToolCall("c1", "pay", {}), "write", needs_approval=True),
     )
     about = {"tenant": "t", "env": "e", "session_id": session, "text": text, "first": True}
-    events = [e.Started(run_id=run_id, spec=AgentSpec(), **about), e.Admitted()]
-    events.append(e.Answered(text="", usage=e.Usage(), calls=(call,)))
+    events = [
+        e.Started(run_id=run_id, spec=AgentSpec(system_prompt=prompt), user=user, **about),
+        e.Admitted(),
+    ]
+    events.append(
+        e.Answered(text="", usage=e.Usage(), calls=(call,), given=e.Given(messages=({"content": "a quote"},)))
+    )
     events.append(plan(fold(events)))
     if not parked:
         events.append(cancelled())
@@ -71,7 +78,7 @@ async def test_a_late_write_brings_back_nothing_that_was_forgotten(record, told_
     notes = [Memory("s", "notes", 1, {"key": "a secret"})]
     await record.write([replace(update("early", 1), memories=notes)])
     if told_by == "the forget":
-        assert await record.forget_session("s", position(3)) == 2
+        assert await record.forget(Scope(frozenset(["s"])), position(3)) == {"s": {"early"}}
     await record.write([update("after", 4, forgotten=3)])
     await record.write([replace(update("late", 2), memories=notes)])
     await record.write([update("at work during the forget", 2, forgotten=3, parked=True)])
@@ -99,7 +106,7 @@ async def test_no_file_of_sqlites_keeps_a_forgotten_word(tmp_path):
         return [path.name for path in tmp_path.iterdir() if b"zebrasecret" in path.read_bytes()]
 
     assert files_that_have_it()
-    await record.forget_session("s", position(9))
+    await record.forget(Scope(frozenset(["s"])), position(9))
     assert (files_that_have_it(), await ids(record, words="hi")) == ([], ["other"])
 
 
@@ -119,14 +126,14 @@ async def test_a_dispatch_has_its_latest_run(record):
 
 
 async def test_old_rows_go_in_small_batches_and_a_forgets_mark_stays(record, database_url, monkeypatch):
-    monkeypatch.setattr(writing, "BATCH", 3)
+    monkeypatch.setattr(erasing, "BATCH", 3)
     await record.write([update(f"old{n}", days_ago=31, session=f"s{n}") for n in range(7)])
     await record.write([update("recent", days_ago=29, session="s0")])
-    await record.forget_session("gone", position(3))
+    await record.forget(Scope(frozenset(["gone"])), position(3))
     sql(database_url, f"UPDATE sessions SET last_at = {time.time() - 31 * DAY} WHERE session = 'gone'")
     rounds = [(await record.remove_old(30), len(await ids(record))) for _ in range(3)]
     assert rounds == [(True, 5), (True, 2), (False, 1)]
-    for table in ("turns", "run_words", "run_agents"):
+    for table in ("turns", "run_words", "run_labels"):
         assert sql(database_url, f"SELECT count(*) FROM {table}") == [(1,)]
     assert sql(database_url, "SELECT session FROM sessions ORDER BY session") == [("gone",), ("s0",)]
 
@@ -158,3 +165,45 @@ async def test_the_migrations_make_the_tables_that_the_code_uses(record):
             connection, opts={"include_name": lambda name, *_: "run_words" not in (name or "")}
         )
         assert compare_metadata(context, schema.metadata) == []
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["written before", "written late"])
+async def test_a_users_forget_takes_their_turns_and_all_quotes_from_a_shared_session(record, late):
+    before = [update("ann 1", 1, user="ann"), update("bob 1", 2, user="bob")]
+    for each in () if late else before:
+        await record.write([each])
+    await record.forget(Scope(user="ann", shared=frozenset("s")), position(3))
+    for each in (*before, update("ann 2", 4, user="ann")):
+        await record.write([each])
+    runs = await record.find_runs(Search(), 9, None)
+    assert {run.id: b"a quote" in run.journal for run in runs} == {"bob 1": False, "ann 2": True}
+    assert [decode_turn(turn).run_id for turn in (await record.session("s", 9)).turns] == ["bob 1", "ann 2"]
+
+
+async def test_an_agents_settings_are_stored_once_for_as_long_as_a_run_needs_them(record, database_url):
+    prompt = "".join(map(str, range(2000)))
+    await record.write([update(f"r{n}", session=f"s{n}", prompt=prompt) for n in range(3)])
+    sql(database_url, "UPDATE shared SET used_at = 0")
+    await record.write([update("later", prompt=prompt)])
+    await record.remove_old(30)
+    assert sql(database_url, "SELECT count(*) FROM shared") == [(1,)]
+    assert sql(database_url, "SELECT max(length(journal)) FROM runs")[0][0] < 1000
+    assert decode_state((await record.run("r0")).journal).spec.system_prompt == prompt
+
+
+async def test_what_is_older_than_the_newest_rows_is_found_by_its_index(record, monkeypatch):
+    monkeypatch.setattr(finding, "_NEWEST_RUNS", 3)
+    monkeypatch.setattr(finding, "_NEWEST_SESSIONS", 3)
+    await record.write(
+        [update(f"r{n}", text=f"all {'even' * (n % 2 == 0)}", days_ago=n, session=f"s{n}") for n in range(9)]
+    )
+    await record.forget(Scope(frozenset(["s0"])), position(9))
+    for words, numbers in (("all", [1, 2, 3]), ("even", [2, 4, 6]), ("", [1, 2, 3])):
+        assert [run.id for run in await record.find_runs(Search(words=words), 3, None)] == [
+            f"r{n}" for n in numbers
+        ]
+        assert [row.session for row in await record.find_sessions(Search(words=words), 3, None)] == [
+            f"s{n}" for n in numbers
+        ]
+    until = Search(until=time.time() - 7.5 * DAY)
+    assert [row.session for row in await record.find_sessions(until, 3, None)] == ["s8"]

@@ -147,7 +147,7 @@ async def test_an_approval_sent_just_after_it_doesnt_overtake_it(world, setup, o
         parked = await world.ask("payer", session=session, ask_first=True)
         first = await world.send("any", session=session, fields={"operation": f"aw.{operation}"})
         assert (await world.resume(parked, approve=True)).code in ("invalid_resume", "cancelled")
-        assert (await world.answer(first)).output == {said: True}
+        assert (await world.answer(first)).output[said] is True
     assert world.effects("pay") == []
 
 
@@ -176,7 +176,8 @@ async def test_copies_that_are_at_work_together_get_one_answer(world, operation,
     await world.running("look", 10)
     copy = {"id": "stop", "fields": {"operation": f"aw.{operation}"}}
     sent = [await world.send("-", session=f"s{number}", **copy) for number in range(10) for _ in range(3)]
-    assert [(await world.answer(one)).output for one in sent] == [{said: True}] * 30
+    outputs = [(await world.answer(one)).output for one in sent]
+    assert (outputs, outputs[0][said]) == ([outputs[0]] * 30, True)
     await world.drained()
     assert (await world.js.stream_info(f"{world.name}-kept")).state.messages == 20
 

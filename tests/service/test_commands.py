@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from aw_ledger.packing import expand
 from aw_serve.local_servers import free_port, is_listening
 from tests.harness import desk
 from tests.harness.replica import AW_SERVE, Replica
@@ -84,7 +85,7 @@ async def test_the_runs_commands_take_a_run_from_its_park_to_its_end(world):
     async with world.redis() as redis:
         (key,) = await redis.keys(f"{world.name}:*:journal:{run_id}")
         await redis.set(
-            key, (await redis.get(key)).replace(b'"needs_approval":true', b'"needs_approval":false')
+            key, expand(await redis.get(key)).replace(b'"needs_approval":true', b'"needs_approval":false')
         )
     code, said = await world.cli("runs", "replay", run_id)
     assert (code, said.startswith("Diverged: event 4 is a park for approval_required")) == (1, True)
@@ -125,7 +126,7 @@ async def test_the_status_dead_and_forget_commands_show_and_erase_letters(world)
     assert await world.cli("forget", "b") == (0, "Forgotten. Dead letters erased: 1.\n")
     code, said = await world.cli("forget", "a", "--tenant", "other")
     assert (code, "nothing is stored for that session in tenant other" in said) == (1, True)
-    assert await world.cli("forget", "a") == (0, "Forgotten. Dead letters erased: 0.\n")
+    assert await world.cli("forget", "a") == (0, "Forgotten. Sessions erased: 1. Runs erased: 1.\n")
     assert len(await world.dead_letters()) == 1
 
 

@@ -67,7 +67,7 @@ async def test_a_cancel_or_forget_ends_both_runs(world, operation, holder):
     replica = await world.running("find")
     if holder == "killed":
         replica.kill()
-    assert [*(await world.operate(operation, "s")).output.values()] == [True]
+    assert next(iter((await world.operate(operation, "s")).output.values())) is True
     assert (await world.operate("status", "s")).output["state"] != "parked"
     world.open_gate()
     assert [(await world.answer(one)).code for one in (flow, side)] == ["cancelled"] * 2
@@ -208,11 +208,10 @@ async def test_audit_records_survive_a_crash_and_a_forget_and_are_not_repeated(w
     (await world.running("find", 3)).kill()
     await world.start()
     await world.operate("forget", "t")
-    await world.operate("forget", "s", tenant="a")
     await world.answer(forgotten)
     await quiet(world)
-    records = await audit(world)
-    assert [(r["kind"], r["outcome"], r["run_id"] == run_id) for r in records] == [
+    *records, trace = await audit(world)
+    assert [(r["kind"], r["outcome"], r["run_id"] == run_id) for r in records + trace["records"]] == [
         *[("write", "ok", True)] * 2,
         ("ended", "ok", True),
         ("write", "ok", False),

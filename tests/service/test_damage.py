@@ -59,7 +59,7 @@ async def test_a_damaged_key_fails_only_its_session_and_a_forget_mends_it(world,
     )
     assert [letter["reason"] for letter in await world.dead_letters()] == ["unreadable"]
     assert (await replica.metric("aw_ledger_errors_total"), await replica.is_ready()) == (0, True)
-    assert (await world.operate("forget", "s")).output == {"forgotten": True}
+    assert (await world.operate("forget", "s")).output["forgotten"] is True
     assert (await world.ask("echo", "afresh", **again)).seen == ["afresh"]
 
 
@@ -77,7 +77,7 @@ async def test_a_forget_finds_all_the_text_whatever_is_damaged(world, kind, dama
         await redis.execute_command(damage[0], await world.key(kind), *damage[1:])
     forget = await world.send("any", session="s", fields={"operation": "aw.forget"})
     world.open_gate()
-    assert (await world.answer(forget)).output == {"forgotten": True}
+    assert (await world.answer(forget)).output["forgotten"] is True
     await world.drained()
     assert "private" not in await world.stored_text()
 

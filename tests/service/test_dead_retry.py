@@ -127,12 +127,13 @@ async def test_the_api_and_the_page_keep_the_identity_too(world):
 
 
 async def test_once_the_callers_result_has_expired_only_force_pays_again_and_with_the_same_key(world):
-    await world.start(result_ttl_seconds=1)
+    await world.start(result_ttl_seconds=1, session_ttl_seconds=1)
     for id in ("paid", "unpaid"):
         await world.send("payer", id, id=id, fields=EXPIRES)
         await world.drained()
     await world.ask("payer", "paid", id="paid")
-    await expired(world, "*:result:*")
+    for kind in ("result:*", "recorded"):
+        await expired(world, f"*:{kind}")
     code, said = await retry(world)
     assert (code, "--force" in said, world.began("pay")) == (1, True, ["paid"])
     assert [(await retry(world, number=2))[0], (await retry(world, "--force"))[0]] == [0, 0]
@@ -215,7 +216,7 @@ async def test_a_forget_deletes_its_sessions_letters_and_no_others(world, redis)
             await world.send("payer", session=session, tenant=tenant, fields=EXPIRES)
         await world.send(None, session="s")
         await world.drained()
-        assert (await world.operate("forget", "s")).output == {"forgotten": True}
+        assert (await world.operate("forget", "s")).output["forgotten"] is True
     left = sorted((letter["tenant"], letter["session_id"]) for letter in await world.dead_letters())
     assert left == [("default", "t")] * 2 + [("other", "s")] * 2
 
@@ -226,8 +227,8 @@ async def test_a_letter_that_outlasts_a_forget_and_the_session_never_runs(undele
     replica = await world.start(nats_user="worker", nats_password="pw", session_ttl_seconds=1)
     await world.send("payer", "private", session="s", fields=fields)
     await world.drained()
-    assert (await world.operate("forget", "s")).code == "ok"
-    assert replica.logged("can't delete a forgotten session's dead letters")
+    assert [*(await world.operate("forget", "s")).output["not_erased"]] == ["dead_letters"]
+    assert replica.logged("a forget left something")
     await expired(world, "{" + "?" * 24 + "}")
     assert (await retry(world, "--force"))[0] == 1
     assert (world.effects(), await world.dead_letters()) == ([], [])
@@ -247,7 +248,7 @@ async def test_a_retry_that_waits_in_the_queue_behind_a_forget_never_runs(world)
 
 
 @pytest.mark.parametrize("how", ["retried", "parked"])
-async def test_a_request_from_before_a_users_forget_saves_no_fact_however_late(world, how):
+async def test_a_request_from_before_a_users_forget_runs_nothing_however_late(world, how):
     with FakeProvider(Obedient()) as fake:
         llm = {"provider": "openai", "model": "any", "base_url": f"{fake.url}/v1"}
         keeper = {"llm": llm, "memory": {"long_term": True}, "tools": ["pay"], "park_timeout": 3600}
@@ -262,11 +263,11 @@ async def test_a_request_from_before_a_users_forget_saves_no_fact_however_late(w
         await world.operate("forget", "other", user_id="ann")
         await expired(world, "{" + session_tag("default", "default", "other") + "}")
         if how == "parked":
-            assert (await world.resume(parked, approve=True)).code == "ok"
+            assert (await world.resume(parked, approve=True)).code == "invalid_resume"
         else:
-            assert (await retry(world))[0] == 0
+            assert await world.dead_letters() == []
         async with world.redis() as redis:
-            assert (len(world.effects("pay")), await redis.keys(f"{world.name}:*:facts")) == (1, [])
+            assert (len(world.effects("pay")), await redis.keys(f"{world.name}:*:facts")) == (0, [])
 
 
 @pytest.mark.parametrize("policy", ["side_turn", "cancel"])

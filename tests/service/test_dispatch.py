@@ -30,6 +30,7 @@ async def test_a_turn_and_its_duplicate(world, setup):
             "reply": "It is all done.",
             "terminated_by": "final_reply",
             "run_id": run_id,
+            "version": answer.output["version"],
             "usage": {"tokens_in": 0, "tokens_out": 0, "iterations": 2, "tool_calls": 1},
             "trail": [
                 {"kind": "llm_call", "content": "", "tokens_in": 0, "tokens_out": 0},

@@ -77,7 +77,7 @@ async def test_operations_need_no_slot_and_a_cancelled_request_begins_no_write(w
     await all_held(world, setup, 203)
     assert (await world.operate("status", "running", tenant="a")).output["state"] == "running"
     assert (await world.operate("cancel", "s", tenant="a")).output == {"cancelled": True}
-    assert (await world.operate("forget", "old", tenant="a")).output == {"forgotten": True}
+    assert (await world.operate("forget", "old", tenant="a")).output["forgotten"] is True
     assert (await world.operate("cancel", "running", tenant="a")).output == {"cancelled": True}
     assert (await world.answer(running)).code == "cancelled"
     world.open_gate()

@@ -23,7 +23,7 @@ async def test_requests_that_were_waiting_dont_run(world, setup):
     sent += [await world.send("payer", "private", session="s") for _ in range(5)]
     forget = await world.send("any", session="s", fields={"operation": "aw.forget"})
     later = await world.send("echo", "later", session="s")
-    assert (await world.answer(forget)).output == {"forgotten": True}
+    assert (await world.answer(forget)).output["forgotten"] is True
     assert [(await world.answer(one)).code for one in sent] == ["cancelled"] * 6
     assert ((await world.answer(later)).seen, world.effects("pay")) == (["later"], [])
     assert "private" not in await world.stored_text()
@@ -53,7 +53,7 @@ async def test_a_turn_whose_replica_has_stopped(world, how, where):
     await world.running(where)
     await world.start(lease_seconds=1)
     holder.signal(how)
-    assert (await world.operate("forget", "s")).output == {"forgotten": True}
+    assert (await world.operate("forget", "s")).output["forgotten"] is True
     world.open_gate()
     holder.signal(signal.SIGCONT)
     await world.drained()
@@ -78,7 +78,7 @@ async def test_another_tenants_session_of_that_name_is_spared(world):
     other = {"Greentic-Tenant": "other"}
     sent = [await world.send("looker", "theirs", session="s", headers=other, look="gate") for _ in range(2)]
     await world.running("look")
-    assert (await world.operate("forget", "s")).output == {"forgotten": False}
+    assert (await world.operate("forget", "s")).output["forgotten"] is False
     world.open_gate()
     assert (await world.answer(sent[1])).seen == ["theirs", "theirs"]
 
@@ -96,7 +96,7 @@ async def test_forget_status_and_cancel_work_when_redis_is_full(own_world):
         held = [await world.send("echo") for _ in range(5)]
         assert (await world.operate("status", "s")).output["state"] == "parked"
         assert (await world.operate("cancel", "t")).output == {"cancelled": True}
-        assert [(await world.operate("forget", name)).output for name in "stu"] == [{"forgotten": True}] * 3
+        assert [(await world.operate("forget", name)).output["forgotten"] for name in "stu"] == [True] * 3
         await until(lambda: all(map(world.answers_to, running)))
         assert "private" not in await world.stored_text()
         await redis.config_set("maxmemory", 0)
@@ -129,7 +129,7 @@ async def test_of_two_forgets_neither_answers_before_the_text_is_gone(world):
     second = await world.ask("any", session="s", fields={"operation": "aw.forget", "deadline_ms": 1000})
     assert (second.code, world.answers_to(first)) == ("timeout", [])
     world.open_gate()
-    assert (await world.answer(first)).output == {"forgotten": True}
+    assert (await world.answer(first)).output["forgotten"] is True
     assert await is_gone(world, sent)
 
 

@@ -100,7 +100,8 @@ async def no_timers(world):
 
 
 async def ended(world, count):
-    return sum(record["kind"] == "ended" for record in await audit(world)) == count
+    records = [each for record in await audit(world) for each in record.get("records", [record])]
+    return sum(record["kind"] == "ended" for record in records) == count
 
 
 async def test_a_requester_hears_of_a_cancel_by_the_command_once_a_replica_is_up(world):
@@ -277,7 +278,7 @@ async def test_a_replica_that_dies_between_the_commit_and_the_response_leaves_it
         first = await world.start(redis=proxy.url)
         flow = await world.send("support", session="s")
         park = await until(lambda: status(world))
-        proxy.deaf_after = b'"type":"ended"'
+        proxy.deaf_after = b'"parts":'  # The commit of a run that has ended
         await world.send(
             "any", session="s", fields={"operation": "aw.resume"}, park_id=park["id"], approve=True
         )
@@ -323,7 +324,9 @@ async def test_a_replica_that_stalls_with_the_response_in_hand_doesnt_send_it_af
         first = await world.start(redis=proxy.url, audit_stream="", lease_seconds=1)
         flow = await world.send("support", session="s")
         await parked(world, "s")
-        outbox = Scripts(RedisAccess(world.redis_url), Lifetimes(lease=1), "")._digests["claim_notices"]
+        outbox = Scripts(
+            RedisAccess(world.redis_url), Lifetimes(lease=1, ended_runs=7 * 86_400), ""
+        )._digests["claim_notices"]
         await world.operate("cancel", "nobody")  # So that Redis has the script.
         await world.drained()
         proxy.deaf_after = outbox.encode()

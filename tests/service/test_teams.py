@@ -154,9 +154,11 @@ async def test_whatever_ends_the_run_ends_its_sub_agents_park(world, how):
     )
     assert [effect["amount"] for effect in world.effects()] == [5]
     await desk.quiet(world)
-    own = [record for record in await desk.audit(world) if park["id"].startswith(record["run_id"])]
-    ended = next(record for record in own if record["kind"] == "ended")
-    assert [each["name"] for each in ended["calls"]] == ["ask_clerk", "refund"]
+    records = [each for record in await desk.audit(world) for each in record.get("records", [record])]
+    ended = next(
+        each for each in records if each["kind"] == "ended" and park["id"].startswith(each["run_id"])
+    )
+    assert (ended.get("tool") or ", ".join(call["name"] for call in ended["calls"])) == "ask_clerk, refund"
     stored = await world.stored_text()
     assert ("Do it." in stored, "must not be repeated" in stored) == (how != "forget",) * 2
 

@@ -9,7 +9,7 @@ LIBRARIES = {"tantivy", "pypdf", "numpy", "phonenumbers", "mcp", "pydantic_ai", 
 LIBRARIES |= {"bs4", "lxml", "mammoth", "markdown_it", "openpyxl", "pptx"}
 
 
-async def test_a_plain_agent_loads_no_features_library_and_stores_only_what_the_first_release_did(world):
+async def test_a_plain_agent_loads_no_features_library_and_stores_no_features_keys(world):
     open_desk(world, **{name: spec for name, spec in RECORDED.items() if name != "finder"})
     (plain := world.folder / "packs" / "plain").mkdir()
     shutil.copy(world.folder / "packs" / "own" / "tools.py", plain)
@@ -25,7 +25,14 @@ async def test_a_plain_agent_loads_no_features_library_and_stores_only_what_the_
     async with world.redis() as redis:
         session = (await world.key("history")).removesuffix(b":history")
         kinds = {key.removeprefix(session).decode() for key in await redis.keys(session + b":*")}
-    assert {kind.split(":")[1] for kind in kinds} == {"history", "journal", "result", "records"}
+    assert {kind.split(":")[1] for kind in kinds} == {
+        "history",
+        "journal",
+        "result",
+        "records",
+        "shared",
+        "recorded",
+    }
 
     assert (await world.ask("keeper")).code == "approval_required"
     assert "tantivy" in imported()

@@ -61,10 +61,6 @@ class Simulation(Storm):
         scheduler.main.network = self.network
         structlog.configure([self._keep_line], wrapper_class=structlog.make_filtering_bound_logger("info"))
         Watchdog.run = lambda _: asyncio.sleep(0)  # No code blocks a simulated loop.
-        if plan.database:
-            from tests.simulation.database import Database  # Other seeds needn't load SQLAlchemy.
-
-            self.database, self.caller.seen.has_database = Database(folder, self.network, scheduler), True
         if plan.sabotage:
             SABOTAGES[plan.sabotage]()
 
@@ -81,6 +77,11 @@ class Simulation(Storm):
 
     def new_servers(self, rng):
         return (servers.Replicated if self._plan.replicated else servers.Single)(self._spawn, rng)
+
+    async def start_database(self, stack):
+        from tests.simulation.database import Database  # Other seeds needn't load SQLAlchemy.
+
+        return Database(self._folder, self.network, self._scheduler)
 
     async def start_provider(self, stack):
         self._spawn("provider").create_task(self.provider._serve(url := Future()))

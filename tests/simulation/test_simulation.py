@@ -20,6 +20,13 @@ SEEDS = {
     "a forget under way was taken for one that a restore had lost": (
         "--seed 12 --dispatches 300 --faults 3 --set rate=19.047619047619047"
     ),
+    "a turn ended while a user's turns were being read, and kept its result": (
+        "--seed 4 --dispatches 60 --faults 0 --story forget --story forget_a_user --story withdrawal"
+        " --set rate=11.428571428571427"
+    ),
+    "a failover took a session from its user's list": (
+        "--seed 8 --dispatches 600 --faults 10 --story forget --story forget_a_user --story withdrawal"
+    ),
     "proceed refused a resume that had begun": (
         "--seed 105 --dispatches 400 --faults 16 --story approval --fault kill --fault cut_redis"
         " --fault silent_redis --set proceed=true --set replicas=2 --set patience=20 --set database=false"
@@ -45,7 +52,9 @@ NOTICED = {
     "timers": (f"{CALM} sleep", "timers that did not fire or fired early"),
     "queue": (f"{CALM} queue", "sessions stuck at the end"),
     "record": (f"{CALM} queue --set database=true", "ended runs that are not in the record once"),
-    "erasure": (f"{CALM} forget --set database=true", "forgotten text in the record"),
+    "erasure": (f"{CALM} forget_a_user --set database=true", "forgotten text in the record"),
+    "streams": (f"{CALM} forget_a_user", "forgotten text in the results stream"),
+    "sharing": (f"{CALM} forget_a_user", "forgotten text that remained"),
 }
 
 

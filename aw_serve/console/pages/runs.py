@@ -7,7 +7,7 @@ from fastapi.responses import RedirectResponse
 
 from aw_ledger.run_lists import TOP
 from aw_serve.console import actions
-from aw_serve.console.auth import Operator, Viewer
+from aw_serve.console.auth import Canceller, RunReader
 from aw_serve.console.backend import Connections
 from aw_serve.console.pages.cards import card_of
 from aw_serve.console.pages.render import render
@@ -26,7 +26,7 @@ PAGE = 50
 @router.get("/runs", dependencies=[Depends(check_query)])
 async def runs(
     request: Request,
-    user: Viewer,
+    user: RunReader,
     backend: Connections,
     state: Phase | Literal[""] = "",
     tenant: str = "",
@@ -45,7 +45,7 @@ async def runs(
 
 
 @router.get("/runs/{run_id}")
-async def run(request: Request, user: Viewer, backend: Connections, run_id: str) -> Response:
+async def run(request: Request, user: RunReader, backend: Connections, run_id: str) -> Response:
     found = await backend.run_for(user, run_id)
     return render(
         request, "run.html", run=found, card=await card_of(backend.ledger, found, 5), rows=rows_of(found)
@@ -53,6 +53,6 @@ async def run(request: Request, user: Viewer, backend: Connections, run_id: str)
 
 
 @router.post("/runs/{run_id}/cancel")
-async def cancel(user: Operator, backend: Connections, run_id: str) -> Response:
+async def cancel(user: Canceller, backend: Connections, run_id: str) -> Response:
     await actions.cancel(backend, user, await backend.run_for(user, run_id))
     return RedirectResponse(f"/runs/{run_id}", 303)

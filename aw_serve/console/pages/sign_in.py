@@ -18,7 +18,7 @@ _OWN_PAGE = re.compile(r"/(inbox|runs|overview|playground)([/?][!-~]*)?")
 @router.get("/")
 async def home(request: Request) -> Response:
     user = visit_of(request).user
-    return RedirectResponse("/inbox" if user and user.may("read runs") else "/playground", 303)
+    return RedirectResponse("/inbox" if user and user.may("oversee") else "/playground", 303)
 
 
 @router.get("/sign-in")

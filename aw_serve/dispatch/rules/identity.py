@@ -9,6 +9,7 @@ from typing import Any
 from aw_bridge.protocol.requests import MAX_ID, OPERATIONS, RESUMES, Request
 from aw_bridge.protocol.sessions import session_tag
 from aw_ledger.records import Ticket
+from aw_runtime.core.keys import user_of
 from aw_runtime.core.tokens import read_token
 from aw_serve.sessions.names import RUN_ID, digest, named_dispatch, tag_of
 from aw_serve.sessions.timers import RunTimer
@@ -93,6 +94,12 @@ class Dispatch:
             run_id = token.run_id if token[:2] == (request.tenant, request.env) else None
         return run_id if isinstance(run_id, str) and RUN_ID.fullmatch(run_id) else None
 
+    @cached_property
+    def user(self) -> str:
+        """A digest of `input.user_id`. A resume has none, since its run has a user already."""
+        request = self.request
+        return "" if self.resumes else user_of(request.tenant, request.env, request.input) or ""
+
     @property
     def given(self) -> dict[str, Any]:
         """The request's input, if that is an object."""
@@ -156,6 +163,7 @@ class Dispatch:
             scope=f"{self.request.tenant} {self.request.env}",
             route_key=self.route_key,
             role="resumes" if self.resumes else "interrupts" if interrupts else "",
+            user=self.user,
         )
 
 

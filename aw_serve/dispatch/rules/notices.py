@@ -8,7 +8,7 @@ from aw_bridge.protocol.frames import Frame, head_of
 from aw_bridge.protocol.letters import Letter
 from aw_digits import dumps
 from aw_runtime.core.events import Event, Parked, Started
-from aw_runtime.core.keys import idempotency_key
+from aw_runtime.core.keys import idempotency_key, user_in
 from aw_runtime.core.state import State
 from aw_runtime.core.values import as_text
 from aw_serve.dispatch.rules.requesters import decode_headers, ids_of, origin_of, scope_of
@@ -27,11 +27,11 @@ def for_audit(events: Sequence[Event], parks_told: int) -> Parts:
 
 def for_results(start: Started, id_: str, *, parked: bool) -> Parts:
     headers = [*ids_of(start), *scope_of(start.tenant, start.env), *(origin_of(start) if parked else ())]
-    return {"result": {"id": id_, "headers": decode_headers(headers)}}
+    return {"result": {"id": id_, "headers": decode_headers(headers), "user": user_in(start)}}
 
 
 def for_dead_letters(start: Started, letter: Letter) -> Parts:
-    about = {"tenant": start.tenant, "env": start.env, "session_id": start.session_id}
+    about = {"tenant": start.tenant, "env": start.env, "session_id": start.session_id, "user": user_in(start)}
     why = {"reason": letter.reason, "detail": letter.detail, "wrote": letter.wrote}
     return {"letter": {**why, "run_id": start.run_id, **about}}
 

@@ -7,7 +7,16 @@ from pydantic_core import from_json
 
 from aw_bridge.protocol import responses
 from aw_ledger.errors import LedgerDamaged
-from aw_runtime.core.result import error_of, guardrail_of, outcome_of, park_of, sources_of, trail_of, usage_of
+from aw_runtime.core.result import (
+    error_of,
+    guardrail_of,
+    outcome_of,
+    park_of,
+    sources_of,
+    trail_of,
+    usage_of,
+    versions_of,
+)
 from aw_runtime.core.state import Ending, State
 from aw_serve.dispatch.rules.verdicts import UNFINISHED
 from aw_serve.dispatch.rules.writes import UNTOUCHED, Writes, is_retryable
@@ -23,6 +32,7 @@ def response_of(state: State, writes: Writes = UNTOUCHED) -> tuple[str, bytes]:
         "usage": usage_of(state),
         "trail": trail_of(state),
     }
+    output |= versions_of(state)
     if state.start.spec.colleagues:
         output["agent"] = state.top.spec.agent_id
     if state.cancelled_run:

@@ -9,6 +9,7 @@ from aw_bridge.protocol.letters import Letter
 from aw_bridge.protocol.outcomes import Outcome, Redeliver, Reply
 from aw_ledger.limits import MAX_PASSED_SECONDS
 from aw_ledger.records import CommitOptions, Committed, Result, Stored, Ticket
+from aw_runtime.core.keys import user_in
 from aw_runtime.core.state import State
 from aw_serve.dispatch.rules.identity import Dispatch
 from aw_serve.dispatch.rules.requesters import Moment, first_commit_options, headers_after_park, waits
@@ -31,6 +32,9 @@ from aw_serve.sessions.timers import MAX_RETRY_SECONDS
 from aw_serve.telemetry.report import Report
 
 TOMBSTONE = responses.failure("cancelled", FORGOTTEN)
+NO_LONGER_KEPT = responses.failure(
+    "cancelled", "This request has run before, and its outcome is no longer kept."
+)
 STILL_AT_WORK = responses.failure("timeout", UNFINISHED)
 PASS_ON_SECONDS = 1
 
@@ -112,6 +116,7 @@ def replayed(dispatch: Dispatch, stored: Stored, state: State | None) -> Settled
         to_results=own and stored.hold != "told",
         headers=headers_after_park(dispatch, state.start) if state and dispatch.resumes else (),
         letter=marked(Letter("expired", EXPIRED, run_id), writes) if dispatch.expired else None,
+        user=(state and user_in(state.start)) or "",
     )
     return Settled(reply, Report("replayed", run_id=run_id))
 
@@ -208,6 +213,7 @@ def commit_for(dispatch: Dispatch, ticket: Ticket, state: State, facts: TurnFact
         silent=options.hold == "held",
         headers=headers_after_park(dispatch, state.start) if facts.resumed else (),
         letter=marked(facts.letter, facts.writes),
+        user=user_in(state.start) or "",
     )
     return Commit(result, options, Settled(reply, Report.of(code, state)))
 

@@ -96,6 +96,7 @@ LEDGER_AWAY = Refuse(
     "invoke_failed", "The service can't reach its records right now. Please try again later.", transient=True
 )
 OVERLOADED = Refuse("overloaded", "The service is busy. Please try again.", transient=True)
+ERASED = Refuse("cancelled", FORGOTTEN)
 NOT_FOUND = Refuse("not_found", "There is no such run.")
 
 

@@ -16,7 +16,15 @@ from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link, connect
 from aw_bridge.protocol import requests as wire
 from aw_bridge.protocol.frames import Frame
-from aw_bridge.protocol.responses import HistoryTurn, LiveEvent, Response, RunResult, SessionStatus, failure
+from aw_bridge.protocol.responses import (
+    Erasure,
+    HistoryTurn,
+    LiveEvent,
+    Response,
+    RunResult,
+    SessionStatus,
+    failure,
+)
 from aw_bridge.protocol.retries import Retry
 from aw_bridge.protocol.sessions import session_tag
 from aw_digits import dumps, loads
@@ -176,13 +184,16 @@ class Client:
         return SessionStatus.model_validate(await self._operate("aw.status", session_id=session))
 
     async def forget(self, session: str | None = None, *, user_id: str | int | None = None) -> bool:
-        """Cancel the session's turn and erase all that it has stored, or erase a user's facts, or both.
+        """As `erase`, but return only whether anything was stored."""
+        return (await self.erase(session, user_id=user_id)).forgotten
 
-        Return False if nothing was stored.
-        """
+    async def erase(
+        self, session: str | None = None, *, user_id: str | int | None = None, by: str | None = None
+    ) -> Erasure:
+        """Cancel and erase a session, or all that a user has in any session, or both. `by` is for the audit stream."""
         if session is None and user_id is None:
             raise ValueError("give a session, a user_id or both")
-        return bool((await self._operate("aw.forget", session_id=session, user_id=user_id))["forgotten"])
+        return Erasure(**await self._operate("aw.forget", session_id=session, user_id=user_id, by=by))
 
     async def _operate(self, operation: str, **given: Any) -> dict[str, Any]:
         response = await self._ask("-", operation, given, None, None)

@@ -25,6 +25,8 @@ class Standing:
     """Why the last reload was refused. The replica still counts as healthy."""
     broken: list[str] = field(default_factory=list)
     """Why some packs won't load. The replica still counts as healthy, unless those packs must be warm."""
+    stores: list[str] = field(default_factory=list)
+    """Which of the stores that are optional the replica has."""
 
     @property
     def healthy(self) -> bool:

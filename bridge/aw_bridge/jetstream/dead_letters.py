@@ -16,8 +16,15 @@ from typing import Literal
 
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream import letter_shares as shares
-from aw_bridge.jetstream.api import ApiError, Json, api, checked, find
-from aw_bridge.jetstream.stored import StoredMessage, first_message, get_message, is_large, read_messages
+from aw_bridge.jetstream.api import Json, api, checked, find
+from aw_bridge.jetstream.stored import (
+    StoredMessage,
+    delete_message,
+    first_message,
+    get_message,
+    is_large,
+    read_messages,
+)
 from aw_bridge.jetstream.topology import WEEK, Topology, ensure_stream
 from aw_bridge.protocol.frames import Frame, head_of
 from aw_bridge.protocol.letters import Letter
@@ -52,15 +59,6 @@ class DeadLetter:
         return min(retry.origin, self.position) if retry else self.position
 
 
-@dataclass(frozen=True, slots=True)
-class Subjects:
-    """The subjects that may hold some tenants' letters, with the stream's creation time and first number."""
-
-    names: list[str]
-    created: str
-    first: int
-
-
 async def ensure_dead_letters(socket: Socket, topology: Topology) -> Json:
     limits = {"max_age": WEEK, "duplicate_window": WEEK, "max_msgs": 100_000, "max_bytes": 128 * 2**20}
     return await ensure_stream(socket, topology, topology.dead, subjects=[f"{topology.dead}.*"], **limits)
@@ -84,6 +82,7 @@ async def store(
         "env": request.env,
         "session_id": letter.session_id or request.session_id,
         "session": letter.session,
+        "user": letter.user,
         "subject": frame.subject.decode(errors="replace"),
         "head_bytes": len(frame.head),
         "body_bytes": len(frame.body),
@@ -110,7 +109,7 @@ async def store(
 
 def _upgrade(summary: Json) -> Json:
     """Return a stored summary line in the current format."""
-    summary = {"format": 1, "session": "", "redacted": False, **summary}
+    summary = {"format": 1, "session": "", "user": "", "redacted": False, **summary}
     if summary["format"] == 1 and summary["redacted"]:
         summary["body_bytes"] -= 1  # Format 1 overstated the size of a redacted body by one.
     return summary
@@ -131,6 +130,7 @@ def decode(message: StoredMessage) -> DeadLetter:
             summary["run_id"],
             summary["wrote"],
             session=summary["session"],
+            user=summary["user"],
             redacted=summary["redacted"],
         ),
         tenant=summary["tenant"],
@@ -186,14 +186,14 @@ class DeadLetters:
                 yield letter
             top, width = top - width, min(2 * width, 64)
 
-    async def subjects_of(self, tenants: Collection[str]) -> Subjects:
-        info = await self._with_subjects()
-        names = [name for name in info["state"].get("subjects", ()) if shares.may_be_of(name, tenants)]
-        return Subjects(names, info["created"], info["state"]["first_seq"])
+    async def subjects_of(self, tenants: Collection[str]) -> list[str]:
+        """The subjects that may hold these tenants' letters."""
+        subjects = (await self._with_subjects())["state"].get("subjects", ())
+        return [name for name in subjects if shares.may_be_of(name, tenants)]
 
-    def on(self, subject: str, after: int = 0) -> AsyncGenerator[DeadLetter]:
+    def on(self, subject: str) -> AsyncGenerator[DeadLetter]:
         """Yield the letters on a subject from `subjects_of`, oldest first."""
-        return self._read(subject, after, math.inf, self._has_large([subject]))
+        return self._read(subject, 0, math.inf, self._has_large([subject]))
 
     async def _read(self, subject: str, after: int, last: float, large: bool) -> AsyncGenerator[DeadLetter]:
         """Yield the letters numbered above `after` and up to `last`, skipping any message that isn't a letter."""
@@ -209,10 +209,4 @@ class DeadLetters:
 
     async def delete(self, number: int) -> bool:
         """Delete a letter. Return False if it was already gone."""
-        try:
-            await api(self._socket, f"STREAM.MSG.DELETE.{self._stream}", {"seq": number})
-        except ApiError:
-            if await self.get(number):
-                raise
-            return False
-        return True
+        return await delete_message(self._socket, self._stream, number)

@@ -34,6 +34,9 @@ class Upload:
     chunks: str
     record: str
 
+    def is_named(self, name: str) -> bool:
+        return self.record == _record_subject(name)
+
 
 def digest_of(data: bytes) -> str:
     return "SHA-256=" + urlsafe_b64encode(sha256(data).digest()).decode()

@@ -13,13 +13,15 @@ from datetime import datetime
 from aw_bridge.connection.errors import Denied, Unavailable
 from aw_bridge.connection.patience import patience
 from aw_bridge.connection.socket import DENIED, REQUEST_TIMEOUT, Socket
-from aw_bridge.jetstream.api import Json, find
+from aw_bridge.jetstream.api import ApiError, Json, api, find
 from aw_bridge.jetstream.positions import read_ack_subject, read_position
 from aw_bridge.protocol.frames import Frame
 
 _ENVELOPE_BYTES = 1024
-_PULL = b'{"batch":1,"expires":50000000}'
+_PULL = b'{"batch":%d,"expires":50000000}'
 """A pull that waits 50 ms, so that a lagging server can catch up."""
+_BATCH_BYTES = 2**25
+"""Half of what a server lets a connection fall behind by."""
 _IDLE_NANOSECONDS = 30 * 10**9
 """The server deletes a temporary consumer that has been idle for this long, as when its reader dies."""
 
@@ -47,16 +49,18 @@ async def get_message(socket: Socket, stream: str, wanted: Json) -> StoredMessag
 
 
 async def read_messages(
-    socket: Socket, stream: str, subject: str, after: int, *, large: bool
+    socket: Socket, stream: str, subject: str, after: int, *, large: bool, many: bool = False
 ) -> AsyncGenerator[StoredMessage]:
     """Yield the subject's messages numbered above `after`, oldest first.
 
     Set `large` if some may be too large for `get_message`; the stream must then not be a work queue. A user that may
-    not create a consumer falls back to STREAM.MSG.GET, which works except through a leaf node.
+    not create a consumer falls back to STREAM.MSG.GET, which works except through a leaf node. With `many`, the
+    consumer reads ahead.
     """
     if large:
         with suppress(Denied):
-            async with aclosing(_consume(socket, stream, subject, after)) as delivered:
+            batch = max(1, _BATCH_BYTES // socket.max_payload) if many else 1
+            async with aclosing(_consume(socket, stream, subject, after, batch)) as delivered:
                 async for message in delivered:
                     after = message.number
                     yield message
@@ -73,7 +77,9 @@ async def first_message(
         return await anext(messages, None)
 
 
-async def _consume(socket: Socket, stream: str, subject: str, after: int) -> AsyncGenerator[StoredMessage]:
+async def _consume(
+    socket: Socket, stream: str, subject: str, after: int, batch: int
+) -> AsyncGenerator[StoredMessage]:
     config: Json = {"deliver_policy": "by_start_sequence", "opt_start_seq": after + 1, "ack_policy": "none"}
     config |= {"inactive_threshold": _IDLE_NANOSECONDS, "mem_storage": True, "num_replicas": 1}
     config |= {} if subject == ">" else {"filter_subject": subject}
@@ -87,9 +93,11 @@ async def _consume(socket: Socket, stream: str, subject: str, after: int) -> Asy
     denials = socket.listen(frames.put_nowait, pull.encode())
 
     async def ask() -> Frame:
-        socket.send(pull.encode(), _PULL, reply=inbox.encode())
+        if not due:
+            socket.send(pull.encode(), _PULL % batch, reply=inbox.encode())
         return await frames.get()
 
+    due = 0  # How many more messages the last pull may bring
     try:
         while True:
             async with patience(REQUEST_TIMEOUT):
@@ -97,11 +105,14 @@ async def _consume(socket: Socket, stream: str, subject: str, after: int) -> Asy
                 while (frame := await ask()).status == b"503":
                     await asyncio.sleep(0.01)
             if frame.reply.startswith(b"$JS.ACK."):
+                due = (due or batch) - 1
                 yield StoredMessage(
                     *read_position(read_ack_subject(frame.reply)[0]), replace(frame, reply=b"")
                 )
             elif frame.status == b"408":
-                return
+                if not due:
+                    return
+                due = 0
             else:
                 raise (Denied if frame.status == DENIED else Unavailable)(f"NATS refuses {pull}")
     except TimeoutError:
@@ -131,3 +142,14 @@ async def is_gone(socket: Socket, name: str, position: str) -> bool:
     state = stream["state"]
     in_range = state["messages"] and state["first_seq"] <= number <= state["last_seq"]
     return not in_range or number in (state.get("deleted") or ())
+
+
+async def delete_message(socket: Socket, stream: str, number: int) -> bool:
+    """Delete a message, and overwrite it. Return False if it was already gone."""
+    try:
+        await api(socket, f"STREAM.MSG.DELETE.{stream}", {"seq": number})
+    except ApiError:
+        if await get_message(socket, stream, {"seq": number}):
+            raise
+        return False
+    return True

@@ -132,8 +132,16 @@ async def ensure_results(socket: Socket, topology: Topology) -> None:
 async def ensure_audit(socket: Socket, topology: Topology) -> None:
     if name := topology.audit:
         limits = {"max_age": topology.audit_days * 86_400 * _SECOND, "duplicate_window": 1800 * _SECOND}
-        subjects = [f"{name}.{kind}" for kind in ("parked", "resumed", "write", "guardrail", "ended")]
+        subjects = [
+            f"{name}.{kind}" for kind in ("parked", "resumed", "write", "guardrail", "ended", "forgotten")
+        ]
         await ensure_stream(socket, topology, name, subjects=subjects, **limits)
+
+
+async def ensure_subject(socket: Socket, stream: Json, subject: str) -> None:
+    """Add a subject to a stream that was made without it. `stream` is the stream's info."""
+    if not _matches(subjects := (config := stream["config"]).get("subjects", []), subject):
+        await api(socket, f"STREAM.UPDATE.{config['name']}", config | {"subjects": [*subjects, subject]})
 
 
 async def ensure_queue(socket: Socket, topology: Topology) -> Queue:

@@ -30,6 +30,8 @@ class Letter:
     """If empty, the request's own `session_id` is stored."""
     session: str = ""
     """The session's name in the ledger. For a completion this comes from the wait token, not `session_id`."""
+    user: str = ""
+    """A digest of the request's user."""
     private: bool = False
     """The run redacts, so the request must be redacted even if no agent of this replica does."""
     redacted: bool = False

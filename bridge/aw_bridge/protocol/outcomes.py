@@ -19,6 +19,9 @@ class Reply:
     """The requester isn't to hear this, since it waits for its run's end."""
     headers: Sequence[tuple[bytes, bytes]] = ()
     """Headers to add to those that the request's response echoes."""
+    session: str = ""
+    user: str = ""
+    """The digests by which a forget finds the body in the results stream."""
     letter: Letter | None = None
 
 

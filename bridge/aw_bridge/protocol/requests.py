@@ -27,6 +27,8 @@ REPLAYED = b"Aw-Replayed"
 ON_PARK = b"Aw-On-Park"
 ON_BUSY = b"Aw-On-Busy"
 ORIGIN = b"Aw-Origin-Correlation-Id"
+OWNER = b"Aw-Owner"
+"""In the results stream: the session's digest, a slash, and the user's."""
 
 RESUMES = ("aw.resume", "aw.complete")
 """The operations that carry on a parked run. Their input may hold numbers that must keep their digits."""

@@ -38,6 +38,16 @@ def fit(body: bytes, room: int) -> bytes:
     )
 
 
+def without_summary(body: bytes) -> bytes:
+    """The response without its trail's summary, which may tell of other users' turns."""
+    if b'"compaction"' not in body:
+        return body
+    output = (response := loads(body))["output"] or {}
+    if "trail" in output:
+        output["trail"] = [entry for entry in output["trail"] if entry["kind"] != "compaction"]
+    return dumps(response)
+
+
 class _Wire(BaseModel):
     model_config = ConfigDict(extra="allow", defer_build=True)
 
@@ -105,6 +115,8 @@ class Output(_Wire):
     sources: list[Source] = []
     guardrail: Denial | None = None
     cancelled_run: str | None = None
+    version: str | None = None
+    versions: list[str] = []
     agent: str | None = None
 
 
@@ -143,6 +155,14 @@ class RunResult(_Wire):
 
     state: str
     response: Response | None = None
+
+
+class Erasure(_Wire):
+    """What a forget did. `not_erased` says, for each place that still has something, why it does."""
+
+    forgotten: bool
+    erased: dict[str, int] = {}
+    not_erased: dict[str, str] = {}
 
 
 class HistoryTurn(_Wire):

@@ -13,14 +13,12 @@ from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream import dead_letters
-from aw_bridge.jetstream.dead_letters import DeadLetters
-from aw_bridge.jetstream.letter_eraser import LetterEraser
 from aw_bridge.jetstream.topology import Topology, ensure_audit, ensure_results
 from aw_bridge.protocol.frames import Frame, head_of
 from aw_bridge.protocol.letters import Letter
 from aw_bridge.protocol.outcomes import Reply
-from aw_bridge.protocol.requests import EVENT, REPLAYED, Request
-from aw_bridge.protocol.responses import fit
+from aw_bridge.protocol.requests import EVENT, OWNER, REPLAYED, Request
+from aw_bridge.protocol.responses import fit, without_summary
 from aw_bridge.worker.stream_writer import StreamWriter
 
 log = structlog.get_logger()
@@ -35,7 +33,7 @@ class Outbox:
             link, topology.results, "results", partial(ensure_results, topology=topology)
         )
         self.audit = StreamWriter(link, topology.audit, "audit", partial(ensure_audit, topology=topology))
-        self._storing, self._eraser = asyncio.Lock(), LetterEraser()
+        self._storing = asyncio.Lock()
         self._unanswered: Unavailable | None = None
 
     def emit(self, request: Request, event: dict[str, Any]) -> None:
@@ -70,8 +68,18 @@ class Outbox:
         """Returns the reason if the results stream refuses the reply for good."""
         if not (self.results.stream and reply.to_results):
             return None
+        return await self.store_outcome(position, [*request.echo, *reply.headers], reply)
+
+    async def store_outcome(
+        self, id_: str, headers: Sequence[tuple[bytes, bytes]], reply: Reply
+    ) -> str | None:
+        """A user's outcome is stored with no summary, which another user's forget couldn't take out of it."""
+        body, owner = (
+            without_summary(reply.body) if reply.user else reply.body,
+            f"{reply.session}/{reply.user}",
+        )
         return await self.results.store(
-            "results", position, [*request.echo, *reply.headers], partial(fit, reply.body)
+            "results", id_, [*headers, (OWNER, owner.encode())], partial(fit, body)
         )
 
     async def store_letter(
@@ -115,13 +123,3 @@ class Outbox:
                 if type(error) is Unavailable:
                     self._unanswered = error
                 raise
-
-    async def erase_letters(self, tenant: str, session: str, before: str) -> bool:
-        """Delete the session's letters from before that position, and return whether there were any.
-
-        Raises Unavailable if some may be left.
-        """
-        if not self._topology.jetstream:
-            return False
-        letters = DeadLetters(await self.link.connected(), self._topology)
-        return bool(await self._eraser.erase(letters, tenant, session, before))

@@ -11,8 +11,18 @@ MAX_BYTES = 64 * 2**20
 
 _KEY = re.compile(rb"([^{]*\{(\w+\.)?[^}]*\})(?::(\w+))?")
 """A key's owner, which is a session unless it has a prefix such as `user.`, and then the key's kind."""
-_PARTS_OF_A_SESSION = (b"", b":history", b":notes", b":routes", b":recorded")
-_OTHER_KINDS = (b"result", b"journal", b"attachment", b"facts", b"letter", b"passed", b"forgotten")
+_PARTS_OF_A_SESSION = (b"", b":history", b":notes", b":routes", b":recorded", b":users")
+_OTHER_KINDS = (
+    b"result",
+    b"journal",
+    b"attachment",
+    b"facts",
+    b"letter",
+    b"passed",
+    b"forgotten",
+    b"shared",
+    b"sessions",
+)
 
 
 class _Pool(OrderedDict[bytes, int]):

@@ -144,6 +144,10 @@ class Keyspace:
         return bytes(self._read(key, bytearray)) if key in self.values else None
 
     @_reads
+    def _getrange(self, key: bytes, start: bytes, end: bytes) -> Reply:
+        return bytes(self._read(key, bytearray)[_integer(start) : _integer(end) + 1])
+
+    @_reads
     def _strlen(self, key: bytes) -> Reply:
         return len(self._read(key, bytearray))
 

@@ -1,5 +1,5 @@
 -- Gives a dispatch its stored result, or a place in its session's queue, or the lease. See `Ledger.begin`.
--- uses: session records notices aside queue unrecorded
+-- uses: session records notices aside queue unrecorded users
 
 local dispatch, position = args.dispatch, args.position
 local result = read_hash(keys.result)
@@ -29,7 +29,7 @@ local function claim(session, entry)
   for _, turn in ipairs(history) do size = size + #turn end
   return {
     kind = 'claim', run = describe_run(session), crashes = entry.crashes, interrupted = is_interrupted(session),
-    in_step = is_in_step(), earlier_run = redis.call('HGET', RECORDED, dispatch),
+    in_step = is_in_step(), earlier_run = redis.call('HGET', RECORDED, dispatch), users_due = users_due(args.user),
     history = (failed(history) or size > MAX_INLINE) and size or history,
   }
 end
@@ -61,7 +61,7 @@ local function open_run(session)
     unset('cancel')
   end
   session.run, session.owner, session.asked = args.run_id, dispatch, position
-  set('run', args.run_id, 'owner', dispatch, 'asked', position)
+  set('run', args.run_id, 'owner', dispatch, 'asked', position, 'user', args.user)
 end
 
 -- Where the dispatch stands in the queue. `overflow` says that the queue has no room for an entry of its own.
@@ -128,13 +128,16 @@ local function admit(session)
   if session.token == args.token and session.leased and entry then return claim(session, entry) end  -- A repeated call
   local refused = refusal(session)
   if refused then return refused end
-  local lease_taken, resuming = is_lease_taken(session), owns_unfinished_run(session, dispatch)
+  local lease_taken = is_lease_taken(session) or (tonumber(session.reserved) or 0) > now
+  local resuming = owns_unfinished_run(session, dispatch)
   if args.mode == 'own_run_only' and (lease_taken or not resuming) then
     return resuming and session.position == position and {kind = 'held', microseconds = 0} or {kind = 'nothing'}
   end
   local place = find_place(session, lease_taken)
   if not place then return {kind = 'full'} end
   local outcome = take_or_wait(session, place)
+  if args.user ~= '' then note_user(args.user, position, outcome.kind == 'claim') end
+  if args.user == '' and args.role ~= 'resumes' then set('anonymous', 1) end
   expire(keys.session, lifetime(session.keep))
   return outcome
 end

@@ -1,6 +1,6 @@
 -- Stores a run's last events, its result and its turn, closes or parks the run, and releases the lease.
 -- See `Ledger.commit`.
--- uses: session records notices unrecorded
+-- uses: session records notices unrecorded users
 
 local run, result = args.run, args.result
 local lease, session = check_lease()
@@ -67,13 +67,10 @@ local function finish(dispatch)
   close_run(dispatch)
 end
 
--- The journal stays until the record has it.
-local function owe_the_record()
-  local length = digits(args.offset + #args.events)
-  redis.call('HSET', UNRECORDED, run.id, table.concat({digits(now), run.position, length, args.lasting}, ' '))
-  expire(UNRECORDED, UNRECORDED_MS)
-  keep_record(keys.journal, UNRECORDED_MS)
-  if args.lasting ~= '' then redis.call('HSET', RECORDED, args.lasting, run.id) end
+local function save_shared_parts(milliseconds)
+  if failed(redis.pcall('HLEN', SHARED)) then redis.call('DEL', SHARED) end
+  for _, digest in ipairs(args.parts or {}) do redis.call('HSET', SHARED, digest, args[digest]) end
+  keep_at_least(SHARED, milliseconds)
 end
 
 if lease == 'lost' and redis.call('HGET', keys.result, 'token') ~= args.token then return LEASE_LOST end
@@ -83,13 +80,16 @@ allow_when_full()
 if erased then replace_with_tombstone() end
 local parks, dispatch = run.park ~= '', result and result.dispatch or ''
 local session_ms = parks and SESSION_MS + args.park_ms or args.side and lifetime(session.keep) or SESSION_MS
-local record_ms = parks and session_ms or RESULT_MS
+local journal_ms = parks and session_ms or ENDED_RUN_MS
 
-if not erased and not write_journal(record_ms) then return JOURNAL_GAP end
-list_record(keys.journal, record_ms)
-if result then save_result(record_ms) end
+if not erased and not write_journal(journal_ms) then return JOURNAL_GAP end
+if not erased then save_shared_parts(args.recording and UNRECORDED_MS or ENDED_RUN_MS) end
+list_record(keys.journal, journal_ms)
+if result then save_result(parks and session_ms or RESULT_MS) end
+if args.lasting ~= '' then redis.call('HSET', RECORDED, args.lasting, run.id) end
 if args.turn then add_turn() end
-if args.recording then owe_the_record() else redis.call('HDEL', RECORDED, '') end
+if args.recording then owe_the_record(run.id, run.position, args.length, args.lasting) end
+if not args.recording then redis.call('HDEL', RECORDED, '') end
 if args.notice_id then post_notice(args.notice_id, args.notice, args.outcome) end
 
 if parks then
@@ -103,5 +103,6 @@ set('token', args.token, 'expires', 0)
 expire(keys.session, session_ms)
 expire(keys.history, session_ms)
 expire(RECORDED, session_ms)
+keep_users(session_ms)
 if session.notes then expire(keys.session .. ':notes', session_ms) end
 return report()

@@ -1,6 +1,6 @@
 -- Erases what a session has stored. See `Ledger.erase`.
 -- The session's own hash stays: it has no user's text, and it fences a holder that has stalled.
--- uses: session records notices
+-- uses: session records notices users erasing
 
 local position, tombstone, found_any = args.position, args.tombstone, false
 
@@ -20,19 +20,6 @@ local function repaired_session()
   return load_session()
 end
 
-local function end_idle_run(session)
-  erase(keys.session .. ':journal:' .. session.run)
-  if session.unfinished then  -- It may have had an effect, so it must never run again.
-    local result = {position = session.asked, delivery = 0, final = true, effects = true}
-    store_result(result_key(session.owner), result, tombstone, RESULT_MS)
-  end
-  if session.progress > 0 and args.notice then post_notice(args.notice_id, args.notice, tombstone) end
-  if session.requester then owe_response(session.requester, session.run, tombstone, true) end
-  close_run(session.owner)
-  session.keep = nil
-  set('token', args.token, 'expires', 0)
-end
-
 local function drop_earlier_waiters(session)
   for dispatch, entry in pairs(session.queue) do
     if entry.position < position and not holds_lease(session, dispatch) then
@@ -42,21 +29,20 @@ local function drop_earlier_waiters(session)
   end
 end
 
--- A result stays, as a tombstone, so that its dispatch can't repeat an effect.
 local function erase_result_or_attachment(key)
-  local fields = redis.pcall('HMGET', key, 'position', 'effects')
+  local fields = redis.pcall('HMGET', key, 'position')
   local is_earlier = fields[1] and fields[1] < position
   if failed(fields) or (is_earlier and is_attachment(key)) then
     erase(key)
   elseif is_earlier then
-    redis.call('HSET', key, 'body', tombstone, 'final', fields[2] or '1', 'through', position)
+    erase_result(key, tombstone, position)
   elseif not fields[1] then
     redis.call('HDEL', key, 'why')
   end
 end
 
 local function erase_text(session, records)
-  for _, key in ipairs {keys.history, keys.session .. ':notes', keys.session .. ':facts'} do erase(key) end
+  for _, key in ipairs {keys.history, keys.session .. ':notes', keys.session .. ':facts', SHARED} do erase(key) end
   unset('trimmed', 'notes')
   for name in pairs(try_to_read_hash(OUTBOX)) do
     if string.sub(name, 1, 2) == 'b:' then redis.call('HSET', OUTBOX, name, tombstone) end
@@ -65,8 +51,12 @@ local function erase_text(session, records)
     if not string.find(key, '}:journal:', 1, true) then
       erase_result_or_attachment(key)
     elseif key ~= keys.session .. ':journal:' .. (session.run or '') then
-      erase(key)
+      found_any = erase_journal(key) or found_any
     end
+  end
+  if not (session.run and session.asked >= position) then
+    redis.call('DEL', USERS)
+    unset('anonymous')
   end
 end
 
@@ -80,6 +70,9 @@ end
 
 allow_when_full()
 if is_later_format(try_to_read_hash(keys.session).format) then return LATER_FORMAT end
+for user in pairs(args.user ~= '' and read_users() or {}) do
+  if user ~= args.user then return answer {kind = 'shared'} end
+end
 for _, key in ipairs {keys.session .. ':recorded', keys.session .. ':unrecorded'} do
   if failed(redis.pcall('HLEN', key)) then erase(key) end
 end
@@ -100,7 +93,7 @@ end
 found_any = damaged or run_is_earlier or (repeated and session.erased == '1')
 
 if ends_run then
-  end_idle_run(session)
+  end_idle_run(session, tombstone)
 elseif run_is_earlier then
   redis.call('HSETNX', keys.session, 'cancel', 1)
 end
@@ -109,7 +102,9 @@ drop_earlier_waiters(session)
 if not (repeated and session.erasing == '0') then
   erase_text(session, records)
   if damaged then
-    for _, key in ipairs(records) do list_record(key, SESSION_MS) end
+    for _, key in ipairs(records) do
+      if redis.call('EXISTS', key) == 1 then list_record(key, SESSION_MS) end
+    end
     unset('unlisted')
   end
 end

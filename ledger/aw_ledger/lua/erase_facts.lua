@@ -3,12 +3,12 @@
 
 allow_when_full()
 local owner = read_hash(keys.owner)
-local erased = owner.forgotten == args.position and owner.erased == '1'
+local erased = owner.forgotten == args.position and tonumber(owner.erased) or 0
 for _, fact in ipairs(facts_newest_first()) do
-  if fact.position < args.position then erased = redis.call('HDEL', keys.facts, fact.text) > 0 end
+  if fact.position < args.position then erased = erased + redis.call('HDEL', keys.facts, fact.text) end
 end
 if args.position >= (owner.forgotten or '') then
-  redis.call('HSET', keys.owner, 'forgotten', args.position, 'erased', flag(erased))
+  redis.call('HSET', keys.owner, 'forgotten', args.position, 'erased', erased)
 end
 expire(keys.owner, FORGET_MS)
 return answer {erased = erased}

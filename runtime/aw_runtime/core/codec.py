@@ -3,7 +3,6 @@
 A record from a later release is refused here, with LaterRecord. Fields that this release doesn't know are ignored.
 """
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,11 +10,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from aw_digits import dumps, loads, write
-from aw_runtime.core.events import FORMAT, Event, Sparse, Started
+from aw_digits import loads, write
+from aw_runtime.core.events import FORMAT, Answered, Delegated, Event, HandedOff, Sparse, Started, Stopped
 from aw_runtime.core.fold import fold
 from aw_runtime.core.history import Fitted, Summary, Transcript
-from aw_runtime.core.messages import Message
+from aw_runtime.core.messages import Message, ToolSchema
 from aw_runtime.core.state import State
 from aw_runtime.core.upgrade import Record, upgrade_events, upgrade_record
 
@@ -44,11 +43,12 @@ class _StoredTurn:
     acts: Sparse[list[str]] = field(default_factory=list)
     unsettled: Sparse[dict[str, str]] = field(default_factory=dict)
     superseded_by: str | None = None
+    user: str | None = None
 
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
 _TURN = TypeAdapter(_StoredTurn)
-_RETRIEVED = re.compile(rb'^\{"at":[^,]*,"type":"retrieved".*', re.MULTILINE)
+_TOOLS = TypeAdapter(tuple[ToolSchema, ...])
 
 
 def encode_event(event: Event) -> bytes:
@@ -76,20 +76,18 @@ def decode_state(journal: bytes) -> State:
     return decode_run(journal)[1]
 
 
-def blank_facts(journal: bytearray) -> int:
-    """Empty the facts that a run was shown, so that erasing a user's leaves no copy in each of their sessions.
-
-    Returns the first offset changed. The change keeps the journal's length.
-    """
-    changed = len(journal)
-    for found in _RETRIEVED.finditer(bytes(journal)):
-        record = loads(found[0])
-        if any(facts := record.get("facts", ())):
-            record.pop("saved", None)
-            blank = dumps(record | {"facts": [""] * len(facts)})
-            journal[found.start() : found.end()] = blank.ljust(len(found[0]))
-            changed = min(changed, found.start())
-    return changed
+def shared_parts(event: Event) -> list[bytes]:
+    """The parts of an encoded event that many runs have in common: agents' settings, and their tools' schemas."""
+    match event:
+        case Started():
+            specs = [event.spec, *event.route]
+        case HandedOff() | Delegated():
+            specs = [event.spec]
+        case Answered() | Stopped() if event.given and event.given.offered:
+            return [_TOOLS.dump_json(event.given.offered, exclude_none=True)]
+        case _:
+            return []
+    return [spec.model_dump_json(exclude_none=True).encode() for spec in specs]
 
 
 def encode_turn(messages: list[Message]) -> bytes:

@@ -8,10 +8,10 @@ from pydantic import Field
 
 from aw_runtime.core.arguments import Arguments, with_defaults
 from aw_runtime.core.history import Fitted, Summary
-from aw_runtime.core.messages import Attachment, Cause, Message, ToolCall
+from aw_runtime.core.messages import Attachment, Cause, Message, ToolCall, ToolSchema
 from aw_runtime.core.spec import AgentSpec, Effect
 
-FORMAT = 7
+FORMAT = 8
 """The format in which this release stores runs and turns, and the latest that it reads."""
 
 ParkReason = Literal["budget_exceeded", "approval_required", "needs_reconciliation", "waiting"]
@@ -40,6 +40,14 @@ class Timed:
     """Seconds since the epoch, set when the event is recorded."""
 
 
+@dataclass(slots=True, kw_only=True)
+class Opening(Timed):
+    """An event with which a replica begins a run, or takes it up again."""
+
+    version: str | None = None
+    """The version of the agent that the replica has."""
+
+
 @dataclass(slots=True)
 class Requester:
     """Who asked for the run. A requester that `waits` is answered at the run's end, or at `deadline`."""
@@ -64,7 +72,7 @@ class Beside:
 
 
 @dataclass(slots=True, kw_only=True)
-class Started(Timed):
+class Started(Opening):
     type: Literal["started"] = "started"
     format: int = FORMAT
     run_id: str
@@ -87,9 +95,9 @@ class Started(Timed):
     beside: Beside | None = None
     """Set for a side turn."""
     user: str | None = None
-    """A digest of the tenant, the env and `input.user_id`, for an agent that has memory or colleagues, or redacts."""
+    """A digest of the tenant, the env and `input.user_id`."""
     position: str | None = None
-    """The request's position, if the run may save facts. It saves none once a later request has had them erased."""
+    """The request's position, if it names a user or may save facts. A user's forget covers what came before it."""
     handed: Sparse[dict[str, str]] = field(default_factory=dict)
     """The session's handoffs so far: each agent that handed off, and the agent that it handed to."""
     route: Sparse[tuple[AgentSpec, ...]] = ()
@@ -242,6 +250,28 @@ class CheckedCall:
         return "(refused)" if self.error else self.call.name
 
 
+Span = tuple[int, int]
+"""The start and the end of a slice."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Given:
+    """What a model call was given, with no copy of what the journal and the history have. See `prompts.py`."""
+
+    turns: int = 0
+    """How many turns of history the run had."""
+    last_turn: str | None = None
+    """The run of the last of those turns."""
+    messages: tuple[Span | dict[str, Any], ...]
+    """Slices of the known messages, and each message that a hook made or that was cut to fit."""
+    system_prompt: str | None = None
+    """Set if a hook changed it."""
+    offered: tuple[ToolSchema, ...] | None = None
+    """The tools before any hook, unless they are the same as for the call before."""
+    tools: tuple[Span | dict[str, Any], ...] | None = None
+    """Set if a hook changed them."""
+
+
 @dataclass(slots=True, kw_only=True)
 class Answered(Judged):
     """A model's answer, as the `after_model` hooks, the guardrails and redaction left it."""
@@ -266,6 +296,7 @@ class Answered(Judged):
     secret: str | None = None
     """The run's wait tokens are made from this. It comes with the first calls, or with the first event after them."""
     ends_conversation: Sparse[bool] = False
+    given: Given | None = None
 
 
 @dataclass(slots=True)
@@ -364,7 +395,7 @@ class Waiting(Timed):
 
 
 @dataclass(slots=True, kw_only=True)
-class Completed(Timed):
+class Completed(Opening):
     """A call that was waiting, or in doubt, has its result or its `error`. This ends the park."""
 
     type: Literal["completed"] = "completed"
@@ -390,7 +421,7 @@ class Parked(Timed):
 
 
 @dataclass(slots=True, kw_only=True)
-class Resumed(Timed):
+class Resumed(Opening):
     type: Literal["resumed"] = "resumed"
     park_id: str
     extend: Sparse[dict[str, int | float]] = field(default_factory=dict)
@@ -420,7 +451,7 @@ class Edited(Resumed):
 
 
 @dataclass(slots=True, kw_only=True)
-class Recovered(Timed):
+class Recovered(Opening):
     """A replica took the run over. The time since the event before doesn't count as the run's."""
 
     type: Literal["recovered"] = "recovered"
@@ -449,6 +480,10 @@ class Stopped(Judged):
     """Set if a provider's failure stopped the turn."""
     superseded_by: str | None = None
     """The dispatch whose message ended this parked run."""
+    given: Given | None = None
+    """Set if the turn stopped during a model call."""
+    refusal: str | None = None
+    """The error's code, if the request was refused before any agent had it."""
 
 
 @dataclass(slots=True, kw_only=True)

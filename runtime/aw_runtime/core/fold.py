@@ -13,9 +13,11 @@ from aw_runtime.core.events import (
     Edited,
     Ended,
     Event,
+    Given,
     Guarded,
     HandedOff,
     Intended,
+    Opening,
     Parked,
     Recovered,
     Resumed,
@@ -56,6 +58,7 @@ def start(event: Started) -> State:
         holders={spec.agent_id: FrameAgent(spec)},
     )
     state.unsettled, state.cancelled_run = event.unsettled, event.cancelled_run
+    _note_version(state, event)
     for spec in event.route:
         state.spec, state.holders[spec.agent_id] = spec, FrameAgent(spec)
     return state
@@ -79,6 +82,10 @@ def apply(state: State, event: Event) -> State:
     if not idle and event.at > state.last_at:
         state.elapsed += event.at - state.last_at
     state.last_at = event.at
+    if isinstance(event, Opening):
+        _note_version(state, event)
+    elif isinstance(event, Answered | Stopped) and event.given:
+        _note_given(state, event.given)
     match event:
         case Admitted():
             _admit(state, state.message if event.text is None else event.text)
@@ -136,6 +143,16 @@ def apply(state: State, event: Event) -> State:
     if state.callers and state.ending and not state.ending.whole:
         give_answer(state, state.ending)
     return state
+
+
+def _note_version(state: State, event: Opening) -> None:
+    if event.version:
+        state.versions = [*(other for other in state.versions if other != event.version), event.version]
+
+
+def _note_given(state: State, given: Given) -> None:
+    state.offered = state.offered if given.offered is None else given.offered
+    state.made_messages += [part for part in given.messages if isinstance(part, dict)]
 
 
 def _admit(state: State, text: str) -> None:
@@ -307,6 +324,7 @@ def _stop(state: State, event: Stopped) -> None:
     state.ending = Ending(event.reason, event.reply, event.message, event.transient)
     state.ending.interrupted, state.ending.whole = event.interrupted, not event.local
     state.ending.cause, state.ending.superseded_by = event.cause, event.superseded_by
+    state.ending.refusal = event.refusal
     state.ending.denial = next((v for v in event.verdicts if v.outcome == "denied"), None)
     if state.handed_by:
         if event.reason in ("error", "guardrail_denied"):

@@ -60,6 +60,8 @@ class Transcript(list[Message]):
     """The session's calls whose outcome is unknown. Each turn carries them on, as it does `handed`."""
     superseded_by: str | None = None
     """The dispatch whose message ended this turn while it was parked."""
+    user: str | None = None
+    """A digest of who asked, as in the run's first event."""
 
     def __post_init__(self, messages: Iterable[Message]) -> None:
         self.extend(messages)

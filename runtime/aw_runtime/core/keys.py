@@ -7,6 +7,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from aw_digits import Number, dumps
+from aw_runtime.core.events import Started
 from aw_runtime.core.messages import ToolCall
 from aw_runtime.core.state import PendingCall, State
 from aw_runtime.core.values import clean
@@ -85,3 +86,8 @@ def user_of(tenant: str, env: str, given: Any) -> str | None:
     if type(user_id) not in (str, int) or user_id == "":
         return None
     return blake2b(to_json([tenant, env, clean(str(user_id))]), digest_size=16).hexdigest()
+
+
+def user_in(start: Started) -> str | None:
+    """The digest of a run's user. Before format 8, most runs had only the input."""
+    return start.user or user_of(start.tenant, start.env, start.input)

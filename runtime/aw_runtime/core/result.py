@@ -137,6 +137,8 @@ def outcome_of(state: State) -> tuple[str, str]:
     if state.park:
         return state.park.reason, "parked"
     assert state.ending
+    if state.ending.refusal:
+        return state.ending.refusal, "error"
     return _CODE_AND_TERMINATION[reason_of(state.ending)]
 
 
@@ -156,6 +158,12 @@ def usage_of(state: State) -> dict[str, Any]:
     if state.estimated:
         usage["estimated"] = True
     return usage
+
+
+def versions_of(state: State) -> dict[str, Any]:
+    """The agent's latest `version`, and its `versions` if the run has had several."""
+    found: dict[str, Any] = {"version": state.versions[-1]} if state.versions else {}
+    return found | {"versions": state.versions} if len(state.versions) > 1 else found
 
 
 def park_of(state: State) -> dict[str, Any] | None:

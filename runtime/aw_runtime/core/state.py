@@ -16,7 +16,7 @@ from aw_runtime.core.events import (
     Verdict,
 )
 from aw_runtime.core.history import Fitted, Summary, Transcript
-from aw_runtime.core.messages import Cause, Message, ToolCall
+from aw_runtime.core.messages import Cause, Message, ToolCall, ToolSchema
 from aw_runtime.core.spec import AgentSpec
 
 
@@ -100,6 +100,7 @@ class Ending:
     """The whole run ends, even if a sub-agent is at work."""
     cause: Cause | None = None
     superseded_by: str | None = None
+    refusal: str | None = None
 
 
 @dataclass(slots=True)
@@ -203,6 +204,12 @@ class State(Frame):
     """A call was intended, and then not made. If the journal lost its end, the call would seem to have begun."""
     secret: str | None = None
     resumed_at: float = 0
+    versions: list[str] = field(default_factory=list)
+    """Each version of the agent under which the run has worked, the latest last."""
+    offered: tuple[ToolSchema, ...] = ()
+    """The tools of the last model call, before any hook."""
+    made_messages: list[dict[str, Any]] = field(default_factory=list)
+    """The messages that earlier model calls were given, and that are no part of the conversation."""
 
     @property
     def top(self) -> Frame:
@@ -299,7 +306,7 @@ class State(Frame):
         turn = Transcript(self.messages)
         turn.summary, turn.fitted, turn.run_id = self.summary, self.fitted, self.start.run_id
         turn.handed, turn.unsettled = self.handed, self.unsettled
-        turn.side = bool(self.start.beside)
+        turn.side, turn.user = bool(self.start.beside), self.start.user
         if ending := self.ending:
             turn.refused, turn.superseded_by = ending.reason == "refused", ending.superseded_by
             if turn.refused:

@@ -1,4 +1,4 @@
-"""Brings events of formats 1 to 6 up to date as they are read. No other module knows what those formats meant.
+"""Brings events of formats 1 to 7 up to date as they are read. No other module knows what those formats meant.
 
 What is stored never changes. A run that an older release began gets an `Upgraded` event before its first new one,
 and only the events before that are upgraded. Turns of the history need nothing: they have only gained fields.

@@ -1,10 +1,8 @@
 """What a model call sees of the history, and what user code sees of the run."""
 
-from dataclasses import replace
 from typing import Any
 
 from aw_runtime.core.attachments import shown_to
-from aw_runtime.core.briefing import briefing
 from aw_runtime.core.history import (
     History,
     Transcript,
@@ -17,6 +15,7 @@ from aw_runtime.core.history import (
 )
 from aw_runtime.core.keys import idempotency_key
 from aw_runtime.core.messages import Message, ToolCall, ToolSchema
+from aw_runtime.core.prompts import own_messages
 from aw_runtime.core.state import State
 from aw_runtime.core.tokens import wait_token
 from aw_runtime.engine.tool_types import Approval, ToolContext
@@ -46,16 +45,6 @@ def _earlier_files(state: State, history: History) -> History:
         return []
     sent = Message("user", "These files came earlier in the conversation.", attachments=files)
     return [Transcript([sent, Message("assistant", "Understood.")])]
-
-
-def own_messages(state: State) -> list[Message]:
-    """The messages of this turn or task, which follow the history in a request."""
-    messages = state.messages
-    if state.callers and state.start.attachments and shown_to(state):  # The user's files go with the task.
-        messages = [replace(messages[0], attachments=state.start.attachments), *messages[1:]]
-    messages = briefing(state.retrieved) + messages if state.retrieved else messages
-    beside = None if state.callers else state.start.beside
-    return [*beside.messages, *messages] if beside else messages
 
 
 def tool_context(state: State, deps: Any, call: ToolCall | None = None) -> ToolContext:

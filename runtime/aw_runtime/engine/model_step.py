@@ -2,21 +2,22 @@
 
 from typing import Any
 
-from aw_runtime.core.events import Answered, CheckedCall, Stopped, Usage, Verdict
+from aw_runtime.core.events import Answered, CheckedCall, Given, Stopped, Usage, Verdict
 from aw_runtime.core.history import Fitted, History, with_results_cut
 from aw_runtime.core.messages import ContextTooLong, MaybeTooLong, ModelAnswer, ModelRequest, ToolCall
+from aw_runtime.core.prompts import given_to, own_messages
 from aw_runtime.core.state import State
 from aw_runtime.core.stops import Stop
 from aw_runtime.core.values import clean, jsonable
 from aw_runtime.engine.attempts import Attempts
 from aw_runtime.engine.calls import check_calls, read_args
-from aw_runtime.engine.context import own_messages, visible_history
+from aw_runtime.engine.context import visible_history
 from aw_runtime.engine.conversation import END_CONVERSATION, take_final_message
 from aw_runtime.engine.faults import scrub
 from aw_runtime.engine.guardrails import judge
 from aw_runtime.engine.hooks import before_model, hook_failed, run_hook
 from aw_runtime.engine.overflow import smaller_requests
-from aw_runtime.engine.redaction import redact_answer
+from aw_runtime.engine.redaction import redact_answer, redact_given
 from aw_runtime.engine.resources import Resources
 
 REFUSED = "The assistant declined to answer."
@@ -25,10 +26,10 @@ NO_ANSWER = "The assistant ran out of room before it could answer."
 
 
 async def call_model(state: State, history: History, resources: Resources, attempts: Attempts) -> Answered:
-    spec, toolkit, usage = state.spec, resources.toolkit, None
+    spec, toolkit, usage, given = state.spec, resources.toolkit, None, None
     may_end = state.conversational and END_CONVERSATION.name not in toolkit.tools
     try:
-        request, answer, fitted = await _ask(state, history, resources, attempts, may_end)
+        request, given, answer, fitted = await _ask(state, history, resources, attempts, may_end)
         usage, stop = attempts.usage(answer), answer.stop
         if may_end or toolkit.after_model or toolkit.outbound:  # Hooks see parsed arguments.
             answer.tool_calls = [ToolCall(c.id, c.name, read_args(c.args)) for c in answer.tool_calls]
@@ -60,6 +61,7 @@ async def call_model(state: State, history: History, resources: Resources, attem
             fitted=fitted,
             detail=attempts.why_a_fallback,
             verdicts=verdicts,
+            given=given,
         )
         if ends or toolkit.redactor:
             attempts.correct_deltas(event.text)
@@ -82,10 +84,10 @@ async def call_model(state: State, history: History, resources: Resources, attem
             event.parts = (
                 () if event.skip_push else _with_new_call_ids(answer.parts, answer.tool_calls, event.calls)
             )
-    except Stop:
-        raise
     except Exception as error:
-        raise hook_failed(error, usage) from None
+        stopped = error if isinstance(error, Stop) else hook_failed(error, usage)
+        stopped.event.given = stopped.event.given or given
+        raise stopped from None
     return event
 
 
@@ -95,7 +97,7 @@ async def _ask(
     resources: Resources,
     attempts: Attempts,
     may_end: bool,
-) -> tuple[ModelRequest, ModelAnswer, Fitted | None]:
+) -> tuple[ModelRequest, Given, ModelAnswer, Fitted | None]:
     """Ask the model, with less and less of the history and of the tools' results, until it has room."""
     spec, tools = state.spec, resources.toolkit.tools.values()
     schemas = [tool.schema for tool in tools if not state.start.beside or tool.only_reads]
@@ -111,12 +113,20 @@ async def _ask(
         request = ModelRequest(spec.system_prompt, messages, schemas, spec.output_schema, state.holder.steps)
         if resources.toolkit.before_model:
             request = await before_model(request, state, resources)
+        given = given_to(request, schemas, state, history)
+        if resources.toolkit.before_model and resources.toolkit.redactor:
+            await redact_given(given, resources.toolkit.redactor)
         try:
-            return request, await attempts.answer(request), fitted
+            return request, given, await attempts.answer(request), fitted
+        except Stop as stop:
+            stop.event.given = given
+            raise
         except ContextTooLong as error:
             if (less := next(smaller, None)) is None:
                 detail = scrub(str(error))
-                stopped = Stopped(reason="context_too_long", message=TOO_LONG, detail=detail, usage=Usage())
+                stopped = Stopped(
+                    reason="context_too_long", message=TOO_LONG, detail=detail, usage=Usage(), given=given
+                )
                 raise Stop(stopped) from None
             window, chars = less
             fitted = (

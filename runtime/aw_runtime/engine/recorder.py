@@ -54,8 +54,7 @@ def open_run(started: Started, journal: Journal, history: History = ()) -> State
         started.unsettled = history[-1].unsettled
         if (by := history[-1].superseded_by) and (started.dispatch or started.run_id).endswith(by):
             started.cancelled_run = history[-1].run_id
-    if spec.memory or spec.redact or spec.colleagues:
-        started.user = user_of(started.tenant, started.env, started.input)
+    started.user = user_of(started.tenant, started.env, started.input)
     state = start(started)
     if spec.redact:
         # Redacting may need the pack's code, so the turn does it, and only then is the run recorded.

@@ -7,7 +7,7 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
-from aw_runtime.core.events import Stopped
+from aw_runtime.core.events import Given, Stopped
 from aw_runtime.core.media import OFFICE_TYPES, PDF, TEXT_TYPES
 from aw_runtime.core.messages import Attachment, ModelAnswer
 from aw_runtime.core.state import State
@@ -128,6 +128,14 @@ async def _redact_thought(block: Any, redactor: Redactor) -> Any:
     return {
         name: item if name == "id" else await _redact_thought(item, redactor) for name, item in block.items()
     }
+
+
+async def redact_given(given: Given, redactor: Redactor) -> None:
+    """Redact the record of what hooks added to a request. The model gets that as the hooks wrote it."""
+    given.system_prompt = given.system_prompt and await redactor.redact(given.system_prompt)
+    for part in given.messages:
+        if isinstance(part, dict):
+            part["content"] = await redactor.redact(part.get("content"))
 
 
 async def redact_detail(detail: str, redactor: Redactor) -> str:

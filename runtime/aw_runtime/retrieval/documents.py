@@ -26,7 +26,7 @@ class Documents:
 
 def read_documents(folder: Path) -> Documents:
     found = Documents()
-    for path in _files(folder, found.warnings):
+    for path in files_in(folder, found.warnings):
         try:
             passages, problems = _read(path, clean(path.relative_to(folder).as_posix()))
         except OSError as error:
@@ -51,7 +51,7 @@ def _read(path: Path, source: str) -> tuple[list[Passage], list[str]]:
     return passages, problems
 
 
-def _files(folder: Path, warnings: list[str]) -> Iterator[Path]:
+def files_in(folder: Path, warnings: list[str]) -> Iterator[Path]:
     """Yield the folder's files. Symbolic links are followed, but no folder is visited twice."""
     seen: set[str] = set()
 

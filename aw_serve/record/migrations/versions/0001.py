@@ -1,9 +1,10 @@
 """The first schema."""
 
 from alembic import op
-from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, LargeBinary, Text
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, LargeBinary, Text, text
 
 revision, down_revision = "1", None
+FAILED = text("ended AND outcome <> 'ok'")
 Name = Text().with_variant(Text(collation="C"), "postgresql")
 
 
@@ -13,6 +14,9 @@ def upgrade() -> None:
         Column("session", Name, primary_key=True),
         Column("tenant", Text),
         Column("forgotten", Text, nullable=False),
+        Column("erased_users", LargeBinary),
+        Column("erased_at", Double),
+        Column("first_at", Double),
         Column("last_at", Double, nullable=False),
         Index("sessions_by_time", "last_at", "session"),
         Index("sessions_by_tenant", "tenant", "last_at", "session"),
@@ -21,11 +25,12 @@ def upgrade() -> None:
         "runs",
         Column("number", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
         Column("id", Name, nullable=False, unique=True),
-        Column("session", Text, nullable=False),
+        Column("session", Name, nullable=False),
         Column("tenant", Text, nullable=False),
         Column("env", Text, nullable=False),
         Column("session_key", Text, nullable=False),
         Column("user_key", Text),
+        Column("user_digest", Text),
         Column("position", Name, nullable=False),
         Column("started", Double, nullable=False),
         Column("last_at", Double, nullable=False),
@@ -33,6 +38,9 @@ def upgrade() -> None:
         Column("ended", Boolean, nullable=False),
         Column("outcome", Text, nullable=False),
         Column("tool_failed", Boolean, nullable=False),
+        Column("model_calls", Integer, nullable=False),
+        Column("tokens_in", BigInteger, nullable=False),
+        Column("tokens_out", BigInteger, nullable=False),
         Column("cost_usd", Double),
         Column("unpriced", Boolean, nullable=False),
         Column("about", LargeBinary, nullable=False),
@@ -42,14 +50,22 @@ def upgrade() -> None:
         Index("runs_by_tenant", "tenant", "started", "id"),
         Index("runs_by_session_key", "session_key"),
         Index("runs_by_user", "user_key", "started"),
+        Index("runs_by_user_digest", "user_digest", "started"),
         Index("runs_by_outcome", "outcome", "started"),
+        Index("runs_that_failed", "started", "id", postgresql_where=FAILED, sqlite_where=FAILED),
         Index("runs_by_tool_failure", "tool_failed", "started"),
     )
     op.create_table(
-        "run_agents",
+        "run_labels",
         Column("run", BigInteger, primary_key=True),
-        Column("agent_key", Text, primary_key=True),
-        Index("run_agents_by_agent", "agent_key", "run"),
+        Column("label", Text, primary_key=True),
+        Index("run_labels_by_label", "label", "run"),
+    )
+    op.create_table(
+        "shared",
+        Column("digest", Text, primary_key=True),
+        Column("data", LargeBinary, nullable=False),
+        Column("used_at", Double, nullable=False),
     )
     op.create_table(
         "turns",

@@ -1,5 +1,7 @@
 -- A session's journals and results, and `keys.records`, which lists those and its attachments for a forget.
 --
+-- The journal of a run that has ended is packed, and refers to parts in the hash `:shared`. See `packing.py`.
+--
 -- A result is a hash. Its fields:
 --   format, body, at, token   the response, when it was stored, and the lease under which
 --   position, delivery        the message and the delivery that it was made for
@@ -12,6 +14,8 @@
 --   cancelled, why            copies up to this position are to end `cancelled`; who asked
 --   queued                    the dispatch is set aside with no queue entry, since the queue was full
 --   first, run, park          for a cancel or a forget: see `first_copy.lua` and `cancel.lua`
+
+local SHARED = keys.session .. ':shared'
 
 local function result_key(dispatch)
   return keys.session .. ':result:' .. dispatch
@@ -31,7 +35,7 @@ local function list_record(key, milliseconds)
     set('unlisted', 1)
   end
   redis.call('ZADD', keys.records, digits(now_ms + milliseconds), key)
-  keep_at_least(keys.records, math.max(RESULT_MS, SESSION_MS, milliseconds))
+  keep_at_least(keys.records, math.max(KEPT_MS, milliseconds))
 end
 
 -- Sets the lifetime of a record that exists, and lists it.
@@ -39,10 +43,19 @@ local function keep_record(key, milliseconds)
   if expire(key, milliseconds) then list_record(key, milliseconds) end
 end
 
+-- `keys.journal` stays until the record has it. See `unrecorded.lua`.
+local function owe_the_record(run_id, position, length, lasting)
+  local owed = keys.session .. ':unrecorded'
+  redis.call('HSET', owed, run_id, table.concat({digits(now), position, digits(length), lasting}, ' '))
+  expire(owed, UNRECORDED_MS)
+  keep_record(keys.journal, UNRECORDED_MS)
+end
+
 -- Writes `args.events` at `args.offset`. False if Redis has lost some of what comes before.
 local function write_journal(milliseconds)
   local length = redis.pcall('STRLEN', keys.journal)
-  if failed(length) then
+  -- A message that comes again once its result has expired begins its run anew.
+  if failed(length) or args.parts or (length > 0 and redis.call('GETRANGE', keys.journal, 0, 0) == '\0') then
     redis.call('DEL', keys.journal)
     length = 0
   end

@@ -3,6 +3,7 @@
 --   token, expires               the last lease; `expires` is 0 once that has been released
 --   holder, position, delivery   the dispatch, message and delivery that took the lease
 --   run, owner, asked            the open run, its dispatch, and the position of that dispatch's message
+--   user                         whose message began the run
 --   progress, park               how far the run's journal has got, and the id of its park
 --   cancel                       1 if the run is to be cancelled, followed by any words on who asked
 --   heeded                       the token of a holder that has seen `cancel`
@@ -15,6 +16,8 @@
 --   aside, hurry                 the session has requests set aside; the position of a resume among them
 --   requester                    the dispatch that is owed the open run's outcome: see `notices.lua`
 --   keep                         a parked run's keys last until then, in milliseconds
+--   reserved                     no lease is given until then, since a user's turns are being erased
+--   anonymous                    the session has had a message that named no user
 --   scope                        the tenant and env
 --   trimmed                      how many turns the history has dropped
 --   notes                        the session has notes, which each commit keeps from expiring

@@ -1,0 +1,64 @@
+"""Checks what the record and the results stream hold once a storm is over. Each gives the sessions that fail it."""
+
+from collections import Counter
+
+from aw_ledger.packing import expand, with_parts
+from aw_runtime.core.codec import decode_state
+from tests.chaos.seen import output_of
+from tests.chaos.tools import SECRET
+
+
+def check_record(rows_of, records):
+    """`rows_of` answers a query in SQL."""
+    parts = {digest: bytes(data) for digest, data in rows_of("SELECT digest, data FROM shared")}
+    journals = {
+        id_: with_parts(expand(bytes(data)), parts) for id_, data in rows_of("SELECT id, journal FROM runs")
+    }
+    turns = rows_of("SELECT id, data FROM turns")
+    texts, counts = (
+        [*journals.values(), *(expand(bytes(data)) for _, data in turns)],
+        Counter(id_ for id_, _ in turns),
+    )
+    unrecorded = [session for session, record in records.items() if _unrecorded(record, journals, counts)]
+    return {
+        "ended runs that are not in the record once": unrecorded,
+        "forgotten text in the record": with_forgotten_text(texts, records),
+    }
+
+
+def with_forgotten_text(texts, records):
+    stored = {*SECRET.findall(b" ".join(texts).decode())}
+    return [session for session, record in records.items() if _forgotten(record) & stored]
+
+
+def _unrecorded(record, journals, turns):
+    """A failover may drop a run with no effects, and under `proceed` a turn may store nothing."""
+    if record.sent("aw.forget"):
+        return False
+    for request in record.requests:
+        if request.only_reads or record.met_a_failover(request) or record.met_no_ledger(request):
+            continue
+        for run_id in {output_of(body).get("run_id") for body in request.answers if body["ok"]} - {None}:
+            if (
+                run_id not in journals
+                or decode_state(journals[run_id]).phase != "ended"
+                or turns[run_id] != 1
+            ):
+                return True
+    return False
+
+
+def _forgotten(record):
+    """A copy that was sent after the forget, and ran afresh, brings its text again."""
+    forgets = [each for each in record.sent("aw.forget") if each.answers and each.answers[0]["ok"]]
+    if not forgets:
+        return set()
+    before = [
+        each.secrets for each in record.requests if forgets[0].erases(each) and not record.met_no_ledger(each)
+    ]
+    after = [each.secrets for each in record.requests if each.sent_at > forgets[0].sent_at and _ran(each)]
+    return set().union(*before) - set().union(*after)
+
+
+def _ran(request):
+    return not request.answers or any(output_of(body) for body in request.answers)
