@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -30,8 +30,8 @@ from aw_serve.sharing.fleet import Fleet
 from aw_serve.streams.eraser import Forget, StreamEraser
 
 log = structlog.get_logger()
-_ATTEMPTS = 5
-"""A stream that is still away at this delivery is left as it is, and the response says so."""
+_PAUSES = (0.5, 1, 2, 4)
+"""The seconds between attempts at a stream. One that is still away is left as it is, and the response says so."""
 _DAMAGED = "a session that the user shares with others is damaged, so it has to be forgotten by its id"
 _COUNTED = ("sessions", "runs", "facts", "dead_letters", "results", "audit")
 
@@ -151,16 +151,14 @@ class Forgetter:
         about = {"tenant": dispatch.request.tenant, "env": dispatch.request.env}
         about |= {"by": clean(by[:256])} if isinstance(by := dispatch.given.get("by"), str) and by else {}
         for kind in self._eraser.streams:
+            erase = (
+                partial(self._eraser.erase_audit, forget, about, always=progress.output()["forgotten"])
+                if kind == "audit"
+                else partial(self._eraser.erase, kind, forget)
+            )
             try:
-                progress.counts[kind] = await (
-                    self._eraser.erase_audit(forget, about, always=progress.output()["forgotten"])
-                    if kind == "audit"
-                    else self._eraser.erase(kind, forget)
-                )
+                progress.counts[kind] = await _with_retries(erase)
             except Unavailable as error:
-                comes_again = dispatch.source.redelivers and progress.attempt.work.deliveries < _ATTEMPTS
-                if comes_again and not isinstance(error, Denied):
-                    raise
                 _note_left(progress, kind, error)
 
     async def _send_notices(self, progress: _Progress, session: str) -> None:
@@ -170,6 +168,17 @@ class Forgetter:
             await self._fleet.list_next(dispatch.request.tenant, session)
         with suppress(LedgerDamaged):
             await self._notifier.send(session)
+
+
+async def _with_retries(erase: Callable[[], Awaitable[int]]) -> int:
+    for pause in _PAUSES:
+        try:
+            return await erase()
+        except Denied:
+            raise
+        except Unavailable:
+            await asyncio.sleep(pause)
+    return await erase()
 
 
 def _note_left(progress: _Progress, place: str, error: Unavailable | str) -> None:

@@ -12,6 +12,7 @@ from aw_ledger.packing import expand
 from tests.harness import desk
 from tests.harness.console import Console
 from tests.harness.previous import previous_release
+from tests.harness.proxy import Proxy
 from tests.harness.shop import Shop, asked
 from tests.harness.waiting import until
 
@@ -384,3 +385,20 @@ async def test_a_damaged_shared_session_is_named_and_the_rest_is_erased(shop):
     assert [*(await world.operate("forget", None, user_id="ann")).output["not_erased"]] == ["sessions"]
     await world.operate("forget", "s")
     assert "ann-" not in await everything(shop)
+
+
+async def test_a_forget_that_was_often_put_back_still_outlasts_a_lost_connection(shop):
+    replica = await (world := shop.world).start()
+    await world.ask("talk", "ann-hello", session="s", user_id="ann")
+    await shop.recorded()
+    await replica.terminate()
+    forget = await world.send("-", fields={"operation": "aw.forget"}, user_id="ann")
+    consumer = (await world.js.consumers_info(world.stream))[0].name
+    pulls = await world.js.pull_subscribe_bind(consumer, world.stream)
+    for _ in range(6):
+        await (await pulls.fetch(timeout=10))[0].nak()
+    async with Proxy(world.nats_url) as proxy:
+        proxy.cut_on = f"STREAM.MSG.DELETE.{world.env['AW_SERVE_RESULTS_STREAM']}".encode()
+        await world.start(nats=proxy.url)
+        assert ("not_erased" in (await world.answer(forget)).output, proxy.cuts) == (False, 1)
+        assert "ann-" not in await everything(shop)
