@@ -15,6 +15,7 @@ from aw_runtime.engine.faults import first_of
 from aw_runtime.engine.recorder import this_replica
 from aw_serve.attachments.store import AttachmentStore
 from aw_serve.attachments.uploads import Uploads
+from aw_serve.dispatch.broadcast import Broadcaster
 from aw_serve.dispatch.commit import Committer, Streams
 from aw_serve.dispatch.conclusion import Concluder
 from aw_serve.dispatch.dead_letters import DeadLetterKeeper
@@ -126,8 +127,10 @@ class Replica:
         streams = Streams(bool(settings.results_stream), bool(settings.audit_stream), can_send=True)
         committer = Committer(store, streams, self._tenants, [metrics.watch])
         attachments, settler = AttachmentStore(store, bridge.link), Settler(store, sharing.fleet)
+        broadcaster = Broadcaster(bridge.link, topology(settings).feeds)
+        bridge.announcements.on_watch, store.on_stored = broadcaster.watch, broadcaster.tell_stored
         situations = SituationReader(store, attachments)
-        executor = TurnExecutor(store, attachments, self._tenants, metrics)
+        executor = TurnExecutor(store, attachments, self._tenants, metrics, broadcaster)
         turns = TurnServer(
             store,
             bridge,

@@ -32,6 +32,7 @@ async def open_session(
     tenant: str = "default",
     env: str = "default",
     observers: Iterable[Observer] = (),
+    history: Iterable[Mapping[str, str]] = (),
 ) -> AsyncIterator[Session]:
     """Open a session that has the agent's own tools, middleware, limits and budgets.
 
@@ -56,7 +57,7 @@ async def open_session(
         toolkits = {each.agent_id: toolkit for each, toolkit in built.items()}
         others = [assemble(spec, toolkits[spec.agent_id], models[spec.agent_id]) for spec in specs[1:]]
         agent = assemble(listing.spec, toolkits[agent_id], models[agent_id], others)
-        yield Session(agent, deps=deps, tenant=tenant, env=env, observers=observers)
+        yield Session(agent, deps=deps, tenant=tenant, env=env, observers=observers, history=history)
 
 
 def _models(specs: list[AgentSpec], script: Any) -> dict[str, Model | None]:

@@ -17,6 +17,7 @@ from bench.lists import lists
 from bench.providers import providers
 from bench.realistic import paced, realistic, record
 from bench.rig import TIMEOUT_SECONDS, Figures, Sample, cpu_seconds, megabytes, ratios, rig
+from bench.streams import streams
 from bench.waiting import waiting
 from tests.harness.proxy import Proxy
 
@@ -215,5 +216,6 @@ MEASURES = {
         providers,
         knowledge,
         console,
+        streams,
     )
 }

@@ -117,7 +117,7 @@ async def _serve_console(settings: Settings, stop: asyncio.Event) -> None:
     from aw_serve.console.users import User, hash_of
     from aw_serve.console.users_file import Users, new_token
 
-    users = Users(None, [User(login(), "operator", hash_of(token := new_token()))])
+    users = Users(settings.console_users, [User(login(), "operator", hash_of(token := new_token()))])
     with listen(settings.console) as listener:
         host, port = listener.getsockname()[:2]
         host = "127.0.0.1" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host

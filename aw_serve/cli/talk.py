@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import os
 import sys
 import uuid
 from collections.abc import Awaitable
@@ -22,6 +23,16 @@ from aw_serve.settings import Settings
 
 _CHOICES = ("y", "yes", "n", "no", "", "e", "edit", "l", "leave", "leave it")
 session_option = click.option("--session", help="The conversation to continue. Default: a new one.")
+
+
+def _read_secrets(_: click.Context, __: click.Parameter, names: tuple[str, ...]) -> dict[str, str]:
+    if unset := [name for name in names if name not in os.environ]:
+        raise click.BadParameter(
+            f"name an environment variable; {safe(unset[0].partition('=')[0])} isn't set"
+        )
+    return {name: os.environ[name] for name in names}
+
+
 user_option = click.option("--user", help="Sent as input.user_id, which says whose facts the agent has.")
 
 
@@ -42,6 +53,14 @@ user_option = click.option("--user", help="Sent as input.user_id, which says who
     help="With wait, return only when the run has ended.",
 )
 @click.option("--on-busy", type=click.Choice(["queue", "interrupt"]), help="Default: the agent's.")
+@click.option(
+    "--secret",
+    "secrets",
+    multiple=True,
+    metavar="NAME",
+    callback=_read_secrets,
+    help="An environment variable that tools get in ctx.secrets. May be repeated.",
+)
 @session_option
 @user_option
 @tenant_option
@@ -54,6 +73,7 @@ def call(
     files: tuple[str, ...],
     on_park: str,
     on_busy: str | None,
+    secrets: dict[str, str],
     session: str | None,
     user: str | None,
     tenant: str,
@@ -69,7 +89,13 @@ def call(
             Settings(), tenant, env, timeout, on_park=on_park, on_busy=on_busy
         ) as client:
             return await client.call(
-                agent, text, session=session, input=_input(user), on_event=printer.on_event, attachments=files
+                agent,
+                text,
+                session=session,
+                input=_input(user),
+                on_event=printer.on_event,
+                attachments=files,
+                secrets=secrets,
             )
 
     try:

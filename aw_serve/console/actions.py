@@ -38,6 +38,7 @@ async def resume(
     given: dict[str, Any],
     key: str | None = None,
     seconds: float = ANSWER_SECONDS,
+    secrets: dict[str, str] | None = None,
 ) -> Response | None:
     """Send a decision on a park. Return its response, or None if it is stored but not yet answered.
 
@@ -57,7 +58,9 @@ async def resume(
             check_resume(state, given)
     except InvalidResume as invalid:
         raise Problem(422, str(invalid), "invalid_resume") from None
-    response = await _send(backend, run, "aw.resume", given, dispatch_id, seconds, awaited=True)
+    response = await _send(
+        backend, run, "aw.resume", given, dispatch_id, seconds, awaited=True, secrets=secrets
+    )
     if response and (error := response.error) and not response.output:
         if error.message == NOTHING_PARKED:
             raise _already_decided(await read_run(backend.ledger, run.id) or run)
@@ -112,6 +115,7 @@ async def _send(
     seconds: float,
     *,
     awaited: bool,
+    secrets: dict[str, str] | None = None,
 ) -> Response | None:
     # Checked here, since nobody may be waiting for a replica's refusal.
     if count_values(to_json(given)) > MAX_VALUES - _ENVELOPE_VALUES:
@@ -119,7 +123,7 @@ async def _send(
     client = await backend.client(run.tenant, run.env, seconds)
     in_stream = backend.settings.jetstream  # With no stream, only a response shows that the request arrived.
     exchange = request_without_deadline(
-        client, operation, given, dispatch_id, awaited=awaited or not in_stream
+        client, operation, given, dispatch_id, awaited=awaited or not in_stream, secrets=secrets
     )
     try:
         async with aclosing(exchange.frames()) as frames:

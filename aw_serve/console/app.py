@@ -10,16 +10,20 @@ from fastapi.responses import PlainTextResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from aw_bridge.protocol.responses import failure
-from aw_serve.console import api
-from aw_serve.console.auth import Authenticator
+from aw_serve.console.api import chat, operations, privacy
+from aw_serve.console.api import runs as api_runs
+from aw_serve.console.auth import Authenticator, is_api
 from aw_serve.console.backend import Backend
-from aw_serve.console.gate import Gate, is_api
+from aw_serve.console.cors import Cors
+from aw_serve.console.gate import Gate
 from aw_serve.console.pages import inbox, overview, playground, runs, sign_in
 from aw_serve.console.pages.render import render
-from aw_serve.console.problems import Problem
+from aw_serve.console.problems import Problem, describe_invalid
+from aw_serve.console.protocols import ag_ui, ai_sdk, openai
+from aw_serve.console.protocols.errors import api_failure, is_openai
 
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "60"}, 503: {"Retry-After": "2"}}
+API = [module.router for module in (chat, api_runs, privacy, operations, ai_sdk, ag_ui, openai)]
+PAGES = [module.router for module in (sign_in, inbox, runs, overview, playground)]
 
 
 def make_app(backend: Backend, *, link_signs_in: bool = False) -> FastAPI:
@@ -38,10 +42,11 @@ def make_app(backend: Backend, *, link_signs_in: bool = False) -> FastAPI:
     app.state.auth = Authenticator(backend.users)
     app.state.link_signs_in = link_signs_in
     app.add_middleware(Gate, auth=app.state.auth, drain=backend.drain, explain=_explain)
-    app.include_router(api.router)
-    app.include_router(api.open_router)
-    for page in (sign_in, inbox, runs, overview, playground):
-        app.include_router(page.router, include_in_schema=False)
+    app.add_middleware(Cors, users=backend.users)
+    for router in (*API, api_runs.open_router):
+        app.include_router(router)
+    for router in PAGES:
+        app.include_router(router, include_in_schema=False)
     app.add_api_route("/healthz", _healthz, include_in_schema=False)
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
     return app
@@ -54,8 +59,7 @@ async def _healthz() -> Response:
 
 def _explain(request: Request, problem: Problem) -> Response:
     if is_api(request):
-        body = failure(problem.code, problem.message, retryable=problem.retryable)
-        return Response(body, problem.status, _HEADERS.get(problem.status), "application/json")
+        return api_failure(request.scope["path"], problem)
     if (
         problem.status == 401
         and "authorization" not in request.headers
@@ -69,12 +73,8 @@ def _explain(request: Request, problem: Problem) -> Response:
 
 
 async def _invalid(request: Request, error: RequestValidationError) -> Response:
-    first = error.errors()[0]
-    where = ".".join(str(part)[:64] for part in first["loc"][1:] or first["loc"] if "[" not in str(part))
-    fault = first["msg"].removeprefix("Value error, ")
-    if where in ("cursor", "before") and first["type"] == "string_pattern_mismatch":
-        fault = "pass the value that the previous page gave"
-    return _explain(request, Problem(422, f"{where}: {fault}."))
+    first, status = error.errors()[0], 400 if is_openai(request.scope["path"]) else 422
+    return _explain(request, Problem(status, describe_invalid(first["loc"][1:] or first["loc"], first)))
 
 
 async def _unrouted(request: Request, error: HTTPException) -> Response:

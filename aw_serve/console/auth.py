@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 
 from aw_serve.console import cookies
+from aw_serve.console.customers import Tokens
 from aw_serve.console.problems import Problem
 from aw_serve.console.users import Right, User, hash_of
 from aw_serve.console.users_file import Users
@@ -16,6 +17,10 @@ from aw_serve.console.users_file import Users
 MAX_WRONG_TOKENS = {"sign-in": 10, "api": 100}
 """Wrong tokens allowed from one address in a minute. A valid token always passes, so nobody can be locked out."""
 _MAX_ADDRESSES = 10_000
+
+
+def is_api(request: Request) -> bool:
+    return bool(request.scope["path"].startswith("/v1/"))
 
 
 @dataclass(slots=True)
@@ -37,13 +42,16 @@ class Visit:
 
 class Authenticator:
     def __init__(self, users: Users) -> None:
-        self._users = users
+        self._users, self.tokens = users, Tokens()
         self._wrong: Counter[tuple[str, str]] = Counter()
         self._minute_began = time.monotonic()
 
     async def identify(self, request: Request, visit: Visit) -> None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer":  # Any other scheme is meant for a proxy.
+        is_bearer = scheme.lower() == "bearer"  # Any other scheme is meant for a proxy.
+        if is_bearer and token.count(".") == 2 and is_api(request):
+            visit.user = await self.tokens.customer_with(token.strip(), self._users.issuers)
+        elif is_bearer:
             visit.user = await self.user_with(token, request, "api")
         elif (cookie := request.cookies.get(cookies.NAME)) and (
             user := cookies.read_cookie(cookie, self._users)
@@ -81,6 +89,7 @@ def _requires(right: Right) -> Any:
 
 
 Caller = Annotated[User, _requires("run turns")]
+ChatReader = Annotated[User, _requires("follow chats")]
 HistoryReader = Annotated[User, _requires("read histories")]
 Forgetter = Annotated[User, _requires("forget")]
 RunReader = Annotated[User, _requires("read runs")]

@@ -1,9 +1,9 @@
 """The console's connections. It reads the ledger and the record, and changes runs only by NATS requests."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import anyio
 from fastapi import Depends, Request
@@ -19,6 +19,7 @@ from aw_bridge.protocol.requests import REQUEST_SUFFIX
 from aw_ledger.errors import LedgerRefused, LedgerUnavailable
 from aw_serve.console.drain import Drain
 from aw_serve.console.problems import no_such_run
+from aw_serve.console.streams.feeds import Feeds
 from aw_serve.console.users import User
 from aw_serve.console.users_file import Users
 from aw_serve.queries.kept import find_run
@@ -28,6 +29,7 @@ from aw_serve.settings import Settings, SettingsError
 from aw_serve.streams.search import StreamSearch
 from aw_serve.wiring import nats_access, open_stores, topology
 
+T = TypeVar("T")
 _RECONNECT_SECONDS = 1.5
 
 
@@ -41,6 +43,7 @@ class Backend:
         self._channel = RequestChannel(self._link, settings.subjects[0].encode() + REQUEST_SUFFIX)
         self._background = anyio.create_task_group()
         self.drain, self.streams = Drain(), StreamSearch(topology(settings))
+        self.feeds = Feeds(self._link, topology(settings), self.stores)
 
     async def run(self) -> None:
         """Keep the connections until cancelled.
@@ -51,7 +54,7 @@ class Backend:
             group.start_soon(self.users.keep_reloading)
             group.start_soon(self._check_redis)
             try:
-                await self._link.run()
+                await self._link.run(self.feeds.serve)
             except Refused as error:
                 raise SettingsError(f"GREENTIC_EVENTS_NATS_URL: {error}") from None
 
@@ -63,9 +66,19 @@ class Backend:
         except LedgerUnavailable:
             pass
 
-    def start_soon(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Run work that must outlast its HTTP request. The work must not raise."""
-        self._background.start_soon(work)
+    def outlasting(self, work: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
+        """Start work that must go on if its HTTP caller leaves."""
+        outcome = asyncio.Future[T]()
+
+        async def run() -> None:
+            try:
+                outcome.set_result(await work())
+            except Exception as error:
+                outcome.set_exception(error)
+                outcome.exception()  # Nobody may be left to ask for it.
+
+        self._background.start_soon(run)
+        return outcome
 
     @property
     def nats_is_away(self) -> bool:

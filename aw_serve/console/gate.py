@@ -20,13 +20,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aw_bridge.protocol.values import FEW_VALUES, MAX_VALUES, TOO_MANY, count_values
 from aw_runtime.engine.faults import locate
-from aw_serve.console.auth import Authenticator, Visit
+from aw_serve.console.auth import Authenticator, Visit, is_api
 from aw_serve.console.drain import Drain
 from aw_serve.console.problems import Problem, problem_of
 
 log = structlog.get_logger()
 MAX_BODY = 2**20
-_LIMITS = {"/v1/turns": 32 * 2**20, "/sign-in": 4096}
+_LIMITS = dict.fromkeys(("/v1/turns", "/v1/ai-sdk/", "/v1/ag-ui/", "/v1/chat/"), 32 * 2**20) | {
+    "/sign-in": 4096
+}
+"""By how the path begins."""
 _BODY_SECONDS = 60
 _MAX_VALUES_HELD = 10 * MAX_VALUES
 _OPEN_PATHS = ("/sign-in", "/healthz", "/openapi.json")
@@ -39,10 +42,6 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cross-Origin-Opener-Policy": "same-origin",
 }
-
-
-def is_api(request: Request) -> bool:
-    return bool(request.scope["path"].startswith("/v1/"))
 
 
 class Gate:
@@ -99,7 +98,9 @@ class Gate:
             return b""
         if not is_api(request) and request.headers.get("sec-fetch-site") not in (None, "same-origin", "none"):
             raise Problem(403, "Another site can't send the console's forms.")
-        body = await _read_body(request, _LIMITS.get(path, MAX_BODY))
+        body = await _read_body(
+            request, next((most for start, most in _LIMITS.items() if path.startswith(start)), MAX_BODY)
+        )
         if is_api(request):
             visit.check_csrf(request)
             return body

@@ -1,6 +1,9 @@
 """The console's errors, and their HTTP statuses."""
 
+from collections.abc import Sequence
+
 import structlog
+from pydantic_core import ErrorDetails
 
 from aw_bridge.connection.errors import Unavailable
 from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
@@ -19,18 +22,18 @@ _CODES = {
     503: "unavailable",
     504: "timeout",
 }
+_GIVEN_BY_US = dict.fromkeys(("cursor", "before"), "the previous page") | dict.fromkeys(
+    ("after", "Last-Event-ID"), "an event's `id`"
+)
 
 
 class Problem(Exception):
     """An HTTP error whose message is shown to the user."""
 
-    def __init__(self, status: int, message: str, code: str = "") -> None:
+    def __init__(self, status: int, message: str, code: str = "", *, retryable: bool | None = None) -> None:
         super().__init__(message)
         self.status, self.message, self.code = status, message, code or _CODES.get(status, "invalid_request")
-
-    @property
-    def retryable(self) -> bool:
-        return self.status in (429, 503)
+        self.retryable = status in (429, 503) if retryable is None else retryable
 
 
 def no_such_run() -> Problem:
@@ -61,3 +64,12 @@ def problem_of(error: Exception) -> Problem | None:
         case TimeoutError():
             return Problem(504, "No replica answered in time. The request may yet be carried out.")
     return None
+
+
+def describe_invalid(place: Sequence[str | int], error: ErrorDetails) -> str:
+    """Name the field that is wrong, and never quote its value."""
+    where = ".".join(str(part)[:64] for part in place if "[" not in str(part))
+    fault = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "string_pattern_mismatch" and where in _GIVEN_BY_US:
+        fault = f"pass the value that {_GIVEN_BY_US[where]} gave"
+    return f"{where}: {fault}."

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from aw_bridge.protocol.requests import MAX_ID, NAME, read_session_id
-from aw_bridge.protocol.responses import Error, HistoryTurn, Park, Usage
+from aw_bridge.protocol.requests import MAX_EARLIER_TURNS, MAX_ID, NAME, EarlierTurn, read_session_id
+from aw_bridge.protocol.responses import Error, HistoryTurn, Park, Source, Usage
 from aw_ledger.run_lists import Place
 from aw_serve.queries.runs import Phase
 from aw_serve.record.values import OUTCOMES
@@ -25,6 +25,9 @@ SessionId = Annotated[
     BeforeValidator(
         lambda given: str(given) if type(given) is int else given, json_schema_input_type=Id | int
     ),
+]
+Secrets = Annotated[
+    dict[str, str] | None, Field(repr=False, description="For `ctx.secrets`. They aren't kept.")
 ]
 Outcome = StrEnum("Outcome", OUTCOMES)  # type: ignore[misc]
 Cursor = Annotated[str, Field(pattern=r"^[0-9]{1,12}(\.[0-9]{1,20})?_[0-9a-z-]{1,64}$")]
@@ -66,6 +69,10 @@ class Turn(Scoped):
     )
     input: dict[str, Any] | None = Field(None, description="More fields, for tools to read.")
     attachments: list[Attachment] | None = None
+    history: list[EarlierTurn] | None = Field(
+        None, max_length=MAX_EARLIER_TURNS, description="Begins a session that has no turns."
+    )
+    secrets: Secrets = None
     timeout: float = Field(120, ge=0.1, le=3600, description="The turn's deadline, in seconds.")
 
     @model_validator(mode="after")
@@ -94,6 +101,7 @@ class Resume(BaseModel):
     reason: str | None = None
     extend: dict[str, int | float] | None = Field(None, description="{budget: amount}")
     resolve: dict[str, Any] | None = Field(None, description='{"result": ...} or {"retry": true}')
+    secrets: Secrets = None
 
 
 class Forget(Scoped):
@@ -192,6 +200,9 @@ class ConversationTurn(BaseModel):
     agent: str | None
     state: Phase
     outcome: str | None
+    message_id: str = Field("", description="The dispatch id of the user's message, if it had one.")
+    parked: Park | None = None
+    sources: list[Source] = []
     items: list[dict[str, Any]] = Field(
         description="Each has a `kind`: user, agent, tool, handoff, decision or error."
     )

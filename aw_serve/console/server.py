@@ -62,6 +62,7 @@ async def serve_console(
         await stop.wait()
         log.info("console stopping")
         server.should_exit = True
+        backend.feeds.stop()
         await asyncio.sleep(settings.drain_seconds)
         backend.drain.end()
 

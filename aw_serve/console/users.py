@@ -1,6 +1,7 @@
 """Who may use the console, and for what."""
 
 import hashlib
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -9,15 +10,25 @@ from aw_serve.console.problems import Problem
 
 Role = Literal["caller", "viewer", "approver", "operator"]
 Right = Literal[
-    "run turns", "read histories", "forget", "read runs", "cancel", "oversee", "decide", "operate"
+    "run turns",
+    "follow chats",
+    "read histories",
+    "forget",
+    "read runs",
+    "cancel",
+    "oversee",
+    "decide",
+    "operate",
 ]
 
+_READING: tuple[Right, ...] = ("follow chats", "read histories", "read runs")
 _RIGHTS: dict[Role, Collection[Right]] = {
-    "caller": ("run turns", "read histories", "forget", "read runs", "cancel"),
-    "viewer": ("read runs", "read histories", "oversee"),
-    "approver": ("read runs", "read histories", "oversee", "decide"),
+    "caller": (*_READING, "run turns", "forget", "cancel"),
+    "viewer": (*_READING, "oversee"),
+    "approver": (*_READING, "oversee", "decide"),
     "operator": get_args(Right),
 }
+_CUSTOMERS_RIGHTS: Collection[Right] = ("run turns", "follow chats")
 
 
 def hash_of(token: str) -> str:
@@ -26,15 +37,35 @@ def hash_of(token: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
+class Customer:
+    user_id: str
+    digest: str
+    """The name under which the stores know the user."""
+    env: str
+    agents: tuple[str, ...]
+    requests_per_minute: int
+
+
+@dataclass(frozen=True, slots=True)
 class User:
     name: str
-    role: Role
+    role: Role | Literal["customer"]
     token_sha256: str
     tenants: tuple[str, ...] = ()
     """The tenants that the user may see. Empty means all."""
+    customer: Customer | None = None
+    expires: float = math.inf
+    """In seconds since the epoch."""
 
     def may(self, right: Right) -> bool:
-        return right in _RIGHTS[self.role]
+        return right in (_CUSTOMERS_RIGHTS if self.role == "customer" else _RIGHTS[self.role])
+
+    def scope(self, tenant: str | None, env: str | None) -> tuple[str, str]:
+        """The tenant and env of a request that may name neither. Raises a 403 if they aren't the user's."""
+        self.check_tenant(tenant := tenant or (self.tenants[0] if len(self.tenants) == 1 else "default"))
+        if self.customer and env not in (None, self.customer.env):
+            raise Problem(403, "A customer can't choose the env.")
+        return tenant, self.customer.env if self.customer else env or "default"
 
     def sees(self, tenant: str) -> bool:
         return not self.tenants or tenant in self.tenants

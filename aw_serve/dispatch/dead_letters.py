@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from aw_bridge.protocol.letters import Letter
 from aw_bridge.protocol.outcomes import Reply
+from aw_bridge.protocol.requests import without_secrets
 from aw_bridge.protocol.retries import Retry
 from aw_bridge.worker.outbox import Outbox
 from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
@@ -65,9 +66,11 @@ class DeadLetterKeeper:
         if dispatch.source.has_sender:
             # A pack's code may be why the request keeps coming back, and a crash here would be counted nowhere.
             run_code = letter.reason != "crashed" and work.deliveries <= MAX_CRASHES
+            frame = replace(frame, body=without_secrets(frame.body))
             letter, frame = await redact_letter(
                 self._catalog, letter, dispatch.request, frame, run_code=run_code
             )
+            letter = replace(letter, redacted=frame.body != work.frame.body)
         self._metrics.count_letter(letter)
         return await self._outbox.store_letter(
             letter, dispatch.request, frame, dispatch.position, possible=dispatch.source.redelivers

@@ -11,11 +11,13 @@ import structlog
 from aw_bridge.protocol.letters import Letter
 from aw_bridge.protocol.outcomes import Redeliver, Reply
 from aw_runtime.core.attachments import without_data
+from aw_runtime.core.codec import encode_turn
 from aw_runtime.core.events import Beside, Event, Opening, Recovered, Retrieved, Started, Stopped
-from aw_runtime.core.history import History, needs_summary
+from aw_runtime.core.history import History, given_turn, needs_summary
 from aw_runtime.core.messages import Attachment
 from aw_runtime.core.parks import deadline_of
 from aw_runtime.core.progress import Progress
+from aw_runtime.core.secrets import Secrets
 from aw_runtime.core.state import State
 from aw_runtime.core.stops import Stop, cancelled, interrupted
 from aw_runtime.core.team import follow_handoffs
@@ -26,6 +28,7 @@ from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.turn import Turn
 from aw_serve.attachments.store import AttachmentStore, SessionFiles
 from aw_serve.dispatch.agents import Agents
+from aw_serve.dispatch.broadcast import Broadcaster, RunFeed
 from aw_serve.dispatch.rules.decide import Recover, Resume, Start, outlives, stop_at_once
 from aw_serve.dispatch.rules.due import has_time, latest_return
 from aw_serve.dispatch.rules.identity import Dispatch
@@ -62,8 +65,14 @@ class Executed:
 
 class TurnExecutor:
     def __init__(
-        self, store: SessionStore, attachments: AttachmentStore, tenants: Tenants, metrics: Metrics
+        self,
+        store: SessionStore,
+        attachments: AttachmentStore,
+        tenants: Tenants,
+        metrics: Metrics,
+        broadcaster: Broadcaster,
     ) -> None:
+        self._broadcaster = broadcaster
         self._store, self._attachments, self._tenants, self._metrics = store, attachments, tenants, metrics
         self._running: dict[Turn, None] = {}
         self._closing = False
@@ -91,10 +100,16 @@ class TurnExecutor:
         if not (agents.spec and agents.spec.redact):  # An agent that redacts stores them itself, once it has.
             await self._attachments.keep(lease.ticket, received)
         if isinstance(decision, Start):
+            if not history and not decision.beside and (history := await _earlier_turns(dispatch, agents)):
+                await self._store.retry.call(
+                    partial(self._store.ledger.seed, lease.ticket, [*map(encode_turn, history)])
+                )
             state = _open_run(dispatch, agents, journal, journal.run.id, history, files, decision.beside)
         else:
             state = decision.state
-        turn, live = self._new_turn(attempt, journal, state)
+        feed = RunFeed(self._broadcaster, journal.run.id, journal.events())
+        journal.on_stored = feed.note_stored
+        turn, live = self._new_turn(attempt, journal, state, feed)
         letter = _begin(attempt, journal, decision, turn, agents.version_for(state.start))
         delay = 0.0
 
@@ -113,7 +128,7 @@ class TurnExecutor:
         ):
             try:
                 equip = partial(self._equip, agents, state, journal)
-                await self._run(attempt, place, turn, history, equip, files, wait_in_stream)
+                await self._run(attempt, place, turn, history, equip, files, feed, wait_in_stream)
             finally:
                 attempt.note_writes(state)
                 lease.on_change = lambda: None
@@ -125,11 +140,11 @@ class TurnExecutor:
         """Run a turn with no ledger: it has no history, notices no duplicate, and may call only tools that read."""
         dispatch, journal = attempt.dispatch, UnstoredJournal()
         files = SessionFiles(self._attachments, dispatch.request.tenant, dispatch.session, None, received)
-        state = _open_run(dispatch, agents, journal, run_id, [], files)
-        turn, live = self._new_turn(attempt, journal, state)
-        await self._run(
-            attempt, place, turn, [], partial(self._equip, agents, state, None), files, lambda: None
-        )
+        history, feed = await _earlier_turns(dispatch, agents), RunFeed(self._broadcaster, run_id, journal)
+        state = _open_run(dispatch, agents, journal, run_id, history, files)
+        turn, live = self._new_turn(attempt, journal, state, feed)
+        equip = partial(self._equip, agents, state, None)
+        await self._run(attempt, place, turn, history, equip, files, feed, lambda: None)
         if state.park:
             turn.stop(
                 Stopped(
@@ -138,18 +153,25 @@ class TurnExecutor:
             )
         if not state.at_rest:
             return Settled(Redeliver(), Report.of("put_back", state))
+        feed.note_stored()
         if live:
             live.close(state)
         self._store.usage.add_turn(state)
         code, body = response_of(state, attempt.unconfirmed_writes)
         return Settled(Reply(body), Report.of(code, state))
 
-    def _new_turn(self, attempt: Attempt, journal: Journal, state: State) -> tuple[Turn, Live | None]:
+    def _new_turn(
+        self, attempt: Attempt, journal: Journal, state: State, feed: RunFeed
+    ) -> tuple[Turn, Live | None]:
+        request = attempt.dispatch.request
+        state.secrets = Secrets(request.secrets or {})
+        if request.watched:
+            self._broadcaster.watch([feed.session], False)
         self._store.index.begin(state.start)
-        live = Live(attempt.work.emit) if attempt.dispatch.request.stream else None
+        live = Live(attempt.work.emit) if request.stream else None
         if live:
             live.open(state)
-        watchers = [*attempt.watchers, self._count, *([live.watch] if live else [])]
+        watchers = [*attempt.watchers, self._count, feed.watch, *([live.watch] if live else [])]
         return Turn(state, journal, watchers, self._store.session_seconds), live
 
     async def _run(
@@ -160,6 +182,7 @@ class TurnExecutor:
         history: History,
         equip: Callable[[], Awaitable[Resources]],
         files: SessionFiles,
+        feed: RunFeed,
         when_full: Callable[[], None],
     ) -> None:
         dispatch, request, state, began = attempt.dispatch, attempt.dispatch.request, turn.state, now()
@@ -172,10 +195,12 @@ class TurnExecutor:
         self._metrics.queue_wait.observe(began - dispatch.stored_at)
         self._running[turn] = None
         try:
-            with place.seat(request.target, unattended=not request.awaited, when_full=when_full) as seat:
-                await turn.run(
-                    history, equip, deadline=deadline, stream=request.stream, files=files, seat=seat
-                )
+            with (
+                place.seat(request.target, unattended=not request.awaited, when_full=when_full) as seat,
+                self._broadcaster.at_work(feed),
+            ):
+                stream = (lambda: True) if request.stream else feed.is_watched
+                await turn.run(history, equip, deadline=deadline, stream=stream, files=files, seat=seat)
         finally:
             del self._running[turn]
         if not dispatch.source.redelivers and not state.at_rest:
@@ -210,6 +235,20 @@ class TurnExecutor:
             self._store.usage.add(state, usage)
         if isinstance(event, Retrieved) and event.detail:
             log.warning("search failed", run_id=state.start.run_id, detail=loggable(event.detail))
+
+
+async def _earlier_turns(dispatch: Dispatch, agents: Agents) -> History:
+    """The request's `history`, redacted. If the agent can't redact, none is kept, and the turn will fail for that."""
+    pairs = [[turn["user"], turn["reply"]] for turn in dispatch.request.history]
+    if pairs and agents.target and agents.target[1].redact:
+        try:
+            pairs = await (await agents.target[0].redactor(agents.target[1])).redact(pairs)
+        except Exception:
+            return []
+    turns = [given_turn(*pair) for pair in pairs]
+    for turn in turns:
+        turn.user = dispatch.user or None
+    return turns
 
 
 def _open_run(

@@ -47,7 +47,7 @@ async def redact_letter(
                     body, detail = await _redacted(body, request, redactor), await redactor.redact(detail)
     except Exception:
         body, detail = b"", loggable(detail)
-    return replace(letter, detail=detail, redacted=body != frame.body), replace(frame, body=body)
+    return replace(letter, detail=detail), replace(frame, body=body)
 
 
 async def _redacted(body: bytes, request: Request, redactor: Redactor) -> bytes:

@@ -6,7 +6,7 @@ from typing import Any
 from aw_runtime.core import events as e
 from aw_runtime.core.history import Transcript
 from aw_runtime.core.messages import Attachment
-from aw_runtime.core.result import outcome_of
+from aw_runtime.core.result import outcome_of, park_of, sources_of
 from aw_serve.queries.runs import Run
 from aw_serve.queries.steps import Step, steps_of
 from aw_serve.queries.text import when
@@ -25,6 +25,12 @@ def shown_turn(turn: Run | Transcript) -> dict[str, Any]:
         "outcome": None,
         "items": _items_in(turn),
     }
+
+
+def shown_calls(run: Run) -> set[str]:
+    """The calls whose arguments and results the customer may see."""
+    answers = (event for event in run.events if isinstance(event, e.Answered))
+    return {checked.call.id for answer in answers for checked in answer.calls if checked.shown}
 
 
 def _message(text: str, attachments: Sequence[Attachment] | None) -> Item:
@@ -51,7 +57,12 @@ def _items_in(turn: Transcript) -> list[Item]:
 def _shown_run(run: Run) -> dict[str, Any]:
     state = run.state
     outcome = "lost" if run.lost else outcome_of(state)[0] if state and state.at_rest else None
-    return {
+    extras = state and {
+        "message_id": state.start.requester and state.start.requester.dispatch_id,
+        "parked": None if run.lost else park_of(state),
+        "sources": sources_of(state),
+    }
+    return {name: value for name, value in (extras or {}).items() if value} | {
         "run_id": run.id,
         "at": run.started and when(run.started),
         "agent": state.top.spec.agent_id if state else run.agent,

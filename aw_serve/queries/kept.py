@@ -12,7 +12,7 @@ from aw_serve.queries.costs import Cost
 from aw_serve.queries.runs import Filter, Phase, Run, list_runs, read_run, run_in
 from aw_serve.queries.text import when
 from aw_serve.record.values import KeptRun, NeedsDatabase, Search, SessionRow
-from aw_serve.sessions.names import RUN_ID
+from aw_serve.sessions.names import RUN_ID, tag_of
 from aw_serve.sessions.queries import session_status
 from aw_serve.sessions.stores import Stores
 
@@ -27,6 +27,10 @@ _IN_HISTORY = "turn"
 async def find_run(stores: Stores, run_id: str) -> Run | None:
     if (run := await read_run(stores.ledger, run_id)) or not RUN_ID.fullmatch(run_id):
         return run
+    status = await stores.ledger.status(tag_of(run_id))
+    if status.run and status.run.id == run_id and not status.run.progress:
+        tenant, _, env = status.scope.partition(" ")
+        return Run(run_id, "running", tenant, env, has_no_replica=True)
     journal = await stores.recorded_journal(run_id)
     return replace(run_in(run_id, journal), phase="ended") if journal else None
 

@@ -39,6 +39,8 @@ class Run:
     state: State | None = None
     events: list[Event] = field(default_factory=list)
     fault: str = ""
+    has_no_replica: bool = False
+    """Its replica died before it had stored anything. It begins again when its request is delivered again."""
 
     @property
     def lost(self) -> bool:

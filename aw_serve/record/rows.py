@@ -8,7 +8,7 @@ from pydantic_core import to_json
 
 from aw_runtime.core.codec import shared_parts
 from aw_runtime.core.events import Answered, Event, ToolEnded, ToolLost
-from aw_runtime.core.keys import user_in
+from aw_runtime.core.keys import user_id_of, user_in
 from aw_runtime.core.result import outcome_of
 from aw_runtime.core.state import State
 from aw_runtime.core.values import clean
@@ -25,11 +25,6 @@ def key_of(text: str) -> str:
 
 def label_of(kind: Literal["agent", "version"], name: str) -> str:
     return key_of(f"{kind} {name}")
-
-
-def user_id_of(given: Any) -> str | None:
-    user_id = given.get("user_id") if isinstance(given, dict) else None
-    return str(user_id) if type(user_id) in (str, int) and user_id != "" else None
 
 
 def row_of(session: str, position: str, journal: bytes, events: list[Event], state: State) -> RunRow:

@@ -54,6 +54,8 @@ class RunJournal:
         *,
         side: bool = False,
     ) -> None:
+        self.on_stored: Callable[[], None] = lambda: None
+        """Called whenever the ledger has all the events so far."""
         self.lease, self.side, ticket = lease, side, lease.ticket
         self.run = Run(f"{ticket.run_id}s", ticket.dispatch, ticket.position) if side else lease.claim.run
         self.parks_at_load = 0
@@ -71,7 +73,7 @@ class RunJournal:
         self._bytes, self._stored_bytes = bytearray(stored), len(stored)
         if not stored and (self.run.park or self.side):
             return None
-        self._events, state = decode_run(stored)
+        self._events[:], state = decode_run(stored)
         if not self.side and state.progress != self.run.progress:
             # After a stall, what was read may be a later holder's work. Then this raises LeaseLost.
             self.lease.hear(await self._retry.call(partial(self._ledger.renew, self.lease.ticket)))
@@ -96,7 +98,8 @@ class RunJournal:
         self.run = replace(self.run, dispatch=dispatch, position=position)
 
     def events(self) -> list[Event]:
-        return [*self._events]
+        """The journal's own list, which grows as the run does."""
+        return self._events
 
     def append(self, event: Event) -> None:
         self._bytes += encode_event(event)
@@ -139,6 +142,7 @@ class RunJournal:
             sent = time.monotonic()
             signals = await self._ledger.renew(ticket)
         self._stored_bytes = entries.offset + len(entries.data)
+        self.on_stored()
         return self.lease.hear(signals)
 
     async def commit(self, state: State | None, result: Result | None, options: CommitOptions) -> Committed:
@@ -148,10 +152,13 @@ class RunJournal:
         options = replace(options, lasting=lasting_dispatch(state)) if state else options
         entries = self._entries(state, replicate=not (result and result.plain))
         try:
-            return await self._ledger.commit(self.lease.ticket, entries, result, turn, options)
+            committed = await self._ledger.commit(self.lease.ticket, entries, result, turn, options)
         except JournalGap:
             self._stored_bytes = 0
             return await self.commit(state, result, options)
+        if state and not committed.erased:
+            self.on_stored()
+        return committed
 
     async def _list_again(self) -> None:
         """A failover may have taken the session from its user's list, so that a forget since then has missed it."""

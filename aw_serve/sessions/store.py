@@ -3,10 +3,12 @@
 import asyncio
 import itertools
 import secrets
+from collections.abc import Callable
 from functools import partial
 
 import anyio
 
+from aw_runtime.core.events import Event
 from aw_serve.sessions.index import RunIndex
 from aw_serve.sessions.journal import RunJournal, SlotHolder
 from aw_serve.sessions.lease import Lease
@@ -25,6 +27,8 @@ class SessionStore:
         self.stores, self.ledger, self.record, self.retry = stores, ledger, stores.record, retry
         self.lease_seconds, self.session_seconds = ledger.lifetimes.lease, ledger.lifetimes.sessions
         self._process, self._numbers = secrets.token_hex(8), itertools.count()
+        self.on_stored: Callable[[str, list[Event]], None] = lambda *_: None
+        """Called with a run's id and events, whenever the ledger has them all."""
         self.timers = TimerBook(ledger, retry)
         self.renewer = LeaseRenewer(ledger, retry, self.lease_seconds)
         self.usage, self.index = UsageCounter(ledger, retry, self.new_token()), RunIndex(ledger, retry)
@@ -34,7 +38,9 @@ class SessionStore:
         return f"{self._process}-{next(self._numbers)}"
 
     def journal(self, lease: Lease, holder: SlotHolder | None = None, *, side: bool = False) -> RunJournal:
-        return RunJournal(self.ledger, self.retry, lease, holder, side=side)
+        journal = RunJournal(self.ledger, self.retry, lease, holder, side=side)
+        journal.on_stored = partial(self.on_stored, journal.run.id, journal.events())
+        return journal
 
     async def list_for_record(self, session: str) -> None:
         """Say that the session may owe the record something. Until this returns, a message or timer stands for that."""

@@ -4,6 +4,7 @@ A session has one lease, at most one open run, and a queue with one entry for ea
 Every call is safe to repeat, changes none of its arguments, and raises LedgerUnavailable if its outcome is unknown.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -200,6 +201,12 @@ class Ledger:
         )
         return Committed(**{name: name in answer for name in Committed.__slots__})
 
+    async def seed(self, ticket: Ticket, turns: Sequence[bytes]) -> None:
+        """Begin the session's history, unless it has one."""
+        values = {f"turn{number}": compress(turn) for number, turn in enumerate(turns, 1)}
+        keys, traffic = self._keys(ticket.session, "history"), self._traffic(sum(map(len, values.values())))
+        await self._run("seed", keys, traffic, 0, **_identity(ticket), turns=len(turns), **values)
+
     async def attach(self, ticket: Ticket, digest: str, data: bytes) -> None:
         """Keep an attachment's bytes for the session, unless the ticket's request has been forgotten."""
         keys = self._keys(ticket.session, "records", attachment=digest)
@@ -317,10 +324,10 @@ class Ledger:
         members = [member for name in names for member in await self._scripts.command("ZRANGE", name, 0, -1)]
         return sorted((words[0], words[-1]) for words in map(str.split, map(text_of, members)))
 
-    async def bind(self, name: str, value: str, seconds: float) -> str:
-        """Return the name's value. A name that has none, or has this one, gets it for `seconds`."""
+    async def bind(self, name: str, value: str, seconds: float, *, anew: bool = False) -> str:
+        """Return the name's value. A name that has none, or has this one, or is bound `anew`, gets it for `seconds`."""
         answer = await self._run(
-            "bind", {"name": self._key(name)}, value=value, milliseconds=int(seconds * 1000)
+            "bind", {"name": self._key(name)}, value=value, anew=anew, milliseconds=int(seconds * 1000)
         )
         return text_of(answer["value"])
 

@@ -78,6 +78,20 @@ class Users:
         """Whether the session has had a message that named no user."""
         return bool(await self._scripts.command("HGET", self._key(session), "anonymous"))
 
+    # Customers, who call the console with a token of their own
+
+    async def claim(self, session: str, user: str, position: str, *, is_known: bool) -> bool:
+        """Note the user, if all of the session's messages are theirs. `is_known` says that the record shows so."""
+        keys = {"session": self._key(session)}
+        return "claimed" in await self._scripts.run(
+            "claim_session", keys, user=user, position=position, is_known=is_known
+        )
+
+    async def admit(self, user: str, request: str, per_minute: int) -> bool:
+        """Count a request, which has an id of its own, unless it would be more than `per_minute` in a minute."""
+        keys = {"requests": self._key(owner_of(user), "requests")}
+        return "refused" not in await self._scripts.run("count_request", keys, id=request, most=per_minute)
+
     # Sessions that a release before ledger format 3 left, which have no list of users
 
     async def all_are_listed(self) -> bool:

@@ -13,11 +13,12 @@ from typing import Any
 from aw_runtime.agent import Agent, team_of
 from aw_runtime.core.attachments import InvalidAttachment, read_attachments, taken_by, without_data
 from aw_runtime.core.events import Beside, Completed, Event, Resumed, Started, Stopped
-from aw_runtime.core.history import Transcript, needs_summary
+from aw_runtime.core.history import given_turn, needs_summary
 from aw_runtime.core.messages import Attachment, Message
 from aw_runtime.core.parks import AnswerWithPark, at_expiry, on_message, overdue
 from aw_runtime.core.result import TurnResult, result_of
 from aw_runtime.core.resume import InvalidResume, check_completion, check_resume
+from aw_runtime.core.secrets import Secrets
 from aw_runtime.core.side_turn import WITHDRAWN
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State
@@ -70,7 +71,8 @@ class _Memory:
 class Session:
     """Runs an agent's turns one after another, each with the history before it.
 
-    Each observer is called with every live event. `deps` is what tools get as `ctx.deps`.
+    Each observer is called with every live event. `deps` is what tools get as `ctx.deps`. `history` has earlier
+    turns, each with `user` and `reply`.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class Session:
         env: str = "default",
         session_id: str | None = None,
         observers: Iterable[Observer] = (),
+        history: Iterable[Mapping[str, str]] = (),
     ) -> None:
         self._spec = agent._spec
         self._team, self._deps = team_of(agent), deps
@@ -92,7 +95,7 @@ class Session:
         self._tenant, self._env, self._id = tenant, env, session_id or uuid.uuid4().hex
         self._observers = list(observers)
         self._lock = asyncio.Lock()
-        self._turns: list[Transcript] = []
+        self._turns = [given_turn(clean(turn["user"]), clean(turn["reply"])) for turn in history]
         self._journal = _Journal()
         self._parked: State | None = None
         self._running: Turn | None = None
@@ -102,7 +105,9 @@ class Session:
     def history(self) -> list[Message]:
         return [message for turn in self._turns for message in turn]
 
-    async def send(self, text: str, *, input: Any = None) -> TurnResult:
+    async def send(
+        self, text: str, *, input: Any = None, secrets: Mapping[str, str] | None = None
+    ) -> TurnResult:
         """Run a turn. Raises ValueError for `input["attachments"]` that the agent doesn't take.
 
         If a run is parked, the message is answered beside it or cancels it. If that run has a write in doubt and
@@ -136,7 +141,7 @@ class Session:
             follow_handoffs(started, self._turns, self._find)
             journal = _Journal()
             self._journal = self._journal if side else journal
-            return await self._run(open_run(started, journal, self._turns), journal)
+            return await self._run(open_run(started, journal, self._turns), journal, secrets)
 
     async def resume(
         self,
@@ -148,6 +153,7 @@ class Session:
         resolve: Mapping[str, Any] | None = None,
         by: str | None = None,
         edit: Mapping[str, Mapping[str, Any]] | None = None,
+        secrets: Mapping[str, str] | None = None,
     ) -> TurnResult:
         """Carry on the parked run, or raise InvalidResume."""
         given = {
@@ -162,7 +168,7 @@ class Session:
             self._expire()
             fit = fits(self._parked, (await self._equip(self._parked)).toolkit) if self._parked else None
             event = check_resume(self._parked, given, fit)
-            return await self._carry_on(event, given)
+            return await self._carry_on(event, given, secrets)
 
     async def complete(self, token: str, result: Any = None, *, error: str | None = None) -> TurnResult:
         """Give a call that is waiting its result, and carry the run on. Raises InvalidResume if none is."""
@@ -223,15 +229,23 @@ class Session:
         finally:
             self._lock.release()
 
-    async def _carry_on(self, event: Resumed | Completed | Stopped, given: Any = None) -> TurnResult:
+    async def _carry_on(
+        self,
+        event: Resumed | Completed | Stopped,
+        given: Any = None,
+        secrets: Mapping[str, str] | None = None,
+    ) -> TurnResult:
         if not isinstance(event, Stopped) and (parked := self._parked):
             await screen_resume(event, given, parked, await self._equip(parked))
         if not self._parked:
             raise InvalidResume("The run was cancelled meanwhile.")
         state, self._parked = self._parked, None
-        return await self._run(state, self._journal, event)
+        return await self._run(state, self._journal, secrets, event)
 
-    async def _run(self, state: State, journal: _Journal, first: Event | None = None) -> TurnResult:
+    async def _run(
+        self, state: State, journal: _Journal, secrets: Mapping[str, str] | None, first: Event | None = None
+    ) -> TurnResult:
+        state.secrets = Secrets(secrets or {})
         live = Live(self._observe)
         turn = self._running = Turn(state, journal, [live.watch])
         live.open(state)
@@ -240,12 +254,12 @@ class Session:
         if self._interrupting:
             turn.interrupt(interrupted())
         try:
-            await turn.run(self._turns, partial(self._equip, state), stream=bool(self._observers))
+            await turn.run(self._turns, partial(self._equip, state), stream=partial(bool, self._observers))
         except BaseException:
             turn.stop(cancelled())
             raise
         finally:
-            self._running = None
+            self._running, state.secrets = None, Secrets()
             self._keep_outcome(state)
             live.close(state)
         return result_of(state)

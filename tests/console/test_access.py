@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from aw_serve.console import api, cookies
-from aw_serve.console.pages import inbox, overview, playground, runs, sign_in
+from aw_serve.console import cookies
+from aw_serve.console.app import API, PAGES
 from aw_serve.console.users_file import Users
 from tests.harness.console import USERS, token_of
 from tests.harness.waiting import until
@@ -23,6 +23,15 @@ TABLE = {
     "GET /v1/runs/{run_id}/prompts/{step}": (ALL, 200, 404),
     "GET /v1/sessions": (ALL, 422, 422),
     "GET /v1/conversation": (ALL, 200, 403),
+    "GET /v1/conversation/events": (ALL, 200, 403),
+    "GET /v1/runs/{run_id}/events": (ALL, 200, 404),
+    "GET /v1/runs/{run_id}/attachments/{number}": (ALL, 404, 404),
+    "POST /v1/ai-sdk/{agent}": (CALLERS, 200, 403),
+    "GET /v1/ai-sdk/{agent}/{chat:path}": (ALL, 200, 403),
+    "GET /v1/ai-sdk/{agent}/{chat:path}/stream": (ALL, 204, 403),
+    "POST /v1/ag-ui/{agent}": (CALLERS, 200, 403),
+    "POST /v1/chat/completions": (CALLERS, 200, 403),
+    "GET /v1/models": (CALLERS, 200, 403),
     "GET /v1/export": (ALL, 200, 403),
     "POST /v1/runs/{run_id}/resume": (DECIDERS, 409, 404),
     "POST /v1/runs/{run_id}/cancel": (CALLERS, 409, 404),
@@ -43,13 +52,21 @@ TABLE = {
     "GET /overview": (READERS, 200, 200),
     "POST /dead-letters/{number}/retry": (OPERATORS, 200, 404),
     "GET /playground": (CALLERS, 200, 403),
-    "GET /playground/faults": (OPERATORS, 200, 200),
+    "GET /playground/turns": (CALLERS, 200, 403),
+    "GET /playground/faults": (CALLERS, 200, 403),
 }
+MESSAGE = {"role": "user", "content": "hi"}
 BODIES = {
     "turns": {"agent": "talk", "text": ""},
     "resume": {"park_id": "p", "approve": True},
+    "talk": {"id": "c", "threadId": "c", "runId": "r", "messages": [MESSAGE | {"parts": [], "id": "m"}]},
+    "completions": {"model": "talk", "messages": [MESSAGE]},
     "forget": {"session": "gone"},
 }
+
+
+def path_of(route, run_id, number):
+    return route.replace("{chat:path}", "s").format(run_id=run_id, step=1, number=number, agent="talk")
 
 
 async def signed_in(console, user):
@@ -61,7 +78,7 @@ async def signed_in(console, user):
 
 
 def test_the_access_table_has_every_route():
-    routers = (module.router for module in (api, inbox, overview, playground, runs, sign_in))
+    routers = [*API, *PAGES]
     routes = {
         f"{method} {route.path}" for router in routers for route in router.routes for method in route.methods
     }
@@ -81,12 +98,12 @@ async def test_every_route_checks_the_users_role_and_tenant(world, console, by):
     described = (await console.get("/openapi.json")).json["paths"]
     for route, (roles, allowed, foreign) in TABLE.items():
         query = {"tenant": "globex", "session": "s", "health": "1"}
-        if operations := described.get(route.split()[1]):
+        if operations := described.get(route.split()[1].replace(":path", "")):
             taken = {each["name"] for one in operations.values() for each in one.get("parameters", ())}
             query = {name: value for name, value in query.items() if name in taken}
         elif route in ("GET /inbox", "GET /runs"):
             query = {"tenant": "globex"}
-        method, path = route.format(run_id=run_id, step=1, number=1 + ("/v1/" in route)).split()
+        method, path = path_of(route, run_id, 1 + ("/v1/" in route)).split()
         options = {"params": query, "json": BODIES.get(path.split("/")[-1])}
         wanted = {None: 401 if path.startswith("/v1/") else 303, "acme": foreign}
         wanted |= {role: allowed if role in roles else 403 for role in sorted(ALL, key=roles.__contains__)}
@@ -103,9 +120,7 @@ async def test_every_route_checks_the_users_role_and_tenant(world, console, by):
 
 async def test_a_change_by_cookie_needs_its_own_csrf_token(console):
     own, other = await signed_in(console, "operator"), await signed_in(console, "operator")
-    for path in (
-        route.format(run_id="r", step=1, number=1)[5:] for route in TABLE if route.startswith("POST")
-    ):
+    for path in (path_of(route, "r", 1)[5:] for route in TABLE if route.startswith("POST")):
         for headers in (
             {"Cookie": own["Cookie"]},
             own | {"X-CSRF-Token": other["X-CSRF-Token"]},

@@ -241,7 +241,7 @@ async def test_text_stays_text_on_every_page(world, console, browser, tmp_path):
     await page.get_by_label("Message").fill(MARKUP + "x" * 200)
     await button(page, "Send").click()
     await page.get_by_label("Reason").fill(MARKUP)
-    await expect(page.locator(".said.agent:visible")).to_have_text(SHOWN)
+    await expect(page.locator(".said.agent:visible p")).to_have_text(SHOWN)
     await world.send("talk", session=MARKUP.replace("\u202e", ""), headers={"Greentic-Env": MARKUP})
     (run,) = await console.runs(1)
     for path in ("", "/inbox", "/runs", f"/runs/{run['run_id']}", "/overview?health=1"):

@@ -21,14 +21,19 @@ async def test_schemathesis_finds_no_server_error_and_no_undescribed_answer(worl
     )
     process = await asyncio.create_subprocess_exec(
         *(Path(sys.executable).with_name("schemathesis"), "run", f"{console.url}/openapi.json"),
-        *("--header", f"Authorization: Bearer {token_of('operator')}", "--exclude-path", "/v1/status"),
+        *(
+            "--header",
+            f"Authorization: Bearer {token_of('operator')}",
+            "--exclude-path-regex",
+            "status|events",
+        ),
         *("--checks", "not_a_server_error,status_code_conformance,response_schema_conformance"),
         *("--phases", "fuzzing", "--max-examples", "15", "--generation-deterministic"),
         cwd=world.folder,
         stdout=subprocess.PIPE,
     )
     report = (await process.communicate())[0].decode()
-    assert (process.returncode, "Tested: 15" in report) == (0, True), report
+    assert (process.returncode, "Tested: 22" in report) == (0, True), report
 
 
 async def test_the_console_works_from_a_wheel(world, console, tmp_path):

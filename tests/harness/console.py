@@ -1,5 +1,6 @@
 """A real `aw-serve console` process beside a world's replicas, with a user of each role."""
 
+import copy
 import hashlib
 import json
 from dataclasses import dataclass
@@ -41,13 +42,16 @@ class Answer:
 
 
 class Console:
-    def __init__(self, world):
+    def __init__(self, world, **in_users_file):
         self.world, self.users_file = world, world.folder / "users.yaml"
         hashed = {name: hashlib.sha256(token_of(name).encode()).hexdigest() for name in USERS}
         users = {name: user | {"token_sha256": hashed[name]} for name, user in USERS.items()}
-        self.users_file.write_text(json.dumps({"users": users}))
+        self.users_file.write_text(json.dumps({"users": users, **in_users_file}))
         world.configure(console_users=self.users_file, console="127.0.0.1:0")
         self.http = aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar())
+
+    async def another(self, **settings):
+        return await copy.copy(self).start(**settings)
 
     async def start(self, **settings):
         log = self.world.folder / f"console-{len(self.world.consoles)}.log"
@@ -64,7 +68,8 @@ class Console:
 
     async def request(self, method, path, user="operator", **options):
         async with self.open(method, path, user, **options) as response:
-            return Answer(response.status, response.headers, await response.text())
+            endless = path.startswith("/v1/conversation/events") and response.ok
+            return Answer(response.status, response.headers, "" if endless else await response.text())
 
     async def get(self, path, user="operator", **query):
         return await self.request("GET", path, user, params=query)

@@ -1,31 +1,35 @@
-"""A chat with any agent. Its script uses `/v1/turns`, as a caller would."""
+"""A chat with any agent. Its script uses `/v1/turns` and `/v1/conversation/events`, as a caller's would."""
 
 import secrets
-from functools import partial
-from typing import Any
+from contextlib import suppress
+from typing import Annotated, NamedTuple
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from aw_bridge.protocol.sessions import session_tag
-from aw_mock.scripted import canned_agent
 from aw_runtime.core.attachments import taken_by
-from aw_runtime.core.codec import Unreadable
 from aw_runtime.core.team import reachable
-from aw_runtime.engine.usercode import in_thread
-from aw_serve.console.auth import Caller, Operator
+from aw_serve.console.agents import agents_in, read_directory
+from aw_serve.console.auth import Caller
 from aw_serve.console.backend import Backend, Connections
-from aw_serve.console.pages.cards import card_of
 from aw_serve.console.pages.render import render
+from aw_serve.console.pages.transcript import PAGE, Transcript, read_transcript
 from aw_serve.console.schemas import Id, Name
 from aw_serve.console.users import User
-from aw_serve.dispatch.lookups import DEFAULT_TURNS, read_history
-from aw_serve.packs.folder import read_packs
 from aw_serve.packs.listing import Directory
-from aw_serve.queries.runs import read_run
+from aw_serve.queries.kept import find_sessions
+from aw_serve.queries.runs import Filter, list_runs
 from aw_serve.queries.status import ask_replicas
-from aw_serve.sessions.queries import session_status
+from aw_serve.record.values import RecordUnavailable, Search
 
 router = APIRouter()
+Turns = Annotated[int, Query(ge=1, le=2000)]
+_LISTED = 20
+
+
+class Listed(NamedTuple):
+    title: str
+    agent: str
 
 
 @router.get("/playground")
@@ -35,42 +39,76 @@ async def playground(
     backend: Connections,
     agent: str = "",
     tenant: Name | None = None,
+    env: Name = "default",
     session: Id | None = None,
+    turns: Turns = PAGE,
 ) -> Response:
-    settings = backend.settings
     user.check_tenant(tenant := tenant or next(iter(user.tenants), "default"))
-    directory = Directory(await in_thread(partial(read_packs, settings.packs)) if settings.packs else ())
-    ids = sorted({listing.agent_id for _, listing in directory.agents_of(tenant)})
-    found = [each for agent_id in ids if (each := directory.find(tenant, agent_id))]
-    agents = {listing.agent_id: listing.spec for _, listing in found}
-    if not settings.packs:
-        agents[settings.agent_id] = canned_agent(settings.agent_id, settings.reply)
-    agent = agent or next(iter(agents), "")
-    faults = next((pack.faults for pack, listing in found if listing.agent_id == agent), [])
+    directory = await read_directory(backend.settings)
+    agents = agents_in(directory, backend.settings, tenant)
+    tag = session and session_tag(tenant, env, session)
+    transcript = await read_transcript(backend, user, tag, turns) if tag else Transcript([], False)
+    agent = agent or transcript.agent or next(iter(agents), "")
+    listed = await _conversations(backend, tenant, env)
+    if session and transcript.turns and (items := transcript.turns[0].shown["items"]):
+        listed = {session: Listed(items[0]["text"], agent)} | {
+            id_: listed[id_] for id_ in listed if id_ != session
+        }
     return render(
         request,
         "playground.html",
+        404 if agent and agent not in agents and not transcript.turns else 200,
         agents=agents,
         agent=agent,
         takes_files=not (spec := agents.get(agent)) or taken_by(reachable(spec, agents.get)),
         tenant=tenant,
+        env=env,
         tenants=user.tenants or ["default", *directory.tenants],
-        faults=faults if _sees_faults(user) else ["An operator can see why."] * bool(faults),
-        asks_replicas=_sees_faults(user),
+        faults=_faults_in_files(user, directory, tenant, agent),
         session=session or f"playground-{secrets.token_hex(6)}",
-        turns=await _turns(backend, session_tag(tenant, "default", session)) if session else [],
+        transcript=transcript,
+        turns=turns,
+        listed=listed,
     )
 
 
+@router.get("/playground/turns")
+async def turns_alone(
+    request: Request,
+    user: Caller,
+    backend: Connections,
+    session: Id,
+    tenant: Name,
+    env: Name = "default",
+    turns: Turns = PAGE,
+) -> Response:
+    transcript = await read_transcript(backend, user, session_tag(*user.scope(tenant, env), session), turns)
+    return render(request, "turns.html", transcript=transcript)
+
+
 @router.get("/playground/faults")
-async def reload_faults(request: Request, user: Operator, backend: Connections) -> Response:
-    """Ask the replicas for their packs' faults. Only a replica runs a pack's code, so the console can't find them."""
-    faults: list[str] = []
+async def faults(
+    request: Request, user: Caller, backend: Connections, agent: str = "", tenant: Name | None = None
+) -> Response:
+    """Only a replica runs a pack's code, so the replicas are asked too. This is a 503 while Redis is away."""
+    user.check_tenant(tenant := tenant or next(iter(user.tenants), "default"))
+    await backend.ledger.health.ping()
+    found: dict[str, str] = {}
     if _sees_faults(user) and not backend.nats_is_away:
         for replica in await ask_replicas(backend.settings, await backend.socket()):
-            faults += [f"An edit was refused, so the last good version is served. {f}" for f in replica.packs]
-            faults += [f"A pack won't load. {fault}" for fault in replica.broken]
-    return render(request, "reload_faults.html", faults=dict.fromkeys(faults))
+            found |= dict.fromkeys(replica.broken, "A pack won't load.")
+            found |= dict.fromkeys(replica.packs, "An edit was refused, so the last good version is served.")
+    in_files = _faults_in_files(user, await read_directory(backend.settings), tenant, agent)
+    found |= {fault: lead for fault, lead in in_files.items() if not any(fault in other for other in found)}
+    return render(request, "faults.html", faults=found)
+
+
+def _faults_in_files(user: User, directory: Directory, tenant: str, agent: str) -> dict[str, str]:
+    """Each fault, and the words that lead into it."""
+    faults = found[0].faults if (found := directory.find(tenant, agent)) else []
+    return dict.fromkeys(
+        faults if _sees_faults(user) else ["An operator can see why."] * bool(faults), "Its pack has a fault."
+    )
 
 
 def _sees_faults(user: User) -> bool:
@@ -78,19 +116,14 @@ def _sees_faults(user: User) -> bool:
     return user.may("operate") and not user.tenants
 
 
-async def _turns(backend: Backend, session: str) -> list[dict[str, Any]]:
-    """Return the session's turns in the order in which they were asked.
-
-    A parked run isn't in the history yet, so it is inserted before its side turns.
-    """
-    try:
-        history = await read_history(backend.stores, session, DEFAULT_TURNS, None)
-    except Unreadable:
-        history = {}
-    turns: list[dict[str, Any]] = history.get("turns", []) if isinstance(history, dict) else []
-    status = await session_status(backend.ledger, session)
-    if status["state"] == "parked" and (run := await read_run(backend.ledger, status["run_id"])):
-        card = await card_of(backend.ledger, run, DEFAULT_TURNS)
-        parked = {"user": card.subject, "reply": "", "run_id": run.id, "card": card}
-        turns.insert(max(0, len(turns) - len(card.meanwhile)), parked)
-    return turns
+async def _conversations(backend: Backend, tenant: str, env: str) -> dict[str, Listed]:
+    """The latest ones, by session id. Redis has those that the record has yet to hear of."""
+    runs, _ = await list_runs(backend.ledger, Filter([tenant], env=env), 2 * _LISTED)
+    listed = {
+        run.state.start.session_id: Listed(run.state.start.text, run.agent) for run in runs if run.state
+    }
+    if backend.stores.record:
+        with suppress(RecordUnavailable):
+            for kept in (await find_sessions(backend.stores, Search(tenants=[tenant], env=env), _LISTED))[0]:
+                listed[kept["session"]] = Listed(kept["title"], kept["agent"])
+    return dict([*listed.items()][:_LISTED])

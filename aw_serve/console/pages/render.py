@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from aw_runtime.core.parks import iso
 from aw_runtime.core.values import as_text
 from aw_serve.console.auth import visit_of
+from aw_serve.console.pages.markdown import markdown
 from aw_serve.queries.costs import Cost
 from aw_serve.queries.text import json_text, safe, when
 
@@ -75,7 +76,7 @@ _templates = Environment(
     auto_reload=False,
 )
 _templates.filters |= {"words": words, "duration": duration, "money": money, "pretty": pretty, "iso": iso}
-_templates.filters |= {"brief": brief, "when": when, "number": "{:,}".format}
+_templates.filters |= {"brief": brief, "when": when, "number": "{:,}".format, "markdown": markdown}
 _templates.globals |= {"link": _link, "status_of": lambda name: _STATUSES.get(name, (words(name), "bad"))}
 
 

@@ -18,7 +18,7 @@ export async function fetchPage(url, options = {}) {
 }
 
 export function adopt(part) {
-  for (const each of [part, ...part.querySelectorAll("[data-live], [data-key], [data-fresh]")]) {
+  for (const each of [part, ...part.querySelectorAll("[data-live], [data-key], [data-fresh], .turn")]) {
     sources.set(each, each.outerHTML);
   }
   showTimes(part);
@@ -55,7 +55,7 @@ function swap(old, fresh) {
 }
 
 // Replacing a part keeps what the reader has opened, ticked or focused in it.
-function replace(old, fresh) {
+export function replace(old, fresh) {
   if (sources.get(old) === fresh.outerHTML) return;
   const focused = old.contains(document.activeElement) && document.activeElement.id;
   const kept = [...old.querySelectorAll("details[id][open], input[id]:checked")].map(({ id }) => id);

@@ -1,110 +1,42 @@
-// Sends each message to /v1/turns, and shows the turn's live events.
+// Sends the playground's messages. Each has an id, so that one which is sent again runs once.
 
-import { adopt, fetchPage } from "./live.js";
-import { steadily } from "./steady.js";
+import { chat, element, keepingUp, plain, refresh, said, toEnd } from "./chat.js";
+import { fetchPage } from "./live.js";
 
 const MAX_BYTES = 23 * 2 ** 20; // As base64, that is the most that the route takes.
-const [form, chat, text, files] = ["compose", "chat", "text", "files"].map((id) => document.getElementById(id));
+const OFFLINE = "The console can't be reached. It is safe to send the message again.";
+const [form, text, files, notice] = ["compose", "text", "files", "unsent"].map((id) => document.getElementById(id));
+const unanswered = new Map(); // The messages that have no turn on the page yet, by id
+let putBack = {}; // The message that is in the box again, with the id that it must keep
+let isLeaving = false;
 
-function element(tag, className, ...children) {
-  const made = Object.assign(document.createElement(tag), { className });
-  made.append(...children);
-  return made;
+const hasTurn = (id) => chat.querySelector(`.turn[data-message="${id}"]`);
+const keyOf = (name) => `${name} ${chat.dataset.events}`;
+
+// This tab keeps what it has sent and typed, for a reload. Large files may not fit.
+function keep(name, value) {
+  sessionStorage.removeItem(keyOf(name));
+  try {
+    sessionStorage.setItem(keyOf(name), JSON.stringify(value));
+  } catch {}
 }
 
-// Makes visible the characters that could reorder the text around them, as the server does.
-function plain(value) {
-  return value.replace(/[\u202a-\u202e\u2066-\u2069]/g, (found) => `\\u${found.charCodeAt(0).toString(16)}`);
-}
+const keepBox = () => keep("box", { typed: text.value, putBack });
 
-function said(who, words, ...chips) {
-  const paragraph = Object.assign(element("p", "", plain(words)), { dir: "auto" });
-  return element("div", `said ${who}`, paragraph, ...chips.map((name) => element("span", "chip", plain(name))));
-}
-
-function toEnd() {
-  chat.scrollTop = chat.scrollHeight;
-}
-
-// Keeps the conversation's end in view, unless the reader has scrolled away.
-function keepingUp(change) {
-  const atEnd = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 80;
-  steadily(change, () => atEnd && toEnd());
-}
-
-class Turn {
-  constructor() {
-    this.loading = element("p", "loading", "Waiting for a replica…");
-    this.view = element("div", "turn", this.loading);
-    this.calls = new Map();
-    this.bubble = null;
-    chat.append(this.view);
+function drawUnanswered() {
+  for (const id of unanswered.keys()) if (hasTurn(id)) unanswered.delete(id);
+  if (hasTurn(putBack.id)) { // It had arrived after all.
+    if (text.value === putBack.text) form.reset();
+    [putBack, notice.hidden] = [{}, true];
   }
-
-  add(part) {
-    this.loading.before(part);
-    return part;
-  }
-
-  onEvent(event) {
-    const who = event.agent || form.dataset.agent;
-    if (event.type === "model.delta") {
-      (this.bubble ??= this.add(said("agent", ""))).firstChild.append(plain(event.text));
-    } else if (event.type === "model.started") {
-      this.bubble?.remove(); // A second attempt takes back the first one's text.
-      this.bubble = null;
-      this.loading.textContent = `${who} is thinking…`;
-    } else if (event.type === "tool.started") {
-      this.bubble = null;
-      this.loading.textContent = `${who} is calling ${event.name}…`;
-      this.call(event);
-    } else if (event.type === "tool.completed") {
-      this.bubble = null;
-      this.call(event).classList.add(event.ok ? "good" : "bad");
-    }
-  }
-
-  call({ call_id, name, agent, parent_call_id }) {
-    if (!this.calls.has(call_id)) {
-      const summary = element("summary", "", element("b", "", name), agent ? ` by ${agent}` : "");
-      this.calls.set(call_id, this.add(element("details", `call ${parent_call_id ? "nested" : ""}`, summary)));
-    }
-    return this.calls.get(call_id);
-  }
-
-  onResponse({ output, error }, card) {
-    for (const entry of output?.trail?.filter(({ kind }) => kind === "tool_call") ?? []) {
-      const shown = JSON.stringify({ arguments: entry.args, result: entry.result }, null, 2);
-      this.call(entry).append(element("pre", "", plain(shown)));
-    }
-    this.bubble?.remove();
-    if (output?.reply) this.add(said("agent", output.reply, ...new Set(output.sources?.map(({ source }) => source))));
-    if (output?.reply_truncated) this.add(element("p", "notice warn", "The reply was cut off by the token limit."));
-    if (output?.terminated_by === "conversation_ended") this.add(element("p", "divider", "The agent ended the conversation"));
-    if (card) this.add(card);
-    else if (error) this.add(element("p", `notice ${output?.parked ? "warn" : "bad"}`, `${error.message} (${error.code})`));
-    if (output?.usage && !card) this.add(footer(output));
-    this.loading.remove();
-  }
-}
-
-function footer({ run_id, agent, usage }) {
-  const cost = usage.cost_usd == null ? "cost unknown" : `${usage.cost_partial ? "at least " : ""}$${usage.cost_usd.toFixed(4)}`;
-  const facts = [agent, `${usage.tokens_in + usage.tokens_out} tokens`, cost];
-  const line = element("p", "meta", ...facts.filter(Boolean).map((fact) => element("span", "", fact)));
-  if ("readsRuns" in form.dataset) line.append(Object.assign(element("a", "", "See the run"), { href: `/runs/${run_id}` }));
-  return line;
-}
-
-async function cardFor(runId) {
-  if (!("readsRuns" in form.dataset)) return null;
-  const { page } = await fetchPage(`/inbox/${runId}`).catch(() => ({}));
-  const part = page?.getElementById(`item-${runId}`);
-  if (!part) return null;
-  document.getElementById(part.id)?.remove();
-  if ("live" in part.dataset) part.dataset.live = `/inbox/${runId}`;
-  part.classList.add("embedded");
-  return adopt(part);
+  const drawn = [...unanswered.values()].map(({ text, attachments }) => {
+    const bubble = said("user", text);
+    bubble.append(...attachments.map(({ name }) => element("span", "chip", plain(name))));
+    return element("div", "turn", bubble, element("p", "loading", "Waiting for a replica…"));
+  });
+  document.getElementById("unanswered").replaceChildren(...drawn);
+  keepBox();
+  keep("sent", [...unanswered.values()]);
 }
 
 async function attachment(file) {
@@ -115,72 +47,76 @@ async function attachment(file) {
   return { name: file.name, media_type: file.type || "application/octet-stream", data: address.split(",")[1] ?? "" };
 }
 
-// The trail is only shown, so its numbers keep the digits that they came with.
-function parse(text) {
-  const found = JSON.parse(text);
-  const asWritten = (_, value, context) => (typeof value === "number" ? JSON.rawJSON(context.source) : value);
-  if (found.output?.trail && JSON.rawJSON) found.output.trail = JSON.parse(text, asWritten).output.trail;
-  return found;
+function fileOf({ name, media_type, data }) {
+  return new File([Uint8Array.from(atob(data), (char) => char.charCodeAt(0))], name, { type: media_type });
 }
 
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", chunk; !(chunk = await reader.read()).done; ) {
-    const blocks = (rest + chunk.value).split("\n\n");
-    rest = blocks.pop();
-    for (const [name, data] of blocks.map((block) => block.split("\n"))) {
-      if (data) yield [name.slice("event: ".length), parse(data.slice("data: ".length))];
-    }
-  }
+function say(words) {
+  Object.assign(notice, { textContent: words, hidden: false });
 }
 
-async function ask(turn, words, chosen) {
-  if (chosen.reduce((sum, file) => sum + file.size, 0) > MAX_BYTES) {
-    return { error: { code: "too_large", message: "The files are over 23 MiB together." } };
-  }
-  const { agent, tenant, session } = form.dataset;
-  const attachments = await Promise.all(chosen.map(attachment));
-  const response = await fetch("/v1/turns", {
-    method: "POST",
-    headers: { Accept: "text/event-stream", "X-CSRF-Token": document.querySelector("meta[name=csrf-token]").content },
-    body: JSON.stringify({ agent, tenant, session, text: words, attachments }),
-  });
-  if (!response.ok) return response.json();
-  for await (const [name, data] of events(response)) {
-    if (name === "response") return data;
-    keepingUp(() => turn.onEvent(data));
-  }
-  throw new Error("the stream ended early");
+// A message that may have arrived keeps its id. One that was refused gets a new id, since it will be changed.
+function returnToBox(message, mayHaveArrived, why) {
+  const chosen = new DataTransfer();
+  for (const file of [...message.attachments.map(fileOf), ...(files?.files ?? [])]) chosen.items.add(file);
+  if (files) files.files = chosen.files;
+  text.value = [message.text, text.value].filter(Boolean).join("\n");
+  putBack = mayHaveArrived ? { id: message.id, text: message.text } : {};
+  say(why);
+}
+
+async function deliver(message) {
+  const { id, ...given } = message;
+  unanswered.set(id, message);
+  keepingUp(drawUnanswered);
+  const headers = { "Idempotency-Key": id, "X-CSRF-Token": document.querySelector("meta[name=csrf-token]").content };
+  const body = JSON.stringify({ ...JSON.parse(form.dataset.turn), ...given });
+  const response = await fetch("/v1/turns", { method: "POST", headers, body }).catch(() => null);
+  const { output, error } = (await response?.json().catch(() => null)) ?? { error: { message: OFFLINE } };
+  if (isLeaving && !response) return;
+  if (response?.ok) await refresh();
+  const mayHaveArrived = !response || response.status >= 500 || error?.code === "timeout";
+  // The answer to a message can be another run's park, and then the message has no turn.
+  const wasTaken = hasTurn(id) ? output || mayHaveArrived : output && !output.parked;
+  if (!wasTaken) returnToBox(message, mayHaveArrived, error.message);
+  unanswered.delete(id);
+  keepingUp(drawUnanswered);
+  const { page } = await fetchPage(location.href).catch(() => ({}));
+  const listed = page?.getElementById("conversations");
+  if (listed) document.getElementById(listed.id).replaceWith(listed);
 }
 
 async function send(event) {
   event.preventDefault();
   const [words, chosen] = [text.value, [...(files?.files ?? [])]];
   if (!words.trim() && !chosen.length) return;
-  const { agent, tenant, session } = form.dataset;
-  history.replaceState(null, "", `?${new URLSearchParams({ agent, tenant, session })}`);
+  if (chosen.reduce((sum, file) => sum + file.size, 0) > MAX_BYTES) return say("The files are over 23 MiB together.");
+  const id = putBack.text === words ? putBack.id : crypto.getRandomValues(new Uint32Array(4)).join("-");
+  if (!new URLSearchParams(location.search).has("session")) history.replaceState(null, "", form.dataset.address);
+  [putBack, notice.hidden] = [{}, true];
   form.reset();
-  chat.querySelector(".empty")?.remove();
-  chat.append(said("user", words, ...chosen.map(({ name }) => name)));
-  const turn = new Turn();
-  toEnd();
-  const lost = { code: "disconnected", message: "The connection was lost. The turn may go on: reload the page to see." };
-  const response = await ask(turn, words, chosen).catch(() => ({ error: lost }));
-  if (!response.output && response.error.code !== lost.code && !text.value) text.value = words;
-  const card = response.output?.parked && (await cardFor(response.output.run_id));
-  steadily(() => turn.onResponse(response, card), toEnd);
+  try {
+    deliver({ id, text: words, attachments: await Promise.all(chosen.map(attachment)) });
+    toEnd();
+  } catch {
+    returnToBox({ text: words, attachments: [] }, false, "A file can't be read. Choose the files again.");
+  }
 }
 
+if (matchMedia("(width < 900px)").matches) document.getElementById("picker").open = false;
 if (form) {
   form.addEventListener("submit", send);
+  text.addEventListener("input", keepBox);
   text.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
     form.requestSubmit();
   });
-  document.querySelector(".agents [aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
-  const parked = document.getElementById("parked");
-  const card = parked && (await cardFor(parked.dataset.run));
-  if (card) parked.replaceWith(card);
-  toEnd();
+  chat.addEventListener("drawn", drawUnanswered);
+  addEventListener("beforeunload", () => (isLeaving = true));
+  addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
+  const [box, sent] = ["box", "sent"].map((name) => JSON.parse(sessionStorage.getItem(keyOf(name))));
+  [text.value, putBack] = [box?.typed ?? text.value, box?.putBack ?? {}];
+  for (const message of sent ?? []) if (!hasTurn(message.id)) deliver(message);
+  drawUnanswered();
 }

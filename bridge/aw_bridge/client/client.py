@@ -100,13 +100,17 @@ class Client:
         dispatch_id: str | None = None,
         on_event: Callable[[LiveEvent], None] | None = None,
         attachments: Iterable[File] = (),
+        history: Iterable[Mapping[str, str]] = (),
+        secrets: Mapping[str, str] | None = None,
     ) -> Response:
         """Run one turn. `input` adds fields for tools to read. Calls with one `dispatch_id` run once.
 
         Each of `attachments` is a path, or a mapping with `media_type` and one of `data`, `url` and `object`.
+        `history` has turns of `user` and `reply`, which begin a session that has none. `secrets` are for tools alone.
         """
+        given = _turn_input(text, session, input)
         return await self._ask(
-            agent, "", _turn_input(text, session, input), dispatch_id, on_event, attachments
+            agent, "", given, dispatch_id, on_event, attachments, history=[*history], secrets=secrets
         )
 
     def stream(
@@ -118,9 +122,14 @@ class Client:
         input: Mapping[str, Any] | None = None,
         dispatch_id: str | None = None,
         attachments: Iterable[File] = (),
+        history: Iterable[Mapping[str, str]] = (),
+        secrets: Mapping[str, str] | None = None,
     ) -> AsyncGenerator[LiveEvent | Response]:
         """Like `call`, but yields the live events, and the response last."""
-        return self._exchange(agent, "", _turn_input(text, session, input), dispatch_id, True, attachments)
+        given = _turn_input(text, session, input)
+        return self._exchange(
+            agent, "", given, dispatch_id, True, attachments, history=[*history], secrets=secrets
+        )
 
     async def resume(
         self,
@@ -135,6 +144,7 @@ class Client:
         edit: Mapping[str, Mapping[str, Any]] | None = None,
         dispatch_id: str | None = None,
         on_event: Callable[[LiveEvent], None] | None = None,
+        secrets: Mapping[str, str] | None = None,
     ) -> Response:
         """Carry on a parked run, with whichever of `approve`, `extend` and `resolve` its park asks for.
 
@@ -142,7 +152,7 @@ class Client:
         """
         decision = {"approve": approve, "reason": reason, "extend": extend, "resolve": resolve}
         given = _without_none({"session_id": session, "park_id": park_id, **decision, "by": by, "edit": edit})
-        return await self._ask("-", "aw.resume", given, dispatch_id, on_event)
+        return await self._ask("-", "aw.resume", given, dispatch_id, on_event, secrets=secrets)
 
     async def complete(
         self,
@@ -214,9 +224,10 @@ class Client:
         dispatch_id: str | None,
         on_event: Callable[[LiveEvent], None] | None,
         files: Iterable[File] = (),
+        **beside: Any,
     ) -> Response:
         async with aclosing(
-            self._exchange(agent, operation, given, dispatch_id, on_event is not None, files)
+            self._exchange(agent, operation, given, dispatch_id, on_event is not None, files, **beside)
         ) as items:
             async for item in items:
                 if isinstance(item, Response):
@@ -233,7 +244,10 @@ class Client:
         dispatch_id: str | None,
         stream: bool,
         files: Iterable[File],
+        **beside: Any,
     ) -> AsyncGenerator[LiveEvent | Response]:
+        """`beside` has the fields that go beside the input."""
+        beside = {name: value for name, value in beside.items() if value}
         dispatch = (dispatch_id or uuid.uuid4().hex).encode()
         if b"\r" in dispatch or b"\n" in dispatch:
             raise ValueError("dispatch_id has a line break")
@@ -243,7 +257,7 @@ class Client:
         timeout = self._timeout
         if files:
             try:
-                timeout -= await self._attach(given, files, dispatch.decode())
+                timeout -= await self._attach(given, files, dispatch.decode(), len(dumps(beside)))
             except OverLimit as error:
                 yield Response.model_validate_json(failure("invalid_request", str(error)))
                 return
@@ -251,24 +265,27 @@ class Client:
         def body(seconds: float) -> bytes:
             return dumps(
                 {"target": agent, "operation": operation, "input": given, "deadline_ms": int(seconds * 1000)}
+                | beside
             )
 
         async with aclosing(Exchange(self._channel, headers, body, timeout).frames()) as frames:
             async for frame in frames:
                 if wire.EVENT.lower() in frame.headers:
-                    yield LiveEvent.model_validate_json(frame.body)
+                    yield LiveEvent.model_validate(loads(frame.body))
                 else:
                     yield read_response(frame)
                     return
 
-    async def _attach(self, given: dict[str, Any], files: Iterable[File], dispatch_id: str) -> float:
+    async def _attach(
+        self, given: dict[str, Any], files: Iterable[File], dispatch_id: str, more_bytes: int
+    ) -> float:
         """Add the files to `given`, uploading the large ones. Return the seconds that this took."""
         link, clock = self._channel.link, asyncio.get_running_loop().time
         began, entries = clock(), await read_files(files)
         session = session_tag(self._tenant, self._env, wire.read_session_id(given) or dispatch_id)
         try:
             async with asyncio.timeout(self._timeout):
-                room = (await link.connected()).max_payload - len(dumps(given)) - _OVERHEAD
+                room = (await link.connected()).max_payload - len(dumps(given)) - more_bytes - _OVERHEAD
                 await place_files(entries, room, partial(upload, link, self._root, self._tenant, session))
         except TimeoutError:
             raise Unavailable(f"the attachments weren't stored in {self._timeout:g} s") from None
@@ -285,6 +302,12 @@ def reaching(client: Client, access: NatsAccess) -> Client:
 def use_channel(client: Client, channel: RequestChannel) -> Client:
     """Make the client use an open channel, so that many tenants share a connection. It needs no `async with`."""
     client._channel = channel
+    return client
+
+
+def watched(client: Client) -> Client:
+    """Have the client's requests say that a console is listening to their sessions."""
+    client._headers.append((wire.WATCHED, b"true"))
     return client
 
 
@@ -316,12 +339,21 @@ async def resend(client: Client, request: Frame, retry: Retry) -> Response:
 
 
 def request_without_deadline(
-    client: Client, operation: str, given: dict[str, Any], dispatch_id: str, *, awaited: bool
+    client: Client,
+    operation: str,
+    given: dict[str, Any],
+    dispatch_id: str,
+    *,
+    awaited: bool,
+    secrets: Mapping[str, str] | None = None,
 ) -> Exchange:
     """Build a request with no deadline, which is carried out even after the client has stopped waiting."""
     ids = [(name, dispatch_id.encode()) for name in (wire.DISPATCH_ID, wire.CORRELATION_ID)]
     mode = "await" if awaited else "fire_and_forget"
-    body = dumps({"target": "-", "operation": operation, "mode": mode, "input": given})
+    body = dumps(
+        {"target": "-", "operation": operation, "mode": mode, "input": given}
+        | _without_none({"secrets": secrets})
+    )
     return Exchange(
         client._channel, [*client._headers, *ids], lambda _: body, client._timeout, until_stored=not awaited
     )

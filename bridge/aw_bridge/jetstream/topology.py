@@ -66,6 +66,11 @@ class Topology:
         return [f"_INBOX.aw-serve.presence.{queue}.{self.consumer}" for queue in queues]
 
     @property
+    def feeds(self) -> str:
+        """Replicas publish a session's live events under this subject and the session's tag, if a console asks."""
+        return f"{self.roll_call}.feeds"
+
+    @property
     def news(self) -> str:
         return f"{self.roll_call}.news"
 

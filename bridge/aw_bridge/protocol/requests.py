@@ -2,12 +2,12 @@
 
 import re
 from codecs import BOM_UTF8
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Generic, Literal, NotRequired, TypeVar
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
 from aw_bridge.protocol.frames import Frame
@@ -23,6 +23,8 @@ ENV = b"Greentic-Env"
 REPLY_TO = b"Aw-Reply-To"
 STREAM = b"Aw-Stream"
 EVENT = b"Aw-Event"
+WATCHED = b"Aw-Watched"
+"""From a console, which is listening to the request's session."""
 REPLAYED = b"Aw-Replayed"
 ON_PARK = b"Aw-On-Park"
 ON_BUSY = b"Aw-On-Busy"
@@ -37,6 +39,7 @@ OPERATIONS = (*RESUMES, "aw.cancel", "aw.forget", *READS)
 REQUEST_SUFFIX = b".request.v1"
 MAX_ID = 4096
 MAX_REPLY_TO = 1024
+MAX_EARLIER_TURNS = 1000
 _FOR_EVER_MS = 10**11
 _MAX_ECHO = 12_000  # Four of these fit in the 64 KiB of headers that JetStream allows.
 _VALUE_WEIGHT = 10
@@ -48,12 +51,20 @@ _Input = TypeVar("_Input")
 
 
 @with_config(ConfigDict(strict=True))
+class EarlierTurn(TypedDict):
+    user: str
+    reply: str
+
+
+@with_config(ConfigDict(strict=True))
 class _Body(TypedDict, Generic[_Input]):
     target: Annotated[str, Field(min_length=1)]
     operation: NotRequired[str | None]
     mode: NotRequired[Literal["await", "fire_and_forget"] | None]
     input: NotRequired[_Input]
     deadline_ms: NotRequired[Annotated[int, Field(ge=0)] | None]
+    history: NotRequired[Annotated[list[EarlierTurn], Field(max_length=MAX_EARLIER_TURNS)] | None]
+    secrets: NotRequired[dict[str, str] | None]
 
 
 class _Ids(TypedDict, total=False):
@@ -86,6 +97,9 @@ class Request:
     numbered_session: bool = False
     reply_to: bytes = b""
     stream: bool = False
+    watched: bool = False
+    history: Sequence[EarlierTurn] = ()
+    secrets: Mapping[str, str] | None = field(default=None, repr=False)
     trace: dict[str, str] | None = None
     on_park: str = ""
     on_busy: str = ""
@@ -138,6 +152,7 @@ def read_request(frame: Frame, native_reply: bytes = b"") -> Request:
     request.target = fields["target"]
     request.operation = fields.get("operation") or ""
     request.awaited = fields.get("mode") != "fire_and_forget"
+    request.history, request.secrets = fields.get("history") or (), fields.get("secrets")
     if request.operation in RESUMES and not bulky:
         fields = loads(body)
     request.input = given = fields.get("input")
@@ -152,6 +167,13 @@ def read_request(frame: Frame, native_reply: bytes = b"") -> Request:
     if request.operation.startswith("aw.") and request.operation not in OPERATIONS:
         request.fault = request.fault or f"operation is not one of ours: {', '.join(OPERATIONS)}."
     return request
+
+
+def without_secrets(body: bytes) -> bytes:
+    """The body as it may be stored. One that can't be parsed is cut where it first mentions secrets."""
+    if count_values(body) <= MAX_VALUES and (fields := _object_in(body.removeprefix(BOM_UTF8))):
+        return to_json(fields | {"secrets": None}) if fields.get("secrets") else body
+    return body.partition(b"secrets")[0]
 
 
 def read_session_id(given: Any) -> str:
@@ -181,7 +203,7 @@ def _read_headers(request: Request, headers: dict[bytes, bytes], native_reply: b
             request.fault = f"Aw-Reply-To must be a subject under _INBOX., of at most {MAX_REPLY_TO} bytes."
     request.on_park = _read_choice(request, headers, ON_PARK, ("answer", "wait"))
     request.on_busy = _read_choice(request, headers, ON_BUSY, ("queue", "interrupt"))
-    request.retry = read_retry(headers)
+    request.retry, request.watched = read_retry(headers), WATCHED.lower() in headers
     if b"traceparent" in headers:
         names = (b"traceparent", b"tracestate")
         request.trace = {name.decode(): headers[name].decode("latin-1") for name in names if name in headers}

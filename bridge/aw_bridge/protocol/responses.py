@@ -173,8 +173,9 @@ class HistoryTurn(_Wire):
 
 
 class LiveEvent(_Wire):
-    """An event of a running turn. `text` is set for `model.delta`, and `name` and `call_id` for a tool's events.
+    """An event of a running turn.
 
+    `model.delta` has `text`. A tool's events have `name` and `call_id`, and `args` or `result`.
     In a team's run every event has `agent`. A sub-agent's events have `parent_call_id`, the call that asked it.
     """
 
@@ -184,5 +185,7 @@ class LiveEvent(_Wire):
     text: str = ""
     name: str = ""
     call_id: str = ""
+    args: dict[str, Any] | None = None
+    result: Any = None
     agent: str = ""
     parent_call_id: str = ""

@@ -1,6 +1,6 @@
-"""Replicas tell each other when the ledger has something new, so that none need wait for its next look.
+"""Tells the replicas that the ledger has something new, or that a console listens to some sessions.
 
-An announcement may be lost, and anyone may send one. So all that it does is make a replica ask the ledger.
+An announcement may be lost, and anyone may send one. So it only makes a replica ask the ledger, or publish a feed.
 """
 
 from collections.abc import Callable
@@ -13,14 +13,17 @@ from aw_bridge.protocol.frames import Frame
 
 
 class Announcements:
-    def __init__(self, link: Link, subject: str) -> None:
+    def __init__(self, link: Link, subject: str, feeds: str) -> None:
         self.on_backlog: Callable[[], None] = lambda: None
         self.on_cancel: Callable[[str], None] = lambda _: None
-        self._link, self._subject = link, subject
+        self.on_watch: Callable[[list[str], bool], None] = lambda *_: None
+        """Called with sessions' tags, and whether a listener has just joined them."""
+        self._link, self._subject, self._feeds = link, subject, feeds
 
     async def listen(self, socket: Socket) -> None:
         with suppress(Unavailable):
             await socket.subscribe(self._subject, self._hear)
+            socket.send(f"{self._feeds}.hello".encode())  # The consoles then say what they listen to.
 
     def announce_backlog(self) -> None:
         """Say that there are requests to recall."""
@@ -34,8 +37,10 @@ class Announcements:
             socket.send(self._subject.encode(), text.encode())
 
     def _hear(self, frame: Frame) -> None:
-        match frame.body[:256].decode("latin-1").split():
+        match frame.body[: 2**16].decode("latin-1").split():
             case ["backlog"]:
                 self.on_backlog()
             case ["cancel", run_id]:
                 self.on_cancel(run_id)
+            case [("watch" | "join") as word, *sessions]:
+                self.on_watch(sessions, word == "join")

@@ -53,7 +53,7 @@ class Bridge:
         self._access, self._topology = access, topology
         self._presence = Presence(topology, name, coexistence, self._stop_taking)
         self.link = Link(access)
-        self.announcements = Announcements(self.link, topology.news)
+        self.announcements = Announcements(self.link, topology.news, topology.feeds)
         self.outbox = Outbox(self.link, topology)
         self._loop = asyncio.get_running_loop()
         self._acks = Acks(self.link, topology)

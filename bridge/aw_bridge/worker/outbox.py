@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import structlog
-from pydantic_core import to_json
 
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import Link
@@ -20,6 +19,7 @@ from aw_bridge.protocol.outcomes import Reply
 from aw_bridge.protocol.requests import EVENT, OWNER, REPLAYED, Request
 from aw_bridge.protocol.responses import fit, without_summary
 from aw_bridge.worker.stream_writer import StreamWriter
+from aw_digits import dumps
 
 log = structlog.get_logger()
 _LETTER_ATTEMPTS = 5
@@ -39,9 +39,13 @@ class Outbox:
     def emit(self, request: Request, event: dict[str, Any]) -> None:
         """Live events are dropped while the connection is down or congested."""
         if (socket := self.link.socket) and not socket.congested:
-            socket.send(
-                request.reply_to, to_json(event), head_of([*request.echo, (EVENT, event["type"].encode())])
-            )
+            head = head_of([*request.echo, (EVENT, event["type"].encode())])
+            if not socket.send(request.reply_to, dumps(event), head):
+                socket.send(
+                    request.reply_to,
+                    dumps({k: v for k, v in event.items() if k not in ("args", "result")}),
+                    head,
+                )
 
     async def clear_socket(self) -> Socket:
         """Wait for a connection that has room for a large message."""

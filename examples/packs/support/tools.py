@@ -11,7 +11,7 @@ async def lifespan() -> AsyncIterator[Shop]:
     yield Shop()
 
 
-@tool(effect="read")
+@tool(effect="read", shown=True)
 async def find_order(ctx: ToolContext, order_id: str) -> dict[str, float]:
     """Look an order up.
 

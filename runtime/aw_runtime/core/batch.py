@@ -61,7 +61,7 @@ def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
     if failed and state.spec.on_tool_error == "stop":
         state.ending = Ending("error", message="A tool failed, so the agent stopped.")
     elif ended.checked.ends_turn and event.status == "ok" and not (timed_out or event.withheld):
-        if any(holder.spec.guardrails for holder in state.holders.values()):
+        if state.guards_result(ended.checked.ends_turn):
             state.pending_reply, ended.outcome = event, replace(event, result=WITHHELD)
         elif state.spec.output_schema is not None:
             state.pending_reply = event

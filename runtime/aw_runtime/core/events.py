@@ -232,6 +232,8 @@ class CheckedCall:
     hands_off: Sparse[bool] = False
     withdraws: Sparse[bool] = False
     """The call ends the run that is parked beside this side turn."""
+    shown: Sparse[bool] = False
+    """The customer may see the arguments and the result."""
     args: Arguments | None = None
     """The arguments with their defaults, as the tool will get them. Set only in a batch that parks."""
     defaults_hidden: Sparse[bool] = False

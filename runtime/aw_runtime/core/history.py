@@ -89,6 +89,13 @@ class Transcript(list[Message]):
         return [Message("user", NOT_SHOWN), Message("assistant", note)]
 
 
+def given_turn(user: str, reply: str) -> Transcript:
+    """A turn that took place elsewhere."""
+    return Transcript(
+        [Message("user", user), Message("assistant", reply)] if reply else [Message("user", user)]
+    )
+
+
 History = Sequence[Transcript]
 """A session's turns, oldest first."""
 

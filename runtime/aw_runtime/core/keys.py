@@ -82,10 +82,13 @@ def _canonical(value: Any) -> Any:
 
 def user_of(tenant: str, env: str, given: Any) -> str | None:
     """A digest that identifies the input's user without revealing the id. 42 and "42" are the same user."""
+    user_id = user_id_of(given)
+    return user_id and blake2b(to_json([tenant, env, user_id]), digest_size=16).hexdigest()
+
+
+def user_id_of(given: Any) -> str | None:
     user_id = given.get("user_id") if isinstance(given, dict) else None
-    if type(user_id) not in (str, int) or user_id == "":
-        return None
-    return blake2b(to_json([tenant, env, clean(str(user_id))]), digest_size=16).hexdigest()
+    return clean(str(user_id)) if type(user_id) in (str, int) and user_id != "" else None
 
 
 def user_in(start: Started) -> str | None:

@@ -17,6 +17,7 @@ from aw_runtime.core.events import (
 )
 from aw_runtime.core.history import Fitted, Summary, Transcript
 from aw_runtime.core.messages import Cause, Message, ToolCall, ToolSchema
+from aw_runtime.core.secrets import Secrets
 from aw_runtime.core.spec import AgentSpec
 
 
@@ -177,6 +178,8 @@ class State(Frame):
     """The parked run that this turn's message has ended."""
     unredacted: Started | None = None
     """A new run's first event as it came, until its text has been redacted. It is never stored."""
+    secrets: Secrets = field(default_factory=Secrets)
+    """The secrets of the request that has the run now. They are never stored."""
     searches: int = 0
     sources: list[Passage] | None = None
     compacting: bool = False
@@ -220,6 +223,10 @@ class State(Frame):
     def everyone(self) -> list[FrameAgent]:
         """The agents of every frame, the outermost first."""
         return [holder for frame in (*self.callers, self) for holder in frame.holders.values()]
+
+    def guards_result(self, ends_turn: bool) -> bool:
+        """Whether a call's result is to be the reply only if guardrails allow it. Until then nobody may see it."""
+        return ends_turn and any(holder.spec.guardrails for holder in self.holders.values())
 
     @property
     def who(self) -> dict[str, str]:

@@ -100,6 +100,7 @@ async def check_calls(
             checked.append(CheckedCall(call, error=ONLY_READS, blocked=True))
             continue
         checked.append(CheckedCall(call, tool.effect, approval, tool.ends_turn, withdraws=tool.withdraws))
+        checked[-1].shown = tool.shown and not state.guards_result(tool.ends_turn)
         checked[-1].agent, checked[-1].hands_off = tool.agent, tool.hands_off
         handed_off = tool.hands_off
     if any(each.needs_approval for each in checked):

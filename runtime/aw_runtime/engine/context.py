@@ -13,7 +13,7 @@ from aw_runtime.core.history import (
     turns_that_fit,
     with_earlier_results_cut,
 )
-from aw_runtime.core.keys import idempotency_key
+from aw_runtime.core.keys import idempotency_key, user_id_of
 from aw_runtime.core.messages import Message, ToolCall, ToolSchema
 from aw_runtime.core.prompts import own_messages
 from aw_runtime.core.state import State
@@ -57,6 +57,7 @@ def tool_context(state: State, deps: Any, call: ToolCall | None = None) -> ToolC
         session_id=start.session_id,
         run_id=start.run_id,
         agent=state.spec.agent_id,
+        user_id=user_id_of(start.input),
         input=start.input,
         deps=deps,
         idempotency_key=idempotency_key(state, call) if call else start.run_id,

@@ -3,6 +3,7 @@
 import os
 import re
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 from aw_runtime.core.tokens import without_tokens
@@ -53,7 +54,7 @@ def first_of(error: BaseException) -> BaseException:
     return error
 
 
-def describe(error: BaseException) -> str:
+def describe(error: BaseException, mask: Callable[[str], str] = str) -> str:
     """The exception's class, place and scrubbed text. The text may quote a user."""
     error = first_of(error)
-    return f"{locate(error)}: {scrub(text_of(error))}"
+    return f"{locate(error)}: {scrub(mask(text_of(error)))}"

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from aw_runtime.core.batch import WITHHELD
 from aw_runtime.core.events import Answered, Completed, Event, HandedOff, ToolEnded
 from aw_runtime.core.progress import Progress
 from aw_runtime.core.state import State
@@ -24,18 +25,20 @@ class Live:
             case Progress(type="model.delta"):
                 self._emit(event.type, state, text=event.text)
             case Progress(call=call) if call:
-                self._emit(event.type, state, name=call.name, call_id=call.id)
+                self._emit_call(event.type, state, call.id, args=state.pending(call.id).args)
             case Progress(type="model.started" | "model.retracted"):
                 self._emit("model.started", state)
             case Answered(usage=usage):
                 self._emit("model.completed", state, tokens_in=usage.tokens_in, tokens_out=usage.tokens_out)
             case Completed():
-                name = state.pending(event.call_id).checked.call.name
-                self._emit("tool.completed", state, name=name, call_id=event.call_id, ok=event.error is None)
-            case ToolEnded() | HandedOff():
-                name = state.pending(event.call_id).checked.call.name
-                ok = isinstance(event, HandedOff) or event.status == "ok"
-                self._emit("tool.completed", state, name=name, call_id=event.call_id, ok=ok)
+                result = {"timed_out": True} if event.timed_out else event.error or event.result
+                self._emit_call("tool.completed", state, event.call_id, ok=event.error is None, result=result)
+            case ToolEnded():
+                self._emit_call(
+                    "tool.completed", state, event.call_id, ok=event.status == "ok", result=event.result
+                )
+            case HandedOff():
+                self._emit_call("tool.completed", state, event.call_id, ok=True, result=None)
 
     def close(self, state: State) -> None:
         if state.park:
@@ -46,6 +49,12 @@ class Live:
             kind = "turn.cancelled" if state.ending and state.ending.reason == "cancelled" else "turn.failed"
         self._emit(kind, state)
         self._emit("session.idled", state)
+
+    def _emit_call(self, kind: str, state: State, call_id: str, **fields: Any) -> None:
+        checked = state.pending(call_id).checked
+        if fields.get("ok") and state.guards_result(checked.ends_turn):
+            fields["result"] = WITHHELD
+        self._emit(kind, state, name=checked.call.name, call_id=call_id, **fields)
 
     def _emit(self, kind: str, state: State, **fields: Any) -> None:
         self._seq += 1

@@ -26,6 +26,7 @@ async def screen_result(
 ) -> Any:
     """Run the hooks on a plain JSON result, redact it, and only then cut it: half a secret can't be recognised."""
     toolkit, limits = resources.toolkit, state.spec.limits
+    result = state.secrets.mask(result)
     if toolkit.after_tool or toolkit.redactor:
         async with Timeout.after(limits.tool_timeout):
             result = result if failed else await after_tool(call, result, state, resources)

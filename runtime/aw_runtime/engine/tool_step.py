@@ -4,11 +4,12 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from aw_runtime.core.arguments import Arguments, with_shown_defaults
 from aw_runtime.core.events import CheckedCall, ToolEnded, ToolLost, Waiting
 from aw_runtime.core.keys import fingerprint
+from aw_runtime.core.messages import ToolCall
 from aw_runtime.core.resume import Fit
 from aw_runtime.core.side_turn import ONLY_READS
 from aw_runtime.core.state import PendingCall, State
@@ -22,7 +23,7 @@ from aw_runtime.engine.redaction import redact_detail
 from aw_runtime.engine.resources import Resources, Toolkit
 from aw_runtime.engine.results import screen_end
 from aw_runtime.engine.timeouts import Timeout
-from aw_runtime.engine.tool_types import ToolError, UnsureError, Wait
+from aw_runtime.engine.tool_types import ToolContext, ToolError, UnsureError, Wait
 from aw_runtime.engine.tools import Tool
 
 _UNSURE = (
@@ -95,6 +96,12 @@ def refusal(pending: PendingCall, resources: Resources) -> ToolEnded | None:
     return ToolEnded(call_id=call.id, status=status, result=error, unsettled=pending.intended)
 
 
+def _context_for_tool(state: State, deps: Any, call: ToolCall) -> ToolContext:
+    context = tool_context(state, deps, call)
+    context.secrets = state.secrets
+    return context
+
+
 async def call_tool(
     checked: CheckedCall, state: State, resources: Resources
 ) -> ToolEnded | ToolLost | Waiting:
@@ -107,7 +114,7 @@ async def call_tool(
     try:
         async with Timeout.after(limits.tool_timeout) as timer:
             deps = resources.memory if call.name in toolkit.memory_tools else resources.deps
-            context = partial(tool_context, state, deps, call)
+            context = partial(_context_for_tool, state, deps, call)
             result = await tool.invoke(
                 tool.parse(arguments_for(checked, tool)), context, may_have_acted.append
             )
@@ -128,7 +135,7 @@ async def call_tool(
         if timer.expired:
             shown = detail = f"timed out after {limits.tool_timeout:g} s"
         else:
-            shown, detail = type(error).__name__, describe(error)
+            shown, detail = type(error).__name__, describe(error, state.secrets.mask)
         detail = await redact_detail(detail, toolkit.redactor) if toolkit.redactor else detail
         if checked.effect == "write" and may_have_acted[-1]:
             event = ToolLost(call_id=call.id, detail=detail)

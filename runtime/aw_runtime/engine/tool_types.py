@@ -1,5 +1,6 @@
 """What a tool is given, and what it may return or raise."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,7 +37,11 @@ class ToolContext:
     run_id: str = ""
     agent: str = ""
     """The id of the agent that is at work."""
+    user_id: str | None = None
+    """`input.user_id`. For a customer who calls the console directly, it is the `sub` of their token."""
     input: Any = None
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The request's. Only a tool gets them, and only until the run parks."""
     deps: Any = None
     idempotency_key: str = ""
     approval: Approval | None = None

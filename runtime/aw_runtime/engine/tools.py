@@ -33,6 +33,7 @@ class Tool:
     function: Callable[..., Any]
     approval: ApprovalRule = False
     ends_turn: bool = False
+    shown: bool = False
     agent: str | None = None
     """The agent that the tool asks, or `hands_off` to. Such a tool is never invoked."""
     hands_off: bool = False
@@ -101,11 +102,13 @@ def tool(
     effect: Effect | None = None,
     approval: ApprovalRule = False,
     ends_turn: bool = False,
+    shown: bool = False,
 ) -> Callable[[Callable[..., Any]], Tool]:
     """Make a function, a method or any other callable a tool. Its schema comes from its signature and docstring.
 
     `effect` is required. After a crash a `read` or `idempotent` tool runs again; a `write` never does
-    unless a person says so. With `ends_turn`, the tool's result is the reply.
+    unless a person says so. With `ends_turn`, the tool's result is the reply. With `shown`, a customer's own
+    chat gets the call's arguments and result.
     """
     if _function is not None or effect is None or effect not in get_args(Effect):
         raise TypeError('say what the tool does: @tool(effect="read"), "idempotent" or "write"')
@@ -126,6 +129,7 @@ def tool(
             function=function,
             approval=approval,
             ends_turn=ends_turn,
+            shown=shown,
         )
 
     def decorate(function: Any) -> Any:

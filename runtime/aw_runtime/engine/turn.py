@@ -85,7 +85,7 @@ class Turn:
         equip: Callable[[], Awaitable[Resources]],
         *,
         deadline: float = math.inf,
-        stream: bool = False,
+        stream: Callable[[], bool] = bool,
         files: Files | None = None,
         seat: Seat | None = None,
     ) -> None:
@@ -93,6 +93,7 @@ class Turn:
 
         `equip` is awaited before the first step that needs it and whenever another agent has come to work. It may raise
         Stop. `deadline` is loop time. Neither it nor the agent's timeout cuts a write short: only `tool_timeout` does.
+        `stream` is asked before each model call whether anyone wants its deltas.
         """
         clock = self._clock
         clock.deadline = deadline
@@ -140,7 +141,7 @@ class Turn:
         self,
         history: History,
         equip: Callable[[], Awaitable[Resources]],
-        stream: bool,
+        stream: Callable[[], bool],
         services: CallServices,
     ) -> None:
         state, equipped_at = self.state, -1
@@ -184,7 +185,12 @@ class Turn:
         self._reviewed_at = self._recorder.count
 
     async def _step(
-        self, action: Action, resources: Resources, history: History, stream: bool, services: CallServices
+        self,
+        action: Action,
+        resources: Resources,
+        history: History,
+        stream: Callable[[], bool],
+        services: CallServices,
     ) -> None:
         state = self.state
         if isinstance(action, RunTools) and not services.seat.held:
@@ -200,7 +206,7 @@ class Turn:
                 await self._recorder.flush()
                 if self._clock.interrupted:
                     return
-            live = stream and not state.callers and resources.toolkit.streams(state.spec)
+            live = stream() and not state.callers and resources.toolkit.streams(state.spec)
             attempts = Attempts(state, resources, services, live)
             self.record(await call_model(state, history, resources, attempts))
         elif isinstance(action, RunTools):

@@ -159,7 +159,12 @@ class McpServer:
         self, name: str, args: dict[str, Any], context: ToolContext, sent: Callable[[bool], None]
     ) -> types.CallToolResult:
         """Call a tool. Raises a plain ToolError only if the server certainly didn't act."""
-        meta = cast(Any, {"idempotency_key": context.idempotency_key})
+        about = {
+            "idempotency_key": context.idempotency_key,
+            "tenant": context.tenant,
+            "user_id": context.user_id,
+        }
+        meta = cast(Any, {name: value for name, value in about.items() if value is not None})
         for _ in range(2):
             sent(False)
             try:

@@ -20,6 +20,7 @@ from aw_runtime.providers.chat import ollama
 from aw_runtime.providers.chat.reader import Reader
 from aw_runtime.providers.chat.writer import Writer
 from aw_runtime.providers.errors import ended_early, provider_error, retry_after_in
+from aw_runtime.providers.pacing import Pacer
 
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)
 _KEEPALIVE_SECONDS = 15
@@ -98,7 +99,7 @@ class ChatRoute:
                 text = (await response.read())[:8000].decode(errors="replace")
                 raise provider_error(response.status, text, retry_after_in(response.headers))
             try:
-                await self._read(response.content, reader, on_text)
+                await self._read(response, reader, on_text)
                 answer = reader.answer()
             except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
                 problem = (
@@ -111,10 +112,10 @@ class ChatRoute:
         return answer
 
     async def _read(
-        self, content: aiohttp.StreamReader, reader: Reader, on_text: Callable[[str], None] | None
+        self, response: aiohttp.ClientResponse, reader: Reader, on_text: Callable[[str], None] | None
     ) -> None:
         """Read a stream or a whole response. The first byte decides, since some servers ignore `stream`."""
-        data = b""
+        content, pacer, data = response.content, Pacer(), b""
         while not data.strip():  # Some servers send blank lines while the model works.
             if not (data := await content.readany()):
                 raise ended_early()
@@ -128,7 +129,10 @@ class ChatRoute:
                     on_text(self._writer.unescape(text))
                 if reader.done:
                     return await _drain(content)
+                pacer.has_said |= bool(on_text and text)
+                await pacer.before_read(response)
                 data = await content.readany()
+                pacer.note_read()
         except aiohttp.ClientError:
             if not reader.finish:
                 raise

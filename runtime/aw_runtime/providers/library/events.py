@@ -15,6 +15,7 @@ import httpx2
 from pydantic_core import from_json
 
 from aw_runtime.providers import digits
+from aw_runtime.providers.pacing import PACER, Pacer
 
 _DELTAS = (b"event: content_block_delta\ndata: ", b"event: response.output_text.delta\ndata: ")
 _EVENTS_WITH_USAGE = (b"event: message_start\n", b"event: message_delta\n")
@@ -33,6 +34,8 @@ async def rewrite_response(response: httpx2.Response) -> None:
 class _RewrittenStream(httpx2.AsyncByteStream):
     def __init__(self, response: httpx2.Response) -> None:
         self._original = httpx2.Response(200, headers=response.headers.copy(), stream=response.stream)
+        # httpx2 wraps the transport's stream, which has this attribute if the transport is aiohttp.
+        self._source = getattr(getattr(response.stream, "_stream", None), "_aiohttp_response", None)
         self._anthropic = response.url.path.endswith("/messages")
         # Outside Chat Completions the provider's own tools use the same fields, and Pydantic AI needs objects
         # there. So only arguments that hold a float are turned into text.
@@ -47,13 +50,15 @@ class _RewrittenStream(httpx2.AsyncByteStream):
             body = self._keep_digits(await self._original.aread())
             yield _with_usage(body) if self._anthropic else body
             return
-        rest = b""
+        rest, pacer = b"", PACER.get() or Pacer()
         async for data in self._original.aiter_bytes():
+            pacer.note_read()
             *events, rest = (rest + data).replace(b"\r\n", b"\n").split(b"\n\n")
             if events:
                 yield b"\n\n".join(
                     [*map(_with_missing_fields, map(self._keep_digits, _merge_deltas(events))), b""]
                 )
+            await pacer.before_read(self._source)
         yield rest
 
     async def aclose(self) -> None:

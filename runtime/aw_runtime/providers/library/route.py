@@ -17,6 +17,7 @@ from pydantic_ai.settings import ModelSettings
 from aw_runtime.core.messages import ModelAnswer, ModelError, ModelRequest
 from aw_runtime.providers.errors import ABORTED, Filtered, ended_early, provider_error
 from aw_runtime.providers.library.messages import Translator, answer_of
+from aw_runtime.providers.pacing import pacing
 from aw_runtime.providers.parameters import ToolsetCache, parameters_of
 
 _USUAL_STATUS = {
@@ -67,9 +68,11 @@ class LibraryRoute:
             if on_text is None:
                 response = await model_request(self.model, messages, **options)
             else:
-                async with model_request_stream(self.model, messages, **options) as stream:
-                    async for event in stream:
-                        on_text(_text_of(event))
+                with pacing() as pacer:
+                    async with model_request_stream(self.model, messages, **options) as stream:
+                        async for event in stream:
+                            on_text(text := _text_of(event))
+                            pacer.has_said |= bool(text)
                 response = stream.get()
         except errors.ModelAPIError as error:
             raise _model_error(error) from None
