@@ -40,7 +40,10 @@ async def streams(scale: float) -> Figures:
         ]
 
         async def hear_a_turn(number: int) -> None:
-            await bench.send("plain", f"s{number}")
+            async with http.post(
+                "/v1/turns", json={"agent": "plain", "text": "Hello.", "session": f"s{number}"}
+            ):
+                pass
             await open_streams[number].content.readuntil(b"event: response")
 
         for first in range(0, count, 100):

@@ -104,6 +104,8 @@ console:
   replicas: 1
   # The file that `aw-serve console add-user` writes. Running pods read a change. Required.
   usersSecret: {}
+  # The variables that the users file names, as name -> {name, key}.
+  secretEnv: {}
   # Its own identity on NATS, in place of the replicas': any of user, urlSecret, passwordSecret, tokenSecret,
   # credsSecret, nkeySecret, certSecret and keySecret.
   nats: {}

@@ -33,6 +33,14 @@ def test_only_replicas_get_what_may_hold_a_providers_key(chart, kind):
     assert "private-" not in json.dumps(template(kinds, kind))
 
 
+def test_only_the_console_gets_the_secrets_that_its_users_file_names(chart):
+    console = chart.everything["console"] | {"secretEnv": {"SHOP_SECRET": {"name": "own-shop", "key": "k"}}}
+    kinds = chart.render(chart.everything | {"console": console})
+    assert [kind for kind in ("Deployment", *OTHERS.values()) if "own-" in str(kinds[kind])] == [
+        OTHERS["console"]
+    ]
+
+
 @pytest.mark.parametrize("name", OTHERS)
 def test_the_other_pods_may_have_volumes_and_an_account_of_their_own(chart, name):
     own = chart.everything.get(name, {}) | mounting("own-ca") | {"serviceAccountName": "own-account"}

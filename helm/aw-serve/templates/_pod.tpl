@@ -99,7 +99,7 @@
 
 {{/* Removes from `values`, a copy, all that may hold a provider's or a tool's secret. `own` has what the pod gets instead. */}}
 {{- define "aw-serve.dropReplicaSecrets" -}}
-{{- $_ := set .values "secretEnv" dict -}}
+{{- $_ := set .values "secretEnv" (default dict .own.secretEnv) -}}
 {{- $_ := set .values "envFrom" list -}}
 {{- $_ := set .values "credentials" (dict "tenants" dict "shared" dict) -}}
 {{- $_ := unset .values.env "AW_SERVE_CREDENTIALS_DIR" -}}
