@@ -64,10 +64,10 @@ async def realistic(scale: float) -> dict[str, float]:
 
 
 async def paced(scale: float) -> dict[str, float]:
-    """CPU and latency for a turn with a token every 10 ms, so that each token arrives alone."""
+    """CPU and latency for a turn with a token every 10 ms, so that each token arrives alone. The record is on."""
     cpu, callers = defaultdict(list), max(1, int(PACED_CALLERS * scale))
     async with AsyncExitStack() as stack:
-        bench, url = await _start(stack)
+        bench, url = await _start(stack, database=True)
         for api, name in OURS.items():
             other = _client(stack, BASELINES[api][0], f"{url}/paced")
             await _fill(bench, f"{api}-burst", api, callers, scale)
@@ -80,9 +80,9 @@ async def paced(scale: float) -> dict[str, float]:
         figures = {f"CPU, paced: {name} (ms)": median(samples) / 1000 for name, samples in cpu.items()}
         figures |= _ratios(cpu, ", paced")
         for api, name in OURS.items():
-            lags = await _lags(bench, f"{api}-timed", max(1, int(4 * scale)))
-            figures[f"A lone delta, provider to caller, p50: {name} (ms)"] = median(lags)
-            figures[f"... {api}, p99 (ms)"] = quantiles(lags, n=100)[-1]
+            answers = [await _lags(bench, f"{api}-timed") for _ in range(max(2, int(4 * scale)))]
+            figures[f"An answer's first token, provider to caller: {name} (ms)"] = median(lags[0] for lags in answers)
+            figures["... any token, p99 (ms), " + api] = quantiles([lag for lags in answers for lag in lags], n=100)[-1]
     return figures
 
 
@@ -143,7 +143,7 @@ async def _fill(bench: Rig, agent: str, sessions: str, callers: int, scale: floa
     await bench.load(agent, turns * callers, callers, turns=10**6, sessions=sessions, stream=True)
 
 
-async def _lags(bench: Rig, agent: str, turns: int) -> list[float]:
+async def _lags(bench: Rig, agent: str) -> list[float]:
     """Each token's delay from the provider to the caller, in ms, by a clock that all processes share."""
     lags = []
 
@@ -154,7 +154,7 @@ async def _lags(bench: Rig, agent: str, turns: int) -> list[float]:
         )
 
     bench.on_event = note
-    await bench.load(agent, turns, 1, stream=True)
+    await bench.load(agent, 1, 1, stream=True)
     bench.on_event = None
     return lags
 

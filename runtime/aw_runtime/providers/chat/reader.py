@@ -37,6 +37,11 @@ class Reader:
         self._usage: dict[str, Any] = {}
         self._partial_line, self._partial_event, self._has_choices = bytearray(), "", False
 
+    @property
+    def is_calling(self) -> bool:
+        """A tool call has begun. An answer's text, if it has any, comes before that."""
+        return bool(self._calls)
+
     def read_whole(self, body: bytes) -> None:
         self._add(_decode(body.decode(errors="replace")))
         self._streamed = False

@@ -129,10 +129,10 @@ class ChatRoute:
                     on_text(self._writer.unescape(text))
                 if reader.done:
                     return await _drain(content)
-                pacer.has_said |= bool(on_text and text)
+                pacer.may_hold |= bool(on_text and text) or reader.is_calling
                 await pacer.before_read(response)
                 data = await content.readany()
-                pacer.note_read()
+                pacer.note_read(response)
         except aiohttp.ClientError:
             if not reader.finish:
                 raise

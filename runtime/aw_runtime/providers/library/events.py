@@ -52,7 +52,7 @@ class _RewrittenStream(httpx2.AsyncByteStream):
             return
         rest, pacer = b"", PACER.get() or Pacer()
         async for data in self._original.aiter_bytes():
-            pacer.note_read()
+            pacer.note_read(self._source)
             *events, rest = (rest + data).replace(b"\r\n", b"\n").split(b"\n\n")
             if events:
                 yield b"\n\n".join(

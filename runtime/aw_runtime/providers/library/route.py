@@ -72,7 +72,7 @@ class LibraryRoute:
                     async with model_request_stream(self.model, messages, **options) as stream:
                         async for event in stream:
                             on_text(text := _text_of(event))
-                            pacer.has_said |= bool(text)
+                            pacer.may_hold |= bool(text)
                 response = stream.get()
         except errors.ModelAPIError as error:
             raise _model_error(error) from None
