@@ -29,6 +29,8 @@ from aw_serve.dispatch.refusals import RefusalKeeper
 from aw_serve.dispatch.settle import Settler
 from aw_serve.dispatch.situation import SituationReader
 from aw_serve.dispatch.turns import TurnServer
+from aw_serve.notifications.queues import Notifications
+from aw_serve.notifications.receivers import read_receivers
 from aw_serve.packs.catalog import Catalog
 from aw_serve.readiness import Readiness
 from aw_serve.record.values import RecordUnavailable, SchemaTooNew
@@ -109,7 +111,12 @@ class Replica:
         self._sharing = Sharing(self._store, self._bridge, self._tenants, settings.fair)
         announcements, renewer = self._bridge.announcements, self._store.renewer
         announcements.on_cancel, renewer.announce_cancel = renewer.renew_now, announcements.announce_cancel
-        self._notifier = Notifier(self._store, self._bridge.outbox, self._metrics, settings.subjects[0])
+        self._notifications = Notifications(
+            read_receivers(settings.notify), self._store, settings.console_link, self._metrics
+        )
+        self._notifier = Notifier(
+            self._store, self._bridge.outbox, self._notifications, self._metrics, settings.subjects[0]
+        )
         self._handler = self._build_handler()
         self._messages = MessageSource(self._handler, settings.dedup, self._ledger.durable)
         self._timers = TimerSource(
@@ -124,7 +131,12 @@ class Replica:
         bridge = self._bridge
         sharing = self._sharing
         metrics = self._metrics
-        streams = Streams(bool(settings.results_stream), bool(settings.audit_stream), can_send=True)
+        streams = Streams(
+            bool(settings.results_stream),
+            bool(settings.audit_stream),
+            self._notifications.kinds,
+            can_send=True,
+        )
         committer = Committer(store, streams, self._tenants, [metrics.watch])
         attachments, settler = AttachmentStore(store, bridge.link), Settler(store, sharing.fleet)
         broadcaster = Broadcaster(bridge.link, topology(settings).feeds)
@@ -147,7 +159,7 @@ class Replica:
         eraser = StreamEraser(store, bridge.outbox, StreamSearch(topology(settings)))
         forgetter = Forgetter(store, committer, self._notifier, sharing.fleet, self._uploads, eraser)
         operations = Operations(store, sharing, committer, forgetter)
-        letters = DeadLetterKeeper(store.ledger, bridge.outbox, self._catalog, metrics)
+        letters = DeadLetterKeeper(store.ledger, bridge.outbox, self._catalog, self._notifications, metrics)
         refusals = RefusalKeeper(store, self._catalog) if store.record else None
         concluder = Concluder(store, sharing.fleet, self._notifier, letters, eraser, refusals)
         return Handler(store, sharing, turns, operations, settler, concluder, metrics, self._tracing)
@@ -173,6 +185,7 @@ class Replica:
                 group.start_soon(self._watchdog().run)
                 group.start_soon(self._sharing.fleet.run)
                 group.start_soon(self._timers.run)
+                group.start_soon(self._notifications.run)
                 group.start_soon(self._get_ready)
                 group.start_soon(self._catalog.keep_up)
                 if self._settings.reload:

@@ -72,6 +72,12 @@ def _database_url(url: SecretStr) -> SecretStr:
     return SecretStr(text)
 
 
+def _console_url(url: str) -> str:
+    if not re.fullmatch(r"https?://[^/?#@\s]+/?", url := url.strip()):
+        raise ValueError("must be like https://console.example, with no path")
+    return url.rstrip("/")
+
+
 def _roots(roots: tuple[str, ...]) -> tuple[str, ...]:
     if not roots or not all(map(ROOT.fullmatch, roots)):
         raise ValueError("must be subjects with no wildcards, such as greentic.agentic,agentic")
@@ -177,6 +183,8 @@ class Settings(BaseSettings):
 
     console: Annotated[str, AfterValidator(_address)] = "127.0.0.1:8080"
     console_users: Path | None = None
+    console_url: Annotated[str, AfterValidator(_console_url)] | None = None
+    notify: Path | None = None
 
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Lowered] = "info"
     log_format: Annotated[Literal["auto", "json", "text"], Lowered] = "auto"
@@ -193,6 +201,11 @@ class Settings(BaseSettings):
         other_streams = (self.stream, f"{self.stream}-dead", self.results_stream)
         if self.audit_stream and self.audit_stream in other_streams:
             raise SettingsError("AW_SERVE_AUDIT_STREAM: give it a name that no other stream has")
+
+    @property
+    def console_link(self) -> str:
+        """What a link to the console begins with."""
+        return self.console_url or f"http://{self.console}"
 
     @property
     def optional_stores(self) -> list[str]:

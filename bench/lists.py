@@ -22,7 +22,7 @@ from aw_serve.record import schema
 from aw_serve.record.database import Record
 from aw_serve.record.rows import label_of
 from aw_serve.sessions.updates import update_for
-from bench.rig import Figures, rig
+from bench.rig import Figures, Rig, rig
 from tests.harness.console import Console
 from tests.harness.databases import new_database, postgres_server
 from tests.harness.waiting import until as wait_until
@@ -140,7 +140,7 @@ async def fill(url: str, blocks: int) -> None:
             connection.exec_driver_sql("VACUUM ANALYZE")  # As autovacuum would have
 
 
-async def _p95_ms(console: Console, path: str, query: dict[str, str]) -> float:
+async def p95_ms(console: Console, path: str, query: dict[str, str]) -> float:
     """Of 20 pages. Each follows the one before, as long as there is a next."""
     times, cursor = [], {}
     for _ in range(21):
@@ -148,8 +148,16 @@ async def _p95_ms(console: Console, path: str, query: dict[str, str]) -> float:
         answer = await console.get(path, **query, **cursor)
         times.append((time.perf_counter() - began) * 1000)
         assert answer.status == 200, answer.text
-        cursor = {"cursor": after} if (after := answer.json.get("next")) else {}
+        cursor = {"cursor": after} if "/v1/" in path and (after := answer.json.get("next")) else {}
     return sorted(times[1:])[18]
+
+
+async def open_console(bench: Rig, url: str) -> Console:
+    console = Console(SimpleNamespace(folder=bench.folder, configure=lambda **_: None))
+    env = {"AW_SERVE_CONSOLE_USERS": str(console.users_file), "AW_SERVE_CONSOLE": "127.0.0.1:0"}
+    process = bench.start(args=["console"], AW_SERVE_DATABASE_URL=url, **env)
+    console.url = f"http://{(await wait_until(lambda: process.logged('console listening')))[0]['console']}"
+    return console
 
 
 async def measure(name: str, url: str, blocks: int) -> Figures:
@@ -157,22 +165,15 @@ async def measure(name: str, url: str, blocks: int) -> Figures:
     since, until = (datetime.fromtimestamp(at, UTC).isoformat() for at in (day - DAY, day))
     filters = FILTERS | {"a day long ago": {"since": since, "until": until}, "since then": {"since": since}}
     filters["until then"] = {"until": until}
-    async with rig() as bench:
-        console = Console(SimpleNamespace(folder=bench.folder, configure=lambda **_: None))
-        env = {"AW_SERVE_CONSOLE_USERS": str(console.users_file), "AW_SERVE_CONSOLE": "127.0.0.1:0"}
-        process = bench.start(args=["console"], AW_SERVE_DATABASE_URL=url, **env)
-        console.url = (
-            f"http://{(await wait_until(lambda: process.logged('console listening')))[0]['console']}"
+    async with rig() as bench, (console := await open_console(bench, url)).http:
+        figures = {
+            f"{name}, {listed}, {about}: p95 (ms)": await p95_ms(console, f"/v1/{listed}", query)
+            for listed in ("runs", "sessions")
+            for about, query in filters.items()
+        }
+        figures[f"{name}, a conversation: p95 (ms)"] = await p95_ms(
+            console, "/v1/conversation", {"session": "s7"}
         )
-        async with console.http:
-            figures = {
-                f"{name}, {listed}, {about}: p95 (ms)": await _p95_ms(console, f"/v1/{listed}", query)
-                for listed in ("runs", "sessions")
-                for about, query in filters.items()
-            }
-            figures[f"{name}, a conversation: p95 (ms)"] = await _p95_ms(
-                console, "/v1/conversation", {"session": "s7"}
-            )
     return figures
 
 

@@ -11,6 +11,7 @@ from redis.asyncio import Redis
 
 from aw_serve.sessions.store import WRITE_SECONDS
 from bench.console import console
+from bench.desk import desk, notifications
 from bench.fairness import backlog_size, fairness
 from bench.knowledge import knowledge
 from bench.lists import lists
@@ -203,6 +204,8 @@ MEASURES = {
         paced,
         record,
         lists,
+        desk,
+        notifications,
         in_flight,
         growth,
         queue_depth,

@@ -81,8 +81,12 @@ async def paced(scale: float) -> dict[str, float]:
         figures |= _ratios(cpu, ", paced")
         for api, name in OURS.items():
             answers = [await _lags(bench, f"{api}-timed") for _ in range(max(2, int(4 * scale)))]
-            figures[f"An answer's first token, provider to caller: {name} (ms)"] = median(lags[0] for lags in answers)
-            figures["... any token, p99 (ms), " + api] = quantiles([lag for lags in answers for lag in lags], n=100)[-1]
+            figures[f"An answer's first token, provider to caller: {name} (ms)"] = median(
+                lags[0] for lags in answers
+            )
+            figures["... any token, p99 (ms), " + api] = quantiles(
+                [lag for lags in answers for lag in lags], n=100
+            )[-1]
     return figures
 
 

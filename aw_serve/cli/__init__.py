@@ -20,6 +20,9 @@ _MODULES = {
     "chat": "talk",
     "history": "sessions",
     "complete": "sessions",
+    "take-over": "sessions",
+    "say": "sessions",
+    "hand-back": "sessions",
     "check": "check",
     "setup": "operate",
     "status": "operate",
@@ -39,7 +42,11 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         module = _MODULES.get(cmd_name)
-        return getattr(importlib.import_module(f"aw_serve.cli.{module}"), cmd_name) if module else None
+        return (
+            getattr(importlib.import_module(f"aw_serve.cli.{module}"), cmd_name.replace("-", "_"))
+            if module
+            else None
+        )
 
 
 @click.group(

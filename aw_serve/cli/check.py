@@ -7,6 +7,7 @@ import click
 
 from aw_runtime.core.spec import about_model
 from aw_runtime.engine.resources import Toolkit
+from aw_serve.notifications.receivers import read_receivers
 from aw_serve.packs.code import PackCode, import_tools
 from aw_serve.packs.fault import PackFault
 from aw_serve.packs.folder import read_packs
@@ -33,6 +34,10 @@ def check(packs: Path | None) -> None:
         click.echo(safe(settings.tenants))
         for name in (*tenants.table.named, OTHERS):
             click.echo(f"  ok     {name}: {tenants.describe(name)}")
+    if receivers := read_receivers(settings.notify):
+        click.echo(safe(settings.notify))
+        for receiver in receivers:
+            click.echo(f"  ok     {safe(receiver.name)}: {', '.join(receiver.events)}")
     found = read_packs(settings.packs)
     faults = 0
     for pack in found:

@@ -55,12 +55,15 @@ def console(ctx: click.Context) -> None:
     multiple=True,
     help="A tenant that the user may see. May be repeated. Default: all, or with --replace their current ones.",
 )
+@click.option(
+    "--group", "groups", multiple=True, help="A group that approval rules may name. May be repeated."
+)
 @click.option("--replace", is_flag=True, help="Replace a user of that name, whose old token stops working.")
-def add(name: str, role: Role, tenants: tuple[str, ...], replace: bool) -> None:
+def add(name: str, role: Role, tenants: tuple[str, ...], groups: tuple[str, ...], replace: bool) -> None:
     """Add a user to AW_SERVE_CONSOLE_USERS, and print their token. Only its hash is kept."""
     path = _users_file(Settings())
     try:
-        click.echo(add_user(path, name, role, tenants, replace=replace))
+        click.echo(add_user(path, name, role, tenants, groups, replace=replace))
     except PackFault as fault:
         raise click.ClickException(safe(fault)) from None
     except OSError as error:

@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack, aclosing
+from functools import partial
 from typing import Any
 
 import click
 
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream import topology as jetstream
-from aw_bridge.jetstream.api import api
 from aw_bridge.jetstream.dead_letters import ensure_dead_letters
 from aw_bridge.jetstream.objects import BUCKET, Objects
 from aw_serve.cli import access
@@ -53,14 +53,11 @@ def setup(restored: bool) -> None:
                 click.echo(f"The object store {BUCKET} is ready.")
             for stream, ensure in (
                 (names.results, jetstream.ensure_results),
-                (names.audit, jetstream.ensure_audit),
+                (names.audit, partial(jetstream.ensure_audit, extend=True)),
             ):
                 if stream:
                     await ensure(socket, names)
                     click.echo(f"The stream {stream} is ready.")
-            if names.audit:
-                audit = await api(socket, f"STREAM.INFO.{names.audit}")
-                await jetstream.ensure_subject(socket, audit, f"{names.audit}.forgotten")
 
     run(create())
     run(_reconcile(settings) if restored else _set_up_database(settings))

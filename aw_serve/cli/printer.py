@@ -7,9 +7,9 @@ from collections.abc import Callable
 import click
 
 from aw_bridge import LiveEvent, Response
-from aw_bridge.protocol.responses import Call, Park
+from aw_bridge.protocol.responses import ApprovalRule, Call, Park
 from aw_serve.cli.terminal import compact, print_json
-from aw_serve.queries.text import safe
+from aw_serve.queries.text import safe, who_approves
 
 
 class Printer:
@@ -88,9 +88,16 @@ def describe_park(park: Park) -> list[str]:
     if park.budget:
         return [f"  {safe(park.budget)}{whose}: {park.observed} used, and the limit is {park.limit}"]
     lines = [_call_line(call, whose) for call in ([park.call] if park.call else park.calls)]
+    lines += [f"  {safe(call.call_id)} needs {_who(call.approval)}" for call in park.calls if call.approval]
+    lines += [f"  Approved so far by {safe(', '.join(park.approved_by))}"] if park.approved_by else []
+    lines += [f"  {safe(park.check)}"] if park.check else []
     if park.also:
         lines += ["  Also planned, and stopped by any denial:", *map(_call_line, park.also)]
     return lines
+
+
+def _who(rule: ApprovalRule) -> str:
+    return safe(who_approves(rule.groups, rule.count, rule.by))
 
 
 def _call_line(call: Call, whose: str = "") -> str:

@@ -199,6 +199,7 @@ def replay(run_id: str, as_json: bool) -> None:
     "--edit", multiple=True, metavar="[CALL_ID.]ARGUMENT=VALUE", help="With --approve: change an argument."
 )
 @by_option
+@click.option("--group", "groups", multiple=True, help="A group that you are in. May be repeated.")
 @click.option("--reason", help="Told to the model with a denial, and kept in the journal.")
 @click.option("--extend", multiple=True, metavar="BUDGET=AMOUNT", help="Add to a budget, as in steps=2.")
 @click.option("--result", metavar="JSON", help="The write happened, and this is its result.")
@@ -213,6 +214,7 @@ def resume(
     only: tuple[str, ...],
     edit: tuple[str, ...],
     by: str,
+    groups: tuple[str, ...],
     reason: str | None,
     extend: tuple[str, ...],
     result: str | None,
@@ -243,7 +245,7 @@ def resume(
     others = [pending.checked.call.id for pending in state.other_effects] if waiting else []
     if not set(only) <= {*waiting, *others}:
         raise click.UsageError(f"--only takes the id of a call in the park: {', '.join(waiting + others)}")
-    answer: dict[str, Any] = {"reason": reason, "by": by}
+    answer: dict[str, Any] = {"reason": reason, "by": by, "groups": groups}
     try:
         if extend:
             pairs = (part.partition("=") for part in extend)
@@ -251,6 +253,7 @@ def resume(
         elif waiting:
             answer["approve"] = {call: approve and (call in only or not only) for call in waiting + others}
             approved = {call: state.pending(call).checked for call in waiting if answer["approve"][call]}
+            answer["approve"] = answer["approve"] if only else approve
             answer["edit"] = read_edits(edit, approved) or None
         else:
             answer["resolve"] = {"retry": True} if result is None else {"result": loads(result)}

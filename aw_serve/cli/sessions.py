@@ -1,12 +1,16 @@
-"""`aw-serve history` and `aw-serve complete`."""
+"""The commands that read a session or act in it: `history`, `complete`, `take-over`, `say` and `hand-back`."""
+
+from collections.abc import Awaitable, Callable
+from functools import wraps
 
 import click
 
-from aw_bridge import Response
+from aw_bridge import Client, Response
 from aw_bridge.protocol.responses import HistoryTurn
 from aw_digits import loads
 from aw_runtime.core.tokens import read_token
 from aw_serve.cli import access
+from aw_serve.cli.deciding import by_option
 from aw_serve.cli.printer import Printer
 from aw_serve.cli.terminal import env_option, json_option, print_json, run, tenant_option, timeout_option
 from aw_serve.queries.text import safe
@@ -57,3 +61,39 @@ def complete(token: str, result: str | None, error: str | None, timeout: float, 
             return await client.complete(token, value, error=error, on_event=printer.on_event)
 
     printer.finish_and_exit(run(send(named.tenant, named.env)))
+
+
+def _staff_command(command: Callable[..., Awaitable[Response]]) -> click.Command:
+    """Make a command of a function that takes a client, and what a member of staff has typed."""
+
+    @wraps(command)
+    def act(tenant: str, env: str, as_json: bool, **given: str) -> None:
+        async def send() -> Response:
+            async with access.client(Settings(), tenant, env, timeout=120) as client:
+                return await command(client, **given)
+
+        Printer(as_json).finish_and_exit(run(send()))
+
+    return click.command()(by_option(tenant_option(env_option(json_option(act)))))
+
+
+@_staff_command
+@click.argument("session")
+def take_over(client: Client, session: str, by: str) -> Awaitable[Response]:
+    """Take SESSION over from its agent. Its messages are then only stored."""
+    return client.take_over(session, by=by)
+
+
+@_staff_command
+@click.argument("session")
+@click.argument("text")
+def say(client: Client, session: str, text: str, by: str) -> Awaitable[Response]:
+    """Answer in SESSION, which a person has."""
+    return client.say(session, text, by=by)
+
+
+@_staff_command
+@click.argument("session")
+def hand_back(client: Client, session: str, by: str) -> Awaitable[Response]:
+    """Give SESSION back to its agent."""
+    return client.hand_back(session, by=by)

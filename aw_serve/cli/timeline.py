@@ -80,6 +80,9 @@ def _verdicts(event: e.Event) -> Iterator[tuple[str, str]]:
 
 def _lines(step: Step) -> Iterator[tuple[str, str]]:
     match event := step.event:
+        case e.Started(act=act) if act:
+            did = {"take_over": "takes over", "hand_back": "hands back"}.get(act.kind)
+            yield "person", f"{compact(act.by)} {did or f'says {compact(event.text, _WIDTH)}'}"
         case e.Started():
             yield "user", compact(event.text, _WIDTH)
             for file in event.attachments:
@@ -160,6 +163,8 @@ def _tool_status(event: e.Intended | e.Withdrawn | e.ToolEnded | e.ToolLost | e.
             return f"begins at {when(event.at)} on {safe(event.replica)}"
         case e.Withdrawn():
             return "was not called after all"
+        case e.ToolLost() if event.check:
+            return f"is still in doubt: {safe(event.detail)}"
         case e.ToolLost():
             return f"has an unknown outcome after {event.duration_ms} ms: {safe(event.detail)}"
         case e.Waiting():
@@ -169,6 +174,8 @@ def _tool_status(event: e.Intended | e.Withdrawn | e.ToolEnded | e.ToolLost | e.
         case e.Completed():
             given = "result" if event.error is None else "error"
             return f"was given the {given} {compact(getattr(event, given), _WIDTH)}"
+        case e.ToolEnded(by_check=True):
+            return f"had happened, as its check found: {compact(event.result, _WIDTH)}"
         case e.ToolEnded(status="ok"):
             return f"returned {compact(event.result, _WIDTH)} in {event.duration_ms} ms"
     return f"{event.status} after {event.duration_ms} ms: {compact(event.detail or event.result, _WIDTH)}"

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -13,8 +14,9 @@ from aw_bridge.client.client import read_response, request_without_deadline
 from aw_bridge.protocol.responses import Erasure
 from aw_bridge.protocol.values import MAX_VALUES, TOO_MANY, count_values
 from aw_ledger.errors import LaterFormat, LedgerDamaged
-from aw_runtime.core.events import Completed, Parked
-from aw_runtime.core.resume import NOTHING_PARKED, NOTHING_WAITS, InvalidResume, check_resume
+from aw_runtime.core.events import Completed, Parked, Resumed
+from aw_runtime.core.resume import NOTHING_PARKED, NOTHING_WAITS, InvalidResume, NotQualified, check_resume
+from aw_runtime.core.staff import NOT_WITH_HUMAN
 from aw_runtime.core.tokens import is_own_token, read_token
 from aw_serve.console.backend import Backend
 from aw_serve.console.problems import Problem
@@ -42,33 +44,110 @@ async def resume(
 ) -> Response | None:
     """Send a decision on a park. Return its response, or None if it is stored but not yet answered.
 
-    A park accepts one decision, so a decision that is sent twice, or by two people, takes effect once. A repeat with
-    the same `key` gets the same response.
+    A decision that is sent twice, or by two people of whom one is enough, takes effect once. A repeat with the same
+    `key` gets the same response.
     """
-    state, park_id = run.state, given["park_id"]
+    return await prepare_resume(backend, user, run, given, key, seconds, secrets)()
+
+
+def who_decides(user: User, tenant: str, *, as_customer: bool = False) -> dict[str, Any]:
+    """The fields of a resume's input that say who sends it. The sender's own word for them is never taken."""
+    if as_customer:
+        return {"by": "customer", "groups": [], "also_known_as": [], "as_customer": True}
+    return {
+        "by": user.name,
+        "groups": user.groups_in(tenant),
+        "also_known_as": [*user.aliases],
+        "as_customer": False,
+    }
+
+
+def prepare_resume(
+    backend: Backend,
+    user: User,
+    run: Run,
+    given: dict[str, Any],
+    key: str | None,
+    seconds: float,
+    secrets: dict[str, str] | None,
+) -> Callable[[], Awaitable[Response | None]]:
+    """Check a decision now, since a replica may refuse it after the user has stopped waiting. Returns what sends it."""
+    state, park_id, as_customer = run.state, given["park_id"], bool(user.customer or given.get("as_customer"))
+    user.check("run turns" if as_customer else "decide")
+    if as_customer and (more := given.keys() - {"park_id", "approve", "reason", "as_customer"}):
+        raise Problem(403, f"A customer can only confirm or decline, with no `{min(more)[:64]}`.")
     is_current_park = state and state.park and state.park.id == park_id
     may_repeat = key and any(isinstance(event, Parked) and event.id == park_id for event in run.events)
     if not (state and (may_repeat or is_current_park)):
-        raise _already_decided(run)
+        raise _already_decided(run, user)
     # The decision is part of the id, so that a denial is never answered as the approval that had its key.
     dispatch_id = digest(json.dumps([user.name, key, given], sort_keys=True)) if key else uuid.uuid4().hex
-    given = given | {"session_id": state.start.session_id, "by": user.name}
-    try:  # Validate here, since a replica may refuse the decision after the user has stopped waiting.
-        if is_current_park:
+    given = (
+        given
+        | {"session_id": state.start.session_id}
+        | who_decides(user, run.tenant, as_customer=as_customer)
+    )
+    has_decided = key and any(
+        isinstance(e, Resumed) and (e.park_id, e.by) == (park_id, given["by"]) for e in run.events
+    )
+    try:
+        if is_current_park and not has_decided:
             check_resume(state, given)
     except InvalidResume as invalid:
-        raise Problem(422, str(invalid), "invalid_resume") from None
-    response = await _send(
-        backend, run, "aw.resume", given, dispatch_id, seconds, awaited=True, secrets=secrets
+        raise Problem(
+            403 if isinstance(invalid, NotQualified) else 422, str(invalid), "invalid_resume"
+        ) from None
+
+    async def send() -> Response | None:
+        response = await _send(
+            backend, run, "aw.resume", given, dispatch_id, seconds, awaited=True, secrets=secrets
+        )
+        if response and (error := response.error) and not response.output:
+            if error.message == NOTHING_PARKED:
+                raise _already_decided(await read_run(backend.ledger, run.id) or run, user)
+            raise Problem(503 if error.retryable else 403 if has_decided else 422, error.message, error.code)
+        return response
+
+    return send
+
+
+async def act(
+    backend: Backend,
+    user: User,
+    scope: tuple[str, str],
+    session: str,
+    kind: str,
+    text: str | None,
+    key: str | None,
+) -> Response:
+    """Take a conversation over, say something in it, or hand it back. A repeat with the same `key` does nothing."""
+    if kind == "say" and not (text or "").strip():
+        raise Problem(422, "text: write what you want to say.")
+    client, id_ = (
+        await backend.client(*scope, ANSWER_SECONDS),
+        key and digest(json.dumps([user.name, key, kind, text])),
     )
-    if response and (error := response.error) and not response.output:
-        if error.message == NOTHING_PARKED:
-            raise _already_decided(await read_run(backend.ledger, run.id) or run)
-        raise Problem(503 if error.retryable else 422, error.message, error.code)
+    try:
+        if kind == "say":
+            response = await client.say(session, text or "", by=user.name, dispatch_id=id_)
+        else:
+            response = await (client.take_over if kind == "take_over" else client.hand_back)(
+                session, by=user.name, dispatch_id=id_
+            )
+    except ValueError as error:
+        raise Problem(413, f"It can't be sent: {error}.") from None
+    if error_ := response.error:
+        raise (
+            Problem(409, error_.message)
+            if error_.message == NOT_WITH_HUMAN
+            else Problem(503, error_.message, error_.code)
+        )
     return response
 
 
-def _already_decided(run: Run) -> Problem:
+def _already_decided(run: Run, user: User) -> Problem:
+    if user.customer:
+        return Problem(409, "That is no longer waiting for you.")
     if run.fault:
         return Problem(409, f"The run can't be read: {run.fault}.", "unreadable")
     by = next((by for event in reversed(run.events) if (by := getattr(event, "by", None))), None)
@@ -156,6 +235,14 @@ async def forget(
     return await (await backend.client(tenant, env, ANSWER_SECONDS)).erase(
         session, user_id=user_id, by=user.name
     )
+
+
+async def dismiss(backend: Backend, user: User, number: int) -> None:
+    letters = await backend.letters()
+    if not ((found := await letters.get(number)) and user.sees(found.tenant)):
+        raise Problem(404, "There is no such dead letter.")
+    await letters.delete(number)
+    log.info("dismissed a dead letter", number=number, user=user.name)
 
 
 async def retry(backend: Backend, user: User, number: int, *, force: bool) -> Response:

@@ -53,7 +53,7 @@ class Authenticator:
             visit.user = await self.tokens.customer_with(token.strip(), self._users.issuers)
         elif is_bearer:
             visit.user = await self.user_with(token, request, "api")
-        elif (cookie := request.cookies.get(cookies.NAME)) and (
+        elif (cookie := request.cookies.get(cookies.name_for(request))) and (
             user := cookies.read_cookie(cookie, self._users)
         ):
             visit.user, visit.csrf = user, cookies.csrf_token(cookie)

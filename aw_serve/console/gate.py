@@ -32,8 +32,8 @@ _LIMITS = dict.fromkeys(("/v1/turns", "/v1/ai-sdk/", "/v1/ag-ui/", "/v1/chat/"),
 """By how the path begins."""
 _BODY_SECONDS = 60
 _MAX_VALUES_HELD = 10 * MAX_VALUES
-_OPEN_PATHS = ("/sign-in", "/healthz", "/openapi.json")
-_OPEN_FOLDERS = ("/static/", "/v1/waits/")
+_OPEN_PATHS = ("/sign-in", "/sign-out", "/healthz", "/openapi.json")
+_OPEN_FOLDERS = ("/static/", "/sign-in/", "/v1/waits/")
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
     "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
@@ -93,7 +93,12 @@ class Gate:
         if not (path in _OPEN_PATHS or path.startswith(_OPEN_FOLDERS)):
             await self._auth.identify(request, visit)
             if not visit.user:
-                raise Problem(401, "Sign in, or send `Authorization: Bearer TOKEN`.")
+                is_from_a_page = (
+                    not is_api(request) or "x-csrf-token" in request.headers or "cookie" in request.headers
+                )
+                raise Problem(
+                    401, "You are signed out." if is_from_a_page else "Send `Authorization: Bearer TOKEN`."
+                )
         if request.method in ("GET", "HEAD"):
             return b""
         if not is_api(request) and request.headers.get("sec-fetch-site") not in (None, "same-origin", "none"):

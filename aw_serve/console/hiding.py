@@ -7,7 +7,19 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 Json = dict[str, Any]
-_EVENT = ("type", "run_id", "seq", "text", "attachments", "name", "call_id", "ok", "agent", "parent_call_id")
+_EVENT = (
+    "type",
+    "run_id",
+    "seq",
+    "text",
+    "attachments",
+    "name",
+    "call_id",
+    "ok",
+    "denied",
+    "agent",
+    "parent_call_id",
+)
 _OUTPUT = ("reply", "reply_truncated", "terminated_by", "run_id", "agent", "sources", "data", "cancelled_run")
 _PARK = ("id", "session_id", "expires_at", "agent")
 _TURN = ("run_id", "message_id", "at", "agent", "state", "outcome", "sources")
@@ -52,6 +64,8 @@ def _park_in(holder: Json, shown: Collection[str]) -> Json:
         return {}
 
     def call(each: Json) -> Json:
+        if each.get("approval", {}).get("by") == "customer":
+            return _only(each, ("call_id", "name", "args", "approval"))
         return _only(each, ("call_id", "name")) | _of_call(each, shown, succeeded=False)
 
     calls = {"calls": [*map(call, park["calls"])]} if "calls" in park else {}

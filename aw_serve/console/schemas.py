@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from aw_bridge.protocol import requests
 from aw_bridge.protocol.requests import MAX_EARLIER_TURNS, MAX_ID, NAME, EarlierTurn, read_session_id
 from aw_bridge.protocol.responses import Error, HistoryTurn, Park, Source, Usage
 from aw_ledger.run_lists import Place
@@ -27,7 +28,7 @@ SessionId = Annotated[
     ),
 ]
 Secrets = Annotated[
-    dict[str, str] | None, Field(repr=False, description="For `ctx.secrets`. They aren't kept.")
+    requests.Secrets | None, Field(repr=False, description="For `ctx.secrets`. They aren't kept.")
 ]
 Outcome = StrEnum("Outcome", OUTCOMES)  # type: ignore[misc]
 Cursor = Annotated[str, Field(pattern=r"^[0-9]{1,12}(\.[0-9]{1,20})?_[0-9a-z-]{1,64}$")]
@@ -101,7 +102,13 @@ class Resume(BaseModel):
     reason: str | None = None
     extend: dict[str, int | float] | None = Field(None, description="{budget: amount}")
     resolve: dict[str, Any] | None = Field(None, description='{"result": ...} or {"retry": true}')
+    as_customer: bool = Field(False, description="A `caller` passes on its customer's own confirmation.")
     secrets: Secrets = None
+
+
+class Act(Scoped):
+    session: SessionId | None = None
+    text: str | None = Field(None, description="For `say`.")
 
 
 class Forget(Scoped):
@@ -183,6 +190,7 @@ class SessionSummary(BaseModel):
     last_at: str
     turns: int
     state: Literal["idle", "running", "parked"]
+    with_human: bool = False
     cost_usd: float | None
     cost_partial: bool = False
 
@@ -204,7 +212,7 @@ class ConversationTurn(BaseModel):
     parked: Park | None = None
     sources: list[Source] = []
     items: list[dict[str, Any]] = Field(
-        description="Each has a `kind`: user, agent, tool, handoff, decision or error."
+        description="Each has a `kind`: user, agent, tool, handoff, decision, error or person."
     )
 
 

@@ -9,18 +9,22 @@ from functools import partial
 from typing import Any
 
 from aw_bridge import Client
-from aw_bridge.client.client import watched
+from aw_bridge.client.client import asking_for, watched
 from aw_bridge.protocol.sessions import session_tag
 from aw_ledger.errors import LaterFormat, LedgerDamaged
+from aw_runtime.core.approvals import person_key
 from aw_serve.console import conversations, hiding
 from aw_serve.console.backend import Backend
 from aw_serve.console.keys import session_for
 from aw_serve.console.problems import Problem
 from aw_serve.console.schemas import Turn
-from aw_serve.console.streams.following import Batches, Body, Follower
+from aw_serve.console.streams.following import Batches, Body, Follower, with_an_end
+from aw_serve.console.streams.view import RunView
 from aw_serve.console.users import Customer, User
 from aw_serve.queries.conversation import shown_calls
 from aw_serve.queries.kept import find_run
+
+_SHORTEST_SECRET = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +49,11 @@ class Message:
 
     def stream(self, last_event_id: str | None = None, *, past_parks: bool = False) -> Batches:
         follower = Follower(self.backend, self.user, self.tag, last_event_id)
-        return follower.turn(self.id, partial(self._ask, watched(self.client)), past_parks=past_parks)
+        batches = follower.turn(self._is_own, partial(self._ask, watched(self.client)), past_parks=past_parks)
+        return with_an_end(batches) if past_parks else batches
+
+    def _is_own(self, view: RunView) -> bool:
+        return view.about.get("message_id") == self.id
 
     async def _ask(self, client: Client) -> Body:
         turn = self.turn
@@ -85,12 +93,19 @@ async def prepare_turn(
     elif backend.settings.on_ledger_error == "wait":
         with suppress(LedgerDamaged, LaterFormat):
             await backend.ledger.status(tag)
+    client = client if customer else asking_for(client, map(person_key, user.names))
     return Message(backend, user, client, turn, session, tag, (key or "").strip() or uuid.uuid4().hex)
 
 
 async def check_rate(backend: Backend, customer: Customer) -> None:
     if not await backend.ledger.users.admit(customer.digest, uuid.uuid4().hex, customer.requests_per_minute):
         raise Problem(429, "You are sending messages too quickly. Try again in a minute.")
+
+
+def check_secrets(secrets: dict[str, str] | None) -> None:
+    """A secret is masked in every result, so a short one would let a customer blank out words and numbers."""
+    if any(len(value) < _SHORTEST_SECRET for value in (secrets or {}).values()):
+        raise Problem(422, f"secrets: each must have {_SHORTEST_SECRET} characters or more.")
 
 
 def _as_customers(turn: Turn, customer: Customer) -> Turn:
@@ -100,6 +115,7 @@ def _as_customers(turn: Turn, customer: Customer) -> Turn:
         raise Problem(403, f"A customer can't give `{'input' if turn.input else 'history'}`.")
     if any(file.object is not None for file in turn.attachments or ()):
         raise Problem(403, "A customer can't attach an `object`. Send the file's `data`.")
+    check_secrets(turn.secrets)
     return turn.model_copy(update={"input": {"user_id": customer.user_id}})
 
 

@@ -56,6 +56,17 @@ class User:
     customer: Customer | None = None
     expires: float = math.inf
     """In seconds since the epoch."""
+    groups: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    """Each group's name, and the tenants for which it counts. Empty means all of the user's."""
+    aliases: tuple[str, ...] = ()
+    """The user's other names, if they have signed on through a provider."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, *self.aliases
+
+    def groups_in(self, tenant: str) -> list[str]:
+        return [name for name, tenants in self.groups if not tenants or tenant in tenants]
 
     def may(self, right: Right) -> bool:
         return right in (_CUSTOMERS_RIGHTS if self.role == "customer" else _RIGHTS[self.role])

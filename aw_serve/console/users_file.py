@@ -45,12 +45,17 @@ class Users:
 
     def _take(self, file: UsersFile) -> None:
         self.by_hash = {user.token_sha256: user for user in (*file.staff, *self._own)}
-        self.issuers = file.customers or []
+        self.issuers, self.sign_in = file.customers or [], file.sign_in
 
     def still_has(self, user: User) -> bool:
         """Whether a user who was let in a while ago, as for a stream, would be let in now."""
         if user.customer:
             return time.time() < user.expires and any(user.sees(issuer.tenant) for issuer in self.issuers)
+        if not user.token_sha256:
+            groups = [name for name, _ in user.groups]
+            return time.time() < user.expires and bool(
+                self.sign_in and self.sign_in.member(user.names, groups, user.expires) == user
+            )
         return self.by_hash.get(user.token_sha256) == user
 
     async def reload(self) -> None:
@@ -77,7 +82,9 @@ def new_token() -> str:
     return f"awc_{secrets.token_hex(32)}"
 
 
-def add_user(path: Path, name: str, role: Role, tenants: Sequence[str], *, replace: bool) -> str:
+def add_user(
+    path: Path, name: str, role: Role, tenants: Sequence[str], groups: Sequence[str] = (), *, replace: bool
+) -> str:
     """Add a user and return their token. The file keeps its comments, and is replaced atomically. Raises PackFault."""
     path, token, yaml = path.resolve(), new_token(), YAML()
     yaml.width = 4096
@@ -93,12 +100,14 @@ def add_user(path: Path, name: str, role: Role, tenants: Sequence[str], *, repla
                 f"{path} has a user called {name}; add --replace to give them a new role and token"
             )
         tenants = tenants or (old.tenants if old else ())
+        groups = groups or ([name for name, _ in old.groups] if old else ())
         text = content.decode("utf-8-sig").replace("\r\n", "\n")
         document = yaml.load(text) or yaml.load(f"{text}\nusers:".lstrip())
         document["users"] = users = document.get("users") or {}
         users[name] = {
             "role": role,
             **({"tenants": [*tenants]} if tenants else {}),
+            **({"groups": [*groups]} if groups else {}),
             "token_sha256": hash_of(token),
         }
         yaml.dump(document, written := BytesIO())

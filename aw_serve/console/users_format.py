@@ -1,8 +1,9 @@
 """What the console's users file may hold, and how its faults are described."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -50,9 +51,13 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-class _Entry(_Strict):
+class Access(_Strict):
     role: Role
     tenants: Annotated[list[TenantName], Field(min_length=1)] = []
+
+
+class _Entry(Access):
+    groups: list[Annotated[str, Field(min_length=1)]] = []
     token_sha256: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")]
 
 
@@ -81,19 +86,53 @@ class Issuer(_Strict):
         return self.secret_env and os.environ[self.secret_env].strip()
 
 
+class SignIn(_Strict):
+    """The OpenID Connect provider through which staff sign on, and what its groups may do."""
+
+    issuer: Annotated[str, AfterValidator(_issuer)]
+    client_id: str
+    client_secret_env: Annotated[str, AfterValidator(_is_set)]
+    groups_claim: str = "groups"
+    groups: Annotated[dict[str, Access], Field(min_length=1)]
+
+    @property
+    def secret(self) -> str:
+        return os.environ[self.client_secret_env].strip()
+
+    def member(self, names: Sequence[str], groups: Sequence[str], expires: float) -> User | None:
+        """The user has their highest role, for the tenants of the groups that give it. None if no group is listed."""
+        if not (own := {name: self.groups[name] for name in groups if name in self.groups}):
+            return None
+        role = max((access.role for access in own.values()), key=get_args(Role).index)
+        lists = [access.tenants for access in own.values() if access.role == role]
+        tenants = tuple(sorted({tenant for each in lists for tenant in each})) if all(lists) else ()
+        memberships = tuple((name, tuple(access.tenants)) for name, access in own.items())
+        return User(names[0], role, "", tenants, None, expires, memberships, tuple(names[1:]))
+
+
 class UsersFile(_Strict):
     users: dict[Annotated[str, Field(pattern=r"^[^\p{C}\s]([^\p{C}]{0,126}[^\p{C}\s])?$")], _Entry] | None = (
         None
     )
     customers: list[Issuer] | None = None
+    sign_in: SignIn | None = None
 
     @property
     def staff(self) -> list[User]:
         entries = (self.users or {}).items()
         return [
-            User(name, entry.role, entry.token_sha256.lower(), tuple(entry.tenants))
+            User(
+                name,
+                entry.role,
+                entry.token_sha256.lower(),
+                tuple(entry.tenants),
+                groups=tuple((group, ()) for group in entry.groups),
+            )
             for name, entry in entries
         ]
+
+
+_HOLDERS: dict[str, type[_Strict]] = {"users": _Entry, "customers": Issuer, "sign_in": SignIn}
 
 
 def read_users(path: Path, content: bytes, *, needs_secrets: bool = True) -> UsersFile:
@@ -123,7 +162,9 @@ def _explain(error: ErrorDetails) -> str:
     if error["loc"][-1] == "[key]":
         advice = "a name is 1 to 128 printable characters; quote one like a number"
     elif error["type"] == "extra_forbidden":
-        holder = UsersFile if len(where) == 1 else _Entry if where[0] == "users" else Issuer
+        holder: type[_Strict] = (
+            UsersFile if len(where) == 1 else Access if len(where) == 4 else _HOLDERS[where[0]]
+        )
         advice = f"unknown key; the keys here are {', '.join(holder.model_fields)}"
     elif "tenants" in where[2:]:
         advice = "list tenants' names, as in [acme]; or leave the key out, for all"

@@ -8,7 +8,7 @@ from aw_bridge.protocol.requests import Request
 from aw_runtime.core.events import Started, Stopped
 from aw_runtime.core.history import turns_to_load
 from aw_runtime.core.resume import Fit
-from aw_runtime.core.spec import AgentSpec
+from aw_runtime.core.spec import AgentSpec, Limits
 from aw_runtime.core.state import State
 from aw_runtime.core.stops import Stop
 from aw_runtime.core.team import reachable
@@ -51,7 +51,7 @@ class Agents:
     def wishes(self) -> tuple[int, bool]:
         """How many turns of history a new run would want, and whether its message interrupts."""
         if not (spec := self.spec):
-            return 1, False
+            return turns_to_load(Limits(max_history_turns=0)), False
         return turns_to_load(spec.limits), (self._request.on_busy or spec.on_busy) == "interrupt"
 
     async def for_run(self, state: State, until: float) -> tuple[Agent, dict[str, Fit]]:

@@ -1,4 +1,4 @@
-"""Publishes the live events of the sessions that a console listens to. `console/feeds.py` is the other end.
+"""Publishes the live events of the sessions that a console listens to. `console/streams/feeds.py` is the other end.
 
 A message has the events from index `first` on, once the ledger has them, and the text of the answer that is being
 written from `offset` on. A console that finds a gap reads the ledger, and joins again.
@@ -11,7 +11,7 @@ from typing import Any
 
 from aw_bridge.connection.link import Link
 from aw_digits import dumps
-from aw_runtime.core.events import Event
+from aw_runtime.core.events import Admitted, Event
 from aw_runtime.core.progress import Progress
 from aw_runtime.core.state import State
 from aw_serve.dispatch.narration import Narrator
@@ -89,6 +89,8 @@ class RunFeed:
         self.publish()
 
     def watch(self, event: Event | Progress, _: State) -> None:
+        if isinstance(event, Admitted) and not self._stored:  # A search or a hook may take a while.
+            self.note_stored()
         if not isinstance(event, Progress):
             return
         if event.type == "model.delta":

@@ -1,7 +1,7 @@
 """Commits a run that has ended or parked, with the timers that it needs and the notices that it leaves."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,11 +18,19 @@ from aw_runtime.core.state import State
 from aw_runtime.core.stops import cancelled
 from aw_runtime.engine.recorder import Watcher
 from aw_runtime.engine.turn import Turn
-from aw_serve.dispatch.rules.notices import Parts, for_audit, for_dead_letters, for_results, letter_of_doubt
+from aw_serve.dispatch.rules.notices import (
+    Parts,
+    for_audit,
+    for_dead_letters,
+    for_receivers,
+    for_results,
+    letter_of_doubt,
+)
 from aw_serve.dispatch.rules.requesters import waits
 from aw_serve.dispatch.rules.responses import response_of
 from aw_serve.dispatch.rules.settle import result_for, result_of_run
 from aw_serve.dispatch.rules.verdicts import NEVER_CAME_BACK, UNREADABLE
+from aw_serve.notifications.receivers import KINDS
 from aw_serve.sessions.journal import RunJournal, UnstoredJournal
 from aw_serve.sessions.store import SessionStore
 from aw_serve.sessions.timers import RunTimer, timers_of
@@ -36,6 +44,8 @@ class Streams:
 
     results: bool = True
     audit: bool = True
+    notified: Collection[str] = KINDS
+    """The kinds of notification that some receiver wants."""
     can_send: bool = False
 
 
@@ -73,7 +83,12 @@ class Committer:
         return committed
 
     async def _parts_to_tell(self, journal: RunJournal, state: State) -> Parts:
-        parts = for_audit(journal.events(), journal.parks_at_load) if self.streams.audit else {}
+        streams = self.streams
+        audit = (
+            for_audit(journal.events(), journal.parks_at_load) if streams.audit or streams.notified else {}
+        )
+        parts = (audit if streams.audit else {}) | (audit and for_receivers(audit, streams.notified))
+        await self._store.index.note_who_has(state)
         unlisted = state.park and await self._store.index.park(state)
         return parts | {"park": unlisted} if unlisted else parts
 

@@ -18,7 +18,9 @@ from aw_serve.dispatch.rules.identity import Dispatch
 from aw_serve.dispatch.rules.responses import error_in, run_id_in
 from aw_serve.dispatch.rules.verdicts import MAX_CRASHES, NEVER_CAME_BACK, Refuse
 from aw_serve.dispatch.work import Work
+from aw_serve.notifications.queues import Notifications
 from aw_serve.packs.catalog import Catalog
+from aw_serve.sessions.names import digest
 from aw_serve.sessions.queries import run_state
 from aw_serve.telemetry.metrics import Metrics
 
@@ -27,7 +29,10 @@ _LEDGER_FAULTS = (LedgerUnavailable, LedgerDamaged, LaterFormat, TimeoutError)
 
 
 class DeadLetterKeeper:
-    def __init__(self, ledger: Ledger, outbox: Outbox, catalog: Catalog, metrics: Metrics) -> None:
+    def __init__(
+        self, ledger: Ledger, outbox: Outbox, catalog: Catalog, notifications: Notifications, metrics: Metrics
+    ) -> None:
+        self._notifications = notifications
         self._ledger, self._outbox, self._catalog, self._metrics = ledger, outbox, catalog, metrics
 
     async def letter_for(self, dispatch: Dispatch, work: Work, reply: Reply, run_id: str) -> Letter | None:
@@ -66,15 +71,20 @@ class DeadLetterKeeper:
         if dispatch.source.has_sender:
             # A pack's code may be why the request keeps coming back, and a crash here would be counted nowhere.
             run_code = letter.reason != "crashed" and work.deliveries <= MAX_CRASHES
-            frame = replace(frame, body=without_secrets(frame.body))
+            frame = replace(frame, body=(sent := without_secrets(frame.body)))
             letter, frame = await redact_letter(
                 self._catalog, letter, dispatch.request, frame, run_code=run_code
             )
-            letter = replace(letter, redacted=frame.body != work.frame.body)
+            letter = replace(letter, redacted=frame.body != sent)
         self._metrics.count_letter(letter)
-        return await self._outbox.store_letter(
-            letter, dispatch.request, frame, dispatch.position, possible=dispatch.source.redelivers
+        request, id_ = dispatch.request, dispatch.position
+        stored = await self._outbox.store_letter(
+            letter, request, frame, id_, possible=dispatch.source.redelivers
         )
+        await self._notifications.add_letter(
+            digest(id_), request.tenant, request.env, letter.reason, letter.run_id
+        )
+        return stored
 
 
 async def reopen_for_retry(ledger: Ledger, dispatch: Dispatch, retry: Retry) -> None:

@@ -13,7 +13,7 @@ from aw_bridge.protocol.outcomes import Redeliver, Reply
 from aw_runtime.core.attachments import without_data
 from aw_runtime.core.codec import encode_turn
 from aw_runtime.core.events import Beside, Event, Opening, Recovered, Retrieved, Started, Stopped
-from aw_runtime.core.history import History, given_turn, needs_summary
+from aw_runtime.core.history import History, needs_summary
 from aw_runtime.core.messages import Attachment
 from aw_runtime.core.parks import deadline_of
 from aw_runtime.core.progress import Progress
@@ -36,6 +36,7 @@ from aw_serve.dispatch.rules.requesters import requester_of
 from aw_serve.dispatch.rules.responses import response_of, unfinished_response
 from aw_serve.dispatch.rules.settle import Settled
 from aw_serve.dispatch.rules.verdicts import REPLICA_STOPPED, UNAVAILABLE
+from aw_serve.dispatch.seeding import earlier_turns
 from aw_serve.dispatch.work import Attempt, moment, now
 from aw_serve.sessions.control import ASKED
 from aw_serve.sessions.journal import RunJournal, UnstoredJournal
@@ -99,8 +100,10 @@ class TurnExecutor:
         )
         if not (agents.spec and agents.spec.redact):  # An agent that redacts stores them itself, once it has.
             await self._attachments.keep(lease.ticket, received)
-        if isinstance(decision, Start):
-            if not history and not decision.beside and (history := await _earlier_turns(dispatch, agents)):
+        if isinstance(decision, Start) and decision.of_staff:
+            state = open_run(replace(decision.of_staff, run_id=journal.run.id), journal, history)
+        elif isinstance(decision, Start):
+            if not history and not decision.beside and (history := await earlier_turns(dispatch, agents)):
                 await self._store.retry.call(
                     partial(self._store.ledger.seed, lease.ticket, [*map(encode_turn, history)])
                 )
@@ -140,7 +143,7 @@ class TurnExecutor:
         """Run a turn with no ledger: it has no history, notices no duplicate, and may call only tools that read."""
         dispatch, journal = attempt.dispatch, UnstoredJournal()
         files = SessionFiles(self._attachments, dispatch.request.tenant, dispatch.session, None, received)
-        history, feed = await _earlier_turns(dispatch, agents), RunFeed(self._broadcaster, run_id, journal)
+        history, feed = await earlier_turns(dispatch, agents), RunFeed(self._broadcaster, run_id, journal)
         state = _open_run(dispatch, agents, journal, run_id, history, files)
         turn, live = self._new_turn(attempt, journal, state, feed)
         equip = partial(self._equip, agents, state, None)
@@ -208,7 +211,7 @@ class TurnExecutor:
         self._metrics.count_turn(state.start.spec.agent_id, now() - began)
 
     async def _equip(self, agents: Agents, state: State, journal: RunJournal | None) -> Resources:
-        if state.admitting and await self._is_past_a_cap(state):
+        if state.admitting and not state.start.with_human and await self._is_past_a_cap(state):
             raise Stop(
                 Stopped(reason="token_budget_exceeded", message="Today's usage limit has been reached.")
             )
@@ -235,20 +238,6 @@ class TurnExecutor:
             self._store.usage.add(state, usage)
         if isinstance(event, Retrieved) and event.detail:
             log.warning("search failed", run_id=state.start.run_id, detail=loggable(event.detail))
-
-
-async def _earlier_turns(dispatch: Dispatch, agents: Agents) -> History:
-    """The request's `history`, redacted. If the agent can't redact, none is kept, and the turn will fail for that."""
-    pairs = [[turn["user"], turn["reply"]] for turn in dispatch.request.history]
-    if pairs and agents.target and agents.target[1].redact:
-        try:
-            pairs = await (await agents.target[0].redactor(agents.target[1])).redact(pairs)
-        except Exception:
-            return []
-    turns = [given_turn(*pair) for pair in pairs]
-    for turn in turns:
-        turn.user = dispatch.user or None
-    return turns
 
 
 def _open_run(

@@ -71,5 +71,8 @@ async def read_history(stores: Stores, session: str, limit: Any, before: Any) ->
         size += len(turn[0].content.encode()) + len(turn.reply.encode())
         if turns and size > MAX_PAGE_BYTES:
             break
-        turns.append({"number": number, "run_id": turn.run_id, "user": turn[0].content, "reply": turn.reply})
+        by = {"by": turn.act.by} if turn.act else {}
+        turns.append(
+            {"number": number, "run_id": turn.run_id, "user": turn[0].content, "reply": turn.reply, **by}
+        )
     return {"turns": turns[::-1]}

@@ -108,6 +108,7 @@ class Narrator:
         for end in ends:
             self._begin(state.pending(end.call_id))
             self._live.watch(end, state)
+            self._new[-1] |= {"denied": True} if end.status == "blocked" else {}
 
     def _begin(self, pending: PendingCall) -> None:
         if (call := pending.checked.call).id not in self._begun:

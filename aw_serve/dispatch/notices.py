@@ -15,6 +15,8 @@ from aw_ledger.records import Notice
 from aw_ledger.run_lists import Entry
 from aw_serve.dispatch.rules.notices import Parts, fit_audit_record, request_for_result
 from aw_serve.dispatch.rules.requesters import encode_headers, read_routes
+from aw_serve.notifications.queues import Notifications
+from aw_serve.sessions.names import digest
 from aw_serve.sessions.store import SessionStore
 from aw_serve.telemetry.metrics import Metrics
 
@@ -22,9 +24,12 @@ log = structlog.get_logger()
 
 
 class Notifier:
-    def __init__(self, store: SessionStore, outbox: Outbox, metrics: Metrics, root: str) -> None:
+    def __init__(
+        self, store: SessionStore, outbox: Outbox, notifications: Notifications, metrics: Metrics, root: str
+    ) -> None:
         self._store, self._notices, self._call = store, store.ledger.notices, store.retry.call
         self._outbox, self._metrics, self._root = outbox, metrics, root
+        self._notifications = notifications
 
     async def send(self, session: str) -> None:
         """Return once each notice has been sent, here or elsewhere. Responses go first, since streams may be slow."""
@@ -57,6 +62,8 @@ class Notifier:
         parts, results, audit = loads(notice.data), self._outbox.results, self._outbox.audit
         if park := parts.get("park"):
             await self._call(partial(self._store.index.add_park, (Entry(*park[0]), park[1])))
+        for notification in parts.get("notify", ()):
+            await self._call(partial(self._notifications.add, *notification))
         if letter := parts.get("letter"):
             await self._store_letter(letter, notice.id)
         if results.stream and (result := parts.get("result")):
@@ -78,3 +85,6 @@ class Notifier:
         frame = request_for_result(self._root, request.tenant, request.env, letter.run_id)
         self._metrics.count_letter(letter)
         await self._outbox.store_letter(letter, request, frame, id_)
+        await self._notifications.add_letter(
+            digest(id_), request.tenant, request.env, letter.reason, letter.run_id
+        )

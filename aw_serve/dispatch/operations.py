@@ -21,8 +21,9 @@ from aw_serve.dispatch.rules.verdicts import EXPIRED, LEDGER_AWAY, NOT_FOUND, Re
 from aw_serve.dispatch.work import Attempt
 from aw_serve.record.values import RecordUnavailable
 from aw_serve.sessions.control import Control, asked_by
-from aw_serve.sessions.queries import session_status
+from aw_serve.sessions.queries import is_with_a_person, session_status
 from aw_serve.sessions.store import SessionStore
+from aw_serve.sessions.stores import Stores
 from aw_serve.sharing.line import Spot
 from aw_serve.sharing.sharing import Sharing
 
@@ -70,7 +71,9 @@ class Operations:
             return settle.refusal(replace(LEDGER_AWAY, detail=str(error)))
 
     async def _status(self, dispatch: Dispatch) -> Settled:
-        return settle.success(await session_status(self._ledger, dispatch.session))
+        status = await session_status(self._ledger, dispatch.session)
+        with_human = await is_with_a_person(Stores(self._ledger), dispatch.session)
+        return settle.success(status | {"with_human": True} if with_human else status)
 
     async def _look_up(self, dispatch: Dispatch) -> Settled:
         found = await look_up(self._store.stores, dispatch)

@@ -10,7 +10,7 @@ from aw_ledger.errors import LedgerDamaged
 from aw_ledger.limits import MAX_HISTORY
 from aw_runtime.core.attachments import InvalidAttachment
 from aw_runtime.core.codec import Unreadable, decode_turn
-from aw_runtime.core.history import History, lacks_turns, turns_to_load
+from aw_runtime.core.history import History, is_with_human, lacks_turns, turns_to_load
 from aw_runtime.core.messages import Attachment
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State
@@ -52,7 +52,7 @@ class SituationReader:
             found = replace(found, agent=agent, fits=fits)
         found, only_parks = (
             replace(found, late=dispatch.is_late(now())),
-            state.in_doubt and not found.run.park,
+            state.in_doubt and not (found.run.park or state.in_doubt.checked.has_check),
         )
         return found, [] if only_parks else await self._history(dispatch, state.start.spec, 0)
 
@@ -62,9 +62,9 @@ class SituationReader:
         files = (
             given_up() if found.keeps_crashing and agents.file_takers else await self.files(dispatch, agents)
         )
-        starts = not found.state or found.state.takes_side_turns
-        history = await self._history(dispatch, agents.spec, claimed) if agents.spec and starts else []
-        return replace(found, agent=agents.condition, files=files), history
+        spec = agents.spec or (AgentSpec() if dispatch.is_staff_act else None)
+        history = await self._history(dispatch, spec, claimed) if spec else []
+        return replace(found, agent=agents.condition, files=files, with_human=is_with_human(history)), history
 
     async def files(self, dispatch: Dispatch, agents: Agents) -> list[Attachment] | Refuse:
         """The request's attachments, if its agent's team takes any."""

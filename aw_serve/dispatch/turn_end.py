@@ -127,7 +127,11 @@ class TurnEnder:
         why = "another holder took the session" if lease_lost else f"Redis failed ({cause})"
         settled = settle.uncommitted(commit, journal.run.id, why, lease_lost=lease_lost)
         log.error("an answered turn was not committed", run_id=journal.run.id, detail=why)
-        may_have_notices = journal.parks_at_load > 0 or self._committer.streams.audit
+        may_have_notices = (
+            journal.parks_at_load > 0
+            or self._committer.streams.audit
+            or bool(self._committer.streams.notified)
+        )
         return replace(
             settled,
             follow_up=FollowUp(attempt.dispatch.session, list_next=True, send_notices=may_have_notices),

@@ -37,6 +37,7 @@ from aw_serve.dispatch.rules.verdicts import ERASED, LEDGER_AWAY, Refuse
 from aw_serve.dispatch.screening import screen
 from aw_serve.dispatch.settle import Settler
 from aw_serve.dispatch.situation import SituationReader
+from aw_serve.dispatch.staff_acts import prepare_act
 from aw_serve.dispatch.turn_end import TurnEnder
 from aw_serve.dispatch.work import Attempt, now
 from aw_serve.packs.catalog import Catalog
@@ -132,6 +133,10 @@ class TurnServer:
             found, history = await self._situations.read(dispatch, journal, agents)
             if isinstance(decision := decide(dispatch, found), Resume):
                 decision = await screen(dispatch, decision, agents)
+            elif isinstance(decision, Start) and dispatch.is_staff_act:
+                decision = await prepare_act(
+                    self._store, generation, dispatch, decision, found.state, history
+                )
             match decision := for_a_retry(decision) if retry else decision:
                 case Start() | Recover() | Resume():
                     return await self._run_turn(attempt, place, journal, decision, history, agents)

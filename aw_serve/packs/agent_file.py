@@ -111,6 +111,12 @@ _KeepsDigits.add_constructor("tag:yaml.org,2002:float", _KeepsDigits.construct_d
 
 
 def parse(path: Path, content: bytes, wanted: str = _ONE_AGENT, *, as_yaml: bool = False) -> dict[str, Any]:
+    if not isinstance(found := parse_any(path, content, as_yaml=as_yaml), dict):
+        raise PackFault(f"{path}: write {wanted}")
+    return found
+
+
+def parse_any(path: Path, content: bytes, *, as_yaml: bool = False) -> Any:
     if len(content) > MAX_BYTES:
         raise PackFault(f"{path}: it is over 1 MiB; make it smaller")
     try:
@@ -140,8 +146,6 @@ def parse(path: Path, content: bytes, wanted: str = _ONE_AGENT, *, as_yaml: bool
         raise PackFault(f"{path}: line {error.problem_mark.line + 1}: {problem}") from None
     except (YAMLError, ValueError, RecursionError) as error:
         raise PackFault(f"{path}: {str(error).splitlines()[0]}") from None
-    if not isinstance(found, dict):
-        raise PackFault(f"{path}: write {wanted}")
     if _too_large(found):
         raise PackFault(f"{path}: its aliases expand to over 1 MiB; make it smaller")
     return found

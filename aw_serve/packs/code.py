@@ -122,6 +122,7 @@ def _built_in(file: AgentFile) -> list[str]:
         ["remember", "recall"] * short
         + ["save_memory", "recall_memory", "forget_memory"] * long
         + ["end_conversation"] * bool(file.conversational)
+        + ["transfer_to_human"] * bool(file.human_handoff)
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from aw_runtime.core import events as e
-from aw_runtime.core.history import Transcript
+from aw_runtime.core.history import StaffAct, Transcript
 from aw_runtime.core.messages import Attachment
 from aw_runtime.core.result import outcome_of, park_of, sources_of
 from aw_serve.queries.runs import Run
@@ -38,8 +38,17 @@ def _message(text: str, attachments: Sequence[Attachment] | None) -> Item:
     return {"kind": "user", "text": text} | ({"attachments": files} if files else {})
 
 
+def _of_staff(act: StaffAct, agent: str | None, text: str) -> Item:
+    if act.kind == "say":
+        return {"kind": "person", "by": act.by, "text": text}
+    sides = (agent, "person") if act.kind == "take_over" else ("person", agent)
+    return {"kind": "handoff", "from": sides[0], "to": sides[1], "by": act.by}
+
+
 def _items_in(turn: Transcript) -> list[Item]:
     """The history has a tool's result only as the model read it, and has no decisions."""
+    if turn.act:
+        return [_of_staff(turn.act, turn.agent, turn.reply)]
     items, results = (
         [_message(turn[0].content, turn[0].attachments)],
         {m.call_id: m for m in turn if m.call_id},
@@ -75,6 +84,8 @@ def _shown_run(run: Run) -> dict[str, Any]:
 def _items(run: Run) -> list[Item]:
     if not (state := run.state):
         return []
+    if state.start.act:
+        return [_of_staff(state.start.act, run.agent, state.start.text)]
     items = [_message(state.start.text, state.start.attachments)]
     tools: dict[str, Item] = {}
     for step in steps_of(run.events):
@@ -86,6 +97,8 @@ def _items(run: Run) -> list[Item]:
             tool |= {"status": "not_run"} if tool["status"] == "pending" else {}
         if ending.reply and items[-1].get("text") != ending.reply:  # A tool or a guardrail gave the reply.
             items.append({"kind": "agent", "agent": state.top.spec.agent_id, "text": ending.reply})
+        if state.is_with_human and not state.start.with_human:
+            items.append({"kind": "handoff", "from": state.top.spec.agent_id, "to": "person"})
         if not state.completed:
             items.append({"kind": "error", "code": outcome_of(state)[0], "text": ending.message})
     return items

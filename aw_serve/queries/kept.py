@@ -5,15 +5,15 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from aw_ledger.run_lists import TOP, Place
+from aw_ledger.run_lists import TOP, Among, Place
 from aw_runtime.core.codec import decode_turn
 from aw_runtime.core.history import Transcript
 from aw_serve.queries.costs import Cost
-from aw_serve.queries.runs import Filter, Phase, Run, list_runs, read_run, run_in
+from aw_serve.queries.runs import Filter, Phase, Run, list_runs, read_run, read_whole_list, run_in
 from aw_serve.queries.text import when
 from aw_serve.record.values import KeptRun, NeedsDatabase, Search, SessionRow
 from aw_serve.sessions.names import RUN_ID, tag_of
-from aw_serve.sessions.queries import session_status
+from aw_serve.sessions.queries import is_with_a_person, session_status
 from aw_serve.sessions.stores import Stores
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ async def find_runs(
     is_plain = search == Search(
         tenants=search.tenants, env=search.env, session_id=search.session_id, agent=search.agent
     )
-    if is_plain and (not stores.record or phase in ("running", "parked")):
+    if is_plain and (not stores.record or phase == "running" or (phase == "parked" and not search.agent)):
         return await list_runs(stores.ledger, plain, count, after)
     record = need_record(stores, "That filter")
     if phase == "running":
@@ -122,6 +122,15 @@ async def find_sessions(
     )
     states = await asyncio.gather(*(session_status(stores.ledger, row.session) for row in rows))
     shown = [_shown_session(row, status["state"]) for row, status in zip(rows, states, strict=True)]
+    listed = {
+        entry.run_id for entry in await read_whole_list(stores.ledger, "with_human", Among(search.tenants))
+    }
+    for row, fields in zip(rows, shown, strict=True):
+        fields |= (
+            {"with_human": True}
+            if row.session in listed and await is_with_a_person(stores, row.session)
+            else {}
+        )
     return shown, Place(rows[-1].last_at, rows[-1].session) if len(rows) == count else None
 
 
@@ -137,7 +146,7 @@ async def _as_it_stands(stores: Stores, kept: KeptRun, *, whole: bool = False) -
     if run.phase == "parked":
         run = await read_run(stores.ledger, kept.id) or replace(run, phase="ended")
     if run.state and not whole:
-        run.state.start.input = None
+        run.drop_input()
     return replace(run, started=run.started or kept.started)
 
 

@@ -1,5 +1,6 @@
 """Lists dead letters, sends them again and deletes them."""
 
+import math
 from collections import deque
 from collections.abc import Collection
 from contextlib import aclosing
@@ -35,28 +36,32 @@ def summary_of(found: DeadLetter) -> dict[str, Any]:
     }
 
 
-async def list_letters(letters: DeadLetters, count: int, tenants: Collection[str] = ()) -> list[DeadLetter]:
+async def list_letters(
+    letters: DeadLetters, count: int, tenants: Collection[str] = (), before: float = math.inf
+) -> list[DeadLetter]:
     """Return dead letters, newest first. If `tenants` isn't empty, only their letters are returned."""
     found: list[DeadLetter] = []
     others = 0
-    async with aclosing(letters.newest_first()) as each:
+    async with aclosing(letters.newest_first(before)) as each:
         async for letter in each:
             if not tenants or letter.tenant in tenants:
                 found.append(letter)
             elif (others := others + 1) == _MAX_SEARCHED:
-                return await _list_by_subject(letters, count, tenants)
+                return await _list_by_subject(letters, count, tenants, before)
             if len(found) == count:
                 break
     return found
 
 
-async def _list_by_subject(letters: DeadLetters, count: int, tenants: Collection[str]) -> list[DeadLetter]:
+async def _list_by_subject(
+    letters: DeadLetters, count: int, tenants: Collection[str], before: float
+) -> list[DeadLetter]:
     """Find letters that lie behind many of other tenants'. NATS reads a subject only from its oldest message."""
     found: list[DeadLetter] = []
     for subject in await letters.subjects_of(tenants):
         latest = deque[DeadLetter](maxlen=count)
         async for letter in letters.on(subject):
-            if letter.tenant in tenants:
+            if letter.tenant in tenants and letter.number < before:
                 latest.append(letter)
         found += latest
     return sorted(found, key=lambda letter: -letter.number)[:count]

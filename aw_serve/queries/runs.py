@@ -10,11 +10,13 @@ from aw_ledger.ledger import Ledger
 from aw_ledger.run_lists import TOP, Among, Entry, ListName, Place
 from aw_runtime.core.codec import Unreadable, decode_run
 from aw_runtime.core.events import Event
+from aw_runtime.core.keys import user_id_of
 from aw_runtime.core.result import park_of, usage_of, versions_of
 from aw_runtime.core.state import State
 from aw_serve.queries.costs import Cost, cost_of
 from aw_serve.queries.steps import shown_event
 from aw_serve.queries.text import when
+from aw_serve.record.rows import has_tool_failure
 from aw_serve.sessions.index import session_mark
 from aw_serve.sessions.names import RUN_ID, tag_of
 
@@ -57,6 +59,31 @@ class Run:
     def cost(self) -> Cost:
         return cost_of(self.events)
 
+    @property
+    def user_id(self) -> str | None:
+        return user_id_of(self.state.start.input) if self.state else None
+
+    @property
+    def tool_failed(self) -> bool:
+        return has_tool_failure(self.events)
+
+    @property
+    def agents(self) -> set[str]:
+        """Those that have taken part."""
+        route = self.state.start.route if self.state else ()
+        return {
+            self.agent,
+            *(
+                spec.agent_id
+                for spec in (*route, *filter(None, (getattr(e, "spec", None) for e in self.events)))
+            ),
+        }
+
+    def drop_input(self) -> None:
+        """No list shows more of the input than its user, and a page of large inputs would fill the memory."""
+        if self.state:
+            self.state.start.input = {"user_id": self.user_id}
+
     def summary(self) -> dict[str, Any]:
         known = {"started": self.started and when(self.started), "agent": self.agent}
         known |= {"tenant": self.tenant, "env": self.env}
@@ -87,13 +114,17 @@ class Filter:
 
     @property
     def among(self) -> Among:
-        return Among(self.tenants, self.session and session_mark(self.session), self.agent)
+        return Among(
+            self.tenants,
+            self.session and session_mark(self.session),
+            "" if self.phase == "running" else self.agent,
+        )
 
     def matches(self, run: Run) -> bool:
         """Check the fields that `among` can't. The ledger has already matched the tenant and the session's mark."""
         return (
             self.phase in (None, run.phase)
-            and self.agent in ("", run.agent)
+            and (not self.agent or self.agent in run.agents)
             and self.env in ("", run.env)
             and (not run.state or self.session in ("", run.state.start.session_id))
         )
@@ -133,8 +164,7 @@ async def _read_listed(ledger: Ledger, entry: Entry, likely: Phase) -> Run | Non
     """Read a listed run. If its shard is down, return a placeholder, so that other shards' runs still show."""
     try:
         if (run := await read_run(ledger, entry.run_id, entry)) and run.state:
-            # No list shows the input, and a page of large inputs would fill the memory.
-            run.state.start.input = None
+            run.drop_input()
         return run
     except LedgerUnavailable as error:
         if not error.partial:
@@ -191,12 +221,16 @@ async def list_runs(
 
 async def list_parks(ledger: Ledger, among: Among) -> list[Entry]:
     """Return the entries of the list of parks, oldest first. Some of their runs may no longer be parked."""
-    parks: list[Entry] = []
+    return await read_whole_list(ledger, "parked", among)
+
+
+async def read_whole_list(ledger: Ledger, name: ListName, among: Among) -> list[Entry]:
+    found: list[Entry] = []
     after, last = TOP, False
     while not last:
-        entries, after, last = await ledger.lists.read("parked", among, after, 10**6)
-        parks += entries
-    return sorted(parks)
+        entries, after, last = await ledger.lists.read(name, among, after, 10**6)
+        found += entries
+    return sorted(found)
 
 
 async def still_parked(
@@ -217,7 +251,7 @@ async def still_parked(
 
 def _is_in_park(run: Run, park: Entry) -> bool:
     if run.state and run.state.park and park.agent:
-        return round(run.state.park.at, 3) == park.at
+        return round(run.state.park.began, 3) == park.at
     return run.phase == "parked"
 
 

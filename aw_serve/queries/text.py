@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -39,3 +40,9 @@ def seconds_at(moment: datetime) -> float:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def who_approves(groups: Sequence[str], count: int, by: str) -> str:
+    if by == "customer":
+        return "the customer's confirmation"
+    return counted(count, "approval") + (f" from {' or '.join(groups)}" if groups else "")

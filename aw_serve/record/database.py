@@ -22,6 +22,7 @@ from aw_serve.record.values import (
     SessionRow,
     SessionUpdate,
     Standing,
+    Trouble,
     UserUsage,
 )
 
@@ -93,6 +94,9 @@ class Record:
 
     async def find_sessions(self, search: Search, count: int, after: After) -> list[SessionRow]:
         return await self._read(finding.find_sessions, search, count, after)
+
+    async def troubles(self, search: Search) -> list[Trouble]:
+        return await self._read(finding.troubles, search)
 
     async def usage_by_user(self, search: Search) -> list[UserUsage]:
         return await self._read(finding.usage_by_user, search)

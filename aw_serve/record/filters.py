@@ -1,14 +1,15 @@
 """A search as SQL."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
 from sqlalchemy import ColumnElement, Connection, Select, cast, false, literal_column, select
 from sqlalchemy.dialects import postgresql
 
+from aw_runtime.core.events import ParkReason
 from aw_runtime.core.keys import user_of
 from aw_serve.record.rows import key_of, label_of
-from aw_serve.record.schema import FAILED, run_labels, run_words, runs, sessions
+from aw_serve.record.schema import FAILED, WAITED, run_labels, run_words, runs, sessions
 from aw_serve.record.values import Search
 from aw_serve.record.words import words_of
 
@@ -50,7 +51,7 @@ def on_columns(search: Search) -> Iterator[Any]:
         if wanted:
             yield column == wanted
     if search.ended is not None:
-        yield runs.c.ended == search.ended
+        yield runs.c.ended if search.ended else runs.c.outcome.in_(get_args(ParkReason))  # That has an index.
     if search.since is not None:
         yield runs.c.started >= search.since
     if search.until is not None:
@@ -71,7 +72,7 @@ def _is_of_user(search: Search) -> ColumnElement[bool]:
 def _has_outcome(outcome: str) -> Any:
     if outcome == "tool_failed":
         return runs.c.tool_failed.is_(True)
-    return FAILED if outcome == "failed" else runs.c.outcome == outcome
+    return {"failed": FAILED, "waited": WAITED}.get(outcome, runs.c.outcome == outcome)
 
 
 def _has_words(connection: Connection, words: list[str]) -> ColumnElement[bool]:

@@ -1,14 +1,27 @@
 """Lists runs and sessions, newest first, and sums what users have used."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
-from sqlalchemy import CTE, ColumnElement, Connection, Integer, Select, cast, func, select, tuple_
+from sqlalchemy import (
+    CTE,
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Integer,
+    Select,
+    cast,
+    func,
+    literal_column,
+    select,
+    tuple_,
+)
 
 from aw_serve.record.filters import on_columns, on_other_tables, on_sessions
 from aw_serve.record.schema import runs, sessions
 from aw_serve.record.statements import unpack
-from aw_serve.record.values import KeptRun, Search, SessionRow, UserUsage
+from aw_serve.record.values import KeptRun, Search, SessionRow, Trouble, UserUsage
 
 After = tuple[float, str] | None
 """The time and id of the previous page's last row."""
@@ -94,6 +107,17 @@ def _session_row(name: str, last_at: float, sums: Any) -> SessionRow:
         cost_usd=sums.cost_usd and round(sums.cost_usd, 9),
         lacks_a_cost=bool(sums.unpriced),
     )
+
+
+def troubles(connection: Connection, search: Search) -> list[Trouble]:
+    day = (cast(runs.c.started, BigInteger) // literal_column("86400", Integer)).label("day")
+    found = []
+    for kind in ("failed", "tool_failed", "waited"):
+        groups = [day, runs.c.outcome] if kind == "failed" else [day]
+        query = select(*groups, func.count().label("runs"), func.sum(runs.c.waited).label("seconds"))
+        rows = connection.execute(query.where(*on_columns(replace(search, outcome=kind))).group_by(*groups))
+        found += [Trouble(row.day, getattr(row, "outcome", kind), row.runs, row.seconds or 0) for row in rows]
+    return found
 
 
 def usage_by_user(connection: Connection, search: Search) -> list[UserUsage]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from hashlib import blake2b
+from itertools import pairwise
 from typing import Any, Literal
 
 from pydantic_core import to_json
 
 from aw_runtime.core.codec import shared_parts
-from aw_runtime.core.events import Answered, Event, ToolEnded, ToolLost
+from aw_runtime.core.events import Answered, Event, Parked, ToolEnded, ToolLost
 from aw_runtime.core.keys import user_id_of, user_in
 from aw_runtime.core.result import outcome_of
 from aw_runtime.core.state import State
@@ -50,7 +51,8 @@ def row_of(session: str, position: str, journal: bytes, events: list[Event], sta
         "progress": state.progress,
         "ended": not state.park,
         "outcome": outcome_of(state)[0],
-        "tool_failed": any(map(_is_tool_failure, events)),
+        "tool_failed": has_tool_failure(events),
+        "waited": _seconds_parked(events) if state.parks else None,
         "model_calls": state.iterations,
         "tokens_in": min(state.tokens_in, 10**12),
         "tokens_out": min(state.tokens_out, 10**12),
@@ -66,8 +68,13 @@ def row_of(session: str, position: str, journal: bytes, events: list[Event], sta
     return RunRow(columns, journal, shared, labels, words_of(" ".join(_texts(events, state))))
 
 
-def _is_tool_failure(event: Event) -> bool:
-    return isinstance(event, ToolLost) or (isinstance(event, ToolEnded) and event.status == "error")
+def has_tool_failure(events: list[Event]) -> bool:
+    return any(isinstance(e, ToolLost) or (isinstance(e, ToolEnded) and e.status == "error") for e in events)
+
+
+def _seconds_parked(events: list[Event]) -> float:
+    """In the parks that are over."""
+    return sum(max(0, after.at - event.at) for event, after in pairwise(events) if isinstance(event, Parked))
 
 
 def _texts(events: list[Event], state: State) -> Iterator[str]:

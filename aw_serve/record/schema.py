@@ -18,6 +18,7 @@ from sqlalchemy import (
 
 metadata = MetaData()
 FAILED = text("ended AND outcome <> 'ok'")
+WAITED = text("waited IS NOT NULL")
 Name = Text().with_variant(Text(collation="C"), "postgresql")
 """Text that has to sort as it does in Python."""
 
@@ -57,6 +58,7 @@ runs = Table(
     Column("ended", Boolean, nullable=False),
     Column("outcome", Text, nullable=False),
     Column("tool_failed", Boolean, nullable=False),
+    Column("waited", Double),
     Column("model_calls", Integer, nullable=False),
     Column("tokens_in", BigInteger, nullable=False),
     Column("tokens_out", BigInteger, nullable=False),
@@ -72,11 +74,12 @@ runs = Table(
     Index("runs_by_user_digest", "user_digest", "started"),
     Index("runs_by_outcome", "outcome", "started"),
     Index("runs_that_failed", "started", "id", postgresql_where=FAILED, sqlite_where=FAILED),
+    Index("runs_that_waited", "started", "id", postgresql_where=WAITED, sqlite_where=WAITED),
     Index("runs_by_tool_failure", "tool_failed", "started"),
 )
 """`journal` is packed as in the ledger, and refers to `shared`.
 
-`about` is JSON, with the texts that a list of sessions shows.
+`about` is JSON, with the texts that a list of sessions shows. `waited` is the seconds for which it has been parked.
 """
 
 run_labels = Table(

@@ -14,7 +14,7 @@ _REFUSALS = (
     "overloaded",
     "needs_force",
 )
-OUTCOMES = (*CODES, *_REFUSALS, "failed", "tool_failed")
+OUTCOMES = (*CODES, *_REFUSALS, "failed", "tool_failed", "waited")
 
 
 class RecordUnavailable(Exception):
@@ -144,6 +144,15 @@ class SessionRow:
     turns: int
     cost_usd: float | None
     lacks_a_cost: bool
+
+
+class Trouble(NamedTuple):
+    """The runs of one day, counted from the epoch, that failed for one cause or that `waited`."""
+
+    day: int
+    outcome: str
+    runs: int
+    seconds: float
 
 
 class UserUsage(NamedTuple):

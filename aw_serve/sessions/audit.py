@@ -12,6 +12,7 @@ from aw_runtime.core.result import outcome_of, usage_of
 from aw_runtime.core.state import PendingCall, State
 
 Fields = dict[str, Any]
+_ACTS = {"take_over": "with_human", "say": "said", "hand_back": "handed_back"}
 
 
 def audit_records(events: Sequence[e.Event], first: int) -> Iterator[tuple[str, str, Fields]]:
@@ -44,11 +45,13 @@ def _records(event: e.Event, state: State) -> Iterator[tuple[str, Fields]]:
                 outcome = (
                     "waiting" if isinstance(event, e.Waiting) else "unknown" if event.unsure else event.status
                 )
-                yield "write", _write(pending, state, outcome)
+                by_check = isinstance(event, e.ToolEnded) and event.by_check
+                yield "write", _write(pending, state, outcome) | {"by_check": by_check or None}
         case e.Parked():
             if state.in_doubt:
                 yield "write", _write(state.in_doubt, state, "unknown")
             about = {"park_id": event.id, "expires_at": event.expires_at, "usage": usage_of(state)}
+            about |= {name: event.details.get(name) for name in ("approved_by", "check")}
             yield (
                 "parked",
                 {
@@ -65,6 +68,7 @@ def _records(event: e.Event, state: State) -> Iterator[tuple[str, Fields]]:
                     "park_id": event.park_id,
                     "calls": (state.park and state.park.shown_calls) or None,
                     "by": event.by,
+                    "groups": (event.decider and [*event.decider.groups]) or None,
                     "approve": event.approve or None,
                     "edit": event.edit if isinstance(event, e.Edited) else None,
                     "reason": event.reason,
@@ -76,7 +80,15 @@ def _records(event: e.Event, state: State) -> Iterator[tuple[str, Fields]]:
             how = "timed_out" if event.timed_out else "completed" if event.error is None else "error"
             calls = [state.pending(event.call_id).shown]
             yield "resumed", {"park_id": state.park and state.park.id, "calls": calls, "outcome": how}
+        case e.Ended() if act := state.start.act:
+            yield _ACTS[act.kind], {"by": act.by}
         case e.Ended():
+            if state.is_with_human and not state.start.with_human:
+                made = (entry for entry in state.trail if entry.get("name") == "transfer_to_human")
+                yield (
+                    "with_human",
+                    {"summary": next((call["args"].get("summary") for call in made if "args" in call), None)},
+                )
             open_calls = [
                 pending.shown
                 for frame in (*state.callers, state)
@@ -92,4 +104,11 @@ def _records(event: e.Event, state: State) -> Iterator[tuple[str, Fields]]:
 def _write(pending: PendingCall, state: State, outcome: str) -> Fields:
     key = idempotency_key(state, pending.checked.call)
     by = pending.decided.by if pending.decided else None
-    return {"calls": [pending.shown], "outcome": outcome, "by": by, "idempotency_key": key}
+    approved_by = [each.by for each in pending.counted] if pending.checked.approval else None
+    return {
+        "calls": [pending.shown],
+        "outcome": outcome,
+        "by": by,
+        "approved_by": approved_by,
+        "idempotency_key": key,
+    }

@@ -9,6 +9,7 @@ from aw_ledger.run_lists import Entry, ListName
 from aw_runtime.core.events import Event, Parked, Started
 from aw_runtime.core.parks import expiry_of
 from aw_runtime.core.state import State
+from aw_serve.sessions.names import tag_of
 from aw_serve.sessions.retry import LedgerRetry
 
 ParkEntry = tuple[Entry, float]
@@ -21,9 +22,23 @@ def session_mark(session_id: str) -> str:
 
 
 def entry_of(start: Started, park: Parked | None = None) -> Entry:
-    at, for_person = round((park or start).at, 3), not park or park.reason != "waiting"
+    mark, agent = session_mark(start.session_id), start.spec.agent_id
+    if not park:
+        return Entry(round(start.at, 3), start.run_id, start.tenant, mark, agent)
+    tools = tuple(dict.fromkeys(call["name"] for call in park.shown_calls))
+    askers = (park.details["agent"],) if "agent" in park.details else ()
+    of_staff = [rule.groups if rule else () for rule in park.rules if not rule or rule.by == "staff"]
+    groups = tuple(dict.fromkeys(name for each in of_staff for name in each)) if all(of_staff) else ()
     return Entry(
-        at, start.run_id, start.tenant, session_mark(start.session_id), start.spec.agent_id, for_person
+        round(park.began, 3),
+        start.run_id,
+        start.tenant,
+        mark,
+        agent,
+        park.is_for_staff,
+        tools,
+        groups,
+        askers,
     )
 
 
@@ -62,9 +77,21 @@ class RunIndex:
 
     def unpark(self, start: Started, events: Iterable[Event], but: Parked | None = None) -> None:
         """Unlist each park in the journal, since a crash may have left an earlier park's entry."""
-        parks = [e for e in events if isinstance(e, Parked) and not (but and e.id == but.id)]
-        if parks:
-            self._unparked += [entry_of(start)._replace(agent=""), *(entry_of(start, park) for park in parks)]
+        parks = {entry_of(start, event) for event in events if isinstance(event, Parked)}
+        parks |= {entry._replace(tools=(), askers=()) for entry in parks}  # As an earlier release listed them
+        if parks := parks - ({entry_of(start, but)} if but else set()):
+            self._unparked += [entry_of(start)._replace(agent=""), *sorted(parks)]
+
+    async def note_who_has(self, state: State) -> None:
+        """Keep the list of the sessions that a person has. Call this before the turn's commit."""
+        start = state.start
+        entry = Entry(
+            round(state.last_at, 3), tag_of(start.run_id), start.tenant, session_mark(start.session_id), "-"
+        )
+        if state.is_with_human:
+            await self._lists.add("with_human", [entry])
+        elif start.act:
+            await self._lists.remove("with_human", [entry])
 
     async def write(self) -> None:
         runs, running, stopped = (

@@ -15,6 +15,10 @@ def named_dispatch(dispatch_id: str) -> str:
     return digest(f"id {dispatch_id}")
 
 
+def is_side_turn(run_id: str) -> bool:
+    return run_id.endswith("s")
+
+
 def tag_of(run_id: str) -> str:
     """The ledger's name for the run's session."""
     return run_id.partition("-")[0]

@@ -6,11 +6,13 @@ from typing import Any
 
 from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
 from aw_ledger.ledger import Ledger
-from aw_runtime.core.codec import LaterRecord, Unreadable, decode_state
+from aw_runtime.core.codec import LaterRecord, Unreadable, decode_state, decode_turn
+from aw_runtime.core.history import is_with_human
 from aw_runtime.core.result import park_of
 from aw_runtime.core.state import State
 from aw_runtime.core.tokens import is_own_token, read_token
 from aw_serve.sessions.names import tag_of
+from aw_serve.sessions.stores import Stores
 
 
 async def run_state(ledger: Ledger, run_id: str) -> State | None:
@@ -65,6 +67,13 @@ async def session_status(ledger: Ledger, session: str) -> dict[str, Any]:
     if run and not run.park and (status.leased or run.progress):
         return {"state": "running", "run_id": run.id, "parked": None}
     return {"state": "idle", "run_id": None, "parked": None}
+
+
+async def is_with_a_person(stores: Stores, session: str) -> bool:
+    try:
+        return is_with_human([*map(decode_turn, (await stores.history_page(session, 10**12, 2))[1])])
+    except (Unreadable, LedgerDamaged):
+        return False
 
 
 async def has_served(ledger: Ledger, session: str, dispatch: str, position: str | None) -> bool:

@@ -67,6 +67,7 @@ class Metrics:
         self._cost = counter("aw_cost_usd", "Cost of model calls whose price is known", ["agent"])
         self._unpriced = counter("aw_unpriced_calls", "Model calls whose cost is unknown", ["agent"])
         self.replays = counter("aw_replays", "Responses sent from the ledger")
+        self.notifications = counter("aw_notifications", "Attempts at notifications", ["outcome"])
         self._recoveries = counter("aw_recoveries", "Runs taken over", ["cause"])
         self._parks = counter("aw_parks", "Runs parked", ["reason"])
         self._handoffs = counter("aw_handoffs", "Conversations handed off", ["agent", "to"])

@@ -54,7 +54,7 @@ def main() -> None:
         issuer = {
             "secret_env": "SHOP_SECRET",
             "audience": "shop-chat",
-            "agents": ["triage"],
+            "agents": ["triage", "delivery"],
             "origins": origins,
         }
         print(json.dumps({"customers": [issuer]}), file=users, flush=True)

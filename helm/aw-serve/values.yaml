@@ -84,6 +84,11 @@ tenants:
   # An existing ConfigMap with the key tenants.yaml.
   configMap: ""
 
+# Receivers of notifications, such as [{url_env: SLACK_URL, events: [parked]}]. Their variables go in secretEnv.
+notify: []
+# The console's public address, for notifications' links and for single sign-on.
+consoleUrl: ""
+
 # Keys for agents that have llm.credential_ref, each as {name, key} of an existing Secret. Running pods read a new key.
 credentials:
   # Tenant -> credential_ref -> its key. One whose Secret is missing doesn't keep a pod from starting.

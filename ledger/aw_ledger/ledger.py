@@ -72,6 +72,7 @@ class Ledger:
         self.durable, self.lifetimes, self._recording = access is not None, lifetimes, recording
         self._scripts = scripts = Scripts(access, lifetimes, prefix)
         self._run, self._key, self._traffic = scripts.run, scripts.key, scripts.traffic
+        self._queue = queue
         self.backlog, self.timers = Backlog(scripts, queue), Timers(scripts, queue)
         self.notices, self.letters, self.notebook = Notices(scripts), Letters(scripts), Notebook(scripts)
         self.usage, self.lists = UsageBook(scripts, self.durable), RunLists(scripts, lifetimes, self.durable)
@@ -85,6 +86,10 @@ class Ledger:
     def replicates(self) -> bool:
         """Whether results that aren't plain wait for Redis's replicas."""
         return self._scripts.replicates
+
+    def timers_of(self, name: str) -> Timers:
+        """A set of timers apart from the runs'."""
+        return Timers(self._scripts, f"{self._queue}.{name}")
 
     async def aclose(self) -> None:
         await self._scripts.link.aclose()

@@ -29,7 +29,7 @@ class Ticket:
     """The dispatch's tenant and env."""
     route_key: str = ""
     """Names the shared subject and correlation id under which the dispatch will be answered, if it will be."""
-    role: Literal["", "interrupts", "resumes"] = ""
+    role: Literal["", "interrupts", "resumes", "staff"] = ""
     user: str = ""
     """A digest of whose message the dispatch is, if it says."""
 

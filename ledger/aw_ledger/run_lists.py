@@ -1,7 +1,8 @@
 """The lists by which runs are found. An entry may outlast its run, so a reader checks each against the journal.
 
 Each list is a sorted set of labels, whose scores say when they may be dropped. A label is `RUN TENANT SESSION/AGENT/`.
-In `parked` it goes on with `p` or `w` and the park's time, so that each park has its own.
+In `parked` it goes on with `p` or `w` and the park's time, so that each park has its own,
+and then `/TOOLS/GROUPS/ASKER`.
 """
 
 import time
@@ -18,7 +19,8 @@ _LONGEST_PARK_SECONDS = 400 * DAY
 _ADDED_AT_ONCE, _READ_AT_ONCE = 2000, 5000
 _LABEL_BYTES = 100
 
-ListName = Literal["runs", "running", "parked"]
+ListName = Literal["runs", "running", "parked", "with_human"]
+"""`with_human` has sessions, each under its name in the place of a run's id."""
 
 
 class Entry(NamedTuple):
@@ -31,7 +33,13 @@ class Entry(NamedTuple):
     agent: str = ""
     """Empty in a label that an early release stored, which ends after SESSION. Its `at` is only approximate."""
     for_person: bool = True
-    """False for a park that only waits for a call's result."""
+    """False for a park that only waits for a call's result, or for its customer."""
+    tools: tuple[str, ...] = ()
+    """The tools that a park is about. Empty in a label that an earlier release stored."""
+    groups: tuple[str, ...] = ()
+    """The groups whose members may decide on a park. Empty if any approver may."""
+    askers: tuple[str, ...] = ()
+    """The agent that asks, in a team's park."""
 
 
 class Among(NamedTuple):
@@ -71,7 +79,7 @@ class RunLists:
         if not self._durable:
             return
         now, parks = time.time(), name == "parked"
-        life = self._lifetimes.sessions if parks else self._lifetimes.ended_runs
+        life = self._lifetimes.sessions if parks or name == "with_human" else self._lifetimes.ended_runs
         for first in range(0, len(entries), _ADDED_AT_ONCE):
             scored: list[str] = []
             for entry in entries[first : first + _ADDED_AT_ONCE]:
@@ -123,10 +131,22 @@ def _label(name: ListName, entry: Entry) -> str:
     if not entry.agent:
         return label
     park = f"{'p' if entry.for_person else 'w'}{entry.at:.3f}" if name == "parked" else ""
-    return f"{label}/{_quoted(entry.agent)}/{park}"
+    names = (
+        "".join(f"/{','.join(map(_quoted, each))}" for each in (entry.tools, entry.groups, entry.askers))
+        if entry.tools or entry.askers
+        else ""
+    )
+    return f"{label}/{_quoted(entry.agent)}/{park}{names}"
 
 
 def _entry(label: bytes, score: bytes) -> Entry:
     run_id, tenant, rest = label.decode().split(" ")
-    session, agent, park, *_ = f"{rest}//".split("/")
-    return Entry(float(park[1:] or score), run_id, tenant, session, unquote(agent), park[:1] != "w")
+    session, agent, park, tools, groups, askers, *_ = f"{rest}/////".split("/")
+    at, for_person = float(park[1:] or score), park[:1] != "w"
+    return Entry(
+        at, run_id, tenant, session, unquote(agent), for_person, _names(tools), _names(groups), _names(askers)
+    )
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(map(unquote, text.split(","))) if text else ()

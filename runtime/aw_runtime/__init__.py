@@ -1,6 +1,7 @@
 """Runs the turns of an LLM agent. Needs neither NATS nor Redis."""
 
 from aw_runtime.agent import Agent
+from aw_runtime.core.approvals import Approval
 from aw_runtime.core.messages import (
     Attachment,
     ContextTooLong,
@@ -20,6 +21,7 @@ from aw_runtime.session import Session
 
 __all__ = [
     "Agent",
+    "Approval",
     "Attachment",
     "ContextTooLong",
     "InvalidResume",

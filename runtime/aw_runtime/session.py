@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,14 +13,16 @@ from typing import Any
 from aw_runtime.agent import Agent, team_of
 from aw_runtime.core.attachments import InvalidAttachment, read_attachments, taken_by, without_data
 from aw_runtime.core.events import Beside, Completed, Event, Resumed, Started, Stopped
-from aw_runtime.core.history import given_turn, needs_summary
+from aw_runtime.core.history import given_turn, is_with_human, needs_summary
 from aw_runtime.core.messages import Attachment, Message
 from aw_runtime.core.parks import AnswerWithPark, at_expiry, on_message, overdue
 from aw_runtime.core.result import TurnResult, result_of
 from aw_runtime.core.resume import InvalidResume, check_completion, check_resume
 from aw_runtime.core.secrets import Secrets
 from aw_runtime.core.side_turn import WITHDRAWN
+from aw_runtime.core.side_turn import beside as beside_of
 from aw_runtime.core.spec import AgentSpec
+from aw_runtime.core.staff import NOT_WITH_HUMAN, may_act, read_act
 from aw_runtime.core.state import State
 from aw_runtime.core.stops import cancelled, interrupted
 from aw_runtime.core.team import follow_handoffs, reachable
@@ -118,7 +120,7 @@ class Session:
             self._expire()
             run_id, side = uuid.uuid4().hex, None
             if self._parked:
-                match on_message(self._parked, run_id):
+                match on_message(self._parked, run_id, with_human=is_with_human(self._turns)):
                     case AnswerWithPark():
                         return result_of(self._parked)
                     case Stopped() as event:
@@ -152,12 +154,16 @@ class Session:
         extend: Mapping[str, float] | None = None,
         resolve: Mapping[str, Any] | None = None,
         by: str | None = None,
+        groups: Sequence[str] = (),
+        as_customer: bool | None = None,
         edit: Mapping[str, Mapping[str, Any]] | None = None,
         secrets: Mapping[str, str] | None = None,
     ) -> TurnResult:
         """Carry on the parked run, or raise InvalidResume."""
         given = {
             "park_id": park_id,
+            "groups": groups,
+            "as_customer": as_customer,
             "approve": approve,
             "reason": reason,
             "extend": extend,
@@ -169,6 +175,38 @@ class Session:
             fit = fits(self._parked, (await self._equip(self._parked)).toolkit) if self._parked else None
             event = check_resume(self._parked, given, fit)
             return await self._carry_on(event, given, secrets)
+
+    async def take_over(self, *, by: str) -> TurnResult:
+        """Give the conversation to a person. Its messages are then only stored, until `hand_back`."""
+        return await self._act("take_over", by)
+
+    async def say(self, text: str, *, by: str) -> TurnResult:
+        """Answer as the person who has the conversation. Raises ValueError if nobody has."""
+        return await self._act("say", by, text)
+
+    async def hand_back(self, *, by: str) -> TurnResult:
+        return await self._act("hand_back", by)
+
+    async def _act(self, kind: str, by: str, text: str = "") -> TurnResult:
+        act = read_act(kind, by, text)
+        async with self._lock:
+            self._expire()
+            if not may_act(act, with_human=is_with_human(self._turns)):
+                raise ValueError(NOT_WITH_HUMAN)
+            redactor = self._team[self._spec.agent_id]._toolkit.redactor
+            started = Started(
+                run_id=uuid.uuid4().hex,
+                tenant=self._tenant,
+                env=self._env,
+                session_id=self._id,
+                text=await redactor.redact(clean(text)) if redactor else clean(text),
+                first=False,
+                spec=AgentSpec(agent_id=self._spec.agent_id),
+                beside=beside_of(self._parked) if self._parked else None,
+                act=act,
+            )
+            follow_handoffs(started, self._turns, self._find)
+            return await self._run(open_run(started, journal := _Journal(), self._turns), journal, None)
 
     async def complete(self, token: str, result: Any = None, *, error: str | None = None) -> TurnResult:
         """Give a call that is waiting its result, and carry the run on. Raises InvalidResume if none is."""

@@ -37,6 +37,7 @@ KINDS = sorted(
 @click.option("--story", "stories", type=click.Choice([*STORIES]), multiple=True, help="Only these.")
 @click.option("--fault", "kinds", type=click.Choice(KINDS), multiple=True, help="Only these.")
 @click.option("--database", is_flag=True, help="The replicas keep a record in PostgreSQL, which fails too.")
+@click.option("--notify", is_flag=True, help="The replicas send notifications to a webhook, which fails too.")
 @click.option("--proceed", is_flag=True, help="The replicas go on without Redis while it is away.")
 @click.option("--steady-nats", is_flag=True, help="Spare NATS, so that callers must hear every response.")
 @click.option(

@@ -8,14 +8,15 @@ import math
 from collections import Counter, defaultdict
 from itertools import combinations, groupby
 
-from tests.chaos.seen import code_of, doubt_in, is_complete, output_of, write_of
+from tests.chaos.seen import code_of, doubt_in, is_complete, is_with_human, output_of, write_of
 from tests.chaos.tools import NAP_SECONDS, SECRET
 
 WRITES = {
     **dict.fromkeys(("teller", "wavering", "patient", "flaky", "manager", "keeper"), ("pay1", "pay2")),
-    **dict.fromkeys(("clerk", "hasty", "supervisor"), ("pay1",)),
+    **dict.fromkeys(("clerk", "hasty", "supervisor", "treasurer"), ("pay1",)),
     "exporter": ("export", "pay1"),
     "sleeper": ("pay1",),
+    "wirer": ("wire", "pay1"),
 }
 """Those that an agent has made by the time it answers `ok`, whether or not its refund was approved."""
 ASKED_AMOUNT = 120
@@ -60,8 +61,8 @@ class Record:
         return [e for e in self.effects if e["at"] >= doubted_until[e["run"], e["write"]]]
 
     def decisions(self):
-        """The approvals and denials that were taken."""
-        resumes = (request for request in self.sent("aw.resume") if "approve" in request.input)
+        """The approvals and denials that were taken, where one is enough."""
+        resumes = (r for r in self.sent("aw.resume") if "approve" in r.input and "groups" not in r.input)
         return [
             request
             for request in resumes
@@ -236,6 +237,32 @@ def writes_without_their_approval(record):
             yield effect
 
 
+def payouts_without_two_people(record):
+    """Or two members of finance approved, nobody denied, and nothing was paid."""
+    finance = [request for request in record.sent("aw.resume") if request.input.get("groups") == ["finance"]]
+    payouts = [effect for effect in record.effects if effect["write"] == "payout"]
+    for effect in payouts:
+        if len({r.input["by"] for r in finance if r.input["approve"] and r.sent_at < effect["at"]}) < 2:
+            yield effect
+    if finance and all(request.input["approve"] for request in finance) and not payouts:
+        yield [request.id for request in finance]
+
+
+def turns_that_went_to_the_wrong_side_of_a_takeover(record):
+    """An agent answered while a person had the conversation, or the reverse."""
+    taken, given_back = record.sent("aw.take_over"), record.sent("aw.hand_back")
+    if not given_back or any(record.met_a_failover(r) or record.met_no_ledger(r) for r in record.requests):
+        return
+    for turn in record.sent("teller"):
+        with_human = any(map(is_with_human, turn.answers))
+        is_before, is_after = turn.answered_at < taken[0].sent_at, turn.sent_at > given_back[-1].answered_at
+        is_between = taken[-1].answered_at < turn.sent_at and turn.answered_at < given_back[0].sent_at
+        if (with_human and (is_before or is_after or record.writes_of(turn))) or (
+            is_between and record.writes_of(turn)
+        ):
+            yield turn.id
+
+
 def forgotten_text_that_remained(record):
     for forget in (
         request for request in record.sent("aw.forget") if request.answers and request.answers[0]["ok"]
@@ -284,6 +311,8 @@ CHECKS = (
     waiting_requesters_told_another_outcome,
     writes_after_a_true_cancel,
     writes_without_their_approval,
+    payouts_without_two_people,
+    turns_that_went_to_the_wrong_side_of_a_takeover,
     forgotten_text_that_remained,
     turns_that_another_users_forget_erased,
     timers_that_did_not_fire_or_fired_early,

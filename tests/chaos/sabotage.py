@@ -4,12 +4,13 @@ import sys
 
 from aw_ledger import scripts
 from aw_ledger.users import Users
-from aw_runtime.core import fold
-from aw_runtime.core.events import Intended, Withdrawn
-from aw_runtime.engine import calls
+from aw_runtime.core import fold, state
+from aw_runtime.core.events import Intended, ToolEnded, Withdrawn
+from aw_runtime.engine import calls, tool_runner
 from aw_serve.__main__ import main
 from aw_serve.dispatch import notices
 from aw_serve.dispatch.rules import identity, settle
+from aw_serve.notifications.queues import Notifications
 from aw_serve.sessions.control import Control
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.timer_book import TimerBook
@@ -79,6 +80,28 @@ def edit():
     fold._edit = lambda *_: None
 
 
+def count():
+    """One person's two approvals count as two people's."""
+    why_not = state.why_not
+    state.why_not = lambda rule, decider, _: why_not(rule, decider)
+
+
+def check():
+    """A check that finds nothing is taken to have found the write."""
+    tool_runner.check_write = lambda checked, *_: _answer(ToolEnded(call_id=checked.call.id, result=None))()
+
+
+def takeover():
+    """An agent answers although a person has the conversation."""
+    admit = fold._admit
+    fold._admit = lambda state, text: setattr(state.start, "with_human", False) or admit(state, text)
+
+
+def notifications():
+    """A commit leaves no notification."""
+    Notifications.add = _answer(None)
+
+
 def forget():
     """A forget leaves the history."""
     _rewrite("erase", "ipairs {keys.history, ", "ipairs {")
@@ -129,6 +152,10 @@ SABOTAGES = {
         cancel,
         approval,
         edit,
+        count,
+        check,
+        takeover,
+        notifications,
         forget,
         timers,
         queue,

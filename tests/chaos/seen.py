@@ -101,5 +101,9 @@ def doubt_in(body):
 
 
 def is_complete(body):
-    """Whether it is `ok`, with no write blocked for want of the ledger."""
-    return body["ok"] and "the ledger is away" not in json.dumps(body)
+    """Whether it is an agent's `ok`, with no write blocked for want of the ledger."""
+    return body["ok"] and not is_with_human(body) and "the ledger is away" not in json.dumps(body)
+
+
+def is_with_human(body):
+    return output_of(body).get("terminated_by") == "with_human"

@@ -1,4 +1,4 @@
-"""Checks what the record and the results stream hold once a storm is over. Each gives the sessions that fail it."""
+"""Checks the record, the results stream and the notifications after a storm. Each gives the sessions that fail it."""
 
 from collections import Counter
 
@@ -62,3 +62,27 @@ def _forgotten(record):
 
 def _ran(request):
     return not request.answers or any(output_of(body) for body in request.answers)
+
+
+def with_lost_notifications(taken, records):
+    """Each park and each end that is in the results stream must have been told of, unless it was forgotten."""
+    told = {(each["type"], each.get("park_id") or each["run_id"]) for each in taken}
+
+    def is_lost(record):
+        undisturbed = (
+            r for r in record.requests if not (record.met_a_failover(r) or record.met_no_ledger(r))
+        )
+        outputs = [
+            output_of(body)
+            for request in undisturbed
+            for body in request.outcomes
+            if body["ok"] or "parked" in output_of(body)
+        ]
+        wanted = {
+            ("parked", o["parked"]["id"]) if "parked" in o else ("ended", o["run_id"])
+            for o in outputs
+            if "trail" in o and o["terminated_by"] not in ("with_human", "handed_back")
+        }
+        return not record.sent("aw.forget") and wanted - told
+
+    return [session for session, record in records.items() if is_lost(record)]

@@ -48,8 +48,9 @@ class Conversation:
     async def answer(self, request):
         return await self.caller.answer(request)
 
-    async def insist(self, operation, given):
+    async def insist(self, operation, given, after=0):
         """Under `proceed`, an operation is refused while Redis is away, and its sender has to try again."""
+        await asyncio.sleep(after)
         request = await self.send(operation, input=given)
         while code_of(await self.answer(request)) == "invoke_failed" and self.caller.seen.unrecorded:
             await asyncio.sleep(0.5)
@@ -213,6 +214,33 @@ async def approval(talk):
     await talk.see_through(request)
 
 
+async def two_people(talk):
+    """Ann approves twice, and Sam isn't in finance. Only Bob, who may decide at the same moment, makes it two."""
+    talk.codes |= {"invalid_resume", "approval_required"}
+    request, decisions = await talk.send("treasurer", waits=True), []
+    if park := await talk.park_of(request):
+        for by in talk.rng.sample(("Ann", "Ann", "Sam", "Bob"), 4):
+            decision = {"park_id": park["id"], "by": by, "approve": talk.chance(0.9)}
+            decision["groups"] = ["support" if by == "Sam" else "finance"]
+            decisions.append(talk.insist("aw.resume", decision, after=talk.rng.uniform(0, 0.2)))
+        await asyncio.gather(*decisions)
+
+
+async def checked(talk):
+    await talk.send("wirer", input={"drops": talk.rng.choice(("before", "after", "never"))})
+
+
+async def takeover(talk):
+    talk.codes.add("invalid_request")  # A failover may drop a takeover.
+    await talk.send("teller")
+    await talk.insist("aw.take_over", {"by": "Sam"})
+    await talk.send("teller")
+    await talk.insist("aw.say", {"by": "Sam", "text": "Sam here."})
+    await talk.pause(0.3)
+    await talk.insist("aw.hand_back", {"by": "Sam"})
+    await talk.send("teller")
+
+
 async def withdrawal(talk):
     """An approval races with a cancel, a forget or the request's deadline."""
     talk.codes |= {"cancelled", "invalid_resume", "approval_required", "not_found", "timeout"}
@@ -265,6 +293,9 @@ STORIES = {
         forget,
         forget_a_user,
         approval,
+        two_people,
+        checked,
+        takeover,
         withdrawal,
         expiry,
         webhook,

@@ -22,15 +22,16 @@ from tests.chaos.fleet import TENANTS, Fleet
 from tests.chaos.sabotage import SABOTAGED_SETTINGS, SABOTAGES
 from tests.chaos.seen import Session, doubt_in
 from tests.chaos.servers import LEASE, Replicated, Single
-from tests.chaos.stores import check_record, with_forgotten_text
+from tests.chaos.stores import check_record, with_forgotten_text, with_lost_notifications
 from tests.chaos.stories import STORIES, Conversation
 from tests.harness.replica import Replica
+from tests.harness.support import Receiver
 from tests.harness.waiting import until
 
 MOST_AT_ONCE = 150
 """Stories. Past that, new ones wait, as callers would."""
 RECORD_SECONDS = 40
-"""How long the record is given to catch up at the end. A write that got no answer takes 30 s to fail."""
+"""For the record and the notifications to catch up at the end. A write that got no answer takes 30 s to fail."""
 DATABASE_FAULTS = ("database_away", "database_slow", "database_read_only", "database_answers_lost")
 PROVIDER_FAULTS = ("provider_outage", "rate_limit")
 
@@ -69,6 +70,8 @@ class Plan:
     """The replicas go on without Redis while it is away."""
     database: bool = False
     """The replicas keep a record: in PostgreSQL, or in the simulator in SQLite."""
+    notify: bool = False
+    """The replicas send notifications to a webhook, which fails whenever the provider does."""
     skew: float = 0
     """The most by which two clocks differ, in seconds. Only the simulator can set this."""
     stories: tuple[str, ...] = ()
@@ -96,7 +99,7 @@ class Storm:
         (folder / "effects").touch()
         self.caller = Caller(folder / "effects")
         self.caller.on_body, self.caller.seen.skew = self._look_for_doubt, plan.skew
-        self.provider, self.database = FakeProvider(Payer()), None
+        self.provider, self.receiver, self.database = FakeProvider(Payer()), Receiver(), None
 
     def new_servers(self, rng):
         return (Replicated if self._plan.replicated else Single)(self._folder, rng)
@@ -136,7 +139,7 @@ class Storm:
                 except* AssertionError as stopped:
                     self._tell(f"It stops early: {(trouble := stopped.exceptions)[0]}")
                 queued = await self._settle()
-                await asyncio.sleep(RECORD_SECONDS if self.database else 0)
+                await asyncio.sleep(RECORD_SECONDS if self.database or self._plan.notify else 0)
                 self.caller.on_body = lambda *_: None
                 while left := [task for task in (*following, *self._living) if task.cancel()]:
                     await asyncio.wait(left, timeout=0.1)  # nats-py can swallow a cancellation.
@@ -145,6 +148,8 @@ class Storm:
             failed = check(records) | (check_record(self.database.rows, records) if self.database else {})
             results = await self.caller.kept_results()
             failed["forgotten text in the results stream"] = with_forgotten_text(results, records)
+            if self._plan.notify:
+                failed["notifications that were lost"] = with_lost_notifications(self.receiver.taken, records)
         accounts = self._account_for(failed, records)
         failed["faults that never healed"] = [*trouble]
         failed["left in the queue"] = [*range(queued)]
@@ -207,6 +212,10 @@ class Storm:
             "AW_SERVE_DATABASE_URL": self.database.url if self.database else "",
             **SABOTAGED_SETTINGS.get(plan.sabotage, {}),
         }
+        if plan.notify:
+            await stack.enter_async_context(self.receiver)
+            (path := self._folder / "notify.yaml").write_text(f"- url: {self.receiver.url}/plain")
+            env["AW_SERVE_NOTIFY"] = str(path)
         self.fleet = await stack.enter_async_context(
             Fleet(self._folder, seeded("fleet"), self.servers, env, self.start_replica)
         )
@@ -271,8 +280,10 @@ class Storm:
 
     async def _on_provider(self, fault, rng):
         if fault == "provider_outage":
-            with self.provider.outage(rng.choice((500, 503, 529))):
+            with self.provider.outage(status := rng.choice((500, 503, 529))):
+                self.receiver.status = status
                 await asyncio.sleep(rng.uniform(0.5, 8))
+                self.receiver.status = 204
         for _ in range(rng.randint(5, 40) if fault == "rate_limit" else 0):
             self.provider.fail(429, retry_after=rng.choice((None, 0.2, 1)))
             await asyncio.sleep(0.1)

@@ -20,6 +20,11 @@ async def write(ctx, name, **more):
     await asyncio.sleep(0.04)
 
 
+def has_written(ctx, name):
+    with open(os.environ["LAB"] + "/effects") as effects:
+        return json.dumps({"write": name, "dispatch": ctx.input["dispatch"]})[:-1] + "," in effects.read()
+
+
 @tool(effect="read")
 async def look():
     await asyncio.sleep(0.01)

@@ -1,5 +1,6 @@
 """The Vercel AI SDK's own client, against a console."""
 
+import asyncio
 from base64 import b64encode
 
 import pytest
@@ -130,3 +131,44 @@ async def test_a_customer_sees_only_what_is_shown_and_sets_nothing(console, node
     _, track, find, *_, park = (messages := await send(node))[1]["parts"]
     assert (track["output"], find["input"], find["output"]) == ({"parcel": "P1", "of": "ann"}, {}, None)
     assert (park["data"]["calls"], await node(LOAD)) == ([{"call_id": "c3", "name": "refund"}], messages)
+
+
+def posted(id_, **more):
+    return {
+        "id": "c",
+        "messages": [{"id": id_, "role": "user", "parts": [{"type": "text", "text": "hi"}]}],
+        **more,
+    }
+
+
+async def test_a_retry_in_mid_turn_is_ended_as_the_first_attempt_is(console, model):
+    async with console.open("POST", "/v1/ai-sdk/dictated", json=posted("m")) as first:
+        await (answer := await model.asked()).say("Hel")
+        async with console.open("POST", "/v1/ai-sdk/dictated", json=posted("m")) as second:
+            await answer.end("lo", "refund", amount=150)
+            texts = [await first.text(), await second.text()]
+    assert [("data-park" in text, text.endswith("data: [DONE]\n\n")) for text in texts] == [(True, True)] * 2
+
+
+async def test_a_reloaded_chat_has_no_call_left_open_and_no_id_that_would_run_its_message_again(
+    world, console
+):
+    request = await world.send("clerk", session="c", id="", find="gate")
+    await world.running("find")
+    await world.operate("cancel", "c")
+    await world.answer(request)
+    asked, answer = (await console.get("/v1/ai-sdk/clerk/c")).json
+    assert [part["state"] for part in answer["parts"] if part["type"] == "tool-find"] == ["output-error"]
+    again = await console.post("/v1/ai-sdk/clerk", posted(asked["id"], trigger="regenerate-message"))
+    assert (again.status, len(world.effects("find"))) == (409, 1)
+
+
+async def test_a_message_that_was_sent_again_after_a_failure_is_loaded_once(console, model):
+    await asyncio.gather(console.post("/v1/ai-sdk/dictated", posted("m", timeout=1)), model.asked())
+    again = asyncio.create_task(console.post("/v1/ai-sdk/dictated", posted("m")))
+    await (await model.asked()).end("Hello.")
+    await again
+    assert [brief(message) for message in (await console.get("/v1/ai-sdk/dictated/c")).json] == [
+        ["hi"],
+        ["Hello."],
+    ]

@@ -31,7 +31,9 @@ async def say(page, text):
 
 async def drawn(page):
     return re.sub(
-        r' (title|style|aria-disabled|data-after)="[^"]*"|>\s+', "", await page.locator("#chat").inner_html()
+        r' (title|style|aria-disabled|data-after)="[^"]*"|(?<=>)\s+',
+        "",
+        await page.locator("#chat").inner_html(),
     )
 
 
@@ -186,7 +188,7 @@ async def test_a_fault_shows_once_until_it_is_mended_and_an_unknown_agent_or_no_
         await expect(page.locator("#trouble")).to_contain_text("Redis can't be reached")
 
 
-async def test_the_example_shops_chat_hears_of_an_approval_and_survives_a_reload(browser, tmp_path):
+async def test_the_example_shops_chat_has_an_approval_a_confirmation_and_a_person(browser, tmp_path):
     settings = {"SHOP_PORT": "0", "AW_SERVE_CONSOLE": f"127.0.0.1:{free_port()}"}
     shop = Replica(settings, tmp_path / "shop.log", command=[sys.executable, SHOP])
     try:
@@ -200,6 +202,22 @@ async def test_the_example_shops_chat_hears_of_an_approval_and_survives_a_reload
         await desk.get_by_role("link", name="Inbox").click()
         await button(desk, "Approve").click()
         await expect(page.get_by_text("I have done what I can")).to_be_visible()
+        await page.get_by_label("Topic").select_option("delivery")
+        await say(page, "I have moved.")
+        await button(page, "Confirm").click()
+        await expect(page.get_by_text("It will go to 1 Harbour Street, Oslo.")).to_be_visible()
+
+        await desk.get_by_role("link", name=re.compile("Conversation [0-9a-f]")).click()
+        await button(desk, "Take over").click()
+        await expect(page.get_by_text("One of our team has joined.")).to_be_visible()
+        await say(page, "Are you a person?")
+        await expect(desk.get_by_text("Are you a person?")).to_be_visible()
+        await desk.get_by_label("Your answer").fill("I am.")
+        await button(desk, "Send").click()
+        await expect(page.get_by_text("I am.", exact=True)).to_be_visible()
+        await button(desk, "Hand back to the agent").click()
+        await expect(page.get_by_text("Our assistant is back.")).to_be_visible()
+        await expect(page.locator(".status")).to_have_count(0)
         live = await page.locator("#log").inner_html()
         await page.reload()
         await expect(page.locator("#log")).to_have_js_property("innerHTML", live)

@@ -3,13 +3,15 @@
 import asyncio
 import json
 from hashlib import sha256
+from urllib.parse import quote, quote_plus
 
 import pytest
 
 from aw_ledger.packing import expand
 from aw_mock import ScriptedModel
 from aw_runtime import Agent, Session, ToolContext, tool
-from tests.chat.conftest import calling, open_shop, scripted
+from aw_runtime.core.secrets import Secrets
+from tests.chat.conftest import calling, open_shop, scripted, token_for
 from tests.harness import desk
 from tests.harness.shop import Shop, asked
 from tests.harness.streams import listening
@@ -119,3 +121,40 @@ async def test_history_begins_only_a_session_with_no_turns_and_is_redacted_kept_
     await world.operate("forget", None, user_id="ann")
     assert asked(await world.ask("talk", "new", session="s")) == ["new"]
     assert (await world.ask("talk", fields={"history": [{"user": "only"}]})).code == "invalid_request"
+
+
+@pytest.mark.parametrize("form", [quote, quote_plus, json.dumps, repr])
+def test_a_secret_is_masked_however_it_is_encoded(form):
+    assert "ss" not in Secrets({"T": "pässword /1"}).mask(f"GET {form('pässword /1')}").replace(
+        "[SECRET]", ""
+    )
+
+
+async def test_a_customers_secret_cannot_hide_text_from_the_redaction(world, model):
+    script = calling("track", parcel="bob@mail.example"), "Done."
+    async with (console := open_shop(world, model, plain=scripted(*script, redact=["email"]))).http:
+        await asyncio.gather(console.start(), world.start())
+        headers = {"Authorization": f"Bearer {token_for('ann')}"}
+        short, long = [
+            await console.post(
+                "/v1/turns", {"agent": "plain", "text": "hi", "secrets": {"X": value}}, None, headers=headers
+            )
+            for value in ("@", "@mail.example")
+        ]
+        run = await console.get(f"/v1/runs/{long.json['output']['run_id']}")
+    (result,) = (event["result"] for event in run.json["events"] if event["type"] == "tool_ended")
+    assert (short.status, result["parcel"]) == (422, "[REDACTED_EMAIL]")
+
+
+async def test_a_letter_whose_request_had_secrets_can_be_retried_without_them(world, console):
+    await world.send("agent_of", fields={"secrets": SECRETS, "deadline_ms": 0})
+    await world.drained()
+    assert ((await console.post("/v1/dead-letters/1/retry")).code, digests(world)) == ("ok", [NONE])
+
+
+async def test_a_message_that_a_guardrail_refused_does_not_come_back_as_history(world):
+    guardrail = {"cap_id": "greentic:guardrail/pii", "config": {"blocklist": ["FORBIDDEN"]}}
+    desk.open_desk(world, talk=desk.agent(guardrails=[guardrail]))
+    await world.start()
+    history = [{"user": "FORBIDDEN", "reply": "No."}, {"user": "one", "reply": "Yes."}]
+    assert asked(await world.ask("talk", "two", fields={"history": history})) == ["one", "two"]

@@ -42,7 +42,6 @@ TABLE = {
     "GET /v1/dead-letters": (OPERATORS, 200, 200),
     "POST /v1/dead-letters/{number}/retry": (OPERATORS, 200, 404),
     "GET /": (ALL, 303, 303),
-    "POST /sign-out": (ALL, 303, 303),
     "GET /inbox": (READERS, 200, 200),
     "GET /inbox/{run_id}": (READERS, 200, 404),
     "POST /inbox/{run_id}": (DECIDERS, 409, 404),
@@ -51,8 +50,21 @@ TABLE = {
     "POST /runs/{run_id}/cancel": (CALLERS, 409, 404),
     "GET /overview": (READERS, 200, 200),
     "POST /dead-letters/{number}/retry": (OPERATORS, 200, 404),
+    "GET /dead-letters": (OPERATORS, 200, 200),
+    "POST /dead-letters/{number}/dismiss": (OPERATORS, 404, 404),
+    "GET /runs/{run_id}/prompts/{step}": (ALL, 200, 404),
+    "GET /conversations": (ALL, 200, 200),
+    "GET /conversations/waiting": (ALL, 200, 200),
+    "GET /conversations/{name}": (ALL, 303, 404),
+    "GET /conversation": (ALL, 200, 403),
+    "GET /conversation/turns": (ALL, 200, 403),
+    "POST /conversation/{kind}": (DECIDERS, 303, 403),
+    "POST /v1/conversation/take-over": (DECIDERS, 200, 403),
+    "POST /v1/conversation/say": (DECIDERS, 200, 403),
+    "POST /v1/conversation/hand-back": (DECIDERS, (200, 409), 403),
+    "GET /customer": (ALL, 200, 403),
+    "POST /customer/erase": (CALLERS, 200, 403),
     "GET /playground": (CALLERS, 200, 403),
-    "GET /playground/turns": (CALLERS, 200, 403),
     "GET /playground/faults": (CALLERS, 200, 403),
 }
 MESSAGE = {"role": "user", "content": "hi"}
@@ -62,11 +74,20 @@ BODIES = {
     "talk": {"id": "c", "threadId": "c", "runId": "r", "messages": [MESSAGE | {"parts": [], "id": "m"}]},
     "completions": {"model": "talk", "messages": [MESSAGE]},
     "forget": {"session": "gone"},
+    "say": {"text": "Hello."},
+}
+
+PAGE_QUERIES = {
+    **{f"GET /{page}": {"tenant": "globex"} for page in ("inbox", "runs", "conversations")},
+    **{f"GET /{page}": {} for page in ("conversations/waiting", "conversations/{name}", "dead-letters")},
+    **{route: {} for route in TABLE if route.startswith("POST /dead-letters")},
+    **{route: {"tenant": "globex", "user_id": "gone"} for route in TABLE if "/customer" in route},
 }
 
 
 def path_of(route, run_id, number):
-    return route.replace("{chat:path}", "s").format(run_id=run_id, step=1, number=number, agent="talk")
+    names = {"agent": "talk", "kind": "take_over", "name": run_id.partition("-")[0]}
+    return route.replace("{chat:path}", "s").format(run_id=run_id, step=1, number=number, **names)
 
 
 async def signed_in(console, user):
@@ -82,7 +103,7 @@ def test_the_access_table_has_every_route():
     routes = {
         f"{method} {route.path}" for router in routers for route in router.routes for method in route.methods
     }
-    assert routes - {"GET /sign-in", "POST /sign-in"} == set(TABLE)
+    assert {route for route in routes if "/sign-" not in route} == set(TABLE)
 
 
 @pytest.mark.parametrize("by", ["token", "cookie"])
@@ -101,8 +122,8 @@ async def test_every_route_checks_the_users_role_and_tenant(world, console, by):
         if operations := described.get(route.split()[1].replace(":path", "")):
             taken = {each["name"] for one in operations.values() for each in one.get("parameters", ())}
             query = {name: value for name, value in query.items() if name in taken}
-        elif route in ("GET /inbox", "GET /runs"):
-            query = {"tenant": "globex"}
+        elif "/conversation" in route or "/customer" in route or route in PAGE_QUERIES:
+            query = PAGE_QUERIES.get(route, {"tenant": "globex", "session": "s"})
         method, path = path_of(route, run_id, 1 + ("/v1/" in route)).split()
         options = {"params": query, "json": BODIES.get(path.split("/")[-1])}
         wanted = {None: 401 if path.startswith("/v1/") else 303, "acme": foreign}
@@ -111,7 +132,7 @@ async def test_every_route_checks_the_users_role_and_tenant(world, console, by):
             answer = await console.request(
                 method, path, None if headers else user, headers=headers.get(user, {}), **options
             )
-            assert (route, user, answer.status) == (route, user, status)
+            assert answer.status in (status if isinstance(status, tuple) else [status]), (route, user)
             assert "default-src 'none'" in answer.headers["Content-Security-Policy"]
             if user not in roles:
                 shown = re.sub(r'(value|href)="[^"]*"', "", answer.text) if answer.status == 200 else ""
@@ -129,7 +150,8 @@ async def test_a_change_by_cookie_needs_its_own_csrf_token(console):
             refused = await console.request("POST", path, None, headers=headers)
             assert (path, refused.status, "CSRF" in refused.text) == (path, 403, True)
     elsewhere = {"data": {"token": token_of("viewer")}, "headers": {"Sec-Fetch-Site": "cross-site"}}
-    assert (await console.request("POST", "/sign-in", None, **elsewhere)).status == 403
+    for path in ("/sign-in", "/sign-out"):
+        assert (await console.request("POST", path, None, **elsewhere)).status == 403
 
 
 async def test_signing_in_sets_a_safe_cookie_and_redirects_only_within_the_console(console):

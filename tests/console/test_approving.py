@@ -50,7 +50,7 @@ async def test_every_edit_outlasts_a_look_at_the_run(world, console, browser, sc
     await console.post(route, park | {"approve": False})
     await page.go_back()
     await expect(card.get_by_label("Reason")).to_have_value("Half of it")
-    await button(card, "Approve with changes" if script else "Approve").click()
+    await button(card, "Approve 1 with changes, deny 1" if script else "Approve").click()
     assert await until(lambda: paid(world)) == [("ann", 80)]
 
 

@@ -29,7 +29,10 @@ async def test_a_newcomer_causes_a_refund_approves_it_with_an_edit_and_reads_the
     dev = Replica({}, tmp_path / "dev.log", args=["dev", "--packs", str(EXAMPLES), "--no-sample"])
     try:
         page = await browser()
-        await page.goto((await until(lambda: re.search(r"http://\S+/sign-in\S+", dev.text)))[0])
+        printed = (await until(lambda: re.search(r"http://\S+/sign-in\S+", dev.text)))[0]
+        await page.goto(printed.partition("?")[0])
+        await expect(page.get_by_text("Open the link that aw-serve dev has printed")).to_be_visible()
+        await page.goto(printed)
         await page.get_by_role("link", name="triage").click()
         await page.get_by_label("Message").fill("My kettle is broken.")
         await page.keyboard.press("Enter")

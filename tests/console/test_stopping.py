@@ -37,7 +37,9 @@ async def test_requests_that_outlast_the_drain_get_a_504_and_are_carried_out_onc
     *plain, form, streamed = await waiting
     assert [(answer.status, answer.code) for answer in plain] == [(504, "timeout")] * 3
     assert (form.status, "may yet be carried out" in form.text) == (504, True)
-    assert json.loads(streamed.text.partition("event: response\ndata: ")[2]) == plain[0].json
+    assert (
+        json.loads(streamed.text.partition("event: response\ndata: ")[2].partition("\n")[0]) == plain[0].json
+    )
 
     await asyncio.gather(world.start(), console.start())
     await world.drained()

@@ -1,5 +1,6 @@
 """What the chart renders, and what it refuses."""
 
+import json
 import tomllib
 from pathlib import Path
 
@@ -412,3 +413,11 @@ def test_the_console_and_the_replicas_are_selected_apart(chart, everything):
         service["spec"]["ports"][0]["name"] != everything["ServiceMonitor"][0]["spec"]["endpoints"][0]["port"]
     )
     assert template(chart.render(chart.everything | {"console": {}})) == template(everything)
+
+
+def test_the_replicas_alone_get_the_receivers_and_roll_when_they_change(chart):
+    values = chart.everything | {"consoleUrl": "https://console.example"}
+    one, other = (chart.render(values | {"notify": [{"url": f"https://{host}.example"}]}) for host in "ab")
+    assert json.loads(mounted(one)[variables(one)["AW_SERVE_NOTIFY"]]) == [{"url": "https://a.example"}]
+    assert variables(one)["AW_SERVE_CONSOLE_URL"] == "https://console.example"
+    assert (template(one) != template(other), "AW_SERVE_NOTIFY" in variables(one, "Job")) == (True, False)

@@ -16,7 +16,7 @@ from redis.asyncio import Redis
 
 from aw_ledger.packing import expand, with_parts
 from aw_serve.local_servers import nats_server, redis_server
-from tests.harness import desk
+from tests.harness import desk, support
 from tests.harness.world import PACKS, World
 
 SCRIBE = {
@@ -32,6 +32,11 @@ async def fill(world):
     (packs / "lab" / "scribe.json").write_text(json.dumps(SCRIBE))
     (packs / "desk").mkdir()
     shutil.copy(desk.TOOLS, packs / "desk" / "tools.py")
+    (packs / "support").mkdir()
+    shutil.copy(desk.TOOLS, packs / "support" / "desk.py")
+    shutil.copy(support.TOOLS_FILE, packs / "support" / "tools.py")
+    for name in support.RECORDED:
+        (packs / "support" / f"{name}.json").write_text(json.dumps(support.AGENTS[name]))
     for name, agent in desk.RECORDED.items():
         (packs / "desk" / f"{name}.json").write_text(json.dumps(agent))
     world.configure(packs=packs, session_ttl_seconds=10**9)
@@ -62,6 +67,12 @@ async def fill(world):
     await world.ask("batcher", session="withdrawn")
     responses["withdrawn"] = await world.ask("withdrawer", session="withdrawn")
     responses["unsettled"] = await world.ask("putter", session="unsettled", put="raise")
+    responses["half"] = await world.resume(
+        await world.ask("large", session="half"), approve=True, **support.ANN
+    )
+    responses["checked"] = await world.ask("small", session="checked", payout="raise")
+    await world.ask("greeter", session="person")
+    responses["person"] = await world.act("say", "person", text="Sam here.")
     await world.ask("echo", "no id", session="by key", id="")
     await world.ask(None, session="dead")
     await world.send("putter", "cut off", session="crashed", id="two", put="gate")

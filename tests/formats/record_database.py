@@ -35,6 +35,8 @@ async def fill(world, url):
     for user in ("cy", "dee"):
         await world.ask("talk", session="shared", user_id=user)
     await world.operate("forget", None, user_id="dee")
+    await world.operate("take_over", "notes", by="sam")
+    await world.operate("hand_back", "notes", by="sam")
     await world.ask("nobody", session="refused")
     await shop.recorded()
     return paid.body

@@ -41,4 +41,4 @@ async def test_a_stored_database_is_read_searched_and_carried_on(world, database
     recalled = (await world.ask("recaller", session="notes", user_id="ann")).output["reply"]
     assert ("A-1001" in recalled, "Likes tea." in recalled, world.effects("refund")) == (True, True, [])
     await shop.recorded()
-    assert shop.rows("SELECT count(*) FROM runs") == [(9,)]
+    assert shop.rows("SELECT count(*) FROM runs") == [(11,)]

@@ -14,6 +14,7 @@ from aw_runtime.core.replay import first_divergence
 from aw_serve.dispatch.rules.responses import response_of
 from tests.formats.record import journals_in, stored_value
 from tests.harness.desk import RECORDED, open_desk
+from tests.harness.support import ANN, BOB, open_support
 from tests.harness.waiting import until
 from tests.harness.world import Answer
 
@@ -62,7 +63,7 @@ async def test_a_replica_carries_on_from_the_stored_records(world, recorded):
     world.open_gate()
     sent = {session: Answer({}, body) for session, body in recorded["responses"].items()}
     parked = json.loads((await world.cli("runs", "list", "--parked", "--json"))[1])
-    assert len(parked) == 3 + ("side" in sent) + ("kept" in sent) + ("nested" in sent) + ("batch" in sent)
+    assert len(parked) == 3 + len(sent.keys() & {"side", "kept", "nested", "batch", "half"})
 
     assert (await world.ask("busy", session="done", id="one")).body == sent["done"].body
     assert (await world.ask("echo", "no id", session="by key", id="")).replayed
@@ -120,6 +121,14 @@ async def test_a_replica_carries_on_from_the_stored_records(world, recorded):
         await world.resume(sent["batch"], approve={"c1": False, "c2": True})
         assert [effect["amount"] for effect in world.effects("refund")[paid:]] == [90]
         assert (await world.operate("status", "withdrawn")).output["state"] == "idle"
+
+    if "half" in sent:
+        open_support(world)
+        assert await world.replicas[-1].terminate() == 0
+        await world.start()
+        codes = [(await world.resume(sent["half"], approve=True, **who)).code for who in (ANN, BOB)]
+        assert codes == ["invalid_resume", "ok"]
+        assert (await world.ask("talk", session="person")).output["terminated_by"] == "with_human"
 
     await world.js.publish(f"{world.stream}-dead.invalid_request", b64decode(recorded["dead_letter"]))
     letter = json.loads((await world.cli("dead", "show", "1", "--json"))[1])

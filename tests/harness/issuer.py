@@ -25,6 +25,7 @@ class Issuer:
         app = web.Application()
         app.router.add_get("/.well-known/openid-configuration", self._configuration)
         app.router.add_get("/keys", self._key_set)
+        app.router.add_post("/token", self._redeem)
         self._runner = web.AppRunner(app)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0).start()
@@ -35,9 +36,15 @@ class Issuer:
         await self._runner.cleanup()
 
     async def _configuration(self, _):
-        return web.json_response(
-            {"issuer": self.url, "jwks_uri": f"{self.url}/keys"}, status=503 if self.is_away else 200
-        )
+        paths = {"jwks_uri": "keys", "authorization_endpoint": "authorize", "token_endpoint": "token"}
+        described = {"issuer": self.url, "id_token_signing_alg_values_supported": ["RS256", "ES256"]}
+        described |= {name: f"{self.url}/{path}" for name, path in paths.items()}
+        return web.json_response(described, status=503 if self.is_away else 200)
+
+    async def _redeem(self, request):
+        """The code is the ID token to give for it."""
+        code = (await request.post())["code"]
+        return web.json_response({"id_token": code, "access_token": "a", "token_type": "Bearer"})
 
     async def _key_set(self, _):
         self.fetches += 1

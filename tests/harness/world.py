@@ -200,6 +200,11 @@ class World:
     async def operate(self, operation, session, **input):
         return await self.ask("any", session=session, fields={"operation": f"aw.{operation}"}, **input)
 
+    async def act(self, kind, session, *, id=None, tenant=None, **input):
+        """As a member of staff. `send` would take a `text` for the user's."""
+        fields = {"operation": f"aw.{kind}", "input": {"by": "sam"} | input}
+        return await self.ask("any", session=session, id=id, tenant=tenant, fields=fields)
+
     async def resume(self, parked, **input):
         park = parked.output["parked"]
         return await self.operate("resume", park["session_id"], park_id=park["id"], **input)

@@ -159,7 +159,7 @@ async def test_no_tenant_finds_anothers(shop, world, console):
             assert await texts(console, path, "acme", **query) == ["theirs"]
         assert await texts(console, path, "acme", tenant="default") == []
     assert (await console.get(f"/v1/runs/{ours.output['run_id']}", "acme")).status == 404
-    assert (await console.get("/v1/conversation", "acme", session="s")).status == 403
+    assert (await console.get("/v1/conversation", "acme", session="s", tenant="default")).status == 403
     asked = {"fields": {"operation": "aw.result"}, "run_id": ours.output["run_id"]}
     assert (await world.ask("any", tenant="acme", **asked)).code == "not_found"
 

@@ -142,7 +142,9 @@ async def test_history_is_read_in_pages_by_its_own_tenant(world, setup):
     for bad in ({"limit": 201}, {"limit": "5"}, {"limit": True}, {"before": 0}):
         assert (await world.operate("history", "s", **bad)).code == "invalid_request"
     async with world.client() as client:
-        assert [turn.model_dump() for turn in await client.history("s", limit=1, before=6)] == turns[4:5]
+        assert [
+            turn.model_dump(exclude_unset=True) for turn in await client.history("s", limit=1, before=6)
+        ] == turns[4:5]
     assert json.loads((await world.cli("history", "s", "--json"))[1]) == turns
     await world.operate("forget", "s")
     await world.ask("talk", session="s")

@@ -10,8 +10,9 @@ from aw_ledger.ledger import Ledger
 from aw_ledger.limits import Lifetimes
 from aw_ledger.run_lists import TOP, Among, Entry
 from aw_ledger.transport.access import RedisAccess
-from aw_serve.queries.inbox import read_inbox
-from aw_serve.queries.runs import Filter, list_parks
+from aw_serve.queries.inbox import Wanted, read_inbox
+from aw_serve.queries.runs import list_parks
+from aw_serve.sessions.stores import Stores
 from tests.harness.desk import agent, open_desk
 from tests.harness.proxy import Proxy
 from tests.harness.waiting import until
@@ -24,7 +25,7 @@ async def ledger(world):
 
 
 async def parks_in_inbox(ledger):
-    return [run.state.park.id[-2:] for run in (await read_inbox(ledger, Filter(), 10)).runs]
+    return [run.state.park.id[-2:] for run in (await read_inbox(Stores(ledger), Wanted(), 10)).runs]
 
 
 @pytest.mark.parametrize("when", ["cut_on", "deaf_after"])

@@ -46,4 +46,5 @@ def choose(seed, dispatches, faults, **given):
     chosen["database"] = rng.random() < 0.4
     if kinds and chosen["database"]:
         chosen["kinds"] += some(DATABASE_FAULTS) or DATABASE_FAULTS
+    chosen["notify"] = rng.random() < 0.3
     return Plan(dispatches, faults, seed, **chosen | given), conditions

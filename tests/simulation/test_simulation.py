@@ -15,7 +15,7 @@ SEEDS = {
     "single servers": f"--seed 1 {SHORT}",
     "sentinels, with clocks that differ": f"--seed 3 {SHORT}",
     "a backlog": f"--seed 6 {SHORT}",
-    "a database": f"--seed 2 {SHORT} --set database=true",
+    "a database, and notifications": f"--seed 2 {SHORT} --set database=true --set notify=true",
     "no Redis, and proceed": f"--seed 7 {SHORT} --set proceed=true",
     "a forget under way was taken for one that a restore had lost": (
         "--seed 12 --dispatches 300 --faults 3 --set rate=19.047619047619047"
@@ -48,6 +48,10 @@ NOTICED = {
     "cancel": (f"{CALM} cancel", "writes after a true cancel"),
     "approval": (f"{CALM} approval", "writes without their approval"),
     "edit": (f"{CALM} approval", "writes without their approval"),
+    "count": (f"{CALM} two_people", "payouts without two people"),
+    "check": (f"{CALM} checked", "lost"),
+    "takeover": (f"{CALM} takeover", "turns that went to the wrong side of a takeover"),
+    "notifications": (f"{CALM} approval --set notify=true", "notifications that were lost"),
     "forget": (f"{CALM} forget", "forgotten text that remained"),
     "timers": (f"{CALM} sleep", "timers that did not fire or fired early"),
     "queue": (f"{CALM} queue", "sessions stuck at the end"),

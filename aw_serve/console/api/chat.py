@@ -2,15 +2,24 @@
 
 from typing import Annotated, Any
 
-from fastapi import Path, Query, Request, Response
+from fastapi import Body, Path, Query, Request, Response
 
 from aw_bridge import Response as Outcome
 from aw_bridge.protocol.sessions import session_tag
 from aw_ledger.run_lists import TOP
 from aw_runtime.core.attachments import MAX_FILES
-from aw_serve.console import conversations, schemas
-from aw_serve.console.api.routing import STREAMS, Key, LastEventId, Limit, new_router, scope_of, with_digits
-from aw_serve.console.auth import Caller, ChatReader, HistoryReader
+from aw_serve.console import actions, conversations, schemas
+from aw_serve.console.api.routing import (
+    STREAMS,
+    Key,
+    LastEventId,
+    Limit,
+    answer,
+    new_router,
+    scope_of,
+    with_digits,
+)
+from aw_serve.console.auth import Approver, Caller, ChatReader, HistoryReader
 from aw_serve.console.backend import Connections
 from aw_serve.console.problems import Problem
 from aw_serve.console.schemas import Cursor, Id, Name, cursor_of, place_of
@@ -80,6 +89,28 @@ async def follow_conversation(
     """Get the live events of a session's last turns, and then of all that happens in it."""
     name = await conversations.readable_session(backend, user, tenant, env, session)
     return await EventStream.of(Follower(backend, user, name, last_event_id or after).session())
+
+
+@router.post("/conversation/take-over", response_model=Outcome, name="take_over")
+@router.post("/conversation/say", response_model=Outcome, name="say")
+@router.post("/conversation/hand-back", response_model=Outcome, name="hand_back")
+async def act(
+    user: Approver,
+    backend: Connections,
+    request: Request,
+    given: Annotated[schemas.Act, Body(default_factory=schemas.Act)],
+    key: Key = None,
+    session: Id | None = None,
+    tenant: Name | None = None,
+    env: Name | None = None,
+) -> Response:
+    """Take a conversation over from its agent, answer in it, or hand it back. 409 if no person has it."""
+    scope = scope_of(user, given, tenant, env)
+    if not (session := given.session or session):
+        raise Problem(422, "Give `session`.")
+    return answer(
+        await actions.act(backend, user, scope, session, request.scope["route"].name, given.text, key)
+    )
 
 
 @router.get(

@@ -9,11 +9,11 @@ from fastapi.responses import JSONResponse
 from aw_bridge import Response as Outcome
 from aw_digits import loads
 from aw_ledger.run_lists import TOP
-from aw_serve.console import actions, schemas
-from aw_serve.console.api.routing import Key, Limit, answer, new_router, with_digits
+from aw_serve.console import actions, confirming, hiding, schemas
+from aw_serve.console.api.routing import Key, Limit, new_router, with_digits
 from aw_serve.console.auth import (
-    Approver,
     Canceller,
+    ChatReader,
     RunReader,
 )
 from aw_serve.console.backend import Backend, Connections
@@ -21,6 +21,7 @@ from aw_serve.console.problems import Problem, no_such_run
 from aw_serve.console.schemas import Cursor, Id, Name, cursor_of, place_of
 from aw_serve.console.users import User
 from aw_serve.queries import kept
+from aw_serve.queries.conversation import shown_calls
 from aw_serve.queries.prompts import NoPrompt, read_prompt
 from aw_serve.queries.runs import Phase, Run
 from aw_serve.queries.text import seconds_at
@@ -120,7 +121,7 @@ async def get_prompt(
 
 @router.post("/runs/{run_id}/resume", response_model=Outcome, responses={202: {"model": schemas.Accepted}})
 async def resume_run(
-    user: Approver,
+    user: ChatReader,
     backend: Connections,
     run_id: str,
     request: Request,
@@ -135,9 +136,15 @@ async def resume_run(
     """
     sent = loads(await request.body())  # FastAPI has rounded the numbers in `given`.
     decision = {name: sent[name] for name in sent if name not in ("tenant", "env", "secrets")}
-    run = await _find_run(backend, user, run_id, tenant, env)
-    outcome = await actions.resume(backend, user, run, decision, key, secrets=given.secrets)
-    return answer(outcome) if outcome else JSONResponse({"accepted": True}, 202)
+    user.check("run turns" if user.customer or given.as_customer else "decide")
+    if user.customer:
+        run = await confirming.run_to_confirm(backend, user, run_id, tenant, env, given.secrets)
+    else:
+        run = await _find_run(backend, user, run_id, tenant, env)
+    if not (outcome := await actions.resume(backend, user, run, decision, key, secrets=given.secrets)):
+        return JSONResponse({"accepted": True}, 202)
+    body = outcome.model_dump(exclude_unset=True)
+    return with_digits(hiding.in_response(body, shown_calls(run)) if user.customer else body)
 
 
 @router.post("/runs/{run_id}/cancel")

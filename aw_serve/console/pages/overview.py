@@ -1,26 +1,30 @@
 """The overview page: health, backlog, usage and dead letters."""
 
 import asyncio
+from collections import Counter
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
-from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from aw_bridge.connection.errors import Unavailable
 from aw_bridge.jetstream.dead_letters import DeadLetter
 from aw_ledger.errors import LedgerUnavailable
+from aw_ledger.limits import DAY
 from aw_ledger.usage import USAGE_DAYS
-from aw_serve.console import actions
-from aw_serve.console.auth import Operator, Viewer, visit_of
+from aw_serve.console.auth import Viewer
 from aw_serve.console.backend import Backend, Connections
+from aw_serve.console.pages.letters import request_in
 from aw_serve.console.pages.render import money, render
 from aw_serve.console.users import User
 from aw_serve.queries.costs import Cost, total
+from aw_serve.queries.kept import need_record
 from aw_serve.queries.letters import list_letters
 from aw_serve.queries.usage import UsageSum, add_up, date_of, last_days, read_usage
+from aw_serve.record.values import NeedsDatabase, RecordUnavailable, Search
 
 router = APIRouter()
-_LETTERS = 20
+_LETTERS = 3
 
 
 class Bar(NamedTuple):
@@ -33,6 +37,8 @@ class Chart:
     title: str
     total: str
     days: dict[str, Bar]
+    outcome: str = ""
+    """The filter that lists its runs."""
 
     @property
     def highest(self) -> Bar:
@@ -40,8 +46,10 @@ class Chart:
         return max(self.days.values())
 
 
-def _count_chart(title: str, days: dict[str, int]) -> Chart:
-    return Chart(title, f"{sum(days.values()):,}", {date: Bar(n, f"{n:,}") for date, n in days.items()})
+def _count_chart(title: str, days: dict[str, int], outcome: str = "") -> Chart:
+    return Chart(
+        title, f"{sum(days.values()):,}", {date: Bar(n, f"{n:,}") for date, n in days.items()}, outcome
+    )
 
 
 @router.get("/overview")
@@ -54,20 +62,15 @@ async def overview(
 ) -> Response:
     """Render the overview. Asking the replicas takes most of a second, so the page's script fetches health later."""
     wanted = user.may("operate") and (health or "aw-script" in request.headers)
-    usage, status, letters = await asyncio.gather(
+    usage, troubles, status, letters = await asyncio.gather(
         _usage(backend, user, days),
+        _troubles(backend, user, days),
         backend.status_for(user) if wanted else asyncio.sleep(0),
         _letters(backend, user) if wanted else asyncio.sleep(0),
     )
-    return render(request, "overview.html", days=days, usage=usage, status=status, letters=letters)
-
-
-@router.post("/dead-letters/{number}/retry")
-async def retry(
-    request: Request, user: Operator, backend: Connections, number: Annotated[int, Path(ge=1, lt=2**53)]
-) -> Response:
-    outcome = await actions.retry(backend, user, number, force="force" in (visit_of(request).form or {}))
-    return render(request, "retried.html", number=number, outcome=outcome)
+    found = {"usage": usage, "troubles": troubles, "status": status, "letters": letters}
+    period = {"days": days, "since": date_of(min(last_days(days))), "today": date_of(max(last_days(days)))}
+    return render(request, "overview.html", has_record=bool(backend.stores.record), **period, **found)
 
 
 async def _usage(backend: Backend, user: User, days: int) -> dict[str, Any] | None:
@@ -94,13 +97,45 @@ async def _usage(backend: Backend, user: User, days: int) -> dict[str, Any] | No
     }
 
 
-async def _letters(backend: Backend, user: User) -> list[DeadLetter] | None:
+async def _troubles(backend: Backend, user: User, days: int) -> dict[str, Any] | None:
+    """The failures and the waits, from the record. None if that is away."""
+    numbers = last_days(days)
+    try:
+        found = await need_record(backend.stores, "").troubles(
+            Search(tenants=user.tenants, since=min(numbers) * DAY)
+        )
+    except (RecordUnavailable, NeedsDatabase):
+        return None
+    failures, waits, causes = Counter[int](), Counter[int](), Counter[str]()
+    for each in found:
+        if each.outcome == "waited":
+            waits[each.day] += each.runs
+            continue
+        causes[each.outcome] += each.runs
+        failures[each.day] += (
+            0 if each.outcome == "tool_failed" else each.runs
+        )  # Such a run may have completed.
+    seconds = sum(each.seconds for each in found if each.outcome == "waited")
+    charts = [
+        _count_chart(title, {str(date_of(day)): counts[day] for day in numbers}, outcome)
+        for title, counts, outcome in (("Failures", failures, "failed"), ("Waits", waits, "waited"))
+    ]
+    return {
+        "charts": charts,
+        "causes": causes.most_common(),
+        "today": failures[max(numbers)],
+        "mean_wait": seconds / (waits.total() or 1),
+    }
+
+
+async def _letters(backend: Backend, user: User) -> list[tuple[DeadLetter, dict[str, Any]]] | None:
     """Return the latest dead letters, or None while NATS is down."""
     try:
-        return (
+        found = (
             await list_letters(await backend.letters(), _LETTERS, user.tenants)
             if backend.settings.jetstream
             else []
         )
     except Unavailable:
         return None
+    return [(dead, request_in(dead)) for dead in found]

@@ -2,9 +2,9 @@
 
 import secrets
 from contextlib import suppress
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Request, Response
 
 from aw_bridge.protocol.sessions import session_tag
 from aw_runtime.core.attachments import taken_by
@@ -13,7 +13,7 @@ from aw_serve.console.agents import agents_in, read_directory
 from aw_serve.console.auth import Caller
 from aw_serve.console.backend import Backend, Connections
 from aw_serve.console.pages.render import render
-from aw_serve.console.pages.transcript import PAGE, Transcript, read_transcript
+from aw_serve.console.pages.transcript import PAGE, Transcript, Turns, read_transcript
 from aw_serve.console.schemas import Id, Name
 from aw_serve.console.users import User
 from aw_serve.packs.listing import Directory
@@ -23,7 +23,6 @@ from aw_serve.queries.status import ask_replicas
 from aw_serve.record.values import RecordUnavailable, Search
 
 router = APIRouter()
-Turns = Annotated[int, Query(ge=1, le=2000)]
 _LISTED = 20
 
 
@@ -50,10 +49,13 @@ async def playground(
     transcript = await read_transcript(backend, user, tag, turns) if tag else Transcript([], False)
     agent = agent or transcript.agent or next(iter(agents), "")
     listed = await _conversations(backend, tenant, env)
-    if session and transcript.turns and (items := transcript.turns[0].shown["items"]):
-        listed = {session: Listed(items[0]["text"], agent)} | {
-            id_: listed[id_] for id_ in listed if id_ != session
-        }
+    if (
+        session
+        and session not in listed
+        and transcript.turns
+        and (items := transcript.turns[0].shown["items"])
+    ):
+        listed = {session: Listed(items[0].get("text", ""), agent)} | listed
     return render(
         request,
         "playground.html",
@@ -70,20 +72,6 @@ async def playground(
         turns=turns,
         listed=listed,
     )
-
-
-@router.get("/playground/turns")
-async def turns_alone(
-    request: Request,
-    user: Caller,
-    backend: Connections,
-    session: Id,
-    tenant: Name,
-    env: Name = "default",
-    turns: Turns = PAGE,
-) -> Response:
-    transcript = await read_transcript(backend, user, session_tag(*user.scope(tenant, env), session), turns)
-    return render(request, "turns.html", transcript=transcript)
 
 
 @router.get("/playground/faults")
@@ -120,7 +108,9 @@ async def _conversations(backend: Backend, tenant: str, env: str) -> dict[str, L
     """The latest ones, by session id. Redis has those that the record has yet to hear of."""
     runs, _ = await list_runs(backend.ledger, Filter([tenant], env=env), 2 * _LISTED)
     listed = {
-        run.state.start.session_id: Listed(run.state.start.text, run.agent) for run in runs if run.state
+        run.state.start.session_id: Listed(run.state.start.text, run.agent)
+        for run in runs
+        if run.state and not run.state.start.act
     }
     if backend.stores.record:
         with suppress(RecordUnavailable):

@@ -1,6 +1,7 @@
 """Renders templates. Every value is treated as text: markup is escaped, and control characters are made visible."""
 
 import re
+from decimal import Decimal
 from typing import Any
 from urllib.parse import urlencode
 
@@ -16,6 +17,8 @@ from aw_serve.queries.costs import Cost
 from aw_serve.queries.text import json_text, safe, when
 
 _STATUSES = {
+    "tool_failed": ("A tool failed", "warn"),
+    "with_human": ("With a person", "warn"),
     "running": ("Running", "busy"),
     "completed": ("Completed", "good"),
     "cancelled": ("Cancelled", "plain"),
@@ -47,6 +50,11 @@ def money(cost: Cost) -> str:
     return cost.words("${:,.4f}" if cost.usd and cost.usd < 1 else "${:,.2f}")
 
 
+def amount(number: float) -> str:
+    """With no exponent, as 0.00005 and not 5e-05."""
+    return f"{Decimal(str(number)):f}"
+
+
 def pretty(value: Any) -> str:
     return value if isinstance(value, str) else json_text(value, 2)
 
@@ -56,7 +64,7 @@ def brief(value: Any) -> str:
     return text if len(text) <= 500 else f"{text[:500]}\u2026"
 
 
-def _link(path: str, **query: Any) -> str:
+def link(path: str, **query: Any) -> str:
     given = urlencode({name: value for name, value in query.items() if value})
     return f"{path}?{given}" if given else path
 
@@ -76,8 +84,19 @@ _templates = Environment(
     auto_reload=False,
 )
 _templates.filters |= {"words": words, "duration": duration, "money": money, "pretty": pretty, "iso": iso}
-_templates.filters |= {"brief": brief, "when": when, "number": "{:,}".format, "markdown": markdown}
-_templates.globals |= {"link": _link, "status_of": lambda name: _STATUSES.get(name, (words(name), "bad"))}
+_templates.filters |= {
+    "brief": brief,
+    "when": when,
+    "number": "{:,}".format,
+    "markdown": markdown,
+    "amount": amount,
+}
+_templates.filters |= {"pair": lambda name: (name, name), "named": lambda name: (name, words(name))}
+_templates.globals |= {
+    "cost_of": Cost,
+    "link": link,
+    "status_of": lambda name: _STATUSES.get(name, (words(name), "bad")),
+}
 
 
 def render(request: Request, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:

@@ -1,6 +1,7 @@
 """A run's steps as rows with bars."""
 
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from aw_runtime.core import events as e
@@ -12,6 +13,7 @@ from aw_serve.queries.text import counted
 
 _LONGEST_PAUSE = 0.2
 """The longest bar for a pause, as a share of the run's working time. A park of days would dwarf the calls."""
+_ACTS = {"take_over": "Taken over", "say": "Answered", "hand_back": "Handed back"}
 _PARKS = {
     "approval_required": "Asked for approval",
     "budget_exceeded": "Ran out of budget",
@@ -32,16 +34,23 @@ class Row:
     left: float = 0
     width: float = 0
     """`left` and `width` are percentages."""
+    prompt: int = 0
+    """The number of the step's model call, if it made one."""
 
 
 def rows_of(run: Run) -> list[Row]:
     if not run.events:
         return []
-    rows, gaps, last_at = [], [], run.events[0].at
+    rows, gaps, last_at, prompts = [], [], run.events[0].at, count(1)
     for number, (step, record) in enumerate(zip(steps_of(run.events), run.shown_events(), strict=True)):
         kind, title, note = _describe(step)
         if title:
             rows.append(Row(number, step, kind, title, note, record, step.paused))
+            rows[-1].prompt = (
+                next(prompts)
+                if isinstance(step.event, e.Answered) or getattr(step.event, "given", None)
+                else 0
+            )
             gaps.append(max(0, step.event.at - last_at))
             last_at = step.event.at
     longest = _LONGEST_PAUSE * sum(gap for row, gap in zip(rows, gaps, strict=True) if not row.pause) or 1
@@ -75,6 +84,8 @@ def _describe(step: Step) -> tuple[str, str, str]:
     event, tool = step.event, step.call.name if step.call else ""
     judged = ", ".join(f"{v.cap_id}: {v.outcome}" for v in getattr(event, "verdicts", ()))
     match event:
+        case e.Started(act=act) if act:
+            return "person", f"{_ACTS[act.kind]} by {act.by}", event.text
         case e.Started():
             return "user", "Message", event.text
         case e.Admitted() | e.Guarded():
@@ -103,6 +114,10 @@ def _describe(step: Step) -> tuple[str, str, str]:
             return "write", f"{tool} begins", _pairs(step.call.args) if step.call else ""
         case e.Withdrawn():
             return "tool", f"{tool} wasn't called after all", ""
+        case e.ToolEnded(by_check=True):
+            return "tool", f"{tool} had happened, its check found", as_text(event.result)
+        case e.ToolLost() if event.check:
+            return "bad", f"{tool} was checked", event.detail
         case e.ToolEnded(status="ok"):
             return "tool", f"{tool} returned", as_text(event.result)
         case e.ToolEnded():

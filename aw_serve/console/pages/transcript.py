@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from fastapi import Query
 
 from aw_runtime.core.events import Answered
 from aw_runtime.core.keys import user_id_of
@@ -14,8 +16,10 @@ from aw_serve.console.streams.view import RunView
 from aw_serve.console.users import User
 from aw_serve.queries.inbox import needs_person
 from aw_serve.queries.runs import Run
+from aw_serve.sessions.queries import is_with_a_person
 
 PAGE = 50
+Turns = Annotated[int, Query(ge=1, le=2000)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +39,11 @@ class DrawnTurn:
     def awaited(self) -> str | None:
         return error_of(self.run.state) if self.run and self.run.state and "parked" in self.shown else None
 
+    @property
+    def to_confirm(self) -> list[dict[str, Any]]:
+        calls = self.shown.get("parked", {}).get("calls", ())
+        return [call for call in calls if call.get("approval", {}).get("by") == "customer"]
+
     def picture(self, number: int) -> bool:
         file = self.run.state.start.attachments[number - 1] if self.run and self.run.state else None
         return bool(file and not file.url and file.media_type in conversations.PICTURES)
@@ -44,6 +53,7 @@ class DrawnTurn:
 class Transcript:
     turns: list[DrawnTurn]
     has_earlier: bool
+    with_human: bool = False
 
     @property
     def after(self) -> int:
@@ -65,11 +75,15 @@ class Transcript:
 
 async def read_transcript(backend: Backend, user: User, session: str, count: int) -> Transcript:
     turns, earlier = await conversations.read_turns(backend, user, session, count)
-    return Transcript([_drawn(user, turn) for turn in turns], earlier is not None)
+    return Transcript(
+        [_drawn(user, turn) for turn in turns],
+        earlier is not None,
+        await is_with_a_person(backend.stores, session),
+    )
 
 
 def _drawn(user: User, turn: conversations.AnyTurn) -> DrawnTurn:
     run = turn if isinstance(turn, Run) and turn.state else None
     started = turn.about["at"] if isinstance(turn, RunView) else run.started if run else None
-    card = Card(run, [], []) if run and needs_person(run) and user.may("oversee") else None
+    card = Card(run, user, [], []) if run and needs_person(run) and user.may("oversee") else None
     return DrawnTurn(conversations.shown_to(user, turn), run, started, card)

@@ -11,10 +11,11 @@ from aw_serve.console import conversations
 from aw_serve.console.api.routing import STREAMS, new_router
 from aw_serve.console.auth import Caller
 from aw_serve.console.backend import Backend, Connections
+from aw_serve.console.confirming import Answer, confirm
 from aw_serve.console.problems import Problem
 from aw_serve.console.protocols import chats
 from aw_serve.console.protocols.ag_ui_form import Thread
-from aw_serve.console.protocols.parts import Parts
+from aw_serve.console.protocols.parts import Finished, Parts
 from aw_serve.console.schemas import Id, Name
 from aw_serve.console.streams.following import Batches
 from aw_serve.console.streams.reader import Sent
@@ -39,6 +40,20 @@ async def ag_ui_run(
     given = chats.validated(ag.RunAgentInput, body)
     if not given.thread_id:
         raise Problem(422, "threadId: it can't be empty.")
+    forwarded = given.forwarded_props if isinstance(given.forwarded_props, dict) else {}
+    if given.resume:
+        session = await conversations.readable_session(backend, user, tenant, env, given.thread_id)
+        answers, secrets = (
+            [*map(_answer, given.resume)],
+            chats.turn_of(agent=agent, text="", secrets=forwarded.get("secrets")).secrets,
+        )
+        thread = Thread(given.thread_id, given.run_id, given.messages)
+        return await _stream(
+            thread,
+            [thread.started()],
+            await confirm(backend, user, session, answers, secrets),
+            answers[-1].park_id,
+        )
     asked = [
         (n, message) for n, message in enumerate(given.messages, 1) if isinstance(message, ag.UserMessage)
     ]
@@ -50,7 +65,6 @@ async def ag_ui_run(
             await conversations.readable_session(backend, user, tenant, env, given.thread_id),
         )
     count, message = asked[-1]
-    forwarded = given.forwarded_props if isinstance(given.forwarded_props, dict) else {}
     content = (
         [ag.TextInputContent(text=message.content)] if isinstance(message.content, str) else message.content
     )
@@ -72,22 +86,33 @@ async def _reopen(backend: Backend, user: User, given: ag.RunAgentInput, session
     thread = Thread(given.thread_id, given.run_id, ())
     turns = await chats.stored_turns(backend, user, session)
     for turn in turns:
-        thread.messages.append(ag.UserMessage(id=turn.message_id, content=turn.text))
+        thread.messages += (
+            [] if turn.text is None else [ag.UserMessage(id=turn.message_id, content=turn.text)]
+        )
         for part in turn.parts:
             _ = [*thread.events_of(part)]
     opening = [thread.started(), thread.snapshot()]
     if at_work := next((turn.run_id for turn in reversed(turns) if not turn.parts), None):
         return await _stream(thread, opening, chats.follow_run(backend, user, at_work))
-    return Response(b"".join(map(_encoded, [*opening, thread.finished()])), media_type=MEDIA_TYPE)
+    asking = next((end for turn in turns if isinstance(end := turn.parts[-1], Finished) and end.park), None)
+    return Response(b"".join(map(_encoded, [*opening, thread.finished(asking)])), media_type=MEDIA_TYPE)
 
 
-async def _stream(thread: Thread, opening: list[ag.BaseEvent], batches: Batches) -> Response:
-    parts, first = Parts(thread.run_id), b"".join(map(_encoded, opening))
+async def _stream(thread: Thread, opening: list[ag.BaseEvent], batches: Batches, name: str = "") -> Response:
+    parts, first = Parts(name), b"".join(map(_encoded, opening))
 
     def encode(sent: Sent) -> Iterator[bytes]:
         return (_encoded(event) for part in parts.of(sent.event) for event in thread.events_of(part))
 
     return await EventStream.of(batches, encode, first)
+
+
+def _answer(entry: ag.ResumeEntry) -> Answer:
+    """An interrupt that was cancelled is declined."""
+    approved = entry.payload.get("approved") if isinstance(entry.payload, dict) else entry.payload
+    if entry.status == "resolved" and not isinstance(approved, bool):
+        raise Problem(422, 'resume: a payload must be {"approved": true} or {"approved": false}.')
+    return Answer(entry.interrupt_id, entry.status == "resolved" and approved is True)
 
 
 def _encoded(event: ag.BaseEvent) -> bytes:

@@ -7,6 +7,8 @@ from ag_ui import core as ag
 from aw_runtime.core.values import as_text
 from aw_serve.console.protocols.parts import Began, Finished, Part, Text, TextEnded, ToolBegan, ToolEnded
 
+_ANSWER = {"type": "object", "properties": {"approved": {"type": "boolean"}}, "required": ["approved"]}
+
 
 class Thread:
     """Keeps the messages that the client has, since only a snapshot of them all can take one back."""
@@ -21,8 +23,22 @@ class Thread:
     def snapshot(self) -> ag.BaseEvent:
         return ag.MessagesSnapshotEvent(messages=[*self.messages])
 
-    def finished(self, result: object = None) -> ag.BaseEvent:
-        return ag.RunFinishedEvent(thread_id=self._thread_id, run_id=self.run_id, result=result)
+    def finished(self, end: Finished | None = None) -> ag.BaseEvent:
+        interrupts = [
+            ag.Interrupt(
+                id=id_,
+                reason="tool_call",
+                message=f"Confirm {call.name}?",
+                tool_call_id=f"{id_.partition(':')[0].rpartition('-')[0]}-{call.call_id}",
+                response_schema=_ANSWER,
+            )
+            for id_, call in (end.to_confirm if end else {}).items()
+        ]
+        outcome = ag.RunFinishedInterruptOutcome(interrupts=interrupts) if interrupts else None
+        result = end.output.get("data") if end else None
+        return ag.RunFinishedEvent(
+            thread_id=self._thread_id, run_id=self.run_id, result=result, outcome=outcome
+        )
 
     def events_of(self, part: Part) -> Iterator[ag.BaseEvent]:
         match part:
@@ -52,6 +68,8 @@ class Thread:
 
     def _call(self, call: ToolBegan) -> Iterator[ag.BaseEvent]:
         id_, arguments = self._id_of(call.call_id), as_text(call.args)
+        if any(message.id == f"{id_}-call" for message in self.messages):
+            return  # The client has had it, to confirm.
         made = ag.ToolCall(id=id_, function=ag.FunctionCall(name=call.name, arguments=arguments))
         self.messages.append(ag.AssistantMessage(id=f"{id_}-call", tool_calls=[made]))
         yield ag.ToolCallStartEvent(
@@ -61,13 +79,20 @@ class Thread:
         yield ag.ToolCallEndEvent(tool_call_id=id_)
 
     def _end(self, end: Finished) -> Iterator[ag.BaseEvent]:
-        for name, value in (("sources", end.output.get("sources")), ("park", end.park)):
+        for call in end.to_confirm.values():
+            yield from self._call(call)
+        with_human = end.output.get("terminated_by") == "with_human"
+        for name, value in (
+            ("sources", end.output.get("sources")),
+            ("park", end.park),
+            ("with_human", with_human),
+        ):
             if value:
                 yield ag.CustomEvent(name=name, value=value)
         if end.error:
             yield ag.RunErrorEvent(message=end.error["message"], code=end.error["code"])
         else:
-            yield self.finished(end.output.get("data"))
+            yield self.finished(end)
 
     def _id_of(self, call_id: str) -> str:
         """A call's id must be unique in its thread, and a model's may not be."""

@@ -13,10 +13,11 @@ from aw_serve.console import conversations
 from aw_serve.console.api.routing import STREAMS, new_router, with_digits
 from aw_serve.console.auth import Caller, ChatReader
 from aw_serve.console.backend import Backend, Connections
+from aw_serve.console.confirming import Answer, confirm
 from aw_serve.console.problems import Problem
 from aw_serve.console.protocols import chats
 from aw_serve.console.protocols.ai_sdk_form import Json, chunks_of, message_of
-from aw_serve.console.protocols.parts import Finished, Parts
+from aw_serve.console.protocols.parts import Finished, Parts, Text
 from aw_serve.console.schemas import Id, Name, Secrets, SessionId
 from aw_serve.console.streams.following import Batches
 from aw_serve.console.streams.reader import Sent
@@ -32,8 +33,16 @@ class _Camel(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel)
 
 
+class UiApproval(_Camel):
+    id: Id
+    approved: bool = False
+    reason: str | None = None
+
+
 class UiPart(_Camel):
     type: str
+    state: str = ""
+    approval: UiApproval | None = None
     text: str = ""
     url: str = ""
     media_type: str | None = None
@@ -72,7 +81,10 @@ async def ai_sdk_send(
     """Answer a chat's last message, as a UI message stream."""
     message = chats.validated(UiMessage, chat.message or next(reversed(chat.messages), None), "messages")
     if message.role != "user":
-        raise Problem(422, "The last message must be the user's.")
+        session = await conversations.readable_session(backend, user, tenant, env, chat.id)
+        return await _ui_stream(
+            await confirm(backend, user, session, _answers_in(chat, message), chat.secrets)
+        )
     if chat.trigger == "submit-message" and chat.message_id == message.id:
         raise Problem(422, "A message that has been sent can't be edited. Send a new one.")
     turn = chats.turn_of(
@@ -125,9 +137,23 @@ async def ai_sdk_messages(
             room -= file.size
             files.append(await _file_part(backend, turn.run_id, number, file, inline=room >= 0))
         text = [{"type": "text", "text": turn.text}] if turn.text or not files else []
-        messages += [message_of(turn.run_id, turn.parts)] if turn.parts else []
-        messages.append({"id": turn.message_id, "role": "user", "parts": [*files, *text]})
+        if turn.parts and (turn.text is not None or any(isinstance(part, Text) for part in turn.parts)):
+            messages.append(message_of(turn.run_id, turn.parts))
+        if turn.text is not None:
+            messages.append({"id": turn.message_id, "role": "user", "parts": [*files, *text]})
     return with_digits(messages[::-1])
+
+
+def _answers_in(chat: UiChat, last: UiMessage) -> list[Answer]:
+    """The request names the message whose approvals have been answered, which side turns may have followed."""
+    named = next(
+        (each for each in chat.messages if isinstance(each, dict) and each.get("id") == chat.message_id), None
+    )
+    parts = (chats.validated(UiMessage, named, "messages") if named else last).parts
+    answered = [part.approval for part in parts if part.approval and part.state == "approval-responded"]
+    if not answered:
+        raise Problem(422, "The last message must be the user's, or answer a request for approval.")
+    return [Answer(each.id, each.approved, each.reason) for each in answered]
 
 
 async def _file_part(backend: Backend, run_id: str, number: int, file: Attachment, *, inline: bool) -> Json:

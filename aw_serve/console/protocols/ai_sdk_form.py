@@ -34,6 +34,8 @@ def chunks_of(part: Part) -> Iterator[Json]:
             }
         case ToolEnded(call_id, _, result, None):
             yield {"type": "tool-output-available", "toolCallId": call_id, "output": result, **_OURS}
+        case ToolEnded(call_id, denied=True):
+            yield {"type": "tool-output-denied", "toolCallId": call_id}
         case ToolEnded(call_id, error=error):
             yield {"type": "tool-output-error", "toolCallId": call_id, "errorText": error, **_OURS}
         case Finished():
@@ -53,7 +55,16 @@ def _last_chunks(end: Finished) -> Iterator[Json]:
             "title": title,
             "filename": source["source"],
         }
-    for name, value in (("output", end.output.get("data")), ("park", end.park), ("error", end.error)):
+    for id_, call in end.to_confirm.items():
+        yield from chunks_of(call)
+        yield {"type": "tool-approval-request", "approvalId": id_, "toolCallId": call.call_id}
+    with_human: Json | None = {} if end.output.get("terminated_by") == "with_human" else None
+    others = {
+        "output": end.output.get("data"),
+        "park": None if end.to_confirm else end.park,
+        "with-human": with_human,
+    }
+    for name, value in (others | {"error": end.error}).items():
         if value is not None:
             yield {"type": f"data-{name}", "data": value}
     if end.error:
@@ -84,6 +95,14 @@ def message_of(run_id: str, parts: Iterable[Part]) -> Json:
                 built[chunk["toolCallId"]] |= {
                     name: chunk[name] for name in ("output", "errorText") if name in chunk
                 }
+            case "tool-approval-request":
+                built[chunk["toolCallId"]] |= {
+                    "state": "approval-requested",
+                    "approval": {"id": chunk["approvalId"]},
+                }
+            case "tool-output-denied":
+                approval = {"id": chunk["toolCallId"], "approved": False}
+                built[chunk["toolCallId"]] |= {"state": "output-denied", "approval": approval}
             case kind if kind.startswith(("source-", "data-")):
                 built[number] = chunk
     return {"id": run_id, "role": "assistant", "parts": [*built.values()]}

@@ -108,7 +108,10 @@ async def openai_complete(
         secrets=given.secrets,
     )
     key = key or await _key_for_retries(backend, user, request, session)
-    message, parts = await prepare_turn(backend, user, turn, *user.scope(tenant, env), key), Parts()
+    message, parts = (
+        await prepare_turn(backend, user, turn, *user.scope(tenant, env), key),
+        Parts(confirms=False),
+    )
     with_usage = bool((given.stream_options or {}).get("include_usage"))
     completion = Completion(digest(message.id), given.model, message.session, with_usage=with_usage)
 

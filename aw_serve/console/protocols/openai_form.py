@@ -58,7 +58,11 @@ class Completion:
         return ChatCompletionChunk(object="chat.completion.chunk", choices=[choice], **self._about).to_dict()
 
     def _outcome(self, end: Finished) -> Json:
-        more: Json = {name: end.output[name] for name in ("run_id", "sources", "data") if name in end.output}
+        more: Json = {
+            name: end.output[name]
+            for name in ("run_id", "terminated_by", "sources", "data")
+            if name in end.output
+        }
         return {
             "type": "response",
             "session": self._session,

@@ -46,7 +46,8 @@ function drawAnswers() {
 
 function drawTurns(fresh) {
   const turns = document.getElementById("turns");
-  turns.toggleAttribute("data-has-earlier", "hasEarlier" in fresh.dataset);
+  for (const name of ["data-has-earlier", "data-with-human"]) turns.toggleAttribute(name, fresh.hasAttribute(name));
+  const hadFocus = turns.contains(document.activeElement);
   const wanted = [...fresh.children];
   for (const old of [...turns.children]) if (!wanted.some(({ id }) => id === old.id)) old.remove();
   for (const [place, turn] of wanted.entries()) {
@@ -54,6 +55,7 @@ function drawTurns(fresh) {
     if (old) replace(old, turn);
     else turns.insertBefore(adopt(turn), turns.children[place] ?? null);
   }
+  if (hadFocus && !turns.contains(document.activeElement)) chat.focus({ preventScroll: true });
   drawAnswers();
   chat.dispatchEvent(new Event("drawn"));
 }
@@ -99,4 +101,11 @@ if (chat) {
   document.addEventListener("visibilitychange", listen);
   listen();
   toEnd();
+  const text = document.getElementById("text");
+  if (matchMedia("(pointer: fine)").matches) text?.focus();
+  text?.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    text.form.querySelector("button").click();
+  });
 }

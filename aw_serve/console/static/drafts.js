@@ -15,10 +15,12 @@ export function restoreDraft(form) {
 
 function markEdits(form) {
   for (const control of form.querySelectorAll("[data-was]")) {
-    control.closest(".field").classList.toggle("edited", control.value !== control.dataset.was);
+    control.closest(".field").classList.toggle("edited", control.type === "checkbox" ? control.checked : control.value !== control.dataset.was);
   }
-  const button = form.querySelector("[data-edited]");
-  if (button) button.textContent = form.querySelector(".edited") ? button.dataset.edited : "Approve";
+  const [ticked, unticked] = [":checked", ":not(:checked)"].map((state) => form.querySelectorAll(`[data-call]${state}`).length);
+  const changes = form.querySelector(".edited") ? " with changes" : "";
+  const button = form.querySelector("[data-approves]");
+  if (button) button.textContent = unticked && ticked ? `Approve ${ticked}${changes}, deny ${unticked}` : `Approve${changes}`;
 }
 
 document.addEventListener("input", ({ target }) => {

@@ -6,6 +6,7 @@ import { ifNothingMoves, steadily } from "./steady.js";
 
 const GONE_MS = 4000;
 const UNREACHABLE = "The console can't be reached.";
+const SIGNED_OUT = "You are signed out.";
 const sources = new WeakMap(); // Each part's markup as it was served
 let decisions = 0; // Changes when one is sent or answered, so that a page from before that is dropped
 
@@ -14,7 +15,14 @@ export async function fetchPage(url, options = {}) {
   const response = await fetch(url, { ...options, signal, headers: { "Aw-Script": "1" } });
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   const problem = page.getElementById("problem")?.textContent ?? `The console answered ${response.status}.`;
-  return { page, status: response.status, problem: response.status === 401 ? "You are signed out. Reload the page." : problem };
+  return { page, status: response.status, problem };
+}
+
+// Shows a problem in a notice. Someone who has been signed out gets a way back.
+export function explain(notice, problem) {
+  Object.assign(notice, { textContent: problem ?? "", hidden: !problem });
+  const href = `/sign-in?${new URLSearchParams({ next: location.pathname + location.search })}`;
+  if (problem?.startsWith(SIGNED_OUT)) notice.append(" ", Object.assign(document.createElement("a"), { href, textContent: "Sign in again" }));
 }
 
 export function adopt(part) {
@@ -68,8 +76,9 @@ export function replace(old, fresh) {
 function updateCard(old, fresh) {
   if (old.dataset.park !== fresh.dataset.park && [old, fresh].every((card) => card.querySelector("[data-decision]"))) return offer(old, fresh);
   if (!old.dataset.park || old.dataset.park !== fresh.dataset.park || old.matches(".gone")) return replace(old, fresh);
-  const [was, now] = [old, fresh].map((card) => card.querySelector("[data-fresh]"));
-  if (was && now) replace(was, now);
+  const [was, now] = [old, fresh].map((card) => [...card.querySelectorAll("[data-fresh]")]);
+  if (was.length === now.length) was.forEach((part, place) => replace(part, now[place]));
+  else if (now.length && was.length) replace(old, fresh); // One of its calls has had all its approvals.
 }
 
 function updateList(list, fresh) {
@@ -77,10 +86,10 @@ function updateList(list, fresh) {
   for (const old of [...list.children]) {
     const now = wanted.get(old.dataset.key);
     wanted.delete(old.dataset.key);
-    if (now) updateCard(old, now);
+    if (now && !old.matches(".settled")) updateCard(old, now);
     else if (!old.matches(".card")) old.remove();
     else if (old.matches(".settled")) follow(old);
-    else if (!old.matches(".gone")) markGone(old);
+    else if (!old.matches(".gone")) lookUp(old);
   }
   for (const item of wanted.values()) {
     if (item.matches(".card") || !list.children.length) list.append(adopt(item));
@@ -119,21 +128,33 @@ async function showNext(form) {
   else form.submit();
 }
 
+// Gives the run's card as it is now. With a park's id, that is the card of the decision on that park.
+async function fetchCard(card, park) {
+  const { page, status } = await fetchPage(`/inbox/${card.dataset.key}?after=${park}`).catch(() => ({}));
+  return { fresh: page?.querySelector(".card"), status };
+}
+
+// A card that has left this page of the list may still be waiting, on another.
+async function lookUp(card) {
+  const { fresh, status } = await fetchCard(card, "");
+  if (!card.isConnected || card.matches(".gone") || card.querySelector("[aria-busy]")) return;
+  if (fresh?.querySelector("[data-decision]")) steadily(() => updateCard(card, fresh));
+  else if (fresh || status === 404) steadily(() => markGone(card));
+}
+
 async function markGone(card) {
   card.classList.add("gone");
   card.dataset.goneAt = Date.now() + GONE_MS;
   card.querySelector(".badge").textContent = "No longer waiting";
   for (const control of card.querySelector("[data-decision]").elements) control.disabled = true;
-  const { page } = await fetchPage(`/inbox/${card.dataset.key}`).catch(() => ({}));
-  const decided = page?.querySelector(".card")?.dataset.decided;
-  if (decided && decided !== card.dataset.decided) steadily(() => (card.querySelector(".badge").textContent = decided));
+  const decided = (await fetchCard(card, card.dataset.park)).fresh?.dataset.decided;
+  if (decided) steadily(() => (card.querySelector(".badge").textContent = decided));
 }
 
 // A card that was decided here stays, to show how its run goes on.
 async function follow(card) {
   if (card.dataset.phase === "ended") return;
-  const { page } = await fetchPage(`/inbox/${card.dataset.key}`).catch(() => ({}));
-  const fresh = page?.querySelector(".card");
+  const { fresh } = await fetchCard(card, card.dataset.answered);
   if (fresh && card.isConnected) steadily(() => updateCard(card, fresh));
 }
 
@@ -141,7 +162,8 @@ function update(part, fresh) {
   const [card, next] = [part, fresh].map((each) => each.querySelector(":scope > .card"));
   if ("keyed" in part.dataset) return updateList(part, fresh);
   if (!card) return replace(part, fresh);
-  if (next) updateCard(card, next);
+  if (card.matches(".settled") && card.dataset.answered) follow(card);
+  else if (next) updateCard(card, next);
   else if (card.matches(".settled")) follow(card);
   else card.remove();
   if (!("live" in fresh.dataset)) delete part.dataset.live;
@@ -170,7 +192,7 @@ async function keepUp(first = false) {
   if (parts.length && !document.hidden) {
     const byUrl = Map.groupBy(parts, (part) => part.dataset.live || location.href);
     const problem = (await Promise.all([...byUrl].map((pair) => refresh(...pair)))).find(Boolean);
-    steadily(() => Object.assign(document.getElementById("trouble"), { textContent: problem ?? "", hidden: !problem }));
+    steadily(() => explain(document.getElementById("trouble"), problem));
   }
   if (document.querySelector("[data-retry]") && !first) {
     const { status } = await fetchPage(location.href).catch(() => ({ status: 503 }));
@@ -192,8 +214,8 @@ async function decide(form, button) {
   const fresh = page?.querySelector(".card");
   const alert = (fresh ?? card).querySelector("[role=alert]");
   steadily(
-    () => (fresh ? swap(card, fresh) : Object.assign(alert, { textContent: problem, hidden: false })),
-    () => (alert.hidden ? fresh.querySelector("h2").focus({ preventScroll: true }) : alert.focus()),
+    () => (fresh ? swap(card, fresh) : explain(alert, problem)),
+    () => (alert.hidden ? fresh.querySelector("h2").focus({ preventScroll: true }) : (fresh?.querySelector("[aria-invalid]") ?? alert).focus()),
   );
   tidy();
 }
@@ -208,6 +230,7 @@ document.addEventListener("submit", (event) => {
     event.preventDefault();
     showNext(form);
   } else if (event.submitter) {
+    if (event.submitter.ariaBusy && form.method === "post") event.preventDefault();
     event.submitter.ariaBusy = "true";
   }
 });
@@ -230,5 +253,7 @@ document.addEventListener("click", (event) => {
 
 addEventListener("pageshow", () => document.querySelectorAll("button[aria-busy]").forEach((button) => (button.ariaBusy = null)));
 
+// There is room for all the filters on a wide screen.
+if (matchMedia("(width >= 900px)").matches) document.querySelectorAll(".filters .more").forEach((more) => (more.open = true));
 adopt(document.body);
 keepUp(true);

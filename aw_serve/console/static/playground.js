@@ -1,7 +1,7 @@
 // Sends the playground's messages. Each has an id, so that one which is sent again runs once.
 
 import { chat, element, keepingUp, plain, refresh, said, toEnd } from "./chat.js";
-import { fetchPage } from "./live.js";
+import { explain, fetchPage } from "./live.js";
 
 const MAX_BYTES = 23 * 2 ** 20; // As base64, that is the most that the route takes.
 const OFFLINE = "The console can't be reached. It is safe to send the message again.";
@@ -26,7 +26,7 @@ const keepBox = () => keep("box", { typed: text.value, putBack });
 function drawUnanswered() {
   for (const id of unanswered.keys()) if (hasTurn(id)) unanswered.delete(id);
   if (hasTurn(putBack.id)) { // It had arrived after all.
-    if (text.value === putBack.text) form.reset();
+    if (text.value === putBack.text) emptyBox();
     [putBack, notice.hidden] = [{}, true];
   }
   const drawn = [...unanswered.values()].map(({ text, attachments }) => {
@@ -51,38 +51,61 @@ function fileOf({ name, media_type, data }) {
   return new File([Uint8Array.from(atob(data), (char) => char.charCodeAt(0))], name, { type: media_type });
 }
 
-function say(words) {
-  Object.assign(notice, { textContent: words, hidden: false });
+function showRemove() {
+  if (files) document.getElementById("no-files").hidden = !files.files.length;
 }
 
-// A message that may have arrived keeps its id. One that was refused gets a new id, since it will be changed.
-function returnToBox(message, mayHaveArrived, why) {
+// A message that may have arrived keeps its id, and has the box to itself until it has been sent again.
+// One that was refused gets a new id, since it will be changed.
+function returnToBox(message, why) {
   const chosen = new DataTransfer();
   for (const file of [...message.attachments.map(fileOf), ...(files?.files ?? [])]) chosen.items.add(file);
   if (files) files.files = chosen.files;
-  text.value = [message.text, text.value].filter(Boolean).join("\n");
-  putBack = mayHaveArrived ? { id: message.id, text: message.text } : {};
-  say(why);
+  putBack = message.mayHaveArrived ? { id: message.id, text: message.text, typedSince: text.value } : {};
+  text.value = [message.text, message.mayHaveArrived ? "" : text.value].filter(Boolean).join("\n");
+  explain(notice, why.replace(/^input\.attachments\[\d+\]: (.)/, (_, first) => first.toUpperCase()));
+  showRemove();
+}
+
+function emptyBox() {
+  form.reset();
+  [text.value, putBack, notice.hidden] = [putBack.typedSince ?? "", {}, true];
+  showRemove();
+}
+
+async function post(path, key, fields) {
+  const headers = { "Idempotency-Key": key, "X-CSRF-Token": document.querySelector("meta[name=csrf-token]").content };
+  try {
+    const response = await fetch(path, { method: "POST", headers, body: JSON.stringify(fields) });
+    return { status: response.status, ...(await response.json()) };
+  } catch {
+    return { error: { message: OFFLINE } };
+  }
+}
+
+async function confirm(button) {
+  const { run, park } = button.parentElement.dataset;
+  button.ariaBusy = "true";
+  const { output, error } = await post(`/v1/runs/${run}/resume`, park, { park_id: park, approve: button.value === "yes", as_customer: true });
+  button.ariaBusy = null;
+  if (error && !output) explain(notice, error.message);
 }
 
 async function deliver(message) {
-  const { id, ...given } = message;
+  const { id, text, attachments } = message;
   unanswered.set(id, message);
   keepingUp(drawUnanswered);
-  const headers = { "Idempotency-Key": id, "X-CSRF-Token": document.querySelector("meta[name=csrf-token]").content };
-  const body = JSON.stringify({ ...JSON.parse(form.dataset.turn), ...given });
-  const response = await fetch("/v1/turns", { method: "POST", headers, body }).catch(() => null);
-  const { output, error } = (await response?.json().catch(() => null)) ?? { error: { message: OFFLINE } };
-  if (isLeaving && !response) return;
-  if (response?.ok) await refresh();
-  const mayHaveArrived = !response || response.status >= 500 || error?.code === "timeout";
+  const { status, output, error } = await post("/v1/turns", id, { ...JSON.parse(form.dataset.turn), text, attachments });
+  if (isLeaving && !status) return;
+  if (status === 200) await refresh();
+  const isUnsure = !(status < 500) || error?.code === "timeout";
+  message.mayHaveArrived = isUnsure || (message.mayHaveArrived && status !== 200);
   // The answer to a message can be another run's park, and then the message has no turn.
-  const wasTaken = hasTurn(id) ? output || mayHaveArrived : output && !output.parked;
-  if (!wasTaken) returnToBox(message, mayHaveArrived, error.message);
+  const wasTaken = hasTurn(id) ? output || isUnsure : output && !output.parked;
+  if (!wasTaken) returnToBox(message, error.message);
   unanswered.delete(id);
   keepingUp(drawUnanswered);
-  const { page } = await fetchPage(location.href).catch(() => ({}));
-  const listed = page?.getElementById("conversations");
+  const listed = (await fetchPage(location.href).catch(() => ({}))).page?.getElementById("conversations");
   if (listed) document.getElementById(listed.id).replaceWith(listed);
 }
 
@@ -90,16 +113,16 @@ async function send(event) {
   event.preventDefault();
   const [words, chosen] = [text.value, [...(files?.files ?? [])]];
   if (!words.trim() && !chosen.length) return;
-  if (chosen.reduce((sum, file) => sum + file.size, 0) > MAX_BYTES) return say("The files are over 23 MiB together.");
-  const id = putBack.text === words ? putBack.id : crypto.getRandomValues(new Uint32Array(4)).join("-");
+  if (chosen.reduce((sum, file) => sum + file.size, 0) > MAX_BYTES) return explain(notice, "The files are over 23 MiB together.");
+  const mayHaveArrived = putBack.text === words;
+  const id = mayHaveArrived ? putBack.id : crypto.getRandomValues(new Uint32Array(4)).join("-");
   if (!new URLSearchParams(location.search).has("session")) history.replaceState(null, "", form.dataset.address);
-  [putBack, notice.hidden] = [{}, true];
-  form.reset();
+  emptyBox();
   try {
-    deliver({ id, text: words, attachments: await Promise.all(chosen.map(attachment)) });
+    deliver({ id, mayHaveArrived, text: words, attachments: await Promise.all(chosen.map(attachment)) });
     toEnd();
   } catch {
-    returnToBox({ text: words, attachments: [] }, false, "A file can't be read. Choose the files again.");
+    returnToBox({ text: words, attachments: [] }, "A file can't be read. Choose the files again.");
   }
 }
 
@@ -107,16 +130,15 @@ if (matchMedia("(width < 900px)").matches) document.getElementById("picker").ope
 if (form) {
   form.addEventListener("submit", send);
   text.addEventListener("input", keepBox);
-  text.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    form.requestSubmit();
-  });
+  chat.addEventListener("click", ({ target }) => target.matches("[data-run] > button") && confirm(target));
+  files?.addEventListener("change", showRemove);
+  document.getElementById("no-files")?.addEventListener("click", () => ((files.value = ""), showRemove()));
+  addEventListener("online", () => notice.textContent === OFFLINE && explain(notice, null));
   chat.addEventListener("drawn", drawUnanswered);
   addEventListener("beforeunload", () => (isLeaving = true));
   addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
   const [box, sent] = ["box", "sent"].map((name) => JSON.parse(sessionStorage.getItem(keyOf(name))));
   [text.value, putBack] = [box?.typed ?? text.value, box?.putBack ?? {}];
-  for (const message of sent ?? []) if (!hasTurn(message.id)) deliver(message);
+  for (const message of sent ?? []) if (!hasTurn(message.id)) deliver({ ...message, mayHaveArrived: true });
   drawUnanswered();
 }

@@ -19,6 +19,7 @@ from aw_serve.console.streams.view import RunView
 from aw_serve.dispatch.broadcast import WATCH_SECONDS
 from aw_serve.queries.kept import find_run
 from aw_serve.record.values import RecordUnavailable
+from aw_serve.sessions.names import is_side_turn
 from aw_serve.sessions.stores import Stores
 
 CHECK_SECONDS = 10
@@ -122,7 +123,7 @@ class SessionFeed:
                 changed |= {run.id for run in (status.run, self._open_run) if run}
             for run_id in sorted(changed | (at_work if reload or not status.leased else set())):
                 view = await self.load(run_id)
-                is_parked_beside = status.run and status.run.park and run_id.endswith("s")
+                is_parked_beside = status.run and status.run.park and is_side_turn(run_id)
                 may_go_on = status.leased or is_parked_beside or (status.run and status.run.id == run_id)
                 if not (view.response or may_go_on):
                     view.gone = True

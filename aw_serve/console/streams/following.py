@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Any
 
 from aw_bridge.protocol.responses import failure
@@ -51,38 +51,39 @@ class Follower:
                 if self._is_cut(listener):
                     return
 
-    async def turn(self, message_id: str, ask: Callable[[], Awaitable[Body]], *, past_parks: bool) -> Batches:
-        """Call `ask`, which sends the message and gives its response. That comes last, whatever happens.
+    async def turn(
+        self, is_own: Callable[[RunView], bool], ask: Callable[[], Awaitable[Body]], *, past_parks: bool
+    ) -> Batches:
+        """Call `ask`, which sends a request and gives its response. `is_own` says which run is the request's.
 
-        The response to a repeated message may be a park that is over. `past_parks` then follows the run further.
+        The response to a repeated request may be a park that is over. `past_parks` then follows the run further.
         """
         with self._backend.feeds.listen(self._session) as listener:
-            answer, at_response = self._backend.outlasting(ask), False
+            answer, view = self._backend.outlasting(ask), None
             answer.add_done_callback(lambda _: listener.wake())
-            view: RunView | None = None
             yield []
             while not answer.done():
-                own = [
-                    v
-                    for v in await listener.changes(KEEPALIVE_SECONDS)
-                    if v.about.get("message_id") == message_id
-                ]
-                view, batch = own[-1] if own else view, list[Sent]()
-                if own and not at_response:
-                    batch, at_response = self._up_to_response(own[-1])
-                yield batch
+                view = next(filter(is_own, reversed(await listener.changes(KEEPALIVE_SECONDS))), view)
+                yield self._read(view, before_response=True) if view else []
             body = self._body_of(answer)
-            run_id = (body.get("output") or {}).get("run_id")
-            if run_id and not (view and view.run_id == run_id and view.response):
-                with suppress(*STORE_FAULTS):
-                    view = await listener.feed.load(run_id)
-            if view and view.about.get("message_id") == message_id:
-                if past_parks and body.get("replayed") and view.run_id == run_id:
-                    async for batch in self._until_at_rest(listener, view):
-                        yield batch
-                    return
-                yield [] if at_response else self._up_to_response(view)[0]
-            yield [self._response(body, view)]
+            view = await self._answering_run(listener, view, body)
+            if not (view and is_own(view)):
+                yield [self._response(body, view)]
+            elif past_parks and body.get("replayed"):
+                async for batch in self._until_at_rest(listener, view):
+                    yield batch
+            else:
+                batch = self._read(view, before_response=True)
+                next(self._reader.read(view), None)  # The run's own response gives way to the request's.
+                yield [*batch, self._response(body, view)]
+
+    async def _answering_run(self, listener: Listener, heard: RunView | None, body: Body) -> RunView | None:
+        """The run that the response names. It is read from the stores, unless all of it has been heard."""
+        run_id = (body.get("output") or {}).get("run_id")
+        if run_id and not (heard and heard.run_id == run_id and heard.response):
+            with suppress(*STORE_FAULTS):
+                return await listener.feed.load(run_id)
+        return heard
 
     async def _until_at_rest(self, listener: Listener, view: RunView) -> Batches:
         while True:
@@ -114,22 +115,15 @@ class Follower:
             runs |= {run_id: run} if (run := await find_run(stores, run_id)) else {}
         return sorted((RunView.of(run) for run in runs.values() if run.state), key=lambda view: view.started)
 
-    def _up_to_response(self, view: RunView) -> tuple[list[Sent], bool]:
-        """The events before the run's next response, and whether it has one."""
-        batch = self._read(view, until_response=True)
-        return (batch[:-1], True) if batch and "body" in batch[-1].event else (batch, False)
-
-    def _read(self, view: RunView, *, until_response: bool = False) -> list[Sent]:
+    def _read(self, view: RunView, *, before_response: bool = False) -> list[Sent]:
         batch, customer = [], self._user.customer
         if customer and view.about.get("user") != customer.digest:
             return []
-        for id_, event in self._reader.read(view):
+        for id_, event in self._reader.read(view, before_response=before_response):
             if "body" not in event:
                 self._count += 1
                 event = event | {"seq": self._count}
             batch.append(Sent(id_, hiding.in_event(event, view.shown) if customer else event))
-            if until_response and "body" in event:
-                break
         return batch
 
     def _response(self, body: Body, view: RunView | None = None) -> Sent:
@@ -155,7 +149,17 @@ def _failure(problem: Problem) -> Body:
     return body
 
 
-def cut_short() -> Sent:
-    return Sent(
-        "", {"type": "response", "body": _failure(Problem(503, "The stream was cut. Pick it up again."))}
-    )
+async def with_an_end(batches: Batches) -> Batches:
+    """Give a stream that is cut a response, for clients that would take it as complete."""
+    has_ended = False
+    async with aclosing(batches):
+        async for batch in batches:
+            has_ended = bool(batch and "body" in batch[-1].event)
+            yield batch
+    if not has_ended:
+        yield [
+            Sent(
+                "",
+                {"type": "response", "body": _failure(Problem(503, "The stream was cut. Pick it up again."))},
+            )
+        ]

@@ -78,10 +78,12 @@ class Reader:
         run = _short(view.run_id)
         return run in self._ended or (view.started <= self.began and run not in self._cursors)
 
-    def read(self, view: RunView) -> Iterator[Sent]:
+    def read(self, view: RunView, *, before_response: bool = False) -> Iterator[Sent]:
         """The listener counts as having each event once it has been taken from here."""
         run = _short(view.run_id)
         for cursor, event in events_after(view, self._cursors.get(run, Cursor())):
+            if before_response and "body" in event:
+                return
             self._latest, self._cursors[run] = max(self._latest, view.started), cursor
             yield Sent(self.id, event)
         if view.has_ended or view.gone:
@@ -98,3 +100,11 @@ def _short(run_id: str) -> str:
 def _read_cursor(text: str) -> tuple[str, Cursor]:
     run, step, part, chars, checksum = text.split(".")
     return run, Cursor(int(step), int(part), int(chars), int(checksum, 16))
+
+
+def id_at_park(view: RunView, park_id: str) -> str | None:
+    """The id of the response with which the run last was in that park."""
+    parks = (
+        (id_, event.get("body", {}).get("output", {}).get("parked")) for id_, event in Reader().read(view)
+    )
+    return next(reversed([id_ for id_, park in parks if park and park["id"] == park_id]), None)

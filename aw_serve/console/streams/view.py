@@ -56,17 +56,19 @@ class RunView:
 
     def take_journal(self, run: Run) -> None:
         narrator = Narrator(run.events)
-        self._take_told(0, narrator.told, narrator.about, narrator.shown)
+        if not self._is_old_news(0, narrator.told):
+            self._take_told(0, narrator.told)
+            self.about, self.shown = narrator.about, narrator.shown
 
     def take_message(self, message: dict[str, Any]) -> bool:
         """Add what a replica has published. Returns False if an earlier message was missed."""
         first, told = message["first"], [Told(*each) for each in message.get("told", ())]
         if first > len(self.told):
             return False
-        if not self._take_told(
-            first, told, message.get("about", self.about), message.get("shown", self.shown)
-        ):
+        if self._is_old_news(first, told):
             return True
+        self._take_told(first, told)
+        self.about, self.shown = message.get("about", self.about), message.get("shown", self.shown)
         if not (answer := message.get("answer")):
             self.text = None
         elif answer["offset"] in (0, len(self.text or "")):
@@ -75,12 +77,11 @@ class RunView:
             return False
         return True
 
-    def _take_told(self, first: int, told: list[Told], about: dict[str, Any], shown: Collection[str]) -> bool:
-        """Returns False if this is old news. A run's end never is, since a failover may have lost some of its steps."""
-        ends = bool(told and (body := told[-1].event.get("body")) and not body["output"].get("parked"))
-        if first + len(told) < len(self.told) and not ends:
-            return False
-        if ends or first + len(told) > len(self.told):
+    def _is_old_news(self, first: int, told: list[Told]) -> bool:
+        """A run's end never is, since a failover may have lost some of its steps."""
+        return first + len(told) < len(self.told) and not RunView(self.run_id, told).has_ended
+
+    def _take_told(self, first: int, told: list[Told]) -> None:
+        if first + len(told) != len(self.told):
             self.text = None
-        self.told[first:], self.about, self.shown = told, about, shown
-        return True
+        self.told[first:] = told

@@ -70,6 +70,11 @@ def malformed(dispatch: Dispatch) -> Refuse | None:
     operation = dispatch.request.operation
     if fault := dispatch.request.fault:
         return invalid_request(fault, fault)
+    try:
+        if dispatch.is_staff_act:
+            dispatch.staff_act()
+    except ValueError as error:
+        return invalid_request(str(error), str(error))
     if operation == "aw.complete" and not dispatch.named_run:
         return Refuse("invalid_resume", NOTHING_WAITS)
     if operation == "aw.cancel" and dispatch.given.get("run_id") is not None and not dispatch.named_run:

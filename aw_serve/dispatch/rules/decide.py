@@ -7,9 +7,10 @@ from aw_bridge.protocol.letters import Letter
 from aw_ledger.records import Run, time_of
 from aw_runtime.core import parks
 from aw_runtime.core.codec import LaterRecord, Unreadable
-from aw_runtime.core.events import Beside, Completed, Resumed, Stopped
+from aw_runtime.core.events import Beside, Completed, Resumed, Started, Stopped
 from aw_runtime.core.messages import Attachment
 from aw_runtime.core.resume import Fit, InvalidResume, check_completion, check_resume
+from aw_runtime.core.staff import NOT_WITH_HUMAN, may_act
 from aw_runtime.core.state import State
 from aw_runtime.core.stops import cancelled, superseded, timed_out
 from aw_serve.dispatch.rules.identity import Dispatch
@@ -51,6 +52,8 @@ class Situation:
     """The dispatch has no time left."""
     files: list[Attachment] | Refuse = field(default_factory=list)
     """The attachments of the run that the dispatch would start, or why it can't have them."""
+    with_human: bool = False
+    """A person has the conversation."""
     wall_now: float = 0
 
     @property
@@ -71,6 +74,8 @@ class Start:
     files: list[Attachment] = field(default_factory=list)
     beside: Beside | None = None
     """Set for a side turn."""
+    of_staff: Started | None = None
+    """For a person's act, the run's first event, once `staff_acts.py` has made it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +126,9 @@ def decide(dispatch: Dispatch, found: Situation) -> Decision:
         return CloseOther(cancelled(NEVER_CAME_BACK))
     if state and not run.park:
         return (
-            Recover(state) if found.agent == "ready" or found.only_to_close else _lacking(state, found.agent)
+            Recover(state)
+            if found.agent == "ready" or found.only_to_close or state.start.act
+            else _lacking(state, found.agent)
         )
     # From here on, the session has a parked run or none.
     sent_at = found.wall_now if dispatch.timer else time_of(dispatch.position)
@@ -143,10 +150,17 @@ def _unreadable(dispatch: Dispatch, run: Run, error: Unreadable) -> Decision:
 
 def _message(dispatch: Dispatch, found: Situation) -> Decision:
     run, state = found.run, found.state
-    effect = state and parks.on_message(state, dispatch.id, cancelling=run.cancel is not None)
+    effect = state and parks.on_message(
+        state,
+        dispatch.id,
+        cancelling=run.cancel is not None,
+        with_human=found.with_human or dispatch.is_staff_act,
+    )
     if state and isinstance(effect, parks.AnswerWithPark):
         return RepeatPark(state)
-    if refused := refuse_agent(dispatch.request.target, found.agent):
+    if dispatch.is_staff_act and not may_act(dispatch.staff_act(), with_human=found.with_human):
+        return Refuse("invalid_request", NOT_WITH_HUMAN, remembered=False)
+    if not dispatch.is_staff_act and (refused := refuse_agent(dispatch.request.target, found.agent)):
         return refused
     if isinstance(found.files, Refuse):
         return found.files
@@ -205,7 +219,7 @@ def refuse_agent(agent_id: str, agent: Agent) -> Refuse | None:
 
 def refuse_unrecorded(dispatch: Dispatch, agent: Agent) -> Refuse | None:
     """With no ledger there is no park to resume, and no way to tell whether a dead letter may run."""
-    if dispatch.resumes or dispatch.request.retry:
+    if dispatch.resumes or dispatch.is_staff_act or dispatch.request.retry:
         return Refuse("invoke_failed", UNAVAILABLE, transient=True)
     return refuse_agent(dispatch.request.target, agent)
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from aw_bridge.protocol.requests import MAX_ID, OPERATIONS, RESUMES, Request
+from aw_bridge.protocol.requests import MAX_ID, OPERATIONS, RESUMES, STAFF_ACTS, Request
 from aw_bridge.protocol.sessions import session_tag
 from aw_ledger.records import Ticket
+from aw_runtime.core.history import StaffAct
 from aw_runtime.core.keys import user_of
+from aw_runtime.core.staff import read_act
 from aw_runtime.core.tokens import read_token
 from aw_serve.sessions.names import RUN_ID, digest, named_dispatch, tag_of
 from aw_serve.sessions.timers import RunTimer
@@ -60,7 +62,7 @@ class Dispatch:
     @cached_property
     def id(self) -> str:
         """The same for all of the request's duplicates."""
-        request, by_key = self.request, self.request.key and not self.is_operation
+        request, by_key = self.request, self.request.key and not (self.is_operation or self.is_staff_act)
         if by_key and self.dedup == "key":
             return digest(f"key {request.key}")
         if request.dispatch_id:
@@ -96,9 +98,13 @@ class Dispatch:
 
     @cached_property
     def user(self) -> str:
-        """A digest of `input.user_id`. A resume has none, since its run has a user already."""
+        """A digest of `input.user_id`. A resume or a person's act has none, since its session has a user already."""
         request = self.request
-        return "" if self.resumes else user_of(request.tenant, request.env, request.input) or ""
+        return (
+            ""
+            if self.resumes or self.is_staff_act
+            else user_of(request.tenant, request.env, request.input) or ""
+        )
 
     @property
     def given(self) -> dict[str, Any]:
@@ -118,7 +124,17 @@ class Dispatch:
     @property
     def is_operation(self) -> bool:
         """Whether the dispatch runs no turn, and waits for none."""
-        return self.request.operation in OPERATIONS and not self.resumes
+        return self.request.operation in OPERATIONS and not (self.resumes or self.is_staff_act)
+
+    @property
+    def is_staff_act(self) -> bool:
+        return self.request.operation in STAFF_ACTS
+
+    def staff_act(self) -> StaffAct:
+        """Raises ValueError."""
+        return read_act(
+            self.request.operation.removeprefix("aw."), self.given.get("by"), self.given.get("text")
+        )
 
     @property
     def is_new_for_certain(self) -> bool:
@@ -162,7 +178,13 @@ class Dispatch:
             run_id=f"{self.session}-{digest(self.position, 6)}",
             scope=f"{self.request.tenant} {self.request.env}",
             route_key=self.route_key,
-            role="resumes" if self.resumes else "interrupts" if interrupts else "",
+            role="resumes"
+            if self.resumes
+            else "staff"
+            if self.is_staff_act
+            else "interrupts"
+            if interrupts
+            else "",
             user=self.user,
         )
 

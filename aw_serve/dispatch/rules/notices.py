@@ -1,6 +1,6 @@
 """What is told of a run beyond its dispatch's response. Each function gives a part of a notice's data."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from aw_bridge.protocol import requests as wire
@@ -23,6 +23,21 @@ def for_audit(events: Sequence[Event], parks_told: int) -> Parts:
     parks = [index for index, event in enumerate(events) if isinstance(event, Parked)]
     records = audit_records(events, parks[parks_told - 1] + 1 if parks_told else 0)
     return {"audit": [record for record in records if record[0] != "parked" or parks[-1] == len(events) - 1]}
+
+
+def for_receivers(audit: Parts, kinds: Collection[str]) -> Parts:
+    """The notifications for those audit records: each one's kind and id, its tenant, and the groups that it asks."""
+    found = [
+        (
+            kind,
+            id_,
+            record["tenant"],
+            [g for call in record.get("calls", ()) for g in call.get("approval", {}).get("groups", ())],
+        )
+        for kind, id_, record in audit["audit"]
+        if kind in kinds
+    ]
+    return {"notify": found} if found else {}
 
 
 def for_results(start: Started, id_: str, *, parked: bool) -> Parts:

@@ -18,7 +18,12 @@ def is_refusal(dispatch: Dispatch, settled: Settled) -> bool:
     request, reply = dispatch.request, settled.outcome
     if not isinstance(reply, Reply) or reply.replayed or settled.report.run_id or dispatch.is_operation:
         return False
-    if dispatch.resumes or not (request.tenant and request.env) or not (error := error_in(reply.body)):
+    if (
+        dispatch.resumes
+        or dispatch.is_staff_act
+        or not (request.tenant and request.env)
+        or not (error := error_in(reply.body))
+    ):
         return False
     another_copy_runs = error["code"] == "timeout" and not error["retryable"]
     return error["code"] != "cancelled" and not another_copy_runs

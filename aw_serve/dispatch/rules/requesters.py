@@ -30,7 +30,9 @@ class Moment(NamedTuple):
 def requester_of(dispatch: Dispatch, spec: AgentSpec, moment: Moment) -> Requester:
     """The requester's deadline leaves time for a timer to end the run, and for the response to arrive."""
     request = dispatch.request
-    requester = Requester(request.correlation_id or None, request.dispatch_id or None)
+    requester = Requester(
+        request.correlation_id or None, request.dispatch_id or None, people=request.asked_by
+    )
     requester.waits = (request.on_park or spec.on_park) == "wait"
     if requester.waits and request.deadline_ms is not None:
         requester.deadline = moment.on_the_wall(dispatch.deadline) - min(_MARGIN, request.deadline_ms / 5000)

@@ -35,6 +35,8 @@ def response_of(state: State, writes: Writes = UNTOUCHED) -> tuple[str, bytes]:
     output |= versions_of(state)
     if state.start.spec.colleagues:
         output["agent"] = state.top.spec.agent_id
+    if state.start.act:
+        output["by"] = state.start.act.by
     if state.cancelled_run:
         output["cancelled_run"] = state.cancelled_run
     if state.sources is not None:

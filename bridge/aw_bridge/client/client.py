@@ -141,6 +141,8 @@ class Client:
         extend: Mapping[str, float] | None = None,
         resolve: Mapping[str, Any] | None = None,
         by: str | None = None,
+        groups: Iterable[str] = (),
+        as_customer: bool | None = None,
         edit: Mapping[str, Mapping[str, Any]] | None = None,
         dispatch_id: str | None = None,
         on_event: Callable[[LiveEvent], None] | None = None,
@@ -148,9 +150,15 @@ class Client:
     ) -> Response:
         """Carry on a parked run, with whichever of `approve`, `extend` and `resolve` its park asks for.
 
-        `by` says who decided. `edit` changes approved calls' arguments: {call_id: {argument: value}}.
+        `by` and `groups` say who decided. `edit` changes approved calls' arguments: {call_id: {argument: value}}.
         """
-        decision = {"approve": approve, "reason": reason, "extend": extend, "resolve": resolve}
+        decision: dict[str, Any] = {
+            "approve": approve,
+            "reason": reason,
+            "extend": extend,
+            "resolve": resolve,
+        }
+        decision |= {"groups": [*groups] or None, "as_customer": as_customer}
         given = _without_none({"session_id": session, "park_id": park_id, **decision, "by": by, "edit": edit})
         return await self._ask("-", "aw.resume", given, dispatch_id, on_event, secrets=secrets)
 
@@ -166,6 +174,19 @@ class Client:
         """Give the call that waits under `token` its result or its error, and get the run's next outcome."""
         given = {"token": token} | ({"result": result} if error is None else {"error": error})
         return await self._ask("-", "aw.complete", given, dispatch_id, on_event)
+
+    async def take_over(self, session: str, *, by: str, dispatch_id: str | None = None) -> Response:
+        """Give the session to a person. Its messages are then only stored, until `hand_back`."""
+        return await self._ask("-", "aw.take_over", {"session_id": session, "by": by}, dispatch_id, None)
+
+    async def say(self, session: str, text: str, *, by: str, dispatch_id: str | None = None) -> Response:
+        """Answer as the person who has the session."""
+        return await self._ask(
+            "-", "aw.say", {"session_id": session, "by": by, "text": text}, dispatch_id, None
+        )
+
+    async def hand_back(self, session: str, *, by: str, dispatch_id: str | None = None) -> Response:
+        return await self._ask("-", "aw.hand_back", {"session_id": session, "by": by}, dispatch_id, None)
 
     async def result(self, run_id: str) -> RunResult | None:
         """Return a run's state and latest outcome, or None if this tenant and env have no such run."""
@@ -308,6 +329,12 @@ def use_channel(client: Client, channel: RequestChannel) -> Client:
 def watched(client: Client) -> Client:
     """Have the client's requests say that a console is listening to their sessions."""
     client._headers.append((wire.WATCHED, b"true"))
+    return client
+
+
+def asking_for(client: Client, keys: Iterable[str]) -> Client:
+    """Have the client's requests say which of a console's users sent them."""
+    client._headers.append((wire.ASKED_BY, " ".join(keys).encode()))
     return client
 
 

@@ -171,15 +171,19 @@ class DeadLetters:
             found = await get_message(self._socket, self._stream, {"seq": number})
         return decode(found) if found and found.number == number else None
 
-    async def newest_first(self) -> AsyncGenerator[DeadLetter]:
-        """Yield letters, newest first.
+    async def newest_first(self, before: float = math.inf) -> AsyncGenerator[DeadLetter]:
+        """Yield the letters numbered below `before`, newest first.
 
         NATS skips deleted numbers only forwards, so this reads pages of growing size.
         """
         state = (await self._with_subjects())["state"]
         if not state["messages"]:
             return
-        top, width, large = state["last_seq"], 8, self._has_large(state.get("subjects", ()))
+        top, width, large = (
+            int(min(state["last_seq"], before - 1)),
+            8,
+            self._has_large(state.get("subjects", ())),
+        )
         while top >= state["first_seq"]:
             page = [letter async for letter in self._read(">", max(0, top - width), top, large)]
             for letter in reversed(page):

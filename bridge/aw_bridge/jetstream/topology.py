@@ -18,6 +18,17 @@ from aw_bridge.jetstream.stored import first_message
 log = structlog.get_logger()
 
 _SECOND = 10**9
+_AUDIT_KINDS = (
+    "parked",
+    "resumed",
+    "write",
+    "guardrail",
+    "ended",
+    "forgotten",
+    "with_human",
+    "said",
+    "handed_back",
+)
 WEEK = 7 * 86_400 * _SECOND
 _SIZE_ERRORS = (10002, 10047, 10113, 10122)
 _SIZES = [size * 2**10 for size in (190_000, 44_000, 9000, 1900, 400)]
@@ -134,19 +145,21 @@ async def ensure_results(socket: Socket, topology: Topology) -> None:
         await ensure_stream(socket, topology, name, subjects=[f"{name}.results"], **limits)
 
 
-async def ensure_audit(socket: Socket, topology: Topology) -> None:
+async def ensure_audit(socket: Socket, topology: Topology, *, extend: bool = False) -> None:
+    """With `extend`, a stream that an earlier release made gets the subjects that it lacks."""
     if name := topology.audit:
         limits = {"max_age": topology.audit_days * 86_400 * _SECOND, "duplicate_window": 1800 * _SECOND}
-        subjects = [
-            f"{name}.{kind}" for kind in ("parked", "resumed", "write", "guardrail", "ended", "forgotten")
-        ]
-        await ensure_stream(socket, topology, name, subjects=subjects, **limits)
+        subjects = [f"{name}.{kind}" for kind in _AUDIT_KINDS]
+        stream = await ensure_stream(socket, topology, name, subjects=subjects, **limits)
+        if extend:
+            await ensure_subject(socket, stream, *subjects)
 
 
-async def ensure_subject(socket: Socket, stream: Json, subject: str) -> None:
-    """Add a subject to a stream that was made without it. `stream` is the stream's info."""
-    if not _matches(subjects := (config := stream["config"]).get("subjects", []), subject):
-        await api(socket, f"STREAM.UPDATE.{config['name']}", config | {"subjects": [*subjects, subject]})
+async def ensure_subject(socket: Socket, stream: Json, *wanted: str) -> None:
+    """Add subjects to a stream that was made without them. `stream` is the stream's info."""
+    subjects = (config := stream["config"]).get("subjects", [])
+    if lacking := [subject for subject in wanted if not _matches(subjects, subject)]:
+        await api(socket, f"STREAM.UPDATE.{config['name']}", config | {"subjects": [*subjects, *lacking]})
 
 
 async def ensure_queue(socket: Socket, topology: Topology) -> Queue:

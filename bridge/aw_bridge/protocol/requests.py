@@ -25,6 +25,8 @@ STREAM = b"Aw-Stream"
 EVENT = b"Aw-Event"
 WATCHED = b"Aw-Watched"
 """From a console, which is listening to the request's session."""
+ASKED_BY = b"Aw-Asked-By"
+"""From a console: a digest of each name of the user who sent the request, who may then not approve it."""
 REPLAYED = b"Aw-Replayed"
 ON_PARK = b"Aw-On-Park"
 ON_BUSY = b"Aw-On-Busy"
@@ -35,7 +37,9 @@ OWNER = b"Aw-Owner"
 RESUMES = ("aw.resume", "aw.complete")
 """The operations that carry on a parked run. Their input may hold numbers that must keep their digits."""
 READS = ("aw.status", "aw.result", "aw.history")
-OPERATIONS = (*RESUMES, "aw.cancel", "aw.forget", *READS)
+STAFF_ACTS = ("aw.take_over", "aw.say", "aw.hand_back")
+"""Each of these is a turn of its session, and waits for the turns before it."""
+OPERATIONS = (*RESUMES, "aw.cancel", "aw.forget", *READS, *STAFF_ACTS)
 REQUEST_SUFFIX = b".request.v1"
 MAX_ID = 4096
 MAX_REPLY_TO = 1024
@@ -48,6 +52,7 @@ NAME = re.compile(rb"[A-Za-z0-9._-]{1,128}")
 ROOT = re.compile(r"[\w-]{1,128}(\.[\w-]{1,128}){0,8}", re.ASCII)
 _INBOX = re.compile(rb"_INBOX(\.(?![*>](\.|\Z))[!-\-/-~]+)+")
 _Input = TypeVar("_Input")
+Secrets = Annotated[dict[str, Annotated[str, Field(max_length=16_384)]], Field(max_length=20)]
 
 
 @with_config(ConfigDict(strict=True))
@@ -64,7 +69,7 @@ class _Body(TypedDict, Generic[_Input]):
     input: NotRequired[_Input]
     deadline_ms: NotRequired[Annotated[int, Field(ge=0)] | None]
     history: NotRequired[Annotated[list[EarlierTurn], Field(max_length=MAX_EARLIER_TURNS)] | None]
-    secrets: NotRequired[dict[str, str] | None]
+    secrets: NotRequired[Secrets | None]
 
 
 class _Ids(TypedDict, total=False):
@@ -98,6 +103,7 @@ class Request:
     reply_to: bytes = b""
     stream: bool = False
     watched: bool = False
+    asked_by: tuple[str, ...] = ()
     history: Sequence[EarlierTurn] = ()
     secrets: Mapping[str, str] | None = field(default=None, repr=False)
     trace: dict[str, str] | None = None
@@ -204,6 +210,7 @@ def _read_headers(request: Request, headers: dict[bytes, bytes], native_reply: b
     request.on_park = _read_choice(request, headers, ON_PARK, ("answer", "wait"))
     request.on_busy = _read_choice(request, headers, ON_BUSY, ("queue", "interrupt"))
     request.retry, request.watched = read_retry(headers), WATCHED.lower() in headers
+    request.asked_by = tuple(headers.get(ASKED_BY.lower(), b"")[:256].decode("latin-1").split())
     if b"traceparent" in headers:
         names = (b"traceparent", b"tracestate")
         request.trace = {name.decode(): headers[name].decode("latin-1") for name in names if name in headers}

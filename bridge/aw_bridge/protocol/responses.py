@@ -63,11 +63,19 @@ class Usage(_Wire):
     estimated: bool = False
 
 
+class ApprovalRule(_Wire):
+    groups: list[str] = []
+    count: int = 1
+    by: str = "staff"
+
+
 class Call(_Wire):
     call_id: str
     name: str
     args: dict[str, Any]
     warning: str | None = None
+    approval: ApprovalRule | None = None
+    approved_by: list[str] = []
 
 
 class Park(_Wire):
@@ -81,7 +89,9 @@ class Park(_Wire):
     session_id: str
     calls: list[Call] = []
     also: list[Call] = []
+    approved_by: list[str] = []
     call: Call | None = None
+    check: str | None = None
     budget: str | None = None
     limit: int | float | None = None
     observed: int | float | None = None
@@ -117,6 +127,7 @@ class Output(_Wire):
     cancelled_run: str | None = None
     version: str | None = None
     versions: list[str] = []
+    by: str | None = None
     agent: str | None = None
 
 
@@ -148,6 +159,7 @@ class SessionStatus(_Wire):
     state: str
     run_id: str | None = None
     parked: Park | None = None
+    with_human: bool = False
 
 
 class RunResult(_Wire):
@@ -170,6 +182,8 @@ class HistoryTurn(_Wire):
     run_id: str | None
     user: str
     reply: str
+    by: str | None = None
+    """Set if a member of staff gave the reply."""
 
 
 class LiveEvent(_Wire):

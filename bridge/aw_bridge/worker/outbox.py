@@ -32,7 +32,9 @@ class Outbox:
         self.results = StreamWriter(
             link, topology.results, "results", partial(ensure_results, topology=topology)
         )
-        self.audit = StreamWriter(link, topology.audit, "audit", partial(ensure_audit, topology=topology))
+        self.audit = StreamWriter(
+            link, topology.audit, "audit", partial(ensure_audit, topology=topology, extend=True)
+        )
         self._storing = asyncio.Lock()
         self._unanswered: Unavailable | None = None
 

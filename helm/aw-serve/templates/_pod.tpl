@@ -58,6 +58,7 @@
   "AW_SERVE_CONCURRENCY" (toString $values.concurrency)
   "AW_SERVE_FAIR" (ternary "on" "off" $values.fair)
   "AW_SERVE_TENANTS" .tenants
+  "AW_SERVE_CONSOLE_URL" $values.consoleUrl
   "AW_SERVE_LEASE_SECONDS" (toString $values.leaseSeconds)
   "AW_SERVE_DRAIN_SECONDS" (toString $values.drainSeconds)
 -}}

@@ -1,4 +1,11 @@
 {{- include "aw-serve.validate" . -}}
+{{- $values := deepCopy .Values }}
+{{- if .Values.notify }}
+  {{- $_ := set $values.env "AW_SERVE_NOTIFY" "/etc/aw-serve-notify/notify.yaml" }}
+  {{- $file := dict "name" (printf "%s-notify" (include "aw-serve.name" .)) }}
+  {{- $_ := set $values "extraVolumes" (append $values.extraVolumes (dict "name" "notify" "configMap" $file)) }}
+  {{- $_ := set $values "extraVolumeMounts" (append $values.extraVolumeMounts (dict "name" "notify" "mountPath" "/etc/aw-serve-notify" "readOnly" true)) }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -25,13 +32,16 @@ spec:
       labels: {{- merge (include "aw-serve.selector" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
         checksum/packs: {{ include "aw-serve.packsChecksum" . | quote }}
+        {{- with .Values.notify }}
+        checksum/notify: {{ toJson . | sha256sum | quote }}
+        {{- end }}
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       terminationGracePeriodSeconds: {{ add .Values.drainSeconds .Values.longestWriteSeconds 20 }}
       {{- with .Values.topologySpreadConstraints }}
       topologySpreadConstraints: {{- toYaml . | nindent 8 }}
       {{- end }}
-      {{- include "aw-serve.pod" (dict "root" . "withPacks" true) | nindent 6 }}
+      {{- include "aw-serve.pod" (dict "root" (dict "Values" $values "Release" .Release "Chart" .Chart) "withPacks" true) | nindent 6 }}
           ports:
             - name: http
               containerPort: 9464

@@ -137,7 +137,7 @@ local function admit(session)
   if not place then return {kind = 'full'} end
   local outcome = take_or_wait(session, place)
   if args.user ~= '' then note_user(args.user, position, outcome.kind == 'claim') end
-  if args.user == '' and args.role ~= 'resumes' then set('anonymous', 1) end
+  if args.user == '' and args.role ~= 'resumes' and args.role ~= 'staff' then set('anonymous', 1) end
   expire(keys.session, lifetime(session.keep))
   return outcome
 end

@@ -37,7 +37,7 @@ def require_approval(state: State, tools: set[str]) -> None:
     state.unsure |= tools
     for pending in (pending for frame in (*state.callers, state) for pending in frame.batch):
         if pending.checked.call.name in state.unsure and not (pending.outcome or pending.refused):
-            pending.needs_approval, pending.approved = True, False
+            pending.needs_approval, pending.approvals = True, []
 
 
 def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
@@ -51,6 +51,7 @@ def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
         settle(state, ended)
     if ended.checked.withdraws and event.status == "ok" and state.start.beside:
         state.cancelled_run = state.start.beside.run_id
+    state.with_human |= ended.checked.transfers and event.status == "ok"
     if event.unsure:
         require_approval(state, {ended.checked.call.name})
     waves_left = [pending.wave for pending in state.batch if not pending.outcome]

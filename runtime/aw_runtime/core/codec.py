@@ -13,7 +13,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from aw_digits import loads, write
 from aw_runtime.core.events import FORMAT, Answered, Delegated, Event, HandedOff, Sparse, Started, Stopped
 from aw_runtime.core.fold import fold
-from aw_runtime.core.history import Fitted, Summary, Transcript
+from aw_runtime.core.history import Fitted, StaffAct, Summary, Transcript
 from aw_runtime.core.messages import Message, ToolSchema
 from aw_runtime.core.state import State
 from aw_runtime.core.upgrade import Record, upgrade_events, upgrade_record
@@ -44,6 +44,10 @@ class _StoredTurn:
     unsettled: Sparse[dict[str, str]] = field(default_factory=dict)
     superseded_by: str | None = None
     user: str | None = None
+    agent: str | None = None
+    parked: Sparse[bool] = False
+    with_human: Sparse[bool] = False
+    act: StaffAct | None = None
 
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])

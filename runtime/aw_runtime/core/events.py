@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
+from aw_runtime.core.approvals import Approval, Decider
 from aw_runtime.core.arguments import Arguments, with_defaults
-from aw_runtime.core.history import Fitted, Summary
+from aw_runtime.core.history import Fitted, StaffAct, Summary
 from aw_runtime.core.messages import Attachment, Cause, Message, ToolCall, ToolSchema
 from aw_runtime.core.spec import AgentSpec, Effect
 
@@ -57,6 +58,8 @@ class Requester:
     waits: Sparse[bool] = False
     deadline: float | None = None
     """Seconds since the epoch."""
+    people: Sparse[tuple[str, ...]] = ()
+    """The `person_key`s of the console's user who sent the request."""
 
 
 @dataclass(slots=True)
@@ -106,6 +109,10 @@ class Started(Opening):
     """The idempotency keys of the session's calls whose outcome is unknown, by each call's fingerprint."""
     cancelled_run: str | None = None
     """The parked run that was ended to make way for this run."""
+    with_human: Sparse[bool] = False
+    """A person has the conversation, so the message is only stored."""
+    act: StaffAct | None = None
+    """Set if the run is no message of the user's. Then `text` is what the person says."""
 
     @property
     def needs_timers(self) -> bool:
@@ -232,6 +239,12 @@ class CheckedCall:
     hands_off: Sparse[bool] = False
     withdraws: Sparse[bool] = False
     """The call ends the run that is parked beside this side turn."""
+    transfers: Sparse[bool] = False
+    """The call gives the conversation to a person."""
+    approval: Approval | None = None
+    """Who has to approve, if the call needs approval and not just anyone's."""
+    has_check: Sparse[bool] = False
+    """The tool can find out whether its write has happened."""
     shown: Sparse[bool] = False
     """The customer may see the arguments and the result."""
     args: Arguments | None = None
@@ -308,6 +321,7 @@ class Review:
     args: Arguments
     waits: bool = False
     schema: dict[str, Any] | None = None
+    approval: Approval | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -374,6 +388,8 @@ class ToolEnded(Timed):
     """A hook or a redaction failed on the result, so `result` is a note in its place."""
     unsettled: Sparse[bool] = False
     """An idempotent call ended with no word on whether it, or an earlier attempt, has happened."""
+    by_check: Sparse[bool] = False
+    """A write was in doubt, and its tool's `check` gave this result."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -384,6 +400,8 @@ class ToolLost(Timed):
     call_id: str
     detail: str
     duration_ms: int = 0
+    check: str | None = None
+    """Set if the event is of the tool's `check`, to what that gave."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -415,6 +433,26 @@ class Parked(Timed):
     details: dict[str, Any]
     expires_at: str | None = None
     """In ISO 8601, set when the event is recorded."""
+    since: float | None = None
+    """Set if the run is in the same park again, after an approval that wasn't enough, to when it first parked."""
+
+    @property
+    def began(self) -> float:
+        return self.since or self.at
+
+    @property
+    def rules(self) -> list[Approval | None]:
+        """Who has to approve each call."""
+        return [
+            Approval(**call["approval"]) if "approval" in call else None
+            for call in self.details.get("calls", ())
+        ]
+
+    @property
+    def is_for_staff(self) -> bool:
+        """Whether the run waits for a member of staff, and not only for a result or for its customer."""
+        only_customer = bool(self.rules) and all(rule and rule.by == "customer" for rule in self.rules)
+        return self.reason != "waiting" and not only_customer
 
     @property
     def shown_calls(self) -> list[dict[str, Any]]:
@@ -434,6 +472,7 @@ class Resumed(Opening):
     other: Any = None
     """The input's other fields, for the record."""
     by: str | None = None
+    decider: Decider | None = None
     secret: str | None = None
 
 

@@ -33,7 +33,7 @@ from aw_runtime.core.events import (
     Withdrawn,
 )
 from aw_runtime.core.frames import delegate, give_answer, hand_off, keep_handoff, leave, undo_handoff
-from aw_runtime.core.history import NOT_SHOWN
+from aw_runtime.core.history import NOT_SHOWN, given_turn
 from aw_runtime.core.keys import leave_unsettled
 from aw_runtime.core.messages import Message
 from aw_runtime.core.side_turn import WITHDRAWN
@@ -61,6 +61,9 @@ def start(event: Started) -> State:
     _note_version(state, event)
     for spec in event.route:
         state.spec, state.holders[spec.agent_id] = spec, FrameAgent(spec)
+    if act := event.act:
+        state.messages = given_turn("", event.text)[:]
+        state.ending, state.with_human = Ending("end_turn", event.text), act.kind != "hand_back"
     return state
 
 
@@ -82,6 +85,8 @@ def apply(state: State, event: Event) -> State:
     if not idle and event.at > state.last_at:
         state.elapsed += event.at - state.last_at
     state.last_at = event.at
+    if not isinstance(event, Recovered):
+        state.park_to_repeat = None
     if isinstance(event, Opening):
         _note_version(state, event)
     elif isinstance(event, Answered | Stopped) and event.given:
@@ -103,7 +108,7 @@ def apply(state: State, event: Event) -> State:
                 state.trail.append({"kind": "reply", "text": event.reply, **state.who})
         case Intended() | Withdrawn():
             pending, step = state.pending(event.call_id), 1 if isinstance(event, Intended) else -1
-            pending.intended = step > 0
+            pending.intended, pending.check = step > 0, None
             pending.intent = event if isinstance(event, Intended) else pending.intent
             state.effects += step
             state.withdrawn |= step < 0
@@ -116,7 +121,7 @@ def apply(state: State, event: Event) -> State:
             state.detail = event.detail or state.detail
             end_call(state, event)
         case ToolLost():
-            state.detail = event.detail
+            state.detail, state.pending(event.call_id).check = event.detail, event.check
         case Waiting():
             state.pending(event.call_id).waits_until = event.at + event.timeout
         case Completed():
@@ -166,7 +171,9 @@ def _admit(state: State, text: str) -> None:
     state.retrieving, state.compacting = state.spec.retrieves, state.start.compact
     state.messages.append(Message("user", text, attachments=state.start.attachments or None))
     opening = state.start.spec.opening_message
-    if opening and state.start.first and not (state.start.text.strip() or state.start.attachments):
+    if state.start.with_human:
+        state.ending = Ending("end_turn")
+    elif opening and state.start.first and not (state.start.text.strip() or state.start.attachments):
         state.messages.append(Message("assistant", opening))
         state.ending = Ending("end_turn", opening)
         if (schema := state.spec.output_schema) is not None:
@@ -250,15 +257,21 @@ def _review(state: State, event: Reviewed) -> None:
     for call_id, review in event.calls.items():
         pending = state.pending(call_id)
         pending.checked = replace(
-            pending.checked, args=review.args, schema=review.schema, defaults_hidden=False
+            pending.checked,
+            args=review.args,
+            schema=review.schema,
+            defaults_hidden=False,
+            approval=review.approval,
         )
         if review.waits:
-            pending.needs_approval, pending.approved = True, False
+            pending.needs_approval, pending.approvals = True, []
 
 
 def _resume(state: State, event: Resumed) -> None:
     if event.extend:
         _extend(state, event.extend)
+    if event.approve and all(event.approve.values()) and not isinstance(event, Edited):
+        state.park_to_repeat = state.park
     state.park, state.resumed_at, state.secret = None, event.at, state.secret or event.secret
     if isinstance(event, Edited):
         _edit(state, event)
@@ -277,7 +290,7 @@ def _edit(state: State, event: Edited) -> None:
         pending.checked = replace(
             pending.checked, call=call, args=args, defaults_hidden=event.defaults_hidden
         )
-        pending.edited = True
+        pending.edited, pending.approvals = True, []
 
 
 def _decide(state: State, event: Resumed) -> None:
@@ -291,8 +304,10 @@ def _decide(state: State, event: Resumed) -> None:
         if verdicts.pop(pending.checked.call.id, True) is False:
             pending.checked = replace(pending.checked, error=STOPPED_WITH_IT + because, blocked=True)
     for call_id, approved in verdicts.items():
-        state.pending(call_id).approved, state.pending(call_id).decided = approved, event
-        if not approved:
+        state.pending(call_id).decided = event
+        if approved:
+            state.pending(call_id).approvals.append(event)
+        else:
             end_call(state, ToolEnded(call_id=call_id, status="blocked", result="denied" + because))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import InitVar, dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from pydantic_core import to_json
 
@@ -18,7 +18,9 @@ _MOST_EARLIER_CHARS = 1000
 NOT_SHOWN = "(A message that can't be shown.)"
 _TOKENS_FOR_A_FILE = 1500
 _SUMMARY = "This is a summary of our conversation before the messages that follow:\n\n"
-_SUMMARY_NOTED = "Understood."
+_NOTED = "Understood."
+_PERSON_SAYS = "(A member of our staff has the conversation, and wrote the next reply.)"
+_HANDED_BACK = "(Our member of staff has handed the conversation back to you.)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +39,14 @@ class Fitted:
     turns: int
     result_chars: int | None = None
     """The most characters that the model was shown of each of this turn's results, if they had to be shortened."""
+
+
+@dataclass(frozen=True, slots=True)
+class StaffAct:
+    """What a member of staff does in a conversation."""
+
+    kind: Literal["take_over", "say", "hand_back"]
+    by: str
 
 
 @dataclass(eq=False, repr=False)
@@ -62,6 +72,13 @@ class Transcript(list[Message]):
     """The dispatch whose message ended this turn while it was parked."""
     user: str | None = None
     """A digest of who asked, as in the run's first event."""
+    agent: str | None = None
+    """The agent that the request named."""
+    parked: bool = False
+    with_human: bool = False
+    """The turn left the conversation with a person. See `is_with_human`."""
+    act: StaffAct | None = None
+    """Set if the turn is a member of staff's. Its user's message is then empty."""
 
     def __post_init__(self, messages: Iterable[Message]) -> None:
         self.extend(messages)
@@ -79,6 +96,11 @@ class Transcript(list[Message]):
         A refused turn would make the provider refuse each later turn too, so it becomes a note of the calls that it
         made.
         """
+        if self.act:
+            notes = {"say": (_PERSON_SAYS, self.reply), "hand_back": (_HANDED_BACK, _NOTED)}.get(
+                self.act.kind
+            )
+            return [Message("user", notes[0]), Message("assistant", notes[1])] if notes else []
         if not self.refused:
             return self
         calls = (
@@ -98,6 +120,13 @@ def given_turn(user: str, reply: str) -> Transcript:
 
 History = Sequence[Transcript]
 """A session's turns, oldest first."""
+
+
+def is_with_human(history: History) -> bool:
+    """Whether a person has the conversation. A run that was parked joins the history late, after its side turns."""
+    if len(history) > 1 and history[-1].parked and history[-2].side and history[-2].with_human:
+        return True
+    return bool(history) and history[-1].with_human
 
 
 def tokens(value: Any) -> int:
@@ -165,7 +194,7 @@ class Window:
     def messages(self) -> list[Message]:
         messages: list[Message] = []
         if self.summary is not None:
-            messages += Message("user", _SUMMARY + self.summary), Message("assistant", _SUMMARY_NOTED)
+            messages += Message("user", _SUMMARY + self.summary), Message("assistant", _NOTED)
         for turn in self.turns:
             messages += turn.shown
         return messages
@@ -225,8 +254,8 @@ def needs_summary(history: History, limits: Limits) -> bool:
 
 
 def turns_to_load(limits: Limits) -> int:
-    """How many turns to load: at least one, to tell if there were any, and one extra to tell if a summary is due."""
-    return limits.max_history_turns + 1 if limits.compact_at_tokens else limits.max_history_turns or 1
+    """How many turns to load: at least two, for `is_with_human`, and one extra to tell if a summary is due."""
+    return max(2, limits.max_history_turns + bool(limits.compact_at_tokens))
 
 
 def lacks_turns(loaded: History, limits: Limits) -> bool:

@@ -21,13 +21,14 @@ class AnswerWithPark:
 
 
 def on_message(
-    parked: State, dispatch: str, *, cancelling: bool = False
+    parked: State, dispatch: str, *, cancelling: bool = False, with_human: bool = False
 ) -> Beside | AnswerWithPark | Stopped:
     """What a new message does to a run that `overdue` hasn't ended: a side turn, no turn, or the run's end.
 
     `dispatch` is the message's id. With `cancelling`, someone has already asked to cancel the parked run.
+    What is said `with_human` is for no agent, so it ends nothing.
     """
-    if parked.takes_side_turns and not cancelling:
+    if with_human or (parked.takes_side_turns and not cancelling):
         return beside(parked)
     return AnswerWithPark() if parked.in_doubt else superseded(dispatch)
 
@@ -53,6 +54,8 @@ def at_expiry(parked: State) -> Completed | Stopped:
 
 def expires_at(state: State, now: float, default_seconds: float | None) -> str | None:
     """The expiry to give the park that is about to be recorded."""
+    if state.park_to_repeat:
+        return state.park_to_repeat.expires_at
     if state.waiting and not state.in_doubt:
         return iso(math.ceil((state.waiting[0].waits_until or now) * 1000) / 1000)
     seconds = state.start.spec.park_timeout or default_seconds

@@ -73,7 +73,11 @@ def plan(state: State) -> Action | None:
     if not state.batch:
         return _over_budget(state) or (Compact() if state.compacting else CallModel())
     if doubted := state.in_doubt:
-        return _park(state, "needs_reconciliation", {"call": doubted.shown})
+        return _park(
+            state,
+            "needs_reconciliation",
+            {"call": doubted.shown} | ({"check": doubted.check} if doubted.check else {}),
+        )
     left = [pending for pending in state.batch if not pending.outcome]
     if left[0].answer:
         return CallAgent(left[0])
@@ -81,13 +85,24 @@ def plan(state: State) -> Action | None:
         wave = [p for p in left if p.wave == waiting[0].wave and p.waits_until is None]
         return RunTools(wave) if wave else _park(state, "waiting", {"call": waiting[0].shown})
     if unapproved := state.unapproved:
-        details = {"calls": [_for_approver(state, pending) for pending in unapproved]}
+        details: dict[str, Any] = {"calls": [_for_approver(state, p) | _who_approves(p) for p in unapproved]}
+        if names := [name for call in details["calls"] for name in call.get("approved_by", ())]:
+            details["approved_by"] = [*dict.fromkeys(names)]
         if others := state.other_effects:
             details["also"] = [pending.shown for pending in others]
         return _park(state, "approval_required", details)
     if left[0].checked.agent:
         return CallAgent(left[0])
     return RunTools([pending for pending in left if pending.wave == left[0].wave])
+
+
+def _who_approves(pending: PendingCall) -> dict[str, Any]:
+    if not (rule := pending.checked.approval):
+        return {}
+    approval = {"groups": [*rule.groups], "count": rule.count, "by": rule.by}
+    return {"approval": approval} | (
+        {"approved_by": [each.by for each in pending.counted]} if pending.counted else {}
+    )
 
 
 def _for_approver(state: State, pending: PendingCall) -> dict[str, Any]:
@@ -124,4 +139,6 @@ def _park(
 ) -> Parked:
     if state.start.spec.colleagues:
         details["agent"] = (whose or state.spec).agent_id
+    if again := state.park_to_repeat:  # Whoever else has the request before them can still answer it.
+        return Parked(id=again.id, reason=reason, details=details, since=again.began)
     return Parked(id=f"{state.start.run_id}-p{state.parks + 1}", reason=reason, details=details)

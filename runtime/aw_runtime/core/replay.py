@@ -112,7 +112,8 @@ def _follows(state: State, action: Action | None, event: Event) -> bool:
                 return False
             others = {pending.checked.call.id for pending in state.other_effects}
             asked = {call["call_id"] for call in state.park.details.get("calls", ())}
-            return set(event.approve) - others == asked
+            decided = set(event.approve) - others
+            return decided == asked or (any(state.park.rules) and bool(decided) and decided < asked)
         case Stopped() | Recovered() | Upgraded():
             return state.phase != "ended"
         case Started():

@@ -24,7 +24,7 @@ _CODE_AND_TERMINATION = {
 }
 CODES = (*dict.fromkeys(code for code, _ in _CODE_AND_TERMINATION.values()), *get_args(ParkReason))
 """`ok`, and each error's code that a run can have."""
-_Reason = StopReason | ParkReason | Literal["conversation_ended"]
+_Reason = StopReason | ParkReason | Literal["conversation_ended", "with_human"]
 _PARK_MESSAGES = {
     "budget_exceeded": "This request has used up its budget, and is waiting for more.",
     "approval_required": "This request is waiting for approval.",
@@ -105,7 +105,7 @@ def _stop_reason(state: State) -> _Reason:
     if state.park:
         return state.park.reason
     assert state.ending
-    return reason_of(state.ending)
+    return "with_human" if state.is_with_human and state.completed else reason_of(state.ending)
 
 
 def error_of(state: State) -> str | None:
@@ -139,7 +139,10 @@ def outcome_of(state: State) -> tuple[str, str]:
     assert state.ending
     if state.ending.refusal:
         return state.ending.refusal, "error"
-    return _CODE_AND_TERMINATION[reason_of(state.ending)]
+    code, terminated_by = _CODE_AND_TERMINATION[reason_of(state.ending)]
+    if state.start.act and state.start.act.kind == "hand_back":
+        return code, "handed_back"
+    return code, "with_human" if state.is_with_human and code == "ok" else terminated_by
 
 
 def usage_of(state: State) -> dict[str, Any]:

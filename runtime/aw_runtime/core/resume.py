@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aw_digits import dumps
+from aw_runtime.core.approvals import Decider, person_key, why_not
 from aw_runtime.core.arguments import Arguments, merged, unknown_key
 from aw_runtime.core.events import CheckedCall, Completed, Edited, Resumed
+from aw_runtime.core.keys import user_id_of, user_in, user_of
 from aw_runtime.core.state import PendingCall, State
 from aw_runtime.core.tokens import is_own_token, read_token, without_tokens
 from aw_runtime.core.values import as_text, clean, cut, parse_json
@@ -17,16 +19,31 @@ _BUDGETS: dict[str, tuple[type[float], ...]] = {
     "cost_usd": (int, float),
     "wall_time_seconds": (int, float),
 }
-_OWN_FIELDS = ("session_id", "park_id", "approve", "reason", "extend", "resolve", "edit")
+_OWN_FIELDS = (
+    "session_id",
+    "park_id",
+    "approve",
+    "reason",
+    "extend",
+    "resolve",
+    "edit",
+    "groups",
+    "also_known_as",
+    "as_customer",
+)
 _EDITS = ("args", "arguments", "edit")
 _ARGUMENTS = (*_EDITS, "edits", "params", "parameters")
-_MAX_BY = 256
+_MAX_BY, _MAX_NAMES = 256, 100
 NOTHING_WAITS = "Nothing is waiting for that token."
 NOTHING_PARKED = "Nothing is parked under that park_id in this session."
 
 
 class InvalidResume(ValueError):
     """Nothing is parked under that id, or the input doesn't fit the park. Nothing was changed."""
+
+
+class NotQualified(InvalidResume):
+    """The decision is someone else's to make."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,17 +74,22 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
     waiting, fits = [call["call_id"] for call in state.park.shown_calls], fits or {}
     if (by := given.get("by")) is not None:
         event.by = as_text(cut(by, _MAX_BY * 8))[:_MAX_BY]
+    event.decider = decider_of(state, given)
     other = other_fields(given, event)
     shown = [call["args"] for call in (*state.park.shown_calls, *state.park.details.get("also", ()))]
     for call_id in waiting:
         _refuse_edits(other, state.pending(call_id).checked, fits.get(call_id, Fit()), shown)
     event.other = cut(other, state.spec.limits.max_tool_output_chars) if other else None
+    if state.park.reason != "approval_required" and (refusal := why_not(None, event.decider)):
+        raise NotQualified(refusal)
     match state.park.reason:
         case "budget_exceeded":
             event.extend = _extension(given.get("extend"))
         case "approval_required":
             others = [pending.checked.call.id for pending in state.other_effects]
-            event.approve = _verdicts(given.get("approve"), waiting, others)
+            event.approve = _verdicts(
+                given.get("approve"), _theirs(state, event.decider, given.get("approve")), others
+            )
         case "needs_reconciliation":
             match given.get("resolve"):
                 case {"result": result, **rest} if not rest:
@@ -88,6 +110,39 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
             name = state.pending(call_id).checked.call.name
             raise InvalidResume(f"The call to {name} can't be made: {fault}. The run is still parked.")
     return event
+
+
+def decider_of(state: State, given: Mapping[str, Any]) -> Decider:
+    """Who decides, on the sender's word. Unless `as_customer` says, they are the customer if `by` names the user."""
+    start, by, as_customer = state.start, given.get("by"), given.get("as_customer")
+    lists = {name: given.get(name) or [] for name in ("groups", "also_known_as")}
+    for name, value in lists.items():
+        if not (isinstance(value, list | tuple) and all(isinstance(each, str) for each in value)):
+            raise InvalidResume(f"`{name}` must be a list of strings.")
+    names = [name for name in (as_text(by) if by else "", *lists["also_known_as"]) if name.strip()][
+        :_MAX_NAMES
+    ]
+    keys, user_id = tuple(dict.fromkeys(map(person_key, names))), user_id_of(start.input)
+    is_user = (user_id and person_key(user_id) in keys) or user_in(start) in {
+        user_of(start.tenant, start.env, {"user_id": n}) for n in names
+    }
+    asked = bool(is_user or (start.requester and {*start.requester.people} & {*keys}))
+    needed = {name for pending in state.batch if (rule := pending.checked.approval) for name in rule.groups}
+    groups = tuple(
+        clean(name[:_MAX_BY]) for name in sorted(lists["groups"], key=lambda name: name not in needed)
+    )
+    is_customer = bool(is_user or by == "customer") if as_customer is None else as_customer is True
+    return Decider(keys, groups[:_MAX_NAMES], asked, is_customer, is_staff=as_customer is not True)
+
+
+def _theirs(state: State, decider: Decider, approve: Any) -> list[str]:
+    """The calls that the person decides on. The others stay parked, and may not be named."""
+    refusals = {pending.checked.call.id: pending.why_not_by(decider) for pending in state.unapproved}
+    theirs = [call_id for call_id, refusal in refusals.items() if not refusal]
+    for call_id, refusal in refusals.items():
+        if refusal and (not theirs or (isinstance(approve, Mapping) and call_id in approve)):
+            raise NotQualified(refusal)
+    return theirs
 
 
 def other_fields(given: Mapping[str, Any], event: Resumed) -> dict[str, Any]:

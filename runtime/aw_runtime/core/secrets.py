@@ -1,12 +1,12 @@
 """A request's secrets, which only its tools get."""
 
+import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
-from urllib.parse import quote
-
-from pydantic_core import to_json
+from urllib.parse import quote, quote_plus
 
 MASK = "[SECRET]"
 
@@ -18,9 +18,10 @@ class Secrets(Mapping[str, str]):
     given: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
-    def _forms(self) -> list[str]:
+    def _pattern(self) -> re.Pattern[str] | None:
         forms = {form for value in self.given.values() if value for form in _forms_of(value)}
-        return sorted(forms, key=lambda form: (-len(form), form))
+        longest_first = sorted(forms, key=lambda form: (-len(form), form))
+        return re.compile("|".join(map(re.escape, longest_first))) if forms else None
 
     def __getitem__(self, name: str) -> str:
         return self.given[name]
@@ -36,19 +37,19 @@ class Secrets(Mapping[str, str]):
 
     def mask(self, value: Any) -> Any:
         """A plain JSON value, with a mark in the place of each secret."""
-        if not self._forms:
+        if not (pattern := self._pattern):
             return value
         if isinstance(value, dict):
             return {self.mask(name): self.mask(item) for name, item in value.items()}
         if isinstance(value, list):
             return [*map(self.mask, value)]
-        if not isinstance(value, str):
-            return MASK if type(value) is int and str(value) in self._forms else value
-        for form in self._forms:
-            value = value.replace(form, MASK)
-        return value
+        if type(value) is int and pattern.fullmatch(str(value)):
+            return MASK
+        return pattern.sub(MASK, value) if isinstance(value, str) else value
 
 
 def _forms_of(value: str) -> set[str]:
     """As it is, in a URL, in JSON text, and in an exception's text."""
-    return {value, quote(value), quote(value, safe=""), to_json(value).decode()[1:-1], repr(value)[1:-1]}
+    in_urls = {encode(value, safe) for encode in (quote, quote_plus) for safe in ("", "/")}
+    in_json = {json.dumps(value, ensure_ascii=escaped)[1:-1] for escaped in (True, False)}
+    return {value, repr(value)[1:-1], *in_urls, *in_json}

@@ -12,6 +12,7 @@ ONLY_READS = (
     "blocked: an earlier request is still waiting, so for now only tools that read may run, and none may wait"
 )
 WITHDRAWN = "the user withdrew the request"
+_YOURS_TO_CONFIRM = "It is waiting for you to confirm this, with the chat's buttons and not by a message:"
 _SHOWN = 2000
 _WHY = {
     "budget_exceeded": "It has used up its budget, and is waiting for someone to allow more.",
@@ -25,7 +26,10 @@ def beside(parked: State) -> Beside:
     """The parked run as one exchange: what the user asked, and where that stands."""
     assert parked.park
     calls = [p.shown for p in parked.waiting] or parked.park.shown_calls
-    lines = [f"I haven't finished that request. {_WHY[parked.park.reason]}"]
+    is_users = parked.park.reason == "approval_required" and not parked.park.is_for_staff
+    lines = [
+        f"I haven't finished that request. {_YOURS_TO_CONFIRM if is_users else _WHY[parked.park.reason]}"
+    ]
     lines += [f"- {call['name']}({as_text(call['args'])[:_SHOWN]})" for call in calls]
     done = [entry for entry in parked.trail + batch_trail(parked) if entry["kind"] == "tool_call"]
     if done:

@@ -159,8 +159,11 @@ class AgentSettings(Strict):
     knowledge: KnowledgeSpec | None = None
     conversational: bool | None = None
     handoffs: list[str] | None = None
+    human_handoff: bool | None = None
 
-    @field_validator("guardrails", "redact", "memory", "conversational", "handoffs", mode="before")
+    @field_validator(
+        "guardrails", "redact", "memory", "conversational", "handoffs", "human_handoff", mode="before"
+    )
     @classmethod
     def _is_on(cls, value: Any) -> Any:
         return unless_empty(value)

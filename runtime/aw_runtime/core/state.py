@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from aw_runtime.core.approvals import Decider, why_not
 from aw_runtime.core.events import (
     CheckedCall,
     Intended,
@@ -40,7 +41,10 @@ class PendingCall:
     checked: CheckedCall
     wave: int
     needs_approval: bool = False
-    approved: bool = False
+    approvals: list[Resumed] = field(default_factory=list)
+    """Those since the call was last edited."""
+    check: str | None = None
+    """What the tool's `check` gave, if it couldn't settle the call's latest attempt."""
     intended: bool = False
     intent: Intended | None = None
     """The call's latest intent, even if that was withdrawn or a person had the call retried."""
@@ -55,6 +59,21 @@ class PendingCall:
     """The answer of the call's sub-agent, which the hooks have yet to see."""
     acts: list[SubAgentEffect] | None = None
     """The effects of the call's sub-agent, set once that agent has ended."""
+
+    @property
+    def counted(self) -> list[Resumed]:
+        """The approvals that count under the call's rule, which may have changed since they were given."""
+        return [
+            each for each in self.approvals if not why_not(self.checked.approval, each.decider or Decider())
+        ]
+
+    @property
+    def approved(self) -> bool:
+        return len(self.counted) >= (self.checked.approval.count if self.checked.approval else 1)
+
+    def why_not_by(self, decider: Decider) -> str | None:
+        """Why that person can't decide on the call."""
+        return why_not(self.checked.approval, decider, [each.decider or Decider() for each in self.counted])
 
     @property
     def under_way(self) -> bool:
@@ -185,6 +204,10 @@ class State(Frame):
     compacting: bool = False
     compactions: int = 0
     park: Parked | None = None
+    park_to_repeat: Parked | None = None
+    """The park that has just had an approval, and still asks the same of others."""
+    with_human: bool = False
+    """The turn leaves the conversation with a person, if it completes."""
     ending: Ending | None = None
     detail: str | None = None
     """The details of the latest failure, for the operator."""
@@ -314,12 +337,18 @@ class State(Frame):
         turn.summary, turn.fitted, turn.run_id = self.summary, self.fitted, self.start.run_id
         turn.handed, turn.unsettled = self.handed, self.unsettled
         turn.side, turn.user = bool(self.start.beside), self.start.user
+        turn.agent, turn.parked, turn.act = self.start.spec.agent_id, self.parks > 0, self.start.act
+        turn.with_human = self.is_with_human
         if ending := self.ending:
             turn.refused, turn.superseded_by = ending.reason == "refused", ending.superseded_by
             if turn.refused:
                 turn.acts = [f"{act.call.name} ({act.outcome})" for act in self.acts]
             turn.own_reply = ending.reply if ending.reply != turn.reply else None
         return turn
+
+    @property
+    def is_with_human(self) -> bool:
+        return self.start.with_human or (self.with_human and self.completed)
 
     @property
     def at_rest(self) -> bool:

@@ -6,6 +6,7 @@ import string
 from contextlib import suppress
 from typing import Any
 
+from aw_runtime.core.approvals import Approval
 from aw_runtime.core.arguments import Arguments, all_types, mapped
 from aw_runtime.core.events import CheckedCall
 from aw_runtime.core.frames import AFTER_HANDOFF, MAX_DEPTH, MAX_TASKS
@@ -99,8 +100,13 @@ async def check_calls(
         if barred or (approval and state.start.beside):
             checked.append(CheckedCall(call, error=ONLY_READS, blocked=True))
             continue
-        checked.append(CheckedCall(call, tool.effect, approval, tool.ends_turn, withdraws=tool.withdraws))
-        checked[-1].shown = tool.shown and not state.guards_result(tool.ends_turn)
+        checked.append(
+            CheckedCall(call, tool.effect, bool(approval), tool.ends_turn, withdraws=tool.withdraws)
+        )
+        checked[-1].approval = rule = approval if isinstance(approval, Approval) else None
+        checked[-1].has_check, checked[-1].transfers = bool(tool.check), tool.transfers
+        is_shown = tool.shown or bool(rule and rule.by == "customer")
+        checked[-1].shown = is_shown and not state.guards_result(tool.ends_turn)
         checked[-1].agent, checked[-1].hands_off = tool.agent, tool.hands_off
         handed_off = tool.hands_off
     if any(each.needs_approval for each in checked):
@@ -110,12 +116,16 @@ async def check_calls(
     return tuple(checked)
 
 
-async def needs_approval(tool: Tool, call: ToolCall, parsed: dict[str, Any], state: State, deps: Any) -> bool:
+async def needs_approval(
+    tool: Tool, call: ToolCall, parsed: dict[str, Any], state: State, deps: Any
+) -> Approval | bool:
+    """A call that may repeat an earlier one needs a member of staff, whatever its rule says."""
+    rule = tool.approval
+    asked = await usercode.call(rule, parsed, tool_context(state, deps, call)) if callable(rule) else rule
     doubted = call.name in state.unsure or (tool.effect == "write" and may_repeat(state, call))
-    rule = doubted or tool.approval
-    return bool(
-        await usercode.call(rule, parsed, tool_context(state, deps, call)) if callable(rule) else rule
-    )
+    if isinstance(asked, Approval) and not (doubted and asked.by == "customer"):
+        return asked
+    return doubted or bool(asked)
 
 
 def redaction_mark_error(effect: Effect, args: dict[str, Any], toolkit: Toolkit) -> str | None:

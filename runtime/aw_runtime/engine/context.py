@@ -18,7 +18,7 @@ from aw_runtime.core.messages import Message, ToolCall, ToolSchema
 from aw_runtime.core.prompts import own_messages
 from aw_runtime.core.state import State
 from aw_runtime.core.tokens import wait_token
-from aw_runtime.engine.tool_types import Approval, ToolContext
+from aw_runtime.engine.tool_types import Approved, ToolContext
 
 
 def visible_history(state: State, history: History, tools: list[ToolSchema], origin: str) -> Window:
@@ -51,6 +51,7 @@ def tool_context(state: State, deps: Any, call: ToolCall | None = None) -> ToolC
     start = state.start
     pending = next((pending for pending in state.batch if pending.checked.call is call), None)
     decided = pending.decided if pending else None
+    names = tuple(each.by for each in pending.counted if each.by) if pending else ()
     return ToolContext(
         tenant=start.tenant,
         env=start.env,
@@ -61,6 +62,6 @@ def tool_context(state: State, deps: Any, call: ToolCall | None = None) -> ToolC
         input=start.input,
         deps=deps,
         idempotency_key=idempotency_key(state, call) if call else start.run_id,
-        approval=Approval(decided.by, decided.reason) if decided else None,
+        approval=Approved(decided.by, decided.reason, names) if decided else None,
         wait_token=wait_token(state, pending.checked.call.id) if pending else "",
     )

@@ -9,6 +9,7 @@ from aw_runtime.core.progress import Progress
 from aw_runtime.core.state import State
 
 Observer = Callable[[dict[str, Any]], None]
+_ACTS = {"take_over": "person.took_over", "say": "person.said", "hand_back": "person.handed_back"}
 
 
 class Live:
@@ -17,8 +18,11 @@ class Live:
         self._seq = 0
 
     def open(self, state: State) -> None:
+        if act := state.start.act:
+            return self._emit(_ACTS[act.kind], state, by=act.by, text=state.start.text)
         for kind in ("input.message", "session.activated", "turn.started"):
             self._emit(kind, state)
+        return None
 
     def watch(self, event: Event | Progress, state: State) -> None:
         match event:

@@ -20,7 +20,7 @@ from aw_runtime.core.events import (
     Upgraded,
 )
 from aw_runtime.core.fold import apply, start
-from aw_runtime.core.history import History
+from aw_runtime.core.history import History, is_with_human
 from aw_runtime.core.keys import user_of
 from aw_runtime.core.parks import expires_at
 from aw_runtime.core.progress import Progress
@@ -54,7 +54,8 @@ def open_run(started: Started, journal: Journal, history: History = ()) -> State
         started.unsettled = history[-1].unsettled
         if (by := history[-1].superseded_by) and (started.dispatch or started.run_id).endswith(by):
             started.cancelled_run = history[-1].run_id
-    started.user = user_of(started.tenant, started.env, started.input)
+    started.with_human = not started.act and is_with_human(history)
+    started.user = started.user or user_of(started.tenant, started.env, started.input)
     state = start(started)
     if spec.redact:
         # Redacting may need the pack's code, so the turn does it, and only then is the run recorded.

@@ -1,5 +1,7 @@
 """Makes a call's result fit to record, whether its tool returned it or it came later."""
 
+import re
+from dataclasses import replace
 from typing import Any
 
 from aw_runtime.core.batch import WITHHELD
@@ -7,6 +9,7 @@ from aw_runtime.core.events import Completed, Resumed, ToolEnded
 from aw_runtime.core.keys import user_of
 from aw_runtime.core.messages import ToolCall
 from aw_runtime.core.resume import InvalidResume, other_fields
+from aw_runtime.core.secrets import Secrets
 from aw_runtime.core.state import State
 from aw_runtime.core.stops import Stop
 from aw_runtime.core.tokens import without_tokens
@@ -16,6 +19,8 @@ from aw_runtime.engine.redaction import redact_input
 from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.timeouts import Timeout
 
+_ONLY_A_MARK = re.compile(r"\[REDACTED_\w+\]")
+
 
 class ScreeningFailed(InvalidResume):
     """A hook or a redaction broke, so the same input may work another time."""
@@ -24,14 +29,21 @@ class ScreeningFailed(InvalidResume):
 async def screen_result(
     call: ToolCall, result: Any, state: State, resources: Resources, *, failed: bool = False
 ) -> Any:
-    """Run the hooks on a plain JSON result, redact it, and only then cut it: half a secret can't be recognised."""
-    toolkit, limits = resources.toolkit, state.spec.limits
-    result = state.secrets.mask(result)
+    """Run the hooks on a plain JSON result, redact it, mask it, and only then cut it: half a secret can't be found.
+
+    The request's secrets are masked last, since a customer may choose them, and so could hide text from the others.
+    """
+    toolkit, limits, secrets = resources.toolkit, state.spec.limits, state.secrets
     if toolkit.after_tool or toolkit.redactor:
         async with Timeout.after(limits.tool_timeout):
             result = result if failed else await after_tool(call, result, state, resources)
             result = await toolkit.redactor.redact(result) if toolkit.redactor else result
-    return shorten(result, limits.max_tool_output_chars)
+            if toolkit.redactor and secrets:  # The redaction may have changed a part of one.
+                changed = await toolkit.redactor.redact([*secrets.values()])
+                result = Secrets({rest: rest for rest in changed if not _ONLY_A_MARK.fullmatch(rest)}).mask(
+                    result
+                )
+    return shorten(secrets.mask(result), limits.max_tool_output_chars)
 
 
 async def screen_end(event: ToolEnded, call: ToolCall, state: State, resources: Resources) -> None:
@@ -40,7 +52,10 @@ async def screen_end(event: ToolEnded, call: ToolCall, state: State, resources: 
         event.result = await screen_result(call, event.result, state, resources, failed=event.status != "ok")
     except Exception as error:
         event.result, event.withheld = WITHHELD, True
-        raise Stop(hook_failed(error).event, after=event) from None
+        stopped, mask = hook_failed(error).event, state.secrets.mask
+        raise Stop(
+            replace(stopped, message=mask(stopped.message), detail=mask(stopped.detail)), after=event
+        ) from None
 
 
 async def screen_resume(event: Resumed | Completed, given: Any, state: State, resources: Resources) -> None:

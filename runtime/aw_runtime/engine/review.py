@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from aw_runtime.core.approvals import Approval
 from aw_runtime.core.arguments import merged
 from aw_runtime.core.events import Review, Reviewed
 from aw_runtime.core.state import PendingCall, State
@@ -29,16 +30,21 @@ async def review(state: State, resources: Resources, *, ask_rules: bool) -> Revi
             today = replace(checked, args=args, schema=tool.schema.parameters, defaults_hidden=False)
             # The tool has gained a parameter, or a default that couldn't be fixed has changed.
             waits = shown is not None and today.shown_args != checked.shown_args
-            if ask_rules and not (waits or pending.needs_approval):
-                waits = await _rule_needs_approval(pending, tool, state, resources.deps)
+            rule = checked.approval
+            if ask_rules:
+                needed = await _rule_needs_approval(pending, tool, state, resources.deps)
+                waits |= bool(needed) and not pending.needs_approval
+                # What was asked of approvers stands if the rule has lapsed, but not if they have changed the call.
+                if needed or pending.edited:
+                    rule = needed if isinstance(needed, Approval) else None
             unshown = shown is None and (pending.has_effect or pending.needs_approval)
-            if waits or unshown:
-                reviews[checked.call.id] = Review(args, waits, today.schema)
-    asks = state.unapproved or any(each.waits for each in reviews.values())
+            if waits or unshown or rule != checked.approval:
+                reviews[checked.call.id] = Review(args, waits, today.schema, rule)
+    asks = state.unapproved or any(each.waits or each.approval for each in reviews.values())
     return Reviewed(calls=reviews) if reviews and asks else None
 
 
-async def _rule_needs_approval(pending: PendingCall, tool: Tool, state: State, deps: Any) -> bool:
+async def _rule_needs_approval(pending: PendingCall, tool: Tool, state: State, deps: Any) -> Approval | bool:
     parsed = tool.parse(arguments_for(pending.checked, tool))
     try:
         return await needs_approval(tool, pending.checked.call, parsed, state, deps)

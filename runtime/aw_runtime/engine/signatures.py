@@ -120,6 +120,15 @@ class Signature:
         with usercode.no_exit():  # An iterator's error is the tool's.
             return list(result) if isinstance(result, Iterator) else result
 
+    def invoker_of(self, check: Callable[..., Any], scope: Mapping[str, Any]) -> Callable[..., Any]:
+        """Like `invoke`, for another function that takes the tool's arguments."""
+        other, own = Signature(check, scope), sorted(self._names.values())
+        if sorted(other._names.values()) != own:
+            raise TypeError(
+                f"the check of the tool {self.name} must have its parameters: {', '.join(own) or 'none'}"
+            )
+        return other.invoke
+
     def _read_parameters(self, code: Any, notes: dict[str, str], scope: Mapping[str, Any]) -> dict[str, Any]:
         try:
             parameters = inspect.signature(self._function).parameters

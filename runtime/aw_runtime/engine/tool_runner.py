@@ -10,7 +10,7 @@ from aw_runtime.core.state import PendingCall
 from aw_runtime.engine.clock import TurnClock
 from aw_runtime.engine.recorder import Recorder, this_replica
 from aw_runtime.engine.resources import Resources
-from aw_runtime.engine.tool_step import call_tool, fingerprint_of, refusal
+from aw_runtime.engine.tool_step import call_tool, check_write, fingerprint_of, refusal
 from aw_runtime.engine.tools import Tool
 
 
@@ -78,6 +78,16 @@ class ToolRunner:
         if not self._clock.is_up:
             await recorder.flush()
         return None
+
+    async def check(self, pending: PendingCall, resources: Resources) -> None:
+        """Find out whether a write has happened. As with the write, only the tool's own timeout stops that."""
+        self.writing = True
+        self._clock.stop_at(math.inf)
+        try:
+            self._recorder.record(await check_write(pending.checked, self._state, resources))
+        finally:
+            self.writing = False
+            self._clock.give_back(0)
 
     async def _intend(self, pending: PendingCall, tool: Tool) -> bool:
         """Store the intent to make a call, and return whether the call may be made now."""

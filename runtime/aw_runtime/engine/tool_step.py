@@ -30,6 +30,7 @@ _UNSURE = (
     "The action may have happened all the same. Find out before you try again: another call to this tool in this turn, "
     "or this same call later, will wait for a person's approval."
 )
+_NOT_FOUND, _NO_CHECK = "The tool's check found nothing.", "The tool no longer has a check."
 
 
 def fits(state: State, toolkit: Toolkit) -> dict[str, Fit]:
@@ -147,4 +148,32 @@ async def call_tool(
         await screen_end(event, call, state, resources)
         if event.unsure:
             event.result += f"\n{_UNSURE}"
+    return event
+
+
+async def check_write(checked: CheckedCall, state: State, resources: Resources) -> ToolEnded | ToolLost:
+    """Ask a tool's `check` about its write, which is in doubt. If a hook or a redaction fails, raises Stop."""
+    call, toolkit, began = checked.call, resources.toolkit, time.monotonic()
+    event: ToolEnded | ToolLost = ToolLost(call_id=call.id, detail=_NOT_FOUND, check=_NOT_FOUND)
+    try:
+        async with Timeout.after(state.spec.limits.tool_timeout) as timer:
+            if not ((tool := toolkit.tools.get(call.name)) and tool.check):
+                return ToolLost(call_id=call.id, detail=_NO_CHECK, check=_NO_CHECK)
+            context = partial(_context_for_tool, state, resources.deps, call)
+            found = await tool.check(tool.parse(arguments_for(checked, tool)), context, lambda _: None)
+        if found is not None:
+            with usercode.no_exit():
+                event = ToolEnded(call_id=call.id, result=salvage(found), by_check=True)
+    except Exception as error:
+        said = (
+            "The tool's check timed out."
+            if timer.expired
+            else f"The tool's check raised {type(error).__name__}."
+        )
+        detail = f"{said} {describe(error, state.secrets.mask)}"
+        detail = await redact_detail(detail, toolkit.redactor) if toolkit.redactor else detail
+        event = ToolLost(call_id=call.id, detail=detail, check=said)
+    event.duration_ms = int((time.monotonic() - began) * 1000)
+    if isinstance(event, ToolEnded):
+        await screen_end(event, call, state, resources)
     return event

@@ -8,9 +8,12 @@ MAX_WAIT_SECONDS = 90 * 86_400
 
 
 @dataclass(frozen=True, slots=True)
-class Approval:
+class Approved:
+    """`by` and `reason` are of the last approval, and `approved_by` names everyone who gave one."""
+
     by: str | None = None
     reason: str | None = None
+    approved_by: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +47,7 @@ class ToolContext:
     """The request's. Only a tool gets them, and only until the run parks."""
     deps: Any = None
     idempotency_key: str = ""
-    approval: Approval | None = None
+    approval: Approved | None = None
     """Set if a person approved this call."""
     wait_token: str = field(default="", repr=False)
     config: Any = None

@@ -4,9 +4,11 @@ import inspect
 import re
 import sys
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, get_args
 
+from aw_runtime.core.approvals import Approval
 from aw_runtime.core.arguments import Arguments, with_defaults
 from aw_runtime.core.messages import ToolSchema
 from aw_runtime.core.spec import Effect
@@ -17,7 +19,10 @@ from aw_runtime.engine.tool_types import ToolContext, ToolError
 MAX_NAME = 64
 _UNFIT = re.compile(r"[^A-Za-z0-9_-]")
 
-ApprovalRule = bool | Callable[[dict[str, Any], ToolContext], bool | Awaitable[bool]]
+ApprovalRule = (
+    bool | Approval | Callable[[dict[str, Any], ToolContext], bool | Approval | Awaitable[bool | Approval]]
+)
+Invoke = Callable[[dict[str, Any], Callable[[], ToolContext], Callable[[bool], None]], Awaitable[Any]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,12 +33,16 @@ class Tool:
     effect: Effect
     parse: Callable[[dict[str, Any]], dict[str, Any]]
     """Turns a model's arguments into the tool's, or raises ToolError."""
-    invoke: Callable[[dict[str, Any], Callable[[], ToolContext], Callable[[bool], None]], Awaitable[Any]]
+    invoke: Invoke
     """Runs the tool with parsed arguments, a maker of its context, and a callback to say if it may have acted yet."""
     function: Callable[..., Any]
     approval: ApprovalRule = False
     ends_turn: bool = False
     shown: bool = False
+    check: Invoke | None = None
+    """Finds out whether a write has happened. It gives the call's result, or None."""
+    transfers: bool = False
+    """A call to the tool gives the conversation to a person."""
     agent: str | None = None
     """The agent that the tool asks, or `hands_off` to. Such a tool is never invoked."""
     hands_off: bool = False
@@ -65,16 +74,18 @@ class Tool:
 class MethodTool:
     """What `@tool` makes of a method. Taken from an instance, it is a Tool."""
 
-    def __init__(self, method: Any, make: Callable[[Callable[..., Any]], Tool], rule: ApprovalRule) -> None:
-        self._method, self._make, self._rule = method, make, rule
+    def __init__(self, method: Any, make: Callable[..., Tool], rule: ApprovalRule, check: Any) -> None:
+        self._method, self._make, self._parts = method, make, (rule, check)
         self.__name__ = method.__name__
 
     def __get__(self, instance: Any, owner: type | None = None) -> "Tool | MethodTool":
         if instance is None and not isinstance(self._method, classmethod):
             return self
-        made = self._make(self._method.__get__(instance, owner))
-        rule: Any = self._rule
-        return replace(made, approval=rule.__get__(instance, owner)) if takes_self(rule) else made
+        parts = (
+            part.__get__(instance, owner) if callable(part) and takes_self(part) else part
+            for part in self._parts
+        )
+        return self._make(self._method.__get__(instance, owner), *parts)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._method(*args, **kwargs)
@@ -103,22 +114,28 @@ def tool(
     approval: ApprovalRule = False,
     ends_turn: bool = False,
     shown: bool = False,
+    check: Callable[..., Any] | None = None,
 ) -> Callable[[Callable[..., Any]], Tool]:
     """Make a function, a method or any other callable a tool. Its schema comes from its signature and docstring.
 
     `effect` is required. After a crash a `read` or `idempotent` tool runs again; a `write` never does
     unless a person says so. With `ends_turn`, the tool's result is the reply. With `shown`, a customer's own
-    chat gets the call's arguments and result.
+    chat gets the call's arguments and result. `check` has the tool's parameters, and is called if its write is in
+    doubt: it returns the call's result if the write has happened, and otherwise None.
     """
     if _function is not None or effect is None or effect not in get_args(Effect):
         raise TypeError('say what the tool does: @tool(effect="read"), "idempotent" or "write"')
 
-    if not isinstance(approval, bool):
+    if check is not None and (effect != "write" or not callable(check)):
+        raise TypeError('`check` is a function, for a tool with effect="write"')
+    if not isinstance(approval, bool | Approval):
         usercode.check_parameters(
             approval, "an approval rule", *["self"] * takes_self(approval), "args", "ctx"
         )
 
-    def make(function: Callable[..., Any], scope: Mapping[str, Any]) -> Tool:
+    def make(
+        scope: Mapping[str, Any], function: Callable[..., Any], approval: ApprovalRule, check: Any
+    ) -> Tool:
         signature = Signature(function, scope)
         return Tool(
             schema=ToolSchema(provider_name(signature.name), signature.description, signature.parameters),
@@ -130,13 +147,16 @@ def tool(
             approval=approval,
             ends_turn=ends_turn,
             shown=shown,
+            check=check and signature.invoker_of(check, scope),
         )
 
     def decorate(function: Any) -> Any:
         scope = dict(sys._getframe(1).f_locals)
         if takes_self(function):
-            return MethodTool(function, lambda bound: make(bound, scope), approval)
-        return make(function.__func__ if isinstance(function, staticmethod) else function, scope)
+            return MethodTool(function, partial(make, scope), approval, check)
+        return make(
+            scope, function.__func__ if isinstance(function, staticmethod) else function, approval, check
+        )
 
     return decorate
 

@@ -17,6 +17,7 @@ from aw_runtime.engine.clock import Seat, TurnClock
 from aw_runtime.engine.compaction import compact
 from aw_runtime.engine.guardrails import admit, guard_reply
 from aw_runtime.engine.model_step import call_model
+from aw_runtime.engine.own_tools import with_own_tools
 from aw_runtime.engine.recorder import Journal, Recorder, Watcher
 from aw_runtime.engine.redaction import redact_start, redact_stop
 from aw_runtime.engine.resources import Resources
@@ -25,7 +26,6 @@ from aw_runtime.engine.review import review
 from aw_runtime.engine.team import call_agent
 from aw_runtime.engine.timeouts import Timeout
 from aw_runtime.engine.tool_runner import ToolRunner
-from aw_runtime.engine.withdrawal import with_withdrawal
 
 
 class Turn:
@@ -85,7 +85,7 @@ class Turn:
         equip: Callable[[], Awaitable[Resources]],
         *,
         deadline: float = math.inf,
-        stream: Callable[[], bool] = bool,
+        stream: Callable[[], bool] = lambda: False,
         files: Files | None = None,
         seat: Seat | None = None,
     ) -> None:
@@ -113,8 +113,15 @@ class Turn:
             self.stop(await self._guard_pending_reply(event))
 
     def _timed_out(self) -> Stopped:
-        cause = self._clock.waiting_for
-        return replace(timed_out("while it waited for its provider"), cause=cause) if cause else timed_out()
+        """The detail names the limit, and the step at which it ran out."""
+        clock, state = self._clock, self.state
+        limit = (
+            "the request's deadline came"
+            if clock.ends >= clock.deadline
+            else f"limits.timeout ({state.start.spec.limits.timeout:g} s) ran out"
+        )
+        step = "while it waited for its provider" if clock.waiting_for else _at(plan(state), state)
+        return replace(timed_out(f"{limit} {step}"), cause=clock.waiting_for)
 
     async def _guard_pending_reply(self, otherwise: Stopped) -> Stopped:
         """Make the result of a write that ends the turn its reply, however late.
@@ -150,18 +157,22 @@ class Turn:
             if isinstance(action, Parked) and self._ends_instead_of_parking():
                 return
             reviews = self._needs_review(action)
-            if isinstance(action, Ended | Parked | Stopped) and not reviews:
+            doubted = state.in_doubt if isinstance(action, Parked) else None
+            checks = doubted and doubted.checked.has_check and not doubted.check
+            if isinstance(action, Ended | Parked | Stopped) and not (reviews or checks):
                 self.record(action)
                 continue
-            if self._clock.is_up:
+            if self._clock.is_up and not (checks and self._resources):
                 return
             agent_changes = state.agent_changes
             try:
                 if not self._resources or equipped_at != agent_changes:
-                    self._resources, equipped_at = with_withdrawal(await equip(), state), agent_changes
+                    self._resources, equipped_at = with_own_tools(await equip(), state), agent_changes
                     if state.unredacted:
                         await redact_start(state, self._resources.toolkit.redactor, services.files)
                         self._recorder.record_start()
+                elif doubted:
+                    await self._tools.check(doubted, self._resources)
                 elif reviews:
                     await self._review(self._resources)
                 else:
@@ -213,6 +224,7 @@ class Turn:
             await self._tools.run(action.calls, resources)
         elif isinstance(action, CallAgent):
             if not action.pending.answer:
+                await self._recorder.flush()
                 self._recorder.notify(Progress("tool.started", call=action.pending.checked.call))
             self.record(await call_agent(action.pending, state, resources))
         elif isinstance(action, Compact):
@@ -248,3 +260,16 @@ class Turn:
         requester = self.state.start.requester
         overdue = bool(requester and requester.waits) and self._clock.now() >= self._clock.deadline
         return not self.state.in_doubt and (overdue or self._stop_with is not None)
+
+
+def _at(action: Action | None, state: State) -> str:
+    match action:
+        case CallModel():
+            return f"at model call {state.iterations + 1}"
+        case RunTools(calls):
+            return f"at the call to {', '.join(dict.fromkeys(each.checked.label for each in calls))}"
+        case Compact():
+            return "while the history was being summed up"
+        case Retrieve():
+            return "during the search"
+    return "in its guardrails or hooks, or while its pack was loading"

@@ -30,7 +30,9 @@ class Pacer:
         if self._trickles and is_all_read and transport and transport.is_reading():
             transport.pause_reading()
             try:
-                await asyncio.sleep(JOIN_SECONDS - time.monotonic() % JOIN_SECONDS)  # All turns wake together.
+                await asyncio.sleep(
+                    JOIN_SECONDS - time.monotonic() % JOIN_SECONDS
+                )  # All turns wake together.
             finally:
                 if not transport.is_closing():
                     transport.resume_reading()

@@ -5,6 +5,7 @@ from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, Larg
 
 revision, down_revision = "1", None
 FAILED = text("ended AND outcome <> 'ok'")
+WAITED = text("waited IS NOT NULL")
 Name = Text().with_variant(Text(collation="C"), "postgresql")
 
 
@@ -38,6 +39,7 @@ def upgrade() -> None:
         Column("ended", Boolean, nullable=False),
         Column("outcome", Text, nullable=False),
         Column("tool_failed", Boolean, nullable=False),
+        Column("waited", Double),
         Column("model_calls", Integer, nullable=False),
         Column("tokens_in", BigInteger, nullable=False),
         Column("tokens_out", BigInteger, nullable=False),
@@ -53,6 +55,7 @@ def upgrade() -> None:
         Index("runs_by_user_digest", "user_digest", "started"),
         Index("runs_by_outcome", "outcome", "started"),
         Index("runs_that_failed", "started", "id", postgresql_where=FAILED, sqlite_where=FAILED),
+        Index("runs_that_waited", "started", "id", postgresql_where=WAITED, sqlite_where=WAITED),
         Index("runs_by_tool_failure", "tool_failed", "started"),
     )
     op.create_table(

@@ -83,3 +83,12 @@ recaller:
   middleware: [recite]
   memory: {long_term: true}
   llm: {provider: mock, script: [Hello.]}
+
+treasurer:
+  <<: *clerk
+  tools: [payout, pay]
+  llm: {provider: mock, script: [{tool_calls: [{name: payout}]}, *pay, *done]}
+wirer:
+  tools: [wire, pay]
+  middleware: [recite]
+  llm: {provider: mock, script: [{tool_calls: [{name: wire}]}, *pay, *done]}
