@@ -12,6 +12,7 @@ import structlog
 from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
 from aw_ledger.timers import Alarm, TimerChanges, Wanted
 from aw_runtime.core.codec import Unreadable
+from aw_runtime.engine.faults import locate
 from aw_serve.notifications import contents, sending
 from aw_serve.notifications.receivers import Receiver
 from aw_serve.record.values import RecordUnavailable
@@ -21,12 +22,12 @@ from aw_serve.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
 RETRY_FOR_SECONDS = 86_400
-_AT_ONCE, _POLL_SECONDS = 16, 1
+_AT_ONCE, _POLL_SECONDS, _LONGEST_PAUSE = 16, 1, 3600
 
 
 def pause_after(age: float) -> float | None:
     """The seconds until the next attempt, for a notification of that age. None if it is given up on."""
-    return min(max(1, age / 2), 3600) if age < RETRY_FOR_SECONDS else None
+    return min(max(1, age / 2), _LONGEST_PAUSE) if age < RETRY_FOR_SECONDS else None
 
 
 class Notifications:
@@ -100,6 +101,9 @@ class _Queue:
             pause = await self._send(name)
         except (LedgerUnavailable, RecordUnavailable, LaterFormat):
             pause = self._store.lease_seconds
+        except Exception as error:  # A channel's library may raise anything, and the replica must go on.
+            log.error("unexpected error", error=locate(error), receiver=self._receiver.name)
+            pause = _LONGEST_PAUSE
         self._sending.remove(name)
         self._settled[name] = pause and time.time() + pause
         self._woken.set()

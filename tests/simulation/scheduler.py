@@ -150,6 +150,9 @@ class Process(asyncio.AbstractEventLoop):
     def set_task_factory(self, factory):
         self._task_factory = factory
 
+    async def run_in_executor(self, _, function, *args):
+        return function(*args)
+
     async def create_connection(self, protocol_factory, host=None, port=None, *, sock=None, **_):
         return await self.network.connect(self, port or sock[1], protocol_factory)
 
