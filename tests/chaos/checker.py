@@ -155,7 +155,7 @@ def sessions_with_overlapping_turns(record):
     if len(list(groupby(order))) > len(set(order)):
         yield order
     turns = [r for r in record.requests if r.is_turn and r.answers and r.answers[0]["ok"] and not r.original]
-    turns = [turn for turn in turns if not record.met_no_ledger(turn)]
+    turns = [turn for turn in turns if not (record.met_no_ledger(turn) or is_with_human(turn.answers[0]))]
     shown = {turn.id: SECRET.findall(turn.answers[0]["output"]["reply"]) for turn in turns}
     for first, second in combinations(turns, 2) if not record.sent("aw.forget") else ():
         later = first.answered_at < second.sent_at and not record.met_a_failover(second)
