@@ -158,7 +158,7 @@ class Replica:
         )
         eraser = StreamEraser(store, bridge.outbox, StreamSearch(topology(settings)))
         forgetter = Forgetter(store, committer, self._notifier, sharing.fleet, self._uploads, eraser)
-        operations = Operations(store, sharing, committer, forgetter)
+        operations = Operations(store, sharing, committer, forgetter, self._catalog)
         letters = DeadLetterKeeper(store.ledger, bridge.outbox, self._catalog, self._notifications, metrics)
         refusals = RefusalKeeper(store, self._catalog) if store.record else None
         concluder = Concluder(store, sharing.fleet, self._notifier, letters, eraser, refusals)

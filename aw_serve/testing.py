@@ -1,6 +1,8 @@
-"""Runs your real pack in your own tests, with a scripted model, your own `deps` and no server."""
+"""Runs your real pack in your own tests, with no server: under a scripted model, or through its cases."""
 
-from collections.abc import AsyncIterator, Iterable, Mapping
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from os import PathLike
 from pathlib import Path
@@ -12,14 +14,43 @@ from aw_runtime.agent import assemble
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.team import reachable
 from aw_runtime.engine.live import Observer
+from aw_serve.evals.case_runner import Attempt, CaseRunner
+from aw_serve.evals.cases import FiledCase, read_cases
+from aw_serve.evals.sealed import sealed_packs
 from aw_serve.packs.code import import_tools
 from aw_serve.packs.fault import PackFault
-from aw_serve.packs.folder import read_packs
+from aw_serve.packs.folder import CASES, read_packs
 from aw_serve.packs.listing import Directory
 from aw_serve.packs.modules import PackModules
 from aw_serve.packs.pack import build_toolkits
 
-__all__ = ["PackFault", "open_session"]
+__all__ = ["PackFault", "cases_as_tests", "open_session"]
+
+
+def cases_as_tests(packs: str | PathLike[str], *, judge: str = "") -> Callable[..., None]:
+    """A pytest function with a test for each case in the packs: `test_cases = cases_as_tests("packs")`.
+
+    Unlike `open_session`, these call the agents' real models, and none of their tools. Raises PackFault.
+    """
+    import pytest
+
+    files = read_packs(Path(packs))
+    read = [*map(read_cases, files)]
+    cases, faults = ([each for pair in read for each in pair[side]] for side in (0, 1))
+    if faults or not cases:
+        raise PackFault(*faults or [f"no pack in {packs} has a case in its folder `{CASES}`"])
+
+    async def attempt(filed: FiledCase) -> Attempt:
+        credentials = os.getenv("AW_SERVE_CREDENTIALS_DIR")
+        async with sealed_packs(files, Path(credentials) if credentials else None) as sealed:
+            return await CaseRunner(sealed, filed, judge).run()
+
+    @pytest.mark.parametrize("filed", cases, ids=lambda filed: filed.case.name)
+    def test(filed: FiledCase) -> None:
+        if failures := asyncio.run(attempt(filed)).failures:
+            pytest.fail("\n".join([filed.where, *failures]), pytrace=False)
+
+    return test
 
 
 @asynccontextmanager

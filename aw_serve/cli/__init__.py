@@ -28,6 +28,7 @@ _MODULES = {
     "status": "operate",
     "usage": "usage",
     "runs": "runs",
+    "eval": "evals",
     "dead": "dead",
     "forget": "privacy",
     "export": "privacy",
@@ -41,12 +42,10 @@ class _Commands(click.Group):
         return list(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        module = _MODULES.get(cmd_name)
-        return (
-            getattr(importlib.import_module(f"aw_serve.cli.{module}"), cmd_name.replace("-", "_"))
-            if module
-            else None
-        )
+        if not (module := _MODULES.get(cmd_name)):
+            return None
+        names = vars(importlib.import_module(f"aw_serve.cli.{module}")).values()
+        return next(each for each in names if isinstance(each, click.Command) and each.name == cmd_name)
 
 
 @click.group(

@@ -62,6 +62,8 @@ def console(ctx: click.Context) -> None:
 def add(name: str, role: Role, tenants: tuple[str, ...], groups: tuple[str, ...], replace: bool) -> None:
     """Add a user to AW_SERVE_CONSOLE_USERS, and print their token. Only its hash is kept."""
     path = _users_file(Settings())
+    if any("," in group and "=" not in group for group in groups):  # An LDAP name has both.
+        raise click.UsageError("give --group once for each group")
     try:
         click.echo(add_user(path, name, role, tenants, groups, replace=replace))
     except PackFault as fault:

@@ -49,6 +49,8 @@ class Printer:
             click.secho(f"Sources: {safe(', '.join(sources))}", dim=True, err=True)
         if response.output and response.output.terminated_by == "conversation_ended":
             click.secho("The agent has ended the conversation.", dim=True, err=True)
+        if response.output and response.output.terminated_by == "with_human":
+            click.secho("A person has the conversation.", dim=True, err=True)
         if response.output and response.output.cancelled_run:
             click.secho("The request that was waiting has been cancelled.", fg="yellow", err=True)
         if response.error:
@@ -113,4 +115,8 @@ def resume_advice(run_id: str, park: Park) -> list[str]:
         choices = {"To approve": "--approve", "To deny": "--deny"}
         choices["To approve with a change"] = "--approve --edit ARGUMENT=VALUE"
     command = f"aw-serve runs resume {shlex.quote(run_id)} --park {shlex.quote(park.id)}"
+    if groups := next(
+        (call.approval.groups for call in park.calls if call.approval and call.approval.groups), None
+    ):
+        command += f" --by NAME --group {shlex.quote(groups[0])}"
     return [safe(line) for case, flag in choices.items() for line in (f"{case}:", f"  {command} {flag}")]

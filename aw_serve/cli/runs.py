@@ -3,7 +3,6 @@
 import json
 import sys
 import time
-from datetime import datetime
 from typing import Any
 
 import click
@@ -17,6 +16,8 @@ from aw_runtime.core.replay import first_divergence
 from aw_runtime.core.state import State
 from aw_serve.cli import access
 from aw_serve.cli.deciding import by_option, read_edits
+from aw_serve.cli.evals import rerun
+from aw_serve.cli.filters import search_options
 from aw_serve.cli.printer import Printer
 from aw_serve.cli.terminal import (
     compact,
@@ -32,8 +33,8 @@ from aw_serve.dispatch.commit import Committer, Streams
 from aw_serve.queries.kept import find_run, find_runs
 from aw_serve.queries.prompts import NoPrompt, read_prompt
 from aw_serve.queries.runs import Run
-from aw_serve.queries.text import safe, seconds_at
-from aw_serve.record.values import OUTCOMES, Search
+from aw_serve.queries.text import safe
+from aw_serve.record.values import Search
 from aw_serve.sessions.control import Control, asked_by
 from aw_serve.sessions.names import tag_of
 from aw_serve.sessions.queries import session_status
@@ -46,6 +47,9 @@ run_argument = click.argument("run_id")
 @click.group()
 def runs() -> None:
     """Inspect, resume and cancel runs."""
+
+
+runs.add_command(rerun)
 
 
 def _read(run_id: str) -> tuple[Run, State]:
@@ -61,49 +65,12 @@ def _read(run_id: str) -> tuple[Run, State]:
     return found, found.state
 
 
-def _moment(text: str) -> float:
-    try:
-        return seconds_at(datetime.fromisoformat(text))
-    except ValueError:
-        raise click.BadParameter(
-            "give a day such as 2027-01-31, or a time such as 2027-01-31T09:00+01:00"
-        ) from None
-
-
 @runs.command("list")
-@click.option("--parked", is_flag=True, help="Only runs that are waiting.")
-@click.option("--tenant")
-@click.option("--agent", default="")
-@click.option("--session", default="")
-@click.option("--user-id", default="", help="This and the next five need a database.")
-@click.option("--version", default="", help="As in a response's output.version.")
-@click.option(
-    "--since",
-    type=_moment,
-    metavar="TIME",
-    help="As in 2027-01-31, or 2027-01-31T09:00+01:00. UTC by default.",
-)
-@click.option("--until", type=_moment, metavar="TIME")
-@click.option(
-    "--outcome",
-    type=click.Choice(OUTCOMES),
-    metavar="OUTCOME",
-    help="ok, failed, tool_failed or an error's code.",
-)
-@click.option("-q", "--q", "words", default="", help="Words in messages, replies and tools' arguments.")
+@search_options
 @click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
 @json_option
-def list_(
-    parked: bool,
-    tenant: str | None,
-    session: str,
-    outcome: str | None,
-    limit: int,
-    as_json: bool,
-    **more: Any,
-) -> None:
+def list_(search: Search, parked: bool, limit: int, as_json: bool) -> None:
     """List runs, newest first."""
-    search = Search(tenants=[tenant] if tenant else (), session_id=session, outcome=outcome or "", **more)
 
     async def find(limit: int) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = []

@@ -35,7 +35,11 @@ def history(session: str, limit: int, before: int | None, tenant: str, env: str,
     if as_json:
         return print_json([turn.model_dump() for turn in turns])
     for turn in turns:
-        click.echo(f"{turn.number:>4}  user   {safe(turn.user)}\n      agent  {safe(turn.reply)}")
+        if turn.by:
+            did = f": {turn.reply}" if turn.reply else " took over or handed back"
+            click.echo(f"{turn.number:>4}  staff  {safe(turn.by + did)}")
+        else:
+            click.echo(f"{turn.number:>4}  user   {safe(turn.user)}\n      agent  {safe(turn.reply)}")
     return None if turns else click.echo(f"That session has no turns in tenant {tenant}, env {env}.")
 
 
@@ -79,9 +83,11 @@ def _staff_command(command: Callable[..., Awaitable[Response]]) -> click.Command
 
 @_staff_command
 @click.argument("session")
-def take_over(client: Client, session: str, by: str) -> Awaitable[Response]:
+async def take_over(client: Client, session: str, by: str) -> Response:
     """Take SESSION over from its agent. Its messages are then only stored."""
-    return client.take_over(session, by=by)
+    if (await client.status(session)).state == "idle" and not await client.history(session, limit=1):
+        raise click.ClickException("that session has no turns in this tenant and env")
+    return await client.take_over(session, by=by)
 
 
 @_staff_command

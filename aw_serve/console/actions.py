@@ -19,8 +19,9 @@ from aw_runtime.core.resume import NOTHING_PARKED, NOTHING_WAITS, InvalidResume,
 from aw_runtime.core.staff import NOT_WITH_HUMAN
 from aw_runtime.core.tokens import is_own_token, read_token
 from aw_serve.console.backend import Backend
-from aw_serve.console.problems import Problem
+from aw_serve.console.problems import Problem, no_such_run
 from aw_serve.console.users import User
+from aw_serve.queries.kept import need_record
 from aw_serve.queries.letters import NotRetried, retry_letter
 from aw_serve.queries.runs import Run, read_run
 from aw_serve.sessions.names import RUN_ID, digest, tag_of
@@ -235,6 +236,21 @@ async def forget(
     return await (await backend.client(tenant, env, ANSWER_SECONDS)).erase(
         session, user_id=user_id, by=user.name
     )
+
+
+async def give_feedback(backend: Backend, user: User, run: Run, score: float, comment: str | None) -> None:
+    need_record(backend.stores, "Feedback")
+    if not (run.state and (run.state.at_rest or run.state.parks)):
+        raise Problem(409, "The run has no outcome yet.")
+    client = await backend.client(run.tenant, run.env, ANSWER_SECONDS)
+    try:
+        is_kept = await client.feedback(
+            run.id, score, comment=comment, by="customer" if user.customer else user.name
+        )
+    except ValueError as error:
+        raise Problem(422, str(error)) from None
+    if not is_kept:
+        raise no_such_run()
 
 
 async def dismiss(backend: Backend, user: User, number: int) -> None:

@@ -16,14 +16,25 @@ from aw_serve.console.auth import Authenticator, is_api
 from aw_serve.console.backend import Backend
 from aw_serve.console.cors import Cors
 from aw_serve.console.gate import Gate
-from aw_serve.console.pages import conversations, inbox, letters, overview, playground, runs, sign_in
+from aw_serve.console.pages import (
+    conversations,
+    inbox,
+    letters,
+    overview,
+    playground,
+    runs,
+    sign_in,
+    versions,
+)
 from aw_serve.console.pages.render import render
 from aw_serve.console.problems import Problem, describe_invalid
 from aw_serve.console.protocols import ag_ui, ai_sdk, openai
 from aw_serve.console.protocols.errors import api_failure, is_openai
 
 API = [module.router for module in (chat, api_runs, privacy, operations, ai_sdk, ag_ui, openai)]
-PAGES = [module.router for module in (sign_in, inbox, conversations, runs, overview, letters, playground)]
+PAGES = [
+    module.router for module in (sign_in, inbox, conversations, runs, overview, versions, letters, playground)
+]
 
 
 def make_app(backend: Backend, *, link_signs_in: bool = False) -> FastAPI:

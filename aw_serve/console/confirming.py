@@ -22,7 +22,6 @@ class Answer:
 
     id: str
     approved: bool
-    reason: str | None = None
 
     @property
     def park_id(self) -> str:
@@ -56,9 +55,8 @@ async def confirm(
         "park_id": park_id,
         "approve": {answer.id.partition(":")[2]: answer.approved for answer in answers},
     }
-    reason = next((answer.reason for answer in answers if answer.reason), None)
     send = actions.prepare_resume(
-        backend, user, run, given | {"reason": reason, "as_customer": True}, park_id, _ANSWER_SECONDS, secrets
+        backend, user, run, given | {"as_customer": True}, park_id, _ANSWER_SECONDS, secrets
     )
 
     async def ask() -> Body:

@@ -74,11 +74,8 @@ def _park_in(holder: Json, shown: Collection[str]) -> Json:
 
 def _of_call(fields: Json, shown: Collection[str], *, succeeded: bool) -> Json:
     """A failed call's result is meant for the model, and may quote an approver."""
-    return (
-        _only(fields, ("args", "result") if succeeded else ("args",))
-        if fields.get("call_id") in shown
-        else {}
-    )
+    names = ("args", "result") if succeeded else ("args",)
+    return _only(fields, tuple(name for name in names if f"{fields.get('call_id')}.{name}" in shown))
 
 
 def _only(fields: Mapping[str, Any], names: Collection[str]) -> Json:

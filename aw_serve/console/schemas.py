@@ -111,6 +111,13 @@ class Act(Scoped):
     text: str | None = Field(None, description="For `say`.")
 
 
+class Feedback(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    score: Annotated[float, Field(ge=0, le=1, strict=True)]
+    comment: Annotated[str, Field(max_length=4000)] | None = None
+
+
 class Forget(Scoped):
     session: SessionId | None = None
     user_id: Id | int | None = Field(None, description="Whose sessions and saved facts to erase.")
@@ -167,6 +174,7 @@ class RunSummary(BaseModel):
 
 class RunDetail(RunSummary):
     events: list[dict[str, Any]]
+    feedback: list[dict[str, Any]] = []
 
 
 class RunPage(BaseModel):

@@ -1,7 +1,7 @@
 """The agents that a dispatch may use. All come from one generation of the packs, whatever is reloaded meanwhile."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from functools import partial
 
 from aw_bridge.protocol.requests import Request
@@ -16,6 +16,7 @@ from aw_runtime.engine.resources import Resources
 from aw_runtime.engine.team import equip_team
 from aw_runtime.engine.tool_step import fits
 from aw_serve.dispatch.rules.decide import Agent
+from aw_serve.dispatch.rules.rollouts import goes_over
 from aw_serve.dispatch.rules.verdicts import UNAVAILABLE
 from aw_serve.packs.generation import Generation
 from aw_serve.packs.listing import Listing
@@ -36,6 +37,17 @@ class Agents:
         target = self.target = generation.find(request.tenant, request.target)
         self.spec = target[1].spec if target else None
         self.condition = _condition(target)
+
+    def follow_rollout(self, session: str, earlier: Sequence[str | None]) -> bool:
+        """Change the target if its rollout gives the session to another agent. Returns whether it does."""
+        if not (self.target and (file := self.target[1].file) and (rollout := file.rollout)):
+            return False
+        other = self.generation.find(self._request.tenant, rollout.to)
+        if not (other and other[0] is self.target[0]):
+            return False
+        if is_moved := goes_over(file.agent_id, rollout.to, rollout.percent, session, earlier):
+            self.target, self.spec = other, other[1].spec
+        return is_moved
 
     @property
     def file_takers(self) -> list[AgentSpec]:

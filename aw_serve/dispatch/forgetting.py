@@ -23,8 +23,10 @@ from aw_serve.dispatch.rules.settle import TOMBSTONE
 from aw_serve.dispatch.work import Attempt
 from aw_serve.record.values import Scope
 from aw_serve.sessions.control import Control
+from aw_serve.sessions.queries import is_with_a_person
 from aw_serve.sessions.shared_forget import forget_turns
 from aw_serve.sessions.store import SessionStore
+from aw_serve.sessions.stores import Stores
 from aw_serve.sessions.users import scope_of
 from aw_serve.sharing.fleet import Fleet
 from aw_serve.streams.eraser import Forget, StreamEraser
@@ -99,6 +101,10 @@ class Forgetter:
             return False
         self._committer.tidy_after_forget(ended)
         marked()
+        if not await self._call(partial(is_with_a_person, Stores(self._ledger), session)):
+            await self._call(
+                partial(self._store.index.release, session, progress.attempt.dispatch.request.tenant)
+            )
         progress.runs |= runs
         if await self._erase_uploads(progress, session, None) or found == "erased":
             progress.sessions.add(session)

@@ -80,7 +80,7 @@ class Narrator:
             self._live.watch(
                 Progress("model.delta", "" if state.callers or event.misfit else event.text), state
             )
-            self.shown += [checked.call.id for checked in event.calls if checked.shown]
+            self.shown += [name for checked in event.calls for name in checked.for_customer]
         elif isinstance(event, e.Intended | e.ToolEnded | e.Completed | e.HandedOff):
             self._begin(state.pending(event.call_id))
         elif isinstance(event, e.Resumed):

@@ -11,6 +11,7 @@ from aw_bridge.connection.errors import Unavailable
 from aw_bridge.protocol.letters import Letter
 from aw_ledger.records import Ticket
 from aw_serve.dispatch.commit import Committer
+from aw_serve.dispatch.feedback import keep_feedback
 from aw_serve.dispatch.forgetting import Forgetter
 from aw_serve.dispatch.lookups import look_up
 from aw_serve.dispatch.replay import replay
@@ -19,6 +20,7 @@ from aw_serve.dispatch.rules.identity import Dispatch
 from aw_serve.dispatch.rules.settle import FollowUp, Settled
 from aw_serve.dispatch.rules.verdicts import EXPIRED, LEDGER_AWAY, NOT_FOUND, Refuse
 from aw_serve.dispatch.work import Attempt
+from aw_serve.packs.catalog import Catalog
 from aw_serve.record.values import RecordUnavailable
 from aw_serve.sessions.control import Control, asked_by
 from aw_serve.sessions.queries import is_with_a_person, session_status
@@ -36,15 +38,21 @@ Change = Callable[[Attempt, Ticket, Spot, Callable[[], None]], Awaitable[dict[st
 
 class Operations:
     def __init__(
-        self, store: SessionStore, sharing: Sharing, committer: Committer, forgetter: Forgetter
+        self,
+        store: SessionStore,
+        sharing: Sharing,
+        committer: Committer,
+        forgetter: Forgetter,
+        catalog: Catalog,
     ) -> None:
         self._store, self._ledger, self._call = store, store.ledger, store.retry.call
-        self._sharing, self._forgetter = sharing, forgetter
+        self._sharing, self._forgetter, self._catalog = sharing, forgetter, catalog
         self._control = Control(store, committer.close_run)
         self._operations = {
             "aw.status": partial(self._read, self._status),
             "aw.result": partial(self._read, self._look_up),
             "aw.history": partial(self._read, self._look_up),
+            "aw.feedback": partial(self._read, self._feedback),
             "aw.cancel": partial(self._change, self._cancel),
             "aw.forget": partial(self._change, self._forget),
         }
@@ -57,7 +65,7 @@ class Operations:
         with slow.watching(slot):
             return await self._operations[attempt.dispatch.request.operation](attempt)
 
-    # Operations that only read. They are abandoned at their deadline, and a duplicate reads again.
+    # Operations that leave the ledger as it is. They are abandoned at their deadline, and a duplicate runs again.
 
     async def _read(self, read: Read, attempt: Attempt) -> Settled:
         if (dispatch := attempt.dispatch).expired:
@@ -79,6 +87,12 @@ class Operations:
         found = await look_up(self._store.stores, dispatch)
         settled = settle.refusal(found) if isinstance(found, Refuse) else settle.success(found)
         return settled.with_reply(to_results=False)
+
+    async def _feedback(self, dispatch: Dispatch) -> Settled:
+        refused = await keep_feedback(self._store.stores, self._catalog, dispatch)
+        return (settle.refusal(refused) if refused else settle.success({"stored": True})).with_reply(
+            to_results=False
+        )
 
     # Operations that change a session. They are carried out however late, and once for all their copies.
 

@@ -15,6 +15,7 @@ from aw_runtime.core.keys import user_of
 from aw_runtime.core.values import loggable
 from aw_runtime.engine.parts import Redactor
 from aw_runtime.engine.redaction import redact_input
+from aw_serve.dispatch.rules.verdicts import UNAVAILABLE, Refuse
 from aw_serve.packs.catalog import Catalog
 from aw_serve.packs.generation import Generation
 from aw_serve.packs.listing import Listing
@@ -68,3 +69,21 @@ async def _redacted(body: bytes, request: Request, redactor: Redactor) -> bytes:
     else:
         kept = await redactor.redact(sent)
     return body if kept == sent else to_json(kept)
+
+
+async def redact_text(packs: Generation, request: Request, agent_id: str, text: str) -> str | Refuse:
+    """For text that is stored in an agent's conversation, and that no turn sees first."""
+    found = packs.find(request.tenant, agent_id)
+    try:
+        async with asyncio.timeout(_SECONDS):
+            for pack, listing in [found] if found else redacting_agents(packs, request):
+                text = await (await pack.redactor(listing)).redact(text) if text and listing.redact else text
+    except Exception:
+        return Refuse(
+            "invoke_failed",
+            UNAVAILABLE,
+            transient=True,
+            remembered=False,
+            detail="the text can't be redacted",
+        )
+    return text

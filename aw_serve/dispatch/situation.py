@@ -59,11 +59,17 @@ class SituationReader:
     async def _for_new_run(
         self, dispatch: Dispatch, found: Situation, claimed: list[bytes] | int, agents: Agents
     ) -> tuple[Situation, History]:
+        spec = agents.spec or (AgentSpec() if dispatch.is_staff_act else None)
+        history = await self._history(dispatch, spec, claimed) if spec else []
+        earlier = [
+            *(turn.agent for turn in history),
+            *([found.state.start.spec.agent_id] if found.state else ()),
+        ]
+        if agents.follow_rollout(dispatch.session, earlier) and agents.spec and history:
+            history = await self._history(dispatch, agents.spec, 0)
         files = (
             given_up() if found.keeps_crashing and agents.file_takers else await self.files(dispatch, agents)
         )
-        spec = agents.spec or (AgentSpec() if dispatch.is_staff_act else None)
-        history = await self._history(dispatch, spec, claimed) if spec else []
         return replace(found, agent=agents.condition, files=files, with_human=is_with_human(history)), history
 
     async def files(self, dispatch: Dispatch, agents: Agents) -> list[Attachment] | Refuse:

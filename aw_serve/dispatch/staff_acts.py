@@ -1,6 +1,5 @@
 """Makes the first event for a member of staff's act. Such a run has no agent at work, and ends at once."""
 
-import asyncio
 from dataclasses import replace
 from functools import partial
 
@@ -10,14 +9,12 @@ from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State
 from aw_runtime.core.team import follow_handoffs
 from aw_runtime.core.values import clean
-from aw_serve.dispatch.redaction import redacting_agents
+from aw_serve.dispatch.redaction import redact_text
 from aw_serve.dispatch.rules.decide import Start
 from aw_serve.dispatch.rules.identity import Dispatch
-from aw_serve.dispatch.rules.verdicts import UNAVAILABLE, Refuse
+from aw_serve.dispatch.rules.verdicts import Refuse
 from aw_serve.packs.generation import Generation
 from aw_serve.sessions.store import SessionStore
-
-_REDACT_SECONDS = 10
 
 
 async def prepare_act(
@@ -28,29 +25,23 @@ async def prepare_act(
     parked: State | None,
     history: History,
 ) -> Start | Refuse:
-    """The act counts as the session's user's, so that the customer sees it and their forget erases it."""
+    """The act counts as the session's user's, so that the customer sees it and their forget erases it.
+
+    If users share the session, a takeover or a hand-back is nobody's, so that no forget changes who has it.
+    """
     request, act = dispatch.request, dispatch.staff_act()
-    last = parked.transcript if parked else history[-1] if history else None
-    agent = (last and last.agent) or request.target[:128]
-    users = (
-        [last.user]
-        if last
-        else [*await store.retry.call(partial(store.ledger.users.of_session, dispatch.session))]
+    turns = [*history, *([parked.transcript] if parked else ())]
+    agent = (turns and turns[-1].agent) or request.target[:128]
+    if turns and turns[-1].user and act.kind == "say":
+        users = [turns[-1].user]
+    else:
+        listed = await store.retry.call(partial(store.ledger.users.of_session, dispatch.session))
+        users = [*{*listed, *(turn.user for turn in turns if turn.user)}]
+    text = await redact_text(
+        packs, request, agent, clean(dispatch.given["text"]) if act.kind == "say" else ""
     )
-    text = clean(dispatch.given["text"]) if act.kind == "say" else ""
-    found = packs.find(request.tenant, agent)
-    try:
-        async with asyncio.timeout(_REDACT_SECONDS):
-            for pack, listing in [found] if found else redacting_agents(packs, request):
-                text = await (await pack.redactor(listing)).redact(text) if text and listing.redact else text
-    except Exception:
-        return Refuse(
-            "invoke_failed",
-            UNAVAILABLE,
-            transient=True,
-            remembered=False,
-            detail="the text can't be redacted",
-        )
+    if isinstance(text, Refuse):
+        return text
     started = Started(
         run_id="",
         tenant=request.tenant,

@@ -190,6 +190,7 @@ class TurnServer:
         dispatch = attempt.dispatch
         with self._catalog.current as generation:
             agents = Agents(generation, dispatch.request)
+            agents.follow_rollout(dispatch.session, [])
             refused = refuse_unrecorded(dispatch, agents.condition)
             files = refused or await self._situations.files(dispatch, agents)
             if isinstance(files, Refuse):

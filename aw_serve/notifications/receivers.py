@@ -1,6 +1,7 @@
 """Reads the file that AW_SERVE_NOTIFY names."""
 
 import os
+import re
 from base64 import b64decode
 from collections.abc import Collection
 from pathlib import Path
@@ -65,7 +66,9 @@ class Receiver(BaseModel):
     @property
     def name(self) -> str:
         """Names the receiver's queue, and stands for it in the log. A URL may hold a token."""
-        return self.url_env or f"{urlsplit(self.address).scheme}-{digest(self.address, 6)}"
+        parts = urlsplit(self.address)
+        kind = re.sub(r"[^\w.-]", "", parts.hostname or "") if self.is_webhook else parts.scheme
+        return self.url_env or f"{kind}-{digest(f'{self.address} {self.secret_env}', 3)}"
 
     def wants(self, kind: str, tenant: str, groups: Collection[str]) -> bool:
         """`groups` are those that a park asks."""

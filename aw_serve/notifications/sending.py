@@ -1,9 +1,11 @@
 """Makes one attempt to hand a notification to a receiver."""
 
+import asyncio
 import hmac
 import logging
 import time
 from base64 import b64encode
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import aiohttp
@@ -46,8 +48,11 @@ async def tell(url: str, notification: Notification) -> None:
             "body": f"{notification.line}\n{notification.fields['link']}",
             "body_format": "text",
         }
-        if not await in_thread(lambda: apprise_for(url).notify(**options)):
-            raise NotTaken("Apprise couldn't send it")
+        with suppress(TimeoutError):
+            async with asyncio.timeout(ATTEMPT_SECONDS):
+                if await in_thread(lambda: apprise_for(url).notify(**options)):
+                    return
+        raise NotTaken("Apprise couldn't send it")
 
 
 def apprise_for(url: str) -> "Apprise":

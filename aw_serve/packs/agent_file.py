@@ -66,6 +66,11 @@ class McpServerRef(Strict):
         return self
 
 
+class Rollout(Strict):
+    to: str
+    percent: Annotated[float, Field(ge=0, le=100)]
+
+
 def _by_name(ref: Any) -> Any:
     return {"tool_name": ref} if isinstance(ref, str) else ref
 
@@ -76,6 +81,7 @@ class AgentFile(AgentSettings):
     tools: list[Annotated[ToolRef, BeforeValidator(_by_name)]] = []
     mcp_servers: dict[str, McpServerRef] = {}
     middleware: list[str] = []
+    rollout: Rollout | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -215,7 +221,7 @@ def validate(where: str, agent_id: str, found: dict[str, Any]) -> AgentFile:
         return AgentFile.model_validate(mapped(fields, _schema(), _schema(), _coerce))
     except ValidationError as error:
         faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        raise PackFault(f"{where}: {_explain(faults[0])}") from None
+        raise PackFault(f"{where}: {explain(faults[0], AgentFile)}") from None
 
 
 @cache
@@ -244,16 +250,16 @@ def _coerce(value: Any, choices: list[dict[str, Any]]) -> Any:
     return value
 
 
-def _explain(fault: ErrorDetails) -> str:
+def explain(fault: ErrorDetails, root: type[BaseModel]) -> str:
     place = fault["loc"]
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
     if fault["type"] == "extra_forbidden":
-        return f"{key}: unknown key; {_suggestion(str(place[-1]), place[:-1])}"
+        return f"{key}: unknown key; {_suggestion(root, str(place[-1]), place[:-1])}"
     if fault["type"] == "missing":
         return f"{key}: it is required; add it"
     problem = fault["msg"].removeprefix("Value error, ").replace("Input should be", "make it")
     if fault["type"] == "model_type":
-        problem = f"make it a mapping, with keys such as {', '.join(_keys_at(place)[:2])}"
+        problem = f"make it a mapping, with keys such as {', '.join(_keys_at(root, place)[:2])}"
     elif fault["type"] == "float_type":
         problem += ", with no unit or comma"
     elif fault["type"] == "string_type" and place[0] == "handoffs" and isinstance(fault["input"], dict):
@@ -263,20 +269,20 @@ def _explain(fault: ErrorDetails) -> str:
     return f"{key}: {problem}" if key else problem
 
 
-def _suggestion(unknown: str, place: tuple[int | str, ...]) -> str:
-    keys, name = _keys_at(place), unknown.lower()
-    if not place and name.replace("_", "") in ("agents", "subagents"):
+def _suggestion(root: type[BaseModel], unknown: str, place: tuple[int | str, ...]) -> str:
+    keys, name = _keys_at(root, place), unknown.lower()
+    if root is AgentFile and not place and name.replace("_", "") in ("agents", "subagents"):
         return "to ask another agent, write `tools: [{agent: ITS_ID}]`"
     meant = difflib.get_close_matches(name, keys, 1, 0.75) or [key for key in keys if name in key.split("_")]
     meant = meant or [key for key in keys if "_" in key and name.startswith(key)]
-    elsewhere = [f"{part}.{name}" for part in ("llm", "limits", "budgets") if name in _keys_at((part,))]
+    parts = (part for part in ("llm", "limits", "budgets") if part in root.model_fields)
+    elsewhere = [f"{part}.{name}" for part in parts if name in _keys_at(root, (part,))]
     if meant or elsewhere:
         return f"did you mean `{'` or `'.join(meant[:1] or elsewhere)}`?"
     return f"remove it, or use one of: {', '.join(keys)}"
 
 
-def _keys_at(place: tuple[int | str, ...]) -> list[str]:
-    model: type[BaseModel] = AgentFile
+def _keys_at(model: type[BaseModel], place: tuple[int | str, ...]) -> list[str]:
     for part in place:
         kinds = (
             [model.model_fields[part].annotation]

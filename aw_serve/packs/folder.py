@@ -10,6 +10,8 @@ from aw_serve.packs.salvage import tenants_in
 from aw_serve.packs.teams import link_teams
 
 AGENT_SUFFIXES = (".yaml", ".yml", ".json")
+CASES = "evals"
+"""The subfolder with a pack's case files."""
 
 
 def entries(folder: Path) -> list[Path]:
@@ -25,7 +27,7 @@ def read_packs(folder: Path) -> list[PackFiles]:
         for path in entries(folder)
         if path.is_dir() and path.name not in documents
     )
-    packs = [pack for pack in (top, *below) if pack.listings or pack.faults]
+    packs = [pack for pack in (top, *below) if (pack.listings or pack.faults) and not _holds_cases(pack, top)]
     claimed: dict[tuple[str, str], Path] = {}
     for pack in packs:
         if pack.name == "default" and pack is not packs[0] and packs[0].name == "default":
@@ -38,6 +40,11 @@ def read_packs(folder: Path) -> list[PackFiles]:
                     pack.faults.append(f"{listing.path}: agent_id: {clash}")
     link_teams(packs)
     return packs
+
+
+def _holds_cases(pack: PackFiles, top: PackFiles) -> bool:
+    """Whether a subfolder has the top pack's cases, and is no pack that happens to have that name."""
+    return pack.name == CASES and bool(top.listings) and not any(listing.spec for listing in pack.listings)
 
 
 def _read_pack(name: str, folder: Path) -> PackFiles:

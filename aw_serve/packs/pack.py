@@ -17,6 +17,7 @@ from aw_runtime.core.spec import AgentSpec, Llm, about_model
 from aw_runtime.engine.faults import describe
 from aw_runtime.engine.parts import Redactor
 from aw_runtime.engine.resources import Resources, Toolkit
+from aw_runtime.engine.tool_types import IN_EVAL
 from aw_runtime.engine.usercode import guarded_task, in_thread
 from aw_serve.packs.fault import PackFault
 from aw_serve.packs.listing import Listing, PackFiles
@@ -54,7 +55,8 @@ class Pack:
         if not self.resources and not self.files.faults:
             if not self._task or (self._task.done() and time.monotonic() >= self._retry_at):
                 self._load_attempted.clear()
-                self._task = contextvars.Context().run(guarded_task, self._load_and_hold())
+                (context := contextvars.Context()).run(IN_EVAL.set, IN_EVAL.get())
+                self._task = context.run(guarded_task, self._load_and_hold())
             await self._load_attempted.wait()
         return bool(self.resources)
 

@@ -16,11 +16,33 @@ def link_teams(packs: list[PackFiles]) -> None:
             if listing.spec and listing.spec.colleagues:
                 pack.faults += _unknown_names(listing, listing.spec, pack, packs)
                 _check(listing, listing.spec, pack, directory)
+            _check_rollout(listing, pack, directory)
         redactions = [
             (each, _tenants_by_redaction(each, pack, directory)) for each in pack.listings if each.handoffs
         ]
         for listing, by_kinds in redactions:
             pack.listings += _split_by_redaction(listing, by_kinds)
+
+
+def _check_rollout(listing: Listing, pack: PackFiles, directory: Directory) -> None:
+    if not (rollout := listing.file and listing.file.rollout):
+        return
+    where, others = (
+        f"{listing.where}: rollout.to",
+        [each for each in pack.listings if each.agent_id != listing.agent_id],
+    )
+    if not (named := [each for each in others if each.agent_id == rollout.to]):
+        pack.faults.append(
+            f"{where}: name another agent of this pack: {', '.join(each.agent_id for each in others) or 'add one'}"
+        )
+    elif any(each.file and each.file.rollout for each in named):
+        pack.faults.append(f"{where}: `{rollout.to}` has a rollout too; remove that one")
+    elif not all(
+        directory.colleague(pack, tenant, rollout.to) for tenant in _tenants_of(listing, pack, directory)
+    ):
+        pack.unreachable.append(
+            f"{where}: not all of its tenants may use `{rollout.to}`; give both the same `tenants`"
+        )
 
 
 def _unknown_names(

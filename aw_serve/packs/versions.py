@@ -19,7 +19,11 @@ def set_versions(pack: PackFiles) -> None:
     for listing in pack.listings:
         team = [settings for each in _team_of(listing, pack) if (settings := each.file or each.spec)]
         listing.version = _digest(
-            [code, pack.documents, [each.model_dump_json(exclude_none=True) for each in team]]
+            [
+                code,
+                pack.documents,
+                [each.model_dump_json(exclude_none=True, exclude={"rollout"}) for each in team],
+            ]
         )
 
 

@@ -28,9 +28,9 @@ def shown_turn(turn: Run | Transcript) -> dict[str, Any]:
 
 
 def shown_calls(run: Run) -> set[str]:
-    """The calls whose arguments and results the customer may see."""
+    """The calls' arguments and results that the customer may see."""
     answers = (event for event in run.events if isinstance(event, e.Answered))
-    return {checked.call.id for answer in answers for checked in answer.calls if checked.shown}
+    return {name for answer in answers for checked in answer.calls for name in checked.for_customer}
 
 
 def _message(text: str, attachments: Sequence[Attachment] | None) -> Item:

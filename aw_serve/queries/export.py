@@ -25,6 +25,7 @@ from aw_serve.queries.kept import turns_of_session
 from aw_serve.queries.letters import summary_of
 from aw_serve.queries.runs import Run
 from aw_serve.queries.text import when
+from aw_serve.queries.versions import read_feedback
 from aw_serve.record.quotes import event_without_quotes, turn_without_quotes
 from aw_serve.record.values import Scope
 from aw_serve.sessions.stores import Stores
@@ -91,6 +92,8 @@ class Export:
                     **shown_turn(turn),
                     "events": _events(turn, whole=whole),
                 }
+                for each in (await read_feedback(self._stores, [turn.id])).get(turn.id, ()):
+                    yield {"kind": "feedback", "run_id": turn.id, **each}
         async for line in self._files(
             session, {file.digest: file for file in files if not file.url}.values()
         ):

@@ -15,7 +15,7 @@ from aw_serve.record.values import Search
 from aw_serve.sessions.stores import Stores
 from aw_serve.sessions.usage import today
 
-By = Literal["tenant", "agent", "model", "day", "user"]
+By = Literal["tenant", "agent", "model", "day", "user", "version"]
 _DAYS_AT_ONCE = 20
 
 

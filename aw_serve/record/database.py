@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,9 +10,10 @@ import anyio
 from sqlalchemy import Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
-from aw_serve.record import erasing, finding, migrate, reading, writing
+from aw_serve.record import erasing, finding, migrate, reading, scores, writing
 from aw_serve.record.finding import After
 from aw_serve.record.values import (
+    Feedback,
     KeptRun,
     KeptSession,
     Memory,
@@ -24,6 +25,7 @@ from aw_serve.record.values import (
     Standing,
     Trouble,
     UserUsage,
+    VersionSums,
 )
 
 T = TypeVar("T")
@@ -100,6 +102,15 @@ class Record:
 
     async def usage_by_user(self, search: Search) -> list[UserUsage]:
         return await self._read(finding.usage_by_user, search)
+
+    async def add_feedback(self, session: str, given: Feedback) -> bool:
+        return await self._write(scores.add_feedback, session, given, time.time())
+
+    async def feedback_on(self, run_ids: Collection[str]) -> list[Feedback]:
+        return await self._read(scores.feedback_on, run_ids)
+
+    async def sums_by_version(self, search: Search) -> list[VersionSums]:
+        return await self._read(scores.sums_by_version, search)
 
     async def _read(self, query: Callable[..., T], *args: Any) -> T:
         return await self._call(lambda connection: query(connection, *args), self._readers, READ_SECONDS)

@@ -10,7 +10,7 @@ from aw_digits import loads
 from aw_ledger.limits import DAY
 from aw_ledger.packing import compress, expand
 from aw_serve.record.quotes import journal_without_quotes, turn_without_quotes
-from aw_serve.record.schema import lasting, memories, runs, sessions, shared, turns
+from aw_serve.record.schema import feedback, lasting, memories, runs, sessions, shared, turns
 from aw_serve.record.statements import BATCH, delete_runs, is_memory, lock_memory, lock_sessions, unpack
 from aw_serve.record.values import Scope
 
@@ -49,6 +49,7 @@ def erase_session(connection: Connection, session: str, position: str, now: floa
 
 def _erase_runs(connection: Connection, condition: ColumnElement[bool]) -> set[str]:
     found: dict[str, int] = dict(connection.execute(select(runs.c.id, runs.c.number).where(condition)).all())
+    connection.execute(delete(feedback).where(feedback.c.run.in_(select(runs.c.id).where(condition))))
     delete_runs(connection, [*found.values()])
     return {*found}
 
@@ -89,7 +90,7 @@ def forget_facts(connection: Connection, owner: str, position: str) -> int:
 def remove_old(connection: Connection, before: float, marks_before: float) -> bool:
     """Remove a batch of old rows. A forget's mark goes by `marks_before`. Returns whether there may be more."""
     old_runs = select(runs.c.number).where(runs.c.started < before, runs.c.last_at < before).limit(BATCH)
-    counts = [delete_runs(connection, [*connection.scalars(old_runs)])]
+    counts = [len(_erase_runs(connection, runs.c.number.in_(connection.scalars(old_runs).all())))]
     is_old_memory = memories.c.at < int(before * 1e6)
     has_a_mark = is_old_memory & (memories.c.forgotten != "") & (memories.c["items"] != b"{}")
     connection.execute(update(memories).where(has_a_mark).values({"items": b"{}"}))

@@ -1,5 +1,6 @@
 """Makes a run's row from its journal."""
 
+import math
 from collections.abc import Iterator
 from hashlib import blake2b
 from itertools import pairwise
@@ -8,12 +9,12 @@ from typing import Any, Literal
 from pydantic_core import to_json
 
 from aw_runtime.core.codec import shared_parts
-from aw_runtime.core.events import Answered, Event, Parked, ToolEnded, ToolLost
-from aw_runtime.core.keys import user_id_of, user_in
+from aw_runtime.core.events import Answered, Edited, Event, Parked, Resumed, ToolEnded, ToolLost
+from aw_runtime.core.keys import user_id_of, user_in, user_of
 from aw_runtime.core.result import outcome_of
 from aw_runtime.core.state import State
 from aw_runtime.core.values import clean
-from aw_serve.record.values import RunRow
+from aw_serve.record.values import RunRow, Search
 from aw_serve.record.words import words_of
 
 _TITLE_LETTERS = 120
@@ -59,6 +60,12 @@ def row_of(session: str, position: str, journal: bytes, events: list[Event], sta
         "cost_usd": state.cost_usd,
         "unpriced": state.unpriced,
         "about": to_json(about),
+        "agent": start.spec.agent_id.replace("\0", "")[:256],
+        "version": None if start.with_human else start.version,
+        "seconds": state.elapsed,
+        "asked": any(isinstance(event, Parked) and event.reason == "approval_required" for event in events),
+        "overruled": any(map(_overrules, events)),
+        "transferred": state.is_with_human,
     }
     specs = [*start.route, *(spec for event in events if (spec := getattr(event, "spec", None)))]
     labels = {label_of("agent", spec.agent_id) for spec in specs} | {
@@ -70,6 +77,10 @@ def row_of(session: str, position: str, journal: bytes, events: list[Event], sta
 
 def has_tool_failure(events: list[Event]) -> bool:
     return any(isinstance(e, ToolLost) or (isinstance(e, ToolEnded) and e.status == "error") for e in events)
+
+
+def _overrules(event: Event) -> bool:
+    return isinstance(event, Edited) or (isinstance(event, Resumed) and not all(event.approve.values()))
 
 
 def _seconds_parked(events: list[Event]) -> float:
@@ -92,3 +103,32 @@ def _values(value: Any) -> Iterator[str]:
             yield from _values(each)
     elif value is not None:
         yield str(value)
+
+
+def is_found_by(search: Search, events: list[Event], state: State) -> bool:
+    """As `filters.py` has it, for a run that is in no database."""
+    if not state.at_rest:
+        return False
+    row = row_of("", "", b"", events, state)
+    run = row.columns
+    outcomes = {
+        "failed": run["ended"] and run["outcome"] != "ok",
+        "tool_failed": run["tool_failed"],
+        "waited": state.parks,
+    }
+    labels = {
+        search.agent and label_of("agent", search.agent),
+        search.version and label_of("version", search.version),
+    }
+    is_users = run["user_digest"] == user_of(run["tenant"], run["env"], {"user_id": search.user_id})
+    return bool(
+        run["tenant"] in (search.tenants or [run["tenant"]])
+        and search.env in ("", run["env"])
+        and search.session_id in ("", state.start.session_id)
+        and (not search.user_id or is_users)
+        and search.ended in (None, run["ended"])
+        and (search.since or 0) <= run["started"] < (search.until or math.inf)
+        and outcomes.get(search.outcome, search.outcome in ("", run["outcome"]))
+        and labels - {""} <= row.labels
+        and {*words_of(search.words)} <= {*row.words}
+    )

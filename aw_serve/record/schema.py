@@ -64,6 +64,12 @@ runs = Table(
     Column("tokens_out", BigInteger, nullable=False),
     Column("cost_usd", Double),
     Column("unpriced", Boolean, nullable=False),
+    Column("agent", Text, nullable=False),
+    Column("version", Text),
+    Column("seconds", Double, nullable=False),
+    Column("asked", Boolean, nullable=False),
+    Column("overruled", Boolean, nullable=False),
+    Column("transferred", Boolean, nullable=False),
     Column("about", LargeBinary, nullable=False),
     Column("journal", LargeBinary, nullable=False),
     Index("runs_by_time", "started", "id"),
@@ -80,6 +86,7 @@ runs = Table(
 """`journal` is packed as in the ledger, and refers to `shared`.
 
 `about` is JSON, with the texts that a list of sessions shows. `waited` is the seconds for which it has been parked.
+`agent` and `version` are those that it began with. It `asked` for approval, and was `overruled` by a denial or an edit.
 """
 
 run_labels = Table(
@@ -90,6 +97,17 @@ run_labels = Table(
     Index("run_labels_by_label", "label", "run"),
 )
 """Each run's agents and versions, by `rows.label_of`."""
+
+feedback = Table(
+    "feedback",
+    metadata,
+    Column("run", Name, primary_key=True),
+    Column("by_key", Text, primary_key=True),
+    Column("position", Name, nullable=False),
+    Column("score", Double, nullable=False),
+    Column("about", LargeBinary, nullable=False),
+)
+"""Each person's latest score for a run. `about` is JSON, with `by` and `comment`."""
 
 shared = Table(
     "shared",

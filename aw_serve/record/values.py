@@ -155,6 +155,36 @@ class Trouble(NamedTuple):
     seconds: float
 
 
+class Feedback(NamedTuple):
+    run_id: str
+    position: str
+    score: float
+    by: str | None
+    comment: str | None
+
+
+class VersionSums(NamedTuple):
+    """The runs that began with one version of an agent. `turns` to `unpriced` count runs."""
+
+    agent: str
+    version: str
+    first_at: float
+    last_at: float
+    turns: int
+    failed: int
+    tool_failed: int
+    asked: int
+    overruled: int
+    transferred: int
+    unpriced: int
+    tokens_in: int
+    tokens_out: int
+    seconds: float
+    cost_usd: float | None
+    scores: int
+    mean_score: float | None
+
+
 class UserUsage(NamedTuple):
     tenant: str
     user_id: str | None

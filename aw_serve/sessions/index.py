@@ -21,6 +21,10 @@ def session_mark(session_id: str) -> str:
     return f"{zlib.crc32(session_id.encode()):08x}"
 
 
+def _held(session: str, tenant: str, at: float) -> Entry:
+    return Entry(round(at, 3), session, tenant, session[:8], "-")
+
+
 def entry_of(start: Started, park: Parked | None = None) -> Entry:
     mark, agent = session_mark(start.session_id), start.spec.agent_id
     if not park:
@@ -85,13 +89,13 @@ class RunIndex:
     async def note_who_has(self, state: State) -> None:
         """Keep the list of the sessions that a person has. Call this before the turn's commit."""
         start = state.start
-        entry = Entry(
-            round(state.last_at, 3), tag_of(start.run_id), start.tenant, session_mark(start.session_id), "-"
-        )
         if state.is_with_human:
-            await self._lists.add("with_human", [entry])
+            await self._lists.add("with_human", [_held(tag_of(start.run_id), start.tenant, state.last_at)])
         elif start.act:
-            await self._lists.remove("with_human", [entry])
+            await self.release(tag_of(start.run_id), start.tenant)
+
+    async def release(self, session: str, tenant: str) -> None:
+        await self._lists.remove("with_human", [_held(session, tenant, 0)])
 
     async def write(self) -> None:
         runs, running, stopped = (

@@ -15,7 +15,7 @@ from aw_runtime.core.messages import (
 from aw_runtime.core.result import TurnResult
 from aw_runtime.core.resume import InvalidResume
 from aw_runtime.engine.hooks import Rejected
-from aw_runtime.engine.tool_types import ToolContext, ToolError, Wait
+from aw_runtime.engine.tool_types import ToolContext, ToolError, Wait, in_eval
 from aw_runtime.engine.tools import tool
 from aw_runtime.session import Session
 
@@ -37,5 +37,6 @@ __all__ = [
     "ToolError",
     "TurnResult",
     "Wait",
+    "in_eval",
     "tool",
 ]

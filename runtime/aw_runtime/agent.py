@@ -151,10 +151,20 @@ class _Objects(dict[str, Any]):
 
 
 def assemble(
-    spec: AgentSpec, toolkit: Toolkit, model: Model | None, colleagues: Iterable[Agent] = ()
+    spec: AgentSpec,
+    toolkit: Toolkit,
+    model: Model | None,
+    colleagues: Iterable[Agent] = (),
+    fallbacks: Sequence[Model] = (),
 ) -> Agent:
     """An agent from parts that have been checked already. With no model, a turn that comes to it raises."""
     agent = Agent.__new__(Agent)
-    agent._spec, agent._toolkit, agent._model, agent._fallbacks, agent._facts = spec, toolkit, model, [], {}
+    agent._spec, agent._toolkit, agent._model, agent._fallbacks, agent._facts = (
+        spec,
+        toolkit,
+        model,
+        fallbacks,
+        {},
+    )
     agent._colleagues, agent._redact, agent._checked = [*colleagues], [], True
     return agent

@@ -39,12 +39,12 @@ from aw_runtime.engine.turn import Turn
 from aw_runtime.engine.usercode import in_thread
 
 
-class _Journal(list[Event]):
+class Journal(list[Event]):
     async def flush(self, state: State) -> bool:
         return True
 
 
-class _Memory:
+class InMemory:
     """Notes and facts in dicts. `facts` maps each fact to the day on which it was saved, oldest first."""
 
     def __init__(self, notes: dict[str, str], facts: dict[str, str]) -> None:
@@ -98,7 +98,7 @@ class Session:
         self._observers = list(observers)
         self._lock = asyncio.Lock()
         self._turns = [given_turn(clean(turn["user"]), clean(turn["reply"])) for turn in history]
-        self._journal = _Journal()
+        self._journal = Journal()
         self._parked: State | None = None
         self._running: Turn | None = None
         self._interrupting = 0
@@ -141,7 +141,7 @@ class Session:
                 beside=side,
             )
             follow_handoffs(started, self._turns, self._find)
-            journal = _Journal()
+            journal = Journal()
             self._journal = self._journal if side else journal
             return await self._run(open_run(started, journal, self._turns), journal, secrets)
 
@@ -206,7 +206,7 @@ class Session:
                 act=act,
             )
             follow_handoffs(started, self._turns, self._find)
-            return await self._run(open_run(started, journal := _Journal(), self._turns), journal, None)
+            return await self._run(open_run(started, journal := Journal(), self._turns), journal, None)
 
     async def complete(self, token: str, result: Any = None, *, error: str | None = None) -> TurnResult:
         """Give a call that is waiting its result, and carry the run on. Raises InvalidResume if none is."""
@@ -281,7 +281,7 @@ class Session:
         return await self._run(state, self._journal, secrets, event)
 
     async def _run(
-        self, state: State, journal: _Journal, secrets: Mapping[str, str] | None, first: Event | None = None
+        self, state: State, journal: Journal, secrets: Mapping[str, str] | None, first: Event | None = None
     ) -> TurnResult:
         state.secrets = Secrets(secrets or {})
         live = Live(self._observe)
@@ -307,7 +307,7 @@ class Session:
         if not resources.toolkit.has_memory:
             return resources
         facts = self._users_facts.setdefault(user, {}) if (user := state.start.user) else self._own_facts
-        return replace(resources, memory=_Memory(self._notes, facts))
+        return replace(resources, memory=InMemory(self._notes, facts))
 
     async def _resources_of(self, spec: AgentSpec) -> Resources:
         agent = self._team[spec.agent_id]

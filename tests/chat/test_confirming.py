@@ -67,7 +67,7 @@ async def test_ag_ui_has_it_as_an_interrupt(world, console, node, approved):
     assert (await thread(node))[:3] == [
         "hi",
         "move",
-        "moved" if approved else '{"error":"The call was denied."}',
+        "null" if approved else '{"error":"The call was denied."}',
     ]
 
 
@@ -98,7 +98,7 @@ async def test_the_playgrounds_user_stands_in_for_the_customer(world, console, b
 async def test_what_a_person_says_reaches_the_customers_events_and_messages(world, console, node):
     await open_chat(node, console, "greeter", token_for("cy"), chat="c")
     assert brief((await send(node))[1])[-1] == "data-with-human"
-    (held,) = (await console.get("/v1/runs")).json["runs"]
+    (held,) = await console.runs(1)
     place = {
         "session": (await console.get(f"/v1/runs/{held['run_id']}")).json["session_id"],
         "tenant": "acme",

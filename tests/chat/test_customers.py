@@ -139,7 +139,7 @@ async def test_a_customer_reaches_nothing_of_anothers(world, console):
 
 async def test_a_customer_has_no_other_route(console):
     theirs = re.compile(
-        r"/v1/(turns|conversation(/events)?$|ai-sdk|ag-ui|chat/|models|runs/1/(events|attachments|resume))|/sign-"
+        r"/v1/(turns|conversation(/events)?$|ai-sdk|ag-ui|chat/|models|runs/1/(events|attachments|resume|feedback))|/sign-"
     )
     for route in (route for router in (*API, *PAGES) for route in router.routes):
         path, headers = (

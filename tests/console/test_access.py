@@ -35,6 +35,9 @@ TABLE = {
     "GET /v1/export": (ALL, 200, 403),
     "POST /v1/runs/{run_id}/resume": (DECIDERS, 409, 404),
     "POST /v1/runs/{run_id}/cancel": (CALLERS, 409, 404),
+    "POST /v1/runs/{run_id}/feedback": (CALLERS | DECIDERS, 422, 404),
+    "GET /runs/{run_id}/case": (ALL, 200, 404),
+    "GET /versions": (READERS, 200, 200),
     "GET /v1/history": (ALL, 200, 403),
     "POST /v1/forget": (CALLERS, 200, 403),
     "GET /v1/usage": (READERS, 200, 200),
@@ -74,12 +77,16 @@ BODIES = {
     "talk": {"id": "c", "threadId": "c", "runId": "r", "messages": [MESSAGE | {"parts": [], "id": "m"}]},
     "completions": {"model": "talk", "messages": [MESSAGE]},
     "forget": {"session": "gone"},
+    "feedback": {"score": 1},
     "say": {"text": "Hello."},
 }
 
 PAGE_QUERIES = {
     **{f"GET /{page}": {"tenant": "globex"} for page in ("inbox", "runs", "conversations")},
-    **{f"GET /{page}": {} for page in ("conversations/waiting", "conversations/{name}", "dead-letters")},
+    **{
+        f"GET /{page}": {}
+        for page in ("conversations/waiting", "conversations/{name}", "dead-letters", "versions")
+    },
     **{route: {} for route in TABLE if route.startswith("POST /dead-letters")},
     **{route: {"tenant": "globex", "user_id": "gone"} for route in TABLE if "/customer" in route},
 }

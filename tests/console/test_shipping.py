@@ -33,7 +33,7 @@ async def test_schemathesis_finds_no_server_error_and_no_undescribed_answer(worl
         stdout=subprocess.PIPE,
     )
     report = (await process.communicate())[0].decode()
-    assert (process.returncode, "Tested: 25" in report) == (0, True), report
+    assert (process.returncode, "Tested: 26" in report) == (0, True), report
 
 
 async def test_the_console_works_from_a_wheel(world, console, tmp_path):

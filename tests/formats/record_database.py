@@ -28,6 +28,7 @@ async def fill(world, url):
     parked = await world.ask("clerk", "Refund it.", session="s", user_id="ann")
     await world.resume(parked, approve=True, by="Bea")
     paid = await world.ask("payer", "And the postage.", session="s", id="order-1", user_id="ann")
+    await world.operate("feedback", None, run_id=paid.output["run_id"], score=1, comment="Quick.")
     await world.ask("noter", session="notes")
     await world.ask("saver", session="notes", user_id="ann")
     await world.ask("payer", session="forgotten", id="order-2")

@@ -33,6 +33,7 @@ async def test_a_stored_database_is_read_searched_and_carried_on(world, database
     assert (await world.cli("runs", "replay", found[-1]["run_id"]))[0] == 0
     given = json.loads((await world.cli("runs", "prompt", found[-1]["run_id"], "--step", "1", "--json"))[1])
     assert [given["messages"][place]["content"] for place in (0, -1)] == ["Where is my parcel?", "Refund it."]
+    assert "Quick." in (await world.cli("export", "--session", "s"))[1]
     assert "refused" in (await world.cli("runs", "list", "--outcome", "agent_not_found"))[1]
     assert (await world.ask("payer", session="s", id="order-1")).body == sample["paid"]
     assert (await world.ask("payer", session="forgotten", id="order-2")).code == "cancelled"

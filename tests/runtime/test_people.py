@@ -58,3 +58,18 @@ async def test_a_message_to_a_person_does_not_end_the_run_that_is_parked():
     assert (await chat.send("Any news?")).stop_reason == "with_human"
     assert ((await chat.resume(parked["id"], approve=True)).response, chat.refunds) == ("Refunded.", [150])
     assert (await chat.send("Thanks")).stop_reason == "with_human"
+
+
+async def test_a_sub_agent_works_after_a_takeover():
+    chat = TeamChat(
+        member("lead", calls(call("ask_aide", task="Do it.")), "done", tools=[member("aide", "ok")])
+    )
+    await chat.take_over(by="sam")
+    await chat.hand_back(by="sam")
+    await chat.send("go")
+    assert chat.results == ["ok"]
+
+
+async def test_a_transfer_needs_no_answer_that_fits_the_output_schema():
+    chat = Chat([TRANSFER, "no JSON"], human_handoff=True, output_schema={"type": "object"})
+    assert ((await chat.send("go")).stop_reason, len(chat.model.requests)) == ("with_human", 1)

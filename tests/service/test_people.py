@@ -158,3 +158,33 @@ async def test_the_record_keeps_who_has_a_conversation_when_redis_is_lost(world,
     assert "Sam here." in (await world.cli("history", "s"))[1]
     await world.cli("hand-back", "s")
     assert {"one", "two", "three"} <= {*asked(await world.ask("talk", "three", session="s"))}
+
+
+async def test_forgetting_one_user_of_a_shared_session_does_not_change_who_has_it(world):
+    await world.start()
+    for user in ("al", "bo"):
+        await world.ask("talk", session="s", user_id=user)
+    await world.act("take_over", "s")
+    await world.operate("forget", "another", user_id="bo")
+    for user in ("al", "di"):
+        assert (await world.ask("talk", session="s", user_id=user)).output["terminated_by"] == "with_human"
+    await world.act("hand_back", "s")
+    await world.operate("forget", "another", user_id="di")
+    assert (await world.ask("talk", session="s", user_id="al")).output["terminated_by"] == "final_reply"
+
+
+async def test_a_forget_takes_its_session_from_the_queue_and_a_mistyped_one_is_not_taken_over(world):
+    await world.start()
+    await world.ask("greeter", session="s", user_id="cy")
+    await world.operate("forget", "another", user_id="cy")
+    assert "has no turns" in (await world.cli("take-over", "typo"))[1]
+    async with world.redis() as redis:
+        assert not await redis.exists(f"{world.name}:with_human")
+
+
+async def test_nobody_is_promised_a_person_while_redis_is_away(own_world):
+    open_support(own_world)
+    await own_world.start(on_ledger_error="proceed")
+    own_world.redis_server.stop()
+    output = (await own_world.ask("greeter")).output
+    assert (output["terminated_by"], output["trail"][1]["kind"]) == ("final_reply", "tool_call_blocked")

@@ -16,6 +16,7 @@ from aw_serve.console.backend import Connections
 from aw_serve.console.schemas import Name
 from aw_serve.queries.letters import list_letters, summary_of
 from aw_serve.queries.usage import By, sum_usage
+from aw_serve.queries.versions import read_versions, version_fields
 
 router = new_router()
 
@@ -29,6 +30,8 @@ async def get_usage(
     tenant: Name | None = None,
 ) -> list[dict[str, Any]]:
     """Get turns, tokens and cost. `cost_usd` is null if unknown, and `cost_partial` means that it is incomplete."""
+    if by == "version":
+        return [*map(version_fields, await read_versions(backend.stores, days, user.tenants_in(tenant)))]
     return [used.fields(by) for used in await sum_usage(backend.stores, by, days, user.tenants_in(tenant))]
 
 

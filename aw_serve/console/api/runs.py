@@ -25,6 +25,7 @@ from aw_serve.queries.conversation import shown_calls
 from aw_serve.queries.prompts import NoPrompt, read_prompt
 from aw_serve.queries.runs import Phase, Run
 from aw_serve.queries.text import seconds_at
+from aw_serve.queries.versions import feedback_if_at_hand
 from aw_serve.record.values import Search
 
 router, open_router = new_router(), new_router(needs_token=False)
@@ -99,7 +100,30 @@ async def get_run(
 ) -> Any:
     """Get a run's state, park, usage and events."""
     run = await _find_run(backend, user, run_id, tenant, env)
-    return with_digits(run.summary() | {"events": run.shown_events()})
+    feedback = await feedback_if_at_hand(backend.stores, [run.id])
+    return with_digits(
+        run.summary() | {"events": run.shown_events()} | ({"feedback": feedback[run.id]} if feedback else {})
+    )
+
+
+@router.post("/runs/{run_id}/feedback")
+async def give_feedback(
+    user: ChatReader,
+    backend: Connections,
+    run_id: str,
+    given: schemas.Feedback,
+    tenant: Name | None = None,
+    env: Name | None = None,
+) -> dict[str, bool]:
+    """Score a run, in the place of your earlier score. This needs a database."""
+    if not (user.may("run turns") or user.may("decide")):
+        user.check("run turns")
+    if user.customer:
+        run = await confirming.run_to_confirm(backend, user, run_id, tenant, env, None)
+    else:
+        run = await _find_run(backend, user, run_id, tenant, env)
+    await actions.give_feedback(backend, user, run, given.score, given.comment)
+    return {"stored": True}
 
 
 @router.get("/runs/{run_id}/prompts/{step}", response_model=schemas.Prompt)

@@ -20,9 +20,13 @@ from aw_serve.console.pages.timeline import rows_of
 from aw_serve.console.problems import Problem
 from aw_serve.console.query import check_query
 from aw_serve.console.schemas import Cursor, Outcome, cursor_of, place_of
+from aw_serve.evals.recording import NoReplay, Recording
+from aw_serve.evals.saving import case_text, file_name_for
+from aw_serve.evals.sources import read_history
 from aw_serve.queries.kept import find_runs
 from aw_serve.queries.prompts import NoPrompt, read_prompt
 from aw_serve.queries.runs import Phase, Run
+from aw_serve.queries.versions import feedback_if_at_hand
 from aw_serve.record.values import OUTCOMES, Search
 from aw_serve.sessions.names import RUN_ID, tag_of
 
@@ -46,12 +50,21 @@ async def runs(
     agent: str = "",
     session: str = "",
     user_id: str = "",
+    version: str = "",
     cursor: Cursor | None = None,
 ) -> Response:
     """`since` and `until` are days in UTC, and both are included. `hours` counts back from now."""
     if RUN_ID.fullmatch(session.strip()):
         return RedirectResponse(f"/runs/{session.strip()}", 303)
-    typed = {"q": q, "tenant": tenant, "env": env, "agent": agent, "session": session, "user_id": user_id}
+    typed = {
+        "q": q,
+        "tenant": tenant,
+        "env": env,
+        "agent": agent,
+        "session": session,
+        "user_id": user_id,
+        "version": version,
+    }
     asked = {name: text.strip() for name, text in typed.items()}
     starts = [*([_start_of(since)] if since else []), *([time.time() - hours * 3600] if hours else [])]
     search = Search(
@@ -60,6 +73,7 @@ async def runs(
         agent=asked["agent"],
         session_id=asked["session"],
         user_id=asked["user_id"],
+        version=asked["version"],
         words=asked["q"],
         outcome=str(outcome),
         since=max(starts, default=None),
@@ -91,6 +105,7 @@ async def run(request: Request, user: RunReader, backend: Connections, run_id: s
         is_cancelling=bool(open_run and open_run.id == run_id and open_run.cancel is not None),
         card=await card_of(backend.ledger, found, user, 5),
         rows=rows_of(found),
+        feedback=(await feedback_if_at_hand(backend.stores, [run_id])).get(run_id, ()),
     )
 
 
@@ -105,6 +120,18 @@ async def prompt(
         )
     except NoPrompt as error:
         raise Problem(404, f"There is no such prompt: {error}.") from None
+
+
+@router.get("/runs/{run_id}/case")
+async def as_a_case(user: RunReader, backend: Connections, run_id: str) -> Response:
+    recording = Recording(
+        await backend.run_for(user, run_id), await read_history(backend.stores, tag_of(run_id))
+    )
+    try:
+        headers = {"Content-Disposition": f'attachment; filename="{file_name_for(recording)}"'}
+        return Response(case_text(recording), media_type="application/yaml", headers=headers)
+    except NoReplay as error:
+        raise Problem(409, f"The run can't be saved as a case: {error}.") from None
 
 
 @router.post("/runs/{run_id}/cancel")

@@ -13,7 +13,9 @@ from aw_serve.console.pages.render import render
 from aw_serve.console.problems import Problem
 
 router = APIRouter()
-_OWN_PAGE = re.compile(r"/(inbox|runs|conversations?|customer|dead-letters|overview|playground)([/?][!-~]*)?")
+_OWN_PAGE = re.compile(
+    r"/(inbox|runs|conversations?|customer|dead-letters|overview|versions|playground)([/?][!-~]*)?"
+)
 
 
 @router.get("/")

@@ -1,7 +1,7 @@
 """A conversation as the pages draw it: the turns of `/v1/conversation`, with what only staff may see."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from fastapi import Query
@@ -16,6 +16,7 @@ from aw_serve.console.streams.view import RunView
 from aw_serve.console.users import User
 from aw_serve.queries.inbox import needs_person
 from aw_serve.queries.runs import Run
+from aw_serve.queries.versions import feedback_if_at_hand
 from aw_serve.sessions.queries import is_with_a_person
 
 PAGE = 50
@@ -54,6 +55,8 @@ class Transcript:
     turns: list[DrawnTurn]
     has_earlier: bool
     with_human: bool = False
+    takes_feedback: bool = False
+    feedback: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
 
     @property
     def after(self) -> int:
@@ -79,6 +82,8 @@ async def read_transcript(backend: Backend, user: User, session: str, count: int
         [_drawn(user, turn) for turn in turns],
         earlier is not None,
         await is_with_a_person(backend.stores, session),
+        bool(backend.stores.record),
+        await feedback_if_at_hand(backend.stores, [turn.id for turn in turns if isinstance(turn, Run)]),
     )
 
 

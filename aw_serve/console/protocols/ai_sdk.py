@@ -36,7 +36,6 @@ class _Camel(BaseModel):
 class UiApproval(_Camel):
     id: Id
     approved: bool = False
-    reason: str | None = None
 
 
 class UiPart(_Camel):
@@ -153,7 +152,7 @@ def _answers_in(chat: UiChat, last: UiMessage) -> list[Answer]:
     answered = [part.approval for part in parts if part.approval and part.state == "approval-responded"]
     if not answered:
         raise Problem(422, "The last message must be the user's, or answer a request for approval.")
-    return [Answer(each.id, each.approved, each.reason) for each in answered]
+    return [Answer(each.id, each.approved) for each in answered]
 
 
 async def _file_part(backend: Backend, run_id: str, number: int, file: Attachment, *, inline: bool) -> Json:

@@ -91,6 +91,15 @@ async function confirm(button) {
   if (error && !output) explain(notice, error.message);
 }
 
+async function giveFeedback(button) {
+  const { dataset, elements } = button.form;
+  button.ariaBusy = "true";
+  const { error } = await post(`/v1/runs/${dataset.feedback}/feedback`, button.id, { score: Number(button.value), comment: elements.comment?.value || null });
+  await refresh();
+  button.ariaBusy = null;
+  explain(notice, error?.message);
+}
+
 async function deliver(message) {
   const { id, text, attachments } = message;
   unanswered.set(id, message);
@@ -131,6 +140,11 @@ if (form) {
   form.addEventListener("submit", send);
   text.addEventListener("input", keepBox);
   chat.addEventListener("click", ({ target }) => target.matches("[data-run] > button") && confirm(target));
+  chat.addEventListener("click", (event) => {
+    if (!event.target.matches("[data-feedback] > button")) return;
+    event.preventDefault();
+    giveFeedback(event.target);
+  });
   files?.addEventListener("change", showRemove);
   document.getElementById("no-files")?.addEventListener("click", () => ((files.value = ""), showRemove()));
   addEventListener("online", () => notice.textContent === OFFLINE && explain(notice, null));

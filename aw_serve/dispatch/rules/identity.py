@@ -88,9 +88,9 @@ class Dispatch:
 
     @cached_property
     def named_run(self) -> str | None:
-        """The run that a timer or a cancel is for, or that a completion's token names in its own tenant and env."""
+        """The run of a timer, a cancel or feedback, or that a completion's token names in its own tenant and env."""
         request, run_id = self.request, self.timer and self.timer.run_id
-        if request.operation == "aw.cancel":
+        if request.operation in ("aw.cancel", "aw.feedback"):
             run_id = self.given.get("run_id")
         elif request.operation == "aw.complete" and (token := read_token(self.given.get("token"))):
             run_id = token.run_id if token[:2] == (request.tenant, request.env) else None

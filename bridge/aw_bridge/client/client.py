@@ -193,6 +193,12 @@ class Client:
         found = await self._operate("aw.result", run_id=run_id)
         return RunResult.model_validate(found) if found else None
 
+    async def feedback(
+        self, run_id: str, score: float, *, comment: str | None = None, by: str | None = None
+    ) -> bool:
+        """Score a run from 0 to 1, in the place of that person's earlier score. False if there is no such run."""
+        return bool(await self._operate("aw.feedback", run_id=run_id, score=score, comment=comment, by=by))
+
     async def history(self, session: str, *, limit: int = 50, before: int | None = None) -> list[HistoryTurn]:
         """Return the session's last turns, oldest first. For earlier ones, pass the first one's number as `before`."""
         found = await self._operate("aw.history", session_id=session, limit=limit, before=before)

@@ -39,7 +39,7 @@ RESUMES = ("aw.resume", "aw.complete")
 READS = ("aw.status", "aw.result", "aw.history")
 STAFF_ACTS = ("aw.take_over", "aw.say", "aw.hand_back")
 """Each of these is a turn of its session, and waits for the turns before it."""
-OPERATIONS = (*RESUMES, "aw.cancel", "aw.forget", *READS, *STAFF_ACTS)
+OPERATIONS = (*RESUMES, "aw.cancel", "aw.forget", "aw.feedback", *READS, *STAFF_ACTS)
 REQUEST_SUFFIX = b".request.v1"
 MAX_ID = 4096
 MAX_REPLY_TO = 1024

@@ -48,7 +48,7 @@ async def await_return(ctx: ToolContext, order_id: str) -> Wait:
     return Wait(timeout=14 * 86_400)
 
 
-@tool(effect="idempotent", approval=Approval(by="customer"))
+@tool(effect="idempotent", approval=Approval(by="customer"), shown=True)
 async def change_address(ctx: ToolContext, order_id: str, address: str) -> dict[str, str]:
     """Send an order to another address."""
     ctx.deps.addresses[order_id] = address

@@ -38,6 +38,8 @@ def require_approval(state: State, tools: set[str]) -> None:
     for pending in (pending for frame in (*state.callers, state) for pending in frame.batch):
         if pending.checked.call.name in state.unsure and not (pending.outcome or pending.refused):
             pending.needs_approval, pending.approvals = True, []
+            if pending.checked.approval and pending.checked.approval.by == "customer":
+                pending.checked = replace(pending.checked, approval=None)  # It is for the staff now.
 
 
 def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
@@ -62,7 +64,9 @@ def end_call(state: State, event: ToolEnded, timed_out: bool = False) -> None:
     if failed and state.spec.on_tool_error == "stop":
         state.ending = Ending("error", message="A tool failed, so the agent stopped.")
     elif ended.checked.ends_turn and event.status == "ok" and not (timed_out or event.withheld):
-        if state.guards_result(ended.checked.ends_turn):
+        if ended.checked.transfers:  # Its words are ours, and no schema or guardrail may undo the transfer.
+            _reply_with(state, event)
+        elif state.guards_result(ended.checked.ends_turn):
             state.pending_reply, ended.outcome = event, replace(event, result=WITHHELD)
         elif state.spec.output_schema is not None:
             state.pending_reply = event

@@ -260,6 +260,15 @@ class CheckedCall:
         return dict(with_defaults(self.args, self.schema or {}, self.schema or {}))
 
     @property
+    def for_customer(self) -> list[str]:
+        """What the customer may see of the call, each as `CALL_ID.FIELD`."""
+        is_theirs = self.approval and self.approval.by == "customer"
+        return [
+            f"{self.call.id}.{name}"
+            for name in (("args", "result") if self.shown else ("args",) if is_theirs else ())
+        ]
+
+    @property
     def label(self) -> str:
         """The name for metrics and spans. A refused call may bear any name that a user talked the model into."""
         return "(refused)" if self.error else self.call.name

@@ -279,6 +279,8 @@ def _resume(state: State, event: Resumed) -> None:
     if doubted := state.in_doubt:
         if event.retry:
             doubted.intended = False
+            if doubted.checked.approval and doubted.checked.approval.by == "staff":
+                doubted.approvals = [event]  # To pay again needs as many people as to pay did.
         else:
             end_call(state, ToolEnded(call_id=doubted.checked.call.id, result=event.result))
 

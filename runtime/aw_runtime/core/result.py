@@ -97,6 +97,11 @@ def result_of(state: State) -> TurnResult:
     )
 
 
+def code_of(reason: _Reason) -> str:
+    """The response's code for a `stop_reason`."""
+    return "ok" if reason == "with_human" else _CODE_AND_TERMINATION.get(reason, [reason])[0]
+
+
 def reason_of(ending: Ending) -> _Reason:
     return "conversation_ended" if ending.ends_conversation else ending.reason
 

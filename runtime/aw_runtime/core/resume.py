@@ -75,6 +75,8 @@ def check_resume(state: State | None, given: Any, fits: Mapping[str, Fit] | None
     if (by := given.get("by")) is not None:
         event.by = as_text(cut(by, _MAX_BY * 8))[:_MAX_BY]
     event.decider = decider_of(state, given)
+    if not event.decider.is_staff:
+        event.reason = None  # It would reach the model past the guardrails that a message has to pass.
     other = other_fields(given, event)
     shown = [call["args"] for call in (*state.park.shown_calls, *state.park.details.get("also", ()))]
     for call_id in waiting:

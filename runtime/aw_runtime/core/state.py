@@ -63,9 +63,11 @@ class PendingCall:
     @property
     def counted(self) -> list[Resumed]:
         """The approvals that count under the call's rule, which may have changed since they were given."""
-        return [
-            each for each in self.approvals if not why_not(self.checked.approval, each.decider or Decider())
-        ]
+        counted: list[Resumed] = []
+        for each in self.approvals:
+            earlier = [other.decider or Decider() for other in counted]
+            counted += [] if why_not(self.checked.approval, each.decider or Decider(), earlier) else [each]
+        return counted
 
     @property
     def approved(self) -> bool:

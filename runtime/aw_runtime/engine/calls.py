@@ -103,10 +103,9 @@ async def check_calls(
         checked.append(
             CheckedCall(call, tool.effect, bool(approval), tool.ends_turn, withdraws=tool.withdraws)
         )
-        checked[-1].approval = rule = approval if isinstance(approval, Approval) else None
+        checked[-1].approval = approval if isinstance(approval, Approval) else None
         checked[-1].has_check, checked[-1].transfers = bool(tool.check), tool.transfers
-        is_shown = tool.shown or bool(rule and rule.by == "customer")
-        checked[-1].shown = is_shown and not state.guards_result(tool.ends_turn)
+        checked[-1].shown = tool.shown and not state.guards_result(tool.ends_turn)
         checked[-1].agent, checked[-1].hands_off = tool.agent, tool.hands_off
         handed_off = tool.hands_off
     if any(each.needs_approval for each in checked):

@@ -40,7 +40,7 @@ def visible_history(state: State, history: History, tools: list[ToolSchema], ori
 def _earlier_files(state: State, history: History) -> History:
     """For a sub-agent that takes files, the last that the user sent: a question often follows its photo."""
     turns = Window(None, history).newest(state.start.spec.limits.max_history_turns).turns
-    files = next(filter(None, (turn.shown[0].attachments for turn in reversed(turns) if turn)), None)
+    files = next(filter(None, (turn.shown[0].attachments for turn in reversed(turns) if turn.shown)), None)
     if not (files and shown_to(state)) or state.start.attachments:
         return []
     sent = Message("user", "These files came earlier in the conversation.", attachments=files)

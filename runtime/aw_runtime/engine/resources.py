@@ -6,8 +6,10 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, 
 from dataclasses import dataclass, replace
 from typing import Any
 
+from aw_runtime.core.events import CheckedCall, ToolEnded
 from aw_runtime.core.messages import Model, ModelAnswer
 from aw_runtime.core.spec import AgentSpec
+from aw_runtime.core.state import State
 from aw_runtime.engine.parts import Fact, Guardrail, Knowledge, Memory, Query, Redactor
 from aw_runtime.engine.pricing import cost_usd
 from aw_runtime.engine.tools import Tool, as_tool
@@ -38,6 +40,8 @@ class Toolkit:
     memory_tools: frozenset[str] = frozenset()
     """The names of the built-in memory tools, whose `deps` is the memory."""
     best_facts: Callable[[Memory, Query, int], Awaitable[list[Fact]]] | None = None
+    stand_in: "StandIn | None" = None
+    """In an eval, gives a call's end in its tool's place. With None, the tool is called."""
 
     @property
     def has_memory(self) -> bool:
@@ -110,3 +114,6 @@ class Resources:
         models: list[Any] = [self.model, *self.fallbacks]
         first, *rest = (model.of_tenant(tenant) if hasattr(model, "of_tenant") else model for model in models)
         return replace(self, model=first, fallbacks=rest)
+
+
+StandIn = Callable[[CheckedCall, State, Resources], Awaitable[ToolEnded | None]]

@@ -37,10 +37,13 @@ async def review(state: State, resources: Resources, *, ask_rules: bool) -> Revi
                 # What was asked of approvers stands if the rule has lapsed, but not if they have changed the call.
                 if needed or pending.edited:
                     rule = needed if isinstance(needed, Approval) else None
+            waits |= bool(checked.approval and checked.approval.by == "customer" and rule != checked.approval)
             unshown = shown is None and (pending.has_effect or pending.needs_approval)
             if waits or unshown or rule != checked.approval:
                 reviews[checked.call.id] = Review(args, waits, today.schema, rule)
-    asks = state.unapproved or any(each.waits or each.approval for each in reviews.values())
+    asks = state.unapproved or any(
+        each.waits or each.approval != state.pending(id_).checked.approval for id_, each in reviews.items()
+    )
     return Reviewed(calls=reviews) if reviews and asks else None
 
 

@@ -32,7 +32,9 @@ class ToolRunner:
         await recorder.flush()
         for pending in calls:
             recorder.notify(Progress("tool.started", call=pending.checked.call))
-            if refused := refusal(pending, resources):
+            if pending.checked.transfers and (reason := recorder.forbidden.get("idempotent")):
+                recorder.record(ToolEnded(call_id=pending.checked.call.id, status="blocked", result=reason))
+            elif refused := refusal(pending, resources):
                 recorder.record(refused)
             else:
                 allowed.append(pending.checked)

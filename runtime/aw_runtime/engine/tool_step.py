@@ -108,6 +108,8 @@ async def call_tool(
 ) -> ToolEnded | ToolLost | Waiting:
     """Call a tool, and return the event to record. If a hook or a redaction fails, raises Stop with the call's end."""
     call, limits, toolkit = checked.call, state.spec.limits, resources.toolkit
+    if toolkit.stand_in and (given := await toolkit.stand_in(checked, state, resources)):
+        return given
     tool = toolkit.tools[call.name]
     event: ToolEnded | ToolLost | Waiting
     began = time.monotonic()

@@ -1,10 +1,17 @@
 """What a tool is given, and what it may return or raise."""
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 MAX_WAIT_SECONDS = 90 * 86_400
+IN_EVAL = ContextVar("in_eval", default=False)
+
+
+def in_eval() -> bool:
+    """Whether the code that asks is run by an eval. A hook or a `lifespan` can then leave out what has an effect."""
+    return IN_EVAL.get()
 
 
 @dataclass(frozen=True, slots=True)

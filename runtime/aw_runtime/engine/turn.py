@@ -245,7 +245,7 @@ class Turn:
         if self.state.agent_changes != agent_changes:
             return  # The call's end has ended the sub-agent.
         event = await self._redacted(stop.event)
-        if not self.state.callers:
+        if not self.state.callers or self.state.in_doubt:
             raise stop
         event.local = True
         self.record(event)

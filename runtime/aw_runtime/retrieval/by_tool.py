@@ -21,7 +21,7 @@ class ToolSearch:
         name, schema = tool.schema.name, tool.schema.parameters
         if tool.effect != "read" or tool.approval:
             raise ValueError(f'knowledge.tool: {name} must have the effect "read", and need no approval')
-        parameters, self._tool = [*schema.get("properties", ())], tool
+        parameters, self.tool = [*schema.get("properties", ())], tool
         required = [
             parameter for parameter in schema.get("required", ()) if parameter not in _COUNT_PARAMETERS
         ]
@@ -36,7 +36,7 @@ class ToolSearch:
         self._counts = [parameter for parameter in _COUNT_PARAMETERS if parameter in parameters]
 
     def __str__(self) -> str:
-        return f"from {self._tool.schema.name}"
+        return f"from {self.tool.schema.name}"
 
     async def search(
         self, query: Query, count: int, context: ToolContext
@@ -51,8 +51,8 @@ class ToolSearch:
         return interleaved(found)[:count], None
 
     async def _ask(self, text: str, count: int, context: ToolContext) -> list[Passage]:
-        args = self._tool.parse({self._query: text, **dict.fromkeys(self._counts, count)})
-        result = await self._tool.invoke(args, lambda: context, lambda _: None)
+        args = self.tool.parse({self._query: text, **dict.fromkeys(self._counts, count)})
+        result = await self.tool.invoke(args, lambda: context, lambda _: None)
         with usercode.no_exit():
             return [*map(self._passage, _hits(salvage(result))[:count])]
 
@@ -65,7 +65,7 @@ class ToolSearch:
     def _passage(self, hit: Any) -> Passage:
         fields = hit if isinstance(hit, dict) else {}
         text = fields.get("text") or fields.get("content") or hit
-        return Passage(as_text(fields.get("source") or self._tool.schema.name)[:1000], as_text(text))
+        return Passage(as_text(fields.get("source") or self.tool.schema.name)[:1000], as_text(text))
 
 
 def _hits(result: Any) -> list[Any]:

@@ -45,6 +45,12 @@ def upgrade() -> None:
         Column("tokens_out", BigInteger, nullable=False),
         Column("cost_usd", Double),
         Column("unpriced", Boolean, nullable=False),
+        Column("agent", Text, nullable=False),
+        Column("version", Text),
+        Column("seconds", Double, nullable=False),
+        Column("asked", Boolean, nullable=False),
+        Column("overruled", Boolean, nullable=False),
+        Column("transferred", Boolean, nullable=False),
         Column("about", LargeBinary, nullable=False),
         Column("journal", LargeBinary, nullable=False),
         Index("runs_by_time", "started", "id"),
@@ -63,6 +69,14 @@ def upgrade() -> None:
         Column("run", BigInteger, primary_key=True),
         Column("label", Text, primary_key=True),
         Index("run_labels_by_label", "label", "run"),
+    )
+    op.create_table(
+        "feedback",
+        Column("run", Name, primary_key=True),
+        Column("by_key", Text, primary_key=True),
+        Column("position", Name, nullable=False),
+        Column("score", Double, nullable=False),
+        Column("about", LargeBinary, nullable=False),
     )
     op.create_table(
         "shared",
