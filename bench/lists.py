@@ -137,6 +137,7 @@ async def fill(url: str, blocks: int) -> None:
         for block in range(1, blocks):
             _copy_block(connection, block)
         if url.startswith("postgresql"):
+            connection.exec_driver_sql("SELECT setval('runs_number_seq', max(number)) FROM runs")
             connection.exec_driver_sql("VACUUM ANALYZE")  # As autovacuum would have
 
 

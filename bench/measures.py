@@ -12,6 +12,7 @@ from redis.asyncio import Redis
 from aw_serve.sessions.store import WRITE_SECONDS
 from bench.console import console
 from bench.desk import desk, notifications
+from bench.evals import evals
 from bench.fairness import backlog_size, fairness
 from bench.knowledge import knowledge
 from bench.lists import lists
@@ -206,6 +207,7 @@ MEASURES = {
         lists,
         desk,
         notifications,
+        evals,
         in_flight,
         growth,
         queue_depth,

@@ -33,5 +33,5 @@ def test_queues_of_two_depths_are_compared():
 
 @pytest.mark.long
 def test_the_measures_of_knowledge_the_console_sharing_and_waiting_run():
-    lines = bench("knowledge console desk notifications streams backlog_size waiting").splitlines()
+    lines = bench("knowledge console desk notifications evals streams backlog_size waiting").splitlines()
     assert [line.split()[-1] for line in lines[-2:]] == ["100", "0.00"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Literal
 
 from aw_runtime.core import events as e
@@ -10,6 +11,7 @@ from aw_runtime.core.result import outcome_of
 from aw_runtime.core.state import State
 from aw_serve.queries.text import json_text, who_approves
 
+_MOST_VALUES = 4
 _ENDINGS = {
     "final_reply": "replies",
     "conversation_ended": "ends the conversation",
@@ -78,10 +80,29 @@ class Difference:
     """The same for like changes."""
 
     @property
+    def lines(self) -> list[str]:
+        """For a call that both sides make, only the values that differ."""
+        was, now = self.was, self.now
+        if was and now and (was.kind, was.name) == (now.kind, now.name) and was.args != now.args:
+            return [*islice(_changed_values(was.args, now.args, ""), _MOST_VALUES)]
+        return [f"was: {was or 'parked'}", f"now: {now or 'waits'}"]
+
+    @property
     def rank(self) -> int:
         """Calls with effects come first in a report."""
         kinds = {action.kind for action in (self.was, self.now) if action}
         return 3 if "read" in kinds else 0 if "call" in kinds else 1 if "failure" in kinds else 2
+
+
+def _changed_values(was: Any, now: Any, path: str) -> Iterator[str]:
+    if isinstance(was, dict) and isinstance(now, dict) and was.keys() == now.keys():
+        for key in was:
+            yield from _changed_values(was[key], now[key], f"{path}.{key}")
+    elif isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
+        for place, pair in enumerate(zip(was, now, strict=True)):
+            yield from _changed_values(*pair, f"{path}[{place}]")
+    elif was != now:
+        yield f"{path[1:] or 'arguments'}: {json_text(was):.150} \u2192 {json_text(now):.150}"
 
 
 def first_difference(was: Sequence[Action], now: Sequence[Action]) -> Difference | None:
@@ -102,7 +123,7 @@ def _title(was: Sequence[Action], now: Sequence[Action]) -> str:
         if changed := sorted(
             name for name in old.args | new.args if old.args.get(name) != new.args.get(name)
         ):
-            return f"Calls {new.name} with another {', '.join(changed)}"
+            return f"Calls {new.name}, but changes {', '.join(changed)}"
         return f"{new.name} now needs {new.approval or 'no approval'}, and needed {old.approval or 'none'}"
     if (
         new.kind != "failure"

@@ -79,7 +79,7 @@ class Report:
         raise NotImplementedError
 
     def _last_lines(self) -> Iterator[str]:
-        yield f"Used {self.spent.tokens_in + self.spent.tokens_out:,} tokens, at a cost of {_money(self.spent)}."
+        yield f"Used {self.spent.tokens_in + self.spent.tokens_out:,} tokens. Their cost is {_money(self.spent)}."
         if self.partial:
             yield f"This report is partial: {self.partial}."
 
@@ -171,7 +171,7 @@ class ReplayReport(Report):
         for title, turns in self.groups[:_GROUPS_IN_A_TERMINAL]:
             yield f"{title}: {counted(len(turns), 'turn')}"
             yield f"  as in {turns[0].run_id}"
-            yield from (f"  {line:.200}" for line in _difference(turns[0]))
+            yield from (f"  {line:.400}" for line in _difference(turns[0]))
         if more := self.groups[_GROUPS_IN_A_TERMINAL:]:
             yield f"And {counted(len(more), 'other kind')} of change: see --html."
         yield from (
@@ -192,6 +192,8 @@ class ReplayReport(Report):
             if self.tried
             else "No turn was replayed."
         )
+        if reworded := sum(turn.verdict == "same" and turn.is_reworded for turn in self.turns):
+            yield f"Of those that are the same, {reworded:,} used other words, which --html shows."
         if self.counts["strayed"]:
             yield "Nobody can tell what a turn that strayed would have done. Try --live-reads."
         if self.baseline:
@@ -207,7 +209,7 @@ class ReplayReport(Report):
         if count:
             figures = [
                 f"{was.tokens_in + was.tokens_out:,} to {now.tokens_in + now.tokens_out:,} tokens",
-                f"{_money(was)} to {_money(now)}",
+                *[f"{_money(was)} to {_money(now)}"] * bool(was.cost.usd or now.cost.usd),
                 f"{was.seconds:.1f} to {now.seconds:.1f} s",
             ]
             yield f"Over the {counted(count, 'turn')} that ended on both sides: {', '.join(figures)}."
@@ -234,7 +236,7 @@ class ReplayReport(Report):
 
 def _difference(turn: Replayed) -> Iterator[str]:
     if change := turn.difference:
-        yield from (f"was: {change.was or 'parked'}", f"now: {change.now or 'waits'}")
+        yield from change.lines
         yield from [f"why: {turn.why}"] * bool(turn.why)
 
 

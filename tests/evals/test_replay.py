@@ -121,14 +121,14 @@ CHANGES = {
     ),
     "a read less": ([PAY], "same", None),
     "a read twice": ([LOOK, LOOK, PAY], "same", None),
-    "another amount": ([LOOK, {"refund": {"amount": 60}}], "changed", "Calls refund with another amount"),
+    "another amount": ([LOOK, {"refund": {"amount": 60}}], "changed", "Calls refund, but changes amount"),
     "no refund": ([LOOK], "changed", "No longer calls refund"),
     "two refunds": ([PAY, PAY], "changed", "Now calls refund"),
     "another tool": ([{"export": {}}], "changed", "Now calls export, and no longer calls refund"),
     "a new read beside a new write": (
         [{"find": {}, "refund": {"amount": 1}}],
         "changed",
-        "Calls refund with another amount",
+        "Calls refund, but changes amount",
     ),
     "a new read": ([{"order": {"number": 8}}, PAY], "strayed", "Asks order something new"),
     "a loop": ([LOOK] * 40, "failed", "Now fails with max_iterations, and no longer calls refund"),
@@ -150,6 +150,8 @@ async def test_each_kind_of_change_has_its_verdict(world, lab):
             title,
             verdict in ("changed", "failed"),
         )
+    lab.agent("clerk", {"refund": {"amount": 60}})
+    assert "  amount: 50 \u2192 60\n" in (await world.cli("eval", "replay"))[1]
     lab.agent("clerk", LOOK, PAY, tools=["order", {"tool_name": "refund", "approval": True}])
     (turn,) = (await lab.eval("replay"))[1]["turns"]
     call = {"kind": "call", "name": "refund", "args": {"amount": 50}}
