@@ -6,6 +6,10 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
+
+from aw_mock import FakeProvider
+from aw_runtime import ModelAnswer, ToolCall
 from tests.harness.replica import AW_SERVE, Replica
 from tests.harness.waiting import until
 
@@ -13,9 +17,18 @@ TEXT = (Path(__file__).parent.parent / "docs" / "tutorial.md").read_text()
 PROGRAMS = {"aw-serve": [AW_SERVE], "pytest": [sys.executable, "-m", "pytest"]}
 
 
+class FollowsThePrompt:
+    async def complete(self, request, on_text):
+        if request.messages[-1].role == "user":
+            return ModelAnswer("", [ToolCall("c1", "find_order", {"order_id": "A-1001"})])
+        amount = 108 if "Keep 10%" in request.system_prompt else 120
+        return ModelAnswer("", [ToolCall("c2", "refund", {"order_id": "A-1001", "amount": amount})])
+
+
 class Reader:
-    def __init__(self):
-        self.dev, self.env, self.run_id, self.commands = None, {"PYTHONUNBUFFERED": "1"}, "", 0
+    def __init__(self, provider):
+        self.dev, self.run_id, self.commands = None, "", 0
+        self.env = {"PYTHONUNBUFFERED": "1", "OPENAI_API_KEY": "dummy", "OPENAI_BASE_URL": f"{provider.url}/v1"}
         self._reloads = None
 
     def start(self, command, **env):
@@ -47,10 +60,16 @@ class Reader:
             self.run_id = found[1]
 
 
-async def test_the_tutorial_works_as_it_is_written(tmp_path, monkeypatch):
+@pytest.fixture
+def provider():
+    with FakeProvider(FollowsThePrompt()) as fake:
+        yield fake
+
+
+async def test_the_tutorial_works_as_it_is_written(tmp_path, monkeypatch, provider):
     (tmp_path / re.search(r"mkdir -p (\S+)", TEXT)[1]).mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "shop")
-    reader = Reader()
+    reader = Reader(provider)
     try:
         for kind, block in re.findall(r"^```(\w+)\n(.*?)^```", TEXT, re.DOTALL | re.MULTILINE)[1:]:
             if kind == "sh":
