@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
-from aw_bridge.connection.errors import Unavailable
 from aw_bridge.protocol.letters import Letter
 from aw_bridge.protocol.outcomes import Abandon, Redeliver, Reply
 from aw_ledger.errors import LaterFormat, LedgerDamaged, LedgerUnavailable
@@ -14,8 +14,7 @@ from aw_serve.dispatch.refusals import RefusalKeeper
 from aw_serve.dispatch.rules.identity import Dispatch
 from aw_serve.dispatch.rules.settle import FollowUp, Settled
 from aw_serve.dispatch.work import Work
-from aw_serve.record.values import RecordUnavailable, Scope
-from aw_serve.sessions.queries import forgotten_at
+from aw_serve.record.values import Scope
 from aw_serve.sessions.store import SessionStore
 from aw_serve.sharing.fleet import Fleet
 from aw_serve.streams.eraser import Forget, StreamEraser
@@ -72,25 +71,37 @@ class Concluder:
                 user=reply.user,
             )
             await self._letters.store(dispatch, work, refused)
-        if letter or refusal:
-            await self._erase_if_forgotten("dead_letters", dispatch, reply)
-        if reply.to_results and settled.report.run_id:
-            await self._erase_if_forgotten("results", dispatch, reply)
+        try:
+            if letter or refusal:
+                await self._erase_if_forgotten("dead_letters", dispatch, reply)
+            if reply.to_results:
+                await self._erase_if_forgotten("results", dispatch, reply)
+        except LedgerUnavailable:
+            if self._needs_redelivery(dispatch):
+                return
         if self._refusals:
             await self._refusals.keep(dispatch, settled)
         if not follow_up or await self._follow_up(dispatch, follow_up):
             await (work.put_back(_NO_ROOM_LEASES * self._store.lease_seconds) if stays else work.finish())
 
     async def _erase_if_forgotten(self, kind: Kind, dispatch: Dispatch, reply: Reply) -> None:
-        """A forget may have searched the stream just before the dispatch's message was stored there."""
+        """A forget may have searched the stream just before the dispatch's message was stored there.
+
+        The same outage that delayed the message may still be under way, so this waits it out.
+        """
         if kind not in self._eraser.streams:
             return
         scopes = {dispatch.session: Scope(frozenset([dispatch.session]))}
         scopes |= {owner_of(reply.user): Scope(user=reply.user)} if reply.user else {}
         for owner, scope in scopes.items():
-            if position := await forgotten_at(self._store.ledger, owner, dispatch.origin):
-                with suppress(Unavailable, LedgerUnavailable, LedgerDamaged, LaterFormat, RecordUnavailable):
-                    await self._eraser.erase(kind, Forget(scope, position))
+            with suppress(LedgerDamaged, LaterFormat):
+                status = await self._store.retry.call(partial(self._store.ledger.status, owner))
+                if dispatch.origin < status.forgotten:
+                    await self._eraser.erase_when_possible(kind, Forget(scope, status.forgotten))
+
+    def _needs_redelivery(self, dispatch: Dispatch) -> bool:
+        """Whether what is left undone without the ledger has to be done later, so that there is to be no ack."""
+        return self._store.retry.waits or not dispatch.source.has_sender
 
     async def _follow_up(self, dispatch: Dispatch, follow_up: FollowUp) -> bool:
         """Returns False if a redelivery has to see to it, so that there is to be no ack."""
@@ -103,5 +114,5 @@ class Concluder:
             with suppress(LedgerDamaged):
                 await self._store.list_for_record(follow_up.session)
         except LedgerUnavailable:
-            return dispatch.source.has_sender and not self._store.retry.waits
+            return not self._needs_redelivery(dispatch)
         return True

@@ -86,8 +86,9 @@ class Forgetter:
         for session in sorted(scope.shared):
             await self._erase_turns(progress, session, set())
         await self._erase_record(progress, scope)
-        await self._erase_streams(progress, scope)
+        # Whoever stores a message after the search must learn of the forget, and not ask a replaced master.
         await asyncio.sleep(self._ledger.stale_seconds())
+        await self._erase_streams(progress, scope)
         return progress.output()
 
     async def _erase_session(

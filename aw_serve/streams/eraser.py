@@ -1,5 +1,6 @@
 """Deletes a forgotten session's or user's messages from the streams."""
 
+import asyncio
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from aw_bridge.connection.errors import Denied
+from aw_bridge.connection.errors import Denied, Unavailable
 from aw_bridge.connection.socket import Socket
 from aw_bridge.jetstream import dead_letters
 from aw_bridge.jetstream.api import ApiError, api
@@ -17,7 +18,7 @@ from aw_bridge.worker.outbox import Outbox
 from aw_digits import dumps, loads
 from aw_ledger.records import time_of
 from aw_runtime.core.parks import iso
-from aw_serve.record.values import Scope
+from aw_serve.record.values import RecordUnavailable, Scope
 from aw_serve.sessions.store import SessionStore
 from aw_serve.streams.search import Kind, Owner, StreamSearch
 
@@ -45,6 +46,17 @@ class StreamEraser:
             if await self._covers(forget, kind, message, owner):
                 count += await delete_message(socket, self.streams[kind], message.number)
         return count
+
+    async def erase_when_possible(self, kind: Kind, forget: Forget) -> None:
+        """Wait out any outage of NATS or the database. Does nothing if NATS permits no deletion."""
+        while True:
+            try:
+                await self.erase(kind, forget)
+                return
+            except Denied:
+                return
+            except (Unavailable, RecordUnavailable):
+                await asyncio.sleep(1)
 
     async def erase_audit(self, forget: Forget, about: dict[str, Any], *, always: bool) -> int:
         """Store a `forgotten` record with the fields `about`, and only then delete the records that it stands for.
