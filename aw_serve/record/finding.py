@@ -1,6 +1,7 @@
 """Lists runs and sessions, newest first, and sums what users have used."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,7 @@ from aw_serve.record.values import KeptRun, Search, SessionRow, Trouble, UserUsa
 After = tuple[float, str] | None
 """The time and id of the previous page's last row."""
 _NEWEST_RUNS, _NEWEST_SESSIONS = 6000, 800
+_MANY_MATCHES, _FURTHER = 20_000, 20
 
 
 def find_runs(connection: Connection, search: Search, count: int, after: After) -> list[KeptRun]:
@@ -37,9 +39,12 @@ def find_runs(connection: Connection, search: Search, count: int, after: After) 
     columns = runs.c.number, runs.c.started, runs.c.id
     earlier = [tuple_(runs.c.started, runs.c.id) < after] if after else []
     candidates = select(*columns).where(*on_columns(search), *earlier)
-    newest = _newest_first(candidates, runs.c.started, runs.c.id).limit(_NEWEST_RUNS).subquery()
-    query = select(newest.c.number).where(*_probes(connection, search, newest.c.number))
-    numbers = connection.scalars(_newest_first(query, newest.c.started, newest.c.id).limit(count)).all()
+    for window in _windows(connection, search, _NEWEST_RUNS):
+        newest = _newest_first(candidates, runs.c.started, runs.c.id).limit(window).subquery()
+        query = select(newest.c.number).where(*_probes(connection, search, newest.c.number))
+        numbers = connection.scalars(_newest_first(query, newest.c.started, newest.c.id).limit(count)).all()
+        if len(numbers) == count:
+            break
     if len(numbers) < count and (matches := [*on_other_tables(connection, search)]):
         found = _whole(candidates.where(*map(runs.c.number.in_, matches)))
         query = _newest_first(select(found.c.number), found.c.started, found.c.id)
@@ -60,10 +65,12 @@ def find_sessions(connection: Connection, search: Search, count: int, after: Aft
     _plan_afresh(connection)
     order = sessions.c.last_at, sessions.c.session
     candidates = select(*order).where(*on_sessions(search), *([tuple_(*order) < after] if after else []))
-    newest = _newest_first(candidates, *order).limit(_NEWEST_SESSIONS).subquery()
-    own_runs = select(runs.c.number).where(runs.c.session == newest.c.session, *on_columns(search))
-    query = select(newest).where(_probe(own_runs.where(*_probes(connection, search, runs.c.number))))
-    page = connection.execute(_newest_first(query, *newest.c).limit(count)).all()
+    for window in _windows(connection, search, _NEWEST_SESSIONS):
+        newest = _newest_first(candidates, *order).limit(window).subquery()
+        own_runs = select(runs.c.number).where(runs.c.session == newest.c.session, *on_columns(search))
+        query = select(newest).where(_probe(own_runs.where(*_probes(connection, search, runs.c.number))))
+        if len(page := connection.execute(_newest_first(query, *newest.c).limit(count)).all()) == count:
+            break
     if len(page) < count:
         matches = map(runs.c.number.in_, on_other_tables(connection, search))
         names = select(runs.c.session).where(*on_columns(search), *matches)
@@ -71,6 +78,15 @@ def find_sessions(connection: Connection, search: Search, count: int, after: Aft
         page = connection.execute(_newest_first(select(found), *found.c).limit(count)).all()
     sums = _sums(connection, [row.session for row in page])
     return [_session_row(row.session, row.last_at, sums[row.session]) for row in page if row.session in sums]
+
+
+def _windows(connection: Connection, search: Search, size: int) -> Iterator[int]:
+    """How many of the newest rows to look through. A word that is common, only not of late, gets a second look."""
+    yield size
+    if search.words:
+        *_, matches = on_other_tables(connection, search)
+        if connection.scalar(matches.offset(_MANY_MATCHES).limit(1)) is not None:
+            yield size * _FURTHER
 
 
 def _sums(connection: Connection, names: list[str]) -> dict[str, Any]:

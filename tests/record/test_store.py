@@ -191,7 +191,9 @@ async def test_an_agents_settings_are_stored_once_for_as_long_as_a_run_needs_the
     assert decode_state((await record.run("r0")).journal).spec.system_prompt == prompt
 
 
-async def test_what_is_older_than_the_newest_rows_is_found_by_its_index(record, monkeypatch):
+@pytest.mark.parametrize("many", [20_000, 2], ids=["by its index", "by a second look"])
+async def test_what_is_older_than_the_newest_rows_is_found(record, monkeypatch, many):
+    monkeypatch.setattr(finding, "_MANY_MATCHES", many)
     monkeypatch.setattr(finding, "_NEWEST_RUNS", 3)
     monkeypatch.setattr(finding, "_NEWEST_SESSIONS", 3)
     await record.write(
