@@ -39,6 +39,7 @@ KINDS = sorted(
 @click.option("--database", is_flag=True, help="The replicas keep a record in PostgreSQL, which fails too.")
 @click.option("--notify", is_flag=True, help="The replicas send notifications to a webhook, which fails too.")
 @click.option("--proceed", is_flag=True, help="The replicas go on without Redis while it is away.")
+@click.option("--upgrade-from", metavar="COMMIT", help="Begin on that release, and upgrade under load.")
 @click.option("--steady-nats", is_flag=True, help="Spare NATS, so that callers must hear every response.")
 @click.option(
     "--patience",

@@ -8,11 +8,12 @@ import math
 from collections import Counter, defaultdict
 from itertools import combinations, groupby
 
-from tests.chaos.seen import code_of, doubt_in, is_complete, is_with_human, output_of, write_of
+from tests.chaos.seen import code_of, doubt_in, is_complete, is_end, is_with_human, output_of, write_of
 from tests.chaos.tools import NAP_SECONDS, SECRET
 
 WRITES = {
     **dict.fromkeys(("teller", "wavering", "patient", "flaky", "manager", "keeper"), ("pay1", "pay2")),
+    **dict.fromkeys(("narrator", "proven"), ("pay1", "pay2")),
     **dict.fromkeys(("clerk", "hasty", "supervisor", "treasurer"), ("pay1",)),
     "exporter": ("export", "pay1"),
     "sleeper": ("pay1",),
@@ -28,7 +29,7 @@ class Record:
 
     def __init__(self, seen, session):
         self.codes, self.finished = seen.codes[session], session not in seen.unfinished
-        self.has_database = seen.has_database
+        self.has_database, self.streamed = seen.has_database, seen.streamed.get(session, ())
         self.requests, self.effects, self.skew, self._seen = [], [], seen.skew, seen
 
     def sent(self, what):
@@ -75,6 +76,9 @@ class Record:
 
     def met_a_failover(self, request):
         return _overlaps(request, self._seen.failovers)
+
+    def met_an_earlier_release(self, request):
+        return request.sent_at < self._seen.upgraded_at
 
     def met_no_ledger(self, request):
         """Under `proceed` it may have been refused, or served with no history, writes or check for duplicates."""
@@ -263,6 +267,28 @@ def turns_that_went_to_the_wrong_side_of_a_takeover(record):
             yield turn.id
 
 
+def sessions_on_both_sides_of_a_rollout(record):
+    if len(sides := {effect["agent"] for effect in record.effects} & {"proven", "candidate"}) > 1:
+        yield sides
+
+
+def streams_with_a_gap_or_a_repeat(record):
+    """What the listener has of a run, with the text that was taken back left out, must be what its caller was told."""
+    for request in record.sent("narrator"):
+        if not (request.answers and request.answers[0]["ok"]) or record.met_no_ledger(request):
+            continue
+        output, heard, text = request.answers[0]["output"], [], ""
+        for event in record.streamed:
+            if event.get("body", {"output": event})["output"]["run_id"] != output["run_id"]:
+                continue
+            text = "" if event["type"] == "model.started" else text + event.get("text", "")
+            if event["type"] in ("input.message", "tool.started", "tool.completed") or is_end(event):
+                heard.append(event["type"])
+        calls = ["tool.started", "tool.completed"] * output["usage"]["tool_calls"]
+        if (heard, text) != (["input.message", *calls, "response"], output["reply"]):
+            yield request.id
+
+
 def forgotten_text_that_remained(record):
     for forget in (
         request for request in record.sent("aw.forget") if request.answers and request.answers[0]["ok"]
@@ -313,6 +339,8 @@ CHECKS = (
     writes_without_their_approval,
     payouts_without_two_people,
     turns_that_went_to_the_wrong_side_of_a_takeover,
+    sessions_on_both_sides_of_a_rollout,
+    streams_with_a_gap_or_a_repeat,
     forgotten_text_that_remained,
     turns_that_another_users_forget_erased,
     timers_that_did_not_fire_or_fired_early,

@@ -8,10 +8,15 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from tests.chaos.servers import LEASE
+from tests.harness.previous import previous_release
 from tests.harness.waiting import until
 
 TENANTS = {"acme": {"weight": 3}, "globex": {"max_concurrency": 12}, "initech": {}}
-_REFUND_VERSIONS = ("amount: int)", 'amount: int, currency: str = "EUR")')
+_PACK_CHANGES = {
+    "shop/tools.py": ("amount: int)", 'amount: int, currency: str = "EUR")'),
+    "desk/agents.yaml": ("percent: 30", "percent: 70"),
+}
+"""In each file, two texts that take each other's place."""
 
 
 class Fleet(AsyncExitStack):
@@ -35,10 +40,18 @@ class Fleet(AsyncExitStack):
             "LAB": str(folder),
         }
         self._replicas, self.started = {}, []
+        self._earlier = {}
+        """The variables of each place that has yet to be upgraded."""
         self._awake = asyncio.Event()
         self._awake.set()
 
-    async def open(self, count=3):
+    async def open(self, count=3, earlier_release=None):
+        """`earlier_release` is a commit, which the replicas run until `upgrade`."""
+        if earlier_release:
+            packs = self._packs.with_name("earlier-packs")
+            shutil.copytree(self._packs, packs, ignore=shutil.ignore_patterns("desk"))
+            env = previous_release(self._packs.with_name("earlier"), earlier_release)
+            self._earlier = dict.fromkeys(range(count), env | {"AW_SERVE_PACKS": str(packs)})
         self._routes = [await self._servers.route() for _ in range(count)]
         await asyncio.gather(*map(self._start, range(count)))
 
@@ -47,7 +60,9 @@ class Fleet(AsyncExitStack):
 
     async def _start(self, place):
         replica = self._start_replica(
-            f"replica-{len(self.started)}", place, self._env | self._routes[place][0]
+            f"replica-{len(self.started)}",
+            place,
+            self._env | self._routes[place][0] | self._earlier.get(place, {}),
         )
         self.started.append(replica)
         self._replicas[place] = replica
@@ -57,12 +72,19 @@ class Fleet(AsyncExitStack):
     def _any(self):
         return self.rng.randrange(len(self._routes))
 
-    async def kill(self):
-        self._replicas[place := self._any()].kill()
+    async def upgrade(self):
+        """One replica after another, with time for old and new ones to share sessions. The second is killed."""
+        for place in [*self._earlier]:
+            del self._earlier[place]
+            await (self.kill if place == 1 else self.terminate)(place)
+            await asyncio.sleep(5 * LEASE * bool(self._earlier))
+
+    async def kill(self, place=None):
+        self._replicas[place := self._any() if place is None else place].kill()
         await self._start(place)
 
-    async def terminate(self):
-        replica = self._replicas[place := self._any()]
+    async def terminate(self, place=None):
+        replica = self._replicas[place := self._any() if place is None else place]
         assert await replica.terminate() == 0, f"{replica.name} failed as it stopped"
         await self._start(place)
 
@@ -75,10 +97,10 @@ class Fleet(AsyncExitStack):
         self._awake.set()
 
     async def change_pack(self):
-        """The refund tool gains or loses a parameter, under whatever is parked, in one replica after another."""
-        source = (path := self._packs / "shop" / "tools.py").read_text()
-        old, new = sorted(_REFUND_VERSIONS, key=lambda version: version not in source)
-        path.write_text(source.replace(old, new))
+        """The refund tool gains or loses a parameter and a rollout's share changes, in one replica after another."""
+        for name, versions in _PACK_CHANGES.items():
+            source = (path := self._packs / name).read_text()
+            path.write_text(source.replace(*sorted(versions, key=lambda version: version not in source)))
         for replica in self._replicas.values():
             replica.signal(signal.SIGHUP)
             await asyncio.sleep(self.rng.uniform(0, 0.5))

@@ -8,7 +8,7 @@ from aw_runtime.core import fold, state
 from aw_runtime.core.events import Intended, ToolEnded, Withdrawn
 from aw_runtime.engine import calls, tool_runner
 from aw_serve.__main__ import main
-from aw_serve.dispatch import notices
+from aw_serve.dispatch import agents, notices
 from aw_serve.dispatch.rules import identity, settle
 from aw_serve.notifications.queues import Notifications
 from aw_serve.sessions.control import Control
@@ -107,6 +107,19 @@ def forget():
     _rewrite("erase", "ipairs {keys.history, ", "ipairs {")
 
 
+def sides():
+    """A rollout doesn't look at the side that a session is on."""
+    goes_over = agents.goes_over
+    agents.goes_over = lambda *given: goes_over(*given[:-1], [])
+
+
+def cursors():
+    """A stream that is picked up doesn't know how much of a run the listener has had."""
+    from aw_serve.console.streams import reader
+
+    reader._read_cursor = lambda text: (text.partition(".")[0], reader.Cursor())
+
+
 def timers():
     """No timer is armed."""
     TimerBook.arm = TimerBook.try_to_arm = _answer(None)
@@ -157,6 +170,8 @@ SABOTAGES = {
         takeover,
         notifications,
         forget,
+        sides,
+        cursors,
         timers,
         queue,
         record,

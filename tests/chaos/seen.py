@@ -70,6 +70,8 @@ class Request:
 class Seen:
     requests: dict[str, Request] = field(default_factory=dict)
     effects: list[dict] = field(default_factory=list)
+    streamed: dict[Session, list[dict]] = field(default_factory=dict)
+    """The live events that each session's listener got, over all of its connections."""
     codes: dict[Session, set[str]] = field(default_factory=dict)
     """Those that each session's requests may be answered with."""
     unfinished: set[Session] = field(default_factory=set)
@@ -78,6 +80,8 @@ class Seen:
     """When each of Redis's began and ended."""
     unrecorded: list[list[float]] = field(default_factory=list)
     """Under `proceed`: from when until when a replica may have served without the ledger."""
+    upgraded_at: float = 0
+    """When the last replica of an earlier release had gone."""
     skew: float = 0
     has_database: bool = False
 
@@ -107,3 +111,8 @@ def is_complete(body):
 
 def is_with_human(body):
     return output_of(body).get("terminated_by") == "with_human"
+
+
+def is_end(event):
+    """Whether a live event is the response that ends its run."""
+    return event["type"] == "response" and "parked" not in event["body"]["output"]

@@ -70,7 +70,9 @@ def with_lost_notifications(taken, records):
 
     def is_lost(record):
         undisturbed = (
-            r for r in record.requests if not (record.met_a_failover(r) or record.met_no_ledger(r))
+            r
+            for r in record.requests
+            if not (record.met_a_failover(r) or record.met_no_ledger(r) or record.met_an_earlier_release(r))
         )
         outputs = [
             output_of(body)

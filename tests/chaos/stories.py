@@ -1,9 +1,10 @@
 """What people do. Each story is the whole life of one session."""
 
 import asyncio
+import random
 import time
 
-from tests.chaos.seen import code_of, is_complete, output_of, write_of
+from tests.chaos.seen import code_of, is_complete, is_end, output_of, write_of
 
 TELLERS = ("teller", "teller", "manager", "wavering")
 """Each makes two writes."""
@@ -12,8 +13,8 @@ LONG_AFTER = 100
 
 
 class Conversation:
-    def __init__(self, caller, session, rng):
-        self.caller, self.session, self.rng = caller, session, rng
+    def __init__(self, caller, consoles, session, rng):
+        self.caller, self.consoles, self.session, self.rng = caller, consoles, session, rng
         self.codes = caller.seen.codes[session] = {"ok", "needs_reconciliation"}
         self._sent, self._born = [], time.monotonic()
 
@@ -241,6 +242,37 @@ async def takeover(talk):
     await talk.send("teller")
 
 
+async def rollout(talk):
+    """The agent gives a share of new sessions to another, and that share changes with the pack."""
+    for _ in range(talk.rng.randint(2, 3)):
+        await talk.send("proven")
+        await talk.pause(3)
+
+
+async def stream(talk):
+    """Someone follows the session's live events, on a link that keeps dropping."""
+    talk.codes.add("invoke_failed")
+    events, requests = talk.caller.seen.streamed.setdefault(talk.session, []), []
+
+    def has_heard_all():
+        if not (requests and all(request.answers for request in requests)):
+            return False
+        ends = {event["body"]["output"]["run_id"] for event in events if is_end(event)}
+        runs = {request.answers[0]["output"]["run_id"] for request in requests if request.answers[0]["ok"]}
+        return (
+            runs <= ends or time.monotonic() > max(request.answered_at for request in requests) + LONG_AFTER
+        )
+
+    async with asyncio.TaskGroup() as group:
+        group.create_task(
+            talk.consoles.listen(talk.session, events, random.Random(talk.rng.random()), has_heard_all)
+        )
+        await talk.pause(0.1)
+        requests += [await talk.send("narrator") for _ in range(talk.rng.randint(1, 2))]
+        for request in requests:
+            await talk.answer(request)
+
+
 async def withdrawal(talk):
     """An approval races with a cancel, a forget or the request's deadline."""
     talk.codes |= {"cancelled", "invalid_resume", "approval_required", "not_found", "timeout"}
@@ -296,9 +328,23 @@ STORIES = {
         two_people,
         checked,
         takeover,
+        rollout,
+        stream,
         withdrawal,
         expiry,
         webhook,
         sleep,
     )
 }
+OF_EARLIER_RELEASES = (
+    "queue",
+    "team",
+    "deadline",
+    "cancel",
+    "interrupt",
+    "approval",
+    "expiry",
+    "webhook",
+    "sleep",
+)
+"""The stories that are lived until an upgrade is over."""

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import math
 import random
-import re
 import sys
 import time
 from collections import Counter
@@ -18,12 +17,14 @@ from aw_mock import FakeProvider, ScriptedModel
 from tests.chaos.account import account_of
 from tests.chaos.caller import Caller
 from tests.chaos.checker import check, records_of
+from tests.chaos.consoles import Consoles
 from tests.chaos.fleet import TENANTS, Fleet
 from tests.chaos.sabotage import SABOTAGED_SETTINGS, SABOTAGES
 from tests.chaos.seen import Session, doubt_in
 from tests.chaos.servers import LEASE, Replicated, Single
 from tests.chaos.stores import check_record, with_forgotten_text, with_lost_notifications
-from tests.chaos.stories import STORIES, Conversation
+from tests.chaos.stories import OF_EARLIER_RELEASES, STORIES, Conversation
+from tests.chaos.tools import SECRET
 from tests.harness.replica import Replica
 from tests.harness.support import Receiver
 from tests.harness.waiting import until
@@ -37,7 +38,7 @@ PROVIDER_FAULTS = ("provider_outage", "rate_limit")
 
 
 class Payer(ScriptedModel):
-    """The provider's model. It makes two writes, and then quotes the attachments, which no hook can see."""
+    """The provider's model. It makes two writes, and then quotes the secrets that it was shown."""
 
     def __init__(self):
         super().__init__(
@@ -49,8 +50,16 @@ class Payer(ScriptedModel):
             await super().complete(request, on_text),
             " ".join(m.content for m in request.messages),
         )
-        answer.text = answer.text and " ".join([answer.text, *re.findall(r"secret-\w+_file", asked)])
+        answer.text = answer.text and " ".join([answer.text, *dict.fromkeys(SECRET.findall(asked))])
         return answer
+
+
+class SlowWriter(FakeProvider):
+    """So that a fault, or a listener's dropped link, can come in the middle of a streamed answer."""
+
+    async def _write(self, response, data):
+        await asyncio.sleep(0.02)
+        await response.write(data)
 
 
 @dataclass
@@ -79,6 +88,8 @@ class Plan:
     """Of fault. None of either means all."""
     steady_nats: bool = False
     """No NATS server fails, so callers miss no response, and may make up for none."""
+    upgrade_from: str | None = None
+    """A commit, which the replicas run for the first fifth of the load. Only the harness can set this."""
     sabotage: str | None = None
     patience: float = 600
     """How long it waits with nothing new. A request that is set aside, and whose hint is lost, may take so long."""
@@ -99,7 +110,7 @@ class Storm:
         (folder / "effects").touch()
         self.caller = Caller(folder / "effects")
         self.caller.on_body, self.caller.seen.skew = self._look_for_doubt, plan.skew
-        self.provider, self.receiver, self.database = FakeProvider(Payer()), Receiver(), None
+        self.provider, self.receiver, self.database = SlowWriter(Payer()), Receiver(), None
 
     def new_servers(self, rng):
         return (Replicated if self._plan.replicated else Single)(self._folder, rng)
@@ -176,7 +187,7 @@ class Storm:
             load = group.create_task(self._load())
             await asyncio.wait(
                 [
-                    group.create_task(self._inflict_all(self._on_replicas, Fleet.FAULTS, 0.5)),
+                    group.create_task(self._trouble_replicas()),
                     group.create_task(self._inflict_all(self._on_servers, at_servers, 2)),
                     group.create_task(self._inflict_all(self._on_provider, PROVIDER_FAULTS, 15)),
                     group.create_task(
@@ -186,6 +197,17 @@ class Storm:
             )
             await until(lambda: self._count() >= self._plan.dispatches, math.inf)
             load.cancel()
+
+    async def _trouble_replicas(self):
+        if self._plan.upgrade_from:
+            await self._inflict_all(
+                self._on_replicas, Fleet.FAULTS, 0.5, lambda: self._count() > self._plan.dispatches / 5
+            )
+            self._note("the upgrade begins")
+            await self.fleet.upgrade()
+            self._note("the upgrade is over")
+            self.caller.seen.upgraded_at = time.monotonic()
+        await self._inflict_all(self._on_replicas, Fleet.FAULTS, 0.5)
 
     def _account_for(self, failed, records):
         if not any(failed.values()):
@@ -219,7 +241,11 @@ class Storm:
         self.fleet = await stack.enter_async_context(
             Fleet(self._folder, seeded("fleet"), self.servers, env, self.start_replica)
         )
-        await self.fleet.open(plan.replicas)
+        self.caller.seen.upgraded_at = math.inf if plan.upgrade_from else 0
+        await self.fleet.open(plan.replicas, plan.upgrade_from)
+        self.consoles = await stack.enter_async_context(Consoles())
+        if "stream" in (plan.stories or STORIES):
+            await self.consoles.open(self.servers, self.database and self.database.url)
         await self.caller.open([server.url for server in self.servers.nats])
         stack.push_async_callback(self.caller.nc.close)
         self.servers.caller = self.caller
@@ -237,8 +263,8 @@ class Storm:
         names = self._plan.stories or [*STORIES]
         for number, tenant in enumerate(itertools.cycle(TENANTS)):
             session, rng = Session(tenant, f"s{number // len(TENANTS)}"), random.Random(self._rng.random())
-            story = rng.choice(names)
-            self._talks[session] = talk = Conversation(self.caller, session, rng)
+            story = rng.choice(OF_EARLIER_RELEASES if self.caller.seen.upgraded_at == math.inf else names)
+            self._talks[session] = talk = Conversation(self.caller, self.consoles, session, rng)
             self._begin(talk.live(STORIES[story]), story)
             if story in ("team", "dead_letter") and rng.random() < 0.3:
                 rng.choice((self.provider.cut, lambda: self.provider.fail(503)))()
@@ -254,7 +280,7 @@ class Storm:
             self._doubts.add(output["parked"]["id"])
             self._begin(self._talks[request.session].reconcile(output, self.fleet.nobody_stalled), "queue")
 
-    async def _inflict_all(self, inflict, kinds, pause):
+    async def _inflict_all(self, inflict, kinds, pause, is_over=lambda: False):
         """Each kind in turn, in ever new orders. The faults are spread over the load."""
         plan, rng = self._plan, random.Random(f"{self._plan.seed} {kinds}")
         kinds = [kind for kind in kinds if kind in (plan.kinds or kinds)]
@@ -265,7 +291,7 @@ class Storm:
                     time.monotonic() < due or self._count() < 0.8 * plan.dispatches * done / plan.faults
                 ):
                     await asyncio.sleep(0.05)
-                if done >= plan.faults:
+                if done >= plan.faults or is_over():
                     return
                 self._inflicted[fault] += 1
                 self._note(

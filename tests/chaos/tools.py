@@ -15,6 +15,7 @@ SECRET = re.compile(r"secret-\w+")
 
 async def write(ctx, name, **more):
     effect = {"write": name, "dispatch": ctx.input["dispatch"], "run": ctx.run_id, "at": time.monotonic()}
+    effect["agent"] = ctx.agent
     with open(os.environ["LAB"] + "/effects", "a") as effects:
         effects.write(json.dumps(effect | more) + "\n")
     await asyncio.sleep(0.04)

@@ -53,6 +53,11 @@ NOTICED = {
     "takeover": (f"{CALM} takeover", "turns that went to the wrong side of a takeover"),
     "notifications": (f"{CALM} approval --set notify=true", "notifications that were lost"),
     "forget": (f"{CALM} forget", "forgotten text that remained"),
+    "sides": (
+        "--story rollout --dispatches 100 --faults 4 --fault change_pack",
+        "sessions on both sides of a rollout",
+    ),
+    "cursors": (f"{CALM} stream", "streams with a gap or a repeat"),
     "timers": (f"{CALM} sleep", "timers that did not fire or fired early"),
     "queue": (f"{CALM} queue", "sessions stuck at the end"),
     "record": (f"{CALM} queue --set database=true", "ended runs that are not in the record once"),

@@ -35,18 +35,6 @@ wavering:
     fallbacks:
       - {provider: mock, script: [*pay, {tool_calls: [{name: pay, args: {step: 2}}]}, *done]}
 
-# These have only that model. One waits out its outages, and the other fails at once.
-patient:
-  attachments: true
-  tools: [pay]
-  middleware: [recite]
-  llm: &only {provider: openai, model: gpt-4o-mini}
-flaky:
-  tools: [pay]
-  middleware: [recite]
-  limits: {llm_retry_attempts: 1, provider_wait: 0}
-  llm: *only
-
 # Each has a sub-agent make one write, and then makes the other itself.
 manager:
   tools: [{agent: cashier}, pay]
@@ -66,29 +54,3 @@ supervisor:
 refunder:
   tools: [refund]
   llm: {provider: mock, script: [{tool_calls: [{name: refund, args: {amount: 120}}]}, *done]}
-
-keeper:
-  attachments: true
-  tools: [pay]
-  middleware: [recite]
-  memory: {long_term: true}
-  llm:
-    provider: mock
-    script:
-      - {tool_calls: [{name: save_memory, args: {fact: secret-fact}}], delay: 0.03}
-      - *pay
-      - {tool_calls: [{name: pay, args: {step: 2}}], delay: 0.03}
-      - *done
-recaller:
-  middleware: [recite]
-  memory: {long_term: true}
-  llm: {provider: mock, script: [Hello.]}
-
-treasurer:
-  <<: *clerk
-  tools: [payout, pay]
-  llm: {provider: mock, script: [{tool_calls: [{name: payout}]}, *pay, *done]}
-wirer:
-  tools: [wire, pay]
-  middleware: [recite]
-  llm: {provider: mock, script: [{tool_calls: [{name: wire}]}, *pay, *done]}
