@@ -359,6 +359,28 @@ async def test_a_forget_gets_its_turn_in_a_shared_session_that_is_never_idle(sho
     assert (forget.result().output["erased"]["results"], "ann-" in await everything(shop)) == (1, False)
 
 
+async def test_a_result_that_is_stored_after_its_forget_is_deleted_once_redis_is_back(shop):
+    async def results():
+        return str([message.data for message in await desk.stored(world, "results")])
+
+    async def is_stored():
+        return "ann-" in await results()
+
+    async def is_deleted():
+        return not await is_stored()
+
+    async with Proxy((world := shop.world).nats_url) as nats, Proxy(world.redis_url) as redis:
+        await world.start(nats=nats.url, redis=redis.url)
+        nats.rewrite = {b"HPUB %b-results.results" % world.name.encode(): b"HPUB nowhere"}
+        await world.ask("talk", "ann-late", session="s", user_id="ann")
+        assert (await world.operate("forget", None, user_id="ann")).output["erased"]["results"] == 0
+        redis.close()
+        nats.rewrite = {}
+        await until(is_stored)
+        redis.open = True
+        await until(is_deleted)
+
+
 async def test_a_second_forget_deletes_what_the_first_had_to_leave(shop):
     await (world := shop.world).start()
     await world.ask("talk", "ann-hello", session="s", user_id="ann")
