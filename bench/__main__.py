@@ -7,6 +7,7 @@ import uvloop
 
 from bench import measures
 from bench.chart import chart
+from bench.greentic import greentic
 from bench.realistic import langgraph
 from bench.sizes import sizes
 
@@ -18,6 +19,7 @@ FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
     "--only", type=click.Choice(list(measures.MEASURES)), multiple=True, help="Default: all of them."
 )
 @click.option("--peers", is_flag=True, help="Also install and measure LangGraph.")
+@click.option("--greentic", "beside_greentic", is_flag=True, help="Only build Greentic's worker, and compare.")
 @click.option(
     "--scale", type=click.FloatRange(0.01, 1), default=1.0, help="Shrink the counts, for a quick look."
 )
@@ -31,6 +33,7 @@ FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 def main(
     only: tuple[str, ...],
     peers: bool,
+    beside_greentic: bool,
     scale: float,
     conversations: Path | None,
     json_path: Path | None,
@@ -38,6 +41,8 @@ def main(
 ) -> None:
     """Measure aw-serve beside other clients, on servers of its own."""
     chosen = [measures.MEASURES[name] for name in only or measures.MEASURES] + [langgraph] * peers
+    if beside_greentic:
+        chosen = [greentic]
     if conversations:
         chosen = [update_wrapper(lambda _: sizes(conversations), sizes)]
     figures: measures.Figures = {}

@@ -62,6 +62,12 @@ def ratios(ours: Iterable[float], theirs: Iterable[float]) -> list[float]:
     return [one / other for one, other in zip(ours, theirs, strict=True)]
 
 
+def _dispatch_of(response: Frame) -> bytes:
+    """Greentic's worker doesn't echo the dispatch id. A request with no session has it in its correlation id too."""
+    headers = response.headers
+    return headers.get(b"greentic-dispatch-id") or headers[b"greentic-correlation-id"].split(b":")[3]
+
+
 class Rig:
     def __init__(
         self,
@@ -99,7 +105,7 @@ class Rig:
         if b"Aw-Event" in frame.head:
             if self.on_event:
                 self.on_event(frame.body)
-        elif answer := self._waiting.pop(frame.headers[b"greentic-dispatch-id"], None):
+        elif answer := self._waiting.pop(_dispatch_of(frame), None):
             answer.set_result(frame.body)
 
     def send(

@@ -48,7 +48,8 @@ class ConsumerSetup:
         noted = self._noted(stream)
         # Look again, in case another replica created the consumer and removed its note between the two reads.
         if not (consumer := consumer or await self._find()):
-            new = {"ack_policy": "explicit", "max_waiting": 4096, "ack_wait": ack_wait_ns, **_UNLIMITED}
+            # `max_waiting` keeps its default, or Greentic's worker could not take the consumer over.
+            new = {"ack_policy": "explicit", "ack_wait": ack_wait_ns, **_UNLIMITED}
             consumer = await self._put(noted or new, "create")
         if consumer["config"].get("deliver_subject") or consumer["config"]["ack_policy"] != "explicit":
             raise Unavailable(f"the consumer {self._name} must be a pull consumer with explicit acks")
