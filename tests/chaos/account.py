@@ -32,7 +32,12 @@ def account_of(session, record, replicas, faults):
     told = (
         f"{datetime.fromtimestamp(at + offset, UTC):%T.%f}"[:-3] + f" {text}" for at, text in sorted(lines)
     )
-    return "\n".join([f"{session.tenant} {session.id}", *told])
+    return "\n".join([f"{session.tenant} {session.id}", *told, *map(_heard, record.streamed)])
+
+
+def _heard(event):
+    run_id = event.get("body", {"output": event})["output"]["run_id"]
+    return f"    the listener heard {event['type']} of {run_id} {event.get('text', '')}"
 
 
 def _brief(body):

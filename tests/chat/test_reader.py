@@ -68,11 +68,24 @@ def test_whatever_is_abandoned_or_reconnected_the_text_that_stands_is_the_answer
     assert said(events) == f"{final}|"
 
 
+@pytest.mark.parametrize("order", [[1, 2, 3, 4, 5, 6], [2, 1], [1, 2, 4, 5, 6, 3, 7]])
+def test_a_sessions_runs_are_each_sent_once_though_one_is_heard_of_late(order):
+    last_id, known, sent = None, [], []
+    for at in order:
+        known.append(view(end(2), run=f"s-run{at}", at=at))
+        reader = Reader(last_id, whole_session=True)
+        for run in (run for run in known if not reader.has_had(run)):
+            for each in reader.read(run):
+                last_id = each.id
+                sent += [run.about["at"]] if "body" in each.event else []
+    assert (sent, bool(re.fullmatch(EVENT_ID, last_id))) == (order, True)
+
+
 def test_an_id_keeps_a_parked_runs_place_while_side_turns_come_and_go():
-    parked, reader = view(end(2, parked={"id": "p"})), Reader()
+    parked, reader = view(end(2, parked={"id": "p"})), Reader(whole_session=True)
     sides = [view(end(2), run=f"s-side{number}", at=2 + number) for number in range(9)]
     *_, (last_id, _) = [sent for each in (parked, *sides) for sent in reader.read(each)]
-    reader, resumed = Reader(last_id), view(end(2, parked={"id": "p"}), answer(3, "Paid."))
+    reader, resumed = Reader(last_id, whole_session=True), view(end(2, parked={"id": "p"}), answer(3, "Paid."))
     unread = [each for each in (resumed, *sides, view(run="s-new", at=20)) if not reader.has_had(each)]
     assert (
         words(sent for each in unread for sent in reader.read(each))

@@ -31,6 +31,10 @@ SEEDS = {
         "--seed 105 --dispatches 400 --faults 16 --story approval --fault kill --fault cut_redis"
         " --fault silent_redis --set proceed=true --set replicas=2 --set patience=20 --set database=false"
     ),
+    "a stream skipped a run whose events NATS had lost": (
+        "--seed 1 --story stream --fault kill_nats --fault cut_nats --fault stall --fault kill --dispatches 700"
+        " --faults 25 --set notify=false --set proceed=false --set database=false"
+    ),
 }
 """When a seed fails, add the command that it prints, under the name of the fault."""
 

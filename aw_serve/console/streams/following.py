@@ -41,6 +41,7 @@ class Follower:
 
     async def session(self) -> Batches:
         """Never ends, unless the stream is cut."""
+        self._reader = Reader(self._reader.id, whole_session=True)
         with self._backend.feeds.listen(self._session) as listener:
             await listener.feed.begin()
             views = await self._earlier_runs()

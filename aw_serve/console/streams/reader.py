@@ -1,7 +1,7 @@
 """Says which events a listener has yet to get, and gives each an id from which any console can carry on.
 
 An id is a time and then a cursor for each run that matters, as in `1798761600000000_9eb682ad96de.3.1.57.1c291ca3`.
-The time is when the latest run began. A run that began no later, and has no cursor, has been sent whole.
+A run that began no later than that time, and has no cursor, has been sent whole.
 """
 
 import zlib
@@ -11,7 +11,12 @@ from typing import NamedTuple
 from aw_serve.console.streams.view import Event, RunView
 from aw_serve.dispatch.narration import MODEL_STARTED, MODEL_TEXT
 
-_MOST_CURSORS = 4
+_ENDED_CURSORS = 3
+"""A session's stream keeps the cursors of its last runs that ended, and its time stays behind those runs.
+
+So a run isn't skipped if NATS lost its events and a later run was sent first, or if its replica's clock is slow.
+"""
+_MOST_CURSORS = _ENDED_CURSORS + 4
 """A session has at most a parked run and a side turn open. The rest allows for runs that were lost."""
 EVENT_ID = rf"^[0-9]{{1,18}}(_[0-9a-z]{{1,32}}(\.[0-9]{{1,9}}){{3}}\.[0-9a-f]{{1,8}}){{0,{_MOST_CURSORS}}}$"
 
@@ -57,12 +62,16 @@ def _checksum(text: str) -> int:
 
 
 class Reader:
-    def __init__(self, last_event_id: str | None = None) -> None:
+    """Unless `whole_session`, the listener follows one run, and is taken to have had the runs before it."""
+
+    def __init__(self, last_event_id: str | None = None, *, whole_session: bool = False) -> None:
+        self._whole_session = whole_session
         began, *cursors = (last_event_id or "0").split("_")
         self.began = self._latest = int(began)
         """Runs that began by then are new to the listener only if it has their cursors."""
         self._cursors = dict(map(_read_cursor, cursors))
-        self._ended: set[str] = set()
+        self._ended: dict[str, int] = {}
+        """When each began."""
 
     @property
     def id(self) -> str:
@@ -84,13 +93,16 @@ class Reader:
         for cursor, event in events_after(view, self._cursors.get(run, Cursor())):
             if before_response and "body" in event:
                 return
-            self._latest, self._cursors[run] = max(self._latest, view.started), cursor
+            self._cursors[run] = cursor
+            if not self._whole_session:
+                self._latest = max(self._latest, view.started)
             yield Sent(self.id, event)
         if view.has_ended or view.gone:
-            self._ended.add(run)
-        self._cursors = {
-            each: at for each, at in self._cursors.items() if each == run or each not in self._ended
-        }
+            self._ended[run] = view.started
+        ended = sorted((self._ended[each], each) for each in self._cursors if each in self._ended)
+        for started, each in ended[:-_ENDED_CURSORS]:
+            self._latest = max(self._latest, started)
+            del self._cursors[each]
 
 
 def _short(run_id: str) -> str:
