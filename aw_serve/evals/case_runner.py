@@ -1,7 +1,6 @@
 """Plays a case to its agent's real model, with the case's results in the tools' place."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,10 +15,10 @@ from aw_runtime.engine.parts import Fact
 from aw_runtime.engine.resources import Resources, Toolkit
 from aw_runtime.engine.results import screen_end
 from aw_runtime.engine.team import tool_names
-from aw_runtime.engine.tool_types import ToolError
 from aw_runtime.engine.tools import Tool
 from aw_runtime.retrieval.by_tool import ToolSearch
 from aw_runtime.session import Session
+from aw_serve.evals.arguments import comparable
 from aw_serve.evals.batch import outage_in
 from aw_serve.evals.cases import Answer, Expect, FiledCase, Turn
 from aw_serve.evals.figures import Used
@@ -64,6 +63,7 @@ class CaseRunner:
     def __init__(self, packs: SealedPacks, filed: FiledCase, judge: str = "") -> None:
         self._packs, self._filed, self._case, self._judge = packs, filed, filed.case, judge
         self._turn = self._case.turns[0]
+        self._tools: dict[str, Tool] = {}
         self._arguments: dict[str, Any] = {}
         """Each call's as its tool would have got them, by its id."""
         self._answers_used: list[Answer] = []
@@ -103,7 +103,8 @@ class CaseRunner:
                 result = await self._play(
                     session, turn, next((each for each in runs.values() if each.parked), None)
                 )
-                calls = _calls_in(result, runs.get(result.run_id), self._arguments)
+                made = _calls_in(result, runs.get(result.run_id), self._arguments)
+                calls = [(name, comparable(self._tools.get(name), args)) for name, args in made]
                 runs[result.run_id], attempt.outage = result, outage_in(result, result.detail)
                 self._used[result.run_id] = Used.by(result)
                 attempt.lines += [
@@ -145,6 +146,7 @@ class CaseRunner:
             lambda toolkit, tool: tool.schema.name in toolkit.memory_tools,
         )
         toolkit = resources.toolkit
+        self._tools |= toolkit.tools
         if isinstance(search := toolkit.knowledge, ToolSearch):
             toolkit = replace(toolkit, knowledge=ToolSearch(self._searching(search.tool)))
         if toolkit.best_facts and self._case.facts:
@@ -164,9 +166,7 @@ class CaseRunner:
 
     async def _stand_in(self, checked: CheckedCall, state: State, resources: Resources) -> ToolEnded | None:
         call, tool = checked.call, resources.toolkit.tools[checked.call.name]
-        args = self._arguments[call.id] = call.args
-        with suppress(ToolError):
-            args = self._arguments[call.id] = tool.arguments(call.args)
+        self._arguments[call.id], args = call.args, comparable(tool, call.args)
         fitting = [
             each
             for each in self._turn.results_for

@@ -13,6 +13,7 @@ from ruamel.yaml.error import YAMLError
 from aw_runtime.core.result import CODES
 from aw_runtime.core.strict import Strict
 from aw_runtime.core.values import salvage
+from aw_serve.evals.arguments import as_number
 from aw_serve.packs.agent_file import MAX_BYTES, TenantName, explain, parse_any
 from aw_serve.packs.fault import PackFault
 from aw_serve.packs.folder import AGENT_SUFFIXES, CASES
@@ -58,7 +59,9 @@ Texts = Annotated[list[Text], BeforeValidator(_as_list), AfterValidator(_can_fai
 
 class Call(Strict):
     name: str
+    """The tool."""
     args: dict[str, Json] = {}
+    """The call must have at least these arguments."""
 
     def matches(self, name: str, args: Any) -> bool:
         return name == self.name and _has(args, self.args)
@@ -72,21 +75,31 @@ def _has(found: Any, wanted: Any) -> bool:
         )
     if isinstance(wanted, list):
         return isinstance(found, list) and len(found) == len(wanted) and all(map(_has, found, wanted))
+    if isinstance(wanted, str) and isinstance(found, int | float):
+        wanted = as_number(wanted)
     return bool(found == wanted) and isinstance(found, bool) == isinstance(wanted, bool)
 
 
 class Answer(Call):
     result: Json = None
+    """What the call gives."""
     error: str | None = None
+    """In place of `result`: the error that it gives."""
 
 
 class Expect(Strict):
     calls: Annotated[list[Annotated[Call, BeforeValidator(_by_name)]], AfterValidator(_can_fail)] = []
+    """Calls that are made or wait for approval, in this order. Each is a tool's name, or has `name` and `args`."""
     never: Texts = []
+    """Tools that aren't called."""
     outcome: Annotated[str, AfterValidator(_is_an_outcome)] = ""
+    """`ok`, an error's code such as `approval_required`, `with_human` or `conversation_ended`."""
     reply_has: Texts = []
+    """Texts that the reply has, in any letter case."""
     reply_lacks: Texts = []
+    """Texts that the reply doesn't have."""
     judge: Text = ""
+    """A claim about the reply, which a model judges: the agent's own, unless you give `--judge`."""
 
     @model_validator(mode="after")
     def _expects_something(self) -> Self:
@@ -96,13 +109,20 @@ class Expect(Strict):
 
 class Turn(Strict):
     user: Annotated[str, BeforeValidator(_as_written)] | None = None
+    """The user's message."""
     approve: bool | None = None
+    """In place of `user`: the decision of all the people whom the waiting calls need."""
     edit: dict[str, dict[str, Json]] = {}
-    """By tool."""
+    """With `approve: true`: the arguments to change, by tool."""
     reason: str | None = None
+    """With `approve`: why."""
     results: dict[str, Json] = {}
+    """What each tool gives in this turn. A call with no result fails the case. The built-in tools, handoffs and
+    sub-agents need none."""
     results_for: list[Answer] = []
+    """For calls that need different answers: each has `name`, `args`, and `result` or `error`."""
     expect: Expect = Field(default_factory=Expect.model_construct)
+    """What must happen. With no `outcome`, a turn that fails also fails the case."""
 
     @model_validator(mode="after")
     def _is_a_message_or_a_decision(self) -> Self:
@@ -120,12 +140,19 @@ class Exchange(Strict):
 
 class Case(Strict):
     name: Text
+    """What the reports call the case."""
     agent: str
+    """An agent of this pack."""
     tenant: TenantName = "default"
+    """As in a request."""
     input: dict[str, Json] = {}
+    """As in a request."""
     history: list[Exchange] = []
+    """Earlier turns, each with `user` and `reply`. A saved case has these, but not their tool calls."""
     facts: list[str] = []
+    """What the agent remembers of the user."""
     turns: Annotated[list[Turn], Field(min_length=1)]
+    """The messages and decisions, in order."""
 
     @model_validator(mode="after")
     def _can_pass_and_fail(self) -> Self:

@@ -20,10 +20,11 @@ from aw_runtime.engine.parts import Fact, Query
 from aw_runtime.engine.recorder import open_run
 from aw_runtime.engine.resources import Resources, Toolkit
 from aw_runtime.engine.team import equip_team
-from aw_runtime.engine.tool_types import ToolContext, ToolError
+from aw_runtime.engine.tool_types import ToolContext
 from aw_runtime.engine.tools import Tool
 from aw_runtime.engine.turn import Turn
 from aw_runtime.session import InMemory, Journal
+from aw_serve.evals.arguments import comparable
 from aw_serve.evals.recording import NoReplay, RecordedCall, Recording
 from aw_serve.evals.sealed import SealedPacks, impatient, is_sealed
 from aw_serve.queries.text import counted
@@ -80,10 +81,7 @@ class Replay:
         return state
 
     def arguments(self, call: ToolCall) -> dict[str, Any]:
-        """As today's tool would get them, so that it doesn't matter whether the model wrote a default out."""
-        with suppress(KeyError, ToolError):
-            return self._tools[call.name].arguments(call.args)
-        return dict(call.args)
+        return comparable(self._tools.get(call.name), call.args)
 
     def _find(self, agent_id: str) -> AgentSpec | None:
         spec, old = self._today(agent_id), self._recording.specs.get(agent_id)
