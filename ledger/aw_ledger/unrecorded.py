@@ -69,7 +69,9 @@ class Unrecorded:
     # The list of sessions that owe something
 
     async def add(self, sessions: Sequence[str]) -> None:
-        await self._scripts.run("owing", self._list, add=sessions, done=(), returned=())
+        """Waits for replication. Otherwise a failover could keep a run, and drop its session from the list."""
+        traffic = self._scripts.traffic(replicate=True)
+        await self._scripts.run("owing", self._list, traffic, add=sessions, done=(), returned=())
 
     async def exchange(
         self, wanted: int = 0, hold: float = 0, done: Sequence[Taken] = (), returned: Sequence[Taken] = ()

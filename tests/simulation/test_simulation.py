@@ -35,6 +35,10 @@ SEEDS = {
         "--seed 1 --story stream --fault kill_nats --fault cut_nats --fault stall --fault kill --dispatches 700"
         " --faults 25 --set notify=false --set proceed=false --set database=false"
     ),
+    "a failover kept a run, and dropped it from the record's list": (
+        "--seed 1 --story queue --fault split_brain --fault lagging_failover --dispatches 600 --faults 8"
+        " --set database=true --set slots=256 --set rate=10 --set replicated=true --set proceed=false"
+    ),
 }
 """When a seed fails, add the command that it prints, under the name of the fault."""
 
