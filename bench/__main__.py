@@ -19,7 +19,9 @@ FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
     "--only", type=click.Choice(list(measures.MEASURES)), multiple=True, help="Default: all of them."
 )
 @click.option("--peers", is_flag=True, help="Also install and measure LangGraph.")
-@click.option("--greentic", "beside_greentic", is_flag=True, help="Only build Greentic's worker, and compare.")
+@click.option(
+    "--greentic", "beside_greentic", is_flag=True, help="Only build Greentic's worker, and compare."
+)
 @click.option(
     "--scale", type=click.FloatRange(0.01, 1), default=1.0, help="Shrink the counts, for a quick look."
 )

@@ -14,6 +14,7 @@ from aw_serve.replica import serve
 from aw_serve.settings import SettingsError
 
 _MODULES = {
+    "init": "init",
     "dev": "dev",
     "console": "console",
     "call": "talk",
@@ -24,6 +25,7 @@ _MODULES = {
     "say": "sessions",
     "hand-back": "sessions",
     "check": "check",
+    "schema": "schemas",
     "setup": "operate",
     "status": "operate",
     "usage": "usage",

@@ -37,7 +37,11 @@ def packs_in(folder: Path | None) -> list[PackFiles]:
 @click.command()
 @packs_option
 def check(packs: Path | None) -> None:
-    """Load every pack, and list each agent or its fault. No API key is needed, and no MCP server is started."""
+    """Load every pack, and list each agent or its fault. No API key is needed, and no MCP server is started.
+
+    It also checks the case files, and the files that the settings name. It runs no `lifespan`, and exits with 1 on
+    a fault.
+    """
     settings = Settings(packs=packs) if packs else Settings()
     found = packs_in(packs)
     if settings.tenants:

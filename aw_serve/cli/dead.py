@@ -85,7 +85,11 @@ def show(number: int, as_json: bool) -> None:
 @timeout_option
 @json_option
 def retry(number: int, force: bool, timeout: float, as_json: bool) -> None:
-    """Send a dead letter again and print its response. If its caller also retries, the request runs only once."""
+    """Send a dead letter again and print its response. If its caller also retries, the request runs only once.
+
+    The letter is removed, unless the response is retryable. One that is still invalid comes back under a new
+    number.
+    """
     settings = Settings()
 
     async def send() -> Response:

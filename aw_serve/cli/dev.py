@@ -43,7 +43,11 @@ SAMPLE = "What is 2 + 2?"
     help="Keep all data here, between starts.",
 )
 def dev(packs: Path | None, once: bool, no_sample: bool, keep: Path | None) -> None:
-    """Serve on a private NATS, Redis and SQLite, with a console, and reload the packs when they change."""
+    """Serve on a private NATS, Redis and SQLite, with a console, and reload the packs when they change.
+
+    It sends the first agent a sample request, which is a real turn. A packs folder gets the same ports each time,
+    if they are free. The data goes when it stops, unless you give --keep.
+    """
     if not find_program("nats-server"):
         raise click.ClickException(
             "install nats-server first: `apt install nats-server` or `brew install nats-server`"

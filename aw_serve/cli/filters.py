@@ -28,10 +28,10 @@ def _moment(text: str) -> float:
 
 _OPTIONS = (
     click.option("--parked", is_flag=True, help="Only runs that are waiting."),
-    click.option("--tenant"),
-    click.option("--agent", default=""),
-    click.option("--session", default=""),
-    click.option("--user-id", default="", help="This and the next five need a database."),
+    click.option("--tenant", help="Only this tenant's runs."),
+    click.option("--agent", default="", help="Only runs in which this agent took part."),
+    click.option("--session", default="", help="Only this session's runs."),
+    click.option("--user-id", default="", help="An input.user_id. This and the next five need a database."),
     click.option("--version", default="", help="As in a response's output.version."),
     click.option(
         "--since",
@@ -39,7 +39,7 @@ _OPTIONS = (
         metavar="TIME",
         help="As in 2027-01-31, 2027-01-31T09:00+01:00, or 7d, 12h or 30m ago. UTC by default.",
     ),
-    click.option("--until", type=_moment, metavar="TIME"),
+    click.option("--until", type=_moment, metavar="TIME", help="Written as for --since."),
     click.option(
         "--outcome",
         type=click.Choice(OUTCOMES),

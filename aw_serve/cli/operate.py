@@ -29,7 +29,10 @@ _TENANTS_SHOWN = 10
 @click.command()
 @click.option("--restored", is_flag=True, help="Redis or the database has been restored: reconcile the two.")
 def setup(restored: bool) -> None:
-    """Create the streams, the consumer and the database's schema, then exit."""
+    """Create the streams, the consumer and the database's schema, then exit.
+
+    It also creates the object store, if an agent in AW_SERVE_PACKS takes attachments.
+    """
     settings = Settings()
     if restored and not (settings.database_url and settings.redis_url):
         raise click.UsageError("--restored needs AW_SERVE_DATABASE_URL and GREENTIC_AW_REDIS_URL")
@@ -100,7 +103,11 @@ def _takes_attachments(settings: Settings) -> bool:
 @click.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Show the backlog by tenant, parked runs, dead letters and the servers' health. Exits 1 if a server fails."""
+    """Show the backlog by tenant, parked runs, dead letters and the servers' health. Exits 1 if a server fails.
+
+    It works with no replica up. --json adds what each replica says of itself. With the ledger in memory it shows no
+    tenants, and counts the requests that are set aside as in progress.
+    """
     settings = Settings()
     nats_access(settings)
 

@@ -67,7 +67,10 @@ def export(session: str | None, user: str | None, tenant: str, env: str) -> None
 def forget(
     session: str | None, named: str | None, user: str | None, tenant: str, env: str, by: str, as_json: bool
 ) -> None:
-    """Cancel and erase SESSION, or all that a user has in any session. Given both, it erases all of both."""
+    """Cancel and erase SESSION, or all that a user has in any session. Given both, it erases all of both.
+
+    It needs a replica. It exits with 1 if there was nothing to erase, or if something is left.
+    """
     if "" in (session, named, user):
         raise click.UsageError("an id can't be empty")
     if (session := session or named) is None and user is None:

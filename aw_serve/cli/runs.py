@@ -138,7 +138,10 @@ def prompt(run_id: str, step: int | None, as_json: bool) -> None:
 @run_argument
 @json_option
 def replay(run_id: str, as_json: bool) -> None:
-    """Check a run's journal against the planner, without calling any model or tool."""
+    """Check a run's journal against the planner, without calling any model or tool.
+
+    It exits with 1 if the two differ.
+    """
     events = _read(run_id)[0].events
     divergence = first_divergence(events)
     if as_json:
@@ -189,7 +192,10 @@ def resume(
     timeout: float,
     as_json: bool,
 ) -> None:
-    """Carry on a parked run. A replica runs it, and the response comes here."""
+    """Carry on a parked run. A replica runs it, and the response comes here.
+
+    To edit a nested argument, write --edit refund.amount=80.
+    """
     if sum(map(bool, (approve, deny, extend, result is not None, retry))) != 1:
         raise click.UsageError("give one of --approve, --deny, --extend, --result and --retry")
     if (only or edit) and not approve:
@@ -240,7 +246,10 @@ def resume(
 @click.option("--by", default="an operator", metavar="NAME", help="Who cancels, for the journal.")
 @json_option
 def cancel(run_id: str, by: str, as_json: bool) -> None:
-    """End a running or parked run. This writes to the ledger directly, so it needs no replica."""
+    """End a running or parked run. This writes to the ledger directly, so it needs no replica.
+
+    It ends even a run whose write is in doubt. The requester and the streams hear of it once a replica is up.
+    """
 
     async def end() -> tuple[bool, Run | None, dict[str, Any]]:
         async with access.redis(Settings()) as store:

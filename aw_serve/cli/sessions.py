@@ -25,7 +25,10 @@ from aw_serve.settings import Settings
 @env_option
 @json_option
 def history(session: str, limit: int, before: int | None, tenant: str, env: str, as_json: bool) -> None:
-    """Show SESSION's last turns, oldest first."""
+    """Show SESSION's last turns, oldest first.
+
+    It needs a replica.
+    """
 
     async def read() -> list[HistoryTurn]:
         async with access.client(Settings(), tenant, env, timeout=30) as client:

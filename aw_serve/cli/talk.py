@@ -81,7 +81,10 @@ def call(
     timeout: float,
     as_json: bool,
 ) -> None:
-    """Send one message to AGENT and print the reply."""
+    """Send one message to AGENT and print the reply.
+
+    The reply is streamed. It exits with 1 unless the response is `ok`.
+    """
     printer = Printer(as_json)
 
     async def ask() -> Response:
@@ -123,7 +126,10 @@ def chat(
     timeout: float,
     as_json: bool,
 ) -> None:
-    """Talk with AGENT, a line at a time. You are asked to decide when a run parks."""
+    """Talk with AGENT, a line at a time. You are asked to decide when a run parks.
+
+    At each park you may approve, edit, deny or leave it. It exits with 1 unless the last response was `ok`.
+    """
     client = access.client(Settings(), tenant, env, timeout)
     sys.exit(0 if run(_chat(client, agent, session, user, by, Printer(as_json))) else 1)
 

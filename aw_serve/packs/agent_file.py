@@ -29,16 +29,24 @@ _ONE_AGENT = "one agent as keys and values, such as `llm` and `system_prompt`"
 
 class ToolRef(Strict):
     tool_name: str = ""
+    """A tool in `tools.py`, where `web-search` finds `web_search`, or a tool of an MCP server. An entry may be just
+    this."""
     agent: str | None = None
-    """The id of another agent to call as a tool. No other field may be set with it."""
+    """The id of another agent to call as a tool. No other key may be set with it."""
     extension_id: str = ""
+    """`mcp:NAME` for a tool of that server. Anything else means `tools.py`."""
     description: str | None = None
+    """Replaces the tool's description."""
     usage_note: str | None = None
+    """Is added to the tool's description."""
     effect: Effect | None = None
+    """Overrides the tool's own effect."""
     approval: bool | None = None
+    """Overrides the tool's own approval rule."""
     errors: Literal["safe"] | None = None
+    """`safe` says that an MCP write has done nothing when it reports an error."""
     input_schema: JsonValue = None
-    """Greentic's copy of the schema, which is accepted and ignored in favour of the tool's own."""
+    """Accepted for Greentic's files, and ignored."""
 
     @model_validator(mode="after")
     def _names_tool_or_agent(self) -> Self:
@@ -55,9 +63,13 @@ class ToolRef(Strict):
 
 class McpServerRef(Strict):
     command: Annotated[list[str], Field(min_length=1)] | None = None
+    """The program and its arguments. It is run in the pack's folder."""
     url: Annotated[str, Field(pattern=r"^(https?://|\$\{)")] | None = None
+    """In place of `command`: the address of a server that speaks streamable HTTP."""
     env: dict[str, str] = {}
+    """Variables for `command`."""
     headers: dict[str, str] = {}
+    """Headers for `url`."""
 
     @model_validator(mode="after")
     def _has_command_or_url(self) -> Self:
@@ -68,7 +80,9 @@ class McpServerRef(Strict):
 
 class Rollout(Strict):
     to: str
+    """An agent of the same pack, which has no rollout itself."""
     percent: Annotated[float, Field(ge=0, le=100)]
+    """The share of new sessions that it gets. 0 takes every session back."""
 
 
 def _by_name(ref: Any) -> Any:
@@ -77,11 +91,18 @@ def _by_name(ref: Any) -> Any:
 
 class AgentFile(AgentSettings):
     llm: Llm
+    """The model."""
     tenants: Annotated[list[TenantName], Field(min_length=1)] = []
+    """The tenants that may use the agent. Default: all. Agents may share an id if their tenants differ, and one
+    that names the tenant wins."""
     tools: list[Annotated[ToolRef, BeforeValidator(_by_name)]] = []
+    """The tools and sub-agents that the model may call."""
     mcp_servers: dict[str, McpServerRef] = {}
+    """MCP servers, by name. `${NAME}` in any of their values is filled in from the environment."""
     middleware: list[str] = []
+    """Names of objects with hooks in `tools.py`, which run in this order."""
     rollout: Rollout | None = None
+    """Gives a share of new sessions to another agent."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -185,6 +206,7 @@ def agents_in(path: Path, found: dict[str, Any]) -> dict[str | None, Any]:
 
     A mapping of ids to agents may be at the top of the file, or under `agents`.
     """
+    found = {key: value for key, value in found.items() if key != "$schema"}  # That is for editors.
     if path.stem.lower() == "pack" and "llm" not in found and found.keys() & {"agents", "pack_id"}:
         found = {"agents": found.get("agents") or {}}  # The rest of a manifest is for Greentic's other parts.
     if found.keys() == {"agents"} and not _is_an_agent(found["agents"]):

@@ -85,7 +85,10 @@ def test_an_id_keeps_a_parked_runs_place_while_side_turns_come_and_go():
     parked, reader = view(end(2, parked={"id": "p"})), Reader(whole_session=True)
     sides = [view(end(2), run=f"s-side{number}", at=2 + number) for number in range(9)]
     *_, (last_id, _) = [sent for each in (parked, *sides) for sent in reader.read(each)]
-    reader, resumed = Reader(last_id, whole_session=True), view(end(2, parked={"id": "p"}), answer(3, "Paid."))
+    reader, resumed = (
+        Reader(last_id, whole_session=True),
+        view(end(2, parked={"id": "p"}), answer(3, "Paid.")),
+    )
     unread = [each for each in (resumed, *sides, view(run="s-new", at=20)) if not reader.has_had(each)]
     assert (
         words(sent for each in unread for sent in reader.read(each))

@@ -144,7 +144,10 @@ async def get_attachment(
     tenant: Name | None = None,
     env: Name | None = None,
 ) -> Response:
-    """Get a file that came with the run's message, while it is kept. The first is number 1."""
+    """Get a file that came with the run's message, while it is kept. The first is number 1.
+
+    Only a picture is served as its own type.
+    """
     run = await conversations.readable_run(backend, user, run_id, tenant, env)
     files = run.state.start.attachments[number - 1 : number] if run.state else ()
     if not files or (data := await conversations.read_attachment(backend, run.id, files[0])) is None:

@@ -56,5 +56,8 @@ async def retry_dead_letter(
     number: Annotated[int, Path(ge=1, lt=2**53)],
     given: Annotated[schemas.Retry, Body(default_factory=schemas.Retry)],
 ) -> Response:
-    """Send a dead letter again, and get its response. The letter is deleted unless the response is retryable."""
+    """Send a dead letter again, and get its response. The letter is deleted unless the response is retryable.
+
+    It needs `{"force": true}` if it may repeat a write.
+    """
     return answer(await actions.retry(backend, user, number, force=given.force))

@@ -76,7 +76,10 @@ async def find_runs(
     cursor: Cursor | None = None,
     limit: Limit = 50,
 ) -> Any:
-    """List runs, newest first. `user_id`, `version`, `since`, `until`, `outcome` and `q` need a database."""
+    """List runs, newest first. `user_id`, `version`, `since`, `until`, `outcome` and `q` need a database.
+
+    Pass `next` as `cursor` until it is null: a page may be short, or empty, before that.
+    """
     runs, after = await kept.find_runs(
         backend.stores, search, state, limit, place_of(cursor) if cursor else TOP
     )
@@ -115,7 +118,10 @@ async def give_feedback(
     tenant: Name | None = None,
     env: Name | None = None,
 ) -> dict[str, bool]:
-    """Score a run, in the place of your earlier score. This needs a database."""
+    """Score a run, in the place of your earlier score. This needs a database.
+
+    For the roles `caller`, `approver` and `operator`, and for the run's customer.
+    """
     if not (user.may("run turns") or user.may("decide")):
         user.check("run turns")
     if user.customer:
@@ -157,6 +163,7 @@ async def resume_run(
     """Decide on a parked run, and get its next outcome. 409 if someone else decided first.
 
     202 means that the decision is stored, and that its outcome didn't come in time to be given here.
+    For the roles `approver` and `operator`. A customer, or a `caller` in their place, may confirm their own call.
     """
     sent = loads(await request.body())  # FastAPI has rounded the numbers in `given`.
     decision = {name: sent[name] for name in sent if name not in ("tenant", "env", "secrets")}
@@ -175,7 +182,10 @@ async def resume_run(
 async def cancel_run(
     user: Canceller, backend: Connections, run_id: str, tenant: Name | None = None, env: Name | None = None
 ) -> schemas.Cancelled:
-    """End a running or parked run. 409 if it has ended."""
+    """End a running or parked run. 409 if it has ended.
+
+    After a 504 it is still carried out, once a replica is up.
+    """
     await actions.cancel(backend, user, await _find_run(backend, user, run_id, tenant, env))
     return schemas.Cancelled()
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
+from aw_bridge.protocol.codes import ERROR_CODES
 from aw_digits import dumps, loads
 
 
@@ -132,7 +133,9 @@ class Output(_Wire):
 
 
 class Error(_Wire):
-    code: str
+    code: str = Field(
+        description="\n".join(f"- `{code}`: {meaning}" for code, meaning in ERROR_CODES.items())
+    )
     message: str
     retryable: bool = False
     cause: str | None = None

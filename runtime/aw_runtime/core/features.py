@@ -25,9 +25,14 @@ class GuardrailRef(Strict):
     """An entry of `guardrails`. The journal omits `config`, since a resumed run uses today's guardrails."""
 
     cap_id: str
+    """A stock guardrail, such as `greentic:guardrail/injection`, or the name of an object in `tools.py`. An entry
+    may be just this."""
     offer_id: str | None = Field(None, exclude=True)
+    """Accepted for Greentic's files, and ignored."""
     config: JsonValue = Field(None, exclude=True)
+    """A stock guardrail's settings. Your own gets this as `ctx.config`."""
     mode: Literal["enforce", "monitor"] = "enforce"
+    """`monitor` only records a denial. Rewrites still apply."""
 
     @model_validator(mode="before")
     @classmethod
@@ -42,13 +47,18 @@ Tier = Annotated[
 
 class MemorySpec(Strict):
     short_term: Tier = False
+    """Notes that belong to the session."""
     long_term: Tier = False
+    """Facts that belong to the user, in any session."""
 
 
 class Embedding(Strict):
     model: str = ""
+    """The model's name at an OpenAI-compatible endpoint."""
     base_url: BaseUrl | None = None
+    """Default: `OPENAI_BASE_URL`, or OpenAI's own. Only that address gets `OPENAI_API_KEY`."""
     api_key_env: KeyVariable | None = None
+    """The variable that holds the key, for any other address."""
 
     @property
     def is_greentic(self) -> bool:
@@ -71,9 +81,13 @@ class Embedding(Strict):
 
 class KnowledgeSpec(Strict):
     path: str = "knowledge"
+    """The subfolder of the pack that has the documents. It may be a link to elsewhere."""
     top_k: Annotated[int, Field(ge=0, le=100)] = 5
+    """Passages to show, at most 100. With no other key, knowledge stays off."""
     embedding: Embedding | None = None
+    """Adds a search by meaning."""
     tool: str | None = None
+    """A tool that does the search instead."""
     knowledge: dict[str, JsonValue] | None = Field(None, exclude=True)
     """Greentic's binding."""
 

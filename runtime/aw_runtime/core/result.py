@@ -8,7 +8,7 @@ from aw_runtime.core.events import ParkReason, Passage, StopReason
 from aw_runtime.core.messages import Cause
 from aw_runtime.core.state import Ending, State
 
-_CODE_AND_TERMINATION = {
+CODE_AND_TERMINATION = {
     "end_turn": ("ok", "final_reply"),
     "max_turn_requests": ("max_iterations", "max_iterations"),
     "invalid_output": ("invalid_output", "error"),
@@ -22,7 +22,7 @@ _CODE_AND_TERMINATION = {
     "cancelled": ("cancelled", "cancelled"),
     "token_budget_exceeded": ("token_budget_exceeded", "token_budget_exceeded"),
 }
-CODES = (*dict.fromkeys(code for code, _ in _CODE_AND_TERMINATION.values()), *get_args(ParkReason))
+CODES = (*dict.fromkeys(code for code, _ in CODE_AND_TERMINATION.values()), *get_args(ParkReason))
 """`ok`, and each error's code that a run can have."""
 _Reason = StopReason | ParkReason | Literal["conversation_ended", "with_human"]
 _PARK_MESSAGES = {
@@ -99,7 +99,7 @@ def result_of(state: State) -> TurnResult:
 
 def code_of(reason: _Reason) -> str:
     """The response's code for a `stop_reason`."""
-    return "ok" if reason == "with_human" else _CODE_AND_TERMINATION.get(reason, [reason])[0]
+    return "ok" if reason == "with_human" else CODE_AND_TERMINATION.get(reason, [reason])[0]
 
 
 def reason_of(ending: Ending) -> _Reason:
@@ -144,7 +144,7 @@ def outcome_of(state: State) -> tuple[str, str]:
     assert state.ending
     if state.ending.refusal:
         return state.ending.refusal, "error"
-    code, terminated_by = _CODE_AND_TERMINATION[reason_of(state.ending)]
+    code, terminated_by = CODE_AND_TERMINATION[reason_of(state.ending)]
     if state.start.act and state.start.act.kind == "hand_back":
         return code, "handed_back"
     return code, "with_human" if state.is_with_human and code == "ok" else terminated_by
