@@ -1,29 +1,30 @@
 """The docs' files run, and their tables match the code."""
 
 import importlib
+import json
 import re
+import runpy
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from aw_bridge.protocol.codes import ERROR_CODES
 from aw_bridge.worker.slots import Slots
-from aw_runtime.core.features import Embedding, GuardrailRef, KnowledgeSpec, MemorySpec
-from aw_runtime.core.spec import Budgets, Limits, Llm
-from aw_serve.packs.agent_file import AgentFile, McpServerRef, ToolRef
-from aw_serve.settings import Settings, variable_of
 from aw_serve.telemetry.metrics import Metrics
 from aw_serve.tenants.tenants import Tenants
 from tests.harness.replica import AW_SERVE, Replica
 from tests.harness.waiting import until
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL]
 
 
 def page(name):
-    return (ROOT / "docs" / f"{name}.md").read_text()
+    return (ROOT / "docs" / "reference" / f"{name}.md").read_text()
 
 
 async def test_the_files_in_the_docs_work_together(world, monkeypatch):
@@ -39,11 +40,13 @@ async def test_the_files_in_the_docs_work_together(world, monkeypatch):
     for name, content in blocks:
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(content)
-    assert (await world.cli("check", "--packs", "packs", tenants="tenants.yaml"))[0] == 0
+    files = {"tenants": "tenants.yaml", "console_users": "users.yaml", "SHOP_SECRET": "s" * 32}
+    code, said = await world.cli("check", "--packs", "packs", **files)
+    assert code == 0, said
     tests = Replica({}, Path("pytest.log"), [sys.executable, "-m", "pytest", "test_desk.py", "test_team.py"])
     assert (await tests.exited(), "2 passed" in tests.text) == (0, True)
 
-    for pack in [*Path("packs").iterdir()]:  # The README's reader has only its own.
+    for pack in [*Path("packs").iterdir()]:  # Some of the others need a key.
         if pack.name != "shop":
             pack.rename(pack.name)
     dev = Replica({"PYTHONUNBUFFERED": "1"}, Path("dev.log"), [AW_SERVE, "dev", "--packs", "packs"])
@@ -61,39 +64,20 @@ async def test_the_files_in_the_docs_work_together(world, monkeypatch):
         await dev.exited()
 
 
-def test_the_settings_page_matches_the_code():
-    def shown(default):
-        if isinstance(default, bool):
-            return "on" if default else "off"
-        return ",".join(default) if isinstance(default, tuple) else "" if default is None else str(default)
-
-    rows = re.findall(r"^\| `(\w+)` \| `(\w+)` \| (?:`([^`]*)` )?\|", page("settings"), re.MULTILINE)
-    fields = Settings.model_fields.items()
-    assert sorted(rows) == sorted((variable_of(name), name, shown(field.default)) for name, field in fields)
+def test_the_generated_tables_are_up_to_date():
+    rewritten = runpy.run_path(ROOT / "scripts" / "write_reference.py")["rewritten"]
+    stale = [path.name for path in MANUAL if rewritten(path.read_text()) != path.read_text()]
+    assert stale == [], "run scripts/docs"
 
 
-def test_the_limits_have_their_defaults():
-    for name, field in Limits.model_fields.items():
-        assert field.default is None or f"| `{name}` | {field.default} |" in page("agents")
-
-
-@pytest.mark.parametrize(
-    ("model", "name"),
-    [
-        (AgentFile, "agents"),
-        (Limits, "agents"),
-        (Llm, "models"),
-        (Budgets, "approvals"),
-        (ToolRef, "tools"),
-        (McpServerRef, "mcp"),
-        (GuardrailRef, "guards"),
-        (KnowledgeSpec, "knowledge"),
-        (Embedding, "knowledge"),
-        (MemorySpec, "knowledge"),
-    ],
-)
-def test_every_key_of_an_agent_file_is_documented(model, name):
-    assert [key for key in model.model_fields if f"`{key}`" not in page(name)] == []
+def test_every_code_that_the_source_fails_with_is_listed():
+    source = "".join(
+        path.read_text()
+        for folder in ("aw_serve/dispatch", "bridge")
+        for path in (ROOT / folder).rglob("*.py")
+    )
+    codes = {*re.findall(r'(?:Refuse|failure)\(\s*"(\w+)"', source)}
+    assert {"invalid_request", "timeout"} <= codes <= ERROR_CODES.keys()
 
 
 def test_the_public_names_are_the_documented_ones():
@@ -110,10 +94,10 @@ def test_every_metric_is_documented():
         if family.name.startswith("aw_")
     ]
     assert names
-    assert [name for name in names if f"`{name}" not in page("operations")] == []
+    assert [name for name in names if f"`{name}" not in page("monitoring")] == []
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
 def test_links_lead_somewhere(path):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
         linked = path.parent / target if target else path
@@ -125,5 +109,17 @@ def test_links_lead_somewhere(path):
             ]
 
 
-def test_the_readme_lists_every_page():
-    assert [path.name for path in PAGES[1:] if f"(docs/{path.name}) |" not in PAGES[0].read_text()] == []
+def test_the_front_page_lists_every_page():
+    front, names = (
+        (ROOT / "docs" / "README.md").read_text(),
+        [path.relative_to(ROOT / "docs") for path in MANUAL],
+    )
+    assert [str(name) for name in names if f"({name})" not in front] == ["README.md"]
+
+
+def test_the_site_builds_with_every_page_in_its_search(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    built = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+    index = json.loads((tmp_path / "search" / "search_index.json").read_text())
+    assert len({entry["location"].partition("#")[0] for entry in index["docs"]}) == len(MANUAL)

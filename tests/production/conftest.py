@@ -36,7 +36,7 @@ def documented(bare):
     def documented(more):
         if more:
             needs_nats(2, 14)
-        page = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
+        page = (Path(__file__).parents[2] / "docs/reference/permissions.md").read_text()
         world = bare(re.search(r"```hcl\n(.*?)```", page, re.DOTALL)[1] + more)
         world.root = "greentic.agentic"
         world.configure(subjects="", stream="", results_stream="outcomes", audit_stream="audit")
