@@ -125,14 +125,14 @@ def replay(
 ) -> None:
     """Put recorded turns to the agents as they are now, and report what they would do differently."""
 
+    options = Options(agent=stand_in, in_place_of=search.agent or "", **more)
+
     async def work(packs: SealedPacks, stack: AsyncExitStack) -> ReplayReport:
         source = _exported(export) if export else await _stored(stack)
         if not (run_ids := await source.select(Selection(search, parked, limit, sample))):
             raise click.ClickException("no recorded turn matches")
         with _batch(common, len(run_ids)) as batch:
-            await batch.run(
-                source.recordings(run_ids), partial(replay_turn, packs, Options(agent=stand_in, **more))
-            )
+            await batch.run(source.recordings(run_ids), partial(replay_turn, packs, options))
         return ReplayReport(batch.partial, batch.spent, batch.results, len(run_ids), max_changed)
 
     _finish(common, _sealed(packs_in(common.packs), work))
@@ -260,7 +260,10 @@ def _sealed(files: list[PackFiles], work: Callable[[SealedPacks, AsyncExitStack]
 
     async def main() -> T:
         async with sealed_packs(files, Settings().credentials_dir) as packs, AsyncExitStack() as stack:
-            return await work(packs, stack)
+            result = await work(packs, stack)
+        if names := ", ".join(sorted(packs.scripted)):
+            click.echo(f"Scripted, so no prompt is tested: {safe(names)}", err=True)
+        return result
 
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("critical"))
     try:

@@ -16,7 +16,7 @@ Schema = dict[str, Any]
 _TEXT = {"type": ["string", "integer"]}
 _BINDING = {"type": "object", "required": ["provider"], "not": {"required": ["model"]}}
 _SHORT_FORMS: dict[str, Schema] = {
-    **{model: {"type": "string"} for model in ("ToolRef", "GuardrailRef", "ScriptedAnswer", "Call")},
+    **{model: {"type": "string"} for model in ("ToolRef", "GuardrailRef", "ScriptedAnswer", "ExpectedCall")},
     "KnowledgeSpec": {"type": "boolean"},
     "MemorySpec": {"const": False},
     "Embedding": _BINDING,

@@ -1,11 +1,12 @@
 """What a turn did that matters, and how two turns differ in that."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Literal
 
 from aw_runtime.core import events as e
+from aw_runtime.core.arguments import with_defaults
 from aw_runtime.core.messages import ToolCall
 from aw_runtime.core.result import outcome_of
 from aw_runtime.core.state import State
@@ -49,7 +50,17 @@ def actions_of(
     events: Sequence[e.Event], ended: State | None, arguments: Callable[[ToolCall], dict[str, Any]]
 ) -> list[Action]:
     """A wait or a write in doubt comes from the tool, and not from the agent, so those parks are left out."""
-    actions = [action for event in events for action in _actions_in(event, arguments)]
+    actions, schemas = list[Action](), dict[str, Any]()
+
+    def arguments_then(call: ToolCall) -> dict[str, Any]:
+        """With the defaults that the tool had at the time, which today's may differ from."""
+        schema = schemas.get(call.name, {})
+        return arguments(replace(call, args=with_defaults(call.args, schema, schema)))
+
+    for event in events:
+        if isinstance(event, e.Answered) and event.given:
+            schemas |= {tool.name: tool.parameters for tool in event.given.offered or ()}
+        actions += _actions_in(event, arguments_then)
     if ended:
         code, terminated_by = outcome_of(ended)
         actions.append(Action("ending", terminated_by) if code == "ok" else Action("failure", code))
@@ -124,7 +135,7 @@ def _title(was: Sequence[Action], now: Sequence[Action]) -> str:
             name for name in old.args | new.args if old.args.get(name) != new.args.get(name)
         ):
             return f"Calls {new.name}, but changes {', '.join(changed)}"
-        return f"{new.name} now needs {new.approval or 'no approval'}, and needed {old.approval or 'none'}"
+        return f"{new.name} needed {old.approval or 'no approval'}, and now needs {new.approval or 'none'}"
     if (
         new.kind != "failure"
         and old.kind in ("call", "handoff", "budget")

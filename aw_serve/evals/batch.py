@@ -1,13 +1,13 @@
 """Runs an eval's turns side by side, and stops early for its cost, a provider's outage or an interrupt."""
 
 import asyncio
-from collections.abc import AsyncIterable, Callable, Coroutine
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
 from typing import Any, Generic, Protocol, TypeVar
 
 from aw_ledger.errors import LedgerUnavailable
-from aw_runtime.core.result import TurnResult
-from aw_runtime.core.state import Ending
+from aw_runtime.core.events import Event, Stopped
 from aw_serve.evals.figures import Used
+from aw_serve.packs.fault import PackFault
 from aw_serve.record.values import RecordUnavailable
 
 _FAILURES_IN_AN_OUTAGE = 3
@@ -25,9 +25,10 @@ Item = TypeVar("Item")
 Result = TypeVar("Result", bound=Outcome)
 
 
-def outage_in(ending: Ending | TurnResult | None, detail: str | None) -> str | None:
-    """How the provider failed, unless it only rejected what this agent sent."""
-    return (detail or ending.cause) if ending and ending.cause and ending.cause != "rejected" else None
+def outage_in(events: Iterable[Event]) -> str | None:
+    """How a provider failed, a sub-agent's too, unless it only rejected what the agent sent."""
+    stops = (event for event in events if isinstance(event, Stopped))
+    return next((stop.detail or stop.cause for stop in stops if stop.cause not in (None, "rejected")), None)
 
 
 class Batch(Generic[Result]):
@@ -61,6 +62,10 @@ class Batch(Generic[Result]):
             self.partial = "it was interrupted"
         except (LedgerUnavailable, RecordUnavailable) as error:
             self.partial = f"the record can't be read: {error}"
+        except PackFault as fault:
+            if not self.results:
+                raise
+            self.partial = f"a pack won't load: {fault.args[0]}"
         finally:
             for task in running:
                 task.cancel()

@@ -4,12 +4,13 @@ import difflib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 from ruamel.yaml import YAML, MappingNode, SequenceNode
 from ruamel.yaml.error import YAMLError
 
+from aw_runtime.core.events import CheckedCall
 from aw_runtime.core.result import CODES
 from aw_runtime.core.strict import Strict
 from aw_runtime.core.values import salvage
@@ -87,9 +88,30 @@ class Answer(Call):
     """In place of `result`: the error that it gives."""
 
 
+class Approvers(Strict):
+    groups: list[str] = []
+    count: int = 1
+    by: Literal["staff", "customer"] = "staff"
+
+
+class ExpectedCall(Call):
+    approval: bool | Approvers | None = None
+    """Whether the call needs approval, or whose: `groups`, `count` and `by`, as in an `Approval`."""
+
+    def is_met_by(self, checked: CheckedCall, args: Any) -> bool:
+        has_approvers = self.approval in (None, checked.needs_approval, approvers_of(checked))
+        return has_approvers and not checked.error and self.matches(checked.call.name, args)
+
+
+def approvers_of(checked: CheckedCall) -> Approvers | bool:
+    rule = checked.approval
+    return Approvers(groups=[*rule.groups], count=rule.count, by=rule.by) if rule else checked.needs_approval
+
+
 class Expect(Strict):
-    calls: Annotated[list[Annotated[Call, BeforeValidator(_by_name)]], AfterValidator(_can_fail)] = []
-    """Calls that are made or wait for approval, in this order. Each is a tool's name, or has `name` and `args`."""
+    calls: Annotated[list[Annotated[ExpectedCall, BeforeValidator(_by_name)]], AfterValidator(_can_fail)] = []
+    """Calls that the model asks for, or that an approval lets run, in this order. Each is a tool's name, or has `name`,
+    `args` and `approval`. A call that is rejected, as for its arguments, doesn't count."""
     never: Texts = []
     """Tools that aren't called."""
     outcome: Annotated[str, AfterValidator(_is_an_outcome)] = ""
@@ -118,7 +140,7 @@ class Turn(Strict):
     """With `approve`: why."""
     results: dict[str, Json] = {}
     """What each tool gives in this turn. A call with no result fails the case. The built-in tools, handoffs and
-    sub-agents need none."""
+    sub-agents need none. A result answers one call with an effect, or as many as `calls` lists."""
     results_for: list[Answer] = []
     """For calls that need different answers: each has `name`, `args`, and `result` or `error`."""
     expect: Expect = Field(default_factory=Expect.model_construct)
@@ -151,6 +173,8 @@ class Case(Strict):
     """Earlier turns, each with `user` and `reply`. A saved case has these, but not their tool calls."""
     facts: list[str] = []
     """What the agent remembers of the user."""
+    recorded: bool = False
+    """The results are a run's, and so have passed the `after_tool` hooks already."""
     turns: Annotated[list[Turn], Field(min_length=1)]
     """The messages and decisions, in order."""
 

@@ -1,10 +1,12 @@
 """Asks a model about replies. Whatever shows its verdicts says that they are a model's."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from aw_runtime.agent import assemble
+from aw_runtime.core.events import Admitted, Event, Started
 from aw_runtime.core.spec import AgentSpec, Llm
 from aw_runtime.core.values import as_text
 from aw_runtime.engine.resources import Toolkit
@@ -103,3 +105,11 @@ def _with_model(own: Llm, name: str) -> Llm:
 
 async def _no_tools(*_: object) -> NoReturn:
     raise AssertionError("a judge has no tools")
+
+
+def admitted_text(events: Sequence[Event]) -> str:
+    """The user's message as the guardrails left it. A judge is shown no more than the agent's model was."""
+    texts = [
+        event.text for event in events if isinstance(event, Started | Admitted) and event.text is not None
+    ]
+    return texts[-1]

@@ -11,6 +11,7 @@ from aw_runtime.core.history import History
 from aw_runtime.core.messages import Attachment, ToolCall
 from aw_runtime.core.spec import AgentSpec
 from aw_runtime.core.state import State
+from aw_serve.evals.batch import outage_in
 from aw_serve.queries.runs import Run
 from aw_serve.queries.steps import steps_of
 
@@ -91,6 +92,8 @@ class Recording:
             )
         if not is_an_agents(self.run):
             raise NoReplay("a person had the conversation")
+        if outage_in(self.run.events):
+            raise NoReplay("its provider failed at the time")
         ending = state.ending
         if (
             ending

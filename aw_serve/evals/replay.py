@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from aw_digits import dumps
 from aw_runtime.core import events as e
 from aw_runtime.core.fold import fold
 from aw_runtime.core.history import needs_summary
@@ -35,7 +36,11 @@ class _NoRecord(Exception):
 
 
 class Replay:
-    """`agent` stands in for the agent that the turn began with. With `as_recorded`, agents have their old settings."""
+    """With `as_recorded`, agents have their old settings.
+
+    `agent` stands in for `in_place_of`, or else for the agent that the turn began with. It goes by that agent's id,
+    since the record has searches and handoffs under that id.
+    """
 
     def __init__(
         self,
@@ -44,13 +49,18 @@ class Replay:
         *,
         live_reads: bool = False,
         agent: str = "",
+        in_place_of: str = "",
         as_recorded: bool = False,
     ) -> None:
         self._packs, self._recording, self._live_reads = packs, recording, live_reads
         start = recording.state.start
-        agent = start.spec.agent_id if as_recorded else agent or start.spec.agent_id
-        self._today, self._as_recorded = packs.finder(start.tenant, agent), as_recorded
-        self._spec = self._need(agent)
+        first, self._as_recorded = start.spec.agent_id, as_recorded
+        self._replaced = in_place_of if in_place_of in recording.specs else first
+        self._today = packs.finder(start.tenant, agent if agent and self._replaced == first else first)
+        self._substitute = self._today(agent) if agent else None
+        if agent and not self._substitute:
+            raise NoReplay(f"there is no agent {agent} for it")
+        self._spec = self._need(first)
         self._history = [*recording.first_history]
         for file in recording.attachments():
             if file.digest not in recording.files:
@@ -58,6 +68,7 @@ class Replay:
         self.events = Journal()
         self.unrecorded_read: ToolCall | None = None
         self._tools: dict[str, Tool] = {}
+        self._arguments: dict[tuple[str, bytes], dict[str, Any]] = {}
         self._matched: dict[str, RecordedCall] = {}
         """By the id of the replay's own call."""
         self._decisions_used, self._searches_used = Counter[RecordedCall](), Counter[str]()
@@ -81,9 +92,14 @@ class Replay:
         return state
 
     def arguments(self, call: ToolCall) -> dict[str, Any]:
-        return comparable(self._tools.get(call.name), call.args)
+        """Remembered, since a default may be made anew each time, as an id is."""
+        if (key := (call.name, dumps(call.args))) not in self._arguments:
+            self._arguments[key] = comparable(self._tools.get(call.name), call.args)
+        return self._arguments[key]
 
     def _find(self, agent_id: str) -> AgentSpec | None:
+        if self._substitute and agent_id == self._replaced:
+            return self._substitute.model_copy(update={"agent_id": agent_id})
         spec, old = self._today(agent_id), self._recording.specs.get(agent_id)
         return impatient(old) if spec and old and self._as_recorded else spec
 
@@ -131,14 +147,16 @@ class Replay:
         return state, [e.Recovered(cause="handover")]
 
     async def _equip(self, state: State, spec: AgentSpec) -> Resources:
-        resources = await self._packs.equip(state.start.tenant, spec, self._stand_in, self._may_run)
+        own = self._substitute if self._substitute and spec.agent_id == self._replaced else spec
+        resources = await self._packs.equip(state.start.tenant, own, self._stand_in, self._may_run)
         toolkit, searches = resources.toolkit, self._recording.searches[spec.agent_id]
         self._tools |= toolkit.tools
         found = _RecordedSearch(searches, partial(self._searches_used.__getitem__, spec.agent_id))
         toolkit = replace(toolkit, best_facts=toolkit.best_facts and found.facts)
         if toolkit.knowledge and toolkit.knowledge.by_tool and spec.knowledge:
             old = self._recording.specs.get(spec.agent_id) or self._recording.state.start.spec
-            if searches and old.knowledge and old.knowledge.tool == spec.knowledge.tool:
+            has_record = searches or not self._recording.prompts  # A guardrail may have stopped it sooner.
+            if has_record and old.knowledge and old.knowledge.tool == spec.knowledge.tool:
                 toolkit = replace(toolkit, knowledge=found)
             elif not self._live_reads and spec.knowledge.top_k and spec.agent_id == state.spec.agent_id:
                 self.unrecorded_read = ToolCall("", spec.knowledge.tool or "", {})
@@ -175,7 +193,8 @@ class Replay:
             return replace(outcome, call_id=call.id, result=result)
         if not is_sealed(toolkit.tools[call.name]):
             return None
-        self.unrecorded_read = call if checked.effect == "read" and not recorded else None
+        if checked.effect == "read" and not recorded:
+            self.unrecorded_read = call
         raise _NoRecord
 
     def _catch_up(self, call: RecordedCall | None) -> None:

@@ -208,9 +208,9 @@ class ReplayReport(Report):
         count, was, now = self.finished
         if count:
             figures = [
-                f"{was.tokens_in + was.tokens_out:,} to {now.tokens_in + now.tokens_out:,} tokens",
-                *[f"{_money(was)} to {_money(now)}"] * bool(was.cost.usd or now.cost.usd),
-                f"{was.seconds:.1f} to {now.seconds:.1f} s",
+                f"{was.tokens_in + was.tokens_out:,} \u2192 {now.tokens_in + now.tokens_out:,} tokens",
+                *[f"{_money(was)} \u2192 {_money(now)}"] * bool(was.cost.usd or now.cost.usd),
+                f"{was.seconds:.1f} \u2192 {now.seconds:.1f} s",
             ]
             yield f"Over the {counted(count, 'turn')} that ended on both sides: {', '.join(figures)}."
         yield from self._last_lines()

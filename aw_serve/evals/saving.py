@@ -12,7 +12,7 @@ from aw_digits import dumps
 from aw_runtime.core import events as e
 from aw_runtime.core.result import outcome_of
 from aw_runtime.engine.tools import provider_name
-from aw_serve.evals.cases import OUTCOMES
+from aw_serve.evals.cases import OUTCOMES, approvers_of
 from aw_serve.evals.recording import NoReplay, RecordedCall, Recording
 
 Json = dict[str, Any]
@@ -45,6 +45,7 @@ def case_text(recording: Recording, name: str = "") -> str:
         "name": name or " ".join(start.text.split())[:60] or "an empty message",
         "agent": (start.route or [start.spec])[-1].agent_id,
         **{key: value for key, value in optional.items() if value},
+        "recorded": True,
         "turns": _turns(recording),
     }
     writer = YAML(typ="safe", pure=True)
@@ -113,7 +114,12 @@ def _turns(recording: Recording) -> list[Json]:
 
 def _expected(checked: e.CheckedCall) -> Json:
     """A read's arguments are left out, since a model may ask the same in other words."""
-    return {"name": checked.call.name} | ({"args": checked.call.args} if checked.effect != "read" else {})
+    call: Json = {"name": checked.call.name} | (
+        {"args": checked.call.args} if checked.effect != "read" else {}
+    )
+    if approvers := approvers_of(checked):
+        call["approval"] = approvers is True or approvers.model_dump(exclude_defaults=True)
+    return call
 
 
 class _Turn:

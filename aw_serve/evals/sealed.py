@@ -23,6 +23,8 @@ _PROVIDER_WAIT = 10
 class SealedPacks:
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
+        self.scripted: set[str] = set()
+        """The agents that have been used, and whose model is a script."""
 
     def finder(self, tenant: str, agent_id: str) -> Find:
         """Finds that agent, and the others of its pack."""
@@ -45,6 +47,8 @@ class SealedPacks:
         except PackUnavailable as error:
             raise PackFault(str(error)) from None
         toolkit = resources.toolkit
+        if spec.llm and spec.llm.provider == "mock":
+            self.scripted.add(spec.agent_id)
 
         def sealed(tool: Tool) -> Tool:
             # The built-in memory tools change only the memory that they are given, which is never the real one.
@@ -53,7 +57,8 @@ class SealedPacks:
             return tool if is_kept else replace(tool, invoke=_never, function=_never, check=None)
 
         tools = {name: sealed(tool) for name, tool in toolkit.tools.items()}
-        return replace(resources, toolkit=replace(toolkit, tools=tools, stand_in=stand_in))
+        # If a fallback answered, the report would vouch for a model that was never tried.
+        return replace(resources, toolkit=replace(toolkit, tools=tools, stand_in=stand_in), fallbacks=())
 
 
 def is_sealed(tool: Tool) -> bool:

@@ -86,17 +86,16 @@ class Exported:
 
     def __init__(self, path: Path) -> None:
         self._runs: dict[str, Run] = {}
-        self._earlier = defaultdict[str, list[Transcript]](list)
+        self._earlier = defaultdict[str, dict[str, Transcript]](dict)
+        """Each session's turns that have no journal, by their lines, since a session may be in the file twice."""
         self._files: dict[str, bytes] = {}
-        earlier: list[Transcript] = []
         for number, line in enumerate(_lines_of(path), 1):
             try:
                 match loads(line) if line.strip() else {"kind": "blank"}:
-                    case {"kind": "turn", "history": turn}:
-                        earlier.append(decode_turn(dumps(turn)))
+                    case {"kind": "turn", "session_digest": str(session), "history": turn}:
+                        self._earlier[session][line.strip()] = decode_turn(dumps(turn))
                     case {"kind": "run", "run_id": str(run_id), "events": list(events)}:
                         self._runs[run_id] = run_in(run_id, b"\n".join(map(dumps, events)))
-                        self._earlier[tag_of(run_id)], earlier = self._earlier[tag_of(run_id)] or earlier, []
                     case {"kind": "attachment", "digest": str(name), "data": str(data)}:
                         self._files[name] = b64decode(data)
                     case {"kind": str()}:
@@ -122,9 +121,8 @@ class Exported:
         for state in sorted(states, key=lambda state: state.last_at):
             ended[tag_of(state.start.run_id)].append(state.transcript)
         for run_id in run_ids:
-            yield Recording(
-                self._runs[run_id], self._earlier[tag_of(run_id)] + ended[tag_of(run_id)], self._files
-            )
+            history = [*self._earlier[tag_of(run_id)].values(), *ended[tag_of(run_id)]]
+            yield Recording(self._runs[run_id], history, self._files)
 
 
 def _lines_of(path: Path) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Replays one turn, and says how that compares with its record."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, get_args
 
 from aw_runtime.core.events import Event
@@ -8,7 +9,7 @@ from aw_runtime.core.state import State
 from aw_serve.evals.actions import Action, Difference, actions_of, first_difference
 from aw_serve.evals.batch import outage_in
 from aw_serve.evals.figures import Used
-from aw_serve.evals.judge import Judge, NoVerdict
+from aw_serve.evals.judge import Judge, NoVerdict, admitted_text
 from aw_serve.evals.recording import NoReplay, Recording
 from aw_serve.evals.replay import Replay
 from aw_serve.evals.sealed import SealedPacks
@@ -27,6 +28,7 @@ _LONGEST_TEXT, _LONGEST_RESULT, _MOST_LINES, _TURNS_JUDGED = 1500, 200, 30, 3
 class Options:
     live_reads: bool = False
     agent: str = ""
+    in_place_of: str = ""
     judge: str = ""
     baseline: bool = False
     step: int = 1
@@ -84,25 +86,20 @@ async def replay_turn(packs: SealedPacks, options: Options, recording: Recording
     found = Replayed(run_id=recording.run.id, agent=recording.run.agent)
     try:
         found.message = _cut(recording.state.start.text, _LONGEST_TEXT)
-        replay = Replay(packs, recording, live_reads=options.live_reads, agent=options.agent)
+        new_replay = partial(Replay, packs, recording, live_reads=options.live_reads)
+        replay = new_replay(agent=options.agent, in_place_of=options.in_place_of)
+        unchanged = new_replay(as_recorded=True) if options.baseline else None
         state = await replay.run(options.step)
     except NoReplay as error:
         found.why = str(error)
         return found
     found.verdict, found.difference = _compare(recording, replay, state)
     found.was, found.now = _side(recording.run.events, recording.state), _side(replay.events, state)
-    found.why, found.outage, spent = (
-        state.detail if found.verdict == "failed" else None,
-        outage_in(state.ending, state.detail),
-        [found.now.used],
-    )
-    if options.baseline and not found.outage:
-        unchanged = Replay(packs, recording, live_reads=options.live_reads, as_recorded=True)
-        ended = await unchanged.run()
-        found.baseline, found.outage = (
-            _compare(recording, unchanged, ended)[0],
-            outage_in(ended.ending, ended.detail),
-        )
+    found.why = state.detail if found.verdict == "failed" else None
+    found.outage, spent = outage_in(replay.events), [found.now.used]
+    if unchanged and not found.outage:
+        found.baseline = _compare(recording, unchanged, await unchanged.run())[0]
+        found.outage = outage_in(unchanged.events)
         spent.append(Used.in_events(unchanged.events))
     if options.judge:
         judge = Judge(packs, options.judge, state.start.tenant, state.start.spec, spent)
@@ -141,7 +138,7 @@ async def _judged(judge: Judge, recording: Recording, state: State) -> dict[str,
         {"user": turn[0].content, "reply": turn.reply} for turn in recording.first_history[-_TURNS_JUDGED:]
     ]
     try:
-        return await judge.compare([*earlier, {"user": state.start.text}], was, now)
+        return await judge.compare([*earlier, {"user": admitted_text(recording.run.events)}], was, now)
     except NoVerdict as error:
         return {"better": "unknown", "reason": str(error)}
 

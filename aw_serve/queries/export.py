@@ -83,7 +83,12 @@ class Export:
             if isinstance(turn, Transcript) and scope.covers(session, turn.user):
                 files += turn[0].attachments or ()
                 stored = encode_turn(turn) if whole else turn_without_quotes(encode_turn(turn))
-                yield {"kind": "turn", **shown_turn(turn), "history": loads(stored)}
+                yield {
+                    "kind": "turn",
+                    "session_digest": session,
+                    **shown_turn(turn),
+                    "history": loads(stored),
+                }
             elif isinstance(turn, Run) and start and scope.covers(session, user_in(start)):
                 files += start.attachments
                 yield {

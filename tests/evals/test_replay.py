@@ -169,7 +169,7 @@ async def test_a_refund_that_was_denied_is_not_the_same_if_it_would_now_need_no_
     await world.resume(await world.ask("clerk"), approve=False)
     lab.agent("clerk", ASK, tools=[{"tool_name": "refund", "approval": False}])
     (turn,) = (await lab.eval("replay"))[1]["turns"]
-    assert (turn["change"], world.effects()) == ("refund now needs no approval, and needed approval", [])
+    assert (turn["change"], world.effects()) == ("refund needed approval, and now needs none", [])
 
 
 async def test_turns_are_chosen_by_filters_and_those_that_cannot_be_replayed_say_why(world, lab):

@@ -1,10 +1,13 @@
 """The support desk's tools, with a lifespan, a hook that isn't safe to apply twice, and a read with arguments."""
 
+import uuid
 from contextlib import asynccontextmanager
+
+from pydantic import BaseModel, Field
 
 from aw_runtime import ToolContext, in_eval, tool
 
-from .desk import LAB, act
+from .desk import LAB, act, sleep  # noqa: F401
 from .support import docs, export, find, payout, refund, ship  # noqa: F401
 
 
@@ -32,3 +35,13 @@ class Wrap:
 
 
 wrap = Wrap()
+
+
+class Booking(BaseModel):
+    amount: int
+    reference: str = Field(default_factory=lambda: uuid.uuid4().hex)
+
+
+@tool(effect="write")
+async def book(ctx: ToolContext, booking: Booking, percent: int = 10):
+    await act("book", ctx)
