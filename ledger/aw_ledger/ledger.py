@@ -213,9 +213,14 @@ class Ledger:
         await self._run("seed", keys, traffic, 0, **_identity(ticket), turns=len(turns), **values)
 
     async def attach(self, ticket: Ticket, digest: str, data: bytes) -> None:
-        """Keep an attachment's bytes for the session, unless the ticket's request has been forgotten."""
+        """Keep an attachment's bytes for the session, unless the ticket's request has been forgotten.
+
+        This waits for replication, since the run may go on under a new master, and would then lack its file.
+        """
         keys = self._keys(ticket.session, "records", attachment=digest)
-        await self._run("attach", keys, self._traffic(len(data)), position=ticket.position, data=data)
+        await self._run(
+            "attach", keys, self._traffic(len(data), replicate=True), position=ticket.position, data=data
+        )
 
     # Cancel and forget
 

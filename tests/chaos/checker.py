@@ -248,7 +248,8 @@ def payouts_without_two_people(record):
     for effect in payouts:
         if len({r.input["by"] for r in finance if r.input["approve"] and r.sent_at < effect["at"]}) < 2:
             yield effect
-    if finance and all(request.input["approve"] for request in finance) and not payouts:
+    is_due = finance and all(r.input["approve"] and not record.met_no_ledger(r) for r in finance)
+    if is_due and not payouts:
         yield [request.id for request in finance]
 
 
@@ -293,9 +294,15 @@ def forgotten_text_that_remained(record):
     for forget in (
         request for request in record.sent("aw.forget") if request.answers and request.answers[0]["ok"]
     ):
-        gone = {"secret-fact"}.union(*(r.secrets for r in record.requests if forget.erases(r)))
+        erased = [request for request in record.requests if forget.erases(request)]
+        gone = {"secret-fact"}.union(*(request.secrets for request in erased))
+        # A turn that lost the ledger stores no text, but its run may stay open until the next request.
+        harmless = [{"state": "running"}] * any(map(record.met_no_ledger, erased))
         for request in (request for request in record.requests if request.sent_at > forget.answered_at):
-            found = request.what == "aw.result" and any(body["ok"] for body in request.answers)
+            found = request.what == "aw.result" and any(
+                body["ok"] and {k: v for k, v in body["output"].items() if v} not in harmless
+                for body in request.answers
+            )
             # With no ledger, a copy of a forgotten request runs afresh, on the text that it brings.
             brought = {*request.secrets} if record.met_no_ledger(request) else set()
             if found or (gone - brought) & {*SECRET.findall(json.dumps(request.answers))}:

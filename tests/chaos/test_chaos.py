@@ -19,7 +19,7 @@ async def broken(folder, **plan):
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(
     "plan",
-    [{}, {"slots": 4, "steady_nats": True}, {"replicated": True}],
+    [{}, pytest.param({"slots": 4, "steady_nats": True}, marks=pytest.mark.long), {"replicated": True}],
     ids=["single servers", "a backlog", "replicated servers"],
 )
 async def test_a_short_storm_breaks_no_promise(tmp_path, plan):
@@ -98,8 +98,11 @@ def test_the_checker_notices_each_broken_promise_of_a_plain_turn(answers, writes
             name: Request(name, session, "teller", copies=1, answers=bodies)
             for name, bodies in answers.items()
         },
-        [{"dispatch": name, "write": f"pay{step}", "run": name, "at": 1} for name, step in writes.split()],
-        {session: {"ok"}},
+        [
+            {"dispatch": name, "write": f"pay{step}", "run": name, "at": 1, "agent": "teller"}
+            for name, step in writes.split()
+        ],
+        codes={session: {"ok"}},
     )
     assert [name for name, found in check(records_of(seen)).items() if found] == (
         [noticed] if noticed else []

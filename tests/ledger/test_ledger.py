@@ -493,6 +493,13 @@ async def test_only_the_holder_of_the_lease_tells_a_requester_what_it_read(desk)
     assert [notice.outcome for notice in await ledger.notices.claim(desk.session, "me")] == [b"fresh"]
 
 
+async def test_an_attachment_is_kept_only_once_redis_has_replicated_it(redis_url):
+    desk = Desk(RedisAccess(redis_url, min_replicas=1))
+    with pytest.raises(LedgerUnavailable, match="short of replicas"):
+        await desk.ledger.attach(desk.ticket(1), "digest", b"A file.")
+    await desk.ledger.aclose()
+
+
 async def test_a_redelivery_is_set_aside_only_once_redis_has_replicated_that(redis_url):
     desk, aside = Desk(RedisAccess(redis_url, min_replicas=1)), Aside("ack", 60, 600)
     assert isinstance(await desk.begin(desk.ticket(1), aside), SetAside)
