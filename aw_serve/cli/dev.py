@@ -100,7 +100,8 @@ async def _serve_with_sample(settings: Settings, urls: dict[str, str], once: boo
         streams = {
             name: value for name in OPTIONAL_STORES if isinstance(value := getattr(settings, name), str)
         }
-        _say_how_to_call(urls | streams, agent, tenant)
+        packs = {"packs": str(settings.packs.resolve())} if settings.packs else {}
+        _say_how_to_call(urls | streams | packs, agent, tenant)
         await _serve_console(settings, stop)
         return await stop.wait()
 

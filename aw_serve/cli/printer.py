@@ -118,5 +118,5 @@ def resume_advice(run_id: str, park: Park) -> list[str]:
     if groups := next(
         (call.approval.groups for call in park.calls if call.approval and call.approval.groups), None
     ):
-        command += f" --by NAME --group {shlex.quote(groups[0])}"
+        command += f" --group {shlex.quote(groups[0])}"
     return [safe(line) for case, flag in choices.items() for line in (f"{case}:", f"  {command} {flag}")]

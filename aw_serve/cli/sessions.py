@@ -36,7 +36,7 @@ def history(session: str, limit: int, before: int | None, tenant: str, env: str,
 
     turns = run(read())
     if as_json:
-        return print_json([turn.model_dump() for turn in turns])
+        return print_json([turn.model_dump(exclude_unset=True) for turn in turns])
     for turn in turns:
         if turn.by:
             did = f": {turn.reply}" if turn.reply else " took over or handed back"

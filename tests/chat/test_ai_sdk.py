@@ -164,7 +164,10 @@ async def test_a_reloaded_chat_has_no_call_left_open_and_no_id_that_would_run_it
 
 
 async def test_a_message_that_was_sent_again_after_a_failure_is_loaded_once(console, model):
-    await asyncio.gather(console.post("/v1/ai-sdk/dictated", posted("m", timeout=1)), model.asked())
+    loading = asyncio.create_task(console.turn("dictated", session="other"))  # That may take over a second.
+    await (await model.asked()).end("Loaded.")
+    await loading
+    await asyncio.gather(console.post("/v1/ai-sdk/dictated", posted("m", timeout=2)), model.asked())
     again = asyncio.create_task(console.post("/v1/ai-sdk/dictated", posted("m")))
     await (await model.asked()).end("Hello.")
     await again

@@ -6,7 +6,7 @@ from aw_runtime.core.spec import AgentSpec
 from aw_runtime.engine.recorder import open_run
 from aw_runtime.engine.resources import Resources, Toolkit
 from aw_runtime.engine.turn import Turn
-from aw_runtime.session import _Journal
+from aw_runtime.session import Journal
 from tests.runtime.kit import Spy, call, calls
 
 
@@ -21,7 +21,7 @@ async def put(ctx: ToolContext, amount: float, to: dict | None = None):
 
 
 async def keys_of(*answers, dispatch="d", run_id="r"):
-    keys, spec, journal = [], AgentSpec(), _Journal()
+    keys, spec, journal = [], AgentSpec(), Journal()
     started = Started(
         run_id=run_id, tenant="t", env="e", session_id="s", text="", first=True, spec=spec, dispatch=dispatch
     )

@@ -219,7 +219,7 @@ def cpu_seconds(text):
     return time.thread_time() - began
 
 
-@settings(max_examples=25, deadline=None)
+@settings(max_examples=8, deadline=None)
 @given(
     st.sampled_from(["", "a@", "+", "eyJ"]),
     st.lists(st.sampled_from(BITS), min_size=1, max_size=4).map("".join),

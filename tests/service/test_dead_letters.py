@@ -149,7 +149,10 @@ async def test_a_flood_neither_pushes_out_nor_keeps_out_another_tenants_letters(
     assert await letters_of(world, "acme") == [("expired", False)] * 2
     kept = await letters_of(world, "noisy")
     told = sum(len(replica.logged("dead letter cut", tenant="noisy")) for replica in replicas)
-    assert (len(kept), told) == (160, kept.count(("invalid_request", True)))
+    assert (len(kept), 0 < kept.count(("invalid_request", True)) <= told) == (
+        160,
+        True,
+    )  # A redelivery logs again.
     assert await world.cli("dead", "delete", "--tenant", "noisy") == (0, "Dead letters deleted: 160.\n")
     assert await reasons(world) == ["expired"] * 2
 

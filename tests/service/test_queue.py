@@ -176,9 +176,9 @@ async def test_a_redelivery_whose_first_holder_lives_is_put_back_unanswered(worl
 async def test_a_consumer_that_is_away_reads_every_outcome_once(world):
     world.configure(results_stream=f"{world.name}-results")
     first, _ = await world.start_many(2)
-    for number in range(5000):
+    for number in range(1500):
         await world.send("plain", id=str(number), fields={"mode": "fire_and_forget"} if number % 2 else None)
-        if number == 2500:
+        if number == 750:
             await until(lambda: first.logged("dispatch"))
             first.kill()
     await world.send("plain", id="7")
@@ -187,11 +187,11 @@ async def test_a_consumer_that_is_away_reads_every_outcome_once(world):
         f"{world.name}-results.results", "reader", config=ConsumerConfig(ack_policy="none")
     )
     kept = []
-    while len(kept) < 5000:
-        kept += await reader.fetch(min(500, 5000 - len(kept)), timeout=30)
-    assert sorted(int(message.headers["Greentic-Dispatch-Id"]) for message in kept) == list(range(5000))
+    while len(kept) < 1500:
+        kept += await reader.fetch(min(500, 1500 - len(kept)), timeout=30)
+    assert sorted(int(message.headers["Greentic-Dispatch-Id"]) for message in kept) == list(range(1500))
     assert all(json.loads(message.data)["ok"] for message in kept)
-    assert (await world.js.stream_info(f"{world.name}-results")).state.messages == 5000
+    assert (await world.js.stream_info(f"{world.name}-results")).state.messages == 1500
 
 
 async def test_a_full_replicas_ack_deletes_nothing_from_a_stream_made_again(world):

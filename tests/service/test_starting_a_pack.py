@@ -26,7 +26,7 @@ async def test_a_new_pack_passes_its_check_and_its_case_and_serves(world, name):
     assert (code, f"aw-serve eval cases --packs '{packs}'" in said) == (0, True)
     assert (await world.cli("check", "--packs", packs))[0] == 0
     code, said = await world.cli("eval", "cases", "--packs", packs)
-    assert (code, "1 passed" in said) == (0, True), said
+    assert (code, "1 passed" in said, f"no prompt is tested: {name}" in said) == (0, True, True), said
     for path in (packs / name).rglob("*.yaml"):
         schema = path.parent / re.search(r"\$schema=(\S+)", path.read_text())[1]
         Draft202012Validator(json.loads(schema.read_text())).validate(yaml.safe_load(path.read_text()))

@@ -73,6 +73,8 @@ NOTICED = {
     "streams": (f"{CALM} forget_a_user", "forgotten text in the results stream"),
     "sharing": (f"{CALM} forget_a_user", "forgotten text that remained"),
 }
+QUICK = ("intent", "approval", "forget", "cursors")
+"""The sabotages that CI tries."""
 
 
 def simulate(arguments, **env):
@@ -106,7 +108,10 @@ def test_a_seed_gives_the_same_trace_in_any_process():
     assert other["trace"] != first["trace"]
 
 
-@pytest.mark.parametrize("sabotage", SABOTAGES)
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(
+    "sabotage", [name if name in QUICK else pytest.param(name, marks=pytest.mark.long) for name in SABOTAGES]
+)
 def test_each_sabotage_is_found_and_its_story_is_told(sabotage):
     """A sabotage that needs a fault to strike at the right moment may take a few seeds."""
     load, check = NOTICED[sabotage]

@@ -83,7 +83,7 @@ class KnowledgeSpec(Strict):
     path: str = "knowledge"
     """The subfolder of the pack that has the documents. It may be a link to elsewhere."""
     top_k: Annotated[int, Field(ge=0, le=100)] = 5
-    """Passages to show, at most 100. With no other key, knowledge stays off."""
+    """Passages to show, at most 100. This key alone doesn't turn knowledge on."""
     embedding: Embedding | None = None
     """Adds a search by meaning."""
     tool: str | None = None
