@@ -24,6 +24,7 @@ from aw_serve.dispatch.work import Attempt
 from aw_serve.record.values import Scope
 from aw_serve.sessions.control import Control
 from aw_serve.sessions.queries import is_with_a_person
+from aw_serve.sessions.retry import LAST_CHANCE_SECONDS
 from aw_serve.sessions.shared_forget import forget_turns
 from aw_serve.sessions.store import SessionStore
 from aw_serve.sessions.stores import Stores
@@ -68,6 +69,14 @@ class Forgetter:
         self._store, self._ledger, self._call = store, store.ledger, store.retry.call
         self._committer, self._notifier, self._fleet = committer, notifier, fleet
         self._uploads, self._eraser, self._control = uploads, eraser, Control(store, committer.close_run)
+        self._searches: set[asyncio.Timeout] = set()
+        self._stop_at: float | None = None
+
+    def hand_over(self) -> None:
+        """The replica is stopping, and a search of the streams can take minutes. Another replica will repeat it."""
+        self._stop_at = asyncio.get_running_loop().time() + LAST_CHANCE_SECONDS
+        for search in self._searches:
+            search.reschedule(self._stop_at)
 
     async def forget(self, attempt: Attempt, ticket: Ticket, marked: Callable[[], None]) -> dict[str, Any]:
         """Returns the response's output. `marked` is called once no request can overtake the forget."""
@@ -88,7 +97,14 @@ class Forgetter:
         await self._erase_record(progress, scope)
         # Whoever stores a message after the search must learn of the forget, and not ask a replaced master.
         await asyncio.sleep(self._ledger.stale_seconds())
-        await self._erase_streams(progress, scope)
+        try:
+            async with asyncio.timeout_at(self._stop_at) as search:
+                self._searches.add(search)
+                await self._erase_streams(progress, scope)
+        except TimeoutError:
+            raise Unavailable("the replica is stopping") from None
+        finally:
+            self._searches.discard(search)
         return progress.output()
 
     async def _erase_session(

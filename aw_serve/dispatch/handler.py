@@ -52,6 +52,7 @@ class Handler:
         self._store.retry.close()
         self._sharing.wake_all()
         self._turns.hand_over()
+        self._operations.hand_over()
         while self._unsettled:
             await asyncio.sleep(0.01)
 

@@ -96,6 +96,9 @@ class Operations:
 
     # Operations that change a session. They are carried out however late, and once for all their copies.
 
+    def hand_over(self) -> None:
+        self._forgetter.hand_over()
+
     async def _change(self, change: Change, attempt: Attempt) -> Settled:
         dispatch, ticket = attempt.dispatch, attempt.dispatch.ticket(self._store.new_token())
         try:

@@ -269,7 +269,7 @@ def turns_that_went_to_the_wrong_side_of_a_takeover(record):
 
 
 def sessions_on_both_sides_of_a_rollout(record):
-    if len(sides := {effect["agent"] for effect in record.effects} & {"proven", "candidate"}) > 1:
+    if len(sides := {effect.get("agent") for effect in record.effects} & {"proven", "candidate"}) > 1:
         yield sides
 
 

@@ -38,6 +38,8 @@ def _unrecorded(record, journals, turns):
     for request in record.requests:
         if request.only_reads or record.met_a_failover(request) or record.met_no_ledger(request):
             continue
+        if record.met_an_earlier_release(request):  # The manual says to add the database after the upgrade.
+            continue
         for run_id in {output_of(body).get("run_id") for body in request.answers if body["ok"]} - {None}:
             if (
                 run_id not in journals

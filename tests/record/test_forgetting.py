@@ -381,6 +381,20 @@ async def test_a_result_that_is_stored_after_its_forget_is_deleted_once_redis_is
         await until(is_deleted)
 
 
+async def test_a_replica_that_stops_leaves_its_search_of_the_streams_to_another(shop):
+    async with Proxy((world := shop.world).nats_url) as nats:
+        replica = await world.start(nats=nats.url, drain_seconds=0)
+        await world.ask("talk", "ann-one", session="s", user_id="ann")
+        await world.drained()
+        nats.deaf_after = b"STREAM.INFO.%b-results" % world.name.encode()
+        forget = asyncio.create_task(world.operate("forget", None, user_id="ann"))
+        await until(lambda: nats.deafened)
+        assert await replica.terminate() == 0
+    assert replica.logged("dispatch", outcome="put_back")
+    await world.start()
+    assert ("not_erased" in (await forget).output, "ann-" in await everything(shop)) == (False, False)
+
+
 async def test_a_second_forget_deletes_what_the_first_had_to_leave(shop):
     await (world := shop.world).start()
     await world.ask("talk", "ann-hello", session="s", user_id="ann")
