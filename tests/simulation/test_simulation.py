@@ -47,7 +47,11 @@ CALM, QUEUE = (
     "--story queue --dispatches 300 --faults 8 --set rate=20 --fault",
 )
 NOTICED = {
-    "fencing": (f"{QUEUE} stall", "writes run twice"),
+    "fencing": (
+        "--story queue --dispatches 300 --faults 14 --set rate=12 --fault stall --set database=false"
+        " --set notify=false --set replicated=false --set slots=256 --set replicas=2",
+        "writes run twice",
+    ),
     "intent": (f"{QUEUE} kill", "writes run twice"),
     "replication": (f"{QUEUE} lagging_failover --fault kill --set replicated=true", "writes run twice"),
     "tenants": (f"{CALM} queue", "answers with another sessions text"),
