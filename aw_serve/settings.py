@@ -209,7 +209,7 @@ class Settings(BaseSettings):
     nats_cert_file: FilePath | None = None
     """A client certificate."""
     nats_key_file: FilePath | None = None
-    """That certificate's key."""
+    """The private key of the client certificate for NATS."""
 
     redis_url: Annotated[SecretStr, AfterValidator(_redis_url)] | None = Field(
         None, validation_alias="GREENTIC_AW_REDIS_URL"
@@ -225,7 +225,7 @@ class Settings(BaseSettings):
     redis_cert_file: FilePath | None = None
     """A client certificate."""
     redis_key_file: FilePath | None = None
-    """That certificate's key."""
+    """The private key of the client certificate for Redis."""
     redis_cluster: Switch = False
     """The URL is a node of a Redis Cluster."""
     redis_sentinels: Annotated[Words, AfterValidator(_addresses)] = ()

@@ -103,7 +103,7 @@ class CaseRunner:
         return assemble(first, own.toolkit, own.model, others, own.fallbacks)
 
     async def run(self) -> Attempt:
-        """It stops at the first turn that fails."""
+        """Play the case's turns in order, and stop at the first that fails."""
         agent, attempt = await self.agent(), Attempt(self._filed)
         session = _OpenSession(agent, deps=self._deps, tenant=self._case.tenant, history=self._conversation)
         judge = Judge(self._packs, self._judge, self._case.tenant, self._spec)

@@ -25,7 +25,7 @@ class RecordedCall:
     call: ToolCall
     """As the model wrote it, before any edit."""
     outcome: e.ToolEnded | None = None
-    """Its last word, which may have come after a wait or from a person. None if it wasn't made, or never ended."""
+    """The call's final result, even if a wait or a person gave it. None if the call wasn't made, or never ended."""
     decisions: list[e.Resumed] = field(default_factory=list)
     next_prompt: e.Given | None = None
     """What the user's agent was given next. That has any turns which were answered while this call was parked."""
@@ -45,7 +45,7 @@ class Recording:
         self.searches = defaultdict[str, list[e.Retrieved]](list)
         """By agent."""
         self.prompts: list[e.Given | None] = []
-        """Of the agents that had the conversation."""
+        """What each model call was given, apart from sub-agents' calls."""
         park: e.Parked | None = None
         for step in steps_of(self.run.events) if self.run.state else ():
             if step.usage and not step.depth and isinstance(step.event, e.Answered | e.Stopped):

@@ -28,7 +28,7 @@ class Inbox:
     next: Place | None
     agents: list[str]
     tools: list[str]
-    """Those that anything waits for, whatever is wanted."""
+    """The tools that any parked run waits on, whatever the filters are."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -40,7 +40,7 @@ class Held:
 async def read_queue(
     stores: Stores, tenants: Collection[str], count: int, skip: int = 0
 ) -> tuple[list[Held], int]:
-    """Those whose last turn is the oldest, the unanswered first, and how many are listed."""
+    """The held conversations with the oldest last turns, the unanswered first, and how many are listed."""
     entries = await read_whole_list(stores.ledger, "with_human", Among(tenants))
     found = await asyncio.gather(*(_held(stores, entry) for entry in entries[skip : skip + count]))
     return sorted(filter(None, found), key=lambda held: held.is_answered), len(entries) - found.count(None)

@@ -69,7 +69,7 @@ class Run:
 
     @property
     def agents(self) -> set[str]:
-        """Those that have taken part."""
+        """The agents that have taken part in the run."""
         route = self.state.start.route if self.state else ()
         return {
             self.agent,

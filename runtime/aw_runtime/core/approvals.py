@@ -39,7 +39,7 @@ class Decider:
     """A `person_key` for each name that they go by."""
     groups: tuple[str, ...] = ()
     asked: bool = False
-    """They made the request that they decide on."""
+    """This person made the request that is being decided."""
     is_customer: bool = False
     is_staff: bool = True
 

@@ -42,7 +42,7 @@ class PendingCall:
     wave: int
     needs_approval: bool = False
     approvals: list[Resumed] = field(default_factory=list)
-    """Those since the call was last edited."""
+    """The approvals given since the call was last edited."""
     check: str | None = None
     """What the tool's `check` gave, if it couldn't settle the call's latest attempt."""
     intended: bool = False
