@@ -122,13 +122,19 @@ async def test_a_shard_that_is_away_hides_only_its_own_runs(world, console):
     def shard(key):
         return (key_slot(key.encode()) > 5460) + (key_slot(key.encode()) > 10922)
 
+    # The shard that goes away has every list but that of the parks.
+    away, lists = 2, ("parked", "runs", "running", "with_human")
+    prefix = next(
+        prefix
+        for prefix in map(str, range(10_000))
+        if [shard(f"{prefix}:{name}") for name in lists] == [1, away, away, away]
+    )
     with redis_cluster(world.folder, "--cluster-require-full-coverage", "no") as servers:
-        world.configure(redis=servers[0].url, redis_cluster="on")
+        world.configure(redis=servers[0].url, redis_cluster="on", redis_prefix=prefix)
         await asyncio.gather(console.start(), world.start())
         shards = {f"s{n}": shard(session_tag("default", "default", f"s{n}")) for n in range(9)}
         for session in shards:
             await console.turn("clerk", session=session)
-        away = next(n for n in (2, 1) if n != shard(f"{world.name}:parked"))
         servers[away].stop()
         inbox, hidden = (await console.get("/inbox")).text, [*shards.values()].count(away)
         assert (inbox.count("asks to refund"), inbox.count("part of Redis is away")) == (9 - hidden, hidden)

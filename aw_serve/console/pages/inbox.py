@@ -1,11 +1,13 @@
 """The inbox: runs that wait for a person."""
 
 import asyncio
+from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
+from aw_ledger.errors import LedgerUnavailable
 from aw_ledger.run_lists import Among
 from aw_serve.console import actions
 from aw_serve.console.auth import Approver, Viewer, visit_of
@@ -49,7 +51,9 @@ async def inbox(
     )
     cards = await asyncio.gather(*(card_of(backend.ledger, run, user) for run in found.runs))
     asked = {"q": q, "agent": agent, "tool": tool, "mine": mine and "1", "tenant": tenant}
-    with_people = len(await read_whole_list(backend.ledger, "with_human", Among(wanted.tenants)))
+    with_people = 0
+    with suppress(LedgerUnavailable):  # In a Cluster, this list's shard may be the only one that is down.
+        with_people = len(await read_whole_list(backend.ledger, "with_human", Among(wanted.tenants)))
     paging = {"cursor": cursor, "next": cursor_of(found.next)}
     return render(
         request, "inbox.html", cards=cards, found=found, asked=asked, with_people=with_people, **paging
