@@ -87,7 +87,7 @@ class TurnEnder:
         """If the ledger is away, the caller is answered by its deadline, and the message is held until the commit."""
         dispatch, work, replicates = attempt.dispatch, attempt.work, self._ledger.replicates
         write = partial(self._committer.commit, journal, state, commit.result, commit.options)
-        cannot_proceed = replicates and not commit.result.plain and not self._retry.waits
+        cannot_proceed = commit.must_precede_answer(replicates=replicates) and not self._retry.waits
         try:
             async with asyncio.timeout_at(max(dispatch.deadline - 0.03, now() + 0.05)):
                 committed = await journal.insist(write, state, always=cannot_proceed)
@@ -122,8 +122,8 @@ class TurnEnder:
 
     def _give_up(self, attempt: Attempt, journal: RunJournal, commit: Commit, cause: Exception) -> Settled:
         lease_lost, heard = isinstance(cause, LeaseLost), attempt.work.early_answer
-        if lease_lost and heard and heard != commit.result.body:
-            raise cause  # The caller has heard only that the turn is late, so the ledger still has the last word.
+        if not heard or (lease_lost and heard != commit.result.body):
+            raise cause  # The caller hasn't heard the outcome, so the ledger still has the last word.
         why = "another holder took the session" if lease_lost else f"Redis failed ({cause})"
         settled = settle.uncommitted(commit, journal.run.id, why, lease_lost=lease_lost)
         log.error("an answered turn was not committed", run_id=journal.run.id, detail=why)

@@ -135,7 +135,7 @@ def test_a_request_is_left_to_another_replica(
     ids=str,
 )
 def test_what_a_turn_commits(name, facts, expected, stored_as):
-    result, options, settled = commit_for(name, **facts)
+    result, options, settled, _ = commit_for(name, **facts)
     flags = [flag for flag in ("final", "effects", "plain") if getattr(result, flag)]
     assert (told(settled), " ".join([*flags, options.hold]).strip()) == (expected, stored_as)
     assert (result.body, settled.reply.silent) == (settled.reply.body, options.hold == "held")
@@ -147,6 +147,7 @@ def test_what_a_turn_commits(name, facts, expected, stored_as):
         ("paid, and timed out", False, False, "the outcome"),
         ("paid, and timed out", True, True, STILL_AT_WORK),
         ("timed out", True, True, "the outcome"),
+        ("parked", False, True, STILL_AT_WORK),
         ("parked, with a requester", False, False, None),
         ("parked, with a requester", False, True, STILL_AT_WORK),
     ],

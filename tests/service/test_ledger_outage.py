@@ -355,6 +355,33 @@ async def test_a_turn_that_was_answered_in_an_outage_is_committed_or_becomes_a_d
     assert (letters, len(world.answers_to(sent))) == (["uncommitted"] * (then == "shutdown"), 1)
 
 
+@pytest.mark.parametrize(
+    ("on_park", "then", "told", "queued"),
+    [
+        ("answer", "back", ["approval_required"], 0),
+        ("answer", "shutdown", ["timeout"], 0),
+        ("wait", "shutdown", [], 1),
+    ],
+)
+async def test_under_proceed_nobody_is_told_of_a_park_that_is_not_stored(world, on_park, then, told, queued):
+    script = [{"tool_calls": [{"name": "pay"}]}, {"text": "Done."}]
+    agent = {"tools": ["pay"], "middleware": ["mirror"], "llm": {"provider": "mock", "script": script}}
+    world.serve_agents(payer=agent | {"on_park": on_park})
+    async with Proxy(world.redis_url) as proxy:
+        replica = await world.start(redis=proxy.url, warm="*", on_ledger_error="proceed", drain_seconds=0)
+        sent = await world.send("payer", session="s", model="gate", ask_first=True)
+        await world.running("model")
+        proxy.close()
+        world.open_gate()
+        await until(lambda: replica.logged("the ledger is away"))
+        if then == "back":
+            assert not world.answers_to(sent)
+            proxy.open = True
+            assert (await world.resume(await world.answer(sent), approve=True)).code == "ok"
+        assert await replica.terminate() == 0
+    assert (await world.queued(), [answer.code for answer in world.answers_to(sent)]) == (queued, told)
+
+
 async def test_long_histories_over_a_slow_link_are_all_answered_and_cost_no_lease(world):
     async with Proxy(world.redis_url) as proxy:
         replica = await world.start(redis=proxy.url, warm="*")

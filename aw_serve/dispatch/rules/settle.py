@@ -197,6 +197,11 @@ class Commit(NamedTuple):
     result: Result
     options: CommitOptions
     settled: Settled
+    parks: bool = False
+
+    def must_precede_answer(self, *, replicates: bool) -> bool:
+        """Nobody can resume a park that wasn't stored, and a failover can undo a result that only the master has."""
+        return self.parks or (replicates and not self.result.plain)
 
 
 def commit_for(dispatch: Dispatch, ticket: Ticket, state: State, facts: TurnFacts, moment: Moment) -> Commit:
@@ -215,7 +220,7 @@ def commit_for(dispatch: Dispatch, ticket: Ticket, state: State, facts: TurnFact
         letter=marked(facts.letter, facts.writes),
         user=user_in(state.start) or "",
     )
-    return Commit(result, options, Settled(reply, Report.of(code, state)))
+    return Commit(result, options, Settled(reply, Report.of(code, state)), bool(state.park))
 
 
 def answer_before_commit(commit: Commit, *, replicates: bool, at_deadline: bool) -> bytes | None:
@@ -223,7 +228,7 @@ def answer_before_commit(commit: Commit, *, replicates: bool, at_deadline: bool)
     silent = commit.settled.reply.silent
     if silent and not at_deadline:
         return None
-    return STILL_AT_WORK if silent or (replicates and not commit.result.plain) else commit.result.body
+    return STILL_AT_WORK if silent or commit.must_precede_answer(replicates=replicates) else commit.result.body
 
 
 def after_commit(settled: Settled, committed: Committed, session: str, run_id: str) -> Settled:
