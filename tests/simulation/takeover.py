@@ -4,6 +4,7 @@ That covers the libraries as well as the product. Call `take_over` before import
 """
 
 import asyncio
+import gc
 import os
 import random
 import socket
@@ -38,6 +39,7 @@ def take_over(scheduler, seed):
     os.environ, os.getpid = Environ(), lambda: scheduler.current.pid
     socket.gethostname = lambda: "simulated"
     asyncio.Task = Task
+    gc.collect = lambda: 0  # A replica that loads a pack would walk the memory of every simulated process.
     _adapt_libraries()
 
 

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from itertools import count, takewhile
+from itertools import count
 from typing import Any
 
 from lupa.lua51 import LuaError, LuaRuntime, lua_type
+from pydantic_core import from_json
 
 from aw_ledger.embedded.keyspace import CommandError, Keyspace, Reply
 
@@ -24,6 +25,7 @@ class Interpreter:
         lua.globals().redis = lua.table_from({b"call": self._call, b"pcall": self._pcall})
         lua.globals().cjson = lua.table_from({b"decode": self._decode, b"encode": self._encode})
         lua.globals().tonumber = _to_number
+        lua.globals().collectgarbage(b"setpause", 400)  # Each collection walks all the compiled scripts.
         self._scripts: dict[str, Any] = {}
 
     def run(self, source: str, keys: Sequence[bytes], args: Sequence[bytes]) -> Reply:
@@ -52,7 +54,7 @@ class Interpreter:
     def _decode(self, text: bytes) -> Any:
         """The scripts are given no JSON null."""
         try:
-            return self._to_lua(json.loads(text))
+            return self._to_lua(from_json(text))
         except ValueError:
             raise CommandError("ERR user_script: Expected value but found invalid token") from None
 
@@ -79,7 +81,7 @@ def _to_number(value: Any) -> float | None:
 
 def _items(table: Any) -> list[Any]:
     """A table's items up to its first nil."""
-    return [*takewhile(lambda item: item is not None, map(table.__getitem__, count(1)))]
+    return [*iter(map(table.__getitem__, count(1)).__next__, None)]
 
 
 def _from_lua(value: Any) -> Any:
