@@ -47,8 +47,11 @@ async def scope_of(stores: Stores, session: str | None, user: str, before: str =
         users = await _users_of(stores, each)
         if each in recorded or users.get(user, before) < before:
             (shared if users.keys() - {user, ""} else whole).add(each)
-        elif not users and await _was_erased(stores.ledger, each):
-            whole.add(each)  # An earlier forget may have left some of its messages in the streams.
+        # A forget erases Redis first. If it has been here, the record or the streams may still have the user's text.
+        elif (forgotten := await _last_forget(stores.ledger, each)) and (not users or forgotten == before):
+            whole.add(each)
+        elif users and users.get(user, LAST_POSITION) == LAST_POSITION:  # Redis no longer knows the user.
+            shared.add(each)
     return Scope(frozenset(whole), user, frozenset(shared), session or "")
 
 
@@ -61,11 +64,11 @@ async def _users_of(stores: Stores, session: str) -> dict[str, str]:
     return users
 
 
-async def _was_erased(ledger: Ledger, session: str) -> bool:
+async def _last_forget(ledger: Ledger, session: str) -> str:
     try:
-        return bool((await ledger.status(session)).forgotten)
+        return (await ledger.status(session)).forgotten
     except LedgerDamaged:
-        return True  # A forget mends it.
+        return LAST_POSITION  # A forget mends it.
 
 
 async def list_earlier_sessions(ledger: Ledger) -> None:

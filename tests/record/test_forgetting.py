@@ -4,11 +4,17 @@ import asyncio
 import json
 import re
 from base64 import b64decode, b64encode
+from contextlib import aclosing
+from unittest.mock import AsyncMock
 
 import pytest
 
 from aw_bridge.protocol.sessions import session_tag
 from aw_ledger.packing import expand
+from aw_runtime.core.keys import user_of
+from aw_serve.sessions.users import scope_of
+from aw_serve.settings import Settings
+from aw_serve.wiring import open_stores
 from tests.harness import desk
 from tests.harness.console import Console
 from tests.harness.previous import previous_release
@@ -408,6 +414,29 @@ async def test_a_second_forget_deletes_what_the_first_had_to_leave(shop):
             await world.js.publish(record.subject, record.data)
         assert ("not_erased" in (await world.operate("forget", None, user_id="ann")).output) == denies
     assert "ann-" not in await everything(shop)
+
+
+async def test_a_forget_that_has_erased_only_redis_still_covers_runs_that_reach_the_record_late(
+    world, database_url, monkeypatch
+):
+    shop = Shop(world, database_url)
+    replica = await world.start()
+    for session, user in (("own", "ann"), ("shared", "ann"), ("shared", "bob")):
+        await world.ask("talk", session=session, user_id=user)
+    await shop.recorded()
+    await replica.terminate()
+    await world.start(database_url="")
+    await world.operate("forget", None, user_id="ann")
+    await world.ask("talk", session="new", user_id="ann")
+
+    own, shared = (session_tag("default", "default", session) for session in ("own", "shared"))
+    for name, value in world.env.items():
+        monkeypatch.setenv(name, value)
+    async with aclosing(open_stores(Settings())) as stores:
+        monkeypatch.setattr(stores.record, "sessions_of", AsyncMock(return_value=set()))
+        position = (await stores.ledger.status(own)).forgotten
+        scope = await scope_of(stores, None, user_of("default", "default", {"user_id": "ann"}), position)
+    assert (scope.whole, scope.shared) == ({own}, {shared})
 
 
 async def test_a_damaged_shared_session_is_named_and_the_rest_is_erased(shop):

@@ -228,7 +228,9 @@ def answer_before_commit(commit: Commit, *, replicates: bool, at_deadline: bool)
     silent = commit.settled.reply.silent
     if silent and not at_deadline:
         return None
-    return STILL_AT_WORK if silent or commit.must_precede_answer(replicates=replicates) else commit.result.body
+    return (
+        STILL_AT_WORK if silent or commit.must_precede_answer(replicates=replicates) else commit.result.body
+    )
 
 
 def after_commit(settled: Settled, committed: Committed, session: str, run_id: str) -> Settled:
