@@ -93,6 +93,12 @@ def test_a_stored_result_is_replayed(given, stored_for, hold, state, expected, t
     assert (reply.body, reply.replayed) == (stored.body, True)
 
 
+@pytest.mark.parametrize(("stored_for", "expected"), [(0, FollowUp(STREAM.session, True, True)), (-1, None)])
+def test_a_message_that_finds_its_own_result_repeats_the_follow_up(stored_for, expected):
+    stored = Stored(responses.success({}), position(stored_for), "")
+    assert (STREAM.fence, settle.replayed(STREAM, stored, None).follow_up) == (1, expected)
+
+
 @pytest.mark.parametrize(
     ("given", "writes", "passed_for", "expected", "keeps_place", "answers_early"),
     [

@@ -118,7 +118,9 @@ def replayed(dispatch: Dispatch, stored: Stored, state: State | None) -> Settled
         letter=marked(Letter("expired", EXPIRED, run_id), writes) if dispatch.expired else None,
         user=(state and user_in(state.start)) or "",
     )
-    return Settled(reply, Report("replayed", run_id=run_id))
+    # The replica that stored it may have died before its follow-up, even if NATS calls this the first delivery.
+    follow_up = FollowUp(dispatch.session, list_next=True, send_notices=True) if own else None
+    return Settled(reply, Report("replayed", run_id=run_id), follow_up)
 
 
 class Release(NamedTuple):
