@@ -56,6 +56,7 @@ class Conversation:
         while code_of(await self.answer(request)) == "invoke_failed" and self.caller.seen.unrecorded:
             await asyncio.sleep(0.5)
             request = await self.send(operation, input=given, like=request)
+        return await self.answer(request)
 
     async def ask(self, what, **facts):
         return await self.answer(await self.caller.send(self.session, what, **facts))
@@ -193,12 +194,15 @@ async def forget_a_user(talk):
 
 async def _forget(talk, earlier, user):
     """Then look for what it should have erased."""
-    await talk.insist("aw.forget", user)
+    while "not_erased" in output_of(await talk.insist("aw.forget", user)):
+        pass  # NATS failed again and again during the search of a stream. The manual says to forget again.
     await talk.ask("aw.history")
     for request in earlier:
         if run_id := output_of(answer := await talk.answer(request)).get("run_id"):
             await talk.ask("aw.result", input={"run_id": run_id})
         if is_complete(answer):
+            # A copy that seems older than a waiting requester's response counts as answered by that.
+            await asyncio.sleep(talk.caller.seen.skew if request.waits else 0)
             await talk.ask(request.what, like=request)
 
 
