@@ -32,7 +32,8 @@ class Conversation:
                 and await self._state() == "parked"
             ):
                 # One copy of a request failed without the ledger, and its story ended. Another copy has parked.
-                self.codes.add("cancelled")
+                # Or a resume is being refused again and again, and the cancel may overtake it.
+                self.codes |= {"cancelled", "invalid_resume"}
                 await self.insist("aw.cancel", {})
             lost = time.monotonic() > began + LONG_AFTER and await self._may_have_lost_its_end()
             if lost and code_of(await self.ask("greeter")) not in ("ok", "needs_reconciliation"):
