@@ -92,8 +92,8 @@ class StreamEraser:
         if deletes and (stream["config"].get("deny_delete") or stream["config"].get("sealed")):
             raise Denied(f"the stream {name} allows no deletion")
         if deletes:
-            with suppress(ApiError):  # There is no such message, so this only shows whether we may.
-                await api(socket, f"STREAM.MSG.DELETE.{name}", {"seq": 2**62})
+            with suppress(ApiError):  # NATS refuses an empty request, so this only shows whether we may.
+                await api(socket, f"STREAM.MSG.DELETE.{name}")
         await ensure_subject(socket, stream, f"{name}.forgotten")
 
     async def _covers(self, forget: Forget, kind: Kind, message: StoredMessage, owner: Owner) -> bool:

@@ -98,3 +98,19 @@ async def test_with_the_documented_permissions(documented, more):
     await work_through(world, nats_user="worker", nats_password="change-me")
     await world.nc.close()
     assert "Violation" not in next(world.folder.glob("nats-*.log")).read_text()
+
+
+async def test_a_forget_leaves_a_clusters_streams_working(redis_url, tmp_path):
+    with nats_cluster(tmp_path) as servers:
+        world = await World(",".join(server.url for server in servers.values()), redis_url, tmp_path).open()
+        try:
+            open_desk(world, payer=agent(50))
+            await world.start(stream_replicas=3)
+            for session in ("first", "second"):
+                await world.ask("payer", session=session)
+                await world.drained()
+                output = (await world.operate("forget", session)).output
+                assert (output.get("not_erased"), output["erased"]["audit"]) == (None, 2)
+        finally:
+            await world.close()
+    assert not any("Resetting stream" in log.read_text() for log in tmp_path.glob("nats-*.log"))

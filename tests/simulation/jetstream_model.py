@@ -88,6 +88,9 @@ class Stream:
         return {"message": found | {name: b64encode(part).decode() for name, part in parts.items() if part}}
 
     def delete(self, asked):
+        if not asked:
+            raise Refusal(400, 10003, "bad request")
+        assert asked["seq"] <= self.last, "In a cluster, the stream would reset itself again and again"
         if not self.messages.pop(asked["seq"], None):
             raise Refusal(500, 10057, "no message found")
         return {"success": True}

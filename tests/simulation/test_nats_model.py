@@ -213,6 +213,7 @@ async def test_messages_are_read_and_deleted_by_number_and_found_by_subject(queu
         ("CONSUMER.INFO.{}.absent", {}, (404, 10014)),
         ("STREAM.MSG.GET.{}", {"seq": 1}, (404, 10037)),
         ("STREAM.MSG.DELETE.{}", {"seq": 1}, (500, 10057)),
+        ("STREAM.MSG.DELETE.{}", {}, (400, 10003)),
     ],
 )
 async def test_what_is_absent_is_refused(queue, path, asked, error):

@@ -145,7 +145,10 @@ async def is_gone(socket: Socket, name: str, position: str) -> bool:
 
 
 async def delete_message(socket: Socket, stream: str, number: int) -> bool:
-    """Delete a message, and overwrite it. Return False if it was already gone."""
+    """Delete a message that has been read, and overwrite it. Return False if it was already gone.
+
+    Never guess the number: in a cluster, one past the stream's last makes the stream reset itself again and again.
+    """
     try:
         await api(socket, f"STREAM.MSG.DELETE.{stream}", {"seq": number})
     except ApiError:
