@@ -77,6 +77,7 @@ local function find_place(session, lease_taken)
     return nil
   end
   place.entry = renewed_entry(session)
+  if was_aside then keep_until_due(place.entry, was_aside) end
   -- The answer to this message will be taken for the answer to any that was waiting on the same route.
   if session.requester and args.route_key ~= '' then redis.pcall('HDEL', ROUTES, args.route_key) end
   if not resuming then

@@ -9,7 +9,7 @@ allow_when_full()
 local session = load_session()
 local entry = args.keep_place and session.queue[args.dispatch]
 if entry then
-  entry.expires = lease_end()
+  entry.expires = math.max(entry.expires, lease_end())
   save_entry(args.dispatch, entry)
 else
   leave_queue(session, args.dispatch, true)

@@ -47,6 +47,12 @@ local function first_aside(except, horizon)
   end
 end
 
+-- This holds even once the request is recalled. The nak that set it aside may reach the stream after the recall,
+-- and if no heartbeat follows that nak, the message comes back only when it is due.
+local function keep_until_due(entry, item)
+  entry.expires = math.max(entry.expires, (item.due + LEASE_MS) * 1000)
+end
+
 local function save_aside(session, item)
   if item.member then redis.call('ZREM', ASIDE, item.member) end
   item.member = string.format('%s %s %d %d %d %s %s %s', item.position, item.dispatch, item.due, item.latest,
@@ -54,7 +60,7 @@ local function save_aside(session, item)
   redis.call('ZADD', ASIDE, 0, item.member)
   local entry = session.queue[item.dispatch]
   if entry then
-    entry.expires = math.max(entry.expires, (item.due + LEASE_MS) * 1000)
+    keep_until_due(entry, item)
     save_entry(item.dispatch, entry)
   end
 end

@@ -12,7 +12,7 @@ end
 local function renewed_entry(session)
   local entry = session.queue[args.dispatch] or {position = args.position, expires = 0, crashes = 0, progress = 0}
   if args.position < entry.position or entry.position < session.forgotten then entry.position = args.position end
-  entry.expires = math.max(lease_end(), entry.position ~= args.position and entry.expires or 0)
+  entry.expires = math.max(entry.expires, lease_end())
   return entry
 end
 
@@ -70,7 +70,7 @@ local function take_lease(session, entry)
     set('spared', session.spared)
   end
   session.position = args.position
-  set('format', FORMAT, 'scope', args.scope, 'token', args.token, 'expires', digits(entry.expires),
+  set('format', FORMAT, 'scope', args.scope, 'token', args.token, 'expires', digits(lease_end()),
     'holder', args.dispatch, 'position', args.position, 'delivery', args.delivery)
   save_entry(args.dispatch, entry)
 end
