@@ -283,6 +283,23 @@ async def test_erase_leaves_tombstones_so_that_nothing_runs_twice(desk):
     assert isinstance(await desk.begin(desk.ticket(6, "d1")), Claim)
 
 
+async def test_erase_finds_a_result_that_is_stored_while_it_scans_a_damaged_session(desk, monkeypatch):
+    scripts, scan = desk.ledger._scripts, desk.ledger._scripts.scan
+    await desk.commit(await desk.take(1))
+    running = await desk.take(2)
+    await scripts.command("SET", scripts.key(desk.session, "records"), "?")
+
+    async def scan_and_then_commit(*args):
+        names = await scan(*args)
+        await desk.commit(running, data=b"journal")
+        return names
+
+    monkeypatch.setattr(scripts, "scan", scan_and_then_commit)
+    assert await desk.ledger.erase(desk.ticket(3), b"gone") == "erased"
+    assert [(await desk.begin(desk.ticket(place))).body for place in (1, 2)] == [b"gone"] * 2
+    assert await desk.ledger.journal(desk.session, "r2") == b""
+
+
 async def test_erase_spares_a_run_that_was_requested_after_it(desk):
     await desk.commit(await desk.take(5), data=b"journal", park="p1")
     await desk.ledger.erase(desk.ticket(4), b"gone")

@@ -439,13 +439,18 @@ async def test_a_forget_that_has_erased_only_redis_still_covers_runs_that_reach_
     assert (scope.whole, scope.shared) == ({own}, {shared})
 
 
-async def test_a_damaged_shared_session_is_named_and_the_rest_is_erased(shop):
+@pytest.mark.parametrize("damaged", ["its history", "its list of records, which a later turn begins again"])
+async def test_a_damaged_shared_session_is_named_and_the_rest_is_erased(shop, damaged):
     await (world := shop.world).start()
     for user in ("ann", "bob"):
         await world.ask("summer", "hello", session="s", user_id=user)
     await shop.recorded()
     async with world.redis() as redis:
-        await redis.lset(await world.key("history"), 0, b"\0 not compressed")
+        if damaged == "its history":
+            await redis.lset(await world.key("history"), 0, b"\0 not compressed")
+        else:
+            await redis.set(await world.key("records"), "?")
+            await world.ask("summer", "hello", session="s", user_id="bob")
     await world.ask("talk", "ann-own", session="own", user_id="ann")
     assert [*(await world.operate("forget", None, user_id="ann")).output["not_erased"]] == ["sessions"]
     await world.operate("forget", "s")

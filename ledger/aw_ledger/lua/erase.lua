@@ -81,6 +81,8 @@ local records = redis.pcall('ZRANGE', keys.records, 0, -1)
 local damaged = not readable or failed(records) or session.unlisted
 if damaged then  -- The caller has to find the session's records by a scan.
   if not args.scanned then return answer {kind = 'scan'} end
+  -- What has been stored since the scan is in the list, which the first such write has mended.
+  for _, key in ipairs(records) do table.insert(args.scanned, key) end
   session, records = repaired_session(), args.scanned
 end
 

@@ -4,6 +4,7 @@
 allow_when_full()
 local session, erased = load_session(), {}
 if is_later_format(session.format) then return LATER_FORMAT end
+assert(not session.unlisted, 'the list of records is damaged, so some turns may have been missed')
 for _, id in ipairs(args.runs) do erased[id] = true end
 local ends_run = session.run and erased[session.run]
 
