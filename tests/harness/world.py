@@ -194,8 +194,12 @@ class World:
     async def answer(self, correlation):
         return (await until(lambda: self.answers_to(correlation), 60))[0]
 
-    async def ask(self, *args, **kwargs):
-        return await self.answer(await self.send(*args, **kwargs))
+    async def ask(self, *args, headers=None, fields=None, **kwargs):
+        """With a deadline, it names an inbox: on a busy machine, a `timeout` is too late for the shared subject."""
+        if "deadline_ms" in (fields or {}):
+            await self.listen(inbox := self.nc.new_inbox())
+            headers = {"Aw-Reply-To": inbox} | (headers or {})
+        return await self.answer(await self.send(*args, headers=headers, fields=fields, **kwargs))
 
     async def operate(self, operation, session, **input):
         return await self.ask("any", session=session, fields={"operation": f"aw.{operation}"}, **input)

@@ -240,7 +240,7 @@ async def test_a_request_that_may_have_been_recalled_elsewhere_isnt_called_safe_
         await world.send("looker", look="gate")
         await world.running("look")
         proxy.deaf_after = unheard
-        answer = await world.answer(await world.send("payer", tenant="late", fields={"deadline_ms": 2500}))
+        answer = await world.ask("payer", tenant="late", fields={"deadline_ms": 2500})
         assert (proxy.deafened, answer.code, answer.body["error"]["retryable"]) == (True, "timeout", False)
         proxy.deaf_after = None
         world.open_gate()
