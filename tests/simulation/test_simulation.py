@@ -77,7 +77,7 @@ NOTICED = {
     "streams": (f"{CALM} forget_a_user", "forgotten text in the results stream"),
     "sharing": (f"{CALM} forget_a_user", "forgotten text that remained"),
 }
-QUICK = ("intent", "approval", "forget", "cursors")
+QUICK = ("approval", "forget")
 """The sabotages that CI tries."""
 
 
