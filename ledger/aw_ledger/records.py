@@ -234,7 +234,7 @@ class Result:
     effects: bool = False
     """To run the dispatch again would repeat something, so not even a forget allows it."""
     plain: bool = True
-    """The response tells of no effect and no park, so it may be sent before Redis has replicated it."""
+    """The response tells of no effect, park or takeover, so it may be sent before Redis has replicated it."""
 
 
 @dataclass(frozen=True, slots=True)

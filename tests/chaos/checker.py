@@ -256,7 +256,7 @@ def payouts_without_two_people(record):
 def turns_that_went_to_the_wrong_side_of_a_takeover(record):
     """An agent answered while a person had the conversation, or the reverse."""
     taken, given_back = record.sent("aw.take_over"), record.sent("aw.hand_back")
-    if not given_back or any(record.met_a_failover(r) or record.met_no_ledger(r) for r in record.requests):
+    if not given_back or any(map(record.met_no_ledger, record.requests)):
         return
     for turn in record.sent("teller"):
         with_human = any(map(is_with_human, turn.answers))

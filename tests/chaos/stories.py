@@ -237,7 +237,6 @@ async def checked(talk):
 
 
 async def takeover(talk):
-    talk.codes.add("invalid_request")  # A failover may drop a takeover.
     await talk.send("teller")
     await talk.insist("aw.take_over", {"by": "Sam"})
     await talk.send("teller")

@@ -47,6 +47,12 @@ def run(*then, asks=False, parked=False, requester=None):
     return fold([*events, *[plan(fold(events))] * parked])
 
 
+def persons_run(*then, **about):
+    """A run in which no agent works."""
+    about |= {"tenant": "t", "env": "e", "session_id": "s", "text": ""}
+    return fold([e.Started(run_id="r", first=False, spec=AgentSpec(), **about), *then])
+
+
 INTENDED, PAID = e.Intended(call_id="c1"), e.ToolEnded(call_id="c1", status="ok", result="paid")
 
 

@@ -39,6 +39,10 @@ SEEDS = {
         "--seed 1 --story queue --fault split_brain --fault lagging_failover --dispatches 600 --faults 8"
         " --set database=true --set slots=256 --set rate=10 --set replicated=true --set proceed=false"
     ),
+    "a failover undid a takeover or a hand-back that had been answered": (
+        "--seed 1 --story takeover --fault lagging_failover --fault split_brain --dispatches 100 --faults 2"
+        " --set replicated=true --set proceed=false --set database=false --set notify=false --set rate=5"
+    ),
 }
 """When a seed fails, add the command that it prints, under the name of the fault."""
 

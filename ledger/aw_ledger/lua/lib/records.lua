@@ -8,7 +8,7 @@
 --   final                     every copy of the dispatch gets this response
 --   through                   if not final: copies up to this position get it, and so do those waiting at `at`
 --   effects                   to run the dispatch again would repeat something
---   plain                     it tells of no effect and no park, so it may be sent before Redis has replicated it
+--   plain                     it tells of no effect, park or takeover, so it may be sent before it is replicated
 --   hold, route               for a requester that waits for the run's end: see `Hold` in `records.py`
 -- Before it has a body, it may have these marks:
 --   cancelled, why            copies up to this position are to end `cancelled`; who asked
