@@ -13,7 +13,7 @@ import nats
 from nats.js.errors import NotFoundError
 
 from aw_serve.dispatch.rules.settle import TOMBSTONE
-from tests.chaos.seen import Request, Seen
+from tests.chaos.seen import Request, Seen, output_of
 
 _INBOX = "_INBOX.caller"
 _CORRELATION_ID = re.compile(rb"Greentic-Correlation-Id: (\w+)")
@@ -88,7 +88,8 @@ class Caller:
         while not await self.news(request, lambda: request.answers, 1):
             if not asked_at < self.deaf_until < time.monotonic():
                 continue
-            if request.only_reads or request.original or (request.waits and request.outcomes):
+            has_parked = request.outcomes and "parked" in output_of(request.outcomes[0])
+            if request.only_reads or request.original or (request.waits and has_parked):
                 asked_at = time.monotonic()
                 await self._publish(request)
             elif request.outcomes:

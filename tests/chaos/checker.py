@@ -203,11 +203,16 @@ def waiting_requesters_left_unanswered(record):
 
 
 def waiting_requesters_told_another_outcome(record):
-    """Than that of their run's end. With a deadline, they may be told that it came."""
+    """Than that of their run's end. With a deadline, they may be told that it came.
+
+    An end that a resume was told with the ledger away may never have been stored, so that the run ended again.
+    """
+    resumes = [r for r in record.sent("aw.resume") + record.sent("aw.complete") if record.met_no_ledger(r)]
+    unsure = [body for resume in resumes for body in resume.answers + resume.outcomes]
     for request in (request for request in record.requests if request.waits):
         runs = {output_of(body).get("run_id") for body in request.answers + request.outcomes} - {None}
         runs |= {effect["run"] for effect in record.writes_of(request)}
-        ends = [body for body in record.outcomes_of(runs) if "parked" not in body["output"]]
+        ends = [b for b in record.outcomes_of(runs) if "parked" not in b["output"] and b not in unsure]
         heard = request.answers
         if request.deadline_ms is not None:
             heard = [body for body in heard if code_of(body) != "needs_reconciliation"]

@@ -90,9 +90,14 @@ class Conversation:
         self.caller.read_effects()
         write = write_of(output["parked"]["call"])
         happened = write in self.caller.writes[output["run_id"]]
-        if not (happened and write == "export"):  # Its webhook settles that.
-            resolve = {"result": None} if happened else {"retry": True}
-            await self.insist("aw.resume", {"park_id": output["parked"]["id"], "resolve": resolve})
+        if happened and write == "export":
+            return  # Its webhook settles that.
+        resolve = {"result": None} if happened else {"retry": True}
+        answer = await self.insist("aw.resume", {"park_id": output["parked"]["id"], "resolve": resolve})
+        if write == "payout" and code_of(answer) == "approval_required":  # A retry needs two people too.
+            approval = {"park_id": answer["output"]["parked"]["id"], "approve": True, "groups": ["finance"]}
+            for by in ("Ann", "Bob"):
+                await self.insist("aw.resume", approval | {"by": by})
 
     async def pause(self, most):
         await asyncio.sleep(self.rng.uniform(0, most))
