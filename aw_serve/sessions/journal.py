@@ -166,7 +166,7 @@ class RunJournal:
         if (
             self._ledger.replicates
             and ticket.user
-            and (await users.list_session(ticket.user, ticket.session)).added
+            and (await users.list_session(ticket.user, ticket.session, sure=False)).added
         ):
             await users.note(ticket.session, [ticket.user], ticket.position)
             if ticket.position < (await users.list_session(ticket.user, ticket.session)).forgotten:

@@ -334,10 +334,13 @@ class Ledger:
         members = [member for name in names for member in await self._scripts.command("ZRANGE", name, 0, -1)]
         return sorted((words[0], words[-1]) for words in map(str.split, map(text_of, members)))
 
-    async def bind(self, name: str, value: str, seconds: float, *, anew: bool = False) -> str:
+    async def bind(
+        self, name: str, value: str, seconds: float, *, anew: bool = False, sure: bool = False
+    ) -> str:
         """Return the name's value. A name that has none, or has this one, or is bound `anew`, gets it for `seconds`."""
+        keys, traffic = {"name": self._key(name)}, self._traffic(replicate=sure)
         answer = await self._run(
-            "bind", {"name": self._key(name)}, value=value, anew=anew, milliseconds=int(seconds * 1000)
+            "bind", keys, traffic, value=value, anew=anew, milliseconds=int(seconds * 1000)
         )
         return text_of(answer["value"])
 

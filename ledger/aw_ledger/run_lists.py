@@ -79,7 +79,8 @@ class RunLists:
         if not self._durable:
             return
         now, parks = time.time(), name == "parked"
-        life = self._lifetimes.sessions if parks or name == "with_human" else self._lifetimes.ended_runs
+        is_queue = parks or name == "with_human"  # People find their work by these, so no entry may be lost.
+        life = self._lifetimes.sessions if is_queue else self._lifetimes.ended_runs
         for first in range(0, len(entries), _ADDED_AT_ONCE):
             scored: list[str] = []
             for entry in entries[first : first + _ADDED_AT_ONCE]:
@@ -89,7 +90,7 @@ class RunLists:
             await self._scripts.run(
                 "list_add",
                 {"list": self._key(name)},
-                self._scripts.traffic(len(scored) * _LABEL_BYTES // 2, replicate=parks),
+                self._scripts.traffic(len(scored) * _LABEL_BYTES // 2, replicate=is_queue),
                 entries=scored,
                 oldest=repr(now - life),
                 most=None if parks else MAX_LISTED,

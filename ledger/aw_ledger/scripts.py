@@ -69,6 +69,7 @@ class Scripts:
         self.link = _link(access, {self._digests[name]: text for name, text in whole.items()})
         self.replicates = bool(access and access.has_replicas)
         """Whether a call can be made to wait until Redis has replicated it."""
+        self.has_shards = bool(access and access.cluster)
 
     def key(self, owner: str, *parts: str) -> str:
         """An owner's keys share a hash tag, and so a node of a cluster."""

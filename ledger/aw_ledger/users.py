@@ -48,14 +48,18 @@ class Users:
     def __init__(self, scripts: Scripts) -> None:
         self._scripts, self._key = scripts, scripts.key
 
-    async def list_session(self, user: str, session: str, park_seconds: float = 0) -> Listed:
+    async def list_session(
+        self, user: str, session: str, park_seconds: float = 0, *, sure: bool = True
+    ) -> Listed:
         """Add the session to the user's list.
 
         A forget reads the list after it has stored its position, so it either finds the session or is found here.
+        In a cluster, the list's shard may fail over while the session's doesn't. So `sure` waits for replication.
         """
         keys = {"owner": self._key(owner_of(user)), "sessions": self._key(owner_of(user), "sessions")}
+        traffic = self._scripts.traffic(replicate=sure and self._scripts.has_shards)
         answer = await self._scripts.run(
-            "list_session", keys, session=session, park_ms=int(park_seconds * 1000)
+            "list_session", keys, traffic, session=session, park_ms=int(park_seconds * 1000)
         )
         return Listed(text_of(answer.get("forgotten")), "added" in answer)
 

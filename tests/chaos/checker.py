@@ -42,6 +42,12 @@ class Record:
         """Whoever was told them."""
         return [b for b in self.bodies() if "trail" in output_of(b) and b["output"]["run_id"] in runs]
 
+    def unstored_ends(self):
+        """What a resume heard with the ledger away, if that has left a dead letter, or is not among its results."""
+        for resume in filter(self.met_no_ledger, self.sent("aw.resume") + self.sent("aw.complete")):
+            stored = [] if resume.letter else resume.outcomes
+            yield from (body for body in resume.answers + resume.outcomes if body not in stored)
+
     def writes_of(self, request):
         return [effect for effect in self.effects if effect["dispatch"] == request.dispatch]
 
@@ -205,14 +211,13 @@ def waiting_requesters_left_unanswered(record):
 def waiting_requesters_told_another_outcome(record):
     """Than that of their run's end. With a deadline, they may be told that it came.
 
-    An end that a resume was told with the ledger away may never have been stored, so that the run ended again.
+    A run whose end was never stored may end again, in another way.
     """
-    resumes = [r for r in record.sent("aw.resume") + record.sent("aw.complete") if record.met_no_ledger(r)]
-    unsure = [body for resume in resumes for body in resume.answers + resume.outcomes]
+    unstored = {*map(id, record.unstored_ends())}
     for request in (request for request in record.requests if request.waits):
         runs = {output_of(body).get("run_id") for body in request.answers + request.outcomes} - {None}
         runs |= {effect["run"] for effect in record.writes_of(request)}
-        ends = [b for b in record.outcomes_of(runs) if "parked" not in b["output"] and b not in unsure]
+        ends = [b for b in record.outcomes_of(runs) if "parked" not in b["output"] and id(b) not in unstored]
         heard = request.answers
         if request.deadline_ms is not None:
             heard = [body for body in heard if code_of(body) != "needs_reconciliation"]
@@ -224,8 +229,11 @@ def waiting_requesters_told_another_outcome(record):
 
 
 def writes_after_a_true_cancel(record):
-    """Or after a forget, by a turn that was requested before it."""
-    for stop in record.sent("aw.cancel") + record.sent("aw.forget"):
+    """Or after a forget, or a side turn's withdrawal, by a turn that was requested before it."""
+    withdrawals = [
+        r for r in record.sent("quitter") if r.answers and "cancelled_run" in output_of(r.answers[0])
+    ]
+    for stop in record.sent("aw.cancel") + record.sent("aw.forget") + withdrawals:
         if stop.answers and stop.answers[0]["ok"] and output_of(stop.answers[0]).get("cancelled", True):
             earlier = {request.id for request in record.requests if stop.erases(request)}
             yield from (
@@ -250,8 +258,13 @@ def payouts_without_two_people(record):
     """Or two members of finance approved, nobody denied, and nothing was paid."""
     finance = [request for request in record.sent("aw.resume") if request.input.get("groups") == ["finance"]]
     payouts = [effect for effect in record.effects if effect["write"] == "payout"]
+    retries = [r.sent_at for r in record.sent("aw.resume") if r.input.get("resolve") == {"retry": True}]
     for effect in payouts:
-        if len({r.input["by"] for r in finance if r.input["approve"] and r.sent_at < effect["at"]}) < 2:
+        since = max((at for at in retries if at < effect["at"]), default=0)
+        if (
+            len({r.input["by"] for r in finance if r.input["approve"] and since < r.sent_at < effect["at"]})
+            < 2
+        ):
             yield effect
     is_due = finance and all(r.input["approve"] and not record.met_no_ledger(r) for r in finance)
     if is_due and not payouts:

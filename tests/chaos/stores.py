@@ -4,7 +4,7 @@ from collections import Counter
 
 from aw_ledger.packing import expand, with_parts
 from aw_runtime.core.codec import decode_state
-from tests.chaos.seen import output_of
+from tests.chaos.seen import is_with_human, output_of
 from tests.chaos.tools import SECRET
 
 
@@ -36,7 +36,8 @@ def _unrecorded(record, journals, turns):
     if record.sent("aw.forget"):
         return False
     for request in record.requests:
-        if request.only_reads or record.met_a_failover(request) or record.met_no_ledger(request):
+        may_be_dropped = record.met_a_failover(request) and not any(map(is_with_human, request.answers))
+        if request.only_reads or may_be_dropped or record.met_no_ledger(request):
             continue
         if record.met_an_earlier_release(request):  # The manual says to add the database after the upgrade.
             continue

@@ -283,12 +283,15 @@ async def stream(talk):
 
 
 async def withdrawal(talk):
-    """An approval races with a cancel, a forget or the request's deadline."""
+    """An approval races with a cancel, a forget, the request's deadline or the user's change of mind."""
     talk.codes |= {"cancelled", "invalid_resume", "approval_required", "not_found", "timeout"}
-    how = talk.rng.choice(("cancel", "forget", "deadline"))
+    how = talk.rng.choice(("cancel", "forget", "deadline", "message"))
     request = await talk.send("clerk", waits=True, deadline_ms=1500 if how == "deadline" else None)
     if park := await talk.park_of(request):
         await talk.pause(1.5 if how == "deadline" else 0)
+        if how == "message":
+            await talk.send("quitter")
+            await talk.pause(0.1)
         if talk.chance(0.6):
             await talk.decide(park, "Ann")
         await talk.pause(0.1)

@@ -92,6 +92,13 @@ async def test_the_sdks_own_retry_after_a_lost_connection_pays_once(world, conso
         assert len(world.effects("refund")) == 2
 
 
+async def test_a_request_is_sent_on_only_once_a_failover_would_keep_its_key(world, console, client_of):
+    careful = await console.another(redis_min_replicas=1)  # This Redis has no replica.
+    with pytest.raises(openai.InternalServerError) as refused:
+        await client_of(careful.url).chat.completions.create(model="payer", messages=HI)
+    assert (refused.value.status_code, world.effects("refund")) == (503, [])
+
+
 async def test_an_abandoned_answer_says_that_it_is_withdrawn(console, model, client_of):
     stream = await client_of(console.url).chat.completions.create(model="dictated", messages=HI, stream=True)
     await (answer := await model.asked()).say("Yes")

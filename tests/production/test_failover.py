@@ -2,8 +2,10 @@
 
 import asyncio
 import signal
+import time
 from collections import Counter
 from contextlib import aclosing, suppress
+from functools import partial
 
 import pytest
 from redis.asyncio import Redis
@@ -14,6 +16,7 @@ from aw_bridge.protocol.sessions import session_tag
 from aw_ledger.errors import LedgerUnavailable
 from aw_ledger.ledger import Ledger
 from aw_ledger.limits import Lifetimes
+from aw_ledger.run_lists import Entry
 from aw_ledger.transport.access import RedisAccess
 from aw_serve.local_servers import redis_server
 from tests.harness import desk
@@ -330,6 +333,25 @@ async def test_an_interrupted_turn_is_answered_only_once_that_is_replicated(worl
         assert ((await world.ask("echo")).code, world.answers_to(first)) == ("ok", [])
         follower.start()
         assert (await world.answer(first)).code == "cancelled"
+
+
+async def test_what_a_shards_failover_must_not_drop_waits_for_replication(world):
+    """No shard has a replica, so each call that waits for one fails."""
+    entries = [Entry(time.time(), "run", "tenant", "session", "agent")]
+    with redis_cluster(world.folder) as servers:
+        access = RedisAccess(servers[0].url, cluster=True, min_replicas=1)
+        async with aclosing(Ledger(access, Lifetimes(), world.name)) as ledger:
+            await ledger.lists.add("runs", entries)
+            await ledger.users.list_session("user", "session", sure=False)
+            await ledger.bind("name", "value", 60)
+            for call in (
+                partial(ledger.lists.add, "parked", entries),
+                partial(ledger.lists.add, "with_human", entries),
+                partial(ledger.users.list_session, "user", "session"),
+                partial(ledger.bind, "name", "value", 60, sure=True),
+            ):
+                with pytest.raises(LedgerUnavailable, match="short of replicas"):
+                    await call()
 
 
 async def test_a_redelivery_is_called_safe_to_retry_only_once_that_is_replicated(world):

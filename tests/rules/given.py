@@ -47,10 +47,16 @@ def run(*then, asks=False, parked=False, requester=None):
     return fold([*events, *[plan(fold(events))] * parked])
 
 
-def persons_run(*then, **about):
-    """A run in which no agent works."""
+def bare_run(*then, **about):
     about |= {"tenant": "t", "env": "e", "session_id": "s", "text": ""}
     return fold([e.Started(run_id="r", first=False, spec=AgentSpec(), **about), *then])
+
+
+def run_that_called(beside=None, **kind):
+    """A run that has ended, after one call of a tool of ours that only reads."""
+    call, usage = e.CheckedCall(ToolCall("c1", "own", {}), **kind), e.Usage()
+    steps = [e.Admitted(), e.Answered(text="", usage=usage, calls=(call,)), e.ToolEnded(call_id="c1")]
+    return bare_run(*steps, *[e.Answered(text="Done.", usage=usage)] * (not call.transfers), beside=beside)
 
 
 INTENDED, PAID = e.Intended(call_id="c1"), e.ToolEnded(call_id="c1", status="ok", result="paid")

@@ -5,7 +5,7 @@ import pytest
 from aw_bridge.protocol import responses
 from aw_bridge.protocol.letters import Letter
 from aw_ledger.records import Committed, Stored
-from aw_runtime.core.events import Admitted, Requester, Stopped
+from aw_runtime.core.events import Admitted, Beside, Requester, Stopped
 from aw_runtime.core.history import StaffAct
 from aw_runtime.core.stops import timed_out
 from aw_serve.dispatch.rules import settle
@@ -13,7 +13,7 @@ from aw_serve.dispatch.rules.requesters import Moment
 from aw_serve.dispatch.rules.settle import STILL_AT_WORK, FollowUp, TurnFacts
 from aw_serve.dispatch.rules.verdicts import NOT_FOUND, OVERLOADED, PassOn, given_up
 from aw_serve.dispatch.rules.writes import MAYBE, UNTOUCHED, Writes
-from tests.rules.given import INTENDED, NOW, PAID, dispatch, persons_run, position, run, told
+from tests.rules.given import INTENDED, NOW, PAID, bare_run, dispatch, position, run, run_that_called, told
 
 STREAM, CORE, TIMER, EXPIRED = dispatch(), dispatch("core"), dispatch("timer"), dispatch(left=-1)
 WAITS, LATE = Requester(waits=True), timed_out("")
@@ -28,8 +28,11 @@ RUNS = {
         INTENDED, parked=True, requester=Requester(waits=True, deadline=NOW - 1)
     ),
     "timed out, with a requester": run(LATE, requester=WAITS),
-    **{kind: persons_run(act=StaffAct(kind, "Sam")) for kind in ("take_over", "say", "hand_back")},
-    "kept for a person": persons_run(Admitted(), with_human=True),
+    **{kind: bare_run(act=StaffAct(kind, "Sam")) for kind in ("take_over", "say", "hand_back")},
+    "kept for a person": bare_run(Admitted(), with_human=True),
+    "looked": run_that_called(),
+    "transferred": run_that_called(transfers=True, ends_turn=True),
+    "withdrew": run_that_called(Beside(run_id="parked", messages=(), call_ids=()), withdraws=True),
 }
 
 
@@ -141,6 +144,9 @@ def test_a_request_is_left_to_another_replica(
         ("in doubt, past the deadline", {}, "needs_reconciliation", "final effects once"),
         ("timed out, with a requester", {}, "timeout retryable", "plain once"),
         *((name, {}, "ok", "final") for name in ("take_over", "say", "hand_back", "kept for a person")),
+        ("looked", {}, "ok", "final plain"),
+        ("transferred", {}, "ok", "final"),
+        ("withdrew", {}, "ok", "final"),
     ],
     ids=str,
 )

@@ -194,7 +194,7 @@ async def _key_for_retries(backend: Backend, user: User, request: Request, sessi
     name = digest(repr([user.name, session, request.url.query, await request.body()]))
     try:
         return await backend.ledger.bind(
-            f"key.{name}", uuid.uuid4().hex, _RETRIES_SECONDS, anew=attempt == "0"
+            f"key.{name}", uuid.uuid4().hex, _RETRIES_SECONDS, anew=attempt == "0", sure=True
         )
     except LedgerUnavailable:
         if backend.settings.on_ledger_error == "wait":

@@ -175,12 +175,12 @@ def result_for(ticket: Ticket, body: bytes, *, final: bool = False) -> Result:
 
 
 def result_of_run(ticket: Ticket, body: bytes, state: State) -> Result:
-    """A run that has parked may yet have effects, by its resume. A run that was interrupted must stay stopped.
+    """A run that has parked may yet have effects, by its resume. What was stopped must stay stopped.
 
     Only the history says who has a conversation, and what its customer has written to that person.
     """
     effects = bool(state.effects or state.parks)
-    stopped = state.withdrawn or (state.ending and state.ending.interrupted)
+    stopped = state.withdrawn or state.withdrew or (state.ending and state.ending.interrupted)
     plain = not (effects or stopped or state.start.act or state.is_with_human)
     return Result(ticket.dispatch, ticket.position, ticket.delivery, body, state.final, effects, plain)
 

@@ -13,6 +13,9 @@ wirer:
   tools: [wire, pay]
   middleware: [recite]
   llm: {provider: mock, script: [{tool_calls: [{name: wire}]}, *pay, *done]}
+quitter:
+  middleware: [recite]
+  llm: {provider: mock, script: [{tool_calls: [{name: withdraw_request}]}, *done]}
 
 keeper:
   attachments: true
