@@ -24,12 +24,15 @@ SEEDS = {
         "--seed 4 --dispatches 60 --faults 0 --story forget --story forget_a_user --story withdrawal"
         " --set rate=11.428571428571427"
     ),
-    "a failover took a session from its user's list": (
-        "--seed 8 --dispatches 600 --faults 10 --story forget --story forget_a_user --story withdrawal"
-    ),
     "proceed refused a resume that had begun": (
         "--seed 105 --dispatches 400 --faults 16 --story approval --fault kill --fault cut_redis"
         " --fault silent_redis --set proceed=true --set replicas=2 --set patience=20 --set database=false"
+    ),
+}
+"""When a seed fails, add the command that it prints, under the name of the fault."""
+LONG_SEEDS = {
+    "a failover took a session from its user's list": (
+        "--seed 8 --dispatches 600 --faults 10 --story forget --story forget_a_user --story withdrawal"
     ),
     "a stream skipped a run whose events NATS had lost": (
         "--seed 1 --story stream --fault kill_nats --fault cut_nats --fault stall --fault kill --dispatches 700"
@@ -44,7 +47,7 @@ SEEDS = {
         " --set replicated=true --set proceed=false --set database=false --set notify=false --set rate=5"
     ),
 }
-"""When a seed fails, add the command that it prints, under the name of the fault."""
+"""Those of more than 500 dispatches, which CI leaves out."""
 
 CALM, QUEUE = (
     "--dispatches 40 --faults 0 --story",
@@ -100,9 +103,12 @@ def simulate(arguments, **env):
     return last, done.stderr
 
 
-@pytest.mark.parametrize("name", SEEDS)
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(
+    "name", [*SEEDS, *(pytest.param(name, marks=pytest.mark.long) for name in LONG_SEEDS)]
+)
 def test_a_seed_breaks_no_promise(name):
-    last, said = simulate(SEEDS[name])
+    last, said = simulate((SEEDS | LONG_SEEDS)[name])
     assert last["failed"] == [], said
 
 
