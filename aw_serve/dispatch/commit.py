@@ -167,7 +167,7 @@ class Committer:
             run = (status := await self._store.ledger.status(ticket.session)).run
         except LedgerDamaged:
             return None
-        if not (run and run.progress and run.position < max(ticket.position, status.forgotten)):
+        if not (run and run.progress and run.requested < max(ticket.position, status.forgotten)):
             return Notice("none", b"")
         try:
             events, state = decode_run(await self._store.ledger.journal(ticket.session, run.id))

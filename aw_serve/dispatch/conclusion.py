@@ -73,9 +73,9 @@ class Concluder:
             await self._letters.store(dispatch, work, refused)
         try:
             if letter or refusal:
-                await self._erase_if_forgotten("dead_letters", dispatch, reply)
+                await self._erase_if_forgotten("dead_letters", dispatch, reply, dispatch.origin)
             if reply.to_results:
-                await self._erase_if_forgotten("results", dispatch, reply)
+                await self._erase_if_forgotten("results", dispatch, reply, settled.origin or dispatch.origin)
         except LedgerUnavailable:
             if self._needs_redelivery(dispatch):
                 return
@@ -84,7 +84,7 @@ class Concluder:
         if not follow_up or await self._follow_up(dispatch, follow_up):
             await (work.put_back(_NO_ROOM_LEASES * self._store.lease_seconds) if stays else work.finish())
 
-    async def _erase_if_forgotten(self, kind: Kind, dispatch: Dispatch, reply: Reply) -> None:
+    async def _erase_if_forgotten(self, kind: Kind, dispatch: Dispatch, reply: Reply, origin: str) -> None:
         """A forget may have searched the stream just before the dispatch's message was stored there.
 
         The same outage that delayed the message may still be under way, so this waits it out.
@@ -96,7 +96,7 @@ class Concluder:
         for owner, scope in scopes.items():
             with suppress(LedgerDamaged, LaterFormat):
                 status = await self._store.retry.call(partial(self._store.ledger.status, owner))
-                if dispatch.origin < status.forgotten:
+                if origin < status.forgotten:
                     await self._eraser.erase_when_possible(kind, Forget(scope, status.forgotten))
 
     def _needs_redelivery(self, dispatch: Dispatch) -> bool:

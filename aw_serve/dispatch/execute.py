@@ -279,7 +279,7 @@ def _begin(
     """Record how the dispatch comes to the run. Returns its dead letter, if the turn is given up on at once."""
     dispatch, crashes = attempt.dispatch, journal.lease.claim.crashes
     if isinstance(decision, Resume):
-        # A cancel or forget that was sent before a timer fired is still for the run.
+        # A cancel that was sent before a timer fired is still for the run.
         journal.take_over(
             dispatch.id, dispatch.position if dispatch.source.has_sender else journal.run.position
         )

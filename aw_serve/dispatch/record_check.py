@@ -76,13 +76,13 @@ class RecordCheck:
         """Whether the run that would go on is from a backup, and has been dropped or forgotten here too."""
         ticket, run = lease.ticket, lease.claim.run
         standing = await record.standing(ticket.session, run.id)
-        if run.position < standing.forgotten:
+        if run.requested < standing.forgotten:
             status = await self._call(partial(self._ledger.status, ticket.session))
             if status.forgotten < standing.forgotten:
                 await self._repeat_forget(ticket, standing.forgotten)
                 return True
         state = await self._call(partial(run_state, self._ledger, run.id)) if standing.erased_users else None
-        is_erased = state and run.position < standing.erased_users.get(user_in(state.start) or "", "")
+        is_erased = state and run.requested < standing.erased_users.get(user_in(state.start) or "", "")
         if is_old := bool(is_erased) or standing.is_ahead_of(run.progress):
             log.warning("Redis has an old copy of a run, which is dropped", run_id=run.id)
             await self._call(

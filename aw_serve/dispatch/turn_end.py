@@ -44,7 +44,7 @@ class TurnEnder:
         if (
             state.park
             and lease.cancelled
-            and await forgotten_at(self._ledger, lease.ticket.session, journal.run.position)
+            and await forgotten_at(self._ledger, lease.ticket.session, journal.run.requested)
         ):
             turn.stop(cancelled())  # No park outlasts a forget.
         if state.park and is_overdue(state, time.time()):
@@ -71,6 +71,7 @@ class TurnEnder:
             )
             if executed.live and not settled.reply.silent:
                 executed.live.close(state)
+        settled = replace(settled, origin=journal.run.origin)
         # Closing the withdrawn run may have left more to follow up than the commit knew of.
         follow_up = FollowUp(ticket.session, list_next=True, send_notices=True)
         return replace(settled, follow_up=follow_up) if state.withdrew else settled

@@ -95,7 +95,7 @@ class RunJournal:
 
     def take_over(self, dispatch: str, position: str) -> None:
         """Make a parked run the resuming dispatch's."""
-        self.run = replace(self.run, dispatch=dispatch, position=position)
+        self.run = replace(self.run, dispatch=dispatch, position=position, origin=self.run.requested)
 
     def events(self) -> list[Event]:
         """The journal's own list, which grows as the run does."""

@@ -22,7 +22,7 @@ class RunMemory:
     def __init__(self, store: SessionStore, journal: RunJournal, start: Started) -> None:
         self._notebook, self._call = store.ledger.notebook, store.retry.call
         self._record = store.record
-        self._ticket, self._position = journal.lease.ticket, journal.run.position
+        self._ticket, self._position = journal.lease.ticket, journal.run.requested
         self._owner = owner_of(start.user) if start.user else self._ticket.session
         self._asked_at = start.position or self._position
 

@@ -357,7 +357,7 @@ def _aside(aside: Aside) -> dict[str, Any]:
 def _entries(entries: Entries) -> dict[str, Any]:
     run = {name: getattr(entries.run, name) for name in ("id", "position", "park", "progress")}
     about = {
-        "run": run,
+        "run": run | {"origin": entries.run.origin} if entries.run.origin else run,
         "offset": entries.offset,
         "length": entries.offset + len(entries.data),
         "side": entries.side,
@@ -417,7 +417,9 @@ def _read_run(flat: list[Any]) -> Run:
     id_, dispatch, position, park = (
         text_of(run.get(name)) for name in ("id", "dispatch", "position", "park")
     )
-    return Run(id_, dispatch, position, park, run["progress"], _signals(run).cancel)
+    return Run(
+        id_, dispatch, position, park, run["progress"], _signals(run).cancel, text_of(run.get("origin"))
+    )
 
 
 def _signals(answer: Fields) -> Signals:

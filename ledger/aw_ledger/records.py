@@ -45,6 +45,13 @@ class Run:
     progress: int = 0
     cancel: str | None = None
     """Set if the run is to be cancelled, to any words on who asked."""
+    origin: str = ""
+    """Once a resume has taken the run over, the position of the request that began it."""
+
+    @property
+    def requested(self) -> str:
+        """A forget covers the run if it comes after this position, even if a resume has overtaken it."""
+        return self.origin or self.position
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,7 +33,9 @@ SUMMER = {
 @pytest.fixture(params=["a database", "no database"])
 def shop(request, world):
     url = f"sqlite:///{world.folder}/record.db" if request.param == "a database" else ""
-    return Shop(world, url, summer=SUMMER, reader=desk.agent(attachments=True))
+    return Shop(
+        world, url, summer=SUMMER, reader=desk.agent(attachments=True), waiter=desk.agent(150, "find")
+    )
 
 
 async def everything(shop):
@@ -182,6 +184,42 @@ async def test_a_request_that_was_still_in_the_stream_leaves_nothing(shop, setup
     await world.start(**setup)
     for each in (*sent, forget):
         await world.answer(each)
+    assert "ann-" not in await everything(shop)
+
+
+@pytest.mark.parametrize(
+    ("forgets", "agent", "by_then"),
+    [
+        ("a session", "clerk", "ended"),
+        ("a user", "twice", "parked"),
+        ("a user", "waiter", "running"),
+        ("a user who shares", "clerk", "ended"),
+        ("a user who shares", "waiter", "running"),
+    ],
+)
+async def test_a_run_whose_resume_overtook_the_forget_leaves_nothing(shop, forgets, agent, by_then):
+    replica = await (world := shop.world).start()
+    if forgets == "a user who shares":
+        await world.ask("talk", "bob-one", session="s", user_id="bob")
+    gate = {"find": "gate"} if by_then == "running" else {}
+    parked = await world.ask(agent, "ann-refund", session="s", user_id="ann", **gate)
+    await world.drained()
+    await replica.terminate()
+    whom = {"session": "s"} if forgets == "a session" else {"user_id": "ann"}
+    forget = await world.send("-", fields={"operation": "aw.forget"}, **whom)
+    consumer = await world.js.pull_subscribe_bind("agentic-workers", world.stream)
+    (held,) = await consumer.fetch(1, 10)
+    await consumer.unsubscribe()
+    await world.nc.publish(held.reply, b'-NAK {"delay": %d}' % (600 * 10**9))
+    await world.start()
+
+    resuming = asyncio.create_task(world.resume(parked, approve=True))
+    await (world.running("find") if gate else resuming)
+    await world.nc.publish(held.reply, b"-NAK")
+    assert (await world.answer(forget)).output["erased"]["runs"] == 1
+    codes = {"ended": "ok", "parked": "approval_required", "running": "cancelled"}
+    assert (await resuming).code == codes[by_then]
+    assert (await world.operate("status", "s")).output["state"] == "idle"
     assert "ann-" not in await everything(shop)
 
 

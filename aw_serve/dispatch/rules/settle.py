@@ -54,6 +54,8 @@ class Settled:
     outcome: Outcome
     report: Report
     follow_up: FollowUp | None = None
+    origin: str = ""
+    """For a resume, the position of the request that began its run."""
 
     @property
     def reply(self) -> Reply:

@@ -4,7 +4,8 @@
 
 local run, result = args.run, args.result
 local lease, session = check_lease()
-local erased = run.position < (session.forgotten or '')
+local requested = run.origin or run.position
+local erased = requested < (session.forgotten or '')
 local taken_over = args.hold == 'interrupted' and args.route_key and args.route_key == session.interrupter
 
 local function report()
@@ -27,6 +28,7 @@ end
 
 local function save_result(milliseconds)
   store_result(keys.result, result, args.body, milliseconds)
+  if run.origin then redis.call('HSET', keys.result, 'origin', run.origin) end
   local hold = taken_over and 'told' or args.hold == 'interrupted' and 'once' or args.hold
   if hold ~= '' then redis.call('HSET', keys.result, 'hold', hold, 'route', args.route_key or '') end
 end
@@ -58,6 +60,7 @@ local function park(dispatch, milliseconds)
   close_run(dispatch)
   set('run', run.id, 'owner', dispatch, 'asked', run.position, 'progress', run.progress, 'park', run.park,
     'keep', digits(now_ms + milliseconds))
+  if run.origin then set('origin', run.origin) end
   if session.cancel then set('cancel', session.cancel) end  -- So that no resume can begin a write
 end
 
@@ -88,7 +91,7 @@ list_record(keys.journal, journal_ms)
 if result then save_result(parks and session_ms or RESULT_MS) end
 if args.lasting ~= '' then redis.call('HSET', RECORDED, args.lasting, run.id) end
 if args.turn then add_turn() end
-if args.recording then owe_the_record(run.id, run.position, args.length, args.lasting) end
+if args.recording then owe_the_record(run.id, requested, args.length, args.lasting) end
 if not args.recording then redis.call('HDEL', RECORDED, '') end
 if args.notice_id then post_notice(args.notice_id, args.notice, args.outcome) end
 

@@ -30,8 +30,8 @@ local function drop_earlier_waiters(session)
 end
 
 local function erase_result_or_attachment(key)
-  local fields = redis.pcall('HMGET', key, 'position')
-  local is_earlier = fields[1] and fields[1] < position
+  local fields = redis.pcall('HMGET', key, 'position', 'origin')
+  local is_earlier = fields[1] and (fields[2] or fields[1]) < position
   if failed(fields) or (is_earlier and is_attachment(key)) then
     erase(key)
   elseif is_earlier then
@@ -54,7 +54,7 @@ local function erase_text(session, records)
       found_any = erase_journal(key) or found_any
     end
   end
-  if not (session.run and session.asked >= position) then
+  if not session.run or run_precedes(session, position) then
     redis.call('DEL', USERS)
     unset('anonymous')
   end
@@ -87,7 +87,7 @@ if damaged then  -- The caller has to find the session's records by a scan.
 end
 
 if session.forgotten > position then position = session.forgotten end
-local repeated, run_is_earlier = session.forgotten == position, session.run and session.asked < position
+local repeated, run_is_earlier = session.forgotten == position, run_precedes(session, position)
 local ends_run = run_is_earlier and not session.leased
 if ends_run and session.progress > 0 and args.notice_id and args.notice_id ~= session.run .. ' ' .. session.progress then
   return answer {kind = 'changed'}

@@ -6,7 +6,7 @@ local run = args.run
 -- Redis has lost the lease, so a forget or a cancel since then has found no holder to stop.
 local function was_stopped_meanwhile(session)
   local cancelled = try_to_read_hash(result_key(args.dispatch)).cancelled or ''
-  return run.position < (session.forgotten or '') or args.position <= cancelled
+  return (run.origin or run.position) < (session.forgotten or '') or args.position <= cancelled
 end
 
 local function restore_lease()
@@ -25,6 +25,7 @@ if args.side then  -- The session's run stays the parked one.
   list_record(keys.journal, RESULT_MS)
 else
   set('run', run.id, 'owner', args.dispatch, 'asked', run.position, 'progress', run.progress)
+  if run.origin then set('origin', run.origin) end
   unset('park')
 end
 expire(keys.session, lifetime(session.keep))

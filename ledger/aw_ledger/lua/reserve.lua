@@ -9,6 +9,6 @@ expire(keys.session, lifetime(session.keep))
 if session.expires == 0 or is_gone(session, session.expires) then
   return answer {last_lease = (session.token or '') .. ' ' .. (redis.call('HGET', keys.session, 'expires') or '')}
 end
-local stops = session.run and not session.park and session.user == args.user and session.asked < args.position
+local stops = run_precedes(session, args.position) and not session.park and session.user == args.user
 if stops then redis.call('HSETNX', keys.session, 'cancel', 1) end
 return answer {stopping = stops and session.run}

@@ -13,7 +13,7 @@ local function add_unlisted_runs()
   end
   if session.park and not owed[session.run] then owed[session.run] = '' end
   -- A forget that waits for the run's holder has yet to erase it.
-  if session.run and session.asked < session.forgotten and owed[session.run] == '' then owed[session.run] = nil end
+  if run_precedes(session, session.forgotten) and owed[session.run] == '' then owed[session.run] = nil end
 end
 
 if not in_step then add_unlisted_runs() end

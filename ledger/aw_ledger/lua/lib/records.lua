@@ -5,6 +5,7 @@
 -- A result is a hash. Its fields:
 --   format, body, at, token   the response, when it was stored, and the lease under which
 --   position, delivery        the message and the delivery that it was made for
+--   origin                    for a resume, the position of the message that began its run
 --   final                     every copy of the dispatch gets this response
 --   through                   if not final: copies up to this position get it, and so do those waiting at `at`
 --   effects                   to run the dispatch again would repeat something

@@ -3,6 +3,7 @@
 --   token, expires               the last lease; `expires` is 0 once that has been released
 --   holder, position, delivery   the dispatch, message and delivery that took the lease
 --   run, owner, asked            the open run, its dispatch, and the position of that dispatch's message
+--   origin                       once a resume owns the run, the position of the message that began it
 --   user                         whose message began the run
 --   progress, park               how far the run's journal has got, and the id of its park
 --   cancel                       1 if the run is to be cancelled, followed by any words on who asked
@@ -72,9 +73,14 @@ end
 
 local function describe_run(session)
   return session.run and answer {
-    id = session.run, dispatch = session.owner, position = session.asked,
+    id = session.run, dispatch = session.owner, position = session.asked, origin = session.origin,
     park = session.park, progress = session.progress, cancel = session.cancel,
   }
+end
+
+-- Whether a forget at this position covers the open run. See `Run.requested`.
+local function run_precedes(session, position)
+  return session.run and (session.origin or session.asked) < position
 end
 
 local function holds_lease(session, dispatch)
@@ -110,7 +116,7 @@ local function leave_queue(session, dispatch, releasing)
 end
 
 local function close_run(dispatch)
-  unset('q:' .. dispatch, 'run', 'owner', 'asked', 'progress', 'park', 'cancel', 'heeded', 'keep')
+  unset('q:' .. dispatch, 'run', 'owner', 'asked', 'origin', 'progress', 'park', 'cancel', 'heeded', 'keep')
 end
 
 local function is_interrupted(session)
