@@ -63,8 +63,8 @@ class Settler:
                 settled = settle.put_back(dispatch, delay, writes=attempt.unconfirmed_writes)
                 self.leave_later(attempt, place, ticket, settled)
                 return settled
-            case RepeatPark(parked):
-                return await self._leave(ticket, settle.repeated_park(parked), plain=False)
+            case RepeatPark(parked, requested):
+                return await self._leave(ticket, settle.repeated_park(parked, requested), plain=False)
             case Refuse():
                 settled = settle.refusal(verdict, attempt.writes)
                 return await self._leave(ticket, settled) if verdict.remembered else settled
@@ -119,7 +119,7 @@ class Settler:
             self._retry.in_background(leave)
 
     async def _leave(self, ticket: Ticket, settled: Settled, *, plain: bool = True) -> Settled:
-        result = replace(settle.result_for(ticket, settled.reply.body), plain=plain)
+        result = replace(settle.result_for(ticket, settled.reply.body), plain=plain, origin=settled.origin)
         await self._retry.call(partial(self._ledger.leave, ticket, result))
         return settled
 

@@ -163,13 +163,10 @@ class RunJournal:
     async def _list_again(self) -> None:
         """A failover may have taken the session from its user's list, so that a forget since then has missed it."""
         ticket, users = self.lease.ticket, self._ledger.users
-        if (
-            self._ledger.replicates
-            and ticket.user
-            and (await users.list_session(ticket.user, ticket.session, sure=False)).added
-        ):
+        list_session = partial(users.list_session, ticket.user, ticket.session, sure=False)
+        if self._ledger.replicates and ticket.user and (await list_session()).added:
             await users.note(ticket.session, [ticket.user], ticket.position)
-            if ticket.position < (await users.list_session(ticket.user, ticket.session)).forgotten:
+            if ticket.position < (await list_session()).forgotten:
                 raise LeaseLost
 
     def _entries(self, state: State | None, replicate: bool) -> Entries:

@@ -127,6 +127,7 @@ class Ledger:
             route_key=ticket.route_key,
             role=ticket.role,
             user=ticket.user,
+            origin=ticket.origin or None,
             mode="aside" if isinstance(mode, Aside) else mode,
             aside=_aside(mode) if isinstance(mode, Aside) else None,
             turns=turns,
@@ -387,12 +388,11 @@ def _begun(session: str, answer: Fields) -> Begun:
                 users_due=tuple(map(text_of, answer["users_due"])),
             )
         case "stored":
-            position, hold, route_key = (
-                text_of(answer.get(name)) for name in ("position", "hold", "route_key")
+            position, hold, route_key, origin = (
+                text_of(answer.get(name)) for name in ("position", "hold", "route_key", "origin")
             )
-            return Stored(
-                expand(answer["body"]), position, cast(Hold, hold), int(answer.get("at", 0)) / 1e6, route_key
-            )
+            at = int(answer.get("at", 0)) / 1e6
+            return Stored(expand(answer["body"]), position, cast(Hold, hold), at, route_key, origin)
         case "wait":
             flags = {name: name in answer for name in ("ready", "joined", "behind_aside", "recovers")}
             interrupted = text_of(answer.get("interrupted"))

@@ -32,6 +32,8 @@ class Ticket:
     role: Literal["", "interrupts", "resumes", "staff"] = ""
     user: str = ""
     """A digest of whose message the dispatch is, if it says."""
+    origin: str = ""
+    """For a dead letter's retry, the position at which the request was first sent."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,11 +48,11 @@ class Run:
     cancel: str | None = None
     """Set if the run is to be cancelled, to any words on who asked."""
     origin: str = ""
-    """Once a resume has taken the run over, the position of the request that began it."""
+    """The position at which the run was first requested, if a resume or a dead letter's retry has it now."""
 
     @property
     def requested(self) -> str:
-        """A forget covers the run if it comes after this position, even if a resume has overtaken it."""
+        """A forget covers the run if it comes after this position, even if a later message has overtaken it."""
         return self.origin or self.position
 
 
@@ -122,6 +124,8 @@ class Stored:
     """When it was stored, in seconds since the epoch."""
     route_key: str = ""
     """Where a waiting requester's one response has gone, or is to go."""
+    origin: str = ""
+    """As in `Result`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -242,6 +246,8 @@ class Result:
     """To run the dispatch again would repeat something, so not even a forget allows it."""
     plain: bool = True
     """The response tells of no effect, park or takeover, so it may be sent before Redis has replicated it."""
+    origin: str = ""
+    """If the response tells of a run that was requested before `position`, that earlier position."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """OpenAI's own client, against a console."""
 
 import asyncio
+from functools import partial
 
 import openai
 import pytest
@@ -97,6 +98,16 @@ async def test_a_request_is_sent_on_only_once_a_failover_would_keep_its_key(worl
     with pytest.raises(openai.InternalServerError) as refused:
         await client_of(careful.url).chat.completions.create(model="payer", messages=HI)
     assert (refused.value.status_code, world.effects("refund")) == (503, [])
+
+
+async def test_under_proceed_a_retry_keeps_its_key_while_redis_is_short_of_replicas(
+    world, console, client_of
+):
+    hasty = await console.another(redis_min_replicas=1, on_ledger_error="proceed")
+    create = partial(client_of(hasty.url).chat.completions.create, model="payer", messages=HI)
+    await create()
+    await create(extra_headers={"x-stainless-retry-count": "1"})
+    assert len(world.effects("refund")) == 1
 
 
 async def test_an_abandoned_answer_says_that_it_is_withdrawn(console, model, client_of):

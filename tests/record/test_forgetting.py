@@ -34,7 +34,12 @@ SUMMER = {
 def shop(request, world):
     url = f"sqlite:///{world.folder}/record.db" if request.param == "a database" else ""
     return Shop(
-        world, url, summer=SUMMER, reader=desk.agent(attachments=True), waiter=desk.agent(150, "find")
+        world,
+        url,
+        summer=SUMMER,
+        reader=desk.agent(attachments=True),
+        waiter=desk.agent(150, "find"),
+        strict=desk.agent(50, on_text_while_parked="cancel"),
     )
 
 
@@ -187,6 +192,24 @@ async def test_a_request_that_was_still_in_the_stream_leaves_nothing(shop, setup
     assert "ann-" not in await everything(shop)
 
 
+async def delayed_forget(world, **whom):
+    """Send a forget that no replica gets until the function that this returns is called."""
+    await world.drained()
+    await world.replicas[-1].terminate()
+    forget = await world.send("-", fields={"operation": "aw.forget"}, **whom)
+    consumer = await world.js.pull_subscribe_bind("agentic-workers", world.stream)
+    (held,) = await consumer.fetch(1, 10)
+    await consumer.unsubscribe()
+    await held.nak(600)
+    await world.start()
+
+    async def deliver():
+        await world.nc.publish(held.reply, b"-NAK")
+        return await world.answer(forget)
+
+    return deliver
+
+
 @pytest.mark.parametrize(
     ("forgets", "agent", "by_then"),
     [
@@ -198,29 +221,45 @@ async def test_a_request_that_was_still_in_the_stream_leaves_nothing(shop, setup
     ],
 )
 async def test_a_run_whose_resume_overtook_the_forget_leaves_nothing(shop, forgets, agent, by_then):
-    replica = await (world := shop.world).start()
+    await (world := shop.world).start()
     if forgets == "a user who shares":
         await world.ask("talk", "bob-one", session="s", user_id="bob")
     gate = {"find": "gate"} if by_then == "running" else {}
     parked = await world.ask(agent, "ann-refund", session="s", user_id="ann", **gate)
-    await world.drained()
-    await replica.terminate()
     whom = {"session": "s"} if forgets == "a session" else {"user_id": "ann"}
-    forget = await world.send("-", fields={"operation": "aw.forget"}, **whom)
-    consumer = await world.js.pull_subscribe_bind("agentic-workers", world.stream)
-    (held,) = await consumer.fetch(1, 10)
-    await consumer.unsubscribe()
-    await world.nc.publish(held.reply, b'-NAK {"delay": %d}' % (600 * 10**9))
-    await world.start()
-
+    deliver_forget = await delayed_forget(world, **whom)
     resuming = asyncio.create_task(world.resume(parked, approve=True))
     await (world.running("find") if gate else resuming)
-    await world.nc.publish(held.reply, b"-NAK")
-    assert (await world.answer(forget)).output["erased"]["runs"] == 1
+    assert (await deliver_forget()).output["erased"]["runs"] == 1
     codes = {"ended": "ok", "parked": "approval_required", "running": "cancelled"}
     assert (await resuming).code == codes[by_then]
     assert (await world.operate("status", "s")).output["state"] == "idle"
     assert "ann-" not in await everything(shop)
+
+
+async def test_a_dead_letters_retry_that_overtook_the_forget_is_stopped(shop):
+    await (world := shop.world).start()
+    await world.send("clerk", "ann-late", session="s", find="gate", fields={"deadline_ms": 0})
+    deliver_forget = await delayed_forget(world, session="s")
+    retrying = asyncio.create_task(world.cli("dead", "retry", "1"))
+    await world.running("find")
+    await deliver_forget()
+    assert (await world.operate("status", "s")).output["state"] == "idle"
+    await retrying
+    assert "ann-" not in await everything(shop)
+
+
+async def test_a_park_that_was_repeated_to_a_message_which_overtook_the_forget_is_erased(shop):
+    replica = await (world := shop.world).start()
+    sent = await world.send("strict", session="s", refund="gate")
+    await world.running("refund")
+    replica.kill()
+    await world.start()
+    park_id = (await world.answer(sent)).output["parked"]["id"]
+    deliver_forget = await delayed_forget(world, session="s")
+    assert (await world.ask("strict", session="s")).output["parked"]["id"] == park_id
+    await deliver_forget()
+    assert f'"{park_id}"' not in await world.stored_text()
 
 
 async def test_a_forget_deletes_results_that_are_too_many_or_too_large_to_fetch_one_by_one(shop):

@@ -103,7 +103,7 @@ def test_whether_a_retry_with_no_result_may_run(retry, facts, refusal):
         (CloseOther(cancelled(NEVER_CAME_BACK)), None),
         (Refuse("invalid_resume", ""), None),
         (Start(beside=beside(PARKED)), "session_busy"),
-        (RepeatPark(PARKED), "session_busy"),
+        (RepeatPark(PARKED, ""), "session_busy"),
         (CloseOther(superseded("d")), "session_busy"),
         (Refuse("agent_not_found", ""), "agent_not_found"),
     ],

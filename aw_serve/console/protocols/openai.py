@@ -3,6 +3,8 @@
 import time
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from mimetypes import guess_type
 from typing import Annotated, Any
 
@@ -192,11 +194,17 @@ async def _key_for_retries(backend: Backend, user: User, request: Request, sessi
     if (attempt := request.headers.get("x-stainless-retry-count")) is None:
         return None
     name = digest(repr([user.name, session, request.url.query, await request.body()]))
+    bind = partial(
+        backend.ledger.bind, f"key.{name}", uuid.uuid4().hex, _RETRIES_SECONDS, anew=attempt == "0"
+    )
     try:
-        return await backend.ledger.bind(
-            f"key.{name}", uuid.uuid4().hex, _RETRIES_SECONDS, anew=attempt == "0", sure=True
-        )
-    except LedgerUnavailable:
+        return await bind(sure=True)
+    except LedgerUnavailable as error:
         if backend.settings.on_ledger_error == "wait":
             raise
+        with suppress(LedgerUnavailable):
+            if (
+                error.partial
+            ):  # Redis is short of replicas. A key that only its master has is better than none.
+                return await bind()
         return None

@@ -157,7 +157,7 @@ def _message(dispatch: Dispatch, found: Situation) -> Decision:
         with_human=found.with_human or dispatch.is_staff_act,
     )
     if state and isinstance(effect, parks.AnswerWithPark):
-        return RepeatPark(state)
+        return RepeatPark(state, run.requested)
     if dispatch.is_staff_act and not may_act(dispatch.staff_act(), with_human=found.with_human):
         return Refuse("invalid_request", NOT_WITH_HUMAN, remembered=False)
     if not dispatch.is_staff_act and (refused := refuse_agent(dispatch.request.target, found.agent)):

@@ -178,6 +178,7 @@ class Dispatch:
             run_id=f"{self.session}-{digest(self.position, 6)}",
             scope=f"{self.request.tenant} {self.request.env}",
             route_key=self.route_key,
+            origin=self.origin if self.request.retry else "",
             role="resumes"
             if self.resumes
             else "staff"

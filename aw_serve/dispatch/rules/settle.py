@@ -55,7 +55,7 @@ class Settled:
     report: Report
     follow_up: FollowUp | None = None
     origin: str = ""
-    """For a resume, the position of the request that began its run."""
+    """If the response tells of a run that an earlier message requested, that message's position."""
 
     @property
     def reply(self) -> Reply:
@@ -102,9 +102,9 @@ def out_of_time(dispatch: Dispatch, writes: Writes) -> Settled:
     return refusal(Refuse("timeout", NOT_IN_TIME, transient=True, letter=letter), writes)
 
 
-def repeated_park(parked: State) -> Settled:
+def repeated_park(parked: State, origin: str) -> Settled:
     code, body = response_of(parked)
-    return Settled(Reply(body), Report(code, run_id=parked.start.run_id))
+    return Settled(Reply(body), Report(code, run_id=parked.start.run_id), origin=origin)
 
 
 def replayed(dispatch: Dispatch, stored: Stored, state: State | None) -> Settled:
@@ -122,7 +122,7 @@ def replayed(dispatch: Dispatch, stored: Stored, state: State | None) -> Settled
     )
     # The replica that stored it may have died before its follow-up, even if NATS calls this the first delivery.
     follow_up = FollowUp(dispatch.session, list_next=True, send_notices=True) if own else None
-    return Settled(reply, Report("replayed", run_id=run_id), follow_up)
+    return Settled(reply, Report("replayed", run_id=run_id), follow_up, stored.origin)
 
 
 class Release(NamedTuple):

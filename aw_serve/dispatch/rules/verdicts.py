@@ -47,6 +47,8 @@ class RepeatPark:
     """The session has a write in doubt, and that park is the answer."""
 
     state: State
+    requested: str
+    """The position at which the parked run was requested."""
 
 
 @dataclass(frozen=True, slots=True)

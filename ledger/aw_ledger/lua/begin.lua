@@ -19,7 +19,7 @@ local function stored_result()
   end
   return {
     kind = 'stored', body = result.body, position = result.position, plain = result.plain == '1',
-    hold = result.hold, at = result.at, route_key = result.route,
+    hold = result.hold, at = result.at, route_key = result.route, origin = result.origin,
   }
 end
 
@@ -60,8 +60,9 @@ local function open_run(session)
     session.cancel = nil
     unset('cancel')
   end
-  session.run, session.owner, session.asked = args.run_id, dispatch, position
+  session.run, session.owner, session.asked, session.origin = args.run_id, dispatch, position, args.origin
   set('run', args.run_id, 'owner', dispatch, 'asked', position, 'user', args.user)
+  if args.origin then set('origin', args.origin) else unset('origin') end
 end
 
 -- Where the dispatch stands in the queue. `overflow` says that the queue has no room for an entry of its own.

@@ -27,8 +27,8 @@ local function replace_with_tombstone()
 end
 
 local function save_result(milliseconds)
+  result.origin = run.origin
   store_result(keys.result, result, args.body, milliseconds)
-  if run.origin then redis.call('HSET', keys.result, 'origin', run.origin) end
   local hold = taken_over and 'told' or args.hold == 'interrupted' and 'once' or args.hold
   if hold ~= '' then redis.call('HSET', keys.result, 'hold', hold, 'route', args.route_key or '') end
 end

@@ -13,7 +13,8 @@ if is_later_format(session.format) or at_work or another_copy_waits then return 
 
 -- This write fails if Redis is full, so that refusals can't fill it further.
 if not entry and not result.final then redis.call('HSETNX', keys.result, 'format', FORMAT) end
-local forgotten = result.position < session.forgotten and not result.final
+local requested = result.origin ~= '' and result.origin or result.position
+local forgotten = requested < session.forgotten and not result.final
 store_result(keys.result, result, forgotten and session.tombstone or args.body, RESULT_MS)
 leave_queue(session, result.dispatch)
 return answer {left = true}

@@ -5,7 +5,7 @@
 -- A result is a hash. Its fields:
 --   format, body, at, token   the response, when it was stored, and the lease under which
 --   position, delivery        the message and the delivery that it was made for
---   origin                    for a resume, the position of the message that began its run
+--   origin                    where its run was first requested, if that was before `position`
 --   final                     every copy of the dispatch gets this response
 --   through                   if not final: copies up to this position get it, and so do those waiting at `at`
 --   effects                   to run the dispatch again would repeat something
@@ -77,6 +77,7 @@ local function store_result(key, result, body, milliseconds)
     'position', result.position, 'delivery', result.delivery,
     'through', cancelled > result.position and cancelled or result.position,
     'final', flag(result.final), 'effects', flag(result.effects), 'plain', flag(result.plain))
+  if (result.origin or '') ~= '' then redis.call('HSET', key, 'origin', result.origin) end
   keep_record(key, milliseconds)
   if result.final then  -- See `watch.lua`.
     redis.call('SET', (string.gsub(key, '}:result:', '}:letter:')), result.position, 'XX', 'KEEPTTL')

@@ -3,7 +3,7 @@
 --   token, expires               the last lease; `expires` is 0 once that has been released
 --   holder, position, delivery   the dispatch, message and delivery that took the lease
 --   run, owner, asked            the open run, its dispatch, and the position of that dispatch's message
---   origin                       once a resume owns the run, the position of the message that began it
+--   origin                       where the run was first requested, if its dispatch is a resume or a retry
 --   user                         whose message began the run
 --   progress, park               how far the run's journal has got, and the id of its park
 --   cancel                       1 if the run is to be cancelled, followed by any words on who asked
@@ -111,7 +111,7 @@ local function leave_queue(session, dispatch, releasing)
   session.queue[dispatch] = nil
   unset('q:' .. dispatch)
   if session.owner ~= dispatch or session.progress > 0 then return end
-  unset('run', 'owner', 'asked', 'cancel')
+  unset('run', 'owner', 'asked', 'origin', 'cancel')
   if session.expires > 0 and session.holder == dispatch and not releasing then set('token', '-', 'expires', 0) end
 end
 
