@@ -108,11 +108,19 @@ class Concluder:
         if follow_up.list_next and dispatch.source.redelivers:
             await self._fleet.list_next(dispatch.request.tenant, follow_up.session)
         try:
-            with suppress(LedgerDamaged):
-                if follow_up.send_notices:
-                    await self._notifier.send(follow_up.session)
-            with suppress(LedgerDamaged):
-                await self._store.list_for_record(follow_up.session)
+            await self._tell_and_record(follow_up)
         except LedgerUnavailable:
-            return not self._needs_redelivery(dispatch)
+            if self._needs_redelivery(dispatch):
+                return False
+            if (
+                follow_up.send_notices
+            ):  # Under `proceed`, a redelivery might run the turn again with no ledger.
+                self._store.retry.in_background(partial(self._tell_and_record, follow_up))
         return True
+
+    async def _tell_and_record(self, follow_up: FollowUp) -> None:
+        with suppress(LedgerDamaged):
+            if follow_up.send_notices:
+                await self._notifier.send(follow_up.session)
+        with suppress(LedgerDamaged):
+            await self._store.list_for_record(follow_up.session)

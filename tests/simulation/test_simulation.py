@@ -46,6 +46,10 @@ LONG_SEEDS = {
         "--seed 1 --story takeover --fault lagging_failover --fault split_brain --dispatches 100 --faults 2"
         " --set replicated=true --set proceed=false --set database=false --set notify=false --set rate=5"
     ),
+    "under proceed, notices stayed unsent when Redis went away just after their commit": (
+        "--seed 3 --story queue --fault cut_redis --dispatches 300 --faults 10 --set rate=20 --set proceed=true"
+        " --set notify=true --set database=false --set replicas=2 --set slots=256"
+    ),
 }
 """Those of more than 500 dispatches, which CI leaves out."""
 
