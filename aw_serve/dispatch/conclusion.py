@@ -112,9 +112,8 @@ class Concluder:
         except LedgerUnavailable:
             if self._needs_redelivery(dispatch):
                 return False
-            if (
-                follow_up.send_notices
-            ):  # Under `proceed`, a redelivery might run the turn again with no ledger.
+            # Under `proceed`, a redelivery might run the turn again with no ledger.
+            if follow_up.send_notices:
                 self._store.retry.in_background(partial(self._tell_and_record, follow_up))
         return True
 

@@ -261,10 +261,8 @@ def payouts_without_two_people(record):
     retries = [r.sent_at for r in record.sent("aw.resume") if r.input.get("resolve") == {"retry": True}]
     for effect in payouts:
         since = max((at for at in retries if at < effect["at"]), default=0)
-        if (
-            len({r.input["by"] for r in finance if r.input["approve"] and since < r.sent_at < effect["at"]})
-            < 2
-        ):
+        approvals = (r for r in finance if r.input["approve"] and since < r.sent_at < effect["at"])
+        if len({r.input["by"] for r in approvals}) < 2:
             yield effect
     is_due = finance and all(r.input["approve"] and not record.met_no_ledger(r) for r in finance)
     if is_due and not payouts:

@@ -202,9 +202,8 @@ async def _key_for_retries(backend: Backend, user: User, request: Request, sessi
     except LedgerUnavailable as error:
         if backend.settings.on_ledger_error == "wait":
             raise
-        with suppress(LedgerUnavailable):
-            if (
-                error.partial
-            ):  # Redis is short of replicas. A key that only its master has is better than none.
+        # If Redis is only short of replicas, a key that its master alone has is better than none.
+        if error.partial:
+            with suppress(LedgerUnavailable):
                 return await bind()
         return None
