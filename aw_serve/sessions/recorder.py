@@ -22,6 +22,7 @@ log = structlog.get_logger()
 BATCH = 100
 """Sessions."""
 POLL_SECONDS, RETRY_SECONDS, LOG_SECONDS, TIDY_SECONDS = 0.25, 1, 10, 3600
+FINISH_SECONDS = 5
 
 
 class Recorder:
@@ -31,7 +32,7 @@ class Recorder:
         self.fault = ""
         """Why the last batch wasn't written."""
         self._ledger, self._unrecorded, self.record = ledger, ledger.unrecorded, record
-        self._logged_at = -float("inf")
+        self._logged_at, self._writing = -float("inf"), asyncio.Lock()
 
     async def run(self, keep_days: float) -> None:
         async with anyio.create_task_group() as group:
@@ -41,16 +42,31 @@ class Recorder:
                 await asyncio.sleep(RETRY_SECONDS if self.fault else 0 if is_full else POLL_SECONDS)
 
     async def finish(self) -> None:
-        """What this leaves is written by the next replica, unless the ledger is in memory."""
-        with anyio.move_on_after(2):
+        """What this leaves in Redis is written by the next replica."""
+        log.info("finishing the record")
+        if not self._ledger.durable:
+            await self._finish_in_memory()
+            return
+        with anyio.move_on_after(FINISH_SECONDS):
             while await self.write_batch():
                 pass
 
+    async def _finish_in_memory(self) -> None:
+        """A ledger in memory has no next replica, so this tries again while the database is away."""
+        # A turn that still waits for NATS has yet to list its session.
+        await self._unrecorded.add(await self._unrecorded.sessions_with_runs())
+        with anyio.move_on_after(FINISH_SECONDS):
+            while (written := await self.write_batch()) or self.owing.sessions:
+                await asyncio.sleep(0 if written else POLL_SECONDS)
+        if lost := len(await self._unrecorded.sessions_with_runs()):
+            log.error("runs are lost: the database lacks them, and the ledger is in memory", sessions=lost)
+
     async def write_batch(self) -> int:
-        """Returns how many sessions it has written."""
+        """Waits for any batch that is being written. Returns how many sessions it has written itself."""
         try:
-            self.owing = await self._unrecorded.exchange(BATCH, self._ledger.lifetimes.lease)
-            return await self._write(self.owing.taken) if self.owing.taken else 0
+            async with self._writing:
+                self.owing = await self._unrecorded.exchange(BATCH, self._ledger.lifetimes.lease)
+                return await self._write(self.owing.taken) if self.owing.taken else 0
         except (LedgerUnavailable, LedgerDamaged):
             return 0  # What was taken is listed again after a lease.
 
@@ -128,4 +144,4 @@ class Recorder:
         self.fault = str(error)
         if time.monotonic() > self._logged_at + LOG_SECONDS:
             self._logged_at = time.monotonic()
-            log.error("the database can't be written, so Redis keeps what is owed", error=self.fault)
+            log.error("the database can't be written, so the ledger keeps what is owed", error=self.fault)

@@ -32,6 +32,7 @@ class SessionStore:
         self.timers = TimerBook(ledger, retry)
         self.renewer = LeaseRenewer(ledger, retry, self.lease_seconds)
         self.usage, self.index = UsageCounter(ledger, retry, self.new_token()), RunIndex(ledger, retry)
+        self._writing = asyncio.Lock()
 
     def new_token(self) -> str:
         """A token that no other call makes, in any process."""
@@ -59,9 +60,12 @@ class SessionStore:
     async def finish(self) -> None:
         await self.retry.finish()
         with anyio.move_on_after(1):
+            await self.usage.write()  # First, since the batch that is being written may be stuck on a shard.
             await self._write()
 
     async def _write(self) -> None:
-        await self.usage.write()
-        await self.index.write()
-        await self.timers.write()
+        """Waits for any batch that is being written, so that `finish` doesn't cut that off."""
+        async with self._writing:
+            await self.usage.write()
+            await self.index.write()
+            await self.timers.write()

@@ -101,6 +101,10 @@ class Unrecorded:
         in_step = await self._scripts.command("HGET", self._key(session, "recorded"), "")
         return not in_step or bool(await self.run_ids(session))
 
+    async def sessions_with_runs(self) -> list[str]:
+        """Each session that owes a run, whether it is listed or not."""
+        return [session for session in await self.all_sessions() if await self.run_ids(session)]
+
     async def all_sessions(self) -> list[str]:
         """Every session of which Redis has any key. This scans each master."""
         return [*filter(_SESSION.fullmatch, await self._scripts.owners(self._key("*") + "*"))]

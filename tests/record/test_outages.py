@@ -1,5 +1,6 @@
 """A database that is away, slow, read-only or too new."""
 
+import asyncio
 import json
 
 import psycopg
@@ -68,6 +69,54 @@ async def test_an_open_conversation_goes_on_and_nothing_is_lost(shop, world, pro
             return not await redis.keys(f"{world.name}:*:journal:*")
 
     await until(journals_have_expired)
+
+
+@pytest.mark.parametrize(
+    ("setup", "fault"),
+    [({}, "slow"), ({"redis": ""}, "slow"), ({"redis": ""}, "away")],
+    ids=["slow", "slow, with no redis", "away, with no redis"],
+)
+async def test_a_replica_that_stops_waits_for_the_runs_that_it_is_writing(shop, world, proxy, setup, fault):
+    world.configure(**setup)
+    replica = await world.start()
+    await world.ask("talk", "one", session="s")
+    await until(lambda: shop.rows("SELECT count(*) FROM runs") == [(1,)])
+    proxy.silent = True
+    await world.ask("talk", "two", session="s")
+    await replica.reaches("aw_record_owed", 1)
+    if fault == "away":
+        proxy.close()
+    stopping = asyncio.create_task(replica.terminate())
+    await until(lambda: replica.logged("finishing the record") or stopping.done())
+    proxy.open, proxy.silent = True, False
+    assert (await stopping, shop.rows("SELECT count(*) FROM runs")) == (0, [(2,)])
+
+
+async def test_a_replica_with_no_redis_says_how_much_it_couldnt_record_before_it_stopped(shop, world, proxy):
+    replica = await world.start(redis="")
+    for session in "abc":
+        await world.ask("talk", session=session)
+    await until(lambda: shop.rows("SELECT count(*) FROM runs") == [(3,)])
+    await replica.reaches("aw_record_owed", 0)
+    proxy.silent = True
+    await world.ask("talk", session="a")
+    await replica.reaches("aw_record_owed", 1)
+    await world.ask("talk", session="b")
+    assert await replica.terminate() == 0
+    assert replica.logged("runs are lost: the database lacks them, and the ledger is in memory", sessions=2)
+
+
+async def test_a_replica_with_no_redis_records_a_turn_that_still_waits_for_nats_when_it_stops(shop, world):
+    async with Proxy(world.nats_url) as nats:
+        replica = await world.start(redis="", nats=nats.url, drain_seconds=1)
+        await world.send("lead", session="s", find="gate")
+        await world.running("find")
+        nats.close()
+        await until(lambda: replica.logged("the connection to NATS was lost"))
+        world.open_gate()
+        await until(lambda: replica.logged("dispatch", outcome="ok"))
+        assert await replica.terminate() == 0
+    assert shop.rows("SELECT count(*) FROM runs") == [(1,)]
 
 
 async def test_a_new_session_a_resume_and_a_forget_wait_for_the_database(shop, world, proxy):

@@ -4,14 +4,19 @@ import asyncio
 import json
 import time
 
+import anyio
 import pytest
 
 from aw_ledger.ledger import Ledger
 from aw_ledger.limits import Lifetimes
 from aw_ledger.run_lists import TOP, Among, Entry
 from aw_ledger.transport.access import RedisAccess
+from aw_runtime.core.events import Started
+from aw_runtime.core.spec import AgentSpec
 from aw_serve.queries.inbox import Wanted, read_inbox
 from aw_serve.queries.runs import list_parks
+from aw_serve.sessions.retry import LedgerRetry
+from aw_serve.sessions.store import SessionStore
 from aw_serve.sessions.stores import Stores
 from tests.harness.desk import agent, open_desk
 from tests.harness.proxy import Proxy
@@ -97,3 +102,20 @@ async def test_a_long_list_is_read_whole_whatever_its_ties(ledger):
         stretch, after, last = await ledger.lists.read("runs", Among(["t1", "t"], "", "a/ 0"), after, 900)
         found += stretch
     assert found == [entry for entry in reversed(entries) if (entry.tenant, entry.agent) == ("t1", "a/ 0")]
+
+
+async def test_a_store_that_stops_finishes_the_batch_that_it_is_writing(world, ledger):
+    about = {"tenant": "t", "env": "e", "session_id": "s", "text": "", "first": True, "spec": AgentSpec()}
+    async with Proxy(world.redis_url) as proxy, anyio.create_task_group() as group:
+        stopping = Ledger(RedisAccess(proxy.url), Lifetimes(), world.name)
+        store = SessionStore(Stores(stopping), LedgerRetry(wait=True))
+        store.index.begin(Started(run_id="in-the-batch", **about))
+        proxy.deaf_after = b"in-the-batch"
+        group.start_soon(store.run)
+        await until(lambda: proxy.deafened)
+        proxy.deaf_after = None
+        await store.finish()
+        group.cancel_scope.cancel()
+    await stopping.aclose()
+    listed = await ledger.lists.read("running", Among(), TOP, 10)
+    assert [entry.run_id for entry in listed.entries] == ["in-the-batch"]
