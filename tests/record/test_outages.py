@@ -97,7 +97,11 @@ async def test_a_replica_with_no_redis_says_how_much_it_couldnt_record_before_it
     for session in "abc":
         await world.ask("talk", session=session)
     await until(lambda: shop.rows("SELECT count(*) FROM runs") == [(3,)])
-    await replica.reaches("aw_record_owed", 0)
+
+    async def owes_nothing():
+        return await replica.metric("aw_record_owed") == 0
+
+    await until(owes_nothing)
     proxy.silent = True
     await world.ask("talk", session="a")
     await replica.reaches("aw_record_owed", 1)
