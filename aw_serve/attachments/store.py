@@ -64,6 +64,7 @@ class AttachmentStore:
                 await self._retry.call(partial(self._ledger.attach, ticket, file.digest or "", file.data))
 
     async def read(self, session: str, file: Attachment) -> bytes | None:
+        """Under `wait`, raises LedgerUnavailable if another replica is to carry on with the turn."""
         try:
             if name := file.object:
                 return await self._with_retries(lambda objects: objects.get(name, file.size, file.digest))
@@ -72,10 +73,12 @@ class AttachmentStore:
             )
         except LedgerDamaged:
             return None
-        except (Unavailable, LedgerUnavailable) as error:
-            if isinstance(error, LedgerUnavailable) and not self._retry.waits:
-                # Under `proceed` the turn goes on, and the model is told that the file is missing.
-                return None
+        except LedgerUnavailable:
+            if self._retry.waits:
+                raise
+            # Under `proceed` the turn goes on, and the model is told that the file is missing.
+            return None
+        except Unavailable as error:
             raise Stop(
                 Stopped(reason="error", message=UNREADABLE, transient=True, detail=str(error))
             ) from None
@@ -130,6 +133,8 @@ class SessionFiles:
     ticket: Ticket | None
     """The turn's ticket in the ledger, or None if it is served with no ledger."""
     received: list[Attachment]
+    hand_back: Callable[[], None] = lambda: None
+    """Interrupts the turn and leaves its run unfinished, for the next delivery."""
 
     @property
     def recorded(self) -> tuple[Attachment, ...]:
@@ -150,4 +155,8 @@ class SessionFiles:
         for file in self.received:
             if file.data is not None and file.digest == attachment.digest:
                 return file.data
-        return await self.store.read(self.session, attachment)
+        try:
+            return await self.store.read(self.session, attachment)
+        except LedgerUnavailable:
+            self.hand_back()
+            return await asyncio.Future()  # The interruption cancels this.

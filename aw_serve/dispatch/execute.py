@@ -197,6 +197,7 @@ class TurnExecutor:
             turn.interrupt()
         self._metrics.queue_wait.observe(began - dispatch.stored_at)
         self._running[turn] = None
+        files.hand_back = turn.interrupt
         try:
             with (
                 place.seat(request.target, unattended=not request.awaited, when_full=when_full) as seat,

@@ -258,7 +258,7 @@ async def test_a_tenants_slow_documents_hold_up_neither_its_pictures_nor_another
     await asyncio.gather(*documents)
 
 
-async def test_under_proceed_an_earlier_turns_file_that_redis_has_fails_no_turn(world):
+def pause_before_each_model_call(world):
     llm = json.loads((world.folder / "packs" / "own" / "reader.json").read_text())["llm"]
     world.serve_agents(reader={"llm": llm, "attachments": True, "middleware": ["pause"]})
     with (world.folder / "packs" / "own" / "tools.py").open("a") as tools:
@@ -266,6 +266,29 @@ async def test_under_proceed_an_earlier_turns_file_that_redis_has_fails_no_turn(
             "class Pause:\n    async def before_model(self, request, ctx):\n        await act('model', ctx)\n"
         )
         tools.write("pause = Pause()\n")
+
+
+async def test_a_replica_that_is_cut_off_from_an_earlier_turns_file_hands_the_turn_back(world):
+    pause_before_each_model_call(world)
+    async with Proxy(world.redis_url) as proxy, world.client() as client:
+        cut_off = await world.start(redis=proxy.url)
+        assert (await client.call("reader", "Read it.", session="s", attachments=[pdf(world, 500)])).ok
+        sent = await world.send("reader", session="s", model="gate")
+        await world.running("model", 2)
+        await world.start()
+        proxy.close()
+        await until(lambda: cut_off.logged("leaving requests to replicas that can reach Redis"))
+        world.open_gate()
+        await until(lambda: len(world.effects("model", "end")) >= 2)
+        errors = await cut_off.metric("aw_ledger_errors_total")
+        await cut_off.reaches("aw_ledger_errors_total", errors + 3)
+        proxy.open = True  # It could now store a failure, if it had made one of the read.
+        answer = await world.answer(sent)
+    assert (answer.code, answer.output.get("reply")) == ("ok", "[500]")
+
+
+async def test_under_proceed_an_earlier_turns_file_that_redis_has_fails_no_turn(world):
+    pause_before_each_model_call(world)
     await world.start(on_ledger_error="proceed")
     async with world.client() as client:
         assert (await client.call("reader", "Read it.", session="s", attachments=[pdf(world, 500)])).ok

@@ -50,6 +50,7 @@ LONG_SEEDS = {
         "--seed 3 --story queue --fault cut_redis --dispatches 300 --faults 10 --set rate=20 --set proceed=true"
         " --set notify=true --set database=false --set replicas=2 --set slots=256"
     ),
+    "a replica that was cut off from an attachment failed its turn": "--seed 24 --dispatches 2500 --faults 25",
 }
 """Those of more than 500 dispatches, which CI leaves out."""
 
