@@ -281,7 +281,11 @@ async def test_a_replica_that_is_cut_off_from_an_earlier_turns_file_hands_the_tu
         world.open_gate()
         await until(lambda: len(world.effects("model", "end")) >= 2)
         errors = await cut_off.metric("aw_ledger_errors_total")
-        await cut_off.reaches("aw_ledger_errors_total", errors + 3)
+
+        async def has_tried_to_read():
+            return world.answers_to(sent) or await cut_off.metric("aw_ledger_errors_total") >= errors + 3
+
+        await until(has_tried_to_read)
         proxy.open = True  # It could now store a failure, if it had made one of the read.
         answer = await world.answer(sent)
     assert (answer.code, answer.output.get("reply")) == ("ok", "[500]")
