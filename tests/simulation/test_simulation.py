@@ -28,6 +28,14 @@ SEEDS = {
         "--seed 105 --dispatches 400 --faults 16 --story approval --fault kill --fault cut_redis"
         " --fault silent_redis --set proceed=true --set replicas=2 --set patience=20 --set database=false"
     ),
+    "a failover undid a takeover or a hand-back that had been answered": (
+        "--seed 1 --story takeover --fault lagging_failover --fault split_brain --dispatches 100 --faults 2"
+        " --set replicated=true --set proceed=false --set database=false --set notify=false --set rate=5"
+    ),
+    "under proceed, notices stayed unsent when Redis went away just after their commit": (
+        "--seed 3 --story queue --fault cut_redis --dispatches 300 --faults 10 --set rate=20 --set proceed=true"
+        " --set notify=true --set database=false --set replicas=2 --set slots=256"
+    ),
 }
 """When a seed fails, add the command that it prints, under the name of the fault."""
 LONG_SEEDS = {
@@ -41,14 +49,6 @@ LONG_SEEDS = {
     "a failover kept a run, and dropped it from the record's list": (
         "--seed 1 --story queue --fault split_brain --fault lagging_failover --dispatches 600 --faults 8"
         " --set database=true --set slots=256 --set rate=10 --set replicated=true --set proceed=false"
-    ),
-    "a failover undid a takeover or a hand-back that had been answered": (
-        "--seed 1 --story takeover --fault lagging_failover --fault split_brain --dispatches 100 --faults 2"
-        " --set replicated=true --set proceed=false --set database=false --set notify=false --set rate=5"
-    ),
-    "under proceed, notices stayed unsent when Redis went away just after their commit": (
-        "--seed 3 --story queue --fault cut_redis --dispatches 300 --faults 10 --set rate=20 --set proceed=true"
-        " --set notify=true --set database=false --set replicas=2 --set slots=256"
     ),
     "a replica that was cut off from an attachment failed its turn": "--seed 24 --dispatches 2500 --faults 25",
 }
