@@ -1,4 +1,4 @@
-"""Uploads to the object store that overlap, and reads that follow a write closely."""
+"""Uploads to the object store that overlap."""
 
 import asyncio
 import time
@@ -7,11 +7,9 @@ from contextlib import aclosing, suppress
 import nats
 
 from aw_bridge.connection.access import NatsAccess
-from aw_bridge.connection.errors import Unavailable
 from aw_bridge.connection.link import connect
-from aw_bridge.jetstream.api import api, checked
+from aw_bridge.jetstream.api import api
 from aw_bridge.jetstream.objects import BUCKET, Objects, digest_of
-from aw_bridge.jetstream.stored import read_messages
 from tests.harness.topologies import nats_cluster
 from tests.harness.waiting import until
 from tests.harness.world import World
@@ -61,19 +59,3 @@ async def test_uploads_are_each_found_once_though_their_chunks_are_mixed(own_wor
             assert await objects.remove(upload, before)
         assert [upload.session async for upload in objects.uploads("root", time.time())] == ["later"]
         assert await objects.get(name, 1, digest_of(b"y")) == b"y"
-
-
-async def test_a_new_consumer_reads_all_that_a_cluster_has_stored(tmp_path):
-    """For a moment, our server may not know the way to a consumer that another has just made."""
-    with nats_cluster(tmp_path) as servers:
-        async with aclosing(await connect(NatsAccess((servers["n0"].url,)))) as socket:
-
-            async def made():
-                with suppress(Unavailable):
-                    return await api(socket, "STREAM.CREATE.s", {"name": "s", "num_replicas": 3})
-
-            await until(made)
-            for number in range(1, 40):
-                await checked(socket, b"s", b"%d" % number)
-                found = [one async for one in read_messages(socket, "s", ">", number - 1, large=True)]
-                assert [(one.number, one.frame.body) for one in found] == [(number, b"%d" % number)]

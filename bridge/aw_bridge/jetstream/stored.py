@@ -18,8 +18,16 @@ from aw_bridge.jetstream.positions import read_ack_subject, read_position
 from aw_bridge.protocol.frames import Frame
 
 _ENVELOPE_BYTES = 1024
-_PULL = b'{"batch":%d,"expires":50000000}'
-"""A pull that waits 50 ms, so that a lagging server can catch up."""
+_PULL = b'{"batch":%d,"expires":30000000000,"idle_heartbeat":50000000}'
+"""A heartbeat marks the stream's end. It comes after 50 ms with no message, so a lagging server can catch up.
+
+An expiry can't mark the end: a pull may expire while a slow server loads its message, and nats-server 2.9.10
+then drops the pull without a word.
+"""
+_HEARTBEAT = b"100"
+_EXPIRED = b"408"
+_NO_RESPONDERS = b"503"
+"""The cluster has yet to learn of a new consumer."""
 _BATCH_BYTES = 2**25
 """Half of what a server lets a connection fall behind by."""
 _IDLE_NANOSECONDS = 30 * 10**9
@@ -91,30 +99,32 @@ async def _consume(
     pull = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{made['name']}"
     sid = await socket.subscribe(inbox, frames.put_nowait)
     denials = socket.listen(frames.put_nowait, pull.encode())
+    due = 0  # How many more messages the last pull may bring
 
     async def ask() -> Frame:
-        if not due:
-            socket.send(pull.encode(), _PULL % batch, reply=inbox.encode())
-        return await frames.get()
+        nonlocal due
+        while True:
+            if not due:
+                socket.send(pull.encode(), _PULL % batch, reply=inbox.encode())
+                due = batch
+            if (frame := await frames.get()).status not in (_EXPIRED, _NO_RESPONDERS):
+                return frame
+            due = 0
+            await asyncio.sleep(0.01)
 
-    due = 0  # How many more messages the last pull may bring
     try:
         while True:
             async with patience(REQUEST_TIMEOUT):
-                # A 503 means that the cluster has yet to learn of the consumer.
-                while (frame := await ask()).status == b"503":
-                    await asyncio.sleep(0.01)
+                frame = await ask()
             if frame.reply.startswith(b"$JS.ACK."):
-                due = (due or batch) - 1
+                due -= 1
                 yield StoredMessage(
                     *read_position(read_ack_subject(frame.reply)[0]), replace(frame, reply=b"")
                 )
-            elif frame.status == b"408":
-                if not due:
-                    return
-                due = 0
-            else:
+            elif frame.status != _HEARTBEAT:
                 raise (Denied if frame.status == DENIED else Unavailable)(f"NATS refuses {pull}")
+            elif frames.empty():  # Otherwise the heartbeat is old, and messages may have followed it.
+                return
     except TimeoutError:
         raise Unavailable(f"NATS gave no answer to {pull} in {REQUEST_TIMEOUT} s") from None
     finally:
