@@ -63,21 +63,15 @@ class AttachmentStore:
             if file.data is not None:
                 await self._retry.call(partial(self._ledger.attach, ticket, file.digest or "", file.data))
 
-    async def read(self, session: str, file: Attachment) -> bytes | None:
-        """Under `wait`, raises LedgerUnavailable if another replica is to carry on with the turn."""
+    async def read(self, session: str, file: Attachment, hand_back: Callable[[], None]) -> bytes | None:
         try:
             if name := file.object:
                 return await self._with_retries(lambda objects: objects.get(name, file.size, file.digest))
-            data = await self._retry.call(
-                partial(self._ledger.attachment, session, file.digest or "", file.size)
+            data = await self._retry.call_in_turn(
+                partial(self._ledger.attachment, session, file.digest or "", file.size), hand_back=hand_back
             )
-        except LedgerDamaged:
-            return None
-        except LedgerUnavailable:
-            if self._retry.waits:
-                raise
-            # Under `proceed` the turn goes on, and the model is told that the file is missing.
-            return None
+        except (LedgerDamaged, LedgerUnavailable):
+            return None  # The turn goes on, and the model is told that the file is missing.
         except Unavailable as error:
             raise Stop(
                 Stopped(reason="error", message=UNREADABLE, transient=True, detail=str(error))
@@ -155,8 +149,4 @@ class SessionFiles:
         for file in self.received:
             if file.data is not None and file.digest == attachment.digest:
                 return file.data
-        try:
-            return await self.store.read(self.session, attachment)
-        except LedgerUnavailable:
-            self.hand_back()
-            return await asyncio.Future()  # The interruption cancels this.
+        return await self.store.read(self.session, attachment, self.hand_back)

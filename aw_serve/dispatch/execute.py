@@ -130,7 +130,7 @@ class TurnExecutor:
             (dispatch.cutoff + dispatch.deadline) / 2, partial(unfinished_response, state)
         ):
             try:
-                equip = partial(self._equip, agents, state, journal)
+                equip = partial(self._equip, agents, turn, journal)
                 await self._run(attempt, place, turn, history, equip, files, feed, wait_in_stream)
             finally:
                 attempt.note_writes(state)
@@ -146,7 +146,7 @@ class TurnExecutor:
         history, feed = await earlier_turns(dispatch, agents), RunFeed(self._broadcaster, run_id, journal)
         state = _open_run(dispatch, agents, journal, run_id, history, files)
         turn, live = self._new_turn(attempt, journal, state, feed)
-        equip = partial(self._equip, agents, state, None)
+        equip = partial(self._equip, agents, turn, None)
         await self._run(attempt, place, turn, history, equip, files, feed, lambda: None)
         if state.park:
             turn.stop(
@@ -211,14 +211,15 @@ class TurnExecutor:
             turn.stop(cancelled(REPLICA_STOPPED))
         self._metrics.count_turn(state.start.spec.agent_id, now() - began)
 
-    async def _equip(self, agents: Agents, state: State, journal: RunJournal | None) -> Resources:
+    async def _equip(self, agents: Agents, turn: Turn, journal: RunJournal | None) -> Resources:
+        state = turn.state
         if state.admitting and not state.start.with_human and await self._is_past_a_cap(state):
             raise Stop(
                 Stopped(reason="token_budget_exceeded", message="Today's usage limit has been reached.")
             )
         resources = await agents.resources(state)
         if resources.toolkit.has_memory and journal:
-            return replace(resources, memory=RunMemory(self._store, journal, state.start))
+            return replace(resources, memory=RunMemory(self._store, journal, turn))
         return resources
 
     async def _is_past_a_cap(self, state: State) -> bool:

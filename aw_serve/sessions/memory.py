@@ -9,8 +9,8 @@ import anyio
 from aw_ledger.limits import FORGET_SECONDS
 from aw_ledger.records import time_of
 from aw_ledger.users import owner_of
-from aw_runtime.core.events import Started
 from aw_runtime.engine.parts import Fact
+from aw_runtime.engine.turn import Turn
 from aw_serve.record.values import RecordUnavailable
 from aw_serve.sessions.journal import RunJournal
 from aw_serve.sessions.store import SessionStore
@@ -19,9 +19,9 @@ _LOAD_SECONDS = 1
 
 
 class RunMemory:
-    def __init__(self, store: SessionStore, journal: RunJournal, start: Started) -> None:
-        self._notebook, self._call = store.ledger.notebook, store.retry.call
-        self._record = store.record
+    def __init__(self, store: SessionStore, journal: RunJournal, turn: Turn) -> None:
+        self._notebook, self._record, start = store.ledger.notebook, store.record, turn.state.start
+        self._call = partial(store.retry.call_in_turn, hand_back=turn.interrupt)
         self._ticket, self._position = journal.lease.ticket, journal.run.requested
         self._owner = owner_of(start.user) if start.user else self._ticket.session
         self._asked_at = start.position or self._position

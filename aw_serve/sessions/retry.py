@@ -80,6 +80,19 @@ class LedgerRetry:
                     raise
             await asyncio.sleep(RETRY_SECONDS)
 
+    async def call_in_turn(self, attempt: Callable[[], Awaitable[T]], *, hand_back: Callable[[], None]) -> T:
+        """Make a call for a running turn, which would record a failure and go on.
+
+        Under `wait` no failure is raised: `hand_back` interrupts the turn, so that another replica carries on.
+        """
+        try:
+            return await self.call(attempt)
+        except LedgerUnavailable:
+            if not self.waits:
+                raise
+        hand_back()
+        return await asyncio.Future()  # The interruption cancels this.
+
     def note(self, error: LedgerUnavailable) -> None:
         self._on_error()
         self._log("the ledger is away", error=str(error), policy="wait" if self.waits else "proceed")

@@ -6,6 +6,7 @@ import pytest
 
 from aw_mock import FakeProvider
 from tests.harness.obedient import Obedient, order
+from tests.harness.proxy import Proxy
 from tests.harness.waiting import until
 from tests.harness.world import EACH_SETUP
 from tests.runtime.kit import call
@@ -119,6 +120,32 @@ async def test_notes_last_as_long_as_the_session_whichever_agent_keeps_it_alive(
         await redis.expire(notes := await world.key("notes"), 100)
         await world.ask("plain", session="s")
         assert await redis.ttl(notes) > 86_400
+
+
+async def test_a_replica_that_is_cut_off_from_a_users_facts_hands_the_turn_back(world, fake):
+    llm = {"provider": "openai", "model": "any", "base_url": f"{fake.url}/v1"}
+    world.serve_agents(keeper={"llm": llm, "memory": {"long_term": True}, "middleware": ["pause"]})
+    with (world.folder / "packs" / "own" / "tools.py").open("a") as tools:
+        tools.write(
+            "class Pause:\n    async def on_user_message(self, text, ctx):\n        await act('hook', ctx)\n"
+            "pause = Pause()\n"
+        )
+    async with Proxy(world.redis_url) as proxy:
+        cut_off = await world.start(redis=proxy.url)
+        await world.ask("keeper", order(call("save_memory", fact="Likes green tea.")), user_id="u")
+        sent = await world.send("keeper", "What do I drink?", user_id="u", hook="gate")
+        await world.running("hook", 2)
+        await world.start()
+        proxy.close()
+        await until(lambda: cut_off.logged("leaving requests to replicas that can reach Redis"))
+        world.open_gate()
+        await until(lambda: len(world.effects("hook", "end")) >= 2)
+        errors = await cut_off.metric("aw_ledger_errors_total")
+        await cut_off.reaches("aw_ledger_errors_total", errors + 3)
+        proxy.open = True  # It could now store an answer, if it had gone on without the facts.
+        assert (await world.answer(sent)).code == "ok"
+    asked = [str(request) for request in fake.requests if "What do I drink?" in str(request)]
+    assert ["Likes green tea." in request for request in asked] == [True]
 
 
 async def test_without_the_ledger_a_turn_goes_on_with_no_memory(own_world):
