@@ -51,7 +51,9 @@ async def keep_stalling(server):
 
 
 @pytest.mark.parametrize("many", [False, True])
-async def test_a_server_that_stalls_while_it_loads_a_message_is_waited_for(server, socket, many):
+async def test_a_server_that_stalls_while_it_loads_a_message_is_waited_for(server, socket, many, monkeypatch):
+    for module in ("connection.socket", "jetstream.stored"):  # The server gets a fifteenth of the time.
+        monkeypatch.setattr(f"aw_bridge.{module}.REQUEST_TIMEOUT", 45)
     for _ in range(60):
         await checked(socket, b"s", LARGE)
     stalls = asyncio.create_task(keep_stalling(server))
@@ -75,6 +77,14 @@ async def test_a_slow_reader_gets_what_was_stored_after_the_server_had_run_out(s
         read = [one.number async for one in messages]
     await socket.confirm()
     assert (read, socket.gets) == ([2], [3])
+
+
+@pytest.mark.parametrize("status", [b"100", b"403", b"408", b"503"])
+async def test_a_stored_message_that_looks_like_a_status_is_read(socket, status):
+    await checked(socket, b"s", b"odd", b"NATS/1.0 %b\r\n\r\n" % status)
+    await checked(socket, b"s", b"plain")
+    read = [one.frame.body async for one in read_messages(socket, "s", ">", 0, large=True)]
+    assert read == [b"odd", b"plain"]
 
 
 async def test_a_new_consumer_reads_all_that_a_cluster_has_stored(tmp_path):

@@ -24,10 +24,7 @@ _PULL = b'{"batch":%d,"expires":30000000000,"idle_heartbeat":50000000}'
 An expiry can't mark the end: a pull may expire while a slow server loads its message, and nats-server 2.9.10
 then drops the pull without a word.
 """
-_HEARTBEAT = b"100"
-_EXPIRED = b"408"
-_NO_RESPONDERS = b"503"
-"""The cluster has yet to learn of a new consumer."""
+_HEARTBEAT, _EXPIRED, _NO_RESPONDERS = b"100", b"408", b"503"
 _BATCH_BYTES = 2**25
 """Half of what a server lets a connection fall behind by."""
 _IDLE_NANOSECONDS = 30 * 10**9
@@ -107,16 +104,17 @@ async def _consume(
             if not due:
                 socket.send(pull.encode(), _PULL % batch, reply=inbox.encode())
                 due = batch
-            if (frame := await frames.get()).status not in (_EXPIRED, _NO_RESPONDERS):
+            frame = await frames.get()
+            if _is_message(frame) or frame.status not in (_EXPIRED, _NO_RESPONDERS):
                 return frame
-            due = 0
+            due = 0  # The pull has expired, or the cluster has yet to learn of the consumer.
             await asyncio.sleep(0.01)
 
     try:
         while True:
             async with patience(REQUEST_TIMEOUT):
                 frame = await ask()
-            if frame.reply.startswith(b"$JS.ACK."):
+            if _is_message(frame):
                 due -= 1
                 yield StoredMessage(
                     *read_position(read_ack_subject(frame.reply)[0]), replace(frame, reply=b"")
@@ -132,6 +130,11 @@ async def _consume(
         socket.stop_listening(denials)
         socket.unsubscribe(sid)
         socket.forget(sid)
+
+
+def _is_message(frame: Frame) -> bool:
+    """Whether the frame is a stored message. Its status can't tell, since a publisher may set one."""
+    return frame.reply.startswith(b"$JS.ACK.")
 
 
 async def stream_with_gaps(socket: Socket, name: str) -> Json | None:
