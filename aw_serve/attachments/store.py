@@ -67,7 +67,7 @@ class AttachmentStore:
         try:
             if name := file.object:
                 return await self._with_retries(lambda objects: objects.get(name, file.size, file.digest))
-            data = await self._retry.call_in_turn(
+            data = await self._retry.call_or_hand_back(
                 partial(self._ledger.attachment, session, file.digest or "", file.size), hand_back=hand_back
             )
         except (LedgerDamaged, LedgerUnavailable):

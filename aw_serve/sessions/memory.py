@@ -21,7 +21,7 @@ _LOAD_SECONDS = 1
 class RunMemory:
     def __init__(self, store: SessionStore, journal: RunJournal, turn: Turn) -> None:
         self._notebook, self._record, start = store.ledger.notebook, store.record, turn.state.start
-        self._call = partial(store.retry.call_in_turn, hand_back=turn.interrupt)
+        self._call = partial(store.retry.call_or_hand_back, hand_back=turn.interrupt)
         self._ticket, self._position = journal.lease.ticket, journal.run.requested
         self._owner = owner_of(start.user) if start.user else self._ticket.session
         self._asked_at = start.position or self._position
@@ -41,8 +41,10 @@ class RunMemory:
         facts = await self._call(read := partial(self._notebook.facts, self._owner))
         if self._record and facts.changed_at is None:
             # With the database away, the turn has the facts that Redis has. The record's join them later.
+            kept = None
             with suppress(RecordUnavailable), anyio.move_on_after(_LOAD_SECONDS):
                 kept = await self._record.memory(self._owner, "facts")
+            if kept is not None:
                 await self._call(partial(self._notebook.load_facts, self._owner, kept.items, kept.at))
                 facts = await self._call(read)
         return [

@@ -80,10 +80,13 @@ class LedgerRetry:
                     raise
             await asyncio.sleep(RETRY_SECONDS)
 
-    async def call_in_turn(self, attempt: Callable[[], Awaitable[T]], *, hand_back: Callable[[], None]) -> T:
-        """Make a call for a running turn, which would record a failure and go on.
+    async def call_or_hand_back(
+        self, attempt: Callable[[], Awaitable[T]], *, hand_back: Callable[[], None]
+    ) -> T:
+        """Make a call for a running turn. Only under `proceed` does it raise LedgerUnavailable.
 
-        Under `wait` no failure is raised: `hand_back` interrupts the turn, so that another replica carries on.
+        The turn would record that error and go on. So under `wait`, a replica that gives up calls `hand_back`
+        instead, which interrupts the turn and leaves it to another replica.
         """
         try:
             return await self.call(attempt)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.harness.previous import previous_release
+from tests.harness.proxy import Proxy
 from tests.harness.shop import asked
 from tests.harness.waiting import until
 
@@ -58,6 +59,18 @@ async def test_notes_and_facts_come_back_and_a_new_fact_joins_them(shop, world):
     shown = (await world.ask("recaller", session="a third", user_id="ann")).output["reply"]
     assert ("Likes tea." in shown, "Lives in Oslo." in shown) == (True, True)
     assert "Likes tea." not in (await world.ask("recaller", session="bob's", user_id="bob")).output["reply"]
+
+
+async def test_a_turn_waits_for_a_redis_that_is_slow_to_take_facts_back(shop, world):
+    async with Proxy(world.redis_url) as proxy:
+        replica = await world.start(redis=proxy.url, lease_seconds=30)
+        await world.ask("saver", session="s", user_id="ann")
+        await shop.flush()
+        proxy.deaf_after = b"Likes tea."
+        sent = await world.send("recaller", session="later", user_id="ann")
+        await until(lambda: replica.logged("the ledger is away") or world.answers_to(sent))
+        proxy.deaf_after = None
+        assert "Likes tea." in (await world.answer(sent)).output["reply"]
 
 
 async def test_a_park_that_redis_has_lost_cant_be_approved(shop, world):

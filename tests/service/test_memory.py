@@ -140,6 +140,7 @@ async def test_a_replica_that_is_cut_off_from_a_users_facts_hands_the_turn_back(
         await until(lambda: cut_off.logged("leaving requests to replicas that can reach Redis"))
         world.open_gate()
         await until(lambda: len(world.effects("hook", "end")) >= 2)
+        # A few failed calls later, the search for facts has failed too.
         errors = await cut_off.metric("aw_ledger_errors_total")
         await cut_off.reaches("aw_ledger_errors_total", errors + 3)
         proxy.open = True  # It could now store an answer, if it had gone on without the facts.
