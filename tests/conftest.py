@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import contextmanager
 from functools import cache
@@ -26,6 +27,12 @@ authorization {users: [
   {user: mute, password: pw, permissions: {publish: {deny: ["$JS.ACK.>"]}}}
 ]}
 """
+
+
+def pytest_runtest_setup():
+    """Keep earlier objects out of garbage collections, which would otherwise pause a test for seconds."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
 """Starts `aw-serve` by forking a process that has imported it already, which saves most of a test's CPU."""
 
+import json
 import multiprocessing
 import os
 import sys
+from unittest.mock import patch
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -55,6 +57,8 @@ def _main(args, env, files):
 
     os.environ.clear()
     os.environ.update(env)
+    for name, value in json.loads(env.get("CONSTANTS", "{}")).items():
+        patch(name, value).start()
     for number, path in enumerate(files):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND if number else os.O_RDONLY), number)
     sys.argv, sys.stdin = ["aw-serve", *args], open(0)  # noqa: SIM115

@@ -114,6 +114,11 @@ class World:
     def configure(self, **settings):
         self.env = self._environment(settings)
 
+    def wait_for_redeliveries(self):
+        """Have replicas keep a slot for a large request until it is back, and not only for some milliseconds."""
+        names = ("REDELIVERY_SECONDS", "LONGEST_REDELIVERY")
+        self.configure(CONSTANTS=json.dumps({f"aw_bridge.worker.aside.{name}": 20 for name in names}))
+
     def spawn(self, **settings):
         self.replicas.append(
             Replica(self._environment(settings), self.folder / f"replica-{len(self.replicas)}.log")

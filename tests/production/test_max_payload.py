@@ -38,18 +38,19 @@ async def world(redis_url, tmp_path):
         nats_server(tmp_path, "-c", str(hub)) as hub,
         LocalServer(["nats-server", "-c", str(leaf)], "nats", port, tmp_path) as leaf,
     ):
+
+        async def linked():
+            with suppress(ConnectionError):
+                async with aclosing(await connect(NatsAccess((leaf.url,)))) as socket:
+                    return await socket.request(b"$JS.API.INFO")
+
+        await until(linked)  # nats-server may lose a subscription that is made while the link forms.
         async with Proxy(leaf.url) as proxy:
             sizes = [0]
             proxy.on_frame = lambda frame: sizes.append(len(frame.head) + len(frame.body))
             world = await World(hub.url, redis_url, tmp_path).open()
             world.configure(nats=proxy.url)
             async with aclosing(await connect(NatsAccess((proxy.url,)))) as world.socket:
-
-                async def linked():
-                    with suppress(ConnectionError):
-                        return await world.socket.request(b"$JS.API.INFO")
-
-                await until(linked, 10)
                 yield world
             await world.close()
             assert max(sizes) <= LIMIT
@@ -78,6 +79,7 @@ async def test_requests_that_were_set_aside_are_taken_back_in_order(world, repli
 
 
 async def test_large_requests_get_their_tenants_share_of_the_slots(world):
+    world.wait_for_redeliveries()
     await fill(world, 1)
     for size, padding in [("small", "")] * 9 + [("large", LARGE)] * 3:
         await world.send("payer", size, tenant=size, padding=padding)

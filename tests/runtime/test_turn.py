@@ -311,7 +311,8 @@ def test_a_tool_must_state_its_effect(decorate):
 
 
 @pytest.mark.parametrize("how", ["timeout", "cancel"])
-async def test_reads_that_run_together_have_all_ended_when_the_turn_does(how):
+async def test_reads_that_run_together_have_all_ended_when_the_turn_does(how, monkeypatch):
+    monkeypatch.setattr("aw_runtime.engine.usercode.GRACE_SECONDS", 60)
     running = set()
 
     @tool(effect="read")

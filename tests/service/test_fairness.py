@@ -206,6 +206,7 @@ async def test_with_fairness_off_it_is_stream_order(world):
 
 
 async def test_with_fairness_off_a_large_request_that_was_set_aside_keeps_its_turn(world):
+    world.wait_for_redeliveries()
     (tenants := world.folder / "one.yaml").write_text("tenants: {a: {max_concurrency: 1}}")
     replica = await world.start(concurrency=2, fair="off", tenants=tenants)
     await world.send("looker", "first", tenant="a", look="gate")
