@@ -142,6 +142,15 @@ async def test_a_rate_counts_new_turns_over_any_minute(desk):
         assert len(await desk.recall(10)) == count
 
 
+@pytest.mark.parametrize("news", [{}, {"ended": ["a"]}], ids=["its time to look again", "a turn's end"])
+async def test_a_tenant_that_is_still_at_its_limit_stays_listed_so(desk, news):
+    desk.terms(a=Terms(max_concurrency=0))
+    await desk.exchange(hints=desk.hints("a"))
+    await desk.tick(0 if news else 1)
+    answer, queued = await desk.exchange(**news), await desk.ledger.backlog.queued()
+    assert (queued["a"].at_limit, answer.contenders, answer.backlog_began) == (True, 0, False)
+
+
 async def test_starts_are_not_kept_past_their_minute_under_a_rate_that_is_never_reached(desk):
     desk.terms(a=Terms(requests_per_minute=10**9))
     for _ in range(100):

@@ -92,10 +92,13 @@ local function register_tenants(last_due)
   return depths
 end
 
+-- Returns the tenants that may now be past their limits.
 local function release_from_limits()
-  for _, tenant in ipairs(args.ended) do contend(tenant) end
   local due = args.terms_changed and '+inf' or digits(now_ms)  -- A limit may have been raised.
-  for _, tenant in ipairs(redis.call('ZRANGE', LIMITED, 0, due, 'BYSCORE')) do contend(tenant) end
+  local released = redis.call('ZRANGE', LIMITED, 0, due, 'BYSCORE')
+  for _, tenant in ipairs(args.ended) do released[#released + 1] = tenant end
+  for _, tenant in ipairs(released) do contend(tenant) end
+  return released
 end
 
 local function let_wait(tenant)
@@ -176,11 +179,13 @@ for _, tenant in ipairs(args.refunds) do redis.call('RPOP', starts_of(tenant)) e
 for _, taken in ipairs(args.unlisted) do redis.call('ZREM', aside_of(taken.tenant), taken.position) end
 for _, text in ipairs(args.received) do redis.call('ZREM', OUT, text) end
 local depths = register_tenants(list_hints())
-release_from_limits()
+local released = release_from_limits()
 
 local granted = {}
 for i, ask in ipairs(args.asks) do granted[i] = grant(ask) end
-for tenant in pairs(depths) do first_hint(tenant) end  -- So that a tenant which can run nothing isn't announced
+-- A tenant that can run nothing stops contending, so that it isn't announced, and is still listed as at its limit.
+for tenant in pairs(depths) do first_hint(tenant) end
+for _, tenant in ipairs(released) do first_hint(tenant) end
 local recalled = recall()
 
 stride.save()
