@@ -16,7 +16,8 @@ def support(world):
 
 async def audit(world, *kinds):
     await desk.quiet(world)
-    return [record for record in await desk.audit(world) if record["kind"] in kinds]
+    records = [record for record in await desk.audit(world) if record["kind"] in kinds]
+    return sorted(records, key=lambda record: record["at"])  # A killed replica's records may be stored late.
 
 
 async def test_a_replica_that_is_killed_between_two_approvals_loses_neither(world):

@@ -132,6 +132,7 @@ async def test_a_kill_in_a_sub_agents_read_and_then_in_its_write(world):
     shown = (await world.cli("runs", "show", done.output["run_id"]))[1]
     for line in ("triage +handoff +to lead", "s  lead +asks +clerk", "s    clerk +crash", "s  lead +ended"):
         assert re.search(line, shown)
+    await desk.quiet(world)
     records = [(record["kind"], record["agent"]) for record in await desk.audit(world)]
     assert records == [("write", "clerk"), ("parked", "clerk"), ("resumed", "clerk"), ("ended", "lead")]
 
