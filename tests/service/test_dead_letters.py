@@ -175,7 +175,7 @@ async def test_a_flood_of_small_letters_leaves_room_for_one_that_may_follow_a_wr
 async def test_a_flood_doesnt_hide_another_tenants_letters_from_its_operator(world):
     await world.start()
     await world.send("payer", tenant="acme", fields={"deadline_ms": 0})
-    await world.drained()
+    await until(world.dead_letters)
     await flood(world, 2010, 10)
     async with (console := Console(world)).http:
         await console.start()
