@@ -12,6 +12,7 @@ from aw_mock import FakeProvider
 from aw_runtime import Attachment, ModelAnswer, ToolCall
 from aw_serve.attachments.budget import ByteBudget
 from aw_serve.attachments.store import AttachmentStore
+from tests.harness.cut_off import cut_off_after_gate
 from tests.harness.documents import docx, paragraph
 from tests.harness.proxy import Proxy
 from tests.harness.rememberer import Rememberer
@@ -274,19 +275,7 @@ async def test_a_replica_that_is_cut_off_from_an_earlier_turns_file_hands_the_tu
         cut_off = await world.start(redis=proxy.url)
         assert (await client.call("reader", "Read it.", session="s", attachments=[pdf(world, 500)])).ok
         sent = await world.send("reader", session="s", model="gate")
-        await world.running("model", 2)
-        await world.start()
-        proxy.close()
-        await until(lambda: cut_off.logged("leaving requests to replicas that can reach Redis"))
-        world.open_gate()
-        await until(lambda: len(world.effects("model", "end")) >= 2)
-        errors = await cut_off.metric("aw_ledger_errors_total")
-
-        async def has_tried_to_read():
-            return world.answers_to(sent) or await cut_off.metric("aw_ledger_errors_total") >= errors + 3
-
-        await until(has_tried_to_read)
-        proxy.open = True  # It could now store a failure, if it had made one of the read.
+        await cut_off_after_gate(world, cut_off, proxy, "model")
         answer = await world.answer(sent)
     assert (answer.code, answer.output.get("reply")) == ("ok", "[500]")
 

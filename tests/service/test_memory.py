@@ -5,6 +5,7 @@ from unittest.mock import ANY
 import pytest
 
 from aw_mock import FakeProvider
+from tests.harness.cut_off import cut_off_after_gate
 from tests.harness.obedient import Obedient, order
 from tests.harness.proxy import Proxy
 from tests.harness.waiting import until
@@ -134,16 +135,7 @@ async def test_a_replica_that_is_cut_off_from_a_users_facts_hands_the_turn_back(
         cut_off = await world.start(redis=proxy.url)
         await world.ask("keeper", order(call("save_memory", fact="Likes green tea.")), user_id="u")
         sent = await world.send("keeper", "What do I drink?", user_id="u", hook="gate")
-        await world.running("hook", 2)
-        await world.start()
-        proxy.close()
-        await until(lambda: cut_off.logged("leaving requests to replicas that can reach Redis"))
-        world.open_gate()
-        await until(lambda: len(world.effects("hook", "end")) >= 2)
-        # A few failed calls later, the search for facts has failed too.
-        errors = await cut_off.metric("aw_ledger_errors_total")
-        await cut_off.reaches("aw_ledger_errors_total", errors + 3)
-        proxy.open = True  # It could now store an answer, if it had gone on without the facts.
+        await cut_off_after_gate(world, cut_off, proxy, "hook")
         assert (await world.answer(sent)).code == "ok"
     asked = [str(request) for request in fake.requests if "What do I drink?" in str(request)]
     assert ["Likes green tea." in request for request in asked] == [True]
