@@ -105,7 +105,7 @@ async def _consume(
                 socket.send(pull.encode(), _PULL % batch, reply=inbox.encode())
                 due = batch
             frame = await frames.get()
-            if _is_message(frame) or frame.status not in (_EXPIRED, _NO_RESPONDERS):
+            if frame.is_delivery or frame.status not in (_EXPIRED, _NO_RESPONDERS):
                 return frame
             due = 0  # The pull has expired, or the cluster has yet to learn of the consumer.
             await asyncio.sleep(0.01)
@@ -114,7 +114,7 @@ async def _consume(
         while True:
             async with patience(REQUEST_TIMEOUT):
                 frame = await ask()
-            if _is_message(frame):
+            if frame.is_delivery:
                 due -= 1
                 yield StoredMessage(
                     *read_position(read_ack_subject(frame.reply)[0]), replace(frame, reply=b"")
@@ -130,11 +130,6 @@ async def _consume(
         socket.stop_listening(denials)
         socket.unsubscribe(sid)
         socket.forget(sid)
-
-
-def _is_message(frame: Frame) -> bool:
-    """Whether the frame is a stored message. Its status can't tell, since a publisher may set one."""
-    return frame.reply.startswith(b"$JS.ACK.")
 
 
 async def stream_with_gaps(socket: Socket, name: str) -> Json | None:

@@ -24,6 +24,11 @@ class Frame:
         return headers
 
     @property
+    def is_delivery(self) -> bool:
+        """Whether a consumer has delivered it from a stream. `status` can't tell, since a publisher may set one."""
+        return self.reply.startswith(b"$JS.ACK.")
+
+    @property
     def status(self) -> bytes:
         """The code of a status message from the server, such as b"503"."""
         return self.head[9:12] if self.head.startswith(b"NATS/1.0 ") else b""

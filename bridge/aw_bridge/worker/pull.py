@@ -95,7 +95,7 @@ class Pull:
 
     def _on_frame(self, frame: Frame) -> None:
         self._heard = True
-        if frame.reply.startswith(b"$JS.ACK."):
+        if frame.is_delivery:
             self._owed = max(0, self._owed - 1)
             self._on_message(frame)
         elif frame.status == b"100":
